@@ -1,0 +1,52 @@
+"""Extreme Learning Machines for data too large for memory, on zarr and Dask.
+
+The names here and in `delm.datasets` are the public API. Every other module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from delm import datasets as datasets
+    from delm.engine.settings import config as config
+    from delm.estimators.elm import ELMClassifier as ELMClassifier
+    from delm.estimators.elm import ELMRegressor as ELMRegressor
+    from delm.estimators.elm import RandomFeatures as RandomFeatures
+    from delm.estimators.loading import load as load
+    from delm.estimators.mlmo import MLMOELMClassifier as MLMOELMClassifier
+    from delm.estimators.mlmo import MLMOELMRegressor as MLMOELMRegressor
+    from delm.estimators.mlmo import MOELMAutoencoder as MOELMAutoencoder
+    from delm.storage.datasets import open_dataset as open_dataset
+    from delm.storage.datasets import write_array as write_array
+    from delm.storage.datasets import write_dataset as write_dataset
+
+# Imported on first use, so that `delm --help` is instant and workers never load scikit-learn.
+_HOMES = {
+    "ELMClassifier": "estimators.elm",
+    "ELMRegressor": "estimators.elm",
+    "MLMOELMClassifier": "estimators.mlmo",
+    "MLMOELMRegressor": "estimators.mlmo",
+    "MOELMAutoencoder": "estimators.mlmo",
+    "RandomFeatures": "estimators.elm",
+    "config": "engine.settings",
+    "load": "estimators.loading",
+    "open_dataset": "storage.datasets",
+    "write_array": "storage.datasets",
+    "write_dataset": "storage.datasets",
+}
+
+__all__ = [*_HOMES, "datasets"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "datasets":
+        return import_module("delm.datasets")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'delm' has no attribute {name!r}")
+    return getattr(import_module(f"delm.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,50 @@
+"""The `delm` command. The numeric stack is imported only when a command runs."""
+
+import signal
+import sys
+import warnings
+from typing import Any
+
+import click
+
+import delm
+from delm.cli import apply, demo, fit, info
+
+# What bad input raises. Anything else is a bug, and keeps its traceback.
+_USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, OverflowError, ImportError)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            try:
+                return super().invoke(ctx)
+            except _USER_ERRORS as error:
+                if ctx.params["traceback"]:
+                    raise
+                raise click.ClickException(" ".join(str(error).split())) from error
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    click.echo(f"Warning: {message}", err=True)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[demo.demo, fit.fit, apply.score, apply.predict, apply.transform, info.info],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(delm.__version__, prog_name="delm")
+@click.option("--traceback", is_flag=True, help="Show where an error was raised.")
+def commands(traceback: bool) -> None:
+    """Train Extreme Learning Machines on zarr data, in or out of memory.
+
+    Start with `delm demo`.
+    """
+
+
+def main() -> None:
+    # As an exception, so that drafts and caches are removed on the way out.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    commands(prog_name="delm")

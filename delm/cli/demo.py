@@ -1,0 +1,42 @@
+"""`delm demo`."""
+
+import tempfile
+import time
+
+import click
+
+import delm
+from delm.cli import options
+
+
+@click.command()
+def demo() -> None:
+    """Train two models on handwritten digits, through zarr and a local cluster."""
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    digits = load_digits()
+    X, X_test, y, y_test = train_test_split(
+        digits.images.astype("uint8"), digits.target, stratify=digits.target, random_state=0
+    )
+    models = {
+        "ELM 64-1000-10": delm.ELMClassifier(1000, random_state=0),
+        "MLMO-ELM 64-50-200-10": delm.MLMOELMClassifier((50, 200), random_state=0),
+    }
+    with tempfile.TemporaryDirectory(prefix="delm-demo-") as folder:
+        click.echo(
+            f"Writing scikit-learn's digits to zarr: {len(X):,} to train, {len(X_test)} to test."
+        )
+        delm.write_dataset(f"{folder}/train.zarr", X, y)
+        delm.write_dataset(f"{folder}/test.zarr", X_test, y_test)
+        click.echo("Starting a local cluster of two workers.\n")
+        with options.local_cluster(2):
+            for name, model in models.items():
+                started = time.perf_counter()
+                model.fit(*delm.open_dataset(f"{folder}/train.zarr"))
+                seconds = time.perf_counter() - started
+                model.save(f"{folder}/model.zarr", overwrite=True)
+                saved = delm.load(f"{folder}/model.zarr")
+                accuracy = saved.score(*delm.open_dataset(f"{folder}/test.zarr"))
+                click.echo(f"{name:<22} test accuracy {accuracy:.1%}, trained in {seconds:.1f} s")
+    click.echo("\nFor your own data, see `delm fit --help`.")

@@ -1,0 +1,63 @@
+"""`delm info`."""
+
+import json
+import reprlib
+from typing import Any
+
+import click
+
+import delm
+from delm.cli import options
+
+
+@click.command(epilog="Example: delm info model.zarr")
+@click.argument("path")
+@options.as_json
+def info(path: str, as_json: bool) -> None:
+    """Describe the model, dataset or array at PATH."""
+    import zarr
+
+    from delm.storage.stores import mark_of, open_root
+
+    root = open_root(path, None)
+    if isinstance(root, zarr.Array):
+        facts = {"kind": "array", **_array_facts(root)}
+    elif mark_of(root).get("kind") == "model":
+        facts = {"kind": "model", **_model_facts(delm.load(path))}
+    else:
+        arrays = {name: _array_facts(array) for name, array in sorted(root.arrays())}
+        facts = {"kind": "dataset", "arrays": arrays}
+    click.echo(json.dumps(facts, default=str) if as_json else "\n".join(_lines(facts)))
+
+
+def _array_facts(array: Any) -> dict[str, Any]:
+    dtype = "text" if array.dtype.kind in "OTU" else str(array.dtype)
+    return {"shape": array.shape, "dtype": dtype, "chunks": array.chunks}
+
+
+def _model_facts(model: Any) -> dict[str, Any]:
+    network = model._network
+    layers = [chain[-1] for chain in network.hidden] + [network.readout] * bool(network.readout)
+    facts = {
+        "estimator": type(model).__name__,
+        "network": "-".join(map(str, [model.n_features_in_, *(x.shape[1] for x in layers)])),
+        "weights": sum(array.size for layer in layers for array in layer.arrays().values()),
+        "dtype": network.dtype,
+    }
+    for name in ("classes_", "alpha_", "solver_", "n_iter_"):
+        if hasattr(model, name):
+            value = getattr(model, name)
+            facts[name.rstrip("_")] = value.tolist() if name == "classes_" else value
+    return {**facts, "parameters": model.get_params()}
+
+
+def _lines(facts: dict[str, Any], indent: str = "") -> list[str]:
+    lines = []
+    for name, value in facts.items():
+        if isinstance(value, dict):
+            lines += [f"{indent}{name}:", *_lines(value, indent + "  ")]
+        elif isinstance(value, list) and len(value) > 6:
+            lines.append(f"{indent}{name}: {reprlib.repr(value)} ({len(value)} in all)")
+        else:
+            lines.append(f"{indent}{name}: {value}")
+    return lines

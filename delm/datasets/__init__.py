@@ -1,0 +1,10 @@
+"""Public benchmark sets.
+
+A loader reads the folder named by `data_home` or the environment variable ``DELM_DATA``, if the
+set is there. Otherwise it downloads from the publisher, once, into the user's cache folder.
+"""
+
+from delm.datasets._mnist import load_mnist
+from delm.datasets._ocr import load_ocr
+
+__all__ = ["load_mnist", "load_ocr"]

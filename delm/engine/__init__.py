@@ -1,0 +1,1 @@
+"""Datasets, memory plans and passes: the only code that builds Dask graphs."""

@@ -1,0 +1,78 @@
+"""Work described apart from where it runs."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Value:
+    """Something the driver holds. It is sent once per run, however many calls use it."""
+
+    value: Any
+
+
+@dataclass(eq=False)
+class Call:
+    """`function(*inputs)`, where an input is a `Value`, a `Call` or a Dask future.
+
+    Attributes
+    ----------
+    lane
+        Calls in one lane run on one worker, if it lives.
+    rows
+        How far its completion moves the progress bar.
+    kept
+        The result, or its future, once an executor has been asked to keep it.
+    """
+
+    function: Callable[..., Any]
+    inputs: Sequence[Any] = ()
+    name: str = "delm"
+    lane: int = 0
+    rows: int = 0
+    kept: Any = None
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range of rows, which a task streams with `read(*inputs)`."""
+
+    read: Callable[..., Iterator[Any]]
+    inputs: Sequence[Any] = ()
+
+    @classmethod
+    def combine(cls, function: Callable[..., Iterator[Any]], spans: Sequence["Span"]) -> "Span":
+        """The span that streams `function(*streams)`."""
+        readers = [(span.read, len(span.inputs)) for span in spans]
+        inputs = [item for span in spans for item in span.inputs]
+        return cls(partial(_read_combined, function, readers), inputs)
+
+
+def _read_combined(
+    function: Callable[..., Iterator[Any]],
+    readers: list[tuple[Callable[..., Iterator[Any]], int]],
+    *inputs: Any,
+) -> Iterator[Any]:
+    remaining = iter(inputs)
+    return function(*(read(*islice(remaining, count)) for read, count in readers))
+
+
+def dependencies_first(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
+    """The nodes that `roots` reach, each after those it needs. Long chains cannot overflow it."""
+    ordered: list[T] = []
+    seen: set[T] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((needed, False) for needed in needs(node))
+    return ordered

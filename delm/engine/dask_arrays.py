@@ -1,0 +1,160 @@
+"""Streaming a Dask array by running each block's own subgraph inside the task that needs it.
+
+Left to the scheduler, idle threads would load blocks far ahead of the arithmetic.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import dask.array as da
+import distributed
+import numpy as np
+import zarr
+from dask._task_spec import convert_legacy_graph
+from dask.core import flatten
+from dask.task_spec import DataNode
+
+from delm.engine.calls import Span, Value, dependencies_first
+from delm.engine.columns import to_numpy
+from delm.engine.executors import Cluster, Threads
+from delm.engine.zarr_arrays import for_reading
+
+Graph = dict[Any, Any]
+
+# Arrays with this name read a zarr array and do nothing else.
+ZARR_PREFIX = "from-zarr-"
+# Neighbouring blocks may share tasks, as after a rechunk, but not more than this many each.
+_MOST_SHARING = 3
+
+
+def underlying_zarr(array: da.Array) -> zarr.Array | None:
+    if not array.name.startswith(ZARR_PREFIX):
+        return None
+    key = f"original-{array.name}"
+    source = array.dask.layers.get(key, {}).get(key)
+    source = source.value if isinstance(source, DataNode) else source
+    return source if isinstance(source, zarr.Array) else None
+
+
+class DaskColumn:
+    """A Dask array as `tasks` to run, and `inputs` that exist already: values and futures."""
+
+    def __init__(self, array: da.Array, name: str, executor: Threads | Cluster) -> None:
+        self.name, self.dtype = name, array.dtype
+        self._keys = array.__dask_keys__()
+        self._raw = dict(array.__dask_graph__())
+        self._split_graph()
+        self.row_local = self._is_row_local() or (
+            self._persist_hubs(executor) and self._is_row_local()
+        )
+        self.array = array
+        if self.row_local:
+            self.array = da.Array(self._raw, array.name, array.chunks, meta=array._meta)
+        if np.isnan(array.shape).any():
+            self.array = self.array.copy().compute_chunk_sizes()
+        self.shape = self.array.shape
+        self.chunk_rows = max(1, *self.array.chunks[0])
+        self.travels = any(isinstance(key, tuple) for key in self._inputs)
+        self._edges = list(accumulate(self.array.chunks[0], initial=0))
+
+    def span(self, start: int, stop: int) -> Span:
+        blocks = [
+            (self._keys[i], self._edges[i], self._edges[i + 1])
+            for i in range(
+                bisect_right(self._edges, start) - 1, bisect_right(self._edges, stop - 1)
+            )
+            if self._edges[i] < self._edges[i + 1]
+        ]
+        needed = _subgraph(self._tasks, [keys for keys, _, _ in blocks])
+        tasks = {key: self._tasks[key] for key in needed if key in self._tasks}
+        given = [key for key in needed if key not in self._tasks]
+        return Span(
+            partial(_read_blocks, self.name, tasks, given, blocks, start, stop),
+            [self._inputs[key] for key in given],
+        )
+
+    def _split_graph(self) -> None:
+        graph = convert_legacy_graph(self._raw)
+        reached = _subgraph(graph, self._keys)
+        futures = {future.key: future for future in distributed.futures_of(self._raw)}
+        self._tasks: Graph = {}
+        self._inputs: Graph = {}
+        for key in reached:
+            node = graph.get(key)
+            if key in futures:
+                self._inputs[key] = futures[key]
+            elif isinstance(node, DataNode):
+                if isinstance(value := node.value, zarr.Array):
+                    value = self._raw[key] = for_reading(value)
+                self._inputs[key] = Value(value)
+            else:
+                self._tasks[key] = node
+
+    @property
+    def _needs_scheduler(self) -> bool:
+        return any(str(key).startswith("shuffle-barrier") for key in self._tasks)
+
+    def _is_row_local(self) -> bool:
+        allowance = _MOST_SHARING * len(self._tasks)
+        for keys in self._keys:
+            allowance -= sum(key in self._tasks for key in _subgraph(self._tasks, [keys]))
+            if allowance < 0:
+                return False
+        return not self._needs_scheduler
+
+    def _persist_hubs(self, executor: Threads | Cluster) -> bool:
+        """Compute once the few results that every block uses, such as the mean in X − X.mean(0)."""
+        uses = Counter(key for task in self._tasks.values() for key in task.dependencies)
+        hubs = [key for key in self._tasks if uses[key] >= len(self._keys)]
+        if not 0 < 2 * len(hubs) <= len(list(flatten(self._keys))) or self._needs_scheduler:
+            return False
+        graph = {key: self._raw[key] for key in _subgraph(self._tasks, hubs) if key in self._raw}
+        for key, result in zip(hubs, executor.persist(graph, hubs), strict=True):
+            is_future = isinstance(result, distributed.Future)
+            self._raw[key] = result if is_future else DataNode(key, result)
+        self._split_graph()
+        return True
+
+
+def _subgraph(tasks: Graph, keys: list[Any]) -> list[Any]:
+    return dependencies_first(
+        flatten(keys), lambda key: tasks[key].dependencies if key in tasks else ()
+    )
+
+
+def _read_blocks(
+    name: str,
+    tasks: Graph,
+    given: list[Any],
+    blocks: list[tuple[Any, int, int]],
+    start: int,
+    stop: int,
+    *inputs: Any,
+) -> Iterator[np.ndarray]:
+    known = dict(zip(given, inputs, strict=True))
+    results: Graph = {}
+    for keys, first, end in blocks:
+        order = _subgraph(tasks, [keys])
+        # What the previous block shares with this one stays; the rest goes before more is loaded.
+        results = {key: results[key] for key in order if key in results}
+        for key in order:
+            if key not in results:
+                results[key] = known[key] if key in known else tasks[key](results)
+        rows = _assemble(keys, results)
+        if len(rows) != end - first:
+            raise ValueError(
+                f"The block of {name} at row {first} has {len(rows)} rows, but its chunks say "
+                f"{end - first}. Give map_blocks the right chunks=, or call compute_chunk_sizes()."
+            )
+        yield rows[max(start - first, 0) : stop - first]
+
+
+def _assemble(keys: Any, results: Graph, axis: int = 1) -> np.ndarray:
+    if not isinstance(keys, list):
+        return to_numpy(results[keys])
+    parts = [_assemble(part, results, axis + 1) for part in keys]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=axis)

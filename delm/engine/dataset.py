@@ -1,0 +1,141 @@
+"""Aligned rows of features, targets and weights, and the steps that prepare them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from delm.engine.calls import Span
+from delm.engine.columns import Column, bytes_per_row, retile
+from delm.layers import Layer
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows in memory. They may be views of the user's arrays, so they are never written to.
+
+    Attributes
+    ----------
+    keys
+        A hash of each row's content, once a step has added it.
+    start
+        The first row's place in the dataset, until a step drops rows.
+    """
+
+    X: np.ndarray
+    y: Any = None
+    weights: Any = None
+    keys: Any = None
+    start: int = 0
+
+    def __len__(self) -> int:
+        return len(self.X)
+
+    def __getitem__(self, rows: Any) -> "Block":
+        return Block(**{name: array[rows] for name, array in self.arrays().items()})
+
+    def arrays(self) -> dict[str, Any]:
+        arrays = {"X": self.X, "y": self.y, "weights": self.weights, "keys": self.keys}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def where(self, kept: np.ndarray) -> "Block":
+        return self if kept.all() else self[kept]
+
+    def weights_or_ones(self) -> np.ndarray:
+        return np.ones(len(self)) if self.weights is None else self.weights
+
+    @staticmethod
+    def concatenate(blocks: list["Block"]) -> "Block":
+        names = blocks[0].arrays()
+        return Block(**{name: np.concatenate([getattr(b, name) for b in blocks]) for name in names})
+
+
+Step = Layer | Callable[[Block], Block]
+
+
+class Source(Protocol):
+    """Where a dataset's rows come from.
+
+    Attributes
+    ----------
+    row_bytes
+        One row, as stored.
+    chunk_rows, chunk_bytes
+        The unit of reading, and the memory that it takes.
+    travels
+        Whether a span's rows are all in memory while its task runs.
+    """
+
+    n_rows: int
+    width: int
+    dtype: np.dtype
+    row_bytes: int
+    chunk_rows: int
+    chunk_bytes: int
+    travels: bool
+
+    def span(self, start: int, stop: int, tile_rows: int) -> Span:
+        """Streams those rows as blocks of up to `tile_rows`."""
+
+
+class Columns:
+    """Arrays of one length, named as the fields of `Block` and each chunked in its own way."""
+
+    def __init__(self, columns: dict[str, Column]) -> None:
+        self.columns = columns
+        X = columns["X"]
+        self.n_rows, self.width, self.dtype = X.shape[0], prod(X.shape[1:]), X.dtype
+        sizes = [(bytes_per_row(c.shape, c.dtype), c.chunk_rows) for c in columns.values()]
+        self.row_bytes = sum(size for size, _ in sizes)
+        self.chunk_rows = X.chunk_rows
+        self.chunk_bytes = sum(size * rows for size, rows in sizes)
+        self.travels = any(column.travels for column in columns.values())
+
+    def span(self, start: int, stop: int, tile_rows: int) -> Span:
+        spans = [column.span(start, stop) for column in self.columns.values()]
+        return Span.combine(partial(_aligned, list(self.columns), start, tile_rows), spans)
+
+
+def _aligned(
+    names: list[str], start: int, tile_rows: int, *streams: Iterator[np.ndarray]
+) -> Iterator[Block]:
+    for tiles in zip(*(retile(stream, tile_rows) for stream in streams), strict=True):
+        yield Block(**dict(zip(names, tiles, strict=True)), start=start)
+        start += len(tiles[0])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A source, and the steps that every block goes through. A layer is a step that maps X."""
+
+    source: Source
+    steps: tuple[Step, ...] = ()
+
+    def then(self, *steps: Step) -> Self:
+        return replace(self, steps=self.steps + steps)
+
+    @property
+    def n_rows(self) -> int:
+        """The rows of the source. Steps may drop some."""
+        return self.source.n_rows
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [step for step in self.steps if isinstance(step, Layer)]
+
+    @property
+    def width(self) -> int:
+        return self.layers[-1].shape[1] if self.layers else self.source.width
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.layers[-1].dtype if self.layers else self.source.dtype
+
+
+def prepare(block: Block, steps: tuple[Step, ...]) -> Block:
+    for step in steps:
+        block = replace(block, X=step(block.X)) if isinstance(step, Layer) else step(block)
+    return block

@@ -1,0 +1,205 @@
+"""From what users pass to a dataset: the only code that knows the input types."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import scipy.sparse
+import zarr
+
+from delm.engine.columns import Column, MemoryColumn, to_numpy
+from delm.engine.dataset import Block, Columns, Dataset
+
+_USER_NAMES = {"X": "X", "y": "y", "weights": "sample_weight"}
+_USE_CLASSIFIER = "For labels, use a classifier."
+
+OpenColumn = Callable[[Any, str], Column]
+
+
+def as_array(data: Any) -> Any:
+    """A NumPy, CSR, zarr or Dask array. Nothing lazy is read."""
+    if isinstance(data, zarr.Array | da.Array):
+        return data
+    if dask.is_dask_collection(data) and hasattr(data, "to_dask_array"):
+        return data.to_dask_array()
+    if scipy.sparse.issparse(data):
+        return data.tocsr()
+    if isinstance(data, str | zarr.Group) or hasattr(data, "__fspath__"):
+        raise TypeError(
+            f"Expected an array, not {data!r}. Open a store with X, y = delm.open_dataset(path)."
+        )
+    return to_numpy(data)
+
+
+def is_lazy(array: Any) -> bool:
+    return isinstance(array, zarr.Array | da.Array)
+
+
+def as_features(X: Any) -> Any:
+    """X as an array of numbers with at least two dimensions. Its values are checked when read."""
+    if hasattr(X, "columns") and not dask.is_dask_collection(X):
+        X = _numeric_frame(X)
+    X = as_array(X)
+    if X.ndim < 2:
+        raise ValueError(
+            f"Expected a 2D array of rows, but X has shape {X.shape}. Reshape your data with "
+            "X.reshape(-1, 1) if it is one column, or X.reshape(1, -1) if it is one row."
+        )
+    if X.dtype.kind == "c":
+        raise ValueError("Complex data not supported. Pass real and imaginary parts as columns.")
+    if X.dtype.kind not in "biufO":
+        raise ValueError(f"X must hold numbers, not {X.dtype}. Encode it first.")
+    if isinstance(X, da.Array) and np.isnan(X.shape[1:]).any():
+        X = X.copy().compute_chunk_sizes()
+    if prod(X.shape[1:]) == 0:
+        raise ValueError(f"X has 0 feature(s) (shape={X.shape}) while a minimum of 1 is required.")
+    return X.astype(np.float64) if X.dtype.kind == "O" else X
+
+
+def _numeric_frame(frame: Any) -> Any:
+    if not hasattr(frame, "select_dtypes"):
+        return frame
+    frame = frame.infer_objects()
+    others = frame.select_dtypes(exclude=["number", "bool"]).columns
+    if len(others):
+        raise ValueError(
+            f"X must hold numbers, but the columns {list(others)} do not. Encode or drop them."
+        )
+    if frame.dtypes.nunique() == 1 and isinstance(frame.dtypes.iloc[0], np.dtype):
+        return frame
+    return frame.to_numpy(dtype=np.float64, na_value=np.nan)
+
+
+def as_labels(y: Any) -> Any:
+    y = as_array(y)
+    if y.ndim == 2 and y.shape[1] == 1:
+        from sklearn.exceptions import DataConversionWarning  # workers need not import it
+
+        warnings.warn(
+            "A column-vector y was passed when a 1d array was expected. Pass y[:, 0].",
+            DataConversionWarning,
+            stacklevel=2,
+        )
+        y = (da.from_zarr(y) if isinstance(y, zarr.Array) else y)[:, 0]
+    if y.ndim != 1:
+        raise ValueError(
+            f"y should be a 1d array with one label per row, but has shape {y.shape}. "
+            "If it is one-hot, pass y.argmax(axis=1)."
+        )
+    return y
+
+
+def as_targets(y: Any) -> Any:
+    y = as_array(y)
+    if y.ndim not in (1, 2) or 0 in y.shape[1:]:
+        raise ValueError(f"y must have shape (n_rows,) or (n_rows, n_targets), not {y.shape}.")
+    if y.dtype.kind not in "biufO":
+        raise ValueError(
+            f"A regressor's y must hold real numbers, not {y.dtype}. {_USE_CLASSIFIER}"
+        )
+    return y
+
+
+def open_columns(arrays: dict[str, Any], open_column: OpenColumn, suffix: str = "") -> Columns:
+    """Line up arrays named as the fields of `Block`. Those that are None are left out."""
+    columns = {}
+    for field, array in arrays.items():
+        if array is not None:
+            name, array = _USER_NAMES[field] + suffix, as_array(array)
+            if array.ndim == 0:
+                raise ValueError(f"{name} must have one entry per row, but is a scalar.")
+            columns[field] = open_column(array, name)
+    lengths = {_USER_NAMES[field] + suffix: column.shape[0] for field, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        counts = ", ".join(f"{name} has {length} rows" for name, length in lengths.items())
+        raise ValueError(f"Found inconsistent numbers of samples: {counts}. They must be equal.")
+    return Columns(columns)
+
+
+def open_rows(
+    X: Any, y: Any, sample_weight: Any, open_column: OpenColumn, suffix: str = ""
+) -> Dataset:
+    """The dataset of a fit or a score, in which every value is checked as it is read."""
+    source = open_columns({"X": X, "y": y, "weights": sample_weight}, open_column, suffix)
+    if source.n_rows == 0:
+        raise ValueError(
+            f"X{suffix} has no rows: 0 sample(s) (shape={source.columns['X'].shape}) while a "
+            "minimum of 1 is required. Check any filter or slice that made it."
+        )
+    if sample_weight is not None and len(shape := source.columns["weights"].shape) != 1:
+        raise ValueError(f"sample_weight must have one number per row, but has shape {shape}.")
+    return Dataset(source, (partial(check_block, suffix=suffix),))
+
+
+def rows_in_memory(block: Block) -> Dataset:
+    return Dataset(Columns({name: MemoryColumn(array) for name, array in block.arrays().items()}))
+
+
+def check_features(X: np.ndarray, start: int, name: str = "X") -> np.ndarray:
+    """Rows of any shape as flat rows of finite numbers."""
+    X = X.reshape(len(X), prod(X.shape[1:]))
+    if X.dtype.kind == "O":
+        X = X.astype(np.float64)
+    _require_finite(X, name, start)
+    return X
+
+
+def check_block(block: Block, suffix: str) -> Block:
+    """Check every value, and drop the rows of zero weight."""
+    block = replace(block, X=check_features(block.X, block.start, f"X{suffix}"))
+    if block.y is not None:
+        _require_finite(block.y, f"y{suffix}", block.start)
+    if block.weights is None:
+        return block
+    weights = block.weights.astype(np.float64, copy=False)
+    _require_finite(weights, "sample_weight", block.start)
+    if weights.min() < 0:
+        raise ValueError(
+            f"sample_weight is negative at row {block.start + weights.argmin()}. "
+            "Weights must be zero or more."
+        )
+    return replace(block, weights=weights).where(weights > 0)
+
+
+def require_weight(total: float) -> None:
+    if total == 0:
+        raise ValueError("Every sample_weight is zero. At least one row must have weight.")
+
+
+def numeric_targets(block: Block) -> Block:
+    """y as a float64 matrix."""
+    try:
+        y = block.y.astype(np.float64, copy=False)
+    except ValueError as error:
+        raise ValueError(f"A regressor's y must hold numbers: {error}. {_USE_CLASSIFIER}") from None
+    if block.y.dtype.kind == "O" and not np.isfinite(y).all():
+        raise ValueError("Input y contains infinity or NaN. Convert it to float to find the row.")
+    return replace(block, y=y[:, None] if y.ndim == 1 else y)
+
+
+def _require_finite(array: np.ndarray, name: str, start: int) -> None:
+    if array.dtype.kind in "fmM":
+        present = np.isfinite(array)
+    elif array.dtype.kind == "O":
+        present = np.frompyfunc(_is_present, 1, 1)(array).astype(bool)
+    else:
+        return
+    if not present.all():
+        index = np.unravel_index(present.argmin(), array.shape)
+        what = "infinity" if array.dtype.kind == "f" and np.isinf(array[index]) else "NaN"
+        place = f"row {start + index[0]}" + "".join(f", column {j}" for j in index[1:])
+        raise ValueError(
+            f"Input {name} contains {what} at {place} (counting from 0). "
+            "Drop such rows, or fill the values in."
+        )
+
+
+def _is_present(value: Any) -> bool:
+    # NaN differs from itself, and pandas' NA compares as neither True nor False.
+    return value is not None and isinstance(same := value == value, bool | np.bool_) and bool(same)

@@ -1,0 +1,111 @@
+"""The map verb: apply layers to every row, at once for arrays in memory and lazily for others."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from math import isnan, prod
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import zarr
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, Task, TaskRef
+
+from delm.engine.columns import bytes_per_row, to_numpy
+from delm.engine.dask_arrays import ZARR_PREFIX, underlying_zarr
+from delm.engine.inputs import check_features, is_lazy
+from delm.engine.passes import blas_threads
+from delm.engine.plan import even_size
+from delm.engine.settings import current_settings
+from delm.engine.zarr_arrays import ZarrColumn, read
+from delm.layers import Chain, apply
+
+_TILE_VALUES = 2**21
+_OUTPUT_BLOCK_BYTES = 32 * 2**20
+_BLOCK_FLOPS = 1e11
+
+
+@dataclass(frozen=True)
+class RowMap:
+    """Layers, and then `finish`, which turns their output into the user's."""
+
+    layers: Chain
+    finish: Callable[[np.ndarray], np.ndarray]
+
+    def empty(self, n_rows: int) -> np.ndarray:
+        last = self.layers[-1]
+        sample = self.finish(np.empty((0, last.shape[1]), last.dtype))
+        return np.empty((n_rows, *sample.shape[1:]), sample.dtype)
+
+    def __call__(self, X: Any, start: int = 0, name: str = "X") -> np.ndarray:
+        output = self.empty(X.shape[0])
+        tile_rows = max(256, _TILE_VALUES // max(max(layer.shape) for layer in self.layers))
+        for i in range(0, len(output), tile_rows):
+            tile = check_features(to_numpy(X[i : i + tile_rows]), start + i, name)
+            with np.errstate(over="ignore", invalid="ignore"):
+                result = apply(self.layers, tile)
+            if not np.isfinite(result).all():
+                row = start + i + np.isfinite(result).all(axis=1).argmin()
+                raise OverflowError(
+                    f"Row {row} of {name} is so large that the model overflows. Check its "
+                    "values, or fit with dtype='float64'."
+                )
+            output[i : i + tile_rows] = self.finish(result)
+        return output
+
+
+def map_rows(X: Any, function: RowMap) -> np.ndarray | da.Array:
+    if not is_lazy(X):
+        with blas_threads(current_settings().threads):
+            return function(X)
+
+    sample = function.empty(0)
+    X = _row_blocks(X, function, bytes_per_row(sample.shape, sample.dtype))
+    name, shared = f"delm-map-{uuid.uuid4().hex}", f"delm-model-{uuid.uuid4().hex}"
+    graph: dict[Any, Any] = {shared: DataNode(shared, function)}
+    for i, start in enumerate(accumulate(X.chunks[0][:-1], initial=0)):
+        key = (name, i, *[0] * (sample.ndim - 1))
+        place = (0, f"block {i} of X") if isnan(start) else (start, "X")
+        block = TaskRef((X.name, i, *[0] * (X.ndim - 1)))
+        graph[key] = Task(key, RowMap.__call__, TaskRef(shared), block, *place)
+    chunks = (X.chunks[0], *((size,) for size in sample.shape[1:]))
+    return da.Array(HighLevelGraph.from_collections(name, graph, [X]), name, chunks, meta=sample)
+
+
+def _row_blocks(X: Any, function: RowMap, output_row_bytes: int) -> da.Array:
+    """X in blocks of whole rows, cut so that no task's output or work is large."""
+    stored = X if isinstance(X, zarr.Array) else underlying_zarr(X)
+    if isinstance(X, zarr.Array):
+        X = lazy_zarr(X)
+    elif stored is not None:
+        X = lazy_zarr(stored, X.chunks[0])
+    heights = X.chunks[0]
+    if not isnan(X.shape[0]):
+        flops = sum(layer.flops for layer in function.layers)
+        most = max(1, int(min(_OUTPUT_BLOCK_BYTES / output_row_bytes, _BLOCK_FLOPS / flops)))
+        heights = tuple(piece for height in heights for piece in _pieces(height, most))
+    return X.rechunk((heights, *X.shape[1:]), method="tasks") if prod(X.shape) != 0 else X[:0]
+
+
+def _pieces(total: int, most: int) -> list[int]:
+    size = even_size(total, most) if total else 1
+    return [min(size, total - start) for start in range(0, total, size)]
+
+
+def lazy_zarr(array: zarr.Array, heights: tuple[int, ...] | None = None) -> da.Array:
+    """A Dask array of whole rows. Its name is new, because the store may have been rewritten."""
+    column = ZarrColumn(array)
+    return da.from_array(
+        column.array,
+        chunks=(heights or column.chunk_rows, *column.shape[1:]),
+        name=ZARR_PREFIX + uuid.uuid4().hex,
+        getitem=_get_rows,
+        fancy=False,
+        meta=np.empty((0,) * array.ndim, column.dtype),
+    )
+
+
+def _get_rows(array: zarr.Array, selection: Any, *_: Any, **__: Any) -> np.ndarray:
+    return read(array, selection)

@@ -1,0 +1,147 @@
+"""The memory plan: how a pass is cut into lanes, links and tiles.
+
+A *lane* is a contiguous range of rows with one accumulator. Lanes run side by side.
+A *link* is the part of a lane that one task folds. A *tile* is the rows multiplied at once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from delm.engine.dataset import Dataset
+from delm.engine.executors import Process
+
+SMALLEST_TILE = 64
+# A pass with less arithmetic than this per lane gains nothing from another lane.
+_LANE_FLOPS = 2e8
+# A link is a few seconds of work: the step of the progress bar, and the wait for Ctrl-C.
+_LINK_FLOPS = 3e11
+_MOST_LINKS = 100
+_TRAVELLING_BYTES = 64 * 2**20
+_TILE_BYTES = 256 * 2**20
+_FLOPS_PER_BYTE_READ = 50
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a reduction needs, beyond what its dataset's steps need.
+
+    Attributes
+    ----------
+    state_bytes
+        One accumulator.
+    work_bytes
+        Parameters and temporaries that do not grow with the tile.
+    row_bytes, row_flops
+        Temporaries and arithmetic for each row of a tile.
+    tile_rows
+        The best tile, if memory allows.
+    """
+
+    state_bytes: int = 0
+    work_bytes: int = 0
+    row_bytes: int = 0
+    row_flops: int = 0
+    tile_rows: int = 1024
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`lanes[i]` lists lane i's links as row ranges. `lane_bytes` is one lane's peak."""
+
+    lanes: list[list[tuple[int, int]]]
+    tile_rows: int
+    lane_bytes: int
+    is_light: bool
+
+
+def require_memory(needed: int, available: int, what: str, remedy: str) -> None:
+    if needed > available:
+        raise MemoryError(
+            f"{what} needs {_size(needed)} of memory, but {_size(available)} is available. {remedy}"
+        )
+
+
+def _size(n_bytes: int) -> str:
+    unit, name = (1e9, "GB") if n_bytes >= 1e9 else (1e6, "MB")
+    return f"{n_bytes / unit:,.1f} {name} ({n_bytes:,} bytes)"
+
+
+def make_plan(
+    dataset: Dataset,
+    cost: Cost,
+    processes: Sequence[Process],
+    *,
+    copies_state: bool,
+    exact_tiles: bool = False,
+    link_rows: int | None = None,
+) -> Plan:
+    """Use as many lanes as threads and memory allow.
+
+    Parameters
+    ----------
+    copies_state
+        Whether a link works on a copy of the accumulator, and a merge on a third.
+    exact_tiles
+        Cut only at multiples of `cost.tile_rows`, as writing whole chunks requires.
+    link_rows
+        Bound the links by this, and not by their work, and use every lane even for light work.
+    """
+    source, layers, n_rows = dataset.source, dataset.layers, dataset.n_rows
+    row_bytes = cost.row_bytes + 3 * source.row_bytes
+    row_bytes += max((sum(layer.shape) * layer.dtype.itemsize for layer in layers), default=0)
+    row_flops = cost.row_flops + sum(layer.flops for layer in layers)
+    row_flops += _FLOPS_PER_BYTE_READ * source.width
+    fixed_bytes = (
+        (3 if copies_state else 1) * cost.state_bytes
+        + cost.work_bytes
+        + sum(array.nbytes for layer in layers for array in layer.arrays().values())
+        + 3 * source.chunk_bytes  # the last chunk, and the next both packed and unpacked
+    )
+
+    memory = min(process.memory for process in processes)
+    smallest_tile = min(n_rows, cost.tile_rows if exact_tiles else SMALLEST_TILE)
+    require_memory(
+        fixed_bytes + smallest_tile * row_bytes,
+        memory,
+        "One task",
+        "Use fewer hidden units, more memory, or smaller chunks: "
+        f"reading them now takes {_size(source.chunk_bytes)} at a time.",
+    )
+    # Lanes are dealt to the processes in turn, so each takes as many as the smallest can.
+    fitting = memory // (fixed_bytes + min(cost.tile_rows, 4 * smallest_tile) * row_bytes)
+    per_process = max(1, min(fitting, *(process.threads for process in processes)))
+    worthwhile = n_rows // 256 if link_rows else int(n_rows * row_flops / _LANE_FLOPS)
+    n_lanes = max(1, min(per_process * len(processes), worthwhile, n_rows // SMALLEST_TILE))
+
+    if exact_tiles:
+        tile_rows, n_tiles = cost.tile_rows, _ceil(n_rows, cost.tile_rows)
+        edges = [min(n_rows, n_tiles * i // n_lanes * tile_rows) for i in range(n_lanes + 1)]
+    else:
+        room = min(_TILE_BYTES, memory // per_process - fixed_bytes)
+        tile_rows = even_size(
+            _ceil(n_rows, n_lanes), max(1, min(cost.tile_rows, room // row_bytes))
+        )
+        edges = [n_rows * i // n_lanes for i in range(n_lanes + 1)]
+
+    if link_rows is None:
+        link_rows = int(max(_LINK_FLOPS / row_flops, n_rows / n_lanes / _MOST_LINKS))
+        link_rows = max(link_rows, 4 * source.chunk_rows)  # a chunk on a boundary is read twice
+    if source.travels:
+        link_rows = min(link_rows, _TRAVELLING_BYTES // source.row_bytes)
+    step = tile_rows * max(1, link_rows // tile_rows)
+    return Plan(
+        lanes=[list(pairwise([*range(a, b, step), b])) for a, b in pairwise(edges) if a < b],
+        tile_rows=tile_rows,
+        lane_bytes=fixed_bytes + tile_rows * row_bytes,
+        is_light=n_rows * row_flops < 2 * _LANE_FLOPS,
+    )
+
+
+def even_size(total: int, most: int) -> int:
+    """The size of equal pieces of `total`, as large as `most` allows."""
+    return _ceil(total, _ceil(total, most))
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,60 @@
+"""A job's temporary folder."""
+
+import os
+import tempfile
+import uuid
+from contextlib import suppress
+from functools import cached_property, partial
+
+import dask
+import fsspec
+import numpy as np
+
+from delm.engine.executors import Cluster, Threads
+from delm.engine.settings import current_settings
+from delm.engine.zarr_arrays import create_array, is_local, is_reachable, open_store
+
+
+class Scratch:
+    """Made on first use."""
+
+    def __init__(self, executor: Threads | Cluster) -> None:
+        self._executor = executor
+        self._chosen = current_settings().scratch
+        self._made = False
+
+    @cached_property
+    def _url(self) -> str:
+        parent = self._chosen or dask.config.get("temporary-directory", None)
+        filesystem, path = fsspec.url_to_fs(os.fspath(parent or tempfile.gettempdir()))
+        path = f"{path}/delm-{uuid.uuid4().hex}"
+        filesystem.makedirs(path)
+        self._made = True
+        if is_local(filesystem):
+            os.chmod(path, 0o700)  # it will hold the user's data, perhaps on a shared machine
+        return filesystem.unstrip_protocol(path)
+
+    @cached_property
+    def is_shared(self) -> bool:
+        """Whether every worker sees the folder."""
+        probe = create_array(open_store(self.new_url()), "", (0,), np.dtype(bool))
+        shared = all(self._executor.everywhere(partial(is_reachable, probe)))
+        if self._chosen and not shared:
+            raise OSError(
+                f"Not every worker can reach the scratch folder {self._chosen}. "
+                "Choose a shared folder or a URL."
+            )
+        return shared
+
+    def new_url(self) -> str:
+        return f"{self._url}/{uuid.uuid4().hex}"
+
+    def remove(self) -> None:
+        if self._made:
+            remove_folder(self._url)
+
+
+def remove_folder(url: str) -> None:
+    filesystem, path = fsspec.url_to_fs(url)
+    with suppress(OSError):  # a failure here must not hide the job's own
+        filesystem.rm(path, recursive=True)

@@ -1,0 +1,302 @@
+"""What all estimators share: opening their input, mapping rows, and saving."""
+
+import reprlib
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils._param_validation import (
+    Interval,
+    Options,
+    StrOptions,
+    validate_parameter_constraints,
+)
+from sklearn.utils.validation import check_is_fitted
+
+from delm.engine.dataset import Dataset
+from delm.engine.inputs import as_features, as_labels, as_targets, open_rows
+from delm.engine.mapping import RowMap, map_rows
+from delm.engine.passes import Engine
+from delm.layers import Chain, Readout
+from delm.maths.activations import ACTIVATIONS
+from delm.storage.models import write_model
+from delm.storage.stores import Path, StorageOptions
+from delm.training.survey import HoldOut, Task, TrainingData, survey
+
+AUTO = StrOptions({"auto"})
+COUNT = Interval(Integral, 1, None, closed="left")
+POSITIVE = Interval(Real, 0, None, closed="neither")
+NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
+FRACTION = Interval(Real, 0, 1, closed="neither")
+
+
+@dataclass(frozen=True)
+class Network:
+    """A fitted model.
+
+    Attributes
+    ----------
+    hidden
+        One chain per hidden layer: its scaling, then its units.
+    input_shape, target_shape
+        One row of X, and of y, as they were at `fit`.
+    dtype
+        The precision of `transform`'s output.
+    seed
+        What `random_state` came to.
+    """
+
+    hidden: list[Chain]
+    readout: Readout | None
+    input_shape: tuple[int, ...]
+    target_shape: tuple[int, ...]
+    dtype: str
+    seed: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call of `fit`, with its input opened but not yet read."""
+
+    engine: Engine
+    rows: Dataset
+    validation: Dataset | None
+    task: Task
+    n_targets: int
+    dtype: np.dtype
+    seed: int
+
+    def survey(self, measure_columns: bool, hold_out: HoldOut | None = None) -> TrainingData:
+        return survey(
+            self.engine,
+            self.rows,
+            self.task,
+            n_targets=self.n_targets if self.task == "regression" else 0,
+            measure_columns=measure_columns,
+            hold_out=hold_out,
+            validation=self.validation,
+        )
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What training found. `attributes` become the estimator's."""
+
+    hidden: list[Chain]
+    readout: Readout | None
+    attributes: dict[str, Any]
+
+
+class Estimator(TransformerMixin, BaseEstimator):
+    """Subclasses give `_train`, and list their parameters' constraints."""
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "activation": [StrOptions(set(ACTIVATIONS))],
+        "weight_scale": [AUTO, POSITIVE],
+        "standardize": ["boolean"],
+        "random_state": ["random_state"],
+        "dtype": [
+            None,
+            StrOptions({"float32", "float64"}),
+            Options(type, {np.float32, np.float64}),
+            np.dtype,
+        ],
+        "verbose": [AUTO, "verbose"],
+    }
+    _network: Network
+    n_features_in_: int
+    feature_names_in_: np.ndarray
+
+    def _set_parameters(self, arguments: dict[str, Any]) -> None:
+        """Store the arguments of `__init__`, given its `locals()`, as they are."""
+        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
+
+    def _train(self, job: Job) -> Fitted:
+        raise NotImplementedError
+
+    def _task(self, y: Any) -> Task:
+        return None
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Self:
+        """The estimator changes only once training has succeeded."""
+        self._validate_params()
+        task = self._task(y)
+        names = _column_names(X)
+        X, y = as_features(X), _as_y(y, task)
+        target_shape = () if y is None else tuple(y.shape[1:])
+        with Engine(self.verbose) as engine:
+            validation = None
+            if X_val is not None or y_val is not None:
+                if X_val is None or (task is not None and y_val is None):
+                    raise ValueError("X_val and y_val go together. Pass both, or neither.")
+                _check_column_names(X_val, names)
+                X_val, y_val = as_features(X_val), _as_y(y_val, task)
+                self._check_shape("X_val", X_val.shape[1:], X.shape[1:])
+                if y_val is not None:
+                    self._check_shape("y_val", y_val.shape[1:], target_shape)
+                validation = open_rows(X_val, y_val, None, engine.column, suffix="_val")
+            rows = open_rows(X, y, sample_weight, engine.column)
+            dtype, seed = self._precision(X.dtype), self._seed()
+            fitted = self._train(
+                Job(engine, rows, validation, task, prod(target_shape), dtype, seed)
+            )
+
+        for name in self._fitted_attributes():
+            delattr(self, name)
+        self._network = Network(
+            fitted.hidden, fitted.readout, tuple(X.shape[1:]), target_shape, dtype.name, seed
+        )
+        vars(self).update(fitted.attributes, n_features_in_=rows.width)
+        if names is not None:
+            self.feature_names_in_ = names
+        return self
+
+    def _precision(self, input_dtype: np.dtype) -> np.dtype:
+        if self.dtype is None:
+            is_double = input_dtype.kind == "f" and input_dtype.itemsize >= 8
+            return np.dtype(np.float64 if is_double else np.float32)
+        if np.dtype(self.dtype) not in (np.float32, np.float64):
+            raise ValueError(f"dtype must be float32 or float64, not {self.dtype}.")
+        return np.dtype(self.dtype)
+
+    def _seed(self) -> int:
+        if isinstance(self.random_state, Integral):
+            return int(self.random_state)
+        return int(check_random_state(self.random_state).randint(2**31))
+
+    def _fitted_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if is_fitted_attribute(name)}
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_network")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _checked(self, X: Any) -> Any:
+        """New rows, opened and compared with those of `fit`."""
+        check_is_fitted(self)
+        _check_column_names(X, getattr(self, "feature_names_in_", None))
+        X = as_features(X)
+        self._check_shape("X", X.shape[1:], self._network.input_shape)
+        return X
+
+    def _check_shape(self, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+        noun = "features" if name.startswith("X") else "targets"
+        if prod(shape) != prod(expected):
+            raise ValueError(
+                f"{name} has {prod(shape)} {noun}, but {type(self).__name__} is expecting "
+                f"{prod(expected)} {noun} as input. Pass the columns that it was fitted on."
+            )
+        axes = [[size for size in sizes if size > 1] for sizes in (shape, expected)]
+        if min(map(len, axes)) > 1 and axes[0] != axes[1]:
+            raise ValueError(
+                f"The rows of {name} have shape {shape}, but those at fit had shape {expected}. "
+                "Transpose or reshape them to match."
+            )
+
+    def _layers(self, n_hidden: int | None = None) -> Chain:
+        return tuple(layer for chain in self._network.hidden[:n_hidden] for layer in chain)
+
+    def transform(self, X: Any, layer: int = -1) -> Any:
+        """Compute a hidden layer's activations.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, ...)
+        layer : int, default=-1
+            The hidden layer's index, from 0. The default is the last.
+
+        Returns
+        -------
+        H : array of shape (n_rows, n_units)
+            A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
+        """
+        X = self._checked(X)
+        depth = len(self._network.hidden)
+        if not isinstance(layer, Integral) or not -depth <= layer < depth:
+            raise ValueError(f"layer must be from 0 to {depth - 1}, or negative, not {layer!r}.")
+        finish = partial(np.asarray, dtype=self._network.dtype)
+        return map_rows(X, RowMap(self._layers(layer % depth + 1), finish))
+
+    def save(
+        self, path: Path, *, overwrite: bool = False, storage_options: StorageOptions = None
+    ) -> None:
+        """Write the fitted model as a zarr group, which `delm.load` reads.
+
+        A failed or killed save leaves an older model at `path` intact.
+
+        Parameters
+        ----------
+        path : path or URL
+        overwrite : bool, default=False
+            Whether to replace a saved model. Nothing else is ever replaced.
+        storage_options : dict, optional
+            Passed to fsspec.
+        """
+        check_is_fitted(self)
+        if not type(self).__module__.startswith("delm."):
+            raise TypeError(
+                f"{type(self).__name__} is not one of delm's estimators, so delm.load could not "
+                "rebuild it without running code. Use pickle for a subclass."
+            )
+        parameters = self.get_params()
+        if self.dtype is not None:
+            parameters["dtype"] = np.dtype(self.dtype).name
+        if isinstance(self.random_state, np.random.RandomState):
+            parameters["random_state"] = self._network.seed
+        contents = {
+            "estimator": type(self).__name__,
+            "parameters": parameters,
+            "network": vars(self._network),
+            "attributes": self._fitted_attributes(),
+        }
+        write_model(path, contents, overwrite, storage_options)
+
+
+def is_fitted_attribute(name: str) -> bool:
+    return name.endswith("_") and not name.startswith("_")
+
+
+def per_layer(model: Estimator, name: str, allowed: list[Any], n_layers: int | None) -> list[Any]:
+    """A parameter that is one value or one per layer, as a checked list."""
+    value = getattr(model, name)
+    values = [value] * (n_layers or 1) if isinstance(value, str | Real) else list(value)
+    if not values or len(values) != (n_layers or len(values)):
+        raise ValueError(f"{name} must have one value, or one for each layer, but is {value!r}.")
+    for item in values:
+        validate_parameter_constraints({name: allowed}, {name: item}, type(model).__name__)
+    return values
+
+
+def layer_sizes(model: Estimator) -> list[int]:
+    return [int(size) for size in per_layer(model, "hidden_layer_sizes", [COUNT], None)]
+
+
+def _as_y(y: Any, task: Task) -> Any:
+    if task is None:
+        return None
+    return as_labels(y) if task == "classification" else as_targets(y)
+
+
+def _column_names(X: Any) -> np.ndarray | None:
+    names = list(getattr(X, "columns", ()))
+    return np.array(names, object) if names and all(isinstance(n, str) for n in names) else None
+
+
+def _check_column_names(X: Any, expected: np.ndarray | None) -> None:
+    names = _column_names(X)
+    if names is not None and expected is not None and not np.array_equal(names, expected):
+        raise ValueError(
+            "The feature names should match those that were passed during fit, in order. "
+            f"Expected {reprlib.repr(list(expected))}, but got {reprlib.repr(list(names))}. "
+            "Select them with X[model.feature_names_in_]."
+        )

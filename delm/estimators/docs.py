@@ -1,0 +1,119 @@
+"""Descriptions of the parameters and attributes that estimators share, each written once."""
+
+import inspect
+from textwrap import indent
+from typing import TypeVar
+
+Documented = TypeVar("Documented", bound=type)
+
+_PER_LAYER = "In a stack, one value or one per layer."
+
+_ENTRIES = {
+    "n_hidden": ("int", "The number of hidden units."),
+    "hidden_layer_sizes": ("sequence of int", "The number of units in each hidden layer."),
+    "activation": (
+        '{"sigmoid", "tanh", "relu", "sine", "rbf", "identity"}',
+        'The function g. "rbf" is exp(−γ‖x − c‖²) about a random centre c in a random layer,\n'
+        "and exp(−z²) of the pre-activation z in a trained one.",
+    ),
+    "weights": ('{"gaussian", "orthogonal"}', "How the random weights are drawn."),
+    "weight_scale": (
+        'float or "auto"',
+        "The spread of the pre-activations for standardised input. Larger values give more\n"
+        'sharply curved features. "auto" suits the activation.',
+    ),
+    "standardize": (
+        "bool",
+        "Centre the columns and remove their units, without inflating those that are\n"
+        "nearly always zero.",
+    ),
+    "alpha": (
+        'float or "auto"',
+        "The readout's ridge penalty, as in scikit-learn's Ridge. 0 gives the pseudoinverse,\n"
+        'and "auto" chooses it without another pass over the data.',
+    ),
+    "solver": (
+        '{"auto", "direct", "dual"}',
+        '"direct" solves a system as large as the last hidden layer, and "dual" one as large\n'
+        'as the number of rows. "auto" takes the smaller.',
+    ),
+    "reconstruction_weight": (
+        'float or "auto"',
+        f'w_r. "auto" is 0 with labels and 1 without. {_PER_LAYER}',
+    ),
+    "distance_weight": (
+        'float or "auto"',
+        f'w_d. "auto" is 0 with labels and 1 without. {_PER_LAYER}',
+    ),
+    "label_weight": ("float", f"w_l. {_PER_LAYER}"),
+    "encoder_alpha": ("float", f"C_X, the penalty on β_X. {_PER_LAYER}"),
+    "label_alpha": ("float", f"C_T, the penalty on β_T. {_PER_LAYER}"),
+    "encoder_bias": ("bool", "Give the units of S a bias, and β_T an intercept, both unpenalised."),
+    "input_noise": (
+        'float or "auto"',
+        "Gaussian noise added to a layer's input in training, relative to the input's own\n"
+        f'spread. It curbs overfitting. "auto" sets it from the data.\n{_PER_LAYER}',
+    ),
+    "max_iter": (
+        "int",
+        f"The most rounds for a layer: one solve for β_T, then ten L-BFGS steps.\n{_PER_LAYER}",
+    ),
+    "tol": ("float", "Stop when four rounds lower the watched loss by less than this share of it."),
+    "early_stopping": (
+        "bool",
+        "Watch the loss on held-out rows, and keep the best round. Otherwise watch the objective.",
+    ),
+    "validation_fraction": (
+        "float",
+        "The share of rows, up to 10,000 of them, held out when `fit` needs some and has no\n"
+        "`X_val`. They are chosen by their content, and rejoin the final ridge.",
+    ),
+    "warm_start": ("bool", "Continue from the fitted weights, if there are any."),
+    "dtype": (
+        '{"float32", "float64"} or None',
+        "The precision to compute in. None is float64 for float64 input, and else float32.\n"
+        "A readout that float32 cannot resolve is redone in float64.",
+    ),
+    "random_state": ("int, RandomState or None", "Seeds the random weights."),
+    "verbose": (
+        'bool or "auto"',
+        'Whether to show progress. "auto" does so for long work in a terminal or a notebook.',
+    ),
+    "classes_": ("ndarray of shape (n_classes,)", "The labels, sorted."),
+    "coef_": (
+        "ndarray of shape (n_outputs, n_units)",
+        "The readout's weights; of shape (n_units,) for a regressor fitted on a flat y.",
+    ),
+    "intercept_": ("ndarray of shape (n_outputs,) or float", "The readout's intercept."),
+    "alpha_": ("float", "The ridge penalty that was used."),
+    "solver_": ("str", "The solver that was used."),
+    "n_iter_": ("int", "The rounds that the last `fit` ran; in a stack, the most for one layer."),
+    "history_": (
+        "dict of lists; in a stack, one dict per layer",
+        'After each round: the weighted terms "reconstruction", "distance", "label" and\n'
+        '"penalty", their sum "objective", and the held-out loss "validation".',
+    ),
+    "n_features_in_": ("int", "The number of values in one row of X."),
+    "feature_names_in_": ("ndarray of str", "The column names, if X was a data frame."),
+}
+
+
+def _entry(name: str, default: str = "") -> str:
+    kind, text = _ENTRIES[name]
+    return f"{name} : {kind}{default}\n{indent(text, '    ')}"
+
+
+def documented(cls: Documented) -> Documented:
+    """Put Parameters and Attributes sections, from the class itself, before its Examples."""
+    parameters = [
+        _entry(name, f", default={parameter.default!r}".replace("'", '"'))
+        for name, parameter in inspect.signature(cls).parameters.items()
+    ]
+    declared = {
+        name for base in cls.__mro__ for name in (*inspect.get_annotations(base), *vars(base))
+    }
+    attributes = [_entry(name) for name in _ENTRIES if name.endswith("_") and name in declared]
+    summary, heading, examples = inspect.cleandoc(cls.__doc__ or "").partition("Examples\n")
+    sections = ["Parameters\n----------", *parameters, "\nAttributes\n----------", *attributes]
+    cls.__doc__ = "\n".join([summary.rstrip() + "\n", *sections, "\n" + heading + examples])
+    return cls

@@ -1,0 +1,153 @@
+"""The plain ELM: one random hidden layer."""
+
+from typing import Any, ClassVar, Self
+
+from sklearn.utils._param_validation import StrOptions
+
+from delm.engine.plan import require_memory
+from delm.estimators.base import COUNT, Estimator, Fitted, Job
+from delm.estimators.docs import documented
+from delm.estimators.supervised import Classifier, Regressor, Supervised, with_readout
+from delm.layers import Chain
+from delm.maths.weights import WEIGHTS
+from delm.training.random_layer import random_layer
+from delm.training.readout import check_readout_fits, fit_readout, hold_out_for_alpha
+from delm.training.scaling import standardizer
+from delm.training.survey import TrainingData
+
+_CONSTRAINTS = {"n_hidden": [COUNT], "weights": [StrOptions(set(WEIGHTS))]}
+
+
+def _random_chain(model: "RandomFeatures | _ELM", job: Job, data: TrainingData) -> Chain:
+    width = job.rows.width
+    layer = random_layer(
+        job.seed,
+        width,
+        model.n_hidden,
+        activation=model.activation,
+        weights=model.weights,
+        weight_scale=model.weight_scale,
+        dtype=job.dtype,
+    )
+    if not model.standardize:
+        return (layer,)
+    return standardizer(data.columns, width, job.rows.dtype, job.dtype), layer
+
+
+@documented
+class RandomFeatures(Estimator):
+    """An ELM's hidden layer on its own: H = g(XA + b), with A and b random.
+
+    Examples
+    --------
+    >>> import numpy as np, delm
+    >>> delm.RandomFeatures(50, random_state=0).fit_transform(np.eye(3)).shape
+    (3, 50)
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = (
+        Estimator._parameter_constraints | _CONSTRAINTS
+    )
+
+    def __init__(
+        self,
+        n_hidden: int = 1000,
+        *,
+        activation: str = "relu",
+        weights: str = "gaussian",
+        weight_scale: float | str = "auto",
+        standardize: bool = True,
+        dtype: Any = None,
+        random_state: Any = None,
+        verbose: bool | str = "auto",
+    ) -> None:
+        self._set_parameters(locals())
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Draw the weights, and measure the columns in one pass.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, ...)
+        y : ignored
+        sample_weight : array of shape (n_rows,), optional
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(X, None, sample_weight, None, None)
+
+    def _train(self, job: Job) -> Fitted:
+        require_memory(
+            (40 if self.weights == "orthogonal" else 16) * job.rows.width * self.n_hidden,
+            job.engine.driver.memory,
+            f"Drawing {job.rows.width:,} × {self.n_hidden:,} weights",
+            "Use fewer units.",
+        )
+        return Fitted([_random_chain(self, job, job.survey(self.standardize))], None, {})
+
+
+class _ELM(Supervised):
+    _parameter_constraints: ClassVar[dict[str, Any]] = (
+        Supervised._parameter_constraints | _CONSTRAINTS
+    )
+
+    def __init__(
+        self,
+        n_hidden: int = 1000,
+        *,
+        activation: str = "relu",
+        weights: str = "gaussian",
+        weight_scale: float | str = "auto",
+        standardize: bool = True,
+        alpha: float | str = "auto",
+        solver: str = "auto",
+        validation_fraction: float = 0.1,
+        dtype: Any = None,
+        random_state: Any = None,
+        verbose: bool | str = "auto",
+    ) -> None:
+        self._set_parameters(locals())
+
+    def _train(self, job: Job) -> Fitted:
+        shape = (job.rows.width, self.n_hidden)
+        check_readout_fits(job.engine, job.rows, shape, job.n_targets, self.solver, self.alpha)
+        data = job.survey(
+            self.standardize, hold_out_for_alpha(self.alpha, self.validation_fraction)
+        )
+        fit = fit_readout(job.engine, data, _random_chain(self, job, data), self.alpha, self.solver)
+        return with_readout([], fit, data)
+
+
+@documented
+class ELMClassifier(Classifier, _ELM):
+    """An Extreme Learning Machine for labels: a random hidden layer, and ridge on ±1 targets.
+
+    With H = g(XA + b) for random A and b, it minimises ‖Hβ + t − T‖² + α‖β‖² in closed form.
+
+    Examples
+    --------
+    >>> import delm
+    >>> from sklearn.datasets import load_digits
+    >>> X, y = load_digits(return_X_y=True)
+    >>> model = delm.ELMClassifier(500, random_state=0).fit(X[::2], y[::2])
+    >>> model.score(X[1::2], y[1::2]) > 0.95
+    True
+    """
+
+
+@documented
+class ELMRegressor(Regressor, _ELM):
+    """An Extreme Learning Machine for one or many real targets.
+
+    With H = g(XA + b) for random A and b, it minimises ‖Hβ + t − y‖² + α‖β‖² in closed form.
+
+    Examples
+    --------
+    >>> import numpy as np, delm
+    >>> X = np.linspace(-3, 3, 200)[:, None]
+    >>> model = delm.ELMRegressor(100, activation="tanh", random_state=0).fit(X, np.sin(X[:, 0]))
+    >>> model.predict([[1.0]]).round(3)
+    array([0.841])
+    """

@@ -1,0 +1,44 @@
+"""Rebuilding a saved estimator."""
+
+from delm.estimators.base import Estimator, Network, is_fitted_attribute
+from delm.estimators.elm import ELMClassifier, ELMRegressor, RandomFeatures
+from delm.estimators.mlmo import MLMOELMClassifier, MLMOELMRegressor, MOELMAutoencoder
+from delm.storage.models import read_model, unreadable_model
+from delm.storage.stores import Path, StorageOptions
+
+# The only classes that a saved model can name.
+_ESTIMATORS: dict[str, type[Estimator]] = {
+    cls.__name__: cls
+    for cls in (
+        ELMClassifier,
+        ELMRegressor,
+        MLMOELMClassifier,
+        MLMOELMRegressor,
+        MOELMAutoencoder,
+        RandomFeatures,
+    )
+}
+
+
+def load(path: Path, *, storage_options: StorageOptions = None) -> Estimator:
+    """Read a model that `save` wrote. No code in the file is run.
+
+    Parameters
+    ----------
+    path : path or URL
+    storage_options : dict, optional
+        Passed to fsspec.
+
+    Returns
+    -------
+    model : a fitted estimator, which predicts exactly as the saved one did
+    """
+    contents = read_model(path, storage_options)
+    try:
+        model = _ESTIMATORS[contents["estimator"]](**contents["parameters"])
+        model._network = Network(**contents["network"])
+        attributes = contents["attributes"]
+        vars(model).update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})
+    except (KeyError, TypeError, AttributeError) as error:
+        raise unreadable_model(path, error) from error
+    return model

@@ -1,0 +1,311 @@
+"""The multi-objective auto-encoder, and the networks stacked from it."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from delm.estimators.base import (
+    AUTO,
+    COUNT,
+    FRACTION,
+    NOT_NEGATIVE,
+    Estimator,
+    Fitted,
+    Job,
+    layer_sizes,
+    per_layer,
+)
+from delm.estimators.docs import documented
+from delm.estimators.supervised import Classifier, Regressor, Supervised, with_readout
+from delm.training.mlmo import MOELMTrainer
+from delm.training.moelm import LayerSettings, check_layer_fits
+from delm.training.objective import Weights
+from delm.training.readout import check_readout_fits, fit_readout
+from delm.training.stack import trained_stack
+from delm.training.survey import HoldOut, Task, TrainingData, infer_task
+
+PerLayer = float | Sequence[float]
+
+# With fewer distinct rows than this, none can be spared.
+_FEWEST_TO_HOLD_OUT = 50
+
+_LAYER_CONSTRAINTS: dict[str, list[Any]] = {
+    "reconstruction_weight": [AUTO, NOT_NEGATIVE],
+    "distance_weight": [AUTO, NOT_NEGATIVE],
+    "label_weight": [NOT_NEGATIVE],
+    "encoder_alpha": [NOT_NEGATIVE],
+    "label_alpha": [NOT_NEGATIVE],
+    "input_noise": [AUTO, NOT_NEGATIVE],
+    "max_iter": [COUNT],
+}
+_CONSTRAINTS: dict[str, list[Any]] = {
+    "encoder_bias": ["boolean"],
+    "tol": [NOT_NEGATIVE],
+    "early_stopping": ["boolean"],
+    "validation_fraction": [FRACTION],
+    "warm_start": ["boolean"],
+}
+
+
+class _MultiObjective(Estimator):
+    """Turns the parameters into one trainer per layer."""
+
+    n_iter_: int
+    history_: Any
+
+    @property
+    def _continues(self) -> bool:
+        return bool(self.warm_start) and self.__sklearn_is_fitted__()
+
+    def _seed(self) -> int:
+        return self._network.seed if self._continues else super()._seed()
+
+    def _trainers(self, job: Job, sizes: list[int]) -> list[MOELMTrainer]:
+        """Refuses, before any work, settings that cannot train."""
+        values = {
+            name: per_layer(self, name, constraints, len(sizes))
+            for name, constraints in _LAYER_CONSTRAINTS.items()
+        }
+        previous = self._previous_layers(job, sizes) if self._continues else [None] * len(sizes)
+        trainers = []
+        for depth, n_inputs in enumerate([job.rows.width, *sizes[:-1]]):
+            own = {name: value[depth] for name, value in values.items()}
+            settings = LayerSettings(
+                n_units=sizes[depth],
+                depth=depth,
+                seed=job.seed,
+                activation=self.activation,
+                weight_scale=self.weight_scale,
+                weights=_weights(own, has_labels=job.task is not None),
+                has_bias=bool(self.encoder_bias),
+                noise=own["input_noise"],
+                max_iter=int(own["max_iter"]),
+                tol=self.tol,
+                early_stopping=self.early_stopping,
+            )
+            check_layer_fits(job.engine, job.rows, n_inputs, settings, job.dtype)
+            trainers.append(
+                MOELMTrainer(job.engine, settings, self.standardize, job.dtype, previous[depth])
+            )
+        return trainers
+
+    def _previous_layers(self, job: Job, sizes: list[int]) -> list[Any]:
+        chains = self._network.hidden
+        units: list[Any] = [chain[-1] for chain in chains]
+        fitted = {
+            "input width": (self.n_features_in_, job.rows.width),
+            "layer sizes": ([layer.shape[1] for layer in units], sizes),
+            "activation": (units[0].activation, self.activation),
+            "standardize": (len(chains[0]) > 1, self.standardize),
+        }
+        for name, (before, now) in fitted.items():
+            if before != now:
+                raise ValueError(
+                    f"warm_start cannot change the {name}, from {before} to {now}. "
+                    "Set warm_start=False to start afresh."
+                )
+        histories = self.history_ if isinstance(self.history_, list) else [self.history_]
+        return list(zip(chains, histories, strict=True))
+
+    def _survey(self, job: Job, holds_out: bool) -> TrainingData:
+        fewest_rows = _FEWEST_TO_HOLD_OUT if holds_out else np.inf
+        return job.survey(self.standardize, HoldOut(self.validation_fraction, fewest_rows))
+
+    def _report(self, trainers: list[MOELMTrainer]) -> dict[str, Any]:
+        for trainer in trainers:
+            if trainer.result.still_improving:
+                warnings.warn(
+                    f"Hidden layer {trainer.settings.depth + 1} was still improving after "
+                    f"max_iter={trainer.settings.max_iter} rounds. Raise max_iter, or fit again "
+                    "with warm_start=True.",
+                    ConvergenceWarning,
+                    stacklevel=5,
+                )
+        return {
+            "n_iter_": max(trainer.result.n_rounds for trainer in trainers),
+            "history_": [trainer.result.history for trainer in trainers],
+        }
+
+
+def _weights(values: dict[str, Any], has_labels: bool) -> Weights:
+    label = float(values["label_weight"]) if has_labels else 0.0
+    reconstruction, distance = (
+        float(not label) if values[name] == "auto" else float(values[name])
+        for name in ("reconstruction_weight", "distance_weight")
+    )
+    if not (reconstruction or distance or label):
+        raise ValueError(
+            "The objective has no term. Make reconstruction_weight or distance_weight positive, "
+            "or pass y with a positive label_weight."
+        )
+    alphas = float(values["encoder_alpha"]), float(values["label_alpha"])
+    return Weights(reconstruction, distance, label, *alphas)
+
+
+@documented
+class MOELMAutoencoder(_MultiObjective):
+    """A hidden layer S = g(Xβ_Xᵀ), learned from up to three objectives.
+
+    With a random orthonormal A and H = g(XA + b), it minimises ::
+
+        w_r/2 ‖Hβ_X − X‖² + w_d/2 ‖S − XA‖² + w_l/2 ‖Sβ_T − T‖² + C_X/2 ‖β_X‖² + C_T/2 ‖β_T‖²
+
+    by ridge for β_T and L-BFGS for β_X, in turn. Without y, the third term is left out.
+
+    Examples
+    --------
+    >>> import delm
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> delm.MOELMAutoencoder(8, random_state=0).fit(X, y).transform(X).shape
+    (150, 8)
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **Estimator._parameter_constraints,
+        **_LAYER_CONSTRAINTS,
+        **_CONSTRAINTS,
+        "n_hidden": [COUNT],
+    }
+
+    def __init__(
+        self,
+        n_hidden: int = 100,
+        *,
+        activation: str = "sigmoid",
+        weight_scale: float | str = "auto",
+        standardize: bool = True,
+        reconstruction_weight: float | str = "auto",
+        distance_weight: float | str = "auto",
+        label_weight: float = 1.0,
+        encoder_alpha: float = 1e-3,
+        label_alpha: float = 0.1,
+        encoder_bias: bool = True,
+        input_noise: float | str = "auto",
+        max_iter: int = 100,
+        tol: float = 3e-3,
+        early_stopping: bool = True,
+        validation_fraction: float = 0.1,
+        warm_start: bool = False,
+        dtype: Any = None,
+        random_state: Any = None,
+        verbose: bool | str = "auto",
+    ) -> None:
+        self._set_parameters(locals())
+
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, X_val: Any = None, y_val: Any = None
+    ) -> Self:
+        """Train the layer, streaming the rows on Dask's threads or on the current cluster.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, ...)
+        y : array of shape (n_rows,) or (n_rows, n_targets), optional
+            Floats, or several columns, are real targets. Anything else is labels.
+        sample_weight : array of shape (n_rows,), optional
+        X_val, y_val : arrays, optional
+            Rows for stopping early. By default some rows of X are held out.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(X, y, sample_weight, X_val, y_val)
+
+    def _task(self, y: Any) -> Task:
+        return None if y is None else infer_task(y)
+
+    def _train(self, job: Job) -> Fitted:
+        trainers = self._trainers(job, [self.n_hidden])
+        data = self._survey(job, self.early_stopping)
+        with trained_stack(job.engine, data, trainers) as (chains, _):
+            report = self._report(trainers)
+        return Fitted(chains, None, {**report, "history_": report["history_"][0]})
+
+
+class _MLMOELM(_MultiObjective, Supervised):
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **Supervised._parameter_constraints,
+        **{name: [*allowed, "array-like"] for name, allowed in _LAYER_CONSTRAINTS.items()},
+        **_CONSTRAINTS,
+        "hidden_layer_sizes": [COUNT, "array-like"],
+    }
+
+    def __init__(
+        self,
+        hidden_layer_sizes: int | Sequence[int] = (100, 500),
+        *,
+        activation: str = "sigmoid",
+        weight_scale: float | str = "auto",
+        standardize: bool = True,
+        reconstruction_weight: PerLayer | str = "auto",
+        distance_weight: PerLayer | str = "auto",
+        label_weight: PerLayer = 1.0,
+        encoder_alpha: PerLayer = 1e-3,
+        label_alpha: PerLayer = 0.1,
+        encoder_bias: bool = True,
+        input_noise: PerLayer | str = "auto",
+        alpha: float | str = "auto",
+        solver: str = "auto",
+        max_iter: int | Sequence[int] = 100,
+        tol: float = 3e-3,
+        early_stopping: bool = True,
+        validation_fraction: float = 0.1,
+        warm_start: bool = False,
+        dtype: Any = None,
+        random_state: Any = None,
+        verbose: bool | str = "auto",
+    ) -> None:
+        self._set_parameters(locals())
+
+    def _train(self, job: Job) -> Fitted:
+        sizes = layer_sizes(self)
+        trainers = self._trainers(job, sizes)
+        shape = ([job.rows.width, *sizes][-2], sizes[-1])
+        check_readout_fits(job.engine, job.rows, shape, job.n_targets, self.solver, self.alpha)
+        data = self._survey(job, self.early_stopping or self.alpha == "auto")
+        alpha = self.alpha
+        if alpha == "auto" and data.held_out is None:
+            # Cross-validation would flatter features that were trained on these very rows.
+            alpha = trainers[-1].settings.weights.label_alpha
+        with trained_stack(job.engine, data, trainers) as (chains, last_input):
+            fit = fit_readout(job.engine, last_input, chains[-1], alpha, self.solver)
+        return with_readout(chains[:-1], fit, data, **self._report(trainers))
+
+
+@documented
+class MLMOELMClassifier(Classifier, _MLMOELM):
+    """MLMO-ELM for labels: a stack of `MOELMAutoencoder` layers under a ridge readout.
+
+    Each layer is trained on the output of the one before.
+
+    Examples
+    --------
+    >>> import delm
+    >>> from sklearn.datasets import load_digits
+    >>> X, y = load_digits(return_X_y=True)
+    >>> model = delm.MLMOELMClassifier((30, 60), random_state=0).fit(X[::2], y[::2])
+    >>> model.score(X[1::2], y[1::2]) > 0.93
+    True
+    """
+
+
+@documented
+class MLMOELMRegressor(Regressor, _MLMOELM):
+    """MLMO-ELM for real targets: a stack of `MOELMAutoencoder` layers under a ridge readout.
+
+    Each layer is trained on the output of the one before, against standardised targets.
+
+    Examples
+    --------
+    >>> import delm
+    >>> from sklearn.datasets import make_friedman1
+    >>> X, y = make_friedman1(2000, noise=1, random_state=0)
+    >>> model = delm.MLMOELMRegressor((20, 20), random_state=0).fit(X[::2], y[::2])
+    >>> model.score(X[1::2], y[1::2]) > 0.9
+    True
+    """

@@ -1,0 +1,10 @@
+"""The pieces that fitted models are made of."""
+
+from delm.layers.base import Chain, Layer, apply
+from delm.layers.dense import Dense, Radial, Readout
+from delm.layers.scaling import Scale
+
+# The only classes that a saved model can name.
+KINDS: dict[str, type[Layer]] = {cls.kind: cls for cls in (Dense, Radial, Readout, Scale)}
+
+__all__ = ["KINDS", "Chain", "Dense", "Layer", "Radial", "Readout", "Scale", "apply"]

@@ -1,0 +1,56 @@
+"""What every layer is: an immutable map from rows to rows, made of arrays and JSON settings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Layer(ABC):
+    """Subclasses are dataclasses. Their array fields are weights; the others are settings."""
+
+    kind: ClassVar[str]  # its name in saved models
+
+    @abstractmethod
+    def __call__(self, X: np.ndarray) -> np.ndarray:
+        """Map rows to a new array, leaving X as it is."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """The widths of the input and the output."""
+
+    @property
+    @abstractmethod
+    def dtype(self) -> np.dtype:
+        """The dtype of the output."""
+
+    @property
+    def flops(self) -> int:
+        """The arithmetic for one row."""
+        return 2 * sum(array.size for array in self.arrays().values())
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+    def settings(self) -> dict[str, Any]:
+        arrays = self.arrays()
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in arrays}
+
+    def in_float64(self) -> Self:
+        """The same function, computed in float64."""
+        arrays: dict[str, Any] = {k: v.astype(np.float64) for k, v in self.arrays().items()}
+        return replace(self, **arrays)
+
+
+Chain = tuple[Layer, ...]
+
+
+def apply(layers: Sequence[Layer], X: np.ndarray) -> np.ndarray:
+    for layer in layers:
+        X = layer(X)
+    return X

@@ -1,0 +1,104 @@
+"""Limited-memory BFGS that steps on demand, in any precision, with a preconditioner."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_SUFFICIENT_DECREASE = 1e-4
+_CURVATURE = 0.9
+_MAX_EVALUATIONS = 25
+
+
+@dataclass(frozen=True)
+class Point:
+    """An objective evaluated at `x`. `details` is the caller's own."""
+
+    x: np.ndarray
+    loss: float
+    gradient: np.ndarray
+    details: Any = None
+
+
+class LBFGS:
+    """The curvature memory. It outlives any one objective, so it suits alternating schemes.
+
+    Parameters
+    ----------
+    memory
+        How many steps to remember.
+    precondition
+        Multiplies by a guess at the inverse Hessian, up to scale, into a new array.
+    """
+
+    def __init__(
+        self, memory: int = 10, precondition: Callable[[np.ndarray], np.ndarray] = np.copy
+    ) -> None:
+        self._pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=memory)
+        self._precondition = precondition
+        self._scale = 1.0
+
+    def step(self, evaluate: Callable[[np.ndarray], Point], start: Point) -> Point | None:
+        """A lower point, or None if rounding hides any further descent."""
+        end = _line_search(evaluate, start, self._direction(start))
+        if end is None and self._pairs:
+            self._pairs.clear()
+            end = _line_search(evaluate, start, self._direction(start))
+        if end is not None:
+            self._remember(end.x - start.x, end.gradient - start.gradient)
+        return end
+
+    def _remember(self, step: np.ndarray, change: np.ndarray) -> None:
+        curvature, size = _dot(step, change), _dot(change, self._precondition(change))
+        if curvature > 0 and size > 0:
+            self._pairs.append((step, change, curvature))
+            self._scale = curvature / size
+
+    def _direction(self, point: Point) -> np.ndarray:
+        direction = -point.gradient
+        if not self._pairs:
+            # With no curvature to go by, aim to remove a tenth of the loss.
+            direction = self._precondition(direction)
+            slope = _dot(direction, point.gradient)
+            return direction * (0.1 * (abs(point.loss) or 1) / -slope) if slope < 0 else direction
+        shares = []
+        for step, change, curvature in reversed(self._pairs):
+            shares.append(_dot(step, direction) / curvature)
+            direction -= shares[-1] * change
+        direction = self._precondition(direction)
+        direction *= self._scale
+        for step, change, curvature in self._pairs:
+            direction += (shares.pop() - _dot(change, direction) / curvature) * step
+        return direction
+
+
+def _line_search(
+    evaluate: Callable[[np.ndarray], Point], start: Point, direction: np.ndarray
+) -> Point | None:
+    """Bracket a step that meets the weak Wolfe conditions. Nearly always the first trial does."""
+    slope = _dot(start.gradient, direction)
+    rounding = float(np.finfo(start.x.dtype).eps) * abs(start.loss)
+    low, high, length, best = 0.0, np.inf, 1.0, None
+    for _ in range(_MAX_EVALUATIONS):
+        if not -length * slope > rounding:
+            break
+        trial = evaluate(start.x + length * direction)
+        rise = trial.loss - start.loss
+        if rise <= _SUFFICIENT_DECREASE * length * slope:
+            if _dot(trial.gradient, direction) >= _CURVATURE * slope:
+                return trial
+            low, best = length, trial
+            length = min(4 * length, (low + high) / 2)
+        elif best is not None:
+            break
+        else:
+            high = length
+            parabola = slope * length / (2 * (slope * length - rise))
+            length *= max(parabola, 0.1) if np.isfinite(rise) else 0.1
+    return best
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.vdot(a, b))

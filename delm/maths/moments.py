@@ -1,0 +1,117 @@
+"""Sums over rows that merge exactly: all that a closed-form solver needs of the data."""
+
+from typing import Self
+
+import numpy as np
+
+from delm.maths.symmetric import Symmetric
+
+
+class Moments:
+    """Weighted means and centred products of features H and targets T, in float64.
+
+    Attributes
+    ----------
+    weight
+        The total weight of the rows.
+    h_mean, t_mean
+        Column means.
+    hh, ht, tt
+        HᵀH, HᵀT and diag(TᵀT), all centred.
+    """
+
+    def __init__(self, n_features: int, n_targets: int) -> None:
+        self.weight = 0.0
+        self.h_mean = np.zeros(n_features)
+        self.t_mean = np.zeros(n_targets)
+        self.hh = Symmetric(n_features)
+        self.ht = np.zeros((n_features, n_targets))
+        self.tt = np.zeros(n_targets)
+
+    def add(self, H: np.ndarray, T: np.ndarray, weights: np.ndarray | None = None) -> None:
+        """Add rows, multiplying in H's precision. H is destroyed."""
+        w = np.ones(len(H)) if weights is None else weights
+        weight = w.sum()
+        if weight == 0:
+            return
+        shares = w / weight
+        h_mean, t_mean = shares.astype(H.dtype) @ H, shares @ T
+        # Centring on a point between the old mean and these rows' makes the product include the
+        # scatter between the two means, which would otherwise cost one more sweep over `hh`.
+        pull = np.sqrt(self.weight / (self.weight + weight))
+        H -= (h_mean + pull * (self.h_mean - h_mean)).astype(H.dtype)
+        T = (T - (t_mean + pull * (self.t_mean - t_mean))).astype(H.dtype)
+        if weights is not None:
+            roots = np.sqrt(weights).astype(H.dtype)[:, None]
+            H *= roots
+            T *= roots
+        self._add_products(H, T)
+        self._add_means(weight, h_mean, t_mean)
+
+    def merge(self, other: Self) -> None:
+        if other.weight == 0:
+            return
+        root = np.sqrt(self.weight * other.weight / (self.weight + other.weight))
+        self.hh += other.hh
+        self.ht += other.ht
+        self.tt += other.tt
+        self._add_products(
+            root * (other.h_mean - self.h_mean)[None], root * (other.t_mean - self.t_mean)[None]
+        )
+        self._add_means(other.weight, other.h_mean, other.t_mean)
+
+    def uncentre(self) -> None:
+        """Turn these into the raw products, for a fit through the origin."""
+        root = np.sqrt(self.weight)
+        self._add_products(root * self.h_mean[None], root * self.t_mean[None])
+        self.h_mean[:] = 0
+        self.t_mean[:] = 0
+
+    def _add_products(self, H: np.ndarray, T: np.ndarray) -> None:
+        self.hh.add_product(H)
+        self.ht += H.T @ T
+        self.tt += np.square(T).sum(axis=0, dtype=np.float64)
+
+    def _add_means(self, weight: float, h_mean: np.ndarray, t_mean: np.ndarray) -> None:
+        self.weight += weight
+        self.h_mean += weight / self.weight * (h_mean - self.h_mean)
+        self.t_mean += weight / self.weight * (t_mean - self.t_mean)
+
+
+class ColumnStatistics:
+    """Each column's weighted mean, variance and range."""
+
+    def __init__(self, n_columns: int) -> None:
+        self.weight = 0.0
+        self.mean = np.zeros(n_columns)
+        self.scatter = np.zeros(n_columns)
+        self.minimum = np.full(n_columns, np.inf)
+        self.maximum = np.full(n_columns, -np.inf)
+
+    @property
+    def variance(self) -> np.ndarray:
+        # Rounding leaves a constant column with a scatter that is tiny, but not zero.
+        return np.where(self.maximum > self.minimum, self.scatter / self.weight, 0)
+
+    def add(self, X: np.ndarray, weights: np.ndarray | None = None) -> None:
+        """Add rows, whose weights must be positive."""
+        w = np.ones(len(X)) if weights is None else weights
+        rows = type(self)(X.shape[1])
+        rows.minimum, rows.maximum = X.min(axis=0), X.max(axis=0)
+        X = X.astype(np.float64)
+        rows.weight = w.sum()
+        rows.mean = w @ X / rows.weight
+        X -= rows.mean
+        rows.scatter = w @ np.square(X, out=X)
+        self.merge(rows)
+
+    def merge(self, other: Self) -> None:
+        if other.weight == 0:
+            return
+        share = other.weight / (self.weight + other.weight)
+        gap = other.mean - self.mean
+        self.scatter += other.scatter + self.weight * share * gap * gap
+        self.mean += share * gap
+        self.weight += other.weight
+        np.minimum(self.minimum, other.minimum, out=self.minimum)
+        np.maximum(self.maximum, other.maximum, out=self.maximum)

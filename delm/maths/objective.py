@@ -1,0 +1,118 @@
+"""The MO-ELMAE objective and its gradient.
+
+With H = g(XA + b) and S = g(Xβ_Xᵀ + c):
+
+    E = w_r/2 ‖Hβ_X − X‖² + w_d/2 ‖S − XA‖² + w_l/2 ‖Sβ_T + t − T‖² + C_X/2 ‖β_X‖² + C_T/2 ‖β_T‖²
+
+The encoder is one (d + 1) × L matrix: β_Xᵀ with the bias c as its last row. X comes with a last
+column of ones to match, or of zeros to hold the bias still.
+"""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from delm.maths.activations import ACTIVATIONS
+from delm.maths.moments import Moments
+
+TERMS = ("reconstruction", "distance", "label", "penalty")
+
+
+@dataclass
+class Evaluation:
+    """Each term, with its weight applied, and the gradient of their sum in the encoder."""
+
+    gradient: np.ndarray | None
+    terms: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TERMS, 0.0))
+
+    @property
+    def total(self) -> float:
+        return sum(self.terms.values())
+
+    def merge(self, other: Self) -> None:
+        if self.gradient is not None and other.gradient is not None:
+            self.gradient += other.gradient
+        for name, value in other.terms.items():
+            self.terms[name] += value
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """β_T and its intercept t."""
+
+    coef: np.ndarray
+    intercept: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class RowTerms:
+    """The two terms that need the rows. One is left out if its `projection` or `head` is None."""
+
+    encoder: np.ndarray
+    activation: str
+    projection: np.ndarray | None  # A
+    distance_weight: float
+    head: Head | None
+    label_weight: float
+
+    def add(
+        self, total: Evaluation, X: np.ndarray, T: np.ndarray | None, weights: np.ndarray | None
+    ) -> None:
+        g = ACTIVATIONS[self.activation]
+        w = np.ones(len(X)) if weights is None else weights
+        S = X @ self.encoder
+        slope_input = S.copy() if g.slope_needs_input else S
+        g.apply(S)
+
+        # Each term's residual becomes its share of ∂E/∂S.
+        dS = None
+        if self.projection is not None:
+            dS = X[:, :-1] @ self.projection
+            np.subtract(S, dS, out=dS)
+            total.terms["distance"] += _half_square(dS, self.distance_weight * w)
+        if self.head is not None and T is not None:
+            residual = S @ self.head.coef + self.head.intercept - T
+            total.terms["label"] += _half_square(residual, self.label_weight * w)
+            from_labels = residual @ self.head.coef.T
+            dS = from_labels if dS is None else np.add(dS, from_labels, out=dS)
+        if dS is not None and total.gradient is not None:
+            g.backpropagate(dS, slope_input)
+            total.gradient += X.T @ dS
+
+
+def _half_square(residual: np.ndarray, weights: np.ndarray) -> float:
+    """½ Σᵢ wᵢ‖rᵢ‖². It leaves its own gradient in `residual`."""
+    value = 0.5 * float(weights @ np.vecdot(residual, residual))
+    residual *= weights.astype(residual.dtype)[:, None]
+    return value
+
+
+def add_reconstruction(total: Evaluation, encoder: np.ndarray, raw: Moments, weight: float) -> None:
+    """Add w_r/2 ‖Hβ_X − X‖², given the uncentred moments of (H, X)."""
+    beta = encoder[:-1].T.astype(np.float64)
+    slope = raw.hh @ beta - raw.ht
+    total.terms["reconstruction"] += (
+        weight / 2 * float(np.vdot(beta, slope - raw.ht) + raw.tt.sum())
+    )
+    if total.gradient is not None:
+        total.gradient[:-1] += weight * slope.T
+
+
+def add_penalties(
+    total: Evaluation,
+    encoder: np.ndarray,
+    encoder_alpha: float,
+    head: Head | None,
+    label_alpha: float,
+) -> None:
+    beta = encoder[:-1]
+    total.terms["penalty"] += encoder_alpha / 2 * _square(beta)
+    if head is not None:
+        total.terms["penalty"] += label_alpha / 2 * _square(head.coef)
+    if total.gradient is not None:
+        total.gradient[:-1] += encoder_alpha * beta
+
+
+def _square(matrix: np.ndarray) -> float:
+    return float(np.vecdot(matrix, matrix).sum(dtype=np.float64))

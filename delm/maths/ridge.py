@@ -1,0 +1,217 @@
+"""Ridge regression with a free intercept, from moments (direct) or from rows (dual)."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.linalg
+
+from delm.maths.moments import Moments
+from delm.maths.symmetric import PANEL_ROWS, Cholesky, Symmetric
+
+_KRYLOV_STEPS = 8
+
+
+class LostPrecision(ArithmeticError):
+    """Float32 cannot resolve this problem. The caller must redo it in float64."""
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Eigenpairs of a system's matrix, from which the solution for any alpha is one product."""
+
+    values: np.ndarray
+    vectors: np.ndarray
+    rhs: np.ndarray  # in the basis of `vectors`
+
+    def solve(self, alpha: float) -> np.ndarray:
+        return self.vectors @ (self.rhs / (self.values + alpha)[:, None])
+
+
+class RidgeSystem(ABC):
+    """The equations (matrix + αI) x = rhs, whose solution gives the coefficients."""
+
+    def __init__(
+        self,
+        matrix: Symmetric,
+        rhs: np.ndarray,
+        *,
+        h_mean: np.ndarray,
+        t_mean: np.ndarray,
+        target_scatter: float,
+        precision: np.dtype,
+    ) -> None:
+        self.matrix, self.rhs = matrix, rhs
+        self.h_mean, self.t_mean = h_mean, t_mean
+        self.target_scatter = target_scatter
+        self.precision = precision
+        self.trace = float(matrix.diagonal().sum())
+        if not np.isfinite(self.trace):
+            self._require_float64()
+            raise OverflowError(
+                "The hidden activations overflow float64. Rescale X or sample_weight, "
+                "or set standardize=True."
+            )
+        # An eigenvalue below this cannot be told from the rounding of a float64 matrix.
+        self.cutoff = 4 * np.finfo(np.float64).eps * self.trace
+
+    @abstractmethod
+    def coefficients(self, solution: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def _rounding_cost(self, solution: np.ndarray, factor: Cholesky) -> float:
+        """Estimate how much float32 has added to the objective."""
+
+    @abstractmethod
+    def _objective(self, solution: np.ndarray, alpha: float) -> float:
+        """‖Hβ − T‖² + α‖β‖² at the solution."""
+
+    @abstractmethod
+    def explained(self, spectrum: Spectrum) -> np.ndarray:
+        """The squared length of T's projection on each principal direction of H."""
+
+    def intercept(self, coef: np.ndarray) -> np.ndarray:
+        return self.t_mean - self.h_mean @ coef
+
+    def solve(self, alpha: float, tolerance: float = 1e-5) -> np.ndarray:
+        """The coefficients, of shape (n_features, n_targets).
+
+        Raises `LostPrecision` if float32 may have added more than `tolerance` of the objective.
+        """
+        if self.trace == 0:
+            return self.coefficients(np.zeros_like(self.rhs))
+        factor = self._factorise(alpha)
+        if factor is None:
+            return self.coefficients(self.spectrum().solve(alpha))
+        solution = factor.solve(self.rhs)
+        if self.precision != np.float64:
+            allowed = tolerance * self._objective(solution, alpha)
+            if not self._rounding_cost(solution, factor) <= allowed:
+                raise LostPrecision
+        return self.coefficients(solution)
+
+    def spectrum(self) -> Spectrum:
+        """All eigenpairs above the cutoff. At alpha = 0 they give the pseudoinverse."""
+        values, vectors = scipy.linalg.eigh(
+            self.matrix.lower(), overwrite_a=True, check_finite=False, driver="evd"
+        )
+        return self._truncated(values, vectors)
+
+    def spectrum_near(self, alpha: float) -> Spectrum:
+        """Eigenpairs that serve from alpha/30 to 30·alpha, for about one Cholesky factorisation.
+
+        They are the Ritz pairs of the Krylov space of (matrix + αI)⁻¹, started from the solution.
+        """
+        factor = self._factorise(alpha)
+        if factor is None:
+            return self.spectrum()
+        blocks = [self.rhs]
+        for _ in range(_KRYLOV_STEPS):
+            blocks.append(_orthonormal(factor.solve(blocks[-1])))
+        basis = _orthonormal(np.hstack(blocks))
+        values, vectors = np.linalg.eigh(basis.T @ (self.matrix @ basis))
+        return self._truncated(values, basis @ vectors)
+
+    @property
+    def prefers_full_spectrum(self) -> bool:
+        """Whether `spectrum` costs less than a few calls of `spectrum_near`."""
+        return self.matrix.size <= max(1000, 4 * _KRYLOV_STEPS * self.rhs.shape[1])
+
+    def _truncated(self, values: np.ndarray, vectors: np.ndarray) -> Spectrum:
+        kept = slice(np.searchsorted(values, self.cutoff, side="right"), None)
+        return Spectrum(values[kept], vectors[:, kept], vectors[:, kept].T @ self.rhs)
+
+    def _factorise(self, alpha: float) -> Cholesky | None:
+        """None if alpha is too small to make the matrix safely positive definite."""
+        if alpha > self.cutoff:
+            try:
+                return Cholesky(self.matrix, alpha)
+            except np.linalg.LinAlgError:
+                pass
+        self._require_float64()
+        return None
+
+    def _require_float64(self) -> None:
+        if self.precision != np.float64:
+            raise LostPrecision
+
+
+class DirectSystem(RidgeSystem):
+    """(HᵀH + αI) β = HᵀT, from moments whose products were formed in `precision`."""
+
+    def __init__(self, moments: Moments, precision: np.dtype) -> None:
+        super().__init__(
+            moments.hh,
+            moments.ht,
+            h_mean=moments.h_mean,
+            t_mean=moments.t_mean,
+            target_scatter=moments.tt.sum(),
+            precision=precision,
+        )
+        self._weight = moments.weight
+
+    def coefficients(self, solution: np.ndarray) -> np.ndarray:
+        return solution
+
+    def explained(self, spectrum: Spectrum) -> np.ndarray:
+        return np.square(spectrum.rhs).sum(axis=1) / spectrum.values
+
+    def _objective(self, solution: np.ndarray, alpha: float) -> float:
+        return float(self.target_scatter - np.vdot(solution, self.rhs))
+
+    def _rounding_cost(self, solution: np.ndarray, factor: Cholesky) -> float:
+        # An error E in HᵀH costs (Eβ)ᵀ(HᵀH + αI)⁻¹(Eβ). With entries of about ε√(GᵢᵢGⱼⱼ), a
+        # random vector of the right size stands in for Eβ.
+        scatter = self.matrix.diagonal()
+        probe = np.sqrt(scatter) * np.random.default_rng(0).standard_normal(len(scatter))
+        in_products = scatter * (probe @ factor.solve(probe))
+        in_features = scatter + self._weight * self.h_mean**2
+        return _noise_power(in_products + in_features, solution)
+
+
+class DualSystem(RidgeSystem):
+    """(HHᵀ + αI) a = T with β = Hᵀa: the smaller system when rows are fewer than features."""
+
+    def __init__(self, H: np.ndarray, T: np.ndarray, weights: np.ndarray) -> None:
+        self._H, self._weights, self._roots = H, weights, np.sqrt(weights)[:, None]
+        self._bands = [slice(i, i + PANEL_ROWS) for i in range(0, H.shape[1], PANEL_ROWS)]
+        shares = weights / weights.sum()
+        self.h_mean = np.concatenate([shares @ H[:, band] for band in self._bands])
+        kernel = Symmetric(len(H))
+        for band in self._bands:
+            kernel.add_product(self._centred(band).T)
+        t_mean = shares @ T
+        rhs = (T - t_mean) * self._roots
+        super().__init__(
+            kernel,
+            rhs,
+            h_mean=self.h_mean,
+            t_mean=t_mean,
+            target_scatter=float(np.vdot(rhs, rhs)),
+            precision=H.dtype,
+        )
+
+    def _centred(self, band: slice) -> np.ndarray:
+        return (self._H[:, band] - self.h_mean[band]) * self._roots
+
+    def coefficients(self, solution: np.ndarray) -> np.ndarray:
+        return np.concatenate([self._centred(band).T @ solution for band in self._bands])
+
+    def explained(self, spectrum: Spectrum) -> np.ndarray:
+        return np.square(spectrum.rhs).sum(axis=1)
+
+    def _objective(self, solution: np.ndarray, alpha: float) -> float:
+        return float(alpha * np.vdot(solution, self.rhs))
+
+    def _rounding_cost(self, solution: np.ndarray, factor: Cholesky) -> float:
+        power = np.einsum("i,ij,ij->j", self._weights, self._H, self._H)
+        return _noise_power(power, self.coefficients(solution))
+
+
+def _noise_power(feature_power: np.ndarray, coef: np.ndarray) -> float:
+    """The squared error that one float32 rounding of each feature passes through `coef`."""
+    return float(np.finfo(np.float32).eps) ** 2 * float(feature_power @ np.square(coef).sum(axis=1))
+
+
+def _orthonormal(columns: np.ndarray) -> np.ndarray:
+    return scipy.linalg.qr(columns, mode="economic", check_finite=False)[0]

@@ -1,0 +1,92 @@
+"""Large symmetric matrices: packed sums of products, and their Cholesky factors.
+
+Everything here works in tiles, because threaded OpenBLAS crashes in `syrk` and `potrf` at
+around 24,000 columns. Products go through NumPy, which releases the GIL; SciPy's BLAS does not.
+"""
+
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+import scipy.linalg
+
+PANEL_ROWS = 1024
+CHOLESKY_TILE = 4096
+
+
+def _tiles(size: int, step: int, start: int = 0) -> list[slice]:
+    return [slice(i, min(i + step, size)) for i in range(start, size, step)]
+
+
+class Symmetric:
+    """A float64 symmetric matrix, kept as the row panels of its upper triangle."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.packed = np.zeros(self.nbytes(size) // 8)
+
+    @staticmethod
+    def nbytes(size: int) -> int:
+        full_panels, rest = divmod(size, PANEL_ROWS)
+        mean_width = size - PANEL_ROWS * (full_panels - 1) // 2
+        return 8 * (full_panels * PANEL_ROWS * mean_width + rest * rest)
+
+    def _panels(self) -> Iterator[tuple[slice, np.ndarray]]:
+        offset = 0
+        for rows in _tiles(self.size, PANEL_ROWS):
+            height = rows.stop - rows.start
+            end = offset + height * (self.size - rows.start)
+            yield rows, self.packed[offset:end].reshape(height, -1)
+            offset = end
+
+    def add_product(self, H: np.ndarray) -> None:
+        """Add HᵀH, multiplying in H's precision and summing in float64."""
+        for rows, panel in self._panels():
+            left = H[:, rows]
+            panel[:, : len(panel)] += left.T @ left
+            panel[:, len(panel) :] += left.T @ H[:, rows.stop :]
+
+    def __iadd__(self, other: Self) -> Self:
+        self.packed += other.packed
+        return self
+
+    def __matmul__(self, V: np.ndarray) -> np.ndarray:
+        product = np.zeros(V.shape)
+        for rows, panel in self._panels():
+            product[rows] += panel @ V[rows.start :]
+            product[rows.stop :] += panel[:, len(panel) :].T @ V[rows]
+        return product
+
+    def diagonal(self) -> np.ndarray:
+        return np.concatenate([panel.diagonal() for _, panel in self._panels()])
+
+    def lower(self) -> np.ndarray:
+        """A Fortran-ordered copy for LAPACK, in which only the lower triangle is complete."""
+        upper = np.zeros((self.size, self.size))
+        for rows, panel in self._panels():
+            upper[rows, rows.start :] = panel
+        return upper.T
+
+
+class Cholesky:
+    """The factor of `matrix` + `shift`·I. Raises `LinAlgError` unless that is positive definite."""
+
+    def __init__(self, matrix: Symmetric, shift: float) -> None:
+        A = matrix.lower()
+        A[np.diag_indices_from(A)] += shift
+        for j in _tiles(len(A), CHOLESKY_TILE):
+            done, below = slice(j.start), slice(j.stop, None)
+            if j.start:
+                A[j, j] -= (A[j, done] @ A[j, done].T).T
+                A[below, j] -= (A[j, done] @ A[below, done].T).T
+            A[j, j] = corner = scipy.linalg.cho_factor(
+                A[j, j], lower=True, overwrite_a=True, check_finite=False
+            )[0]
+            if j.stop < len(A):
+                A[below, j] = scipy.linalg.blas.dtrsm(
+                    1.0, corner, A[below, j], side=1, lower=1, trans_a=1
+                )
+        self._factor = A
+
+    def solve(self, B: np.ndarray) -> np.ndarray:
+        return scipy.linalg.cho_solve((self._factor, True), B, check_finite=False)

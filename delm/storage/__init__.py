@@ -1,0 +1,1 @@
+"""The stored formats: datasets, arrays and models, all in zarr."""

@@ -1,0 +1,208 @@
+"""Datasets and arrays in zarr."""
+
+from functools import partial
+from math import prod
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import zarr
+from zarr.abc.store import Store
+
+from delm.engine.columns import Column
+from delm.engine.dataset import Block, Columns, Dataset
+from delm.engine.inputs import as_array, open_columns
+from delm.engine.mapping import lazy_zarr
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost
+from delm.engine.progress import Verbosity
+from delm.engine.zarr_arrays import create_array, is_reachable
+from delm.storage.stores import Path, StorageOptions, mark_of, open_root, unfinished_mark, writing
+
+_PACKING_ATTRIBUTES = {"scale_factor", "add_offset"}
+
+
+def open_dataset(
+    path: Path, x: str = "X", y: str | None = "y", *, storage_options: StorageOptions = None
+) -> tuple[da.Array, da.Array | None]:
+    """Open a zarr dataset lazily. Only its metadata is read.
+
+    Parameters
+    ----------
+    path : path or URL
+        A zarr group (format 2 or 3), or a single array, which is taken as X.
+    x, y : str
+        The names of the features and the targets in the group. ``y=None`` leaves the targets out.
+    storage_options : dict, optional
+        Passed to fsspec.
+
+    Returns
+    -------
+    X : dask.array.Array of shape (n_rows, ...)
+    y : dask.array.Array, or None if there is no array named "y"
+    """
+    root = open_root(path, storage_options)
+    if isinstance(root, zarr.Array):
+        return _lazy(root, path), None
+    mark = mark_of(root)
+    if mark.get("kind") == "model":
+        raise ValueError(f"{path} is a model, not a dataset. Open it with delm.load.")
+
+    def member(name: str, parameter: str) -> da.Array:
+        array = root.get(name)
+        if isinstance(array, zarr.Array):
+            return _lazy(array, path)
+        if name in mark.get("arrays", ()):
+            raise ValueError(f"{path} has lost its array {name!r}. Restore it or write it again.")
+        raise ValueError(
+            f"{path} has no array {name!r}. It has {sorted(root.array_keys())}: "
+            f"name one with {parameter}."
+        )
+
+    X = member(x, "x= (--x)")
+    if y is None or (y == "y" and y not in root and y not in mark.get("arrays", ())):
+        return X, None
+    targets = member(y, "y= (--target)")
+    if len(X) != len(targets):
+        raise ValueError(
+            f"In {path}, {x} has {len(X)} rows but {y} has {len(targets)}. "
+            "Write it again with one target per row."
+        )
+    return X, targets
+
+
+def _lazy(array: zarr.Array, path: Path) -> da.Array:
+    if array.ndim == 0:
+        raise ValueError(f"{array.basename} in {path} is a scalar, not an array of rows.")
+    if packing := _PACKING_ATTRIBUTES & set(array.attrs):
+        raise ValueError(
+            f"{array.basename} in {path} is packed with {sorted(packing)}, which delm does not "
+            "apply. Open it with xarray.open_zarr and pass the variable's .data."
+        )
+    return lazy_zarr(array)
+
+
+def write_dataset(
+    path: Path,
+    X: Any,
+    y: Any = None,
+    *,
+    overwrite: bool = False,
+    storage_options: StorageOptions = None,
+    verbose: Verbosity = "auto",
+) -> None:
+    """Stream rows into a compressed, checksummed zarr group that `open_dataset` reads.
+
+    Nothing opens at `path` until all is written, and a failure leaves an older dataset as it was.
+
+    Parameters
+    ----------
+    path : path or URL
+    X : NumPy, zarr or Dask array of shape (n_rows, ...)
+    y : array of shape (n_rows,) or (n_rows, n_targets), optional
+        Labels or targets, chunked in any way.
+    overwrite : bool, default=False
+        Whether to replace a dataset that delm wrote. Nothing else is ever replaced.
+    storage_options : dict, optional
+        Passed to fsspec.
+    verbose : bool or "auto", default="auto"
+        Whether to show progress.
+    """
+    with writing(path, "dataset", overwrite, storage_options) as store, Engine(verbose) as engine:
+        columns = open_columns({"X": _storable(X), "y": _storable(y)}, engine.column).columns
+        zarr.create_group(store, attributes=unfinished_mark("dataset", arrays=list(columns)))
+        for name, column in columns.items():
+            _write(engine, column, store, name)
+
+
+def write_array(
+    path: Path,
+    array: Any,
+    *,
+    overwrite: bool = False,
+    storage_options: StorageOptions = None,
+    verbose: Verbosity = "auto",
+) -> None:
+    """Stream an array, such as lazy features or predictions, into a zarr array.
+
+    Nothing opens at `path` until all is written, and a failure leaves an older array as it was.
+
+    Parameters
+    ----------
+    path : path or URL
+    array : NumPy, zarr or Dask array of shape (n_rows, ...)
+    overwrite : bool, default=False
+        Whether to replace an array that delm wrote. Nothing else is ever replaced.
+    storage_options : dict, optional
+        Passed to fsspec.
+    verbose : bool or "auto", default="auto"
+        Whether to show progress.
+    """
+    with writing(path, "array", overwrite, storage_options) as store, Engine(verbose) as engine:
+        column = open_columns({"X": _storable(array)}, engine.column).columns["X"]
+        _write(engine, column, store, "", unfinished_mark("array"))
+
+
+def _storable(data: Any) -> Any:
+    """Python objects become text, unless they are in memory and all numbers."""
+    if data is None:
+        return None
+    array = as_array(data)
+    if isinstance(array, np.ndarray) and array.dtype.kind == "O":
+        inferred = np.array(array.tolist())
+        return inferred if inferred.dtype.kind in "biufS" else array
+    return array
+
+
+def _write(
+    engine: Engine, column: Column, store: Store, name: str, mark: dict[str, Any] | None = None
+) -> None:
+    target = create_array(store, name, column.shape, column.dtype)
+    target.attrs.update(mark or {})
+    if prod(column.shape):
+        if not all(engine.executor.everywhere(partial(is_reachable, target))):
+            raise OSError(
+                "Not every worker can reach the folder being written. "
+                "Write to a shared folder or a URL."
+            )
+        dataset = Dataset(Columns({"X": column}))
+        engine.reduce(dataset, Write(target), f"Writing {name}".strip(), exact_tiles=True)
+
+
+class Write(Reduction[None]):
+    """Each tile is one whole chunk, so no two tasks touch one, and a repeated task is harmless."""
+
+    def __init__(self, target: zarr.Array) -> None:
+        self._target = target
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        # The arithmetic behind a lazy array is unknown, so suppose that it is worth every lane.
+        return Cost(row_flops=1000 * width, tile_rows=self._target.chunks[0])
+
+    def start(self) -> None:
+        pass
+
+    def fold(self, state: None, block: Block) -> None:
+        rows, dtype = block.X, self._target.dtype
+        if dtype.kind == "T":
+            rows = _text(rows, block.start)
+        elif not np.can_cast(rows.dtype, dtype, "safe" if dtype.kind == "S" else "same_kind"):
+            raise TypeError(
+                f"The array declares {dtype} but holds {rows.dtype}, so values would be lost. "
+                "Give it the right dtype."
+            )
+        self._target[block.start : block.start + len(rows)] = rows
+
+    def merge(self, state: None, other: None) -> None:
+        pass
+
+
+def _text(rows: np.ndarray, start: int) -> np.ndarray:
+    if rows.dtype.kind != "U":
+        for index, value in np.ndenumerate(rows):
+            if not isinstance(value, str):
+                raise TypeError(
+                    f"An array of objects is stored as text, but row {start + index[0]} holds "
+                    f"{value!r}. Fill it in, or convert the array to one type with astype."
+                )
+    return rows.astype(np.dtypes.StringDType())

@@ -1,0 +1,178 @@
+"""Opening stores, and writing them so that no failure leaves a lie or loses an older one.
+
+A store that delm writes carries a mark with its kind, its format version and whether it is
+complete. Where there is something to lose, or a rename is free, it is written beside its
+destination and then moved in. The store it replaces waits under another name until that is done.
+"""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import fsspec
+import zarr
+from zarr.abc.store import Store
+
+from delm.engine.zarr_arrays import MARK, is_local, open_store
+
+Path = str | os.PathLike[str]
+StorageOptions = dict[str, Any] | None
+
+FORMAT_VERSION = 1
+_METADATA = "zarr.json"
+_REPLACED = ".delm-replaced"
+
+
+class Location:
+    """A path or URL."""
+
+    def __init__(self, path: Path, storage_options: StorageOptions) -> None:
+        self.url = os.fspath(path).rstrip("/") or "/"
+        self._options = storage_options
+        self.filesystem, self.path = fsspec.url_to_fs(self.url, **(storage_options or {}))
+        if is_local(self.filesystem):
+            self.path = os.path.realpath(self.path)  # replace what a link points to, not the link
+
+    def beside(self, suffix: str) -> "Location":
+        return Location(
+            (self.path if is_local(self.filesystem) else self.url) + suffix, self._options
+        )
+
+    def store(self) -> Store:
+        return open_store(self.url, self._options)
+
+    def exists(self) -> bool:
+        self.filesystem.invalidate_cache()
+        return bool(self.filesystem.exists(self.path))
+
+    def is_vacant(self) -> bool:
+        return not self.exists() or (
+            self.filesystem.isdir(self.path) and not self.filesystem.ls(self.path)
+        )
+
+    def node(self) -> zarr.Group | zarr.Array | None:
+        if not self.exists() or self.filesystem.isfile(self.path):
+            return None
+        try:
+            return zarr.open(self.store().with_read_only(True), mode="r")
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(
+                f"The metadata of {self.url} is damaged ({error}). Restore it or write it again."
+            ) from error
+
+    def remove(self) -> None:
+        if self.exists():
+            self.filesystem.rm(self.path, recursive=True)
+
+    def move_to(self, target: "Location") -> None:
+        target.remove()
+        if is_local(self.filesystem):
+            os.rename(self.path, target.path)
+            return
+        # Object stores can only copy. Without its root metadata, a part-copied store does not open.
+        names = [name.removeprefix(self.path) for name in self.filesystem.find(self.path)]
+        for name in sorted(names, key=lambda name: name == f"/{_METADATA}"):
+            self.filesystem.cp_file(self.path + name, target.path + name)
+        self.filesystem.rm_file(f"{self.path}/{_METADATA}")
+        self.remove()
+
+
+def mark_of(node: zarr.Group | zarr.Array | None) -> dict[str, Any]:
+    """Empty unless `node` is the root of a store that delm wrote."""
+    mark = None if node is None else node.attrs.get(MARK)
+    return mark if isinstance(mark, dict) else {}
+
+
+def open_root(path: Path, storage_options: StorageOptions) -> zarr.Group | zarr.Array:
+    location = Location(path, storage_options)
+    node = location.node()
+    if node is None:
+        node = location.beside(_REPLACED).node()  # a writer died between its two moves
+    if node is None and not location.exists():
+        raise FileNotFoundError(
+            f"{location.url} does not exist. Check the path, and that what wrote it finished."
+        )
+    if node is None:
+        raise ValueError(
+            f"{location.url} is not a zarr store, or was only half written: it has no zarr "
+            "metadata. Write it with delm.write_dataset."
+        )
+    mark = mark_of(node)
+    if mark and not mark.get("complete"):
+        raise ValueError(
+            f"{location.url} is incomplete: it is being written, or its writer stopped. "
+            "Wait, or write it again."
+        )
+    if mark.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+        raise ValueError(
+            f"{location.url} has format {mark['format']}, and this delm reads up to format "
+            f"{FORMAT_VERSION}. Upgrade delm."
+        )
+    return node
+
+
+def check_destination(
+    path: Path, kind: str, overwrite: bool, storage_options: StorageOptions
+) -> None:
+    """Raise unless a store of this kind may be written there."""
+    location = Location(path, storage_options)
+    if is_local(location.filesystem):
+        folder = os.path.dirname(location.path)
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+            raise PermissionError(
+                f"Cannot write {location.url}: {folder} is not a writable folder."
+            )
+    previous = location.beside(_REPLACED) if location.node() is None else location
+    found = mark_of(previous.node()).get("kind")
+    if found is None and location.is_vacant():
+        return
+    if found != kind or (
+        is_local(location.filesystem) and previous is not location and not location.is_vacant()
+    ):
+        what = f"is a delm {found}" if found not in (None, kind) else "was not written by delm"
+        raise FileExistsError(
+            f"{location.url} exists and {what}, so it is never replaced by this {kind}. "
+            "Choose another path, or remove it yourself."
+        )
+    if not overwrite:
+        raise FileExistsError(
+            f"{location.url} exists. Choose another path, or pass overwrite=True (--overwrite)."
+        )
+
+
+def unfinished_mark(kind: str, **contents: Any) -> dict[str, Any]:
+    return {MARK: {"kind": kind, "format": FORMAT_VERSION, "complete": False, **contents}}
+
+
+@contextmanager
+def writing(
+    path: Path, kind: str, overwrite: bool, storage_options: StorageOptions
+) -> Iterator[Store]:
+    """An empty store that becomes `path` if the block succeeds. Give its root `unfinished_mark`."""
+    check_destination(path, kind, overwrite, storage_options)
+    final = Location(path, storage_options)
+    replaced = final.beside(_REPLACED)
+    in_place = not is_local(final.filesystem) and final.is_vacant() and not replaced.exists()
+    draft = final if in_place else final.beside(f".delm-draft-{uuid.uuid4().hex[:8]}")
+    try:
+        yield draft.store()
+        root = zarr.open(draft.store(), mode="r+")
+        root.attrs[MARK] = {**mark_of(root), "complete": True}
+        if not in_place:
+            check_destination(path, kind, overwrite, storage_options)  # it may have appeared since
+            if final.node() is not None:
+                final.move_to(replaced)
+            draft.move_to(final)
+    except BaseException:
+        with suppress(OSError):
+            draft.remove()
+            if final.node() is None and replaced.node() is not None:
+                replaced.move_to(final)
+        raise
+    replaced.remove()

@@ -1,0 +1,256 @@
+"""Training one MO-ELMAE: rounds of a ridge solve for β_T, then L-BFGS steps on β_X."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from delm.engine.dataset import Dataset
+from delm.engine.passes import Engine, blas_threads
+from delm.engine.plan import Cost, require_memory
+from delm.engine.progress import progress_bar
+from delm.layers import Dense
+from delm.maths.lbfgs import LBFGS, Point
+from delm.maths.moments import Moments
+from delm.maths.objective import TERMS, Head
+from delm.maths.symmetric import Symmetric
+from delm.maths.weights import orthonormal, unit_vector
+from delm.training.objective import AddNoise, Objective, Weights, as_layer
+from delm.training.reductions import Gram, Measure
+from delm.training.survey import TrainingData
+
+STEPS_PER_ROUND = 10
+PATIENCE = 4
+_LBFGS_MEMORY = 10
+_WIDEST_WHITENING = 5000
+_WHITENING_DAMPING = 0.3
+_SINGLE_THREAD_FLOPS = 1e9
+_GAINS = {"sigmoid": 2.0, "relu": 2.0}
+
+History = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class LayerSettings:
+    n_units: int
+    depth: int
+    seed: int
+    activation: str
+    weight_scale: float | str
+    weights: Weights
+    has_bias: bool
+    noise: float
+    max_iter: int
+    tol: float
+    early_stopping: bool
+
+
+@dataclass(frozen=True)
+class TrainedLayer:
+    layer: Dense
+    history: History
+    n_rounds: int
+    still_improving: bool
+
+
+def check_layer_fits(
+    engine: Engine, rows: Dataset, n_inputs: int, settings: LayerSettings, dtype: np.dtype
+) -> None:
+    n_units = settings.n_units
+    encoder_bytes = (n_inputs + 1) * n_units * dtype.itemsize
+    gram_bytes = Symmetric.nbytes(n_units)
+    needed = (2 * _LBFGS_MEMORY + 14) * encoder_bytes + 4 * gram_bytes + 12 * n_units**2
+    require_memory(
+        needed + 24 * min(n_inputs, _WIDEST_WHITENING) ** 2,
+        engine.driver.memory,
+        f"Training a layer of {n_inputs:,} × {n_units:,} weights",
+        "Use fewer units, or more memory.",
+    )
+    engine.plan(rows, Cost(max(gram_bytes, encoder_bytes), work_bytes=3 * encoder_bytes))
+
+
+def train_layer(
+    engine: Engine,
+    data: TrainingData,
+    settings: LayerSettings,
+    dtype: np.dtype,
+    previous: TrainedLayer | None = None,
+) -> TrainedLayer:
+    """Train on `data`, whose X is the layer's scaled input; from `previous`, if that is given."""
+    if settings.noise == "auto":
+        settings = replace(settings, noise=0.0)
+    rng = np.random.default_rng([settings.seed, settings.depth])
+    random = _random_layer(rng, data.train.width, settings, dtype)
+    inputs = _InputShape(engine, data.train, dtype)
+    encoder = _first_encoder(rng, random, inputs.rms_norm, settings)
+    history: History = {name: [] for name in (*TERMS, "objective", "validation")}
+    if previous is not None:
+        encoder = np.vstack([previous.layer.weights, previous.layer.bias], dtype=dtype)
+        history = {name: list(values) for name, values in previous.history.items()}
+
+    objective = Objective(
+        engine, data.train, data.targets, random, settings.weights, settings.has_bias
+    )
+    validate = _validator(objective, data.held_out)
+    stops_early = settings.early_stopping and data.held_out is not None
+    optimiser = LBFGS(_LBFGS_MEMORY, inputs.whitening(settings.noise))
+    average, watch = _Average(), _Plateau(settings.tol)
+    label = f"Layer {settings.depth + 1} ({settings.n_units} units)"
+    with progress_bar(engine.verbose, label, settings.max_iter, "rounds") as bar:
+        for n_rounds in range(1, settings.max_iter + 1):
+            noise: tuple[AddNoise, ...] = ()
+            if settings.noise:
+                salt = int(rng.integers(2**62)) + len(history["objective"])
+                noise = (AddNoise(settings.noise * inputs.deviation, salt, dtype),)
+            head = objective.best_head(encoder, noise)
+            if stops_early and n_rounds == 1:
+                watch.record(validate(encoder, head), encoder)
+
+            point = _descend(optimiser, objective, encoder, head, noise)
+            stalled, encoder = point.x is encoder and not noise, point.x
+            # Each round fits its own noise, which averaging cancels.
+            candidate = average.update(encoder, head) if noise else (encoder, head)
+            figures = {**point.details, "objective": point.loss, "validation": validate(*candidate)}
+            for name, value in figures.items():
+                history[name].append(value)
+            watch.record(figures["validation" if stops_early else "objective"], candidate[0])
+            bar.set_postfix({k: figures[k] for k in ("objective", "validation")}, refresh=False)
+            bar.update()
+            if stalled or watch.is_reached:
+                bar.total = n_rounds
+                break
+
+    validation = history["validation" if data.held_out is not None else "objective"][-n_rounds:]
+    still_improving = not (stalled or watch.is_reached) and _is_falling(validation, settings.tol)
+    layer = as_layer(watch.best if stops_early else candidate[0], settings.activation)
+    return TrainedLayer(layer, history, n_rounds, still_improving)
+
+
+def _descend(
+    optimiser: LBFGS,
+    objective: Objective,
+    encoder: np.ndarray,
+    head: Head | None,
+    noise: tuple[AddNoise, ...],
+) -> Point:
+    def evaluate(x: np.ndarray) -> Point:
+        result = objective.evaluate(x, head, noise)
+        assert result.gradient is not None
+        return Point(x, result.total, result.gradient, result.terms)
+
+    # BLAS threads spin after each call, and would take the cores from the pass that follows.
+    with blas_threads(1 if 2 * len(encoder) * encoder.size < _SINGLE_THREAD_FLOPS else None):
+        point = evaluate(encoder)
+        if not np.isfinite(point.loss):
+            raise OverflowError("The objective overflows. Set standardize=True, or rescale X.")
+        for _ in range(STEPS_PER_ROUND):
+            if (lower := optimiser.step(evaluate, point)) is None:
+                break
+            point = lower
+    return point
+
+
+def _validator(
+    objective: Objective, held_out: Dataset | None
+) -> Callable[[np.ndarray, Head | None], float]:
+    """The label term on the held-out rows or, if there is none, the other two."""
+    if held_out is None:
+        return lambda encoder, head: np.nan
+    weights = replace(objective.weights, encoder_alpha=0, label_alpha=0)
+    if objective.targets is not None and weights.label:
+        weights = replace(weights, reconstruction=0, distance=0)
+    unseen = replace(objective, rows=held_out, weights=weights)
+    return lambda encoder, head: unseen.evaluate(encoder, head, with_gradient=False).total
+
+
+def _is_falling(losses: list[float], tol: float) -> bool:
+    return len(losses) < 2 or losses[-1] < (1 - tol) * min(losses[:-1])
+
+
+def _random_layer(
+    rng: np.random.Generator, n_inputs: int, settings: LayerSettings, dtype: np.dtype
+) -> Dense:
+    A, b = orthonormal(rng, n_inputs, settings.n_units), unit_vector(rng, settings.n_units)
+    return Dense(np.ascontiguousarray(A, dtype), b.astype(dtype), settings.activation)
+
+
+def _first_encoder(
+    rng: np.random.Generator, random: Dense, rms_norm: float, settings: LayerSettings
+) -> np.ndarray:
+    """Aᵀ, scaled so that the pre-activations spread by `weight_scale`."""
+    scale = settings.weight_scale
+    gain = _GAINS.get(settings.activation, 1.0) if scale == "auto" else float(scale)
+    weights = random.weights * (gain * max(random.shape) ** 0.5 / rms_norm)
+    bias = gain * rng.standard_normal(settings.n_units) / random.shape[0] ** 0.5
+    if settings.depth and settings.activation in ("sigmoid", "relu"):
+        bias -= 1  # start upper units mostly off, where they are selective
+    return np.vstack([weights, bias * settings.has_bias], dtype=random.dtype)
+
+
+class _InputShape:
+    """What one pass tells of a layer's input: its size and, if not too wide, its covariance."""
+
+    def __init__(self, engine: Engine, rows: Dataset, dtype: np.dtype) -> None:
+        self._dtype = dtype
+        self._moments: Moments | None = None
+        if rows.width <= _WIDEST_WHITENING:
+            self._moments = m = engine.reduce(rows, Gram(rows.width, None, None), None)
+            mean, variance = m.h_mean, m.hh.diagonal() / m.weight
+        else:
+            columns = engine.reduce(rows, Measure(rows.width), None)
+            mean, variance = columns.mean, columns.variance
+        self.deviation = float(np.sqrt(variance.mean()))
+        self.rms_norm = float(np.sqrt(variance.sum() + mean @ mean)) or 1.0
+
+    def whitening(self, noise: float) -> Callable[[np.ndarray], np.ndarray]:
+        """Multiplication by the damped inverse of E[xxᵀ], where x ends in a one."""
+        m = self._moments
+        if m is None or not self.deviation:
+            return np.copy
+        damping = (_WHITENING_DAMPING + noise**2) * self.deviation**2
+        precision = np.linalg.inv(m.ht / m.weight + damping * np.eye(len(m.ht)))
+        centre = np.vstack([np.eye(len(m.ht)), -m.h_mean])
+        inverse = centre @ precision @ centre.T
+        inverse[-1, -1] += 1
+        return partial(np.matmul, inverse.astype(self._dtype))
+
+
+class _Average:
+    """A running mean that leans towards the later rounds."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._means: list[np.ndarray] = []
+
+    def update(self, encoder: np.ndarray, head: Head | None) -> tuple[np.ndarray, Head | None]:
+        latest = [encoder] if head is None else [encoder, head.coef, head.intercept]
+        share = 3 / (self._count + 3)
+        self._count += 1
+        self._means = [
+            mean + share * (new - mean)
+            for mean, new in zip(self._means or latest, latest, strict=True)
+        ]
+        return self._means[0], None if head is None else Head(*self._means[1:])
+
+
+class _Plateau:
+    """Reached when `PATIENCE` rounds have not lowered a loss by a share `tol` of itself."""
+
+    best: np.ndarray
+
+    def __init__(self, tol: float) -> None:
+        self._tol = tol
+        self._lowest: list[float] = []
+
+    def record(self, loss: float, encoder: np.ndarray) -> None:
+        if not self._lowest or loss < self._lowest[-1]:
+            self.best = encoder
+            self._lowest.append(loss)
+        else:
+            self._lowest.append(self._lowest[-1])
+
+    @property
+    def is_reached(self) -> bool:
+        lowest = self._lowest
+        return len(lowest) > PATIENCE and lowest[-1] >= (1 - self._tol) * lowest[-1 - PATIENCE]

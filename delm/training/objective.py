@@ -1,0 +1,153 @@
+"""The MO-ELMAE objective over a dataset: the rows' terms on the workers, the rest on the driver."""
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from delm.engine.dataset import Block, Dataset
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost
+from delm.layers import Dense
+from delm.maths.hashing import scramble
+from delm.maths.moments import Moments
+from delm.maths.objective import Evaluation, Head, RowTerms, add_penalties, add_reconstruction
+from delm.maths.ridge import DirectSystem, LostPrecision
+from delm.training.reductions import Gram
+from delm.training.targets import Targets
+
+_TILE_VALUES = 2**20
+_NOISE_WINDOWS = 2**16
+# β_T only steers the encoder, so it may be rougher than a readout.
+_HEAD_TOLERANCE = 1e-2
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The constants of the objective."""
+
+    reconstruction: float
+    distance: float
+    label: float
+    encoder_alpha: float
+    label_alpha: float
+
+
+@dataclass(frozen=True)
+class Evaluate(Reduction[Evaluation]):
+    terms: RowTerms
+    targets: Targets | None
+    has_bias: bool
+    with_gradient: bool
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        encoder = self.terms.encoder
+        n_units, n_targets = encoder.shape[1], 0 if self.targets is None else self.targets.width
+        products = 2 + (self.terms.projection is not None)
+        return Cost(
+            state_bytes=encoder.nbytes,
+            work_bytes=3 * encoder.nbytes,
+            row_bytes=encoder.itemsize * (4 * n_units + 3 * width + 3 * n_targets),
+            row_flops=2 * products * encoder.size + n_units * (4 * n_targets + 100),
+            # Small enough to stay in cache, but long enough to pay for adding up the gradient.
+            tile_rows=int(np.clip(_TILE_VALUES // (n_units + width), min(width + 128, 1024), 2048)),
+        )
+
+    def start(self) -> Evaluation:
+        return Evaluation(np.zeros_like(self.terms.encoder) if self.with_gradient else None)
+
+    def fold(self, state: Evaluation, block: Block) -> None:
+        dtype = self.terms.encoder.dtype
+        X = np.empty((len(block), len(self.terms.encoder)), dtype)
+        X[:, :-1], X[:, -1] = block.X, self.has_bias
+        T = None if self.targets is None else self.targets.matrix(block.y, dtype)
+        with np.errstate(over="ignore", invalid="ignore"):  # the line search backs away
+            self.terms.add(state, X, T, block.weights)
+
+
+@dataclass(frozen=True)
+class AddNoise:
+    """The step that adds Gaussian noise to X. A row's noise depends on its key and `salt` alone."""
+
+    deviation: float
+    salt: int
+    dtype: np.dtype
+
+    def __call__(self, block: Block) -> Block:
+        windows = _noise_windows(block.X.shape[1], self.dtype)
+        noisy = windows[scramble(block.keys, self.salt) % _NOISE_WINDOWS]
+        noisy *= self.deviation
+        noisy += block.X
+        return replace(block, X=noisy)
+
+
+@cache
+def _noise_windows(width: int, dtype: np.dtype) -> np.ndarray:
+    # Copying a stretch of stored noise is many times faster than drawing it.
+    values = np.random.default_rng(0).standard_normal(_NOISE_WINDOWS + width)
+    return sliding_window_view(values.astype(dtype), width)
+
+
+def as_layer(encoder: np.ndarray, activation: str) -> Dense:
+    return Dense(encoder[:-1], encoder[-1], activation)
+
+
+@dataclass
+class Objective:
+    """`rows` gives the layer's input as X, and `random` is the layer g(XA + b)."""
+
+    engine: Engine
+    rows: Dataset
+    targets: Targets | None
+    random: Dense
+    weights: Weights
+    has_bias: bool
+    _needs_float64: bool = False
+
+    def evaluate(
+        self,
+        encoder: np.ndarray,
+        head: Head | None,
+        noise: tuple[AddNoise, ...] = (),
+        with_gradient: bool = True,
+    ) -> Evaluation:
+        """One pass."""
+        w = self.weights
+        projection = self.random.weights if w.distance else None
+        terms = RowTerms(encoder, self.random.activation, projection, w.distance, head, w.label)
+        reduction = Evaluate(terms, self.targets, self.has_bias, with_gradient)
+        if projection is None and head is None:
+            total = reduction.start()
+        else:
+            total = self.engine.reduce(self.rows.then(*noise), reduction, None)
+        if w.reconstruction:
+            add_reconstruction(total, encoder, self._random_moments, w.reconstruction)
+        add_penalties(total, encoder, w.encoder_alpha, head, w.label_alpha)
+        return total
+
+    @cached_property
+    def _random_moments(self) -> Moments:
+        # In float64, because the term is a small difference of these large sums.
+        gram = Gram(self.rows.width, self.random.in_float64(), None)
+        moments = self.engine.reduce(self.rows, gram, None)
+        moments.uncentre()
+        return moments
+
+    def best_head(self, encoder: np.ndarray, noise: tuple[AddNoise, ...] = ()) -> Head | None:
+        """β_T by ridge, in one pass. None if there is no label term."""
+        if self.targets is None or not self.weights.label:
+            return None
+        layer = as_layer(encoder, self.random.activation)
+        layer = layer.in_float64() if self._needs_float64 else layer
+        gram = Gram(self.rows.width, layer, self.targets)
+        moments = self.engine.reduce(self.rows.then(*noise), gram, None)
+        if not self.has_bias:
+            moments.uncentre()
+        try:
+            system = DirectSystem(moments, layer.dtype)
+            coef = system.solve(self.weights.label_alpha / self.weights.label, _HEAD_TOLERANCE)
+        except LostPrecision:
+            self._needs_float64 = True
+            return self.best_head(encoder, noise)
+        return Head(coef.astype(encoder.dtype), system.intercept(coef).astype(encoder.dtype))

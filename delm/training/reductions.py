@@ -1,0 +1,91 @@
+"""The reductions behind closed-form fits."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from delm.engine.dataset import Block
+from delm.engine.passes import Reduction
+from delm.engine.plan import Cost
+from delm.layers import Layer
+from delm.maths.moments import ColumnStatistics, Moments
+from delm.maths.symmetric import PANEL_ROWS, Symmetric
+from delm.training.targets import Targets
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+@dataclass(frozen=True)
+class Gram(Reduction[Moments]):
+    """The moments of (H, T).
+
+    H is `layer`'s output, or else the block's X. T stands for `targets`, or else is the block's X.
+    """
+
+    n_inputs: int
+    layer: Layer | None
+    targets: Targets | None
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        n_units = self.n_inputs if self.layer is None else self.layer.shape[1]
+        return n_units, self.n_inputs if self.targets is None else self.targets.width
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        n_units, n_targets = self._shape
+        flops = 0 if self.layer is None else self.layer.flops
+        itemsize = 8 if self.layer is None else self.layer.dtype.itemsize
+        return Cost(
+            state_bytes=Symmetric.nbytes(n_units) + 8 * n_units * n_targets,
+            work_bytes=itemsize * (flops // 2 + n_units * (min(n_units, PANEL_ROWS) + n_targets)),
+            row_bytes=itemsize * (n_units + width) + 24 * n_targets,
+            row_flops=flops + n_units * (n_units + 2 * n_targets + 100),
+            tile_rows=4096,
+        )
+
+    def start(self) -> Moments:
+        return Moments(*self._shape)
+
+    def fold(self, state: Moments, block: Block) -> None:
+        T = block.X if self.targets is None else self.targets.matrix(block.y, _FLOAT64)
+        with np.errstate(over="ignore", invalid="ignore"):  # the solver notices, and says why
+            H = block.X.astype(_FLOAT64) if self.layer is None else self.layer(block.X)
+            state.add(H, T, block.weights)
+
+
+class Blocks(list[Block]):
+    def merge(self, other: Self) -> None:
+        self.extend(other)
+
+
+@dataclass(frozen=True)
+class Collect(Reduction[Blocks]):
+    """The rows themselves, for the dual solver."""
+
+    n_rows: int
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        return Cost(state_bytes=self.n_rows * width * itemsize // 2)
+
+    def start(self) -> Blocks:
+        return Blocks()
+
+    def fold(self, state: Blocks, block: Block) -> None:
+        state.append(Block(block.X, block.y, block.weights_or_ones()))
+
+
+@dataclass(frozen=True)
+class Measure(Reduction[ColumnStatistics]):
+    """The statistics of each column of X."""
+
+    width: int
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        return Cost(state_bytes=32 * width, row_bytes=8 * width, row_flops=100 * width)
+
+    def start(self) -> ColumnStatistics:
+        return ColumnStatistics(self.width)
+
+    def fold(self, state: ColumnStatistics, block: Block) -> None:
+        state.add(block.X, block.weights)

@@ -1,0 +1,31 @@
+"""Greedy layer-wise training, with each finished layer's output computed once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from delm.engine.cache import cached
+from delm.engine.passes import Engine
+from delm.layers import Chain
+from delm.training.survey import TrainingData
+
+# Given the layer's input, its chain: any scaling, then the layer itself.
+Trainer = Callable[[TrainingData], Chain]
+
+
+@contextmanager
+def trained_stack(
+    engine: Engine, data: TrainingData, trainers: Sequence[Trainer]
+) -> Iterator[tuple[list[Chain], TrainingData]]:
+    """Train each layer on the output of those below. Gives the chains, and the last one's input."""
+    chains: list[Chain] = []
+    target_bytes = 0 if data.targets is None else data.targets.row_bytes
+    with ExitStack() as current:
+        for trainer in trainers:
+            data = data.then(*chains[-1]) if chains else data
+            # The user's own rows are already stored, so they are never copied to disk.
+            cache = cached(engine, data.train, target_bytes, "Caching", to_disk=bool(chains))
+            with current.pop_all():  # frees the layer below, once this one is cached
+                data = replace(data, train=current.enter_context(cache))
+            chains.append(trainer(data))
+        yield chains, data

@@ -1,0 +1,89 @@
+"""The matrix T that stands for the user's labels or targets while training."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from delm.engine.dataset import Block
+from delm.layers import Readout
+
+
+@dataclass(frozen=True, eq=False)
+class ClassTargets:
+    """One-hot rows. As a step, it turns labels into codes, which are cheap to cache."""
+
+    classes: np.ndarray
+    row_bytes = 4
+
+    @property
+    def width(self) -> int:
+        return len(self.classes)
+
+    def __call__(self, block: Block) -> Block:
+        return replace(block, y=class_codes(self.classes, block.y))
+
+    def matrix(self, codes: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return np.equal.outer(codes, np.arange(self.width)).astype(dtype)
+
+    def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
+        """The scores of scikit-learn's RidgeClassifier: ±1 targets, one column for two classes."""
+        columns = slice(1, None) if self.width == 2 else slice(None)
+        return Readout(
+            np.ascontiguousarray(2 * coef[:, columns], dtype), 2 * intercept[columns] - 1
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class RealTargets:
+    """Standardised columns, so that no target outweighs another by its units."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    @property
+    def row_bytes(self) -> int:
+        return 8 * self.width
+
+    def __call__(self, block: Block) -> Block:
+        return replace(block, y=(block.y - self.mean) / self.scale)
+
+    def matrix(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return values.astype(dtype, copy=False)
+
+    def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
+        return Readout(
+            np.ascontiguousarray(coef * self.scale, dtype), intercept * self.scale + self.mean
+        )
+
+
+Targets = ClassTargets | RealTargets
+
+
+def distinct_labels(labels: np.ndarray) -> np.ndarray:
+    try:
+        return np.unique(labels)
+    except TypeError:
+        types = sorted({type(label).__name__ for label in labels})
+        raise ValueError(
+            f"Unknown label type: y mixes {' and '.join(types)}. Convert it to one type."
+        ) from None
+
+
+def class_codes(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each label's index in `classes`, or −1."""
+    distinct = distinct_labels(labels)
+    if _family(classes) != _family(distinct):
+        raise ValueError(
+            f"y holds labels such as {distinct[:1].tolist()[0]!r}, but the model's classes are "
+            f"such as {classes[:1].tolist()[0]!r}. Convert y to their type."
+        )
+    codes = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
+    return np.where(classes[codes] == labels, codes, -1).astype(np.int32)
+
+
+def _family(labels: np.ndarray) -> tuple[bool, bool]:
+    return isinstance(labels[0], str), isinstance(labels[0], bytes)

@@ -67,10 +67,10 @@ def resources(command: Command) -> Command:
 
 
 @contextmanager
-def _connection(address: str) -> Iterator[Any]:
+def _connection(scheduler: Any) -> Iterator[Any]:
     from distributed import Client
 
-    with Client(address) as client:
+    with Client(scheduler) as client:
         yield client
 
 
@@ -78,24 +78,25 @@ def _connection(address: str) -> Iterator[Any]:
 def local_cluster(
     n_workers: int, threads: int | None = None, memory_limit: str | None = None
 ) -> Iterator[Any]:
+    with start_workers(n_workers, threads, memory_limit) as cluster, _connection(cluster) as client:
+        yield client
+
+
+def start_workers(n_workers: int, threads: int | None, memory_limit: str | None) -> Any:
     """Worker processes that listen on loopback only."""
     from dask.system import CPU_COUNT
-    from distributed import Client, LocalCluster
+    from distributed import LocalCluster
     from distributed.system import MEMORY_LIMIT
 
-    with (
-        LocalCluster(
-            n_workers=n_workers,
-            threads_per_worker=threads or max(1, CPU_COUNT // n_workers),
-            memory_limit=memory_limit or MEMORY_LIMIT // n_workers,
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.CRITICAL,  # a task's error reaches the user once, as an exception
-        ) as cluster,
-        Client(cluster) as client,
-    ):
-        yield client
+    return LocalCluster(
+        n_workers=n_workers,
+        threads_per_worker=threads or max(1, CPU_COUNT // n_workers),
+        memory_limit=memory_limit or MEMORY_LIMIT // n_workers,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        silence_logs=logging.CRITICAL,  # a task's error reaches the user once, as an exception
+    )
 
 
 def note(message: str) -> None:

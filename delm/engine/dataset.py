@@ -49,8 +49,11 @@ class Block:
 
     @staticmethod
     def concatenate(blocks: list["Block"]) -> "Block":
-        names = blocks[0].arrays()
-        return Block(**{name: np.concatenate([getattr(b, name) for b in blocks]) for name in names})
+        joined: dict[str, Any] = {
+            name: np.concatenate([getattr(block, name) for block in blocks])
+            for name in blocks[0].arrays()
+        }
+        return Block(**joined)
 
 
 Step = Layer | Callable[[Block], Block]

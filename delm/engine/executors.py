@@ -6,6 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,13 +49,12 @@ def driver() -> Process:
 
 def current_executor() -> "Threads | Cluster":
     """Run where Dask would, except inside a worker's task, where waiting on others can deadlock."""
-    try:
+    with suppress(ValueError):
         distributed.get_worker()
-    except ValueError:
-        scheduler = dask.base.get_scheduler()
-        client = getattr(scheduler, "__self__", None)
-        return Cluster(client) if isinstance(client, distributed.Client) else Threads(scheduler)
-    return Threads(None)
+        return Threads(None)
+    scheduler = dask.base.get_scheduler()
+    client = getattr(scheduler, "__self__", None)
+    return Cluster(client) if isinstance(client, distributed.Client) else Threads(scheduler)
 
 
 def _calls_needed(call: Call) -> list[Call]:
@@ -107,7 +107,7 @@ class Cluster:
 
     def __init__(self, client: distributed.Client) -> None:
         self._client = client
-        while not (workers := client.scheduler_info(n_workers=-1)["workers"]):
+        while not (workers := client.scheduler_info(n_workers=-1).get("workers")):
             client.submit(int, pure=False).result()  # work is what makes an adaptive cluster grow
         self.processes = [
             Process(worker["nthreads"], self._usable(worker["memory_limit"]), address)

@@ -89,9 +89,10 @@ def read(array: zarr.Array, selection: Any) -> np.ndarray:
     try:
         return to_numpy(array[selection])
     except (OSError, ValueError, RuntimeError) as error:
-        rows = range(array.shape[0])[selection[0] if isinstance(selection, tuple) else selection]
+        rows = selection[0] if isinstance(selection, tuple) else selection
+        start, stop, _ = rows.indices(array.shape[0])
         raise OSError(
-            f"Could not read rows {rows.start} to {rows.stop - 1} of "
+            f"Could not read rows {start} to {stop - 1} of "
             f"{str(array.store_path).removeprefix('wrapping-')}: {error}. Check that this process "
             "can reach the store. If it is damaged, restore it or write it again."
         ) from error

@@ -114,7 +114,7 @@ class Estimator(TransformerMixin, BaseEstimator):
 
     def _set_parameters(self, arguments: dict[str, Any]) -> None:
         """Store the arguments of `__init__`, given its `locals()`, as they are."""
-        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     def _train(self, job: Job) -> Fitted:
         raise NotImplementedError
@@ -151,7 +151,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         self._network = Network(
             fitted.hidden, fitted.readout, tuple(X.shape[1:]), target_shape, dtype.name, seed
         )
-        vars(self).update(fitted.attributes, n_features_in_=rows.width)
+        self.__dict__.update(fitted.attributes, n_features_in_=rows.width)
         if names is not None:
             self.feature_names_in_ = names
         return self

@@ -58,7 +58,11 @@ _ENTRIES = {
         "int",
         f"The most rounds for a layer: one solve for β_T, then ten L-BFGS steps.\n{_PER_LAYER}",
     ),
-    "tol": ("float", "Stop when four rounds lower the watched loss by less than this share of it."),
+    "tol": (
+        "float",
+        "Stop when four rounds lower the watched loss by less than this share of it.\n"
+        "Without early stopping, 0 runs every round.",
+    ),
     "early_stopping": (
         "bool",
         "Watch the loss on held-out rows, and keep the best round. Otherwise watch the objective.",

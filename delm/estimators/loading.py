@@ -38,7 +38,7 @@ def load(path: Path, *, storage_options: StorageOptions = None) -> Estimator:
         model = _ESTIMATORS[contents["estimator"]](**contents["parameters"])
         model._network = Network(**contents["network"])
         attributes = contents["attributes"]
-        vars(model).update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})
+        model.__dict__.update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})
     except (KeyError, TypeError, AttributeError) as error:
         raise unreadable_model(path, error) from error
     return model

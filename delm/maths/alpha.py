@@ -16,7 +16,7 @@ _CLEARLY_WORSE = 1.01
 
 def by_held_out_error(system: RidgeSystem, held_out_error: HeldOutError) -> float:
     """Search outwards from the mean scatter of a feature, until the error turns or settles."""
-    if system.trace == 0:
+    if system.is_constant:
         return 1.0
     full = system.spectrum() if system.prefers_full_spectrum else None
     errors: dict[float, float] = {}
@@ -43,7 +43,7 @@ def by_held_out_error(system: RidgeSystem, held_out_error: HeldOutError) -> floa
 
 def by_gcv(system: RidgeSystem, n_rows: float) -> float:
     """Minimise generalised cross-validation, which needs no held-out rows."""
-    if system.trace == 0:
+    if system.is_constant:
         return 1.0
     spectrum = system.spectrum()
     alphas = system.trace * 10 ** np.arange(1, -14.1, -0.25)

@@ -38,11 +38,12 @@ class RidgeSystem(ABC):
         *,
         h_mean: np.ndarray,
         t_mean: np.ndarray,
+        weight: float,
         target_scatter: float,
         precision: np.dtype,
     ) -> None:
         self.matrix, self.rhs = matrix, rhs
-        self.h_mean, self.t_mean = h_mean, t_mean
+        self.h_mean, self.t_mean, self.weight = h_mean, t_mean, weight
         self.target_scatter = target_scatter
         self.precision = precision
         self.trace = float(matrix.diagonal().sum())
@@ -52,8 +53,10 @@ class RidgeSystem(ABC):
                 "The hidden activations overflow float64. Rescale X or sample_weight, "
                 "or set standardize=True."
             )
-        # An eigenvalue below this cannot be told from the rounding of a float64 matrix.
-        self.cutoff = 4 * np.finfo(np.float64).eps * self.trace
+        # An eigenvalue below this cannot be told from float64's rounding, of the matrix or of H.
+        eps = np.finfo(np.float64).eps
+        self.cutoff = max(4 * eps * self.trace, (100 * eps) ** 2 * weight * (h_mean @ h_mean))
+        self.is_constant = self.trace <= self.cutoff
 
     @abstractmethod
     def coefficients(self, solution: np.ndarray) -> np.ndarray: ...
@@ -78,7 +81,8 @@ class RidgeSystem(ABC):
 
         Raises `LostPrecision` if float32 may have added more than `tolerance` of the objective.
         """
-        if self.trace == 0:
+        if self.is_constant:
+            self._require_float64()
             return self.coefficients(np.zeros_like(self.rhs))
         factor = self._factorise(alpha)
         if factor is None:
@@ -145,10 +149,10 @@ class DirectSystem(RidgeSystem):
             moments.ht,
             h_mean=moments.h_mean,
             t_mean=moments.t_mean,
+            weight=moments.weight,
             target_scatter=moments.tt.sum(),
             precision=precision,
         )
-        self._weight = moments.weight
 
     def coefficients(self, solution: np.ndarray) -> np.ndarray:
         return solution
@@ -165,7 +169,7 @@ class DirectSystem(RidgeSystem):
         scatter = self.matrix.diagonal()
         probe = np.sqrt(scatter) * np.random.default_rng(0).standard_normal(len(scatter))
         in_products = scatter * (probe @ factor.solve(probe))
-        in_features = scatter + self._weight * self.h_mean**2
+        in_features = scatter + self.weight * self.h_mean**2
         return _noise_power(in_products + in_features, solution)
 
 
@@ -187,6 +191,7 @@ class DualSystem(RidgeSystem):
             rhs,
             h_mean=self.h_mean,
             t_mean=t_mean,
+            weight=weights.sum(),
             target_scatter=float(np.vdot(rhs, rhs)),
             precision=H.dtype,
         )

@@ -77,7 +77,7 @@ def _encode(value: Any, name: str, store: Store) -> Any:
 
 
 def _decode(value: Any, root: zarr.Group) -> Any:
-    def by_name(values: dict[str, Any]) -> dict[str, Any]:
+    def by_name(values: dict[Any, Any]) -> dict[str, Any]:
         return {key: _decode(item, root) for key, item in values.items()}
 
     match value:

@@ -18,6 +18,7 @@ from delm.maths.symmetric import Symmetric
 from delm.maths.weights import orthonormal, unit_vector
 from delm.training.objective import AddNoise, Objective, Weights, as_layer
 from delm.training.reductions import Gram, Measure
+from delm.training.scores import held_out_losses
 from delm.training.survey import TrainingData
 
 STEPS_PER_ROUND = 10
@@ -94,8 +95,8 @@ def train_layer(
     )
     validate = _validator(objective, data.held_out)
     stops_early = settings.early_stopping and data.held_out is not None
-    optimiser = LBFGS(_LBFGS_MEMORY, inputs.whitening(settings.noise))
-    average, watch = _Average(), _Plateau(settings.tol)
+    optimiser = LBFGS(_LBFGS_MEMORY, inputs.whitening(settings.noise, settings.has_bias))
+    average, watch = _Average(), _Plateau(settings.tol if settings.tol or stops_early else -np.inf)
     label = f"Layer {settings.depth + 1} ({settings.n_units} units)"
     with progress_bar(engine.verbose, label, settings.max_iter, "rounds") as bar:
         for n_rounds in range(1, settings.max_iter + 1):
@@ -154,14 +155,20 @@ def _descend(
 def _validator(
     objective: Objective, held_out: Dataset | None
 ) -> Callable[[np.ndarray, Head | None], float]:
-    """The label term on the held-out rows or, if there is none, the other two."""
+    """How well the held-out rows' labels are predicted or, without labels, their two terms."""
     if held_out is None:
         return lambda encoder, head: np.nan
-    weights = replace(objective.weights, encoder_alpha=0, label_alpha=0)
-    if objective.targets is not None and weights.label:
-        weights = replace(weights, reconstruction=0, distance=0)
-    unseen = replace(objective, rows=held_out, weights=weights)
-    return lambda encoder, head: unseen.evaluate(encoder, head, with_gradient=False).total
+    unpenalised = replace(objective.weights, encoder_alpha=0)
+    unseen = replace(objective, rows=held_out, weights=unpenalised)
+
+    def validate(encoder: np.ndarray, head: Head | None) -> float:
+        if head is None or objective.targets is None:
+            return unseen.evaluate(encoder, None, with_gradient=False).total
+        features = held_out.then(as_layer(encoder, objective.random.activation))
+        readout = head.coef[None], head.intercept[None]
+        return float(held_out_losses(objective.engine, features, *readout, objective.targets)[0])
+
+    return validate
 
 
 def _is_falling(losses: list[float], tol: float) -> bool:
@@ -203,16 +210,21 @@ class _InputShape:
         self.deviation = float(np.sqrt(variance.mean()))
         self.rms_norm = float(np.sqrt(variance.sum() + mean @ mean)) or 1.0
 
-    def whitening(self, noise: float) -> Callable[[np.ndarray], np.ndarray]:
-        """Multiplication by the damped inverse of E[xxᵀ], where x ends in a one."""
+    def whitening(self, noise: float, has_bias: bool) -> Callable[[np.ndarray], np.ndarray]:
+        """Multiplication by the damped inverse of E[xxᵀ], where x ends in the bias's one."""
         m = self._moments
         if m is None or not self.deviation:
             return np.copy
-        damping = (_WHITENING_DAMPING + noise**2) * self.deviation**2
-        precision = np.linalg.inv(m.ht / m.weight + damping * np.eye(len(m.ht)))
-        centre = np.vstack([np.eye(len(m.ht)), -m.h_mean])
-        inverse = centre @ precision @ centre.T
-        inverse[-1, -1] += 1
+        identity = np.eye(len(m.ht))
+        covariance = (
+            m.ht / m.weight + (_WHITENING_DAMPING + noise**2) * self.deviation**2 * identity
+        )
+        if not has_bias:
+            covariance += np.outer(m.h_mean, m.h_mean)
+        # By blocks, because the whole matrix is near singular when the mean is large.
+        centre = np.vstack([identity, -m.h_mean * has_bias])
+        inverse = centre @ np.linalg.solve(covariance, centre.T)
+        inverse[-1, -1] += has_bias
         return partial(np.matmul, inverse.astype(self._dtype))
 
 

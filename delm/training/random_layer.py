@@ -5,8 +5,8 @@ import numpy as np
 from delm.layers import Dense, Layer, Radial
 from delm.maths.weights import WEIGHTS
 
-# The spread of the pre-activations that suits each activation.
-_GAINS = {"sigmoid": 2.0, "tanh": 1.0, "relu": 1.0, "sine": 1.0, "rbf": 1.0, "identity": 1.0}
+# The spread of the pre-activations that suits each activation, given many inputs.
+_GAINS = {"sigmoid": 1.3, "tanh": 0.65, "sine": 0.8}
 
 
 def random_layer(
@@ -23,9 +23,14 @@ def random_layer(
     weight_rng, bias_rng = np.random.default_rng(seed).spawn(2)
     directions = np.ascontiguousarray(WEIGHTS[weights](weight_rng, n_inputs, n_units), dtype)
     offsets = bias_rng.standard_normal(n_units)
-    gain = _GAINS[activation] if weight_scale == "auto" else float(weight_scale)
+    # In few dimensions, units must be sharper to differ from each other.
+    suited = _GAINS.get(activation, 1.0) * (1 + 2 / n_inputs)
+    gain = suited if weight_scale == "auto" else float(weight_scale)
     if activation == "rbf":
         gamma = gain**2 * np.exp(0.5 * offsets) / (2 * n_inputs)
         return Radial(directions, gamma.astype(dtype))
+    if activation == "relu":
+        # Few inputs need kinks all over their range; many are best cut near their centre.
+        offsets *= np.clip(4 / n_inputs**0.5, 0.35, 1)
     directions *= gain / n_inputs**0.5
     return Dense(directions, (gain * offsets).astype(dtype), activation)

@@ -13,7 +13,7 @@ from delm.maths.alpha import by_gcv, by_held_out_error
 from delm.maths.ridge import DirectSystem, DualSystem, LostPrecision, RidgeSystem
 from delm.maths.symmetric import CHOLESKY_TILE, Symmetric
 from delm.training.reductions import Collect, Gram
-from delm.training.scores import SquaredErrors
+from delm.training.scores import held_out_losses
 from delm.training.survey import HoldOut, TrainingData
 from delm.training.targets import Targets
 
@@ -106,8 +106,7 @@ def _fit(
 
     def held_out_error(coefs: np.ndarray, intercepts: np.ndarray) -> np.ndarray:
         assert data.held_out is not None
-        errors = SquaredErrors(coefs, intercepts, targets, dtype)
-        return engine.reduce(data.held_out.then(*hidden), errors, None)
+        return held_out_losses(engine, data.held_out.then(*hidden), coefs, intercepts, targets)
 
     gathered = gather(data.train, "Fitting the readout")
     if alpha == "auto" and data.held_out is None:

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from delm.engine.dataset import Block
+from delm.engine.dataset import Block, Dataset
 from delm.engine.inputs import require_weight
-from delm.engine.passes import Reduction
+from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.maths.moments import ColumnStatistics
 from delm.training.targets import Targets, class_codes
@@ -87,29 +87,35 @@ def r2_and_rmse(residuals: ColumnStatistics) -> dict[str, float]:
     return {"r2": float(1 - unexplained.mean()), "rmse": float(np.sqrt(mse).mean())}
 
 
-class SquaredErrors(Reduction[np.ndarray]):
-    """Score k readouts at once, given as (k, n_features, n_targets) and (k, n_targets)."""
+def held_out_losses(
+    engine: Engine, features: Dataset, coefs: np.ndarray, intercepts: np.ndarray, targets: Targets
+) -> np.ndarray:
+    """The mean loss of k readouts, given as (k, n_features, n_targets) and (k, n_targets)."""
+    reduction = Losses(np.hstack(list(coefs), dtype=features.dtype), intercepts, targets)
+    losses = engine.reduce(features, reduction, None)
+    if losses.weight == 0:
+        raise ValueError("No label of y_val occurs in y. Check that they are spelled alike.")
+    return losses.mean.reshape(len(coefs), -1).min(axis=1)
 
-    def __init__(
-        self, coefs: np.ndarray, intercepts: np.ndarray, targets: Targets, dtype: np.dtype
-    ) -> None:
-        self._coef = np.hstack(list(coefs), dtype=dtype)
-        self._intercepts, self._targets = intercepts, targets
+
+@dataclass(frozen=True, eq=False)
+class Losses(Reduction[ColumnStatistics]):
+    """Statistics of `targets.losses`, for readouts whose coefficients stand side by side."""
+
+    coef: np.ndarray
+    intercepts: np.ndarray
+    targets: Targets
 
     def cost(self, width: int, itemsize: int) -> Cost:
         return Cost(
-            work_bytes=self._coef.nbytes,
-            row_bytes=24 * self._intercepts.size,
-            row_flops=2 * self._coef.size,
+            work_bytes=self.coef.nbytes,
+            row_bytes=32 * self.intercepts.size,
+            row_flops=2 * self.coef.size,
         )
 
-    def start(self) -> np.ndarray:
-        return np.zeros(len(self._intercepts))
+    def start(self) -> ColumnStatistics:
+        return ColumnStatistics(len(self.intercepts) * self.targets.n_losses)
 
-    def fold(self, state: np.ndarray, block: Block) -> None:
-        errors = (block.X @ self._coef).reshape(-1, *self._intercepts.shape) + self._intercepts
-        errors -= self._targets.matrix(block.y, errors.dtype)[:, None]
-        state += block.weights_or_ones() @ np.vecdot(errors, errors)
-
-    def merge(self, state: np.ndarray, other: np.ndarray) -> None:
-        state += other
+    def fold(self, state: ColumnStatistics, block: Block) -> None:
+        scores = (block.X @ self.coef).reshape(-1, *self.intercepts.shape) + self.intercepts
+        state.add(self.targets.losses(scores, block.y).reshape(len(block), -1), block.weights)

@@ -7,6 +7,9 @@ import numpy as np
 from delm.engine.dataset import Block
 from delm.layers import Readout
 
+# Multipliers for one-hot scores before a softmax. The best for ridge is usually near 10.
+_SHARPNESS = 2 ** np.arange(0, 5.1, 0.25)
+
 
 @dataclass(frozen=True, eq=False)
 class ClassTargets:
@@ -14,16 +17,29 @@ class ClassTargets:
 
     classes: np.ndarray
     row_bytes = 4
+    n_losses = len(_SHARPNESS)
 
     @property
     def width(self) -> int:
         return len(self.classes)
 
     def __call__(self, block: Block) -> Block:
-        return replace(block, y=class_codes(self.classes, block.y))
+        codes = class_codes(self.classes, block.y)
+        return replace(block, y=codes).where(codes >= 0)  # only y_val can hold other labels
 
     def matrix(self, codes: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return np.equal.outer(codes, np.arange(self.width)).astype(dtype)
+
+    def losses(self, scores: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        """The log loss of (n_rows, k, width) scores at each sharpness. Its best mean is the loss.
+
+        This follows accuracy. Squared error does not: it also punishes rows that are safely right.
+        """
+        scores = scores - scores.max(axis=2, keepdims=True)
+        own = scores[np.arange(len(codes)), :, codes]
+        return np.stack(
+            [np.log(np.exp(s * scores).sum(axis=2)) - s * own for s in _SHARPNESS], axis=2
+        )
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         """The scores of scikit-learn's RidgeClassifier: ±1 targets, one column for two classes."""
@@ -39,6 +55,7 @@ class RealTargets:
 
     mean: np.ndarray
     scale: np.ndarray
+    n_losses = 1
 
     @property
     def width(self) -> int:
@@ -53,6 +70,10 @@ class RealTargets:
 
     def matrix(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return values.astype(dtype, copy=False)
+
+    def losses(self, scores: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The squared error of (n_rows, k, width) scores."""
+        return np.square(scores - values[:, None]).mean(axis=2, keepdims=True)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         return Readout(

@@ -1,0 +1,65 @@
+"""One MO-ELMAE loss and gradient at 42,152 x 200 -> 3,000, against its bare matrix products.
+
+A single evaluation is not public API, so this reaches inside the package.
+"""
+
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+from common import machine, report_ratio, two_workers
+
+from delm.engine.cache import cached
+from delm.engine.dataset import Block
+from delm.engine.inputs import rows_in_memory
+from delm.engine.passes import Engine
+from delm.layers import Dense, Scale
+from delm.maths.objective import Head
+from delm.training.objective import Objective, Weights
+from delm.training.targets import ClassTargets
+
+N_ROWS, N_INPUTS, N_UNITS, N_CLASSES = 42_152, 200, 3000, 26
+OBJECTIVES = {"labels": Weights(0, 0, 1, 1e-3, 0.1), "all terms": Weights(1, 1, 1, 1e-3, 0.1)}
+
+
+def main():
+    print(machine())
+    rng = np.random.default_rng(0)
+    normal = partial(rng.standard_normal, dtype=np.float32)
+    X, encoder, A = (
+        normal((N_ROWS, N_INPUTS)),
+        normal((N_INPUTS + 1, N_UNITS)),
+        normal((N_INPUTS, N_UNITS)),
+    )
+    head = Head(normal((N_UNITS, N_CLASSES)), normal(N_CLASSES))
+    rows = rows_in_memory(Block(X, rng.integers(N_CLASSES, size=N_ROWS)))
+    scale = Scale(np.zeros(N_INPUTS, "f4"), np.full(N_INPUTS, N_INPUTS**-0.5, "f4"))
+    S, dS, hh = (
+        np.ones((N_ROWS, N_UNITS), "f4"),
+        np.ones((N_ROWS, N_UNITS), "f4"),
+        normal((N_UNITS, N_UNITS)),
+    )
+
+    def floor(weights):
+        np.matmul(X, encoder[:-1], out=S)
+        if weights.distance:
+            np.matmul(X, A, out=dS)
+        if weights.reconstruction:
+            hh @ encoder[:-1].T
+        np.matmul(S @ head.coef, head.coef.T, out=dS)
+        X.T @ dS
+
+    for place, running in {"threads": nullcontext, "two workers": two_workers}.items():
+        with running(), Engine(False) as engine, cached(engine, rows, 8, "") as resident:
+            for name, weights in OBJECTIVES.items():
+                random, targets = (
+                    Dense(A, normal(N_UNITS), "sigmoid"),
+                    ClassTargets(np.arange(N_CLASSES)),
+                )
+                objective = Objective(engine, resident.then(scale), targets, random, weights, True)
+                evaluate = partial(objective.evaluate, encoder, head)
+                report_ratio(f"{name}, {place}", evaluate, partial(floor, weights), 9, 1.5)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+import os
+from pathlib import Path
+
+import pytest
+from distributed import Client
+from hypothesis import HealthCheck, settings
+
+from delm.cli.options import start_workers
+from delm.engine import plan
+from delm.engine.passes import Engine
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with start_workers(2, 1, None) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    with Client(cluster) as client:
+        yield client
+
+
+@pytest.fixture
+def many_tasks(monkeypatch):
+    """Cut small data as large data is cut: into several lanes, links and tiles."""
+    monkeypatch.setattr(plan, "_LANE_FLOPS", 1)
+    monkeypatch.setattr(plan, "_LINK_FLOPS", 1)
+    monkeypatch.setattr(plan, "_TILE_BYTES", 100_000)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Every pass, as (the reduction's name, the rows that it read)."""
+    made = []
+    execute = Engine.execute
+
+    def recording(self, verb, calls, plan, label):
+        call = calls[0]
+        while call.name == "merge":
+            call = call.inputs[1]
+        made.append((call.name, plan.lanes[-1][-1][1]))
+        return execute(self, verb, calls, plan, label)
+
+    monkeypatch.setattr(Engine, "execute", recording)
+    return made
+
+
+@pytest.fixture
+def real_data():
+    def require(folder):
+        home = os.environ.get("DELM_DATA")
+        if not home or not (Path(home) / folder).is_dir():
+            pytest.skip(f"DELM_DATA names no folder with {folder}/")
+        return Path(home) / folder
+
+    return require

@@ -1,0 +1,23 @@
+import numpy as np
+import zarr
+
+
+def table(n_rows=600, n_columns=6, n_classes=3, seed=0):
+    """Features, labels and two real targets, all related and noisy."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((n_rows, n_columns))
+    signal = np.tanh(X @ np.random.default_rng(0).standard_normal((n_columns, n_classes)))
+    noisy = signal + 0.2 * rng.standard_normal(signal.shape)
+    return X, noisy.argmax(axis=1), noisy[:, :2] * [1, 50] + [0, 1000]
+
+
+def in_zarr(path, array, chunks, **options):
+    stored = zarr.create_array(path, shape=array.shape, dtype=array.dtype, chunks=chunks, **options)
+    stored[:] = array
+    return stored
+
+
+def assert_close(actual, expected, tolerance=1e-8):
+    """Equal to within a share of the largest value expected."""
+    assert np.shape(actual) == np.shape(expected)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())

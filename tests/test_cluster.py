@@ -1,0 +1,86 @@
+import os
+
+import numpy as np
+import psutil
+import pytest
+from helpers import assert_close, in_zarr, table
+from sklearn.base import clone
+
+import delm
+from delm.cli.options import local_cluster
+from delm.engine import executors
+from delm.engine.dataset import Block
+from delm.engine.inputs import rows_in_memory
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost
+
+X, LABELS, Y = table(3000)
+
+
+def test_closed_form_fits_agree_wherever_they_run(tmp_path, many_tasks, request):
+    stored = in_zarr(tmp_path / "X", X, (100, 6))
+    model = delm.ELMClassifier(50, random_state=0)
+    fits = []
+    for threads in (1, 2, 7):
+        with delm.config(threads=threads):
+            fits.append(clone(model).fit(stored, LABELS))
+    request.getfixturevalue("client")
+    fits.append(clone(model).fit(stored, LABELS))
+    for fit in fits[1:]:
+        assert_close(fit.coef_, fits[0].coef_, 1e-10)
+
+
+def test_every_worker_folds_and_each_row_counts_once(client, many_tasks):
+    class Visits(Reduction):
+        def cost(self, width, itemsize):
+            return Cost(tile_rows=100)
+
+        def start(self):
+            return []
+
+        def fold(self, state, block):
+            state.extend((row, os.getpid()) for row in block.y)
+
+        def merge(self, state, other):
+            state.extend(other)
+
+    visits = Engine().reduce(rows_in_memory(Block(X, np.arange(len(X)))), Visits(), None)
+    rows, processes = zip(*visits, strict=True)
+    assert sorted(rows) == list(range(len(X)))
+    assert set(processes) == set(client.run(os.getpid).values())
+
+
+def test_a_fit_inside_a_task_does_not_wait_for_the_cluster(client):
+    fits = [client.submit(delm.ELMRegressor(9, random_state=i).fit, X, Y) for i in range(2)]
+    assert all(fit.result(timeout=60).n_features_in_ == 6 for fit in fits)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_worker_deaths_change_nothing(monkeypatch):
+    monkeypatch.setattr("delm.engine.plan._LANE_FLOPS", 1)
+    monkeypatch.setattr(executors, "_INLINE_BYTES", 2000)  # so that rows and weights are scattered
+    model = delm.MLMOELMClassifier((8, 40), max_iter=2, random_state=0)
+    with delm.config(threads=2):
+        expected = clone(model).fit(X, LABELS)
+
+    submit, runs, killed = executors.Cluster._submit, [], []
+
+    def submit_and_kill(self, wanted):
+        futures = submit(self, wanted)
+        runs.append(None)
+        if len(runs) in (10, 45):
+            killed.append(max(self._client.run(os.getpid).values()))
+            psutil.Process(killed[-1]).kill()
+        return futures
+
+    monkeypatch.setattr(executors.Cluster, "_submit", submit_and_kill)
+    with local_cluster(2, threads=1):
+        model.fit(X, LABELS)
+    assert len(killed) == 2
+    np.testing.assert_array_equal(model.coef_, expected.coef_)
+
+
+def test_our_clusters_listen_on_loopback_only(client):
+    processes = [psutil.Process(pid) for pid in (os.getpid(), *client.run(os.getpid).values())]
+    sockets = [c for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}

@@ -11,6 +11,9 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from delm import datasets as datasets
     from delm.engine.settings import config as config
+    from delm.estimators.autoencoders import ELMAutoencoder as ELMAutoencoder
+    from delm.estimators.autoencoders import SparseELMAutoencoder as SparseELMAutoencoder
+    from delm.estimators.autoencoders import StackedELMAutoencoder as StackedELMAutoencoder
     from delm.estimators.elm import ELMClassifier as ELMClassifier
     from delm.estimators.elm import ELMRegressor as ELMRegressor
     from delm.estimators.elm import RandomFeatures as RandomFeatures
@@ -18,18 +21,29 @@ if TYPE_CHECKING:
     from delm.estimators.mlmo import MLMOELMClassifier as MLMOELMClassifier
     from delm.estimators.mlmo import MLMOELMRegressor as MLMOELMRegressor
     from delm.estimators.mlmo import MOELMAutoencoder as MOELMAutoencoder
+    from delm.estimators.multilayer import HELMClassifier as HELMClassifier
+    from delm.estimators.multilayer import HELMRegressor as HELMRegressor
+    from delm.estimators.multilayer import MLELMClassifier as MLELMClassifier
+    from delm.estimators.multilayer import MLELMRegressor as MLELMRegressor
     from delm.storage.datasets import open_dataset as open_dataset
     from delm.storage.datasets import write_array as write_array
     from delm.storage.datasets import write_dataset as write_dataset
 
 # Imported on first use, so that `delm --help` is instant and workers never load scikit-learn.
 _HOMES = {
+    "ELMAutoencoder": "estimators.autoencoders",
     "ELMClassifier": "estimators.elm",
     "ELMRegressor": "estimators.elm",
+    "HELMClassifier": "estimators.multilayer",
+    "HELMRegressor": "estimators.multilayer",
+    "MLELMClassifier": "estimators.multilayer",
+    "MLELMRegressor": "estimators.multilayer",
     "MLMOELMClassifier": "estimators.mlmo",
     "MLMOELMRegressor": "estimators.mlmo",
     "MOELMAutoencoder": "estimators.mlmo",
     "RandomFeatures": "estimators.elm",
+    "SparseELMAutoencoder": "estimators.autoencoders",
+    "StackedELMAutoencoder": "estimators.autoencoders",
     "config": "engine.settings",
     "load": "estimators.loading",
     "open_dataset": "storage.datasets",

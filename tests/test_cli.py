@@ -64,6 +64,11 @@ def test_a_regressor_reports_r2_and_rmse():
         (LABELS, "--task regression", delm.ELMRegressor),
         (Y[:, 1].astype(int), "", delm.ELMRegressor),
         (None, "--model random-features", delm.RandomFeatures),
+        (LABELS, "--model ml-elm", delm.MLELMClassifier),
+        (Y, "--model h-elm --hidden 5,9", delm.HELMRegressor),
+        (None, "--model elm-ae --set whiten=true", delm.ELMAutoencoder),
+        (None, "--model sparse-elm-ae", delm.SparseELMAutoencoder),
+        (None, "--model stacked-elm-ae", delm.StackedELMAutoencoder),
         (None, "--model mo-elmae", delm.MOELMAutoencoder),
     ],
 )

@@ -1,4 +1,5 @@
 import gzip
+from pathlib import Path
 
 import numpy as np
 import pooch
@@ -54,3 +55,46 @@ def test_a_failed_download_names_the_way_round(monkeypatch):
     monkeypatch.delenv("DELM_DATA", raising=False)
     with pytest.raises(OSError, match=r"Could not download https://.*set DELM_DATA"):
         delm.datasets.load_mnist()
+
+
+def write_norb(home, images, labels, pack=gzip.compress, edit=lambda content: content):
+    (home / "norb").mkdir()
+    stem = home / "norb/smallnorb-5x01235x9x18x6x2x96x96-testing"
+    header = np.array([0x1E3D4C55, 4, *images.shape], "<i4").tobytes()
+    Path(f"{stem}-dat.mat.gz").write_bytes(pack(edit(header + images.tobytes())))
+    header = np.array([0x1E3D4C54, 1, len(labels), 1, 1], "<i4").tobytes()
+    Path(f"{stem}-cat.mat.gz").write_bytes(pack(header + np.array(labels, "<i4").tobytes()))
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bytes])
+def test_norb_in_its_published_format(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr("delm.datasets._norb._BATCH_ROWS", 2)
+    images = np.random.default_rng(0).integers(256, size=(5, 2, 96, 96), dtype=np.uint8)
+    write_norb(tmp_path, images, [4, 0, 1, 2, 3], pack)
+    X, y = delm.datasets.load_norb("test", data_home=tmp_path)
+    means = sum(images[..., i::3, j::3] / 9 for i in range(3) for j in range(3))
+    np.testing.assert_array_equal(X, means.round().astype(np.uint8), strict=True)
+    assert y.tolist() == ["car", "animal", "human", "plane", "truck"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        ([0, 1], {"edit": lambda content: content[:-1]}, "ends early"),
+        ([0, 1], {"edit": lambda content: content + b"0"}, "longer than its header"),
+        ([0, 1], {"edit": lambda content: content[:9]}, "not the published file"),
+        ([0, 1], {"edit": lambda content: b"MATLAB" + content}, "header"),
+        (
+            [0, 1],
+            {"edit": lambda content: content[:8] + b"\xff\xff\xff\x7f" + content[12:]},
+            "header",
+        ),
+        ([0, 1], {"pack": lambda content: gzip.compress(content)[:-3]}, "not the published file"),
+        ([0, 5], {}, "labels other than 0 to 4"),
+        ([0], {}, "1 labels for 2 images"),
+    ],
+)
+def test_damaged_norb_is_refused(tmp_path, labels, options, message):
+    write_norb(tmp_path, np.zeros((2, 2, 96, 96), np.uint8), labels, **options)
+    with pytest.raises(ValueError, match=message):
+        delm.datasets.load_norb("test", data_home=tmp_path)

@@ -94,9 +94,9 @@ def test_the_printed_setting_minimises_equation_5():
         reconstruction_weight=1,
         distance_weight=1,
         label_weight=1,
+        encoder_alpha=1e-3,
         standardize=False,
         encoder_bias=False,
-        input_noise=0,
         early_stopping=False,
         tol=0,
         random_state=7,
@@ -126,7 +126,6 @@ def test_history_has_each_term_and_descends():
             8,
             reconstruction_weight=0.1,
             distance_weight=0.1,
-            input_noise=0,
             max_iter=5,
             random_state=0,
         )
@@ -166,7 +165,7 @@ def test_readout_is_ridge_on_all_rows_and_layers_are_reachable(many_tasks):
 
 def test_early_stopping_keeps_the_best_round():
     X, _, y = table(300, 10)
-    options = {"input_noise": 0, "label_alpha": 1e-3, "encoder_alpha": 0, "random_state": 0}
+    options = {"label_alpha": 1e-3, "encoder_alpha": 0, "random_state": 0}
     with warnings.catch_warnings(action="error"):
         stopped = delm.MOELMAutoencoder(20, **options).fit(X, y)
     best = 1 + np.argmin(stopped.history_["validation"])
@@ -178,9 +177,7 @@ def test_early_stopping_keeps_the_best_round():
 def test_held_out_rows_never_train_a_layer():
     X, y, _ = table(400, 30)
     y = np.random.default_rng(0).permutation(y)  # nothing to learn, and room to memorise
-    model = delm.MLMOELMClassifier(
-        (60,), early_stopping=False, input_noise=0, max_iter=10, random_state=0
-    )
+    model = delm.MLMOELMClassifier((60,), early_stopping=False, max_iter=10, random_state=0)
     history = model.fit(X, y).history_[0]
     assert history["label"][-1] / 360 < 0.02
     assert history["validation"][-1] > 0.9 * np.log(3)
@@ -194,9 +191,9 @@ def test_a_short_budget_warns():
 
 def test_warm_start_continues_also_after_loading(tmp_path):
     X, y, _ = table()
-    model = delm.MLMOELMClassifier(
-        (6, 6), max_iter=2, input_noise=0, early_stopping=False, warm_start=True
-    ).fit(X, y)
+    model = delm.MLMOELMClassifier((6, 6), max_iter=2, early_stopping=False, warm_start=True).fit(
+        X, y
+    )
     model.save(tmp_path / "model")
     history = model.fit(X, y).history_[0]["objective"]
     assert len(history) == 4
@@ -206,9 +203,7 @@ def test_warm_start_continues_also_after_loading(tmp_path):
         model.set_params(hidden_layer_sizes=(6, 7)).fit(X, y)
 
 
-LONG_RUN = delm.MLMOELMClassifier(
-    (8, 12), max_iter=12, tol=0, early_stopping=False, input_noise=(0.2, 0), random_state=0
-)
+LONG_RUN = delm.MLMOELMClassifier((8, 12), max_iter=12, tol=0, early_stopping=False, random_state=0)
 
 
 def test_hundreds_of_steps_are_bit_identical_for_one_plan(tmp_path, request, monkeypatch):

@@ -12,7 +12,12 @@ from delm.cli import options
 # A family of two is named by the stem of its Classifier and Regressor.
 _MODELS = {
     "elm": "ELM",
+    "ml-elm": "MLELM",
+    "h-elm": "HELM",
     "mlmo-elm": "MLMOELM",
+    "elm-ae": "ELMAutoencoder",
+    "sparse-elm-ae": "SparseELMAutoencoder",
+    "stacked-elm-ae": "StackedELMAutoencoder",
     "mo-elmae": "MOELMAutoencoder",
     "random-features": "RandomFeatures",
 }

@@ -5,6 +5,7 @@ set is there. Otherwise it downloads from the publisher, once, into the user's c
 """
 
 from delm.datasets._mnist import load_mnist
+from delm.datasets._norb import load_norb
 from delm.datasets._ocr import load_ocr
 
-__all__ = ["load_mnist", "load_ocr"]
+__all__ = ["load_mnist", "load_norb", "load_ocr"]

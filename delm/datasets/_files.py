@@ -11,6 +11,8 @@ import pooch
 
 DataHome = str | os.PathLike[str] | None
 
+GZIP_MAGIC = b"\x1f\x8b"
+
 
 def check_split(split: str, allowed: Collection[str]) -> None:
     if split not in allowed:
@@ -39,7 +41,7 @@ def read_bytes(path: Path) -> bytes:
     """The file's content, unpacked if it is gzipped, whatever its name."""
     content = path.read_bytes()
     try:
-        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+        return gzip.decompress(content) if content.startswith(GZIP_MAGIC) else content
     except (OSError, EOFError, zlib.error) as error:
         raise damaged(path, str(error)) from error
 

@@ -1,3 +1,4 @@
+import codecs
 import random
 
 import numpy as np
@@ -33,7 +34,7 @@ def load_ocr(split: str = "train", *, data_home: DataHome = None) -> tuple[np.nd
     """
     check_split(split, _SPLITS)
     path = locate("ocr", _URL, data_home, _ARCHIVE_HASH)
-    lines = (line.split() for line in read_bytes(path).splitlines())
+    lines = (line.split() for line in read_bytes(path).removeprefix(codecs.BOM_UTF8).splitlines())
     content = b"".join(b"".join(fields[1:2] + fields[6:]) for fields in lines)
     check_md5(content, _CONTENT_MD5, path)
     table = np.frombuffer(content, np.uint8).reshape(_N_ROWS, -1)[_shuffled_order()[_SPLITS[split]]]

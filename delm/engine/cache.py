@@ -16,7 +16,7 @@ from delm.engine.zarr_arrays import create_array, for_reading, open_store, read
 
 _PART_BYTES = 32 * 2**20
 _SHARE_OF_MEMORY = 0.5
-_WEIGHT_AND_KEY_BYTES = 16
+_WEIGHT_BYTES = 8
 
 Part = dict[str, Any]  # the arrays of a block, in memory or in zarr
 
@@ -50,7 +50,7 @@ def cached(
 
     `target_bytes` is the size of one row's y after the steps.
     """
-    row_bytes = dataset.width * dataset.dtype.itemsize + target_bytes + _WEIGHT_AND_KEY_BYTES
+    row_bytes = dataset.width * dataset.dtype.itemsize + target_bytes + _WEIGHT_BYTES
     processes = engine.executor.processes
     share = dataset.n_rows * row_bytes // len(processes)
     fits = engine.cached_bytes + share <= _SHARE_OF_MEMORY * min(p.memory for p in processes)

@@ -20,7 +20,7 @@ class Block:
     Attributes
     ----------
     keys
-        A hash of each row's content, once a step has added it.
+        A hash of each row's content, in a sample of rows.
     start
         The first row's place in the dataset, until a step drops rows.
     """

@@ -1,7 +1,7 @@
 """What all estimators share: opening their input, mapping rows, and saving."""
 
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from numbers import Integral, Real
@@ -26,6 +26,7 @@ from delm.layers import Chain, Readout
 from delm.maths.activations import ACTIVATIONS
 from delm.storage.models import write_model
 from delm.storage.stores import Path, StorageOptions
+from delm.training.preprocessing import check_whitening_fits, preprocess
 from delm.training.survey import HoldOut, Task, TrainingData, survey
 
 AUTO = StrOptions({"auto"})
@@ -41,8 +42,12 @@ class Network:
 
     Attributes
     ----------
+    preprocessing
+        The layers ahead of the first hidden layer.
     hidden
         One chain per hidden layer: its scaling, then its units.
+    readout, decoder
+        From the last hidden layer to the targets, and back to the input, if the model has them.
     input_shape, target_shape
         One row of X, and of y, as they were at `fit`.
     dtype
@@ -51,8 +56,10 @@ class Network:
         What `random_state` came to.
     """
 
+    preprocessing: Chain
     hidden: list[Chain]
     readout: Readout | None
+    decoder: Chain
     input_shape: tuple[int, ...]
     target_shape: tuple[int, ...]
     dtype: str
@@ -61,8 +68,10 @@ class Network:
 
 @dataclass(frozen=True)
 class Job:
-    """One call of `fit`, with its input opened but not yet read."""
+    """One call of `fit`, with its input opened but not yet read. A warm start has `previous`."""
 
+    model: "Estimator"
+    previous: Network | None
     engine: Engine
     rows: Dataset
     validation: Dataset | None
@@ -71,25 +80,38 @@ class Job:
     dtype: np.dtype
     seed: int
 
-    def survey(self, measure_columns: bool, hold_out: HoldOut | None = None) -> TrainingData:
-        return survey(
+    def survey(self, hold_out: HoldOut | None = None) -> TrainingData:
+        """The first pass, and any preprocessing."""
+        model = self.model
+        if model.whiten:
+            check_whitening_fits(self.engine, self.rows.width)
+        data = survey(
             self.engine,
             self.rows,
             self.task,
             n_targets=self.n_targets if self.task == "regression" else 0,
-            measure_columns=measure_columns,
+            measure_columns=model.standardize and not (model.normalize_rows or model.whiten),
             hold_out=hold_out,
             validation=self.validation,
         )
+        if self.previous is not None:
+            chain = self.previous.preprocessing
+            return replace(data.then(*chain), preprocessing=chain)
+        return preprocess(self.engine, data, model.normalize_rows, model.whiten, self.dtype)
 
 
 @dataclass(frozen=True)
 class Fitted:
     """What training found. `attributes` become the estimator's."""
 
+    preprocessing: Chain
     hidden: list[Chain]
-    readout: Readout | None
     attributes: dict[str, Any]
+    readout: Readout | None = None
+    decoder: Chain = ()
+
+    def reporting(self, **attributes: Any) -> Self:
+        return replace(self, attributes=self.attributes | attributes)
 
 
 class Estimator(TransformerMixin, BaseEstimator):
@@ -99,6 +121,8 @@ class Estimator(TransformerMixin, BaseEstimator):
         "activation": [StrOptions(set(ACTIVATIONS))],
         "weight_scale": [AUTO, POSITIVE],
         "standardize": ["boolean"],
+        "normalize_rows": ["boolean"],
+        "whiten": ["boolean"],
         "random_state": ["random_state"],
         "dtype": [
             None,
@@ -141,15 +165,25 @@ class Estimator(TransformerMixin, BaseEstimator):
                     self._check_shape("y_val", y_val.shape[1:], target_shape)
                 validation = open_rows(X_val, y_val, None, engine.column, suffix="_val")
             rows = open_rows(X, y, sample_weight, engine.column)
-            dtype, seed = self._precision(X.dtype), self._seed()
-            fitted = self._train(
-                Job(engine, rows, validation, task, prod(target_shape), dtype, seed)
+            previous = (
+                getattr(self, "_network", None) if getattr(self, "warm_start", False) else None
             )
+            dtype, seed = self._precision(X.dtype), previous.seed if previous else self._seed()
+            n_targets = prod(target_shape)
+            job = Job(self, previous, engine, rows, validation, task, n_targets, dtype, seed)
+            fitted = self._train(job)
 
         for name in self._fitted_attributes():
             delattr(self, name)
         self._network = Network(
-            fitted.hidden, fitted.readout, tuple(X.shape[1:]), target_shape, dtype.name, seed
+            fitted.preprocessing,
+            fitted.hidden,
+            fitted.readout,
+            fitted.decoder,
+            tuple(X.shape[1:]),
+            target_shape,
+            dtype.name,
+            seed,
         )
         self.__dict__.update(fitted.attributes, n_features_in_=rows.width)
         if names is not None:
@@ -204,7 +238,7 @@ class Estimator(TransformerMixin, BaseEstimator):
             )
 
     def _layers(self, n_hidden: int | None = None) -> Chain:
-        return tuple(layer for chain in self._network.hidden[:n_hidden] for layer in chain)
+        return sum(self._network.hidden[:n_hidden], start=self._network.preprocessing)
 
     def transform(self, X: Any, layer: int = -1) -> Any:
         """Compute a hidden layer's activations.
@@ -260,6 +294,25 @@ class Estimator(TransformerMixin, BaseEstimator):
             "attributes": self._fitted_attributes(),
         }
         write_model(path, contents, overwrite, storage_options)
+
+
+class Unsupervised(Estimator):
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit the layers, streaming the rows on Dask's threads or on the current cluster.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, ...)
+            NumPy, zarr, Dask or SciPy sparse, or a data frame of numbers. Images are flattened.
+        y : ignored
+        sample_weight : array of shape (n_rows,), optional
+            A weight of 2 counts a row twice.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(X, None, sample_weight, None, None)
 
 
 def is_fitted_attribute(name: str) -> bool:

@@ -27,6 +27,8 @@ _ENTRIES = {
         "Centre the columns and remove their units, without inflating those that are\n"
         "nearly always zero.",
     ),
+    "normalize_rows": ("bool", "For images: first give each row a mean of 0 and a variance of 1."),
+    "whiten": ("bool", "For images: decorrelate the columns by ZCA, after any `normalize_rows`."),
     "alpha": (
         'float or "auto"',
         "The readout's ridge penalty, as in scikit-learn's Ridge. 0 gives the pseudoinverse,\n"
@@ -46,22 +48,22 @@ _ENTRIES = {
         f'w_d. "auto" is 0 with labels and 1 without. {_PER_LAYER}',
     ),
     "label_weight": ("float", f"w_l. {_PER_LAYER}"),
-    "encoder_alpha": ("float", f"C_X, the penalty on β_X. {_PER_LAYER}"),
+    "encoder_alpha": (
+        "float",
+        f'C_X, the penalty on the encoder. Where it is the default, "auto" sets it\n'
+        f"from the data. {_PER_LAYER}",
+    ),
     "label_alpha": ("float", f"C_T, the penalty on β_T. {_PER_LAYER}"),
     "encoder_bias": ("bool", "Give the units of S a bias, and β_T an intercept, both unpenalised."),
-    "input_noise": (
-        'float or "auto"',
-        "Gaussian noise added to a layer's input in training, relative to the input's own\n"
-        f'spread. It curbs overfitting. "auto" sets it from the data.\n{_PER_LAYER}',
-    ),
     "max_iter": (
         "int",
-        f"The most rounds for a layer: one solve for β_T, then ten L-BFGS steps.\n{_PER_LAYER}",
+        "The budget for a layer: steps of FISTA, or rounds of an MO-ELMAE. A round is one solve\n"
+        "for β_T and ten L-BFGS steps, and an MLMO-ELM takes one budget or one per layer.",
     ),
     "tol": (
         "float",
-        "Stop when four rounds lower the watched loss by less than this share of it.\n"
-        "Without early stopping, 0 runs every round.",
+        "Stop when a step of FISTA moves β, or four rounds of an MO-ELMAE lower the watched loss,\n"
+        "by less than this share of it.",
     ),
     "early_stopping": (
         "bool",
@@ -91,7 +93,13 @@ _ENTRIES = {
     "intercept_": ("ndarray of shape (n_outputs,) or float", "The readout's intercept."),
     "alpha_": ("float", "The ridge penalty that was used."),
     "solver_": ("str", "The solver that was used."),
-    "n_iter_": ("int", "The rounds that the last `fit` ran; in a stack, the most for one layer."),
+    "components_": (
+        "ndarray of shape (n_units, n_inputs); in a stack, a list",
+        "β, for the layer's input as it is after scaling.",
+    ),
+    "gain_": ("float; in a stack, a list", "The factor on Xβᵀ. It is 1 without `standardize`."),
+    "encoder_alpha_": ("float; in a stack, a list", "The penalty on β that was used."),
+    "n_iter_": ("int", "The steps or rounds of the last `fit`; in a stack, the most for a layer."),
     "history_": (
         "dict of lists; in a stack, one dict per layer",
         'After each round: the weighted terms "reconstruction", "distance", "label" and\n'

@@ -1,41 +1,35 @@
 """The plain ELM: one random hidden layer."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from sklearn.utils._param_validation import StrOptions
 
 from delm.engine.plan import require_memory
-from delm.estimators.base import COUNT, Estimator, Fitted, Job
+from delm.estimators.base import COUNT, Estimator, Fitted, Job, Unsupervised
 from delm.estimators.docs import documented
-from delm.estimators.supervised import Classifier, Regressor, Supervised, with_readout
-from delm.layers import Chain
+from delm.estimators.supervised import Classifier, Regressor, Supervised
 from delm.maths.weights import WEIGHTS
-from delm.training.random_layer import random_layer
-from delm.training.readout import check_readout_fits, fit_readout, hold_out_for_alpha
-from delm.training.scaling import standardizer
-from delm.training.survey import TrainingData
+from delm.training.random_layer import RandomTrainer
 
 _CONSTRAINTS = {"n_hidden": [COUNT], "weights": [StrOptions(set(WEIGHTS))]}
 
 
-def _random_chain(model: "RandomFeatures | _ELM", job: Job, data: TrainingData) -> Chain:
-    width = job.rows.width
-    layer = random_layer(
-        job.seed,
-        width,
-        model.n_hidden,
+def _trainer(model: Estimator, job: Job) -> RandomTrainer:
+    return RandomTrainer(
+        job.engine,
+        n_units=model.n_hidden,
+        depth=0,
+        seed=job.seed,
         activation=model.activation,
         weights=model.weights,
         weight_scale=model.weight_scale,
+        standardize=model.standardize,
         dtype=job.dtype,
     )
-    if not model.standardize:
-        return (layer,)
-    return standardizer(data.columns, width, job.rows.dtype, job.dtype), layer
 
 
 @documented
-class RandomFeatures(Estimator):
+class RandomFeatures(Unsupervised):
     """An ELM's hidden layer on its own: H = g(XA + b), with A and b random.
 
     Examples
@@ -57,26 +51,13 @@ class RandomFeatures(Estimator):
         weights: str = "gaussian",
         weight_scale: float | str = "auto",
         standardize: bool = True,
+        normalize_rows: bool = False,
+        whiten: bool = False,
         dtype: Any = None,
         random_state: Any = None,
         verbose: bool | str = "auto",
     ) -> None:
         self._set_parameters(locals())
-
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Draw the weights, and measure the columns in one pass.
-
-        Parameters
-        ----------
-        X : array of shape (n_rows, ...)
-        y : ignored
-        sample_weight : array of shape (n_rows,), optional
-
-        Returns
-        -------
-        self
-        """
-        return self._fit(X, None, sample_weight, None, None)
 
     def _train(self, job: Job) -> Fitted:
         require_memory(
@@ -85,7 +66,8 @@ class RandomFeatures(Estimator):
             f"Drawing {job.rows.width:,} × {self.n_hidden:,} weights",
             "Use fewer units.",
         )
-        return Fitted([_random_chain(self, job, job.survey(self.standardize))], None, {})
+        data = job.survey()
+        return Fitted(data.preprocessing, [_trainer(self, job)(data)], {})
 
 
 class _ELM(Supervised):
@@ -101,6 +83,8 @@ class _ELM(Supervised):
         weights: str = "gaussian",
         weight_scale: float | str = "auto",
         standardize: bool = True,
+        normalize_rows: bool = False,
+        whiten: bool = False,
         alpha: float | str = "auto",
         solver: str = "auto",
         validation_fraction: float = 0.1,
@@ -111,13 +95,8 @@ class _ELM(Supervised):
         self._set_parameters(locals())
 
     def _train(self, job: Job) -> Fitted:
-        shape = (job.rows.width, self.n_hidden)
-        check_readout_fits(job.engine, job.rows, shape, job.n_targets, self.solver, self.alpha)
-        data = job.survey(
-            self.standardize, hold_out_for_alpha(self.alpha, self.validation_fraction)
-        )
-        fit = fit_readout(job.engine, data, _random_chain(self, job, data), self.alpha, self.solver)
-        return with_readout([], fit, data)
+        data = self._survey(job, [self.n_hidden])
+        return self._train_stack(job, data, [_trainer(self, job)], self.alpha)
 
 
 @documented

@@ -1,23 +1,17 @@
 """Rebuilding a saved estimator."""
 
+import delm
 from delm.estimators.base import Estimator, Network, is_fitted_attribute
-from delm.estimators.elm import ELMClassifier, ELMRegressor, RandomFeatures
-from delm.estimators.mlmo import MLMOELMClassifier, MLMOELMRegressor, MOELMAutoencoder
 from delm.storage.models import read_model, unreadable_model
 from delm.storage.stores import Path, StorageOptions
 
-# The only classes that a saved model can name.
-_ESTIMATORS: dict[str, type[Estimator]] = {
-    cls.__name__: cls
-    for cls in (
-        ELMClassifier,
-        ELMRegressor,
-        MLMOELMClassifier,
-        MLMOELMRegressor,
-        MOELMAutoencoder,
-        RandomFeatures,
-    )
-}
+
+def _estimator_class(name: str) -> type[Estimator]:
+    """A saved model can name only one of the public estimators."""
+    found = getattr(delm, name) if name in delm.__all__ else None
+    if not (isinstance(found, type) and issubclass(found, Estimator)):
+        raise KeyError(name)
+    return found
 
 
 def load(path: Path, *, storage_options: StorageOptions = None) -> Estimator:
@@ -35,7 +29,7 @@ def load(path: Path, *, storage_options: StorageOptions = None) -> Estimator:
     """
     contents = read_model(path, storage_options)
     try:
-        model = _ESTIMATORS[contents["estimator"]](**contents["parameters"])
+        model = _estimator_class(contents["estimator"])(**contents["parameters"])
         model._network = Network(**contents["network"])
         attributes = contents["attributes"]
         model.__dict__.update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})

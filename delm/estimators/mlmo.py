@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from delm.estimators.base import (
@@ -19,13 +18,12 @@ from delm.estimators.base import (
     per_layer,
 )
 from delm.estimators.docs import documented
-from delm.estimators.supervised import Classifier, Regressor, Supervised, with_readout
+from delm.estimators.supervised import Classifier, Regressor, Supervised
 from delm.training.mlmo import MOELMTrainer
 from delm.training.moelm import LayerSettings, check_layer_fits
 from delm.training.objective import Weights
-from delm.training.readout import check_readout_fits, fit_readout
 from delm.training.stack import trained_stack
-from delm.training.survey import HoldOut, Task, TrainingData, infer_task
+from delm.training.survey import HoldOut, Task, infer_task
 
 PerLayer = float | Sequence[float]
 
@@ -38,7 +36,6 @@ _LAYER_CONSTRAINTS: dict[str, list[Any]] = {
     "label_weight": [NOT_NEGATIVE],
     "encoder_alpha": [NOT_NEGATIVE],
     "label_alpha": [NOT_NEGATIVE],
-    "input_noise": [AUTO, NOT_NEGATIVE],
     "max_iter": [COUNT],
 }
 _CONSTRAINTS: dict[str, list[Any]] = {
@@ -56,20 +53,13 @@ class _MultiObjective(Estimator):
     n_iter_: int
     history_: Any
 
-    @property
-    def _continues(self) -> bool:
-        return bool(self.warm_start) and self.__sklearn_is_fitted__()
-
-    def _seed(self) -> int:
-        return self._network.seed if self._continues else super()._seed()
-
     def _trainers(self, job: Job, sizes: list[int]) -> list[MOELMTrainer]:
         """Refuses, before any work, settings that cannot train."""
         values = {
             name: per_layer(self, name, constraints, len(sizes))
             for name, constraints in _LAYER_CONSTRAINTS.items()
         }
-        previous = self._previous_layers(job, sizes) if self._continues else [None] * len(sizes)
+        previous = self._previous_layers(job, sizes) if job.previous else [None] * len(sizes)
         trainers = []
         for depth, n_inputs in enumerate([job.rows.width, *sizes[:-1]]):
             own = {name: value[depth] for name, value in values.items()}
@@ -81,7 +71,6 @@ class _MultiObjective(Estimator):
                 weight_scale=self.weight_scale,
                 weights=_weights(own, has_labels=job.task is not None),
                 has_bias=bool(self.encoder_bias),
-                noise=own["input_noise"],
                 max_iter=int(own["max_iter"]),
                 tol=self.tol,
                 early_stopping=self.early_stopping,
@@ -95,11 +84,14 @@ class _MultiObjective(Estimator):
     def _previous_layers(self, job: Job, sizes: list[int]) -> list[Any]:
         chains = self._network.hidden
         units: list[Any] = [chain[-1] for chain in chains]
+        preprocessing = {layer.kind for layer in self._network.preprocessing}
         fitted = {
             "input width": (self.n_features_in_, job.rows.width),
             "layer sizes": ([layer.shape[1] for layer in units], sizes),
             "activation": (units[0].activation, self.activation),
             "standardize": (len(chains[0]) > 1, self.standardize),
+            "normalize_rows": ("normalize_rows" in preprocessing, self.normalize_rows),
+            "whiten": ("dense" in preprocessing, self.whiten),
         }
         for name, (before, now) in fitted.items():
             if before != now:
@@ -110,9 +102,8 @@ class _MultiObjective(Estimator):
         histories = self.history_ if isinstance(self.history_, list) else [self.history_]
         return list(zip(chains, histories, strict=True))
 
-    def _survey(self, job: Job, holds_out: bool) -> TrainingData:
-        fewest_rows = _FEWEST_TO_HOLD_OUT if holds_out else np.inf
-        return job.survey(self.standardize, HoldOut(self.validation_fraction, fewest_rows))
+    def _hold_out(self, needed: bool) -> HoldOut | None:
+        return HoldOut(self.validation_fraction, _FEWEST_TO_HOLD_OUT) if needed else None
 
     def _report(self, trainers: list[MOELMTrainer]) -> dict[str, Any]:
         for trainer in trainers:
@@ -178,13 +169,14 @@ class MOELMAutoencoder(_MultiObjective):
         activation: str = "sigmoid",
         weight_scale: float | str = "auto",
         standardize: bool = True,
+        normalize_rows: bool = False,
+        whiten: bool = False,
         reconstruction_weight: float | str = "auto",
         distance_weight: float | str = "auto",
         label_weight: float = 1.0,
-        encoder_alpha: float = 1e-3,
+        encoder_alpha: float = 0.01,
         label_alpha: float = 0.1,
         encoder_bias: bool = True,
-        input_noise: float | str = "auto",
         max_iter: int = 100,
         tol: float = 3e-3,
         early_stopping: bool = True,
@@ -221,10 +213,10 @@ class MOELMAutoencoder(_MultiObjective):
 
     def _train(self, job: Job) -> Fitted:
         trainers = self._trainers(job, [self.n_hidden])
-        data = self._survey(job, self.early_stopping)
-        with trained_stack(job.engine, data, trainers) as (chains, _):
+        data = job.survey(self._hold_out(self.early_stopping))
+        with trained_stack(job.engine, data, trainers, iterates=True) as (chains, _):
             report = self._report(trainers)
-        return Fitted(chains, None, {**report, "history_": report["history_"][0]})
+        return Fitted(data.preprocessing, chains, {**report, "history_": report["history_"][0]})
 
 
 class _MLMOELM(_MultiObjective, Supervised):
@@ -242,13 +234,14 @@ class _MLMOELM(_MultiObjective, Supervised):
         activation: str = "sigmoid",
         weight_scale: float | str = "auto",
         standardize: bool = True,
+        normalize_rows: bool = False,
+        whiten: bool = False,
         reconstruction_weight: PerLayer | str = "auto",
         distance_weight: PerLayer | str = "auto",
         label_weight: PerLayer = 1.0,
-        encoder_alpha: PerLayer = 1e-3,
+        encoder_alpha: PerLayer = 0.01,
         label_alpha: PerLayer = 0.1,
         encoder_bias: bool = True,
-        input_noise: PerLayer | str = "auto",
         alpha: float | str = "auto",
         solver: str = "auto",
         max_iter: int | Sequence[int] = 100,
@@ -265,16 +258,13 @@ class _MLMOELM(_MultiObjective, Supervised):
     def _train(self, job: Job) -> Fitted:
         sizes = layer_sizes(self)
         trainers = self._trainers(job, sizes)
-        shape = ([job.rows.width, *sizes][-2], sizes[-1])
-        check_readout_fits(job.engine, job.rows, shape, job.n_targets, self.solver, self.alpha)
-        data = self._survey(job, self.early_stopping or self.alpha == "auto")
+        data = self._survey(job, sizes, self._hold_out(self.early_stopping or self.alpha == "auto"))
         alpha = self.alpha
         if alpha == "auto" and data.held_out is None:
             # Cross-validation would flatter features that were trained on these very rows.
             alpha = trainers[-1].settings.weights.label_alpha
-        with trained_stack(job.engine, data, trainers) as (chains, last_input):
-            fit = fit_readout(job.engine, last_input, chains[-1], alpha, self.solver)
-        return with_readout(chains[:-1], fit, data, **self._report(trainers))
+        fitted = self._train_stack(job, data, trainers, alpha, iterates=True)
+        return fitted.reporting(**self._report(trainers))
 
 
 @documented

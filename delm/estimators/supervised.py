@@ -2,6 +2,7 @@
 
 import reprlib
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -13,22 +14,13 @@ from sklearn.utils.validation import check_is_fitted
 from delm.engine.inputs import as_labels, as_targets, numeric_targets, open_rows
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.passes import Engine, Reduction, State
-from delm.estimators.base import AUTO, FRACTION, NOT_NEGATIVE, Estimator, Fitted
-from delm.layers import Chain, Readout
-from delm.training.readout import FittedReadout
+from delm.estimators.base import AUTO, FRACTION, NOT_NEGATIVE, Estimator, Fitted, Job
+from delm.layers import Readout
+from delm.training.readout import check_readout_fits, fit_readout, hold_out_for_alpha
 from delm.training.scores import Accuracy, Residuals, as_scores, as_winners, r2_and_rmse
-from delm.training.survey import Task, TrainingData
+from delm.training.stack import Trainer, trained_stack
+from delm.training.survey import HoldOut, Task, TrainingData
 from delm.training.targets import ClassTargets
-
-
-def with_readout(
-    lower: list[Chain], fit: FittedReadout, data: TrainingData, **attributes: Any
-) -> Fitted:
-    """The outcome of a supervised fit. `lower` holds the hidden layers below the readout's."""
-    if isinstance(data.targets, ClassTargets):
-        attributes["classes_"] = data.targets.classes
-    attributes.update(alpha_=fit.alpha, solver_=fit.solver)
-    return Fitted([*lower, fit.hidden], fit.readout, attributes)
 
 
 class Supervised(Estimator):
@@ -66,6 +58,27 @@ class Supervised(Estimator):
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         return self._fit(X, y, sample_weight, X_val, y_val)
+
+    def _survey(self, job: Job, sizes: list[int], hold_out: HoldOut | None = None) -> TrainingData:
+        """Refuses, before any work, a readout that memory cannot hold."""
+        shape = ([job.rows.width, *sizes][-2], sizes[-1])
+        check_readout_fits(job.engine, job.rows, shape, job.n_targets, self.solver, self.alpha)
+        return job.survey(hold_out or hold_out_for_alpha(self.alpha, self.validation_fraction))
+
+    def _train_stack(
+        self,
+        job: Job,
+        data: TrainingData,
+        trainers: Sequence[Trainer],
+        alpha: float | str,
+        iterates: bool = False,
+    ) -> Fitted:
+        with trained_stack(job.engine, data, trainers, iterates) as (chains, last_input):
+            fit = fit_readout(job.engine, last_input, chains[-1], alpha, self.solver)
+        attributes: dict[str, Any] = {"alpha_": fit.alpha, "solver_": fit.solver}
+        if isinstance(data.targets, ClassTargets):
+            attributes["classes_"] = data.targets.classes
+        return Fitted(data.preprocessing, [*chains[:-1], fit.hidden], attributes, fit.readout)
 
     @property
     def _readout(self) -> Readout:

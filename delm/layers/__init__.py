@@ -2,9 +2,21 @@
 
 from delm.layers.base import Chain, Layer, apply
 from delm.layers.dense import Dense, Radial, Readout
-from delm.layers.scaling import Scale
+from delm.layers.scaling import NormalizeRows, Scale
 
 # The only classes that a saved model can name.
-KINDS: dict[str, type[Layer]] = {cls.kind: cls for cls in (Dense, Radial, Readout, Scale)}
+KINDS: dict[str, type[Layer]] = {
+    cls.kind: cls for cls in (Dense, NormalizeRows, Radial, Readout, Scale)
+}
 
-__all__ = ["KINDS", "Chain", "Dense", "Layer", "Radial", "Readout", "Scale", "apply"]
+__all__ = [
+    "KINDS",
+    "Chain",
+    "Dense",
+    "Layer",
+    "NormalizeRows",
+    "Radial",
+    "Readout",
+    "Scale",
+    "apply",
+]

@@ -4,18 +4,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from delm.maths.ridge import RidgeSystem
+from delm.maths.ridge import LostPrecision, RidgeSystem
 
 # Given coefficients (k, n_features, n_targets) and intercepts (k, n_targets), the k errors.
 HeldOutError = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 # Candidates are half a decade apart, and are tried in windows of three decades.
 _WINDOW = 10 ** np.linspace(-1.25, 1.25, 6)
-_CLEARLY_WORSE = 1.01
+_CLEARLY_WORSE = 1.005
 
 
 def by_held_out_error(system: RidgeSystem, held_out_error: HeldOutError) -> float:
-    """Search outwards from the mean scatter of a feature, until the error turns or settles."""
+    """Search outwards from a typical alpha, until the error turns or settles."""
     if system.is_constant:
         return 1.0
     full = system.spectrum() if system.prefers_full_spectrum else None
@@ -29,16 +29,24 @@ def by_held_out_error(system: RidgeSystem, held_out_error: HeldOutError) -> floa
         errors.update(zip(alphas, held_out_error(coefs, system.intercept(coefs)), strict=True))
         return bool(np.linalg.norm(coefs[0] - coefs[1]) > 0.01 * np.linalg.norm(coefs[0]))
 
-    start = centre = system.trace / len(system.h_mean)
-    while (
-        try_window(centre)
-        and errors[min(errors)] <= _CLEARLY_WORSE * min(errors.values())
-        and centre * _WINDOW[0] > 1e3 * system.cutoff
-    ):
-        centre /= 1e3
-    if errors[max(errors)] == min(errors.values()):
-        try_window(1e3 * start)
-    return float(min(errors, key=errors.__getitem__))
+    def best() -> float:
+        return min(errors, key=errors.__getitem__)
+
+    start = centre = 1e-2 * system.trace / len(system.h_mean)
+    try:
+        while (
+            try_window(centre)
+            and errors[min(errors)] <= _CLEARLY_WORSE * errors[best()]
+            and centre * _WINDOW[0] > 1e3 * system.cutoff
+        ):
+            centre /= 1e3
+    except LostPrecision:
+        if not errors or best() == min(errors):
+            raise
+    while best() == max(errors) < system.trace:
+        start *= 1e3
+        try_window(start)
+    return float(best())
 
 
 def by_gcv(system: RidgeSystem, n_rows: float) -> float:

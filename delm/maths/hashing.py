@@ -6,9 +6,9 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _CACHED_VALUES = 2**16
 
 
-def scramble(keys: np.ndarray, salt: int = 0) -> np.ndarray:
-    """SplitMix64's finaliser: each bit of a key, and of `salt`, affects every bit of the result."""
-    keys = keys + np.uint64((salt + 1) * _GOLDEN_RATIO % 2**64)
+def scramble(keys: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser: each bit of a key affects every bit of the result."""
+    keys = keys + np.uint64(_GOLDEN_RATIO)
     keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
     return keys ^ (keys >> 31)

@@ -76,7 +76,7 @@ class RidgeSystem(ABC):
     def intercept(self, coef: np.ndarray) -> np.ndarray:
         return self.t_mean - self.h_mean @ coef
 
-    def solve(self, alpha: float, tolerance: float = 1e-5) -> np.ndarray:
+    def solve(self, alpha: float, tolerance: float = 1e-4) -> np.ndarray:
         """The coefficients, of shape (n_features, n_targets).
 
         Raises `LostPrecision` if float32 may have added more than `tolerance` of the objective.

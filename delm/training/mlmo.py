@@ -7,8 +7,7 @@ import numpy as np
 from delm.engine.passes import Engine
 from delm.layers import Chain, Dense
 from delm.training.moelm import History, LayerSettings, TrainedLayer, train_layer
-from delm.training.reductions import Measure
-from delm.training.scaling import centring, standardizer
+from delm.training.scaling import input_scaling
 from delm.training.survey import TrainingData
 
 
@@ -23,25 +22,15 @@ class MOELMTrainer:
     previous: tuple[Chain, History] | None = None
 
     def __call__(self, data: TrainingData) -> Chain:
+        scaling: Chain = ()
         start = None
-        if self.previous is None:
-            scaling = self._scaling(data)
-        else:
+        if self.previous is not None:
             chain, history = self.previous
             assert isinstance(chain[-1], Dense)
             scaling, start = chain[:-1], TrainedLayer(chain[-1], history, 0, False)
+        elif self.standardize:
+            scaling = input_scaling(self.engine, data, self.settings.depth, self.dtype)
         self.result = train_layer(
             self.engine, data.then(*scaling), self.settings, self.dtype, start
         )
         return (*scaling, self.result.layer)
-
-    def _scaling(self, data: TrainingData) -> Chain:
-        if not self.standardize:
-            return ()
-        if self.settings.depth == 0:
-            return (standardizer(data.columns, 1, data.train.dtype, self.dtype),)
-        return (
-            centring(
-                self.engine.reduce(data.train, Measure(data.train.width), None), 1, self.dtype
-            ),
-        )

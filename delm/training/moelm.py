@@ -15,8 +15,8 @@ from delm.maths.lbfgs import LBFGS, Point
 from delm.maths.moments import Moments
 from delm.maths.objective import TERMS, Head
 from delm.maths.symmetric import Symmetric
-from delm.maths.weights import orthonormal, unit_vector
-from delm.training.objective import AddNoise, Objective, Weights, as_layer
+from delm.training.objective import Objective, Weights, as_layer
+from delm.training.random_layer import orthonormal_layer
 from delm.training.reductions import Gram, Measure
 from delm.training.scores import held_out_losses
 from delm.training.survey import TrainingData
@@ -41,7 +41,6 @@ class LayerSettings:
     weight_scale: float | str
     weights: Weights
     has_bias: bool
-    noise: float
     max_iter: int
     tol: float
     early_stopping: bool
@@ -79,10 +78,8 @@ def train_layer(
     previous: TrainedLayer | None = None,
 ) -> TrainedLayer:
     """Train on `data`, whose X is the layer's scaled input; from `previous`, if that is given."""
-    if settings.noise == "auto":
-        settings = replace(settings, noise=0.0)
     rng = np.random.default_rng([settings.seed, settings.depth])
-    random = _random_layer(rng, data.train.width, settings, dtype)
+    random = orthonormal_layer(rng, data.train.width, settings.n_units, settings.activation, dtype)
     inputs = _InputShape(engine, data.train, dtype)
     encoder = _first_encoder(rng, random, inputs.rms_norm, settings)
     history: History = {name: [] for name in (*TERMS, "objective", "validation")}
@@ -95,48 +92,38 @@ def train_layer(
     )
     validate = _validator(objective, data.held_out)
     stops_early = settings.early_stopping and data.held_out is not None
-    optimiser = LBFGS(_LBFGS_MEMORY, inputs.whitening(settings.noise, settings.has_bias))
-    average, watch = _Average(), _Plateau(settings.tol if settings.tol or stops_early else -np.inf)
+    optimiser = LBFGS(_LBFGS_MEMORY, inputs.whitening(settings.has_bias))
+    watch = _Plateau(settings.tol)
+    finished = False
     label = f"Layer {settings.depth + 1} ({settings.n_units} units)"
     with progress_bar(engine.verbose, label, settings.max_iter, "rounds") as bar:
         for n_rounds in range(1, settings.max_iter + 1):
-            noise: tuple[AddNoise, ...] = ()
-            if settings.noise:
-                salt = int(rng.integers(2**62)) + len(history["objective"])
-                noise = (AddNoise(settings.noise * inputs.deviation, salt, dtype),)
-            head = objective.best_head(encoder, noise)
+            head = objective.best_head(encoder)
             if stops_early and n_rounds == 1:
                 watch.record(validate(encoder, head), encoder)
-
-            point = _descend(optimiser, objective, encoder, head, noise)
-            stalled, encoder = point.x is encoder and not noise, point.x
-            # Each round fits its own noise, which averaging cancels.
-            candidate = average.update(encoder, head) if noise else (encoder, head)
-            figures = {**point.details, "objective": point.loss, "validation": validate(*candidate)}
-            for name, value in figures.items():
+            point = _descend(optimiser, objective, encoder, head)
+            stalled, encoder = point.x is encoder, point.x
+            figures = {"objective": point.loss, "validation": validate(encoder, head)}
+            for name, value in (point.details | figures).items():
                 history[name].append(value)
-            watch.record(figures["validation" if stops_early else "objective"], candidate[0])
-            bar.set_postfix({k: figures[k] for k in ("objective", "validation")}, refresh=False)
+            watch.record(figures["validation" if stops_early else "objective"], encoder)
+            bar.set_postfix(figures, refresh=False)
             bar.update()
-            if stalled or watch.is_reached:
+            if finished := stalled or watch.is_reached:
                 bar.total = n_rounds
                 break
 
-    validation = history["validation" if data.held_out is not None else "objective"][-n_rounds:]
-    still_improving = not (stalled or watch.is_reached) and _is_falling(validation, settings.tol)
-    layer = as_layer(watch.best if stops_early else candidate[0], settings.activation)
+    losses = history["objective" if data.held_out is None else "validation"]
+    still_improving = not finished and _is_falling(losses, settings.tol)
+    layer = as_layer(watch.best if stops_early else encoder, settings.activation)
     return TrainedLayer(layer, history, n_rounds, still_improving)
 
 
 def _descend(
-    optimiser: LBFGS,
-    objective: Objective,
-    encoder: np.ndarray,
-    head: Head | None,
-    noise: tuple[AddNoise, ...],
+    optimiser: LBFGS, objective: Objective, encoder: np.ndarray, head: Head | None
 ) -> Point:
     def evaluate(x: np.ndarray) -> Point:
-        result = objective.evaluate(x, head, noise)
+        result = objective.evaluate(x, head)
         assert result.gradient is not None
         return Point(x, result.total, result.gradient, result.terms)
 
@@ -172,14 +159,9 @@ def _validator(
 
 
 def _is_falling(losses: list[float], tol: float) -> bool:
-    return len(losses) < 2 or losses[-1] < (1 - tol) * min(losses[:-1])
-
-
-def _random_layer(
-    rng: np.random.Generator, n_inputs: int, settings: LayerSettings, dtype: np.dtype
-) -> Dense:
-    A, b = orthonormal(rng, n_inputs, settings.n_units), unit_vector(rng, settings.n_units)
-    return Dense(np.ascontiguousarray(A, dtype), b.astype(dtype), settings.activation)
+    """Whether the last loss is the lowest, at a pace that would not end the training."""
+    before = losses[:-1]
+    return not before or losses[-1] < (1 - tol / PATIENCE) * min(before)
 
 
 def _first_encoder(
@@ -210,15 +192,13 @@ class _InputShape:
         self.deviation = float(np.sqrt(variance.mean()))
         self.rms_norm = float(np.sqrt(variance.sum() + mean @ mean)) or 1.0
 
-    def whitening(self, noise: float, has_bias: bool) -> Callable[[np.ndarray], np.ndarray]:
+    def whitening(self, has_bias: bool) -> Callable[[np.ndarray], np.ndarray]:
         """Multiplication by the damped inverse of E[xxᵀ], where x ends in the bias's one."""
         m = self._moments
         if m is None or not self.deviation:
             return np.copy
         identity = np.eye(len(m.ht))
-        covariance = (
-            m.ht / m.weight + (_WHITENING_DAMPING + noise**2) * self.deviation**2 * identity
-        )
+        covariance = m.ht / m.weight + _WHITENING_DAMPING * self.deviation**2 * identity
         if not has_bias:
             covariance += np.outer(m.h_mean, m.h_mean)
         # By blocks, because the whole matrix is near singular when the mean is large.
@@ -226,24 +206,6 @@ class _InputShape:
         inverse = centre @ np.linalg.solve(covariance, centre.T)
         inverse[-1, -1] += has_bias
         return partial(np.matmul, inverse.astype(self._dtype))
-
-
-class _Average:
-    """A running mean that leans towards the later rounds."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._means: list[np.ndarray] = []
-
-    def update(self, encoder: np.ndarray, head: Head | None) -> tuple[np.ndarray, Head | None]:
-        latest = [encoder] if head is None else [encoder, head.coef, head.intercept]
-        share = 3 / (self._count + 3)
-        self._count += 1
-        self._means = [
-            mean + share * (new - mean)
-            for mean, new in zip(self._means or latest, latest, strict=True)
-        ]
-        return self._means[0], None if head is None else Head(*self._means[1:])
 
 
 class _Plateau:

@@ -1,16 +1,14 @@
 """The MO-ELMAE objective over a dataset: the rows' terms on the workers, the rest on the driver."""
 
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from delm.engine.dataset import Block, Dataset
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.layers import Dense
-from delm.maths.hashing import scramble
 from delm.maths.moments import Moments
 from delm.maths.objective import Evaluation, Head, RowTerms, add_penalties, add_reconstruction
 from delm.maths.ridge import DirectSystem, LostPrecision
@@ -18,7 +16,6 @@ from delm.training.reductions import Gram
 from delm.training.targets import Targets
 
 _TILE_VALUES = 2**20
-_NOISE_WINDOWS = 2**16
 # β_T only steers the encoder, so it may be rougher than a readout.
 _HEAD_TOLERANCE = 1e-2
 
@@ -66,29 +63,6 @@ class Evaluate(Reduction[Evaluation]):
             self.terms.add(state, X, T, block.weights)
 
 
-@dataclass(frozen=True)
-class AddNoise:
-    """The step that adds Gaussian noise to X. A row's noise depends on its key and `salt` alone."""
-
-    deviation: float
-    salt: int
-    dtype: np.dtype
-
-    def __call__(self, block: Block) -> Block:
-        windows = _noise_windows(block.X.shape[1], self.dtype)
-        noisy = windows[scramble(block.keys, self.salt) % _NOISE_WINDOWS]
-        noisy *= self.deviation
-        noisy += block.X
-        return replace(block, X=noisy)
-
-
-@cache
-def _noise_windows(width: int, dtype: np.dtype) -> np.ndarray:
-    # Copying a stretch of stored noise is many times faster than drawing it.
-    values = np.random.default_rng(0).standard_normal(_NOISE_WINDOWS + width)
-    return sliding_window_view(values.astype(dtype), width)
-
-
 def as_layer(encoder: np.ndarray, activation: str) -> Dense:
     return Dense(encoder[:-1], encoder[-1], activation)
 
@@ -106,11 +80,7 @@ class Objective:
     _needs_float64: bool = False
 
     def evaluate(
-        self,
-        encoder: np.ndarray,
-        head: Head | None,
-        noise: tuple[AddNoise, ...] = (),
-        with_gradient: bool = True,
+        self, encoder: np.ndarray, head: Head | None, with_gradient: bool = True
     ) -> Evaluation:
         """One pass."""
         w = self.weights
@@ -120,7 +90,7 @@ class Objective:
         if projection is None and head is None:
             total = reduction.start()
         else:
-            total = self.engine.reduce(self.rows.then(*noise), reduction, None)
+            total = self.engine.reduce(self.rows, reduction, None)
         if w.reconstruction:
             add_reconstruction(total, encoder, self._random_moments, w.reconstruction)
         add_penalties(total, encoder, w.encoder_alpha, head, w.label_alpha)
@@ -134,14 +104,14 @@ class Objective:
         moments.uncentre()
         return moments
 
-    def best_head(self, encoder: np.ndarray, noise: tuple[AddNoise, ...] = ()) -> Head | None:
+    def best_head(self, encoder: np.ndarray) -> Head | None:
         """β_T by ridge, in one pass. None if there is no label term."""
         if self.targets is None or not self.weights.label:
             return None
         layer = as_layer(encoder, self.random.activation)
         layer = layer.in_float64() if self._needs_float64 else layer
         gram = Gram(self.rows.width, layer, self.targets)
-        moments = self.engine.reduce(self.rows.then(*noise), gram, None)
+        moments = self.engine.reduce(self.rows, gram, None)
         if not self.has_bias:
             moments.uncentre()
         try:
@@ -149,5 +119,5 @@ class Objective:
             coef = system.solve(self.weights.label_alpha / self.weights.label, _HEAD_TOLERANCE)
         except LostPrecision:
             self._needs_float64 = True
-            return self.best_head(encoder, noise)
+            return self.best_head(encoder)
         return Head(coef.astype(encoder.dtype), system.intercept(coef).astype(encoder.dtype))

@@ -1,36 +1,80 @@
 """Random hidden layers."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from delm.layers import Dense, Layer, Radial
-from delm.maths.weights import WEIGHTS
+from delm.engine.passes import Engine
+from delm.layers import Chain, Dense, Layer, Radial
+from delm.maths.weights import WEIGHTS, orthonormal, unit_vector
+from delm.training.scaling import input_scaling
+from delm.training.survey import TrainingData
 
-# The spread of the pre-activations that suits each activation, given many inputs.
 _GAINS = {"sigmoid": 1.3, "tanh": 0.65, "sine": 0.8}
 
 
-def random_layer(
-    seed: int,
-    n_inputs: int,
-    n_units: int,
-    *,
-    activation: str,
-    weights: str,
-    weight_scale: float | str,
-    dtype: np.dtype,
-) -> Layer:
-    """A layer for inputs whose columns have a mean variance of one."""
-    weight_rng, bias_rng = np.random.default_rng(seed).spawn(2)
-    directions = np.ascontiguousarray(WEIGHTS[weights](weight_rng, n_inputs, n_units), dtype)
-    offsets = bias_rng.standard_normal(n_units)
-    # In few dimensions, units must be sharper to differ from each other.
-    suited = _GAINS.get(activation, 1.0) * (1 + 2 / n_inputs)
-    gain = suited if weight_scale == "auto" else float(weight_scale)
-    if activation == "rbf":
-        gamma = gain**2 * np.exp(0.5 * offsets) / (2 * n_inputs)
-        return Radial(directions, gamma.astype(dtype))
+def suited_gain(activation: str, dimension: int) -> float:
+    """The spread of pre-activations that suits g. In few dimensions, only sharp units differ."""
+    return _GAINS.get(activation, 1.0) * (1 + 2 / dimension)
+
+
+def width_gain(n_units: int) -> float:
+    """A further factor for the top of a stack: on its smoothed input, many units must be sharp."""
+    return max(1, n_units / 1000) ** 0.15
+
+
+def unit_offsets(
+    rng: np.random.Generator, activation: str, gain: float, dimension: int, n_units: int
+) -> np.ndarray:
+    """Random biases for pre-activations that spread by `gain`."""
+    spread = np.pi if activation == "sine" else gain
     if activation == "relu":
-        # Few inputs need kinks all over their range; many are best cut near their centre.
-        offsets *= np.clip(4 / n_inputs**0.5, 0.35, 1)
-    directions *= gain / n_inputs**0.5
-    return Dense(directions, (gain * offsets).astype(dtype), activation)
+        # Few dimensions need kinks all over their range; many are best cut near their centre.
+        spread *= np.clip(4 / dimension**0.5, 0.35, 1)
+    return spread * rng.standard_normal(n_units)
+
+
+def orthonormal_layer(
+    rng: np.random.Generator, n_inputs: int, n_units: int, activation: str, dtype: np.dtype
+) -> Dense:
+    """An auto-encoder's g(XA + b), with A orthonormal and b of unit norm."""
+    A, b = orthonormal(rng, n_inputs, n_units), unit_vector(rng, n_units)
+    return Dense(np.ascontiguousarray(A, dtype), b.astype(dtype), activation)
+
+
+@dataclass(frozen=True)
+class RandomTrainer:
+    """Draws one layer of a stack. Only its scaling depends on the data."""
+
+    engine: Engine
+    n_units: int
+    depth: int
+    seed: int
+    activation: str
+    weights: str
+    weight_scale: float | str
+    standardize: bool
+    dtype: np.dtype
+
+    def __call__(self, data: TrainingData) -> Chain:
+        width = data.train.width
+        if not self.standardize:
+            return (self._draw(width, data.dimension),)
+        scaling = input_scaling(self.engine, data, self.depth, self.dtype, total_variance=width)
+        return (*scaling, self._draw(width, data.dimension))
+
+    def _draw(self, n_inputs: int, dimension: int) -> Layer:
+        """A layer for inputs whose columns have a mean variance of one."""
+        weight_rng, bias_rng = np.random.default_rng([self.seed, self.depth]).spawn(2)
+        directions = WEIGHTS[self.weights](weight_rng, n_inputs, self.n_units)
+        directions = np.ascontiguousarray(directions, self.dtype)
+        gain = suited_gain(self.activation, dimension) * (
+            width_gain(self.n_units) if self.depth else 1
+        )
+        gain = gain if self.weight_scale == "auto" else float(self.weight_scale)
+        if self.activation == "rbf":
+            gamma = gain**2 / (2 * n_inputs) * bias_rng.lognormal(sigma=0.5, size=self.n_units)
+            return Radial(directions, gamma.astype(self.dtype))
+        directions *= gain / n_inputs**0.5
+        bias = unit_offsets(bias_rng, self.activation, gain, dimension, self.n_units)
+        return Dense(directions, bias.astype(self.dtype), self.activation)

@@ -15,17 +15,22 @@ Trainer = Callable[[TrainingData], Chain]
 
 @contextmanager
 def trained_stack(
-    engine: Engine, data: TrainingData, trainers: Sequence[Trainer]
+    engine: Engine, data: TrainingData, trainers: Sequence[Trainer], iterates: bool = False
 ) -> Iterator[tuple[list[Chain], TrainingData]]:
-    """Train each layer on the output of those below. Gives the chains, and the last one's input."""
+    """Train each layer on the output of those below. Gives the chains, and the last one's input.
+
+    The user's own rows are already stored. They are cached only if the trainer `iterates`, and only
+    in memory.
+    """
     chains: list[Chain] = []
     target_bytes = 0 if data.targets is None else data.targets.row_bytes
     with ExitStack() as current:
         for trainer in trainers:
             data = data.then(*chains[-1]) if chains else data
-            # The user's own rows are already stored, so they are never copied to disk.
-            cache = cached(engine, data.train, target_bytes, "Caching", to_disk=bool(chains))
-            with current.pop_all():  # frees the layer below, once this one is cached
-                data = replace(data, train=current.enter_context(cache))
+            if chains or iterates:
+                is_computed = bool(data.train.layers)
+                cache = cached(engine, data.train, target_bytes, "Caching", to_disk=is_computed)
+                with current.pop_all():  # frees the layer below, once this one is cached
+                    data = replace(data, train=current.enter_context(cache))
             chains.append(trainer(data))
         yield chains, data

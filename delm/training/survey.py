@@ -10,7 +10,7 @@ from delm.engine.dataset import Block, Dataset
 from delm.engine.inputs import as_array, numeric_targets, require_weight, rows_in_memory
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
-from delm.layers import Layer
+from delm.layers import Chain, Layer
 from delm.maths.hashing import row_keys, scramble
 from delm.maths.moments import ColumnStatistics
 from delm.training.targets import ClassTargets, RealTargets, Targets, distinct_labels
@@ -167,7 +167,7 @@ class KeysAbove:
     bound: np.uint64
 
     def __call__(self, block: Block) -> Block:
-        return block.where(block.keys > self.bound)
+        return block.where(with_keys(block).keys > self.bound)
 
 
 @dataclass(frozen=True)
@@ -184,6 +184,8 @@ class TrainingData:
         Statistics of X as the user gave it, held-out rows included.
     n_distinct
         The number of different rows, if they were sampled.
+    preprocessing
+        The layers between the user's X and that of `train`.
     """
 
     train: Dataset
@@ -192,6 +194,13 @@ class TrainingData:
     targets: Targets | None
     columns: ColumnStatistics
     n_distinct: float
+    input_width: int
+    preprocessing: Chain = ()
+
+    @property
+    def dimension(self) -> int:
+        """How many ways the rows of `train` can vary: layers widen them, but add no freedom."""
+        return min(self.input_width, self.train.width)
 
     def then(self, *layers: Layer) -> Self:
         held_out = self.held_out and self.held_out.then(*layers)
@@ -216,11 +225,11 @@ def survey(
     hold_out: HoldOut | None = None,
     validation: Dataset | None = None,
 ) -> TrainingData:
-    """One pass. With `hold_out`, the training rows come with their keys."""
+    """One pass. Rows are held out only if there is no `validation`."""
     if task == "regression":
         rows = rows.then(numeric_targets)
         validation = validation and validation.then(numeric_targets)
-    samples = hold_out is not None and hold_out.fewest_rows < np.inf and validation is None
+    samples = hold_out is not None and validation is None
     found = engine.reduce(
         rows, Survey(rows.width, task, n_targets, measure_columns, samples), "Surveying"
     )
@@ -228,21 +237,19 @@ def survey(
 
     n_distinct = found.sample.n_distinct() if samples else rows.n_rows
     rejoins = False
-    if hold_out is not None:
-        rows = rows.then(with_keys)
-        if samples and n_distinct >= hold_out.fewest_rows:
-            sample = found.sample.rows()
-            keys = np.unique(sample.keys)
-            count = min(round(hold_out.fraction * n_distinct), len(keys), int(n_distinct) - 2)
-            bound = keys[max(count, 1) - 1]
-            rows = rows.then(KeysAbove(bound))
-            validation, rejoins = rows_in_memory(sample[sample.keys <= bound]), True
+    if samples and hold_out is not None and n_distinct >= hold_out.fewest_rows:
+        sample = found.sample.rows()
+        keys = np.unique(sample.keys)
+        count = min(round(hold_out.fraction * n_distinct), len(keys), int(n_distinct) - 2)
+        bound = keys[max(count, 1) - 1]
+        rows = rows.then(KeysAbove(bound))
+        validation, rejoins = rows_in_memory(sample[sample.keys <= bound]), True
 
     targets = _targets(task, found)
     if targets is not None:
         rows = rows.then(targets)
         validation = validation and validation.then(targets)
-    return TrainingData(rows, validation, rejoins, targets, found.features, n_distinct)
+    return TrainingData(rows, validation, rejoins, targets, found.features, n_distinct, rows.width)
 
 
 def _targets(task: Task, found: Findings) -> Targets | None:

@@ -20,15 +20,31 @@ ROOT = Path(__file__).parent.parent
 
 MLMO = delm.MLMOELMClassifier((200, 3000))
 IMAGES = {"normalize_rows": True, "whiten": True}
+# Settings that differ from the defaults were chosen on validation rows; then all rows train.
+TUNED_MLMO = delm.MLMOELMClassifier(
+    (200, 3000),
+    encoder_alpha=(0.03, 0.003),
+    label_alpha=1,
+    alpha=0.4,
+    max_iter=(40, 9),
+    early_stopping=False,
+)
 # Data, method, model, seeds, and the published accuracy and training time.
 TABLE = [
-    ("ocr", "MLMO-ELM", MLMO, 10, "91.99 ± 0.06", "6,120 s"),
-    ("ocr", "ML-ELM", delm.MLELMClassifier((100, 100, 15000)), 3, "90.31 ± 0.13", "216 s"),
-    ("ocr", "H-ELM", delm.HELMClassifier((200, 200, 15000)), 3, "90.16", "72 s"),
+    ("ocr", "MLMO-ELM", TUNED_MLMO, 10, "91.99 ± 0.06", "6,120 s"),
+    (
+        "ocr",
+        "ML-ELM",
+        delm.MLELMClassifier((100, 100, 15000), alpha=60),
+        3,
+        "90.31 ± 0.13",
+        "216 s",
+    ),
+    ("ocr", "H-ELM", delm.HELMClassifier((200, 200, 15000), max_iter=6), 3, "90.16", "72 s"),
     (
         "mnist",
         "ML-ELM",
-        delm.MLELMClassifier((700, 700, 15000), normalize_rows=True),
+        delm.MLELMClassifier((700, 700, 15000), normalize_rows=True, alpha=10),
         3,
         "99.03",
         "445 s",
@@ -36,7 +52,7 @@ TABLE = [
     (
         "mnist",
         "H-ELM",
-        delm.HELMClassifier((700, 700, 12000), normalize_rows=True),
+        delm.HELMClassifier((700, 700, 12000), normalize_rows=True, max_iter=6),
         3,
         "99.13",
         "281 s",
@@ -68,12 +84,12 @@ AS_PRINTED = {
     "standardize": False,
     "encoder_bias": False,
     "early_stopping": False,
-    "max_iter": (20, 10),
+    "max_iter": (20, 5),
 }
 TERM_WEIGHTS = (1e-6, 1e-5, 1e-4)
 SIZES = {
-    "ELM": [delm.ELMClassifier(n) for n in (250, 1000, 3000, 8000)],
-    "ML-ELM": [delm.MLELMClassifier((100, 100, n)) for n in (250, 1000, 3000, 15000)],
+    "ELM": [delm.ELMClassifier(n) for n in (250, 1000, 3000, 6000)],
+    "ML-ELM": [delm.MLELMClassifier((100, 100, n)) for n in (250, 1000, 3000, 6000)],
     "MLMO-ELM": [delm.MLMOELMClassifier(sizes) for sizes in ((50, 100), (100, 500), (200, 3000))],
 }
 
@@ -132,7 +148,7 @@ def norb(run):
 
 
 def terms(run):
-    """What each term is worth on OCR. Weights are chosen on validation rows, with 128-100-500-26."""
+    """What each term is worth on OCR. A smaller network chooses its weight, on validation rows."""
     print_header(
         "Training rows", "Objective", "Test accuracy, %", "Time", "Validation accuracy by weight"
     )

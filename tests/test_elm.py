@@ -139,11 +139,11 @@ def test_standardising_removes_units_and_ignores_constant_columns():
     assert_close(features.transform(wild), expected)
 
 
-def test_a_rare_pixel_is_not_inflated():
+def test_a_rare_pixel_is_neither_inflated_nor_lost():
     X = (np.random.default_rng(0).random((5000, 2)) < [0.5, 0.001]).astype(np.uint8) * 255
     features = delm.RandomFeatures(2000, activation="identity", random_state=0).fit(X)
     none, common, rare = features.transform([[0, 0], [255, 0], [0, 255]])
-    assert np.std(rare - none) == pytest.approx(np.std(common - none), rel=0.1)
+    assert np.std(rare - none) == pytest.approx(np.std(common - none) / 4, rel=0.1)
 
 
 @pytest.mark.parametrize("activation", ["tanh", "rbf"])

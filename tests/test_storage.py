@@ -147,7 +147,8 @@ def test_a_save_killed_between_its_moves_leaves_the_old_model(tmp_path):
     path = tmp_path / "model"
     delm.RandomFeatures(3).fit(X).save(path)
     assert subprocess.run([sys.executable, "-c", KILLED_SAVE, path], check=False).returncode == 9
-    assert delm.load(path).n_hidden == 3
+    with pytest.warns(UserWarning, match="did not finish"):
+        assert delm.load(path).n_hidden == 3
     with pytest.raises(FileExistsError):
         delm.RandomFeatures(4).fit(X).save(path)
     delm.RandomFeatures(4).fit(X).save(path, overwrite=True)

@@ -1,11 +1,10 @@
 """The two places where calls run: this process's threads, and a cluster's workers."""
 
-import itertools
 import pickle
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -83,11 +82,14 @@ class Threads:
             key: Task(key, call.function, *map(argument, call.inputs)) for call, key in keys.items()
         }
         n_lanes = len({call.lane for call in calls})
-        get = self._scheduler or (dask.threaded.get if n_lanes > 1 else dask.local.get_sync)
         after_task = (None, None, None, lambda key, *_: advance(calls[key[1]].rows), None)
-        return list(
-            get(graph, [keys[call] for call in wanted], num_workers=n_lanes, callbacks=[after_task])
-        )
+        arguments = graph, [keys[call] for call in wanted]
+        if self._scheduler is not None or n_lanes == 1:
+            get = self._scheduler or dask.local.get_sync
+            return list(get(*arguments, num_workers=n_lanes, callbacks=[after_task]))
+        # Our own pool, so that after a failure no task is still writing when we clean up.
+        with ThreadPoolExecutor(n_lanes, "delm") as pool:
+            return list(dask.threaded.get(*arguments, pool=pool, callbacks=[after_task]))
 
     def keep(self, wanted: Sequence[Call], advance: Advance) -> None:
         for call, result in zip(wanted, self.run(wanted, advance), strict=True):
@@ -113,6 +115,10 @@ class Cluster:
             Process(worker["nthreads"], self._usable(worker["memory_limit"]), address)
             for address, worker in sorted(workers.items())
         ]
+        # Bypass the scheduler where the workers are surely within reach.
+        addresses = [client.scheduler.address, *workers]
+        is_here = client.cluster is not None and all("//127.0.0.1:" in a for a in addresses)
+        self._direct = is_here or None
 
     @staticmethod
     def _usable(limit: int | None) -> int:
@@ -121,11 +127,15 @@ class Cluster:
         return min(usable, current_settings().memory_limit or usable)
 
     def run(self, wanted: Sequence[Call], advance: Advance) -> list[Any]:
-        parcels = self._retrying(wanted, advance, self._client.gather)
-        return [parcel.content for parcel in parcels]
+        return self._retrying(wanted, advance, self._fetch)
+
+    def _fetch(self, future: Any) -> Any:
+        return self._client.gather(future, direct=self._direct).content
 
     def keep(self, wanted: Sequence[Call], advance: Advance) -> None:
-        for call, future in zip(wanted, self._retrying(wanted, advance, list), strict=True):
+        for call, future in zip(
+            wanted, self._retrying(wanted, advance, lambda future: future), strict=True
+        ):
             call.kept = future
 
     def persist(self, graph: dict[Any, Any], keys: list[Any]) -> list[Any]:
@@ -135,29 +145,36 @@ class Cluster:
         return list(self._client.run(function).values())
 
     def _retrying(
-        self, wanted: Sequence[Call], advance: Advance, finish: Callable[[list[Any]], Any]
-    ) -> Any:
-        for attempt in itertools.count(1):
+        self, wanted: Sequence[Call], advance: Advance, collect: Callable[[Any], Any]
+    ) -> list[Any]:
+        """What `collect` makes of each wanted call's future, as soon as that is done."""
+        results: dict[Call, Any] = {}
+        for attempt in range(1, _ATTEMPTS + 1):
             rows_done = 0
             try:
-                results, rows_by_future = self._submit(wanted)
-                completed = distributed.as_completed(rows_by_future)
+                calls = self._submit(wanted)
+                completed = distributed.as_completed(calls)
                 for future in completed:
                     if future.status in ("error", "cancelled"):
                         future.result()
-                    rows = rows_by_future.pop(future)  # so that the worker can drop a spent state
-                    rows_done += rows
-                    advance(rows)
-                return finish(results)
+                    call = calls.pop(future)  # so that the worker can drop a spent state
+                    rows_done += call.rows
+                    advance(call.rows)
+                    if call in wanted:
+                        results[call] = collect(future)
+                break
             except CancelledError:
                 if attempt == _ATTEMPTS or self._client.status != "running":
                     raise
                 advance(-rows_done)
             finally:
                 # A traceback keeps this frame, and its futures would keep the work running.
-                results = rows_by_future = completed = future = None  # type: ignore[assignment]
+                calls = completed = future = None  # type: ignore[assignment]
+        return [results[call] for call in wanted]
 
-    def _submit(self, wanted: Sequence[Call]) -> tuple[list[Any], dict[Any, int]]:
+    def _submit(self, wanted: Sequence[Call]) -> dict[Any, Call]:
+        """The futures to watch: those of the wanted calls, and those that show progress."""
+
         def needs(call: Call) -> list[Call]:
             inputs = [item for item in call.inputs if isinstance(item, Call)]
             return [c for c in inputs if c.kept is None or c.kept.status in ("cancelled", "error")]
@@ -187,8 +204,7 @@ class Cluster:
             )
             if call.kept is not None:
                 call.kept = sent[call]
-        watched = {sent[call]: call.rows for call in calls if call.rows or call in wanted}
-        return [sent[call] for call in wanted], watched
+        return {sent[call]: call for call in calls if call.rows or call in wanted}
 
     def _send(self, value: Any, n_uses: int, workers: list[Any] | None) -> Any:
         """Small things travel inside their tasks; large ones would clog the scheduler."""
@@ -196,7 +212,7 @@ class Cluster:
         if parcel.nbytes <= _INLINE_BYTES and parcel.nbytes * n_uses <= 10 * _INLINE_BYTES:
             return parcel
         try:
-            return self._client.scatter(parcel, workers=workers, hash=False)
+            return self._client.scatter(parcel, workers=workers, hash=False, direct=self._direct)
         except OSError as error:
             raise CancelledError(f"Could not send data to the workers: {error}") from error
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cache, partial
+from importlib import import_module
 from typing import Any, Generic, Self, TypeVar
 
 import dask.array as da
@@ -46,6 +47,7 @@ class Reduction(ABC, Generic[State]):
 
 @cache
 def _thread_pools() -> ThreadpoolController:
+    import_module("scipy.linalg")  # it has a BLAS of its own, which must be loaded to be found
     return ThreadpoolController()
 
 

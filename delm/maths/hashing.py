@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from delm.maths.workspace import temporary
+
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _CACHED_VALUES = 2**16
 
@@ -19,9 +21,10 @@ def row_keys(X: np.ndarray) -> np.ndarray:
     keys = np.empty(len(X), np.uint64)
     step = max(1, _CACHED_VALUES // X.shape[1])
     for start in range(0, len(X), step):
-        values = np.add(X[start : start + step], 0.0, dtype=np.float64)  # −0 becomes 0
-        bits = values.view(np.uint64)
+        rows = X[start : start + step]
+        values = temporary("input", (len(rows), rows.shape[1]), np.dtype(np.float64))
+        bits = np.add(rows, 0.0, out=values, dtype=np.float64).view(np.uint64)  # −0 becomes 0
         # Round numbers differ only in their high bits, which a product would mostly shift out.
-        bits ^= bits >> 37
+        bits ^= np.right_shift(bits, 37, out=temporary("sum", bits.shape, bits.dtype))
         keys[start : start + step] = np.einsum("ij,j->i", bits, multipliers)
     return scramble(keys)

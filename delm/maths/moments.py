@@ -5,6 +5,7 @@ from typing import Self
 import numpy as np
 
 from delm.maths.symmetric import Symmetric
+from delm.maths.workspace import temporary
 
 
 class Moments:
@@ -98,11 +99,12 @@ class ColumnStatistics:
         w = np.ones(len(X)) if weights is None else weights
         rows = type(self)(X.shape[1])
         rows.minimum, rows.maximum = X.min(axis=0), X.max(axis=0)
-        X = X.astype(np.float64)
+        Z = temporary("input", (len(X), X.shape[1]), np.dtype(np.float64))
+        Z[:] = X
         rows.weight = w.sum()
-        rows.mean = w @ X / rows.weight
-        X -= rows.mean
-        rows.scatter = w @ np.square(X, out=X)
+        rows.mean = w @ Z / rows.weight
+        Z -= rows.mean
+        rows.scatter = w @ np.square(Z, out=Z)
         self.merge(rows)
 
     def merge(self, other: Self) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from delm.maths.activations import ACTIVATIONS
 from delm.maths.moments import Moments
+from delm.maths.workspace import product
 
 TERMS = ("reconstruction", "distance", "label", "penalty")
 
@@ -61,24 +62,24 @@ class RowTerms:
     ) -> None:
         g = ACTIVATIONS[self.activation]
         w = np.ones(len(X)) if weights is None else weights
-        S = X @ self.encoder
+        S = product("units", X, self.encoder)
         slope_input = S.copy() if g.slope_needs_input else S
         g.apply(S)
 
         # Each term's residual becomes its share of ∂E/∂S.
         dS = None
         if self.projection is not None:
-            dS = X[:, :-1] @ self.projection
+            dS = product("distance", X[:, :-1], self.projection)
             np.subtract(S, dS, out=dS)
             total.terms["distance"] += _half_square(dS, self.distance_weight * w)
         if self.head is not None and T is not None:
             residual = S @ self.head.coef + self.head.intercept - T
             total.terms["label"] += _half_square(residual, self.label_weight * w)
-            from_labels = residual @ self.head.coef.T
+            from_labels = product("label", residual, self.head.coef.T)
             dS = from_labels if dS is None else np.add(dS, from_labels, out=dS)
         if dS is not None and total.gradient is not None:
             g.backpropagate(dS, slope_input)
-            total.gradient += X.T @ dS
+            total.gradient += product("sum", X.T, dS)
 
 
 def _half_square(residual: np.ndarray, weights: np.ndarray) -> float:

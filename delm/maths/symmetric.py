@@ -10,6 +10,8 @@ from typing import Self
 import numpy as np
 import scipy.linalg
 
+from delm.maths.workspace import product
+
 PANEL_ROWS = 1024
 CHOLESKY_TILE = 4096
 
@@ -43,19 +45,19 @@ class Symmetric:
         """Add HᵀH, multiplying in H's precision and summing in float64."""
         for rows, panel in self._panels():
             left = H[:, rows]
-            panel[:, : len(panel)] += left.T @ left
-            panel[:, len(panel) :] += left.T @ H[:, rows.stop :]
+            panel[:, : len(panel)] += product("sum", left.T, left)
+            panel[:, len(panel) :] += product("sum", left.T, H[:, rows.stop :])
 
     def __iadd__(self, other: Self) -> Self:
         self.packed += other.packed
         return self
 
     def __matmul__(self, V: np.ndarray) -> np.ndarray:
-        product = np.zeros(V.shape)
+        result = np.zeros(V.shape)
         for rows, panel in self._panels():
-            product[rows] += panel @ V[rows.start :]
-            product[rows.stop :] += panel[:, len(panel) :].T @ V[rows]
-        return product
+            result[rows] += panel @ V[rows.start :]
+            result[rows.stop :] += panel[:, len(panel) :].T @ V[rows]
+        return result
 
     def diagonal(self) -> np.ndarray:
         return np.concatenate([panel.diagonal() for _, panel in self._panels()])

@@ -1,7 +1,8 @@
 """The model format: JSON for settings, zarr arrays for numbers, and no code.
 
 A value is written as JSON if it is plain. Otherwise it becomes a one-key object that says what it
-is: an "array" stored beside the JSON, text "values", "bytes", a "tuple", a "dict" or a "layer".
+is: an "array" stored beside the JSON, text "values", "bytes", a "float" that is not finite,
+a "tuple", a "dict" or a "layer".
 """
 
 from typing import Any
@@ -53,6 +54,8 @@ def _encode(value: Any, name: str, store: Store) -> Any:
     match value:
         case np.generic():
             return _encode(value.item(), name, store)
+        case float() if not np.isfinite(value):
+            return {"float": str(value)}
         case None | bool() | int() | float() | str():
             return value
         case bytes():
@@ -83,6 +86,8 @@ def _decode(value: Any, root: zarr.Group) -> Any:
     match value:
         case list():
             return [_decode(item, root) for item in value]
+        case {"float": text}:
+            return float(text)
         case {"bytes": digits}:
             return bytes.fromhex(digits)
         case {"tuple": items}:

@@ -7,6 +7,7 @@ destination and then moved in. The store it replaces waits under another name un
 
 import os
 import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -90,8 +91,12 @@ def mark_of(node: zarr.Group | zarr.Array | None) -> dict[str, Any]:
 def open_root(path: Path, storage_options: StorageOptions) -> zarr.Group | zarr.Array:
     location = Location(path, storage_options)
     node = location.node()
-    if node is None:
-        node = location.beside(_REPLACED).node()  # a writer died between its two moves
+    if node is None and (node := location.beside(_REPLACED).node()) is not None:
+        warnings.warn(
+            f"The replacement of {location.url} did not finish, so the older store is read from "
+            f"{location.url}{_REPLACED}. Rename it back, or write it again.",
+            stacklevel=4,
+        )
     if node is None and not location.exists():
         raise FileNotFoundError(
             f"{location.url} does not exist. Check the path, and that what wrote it finished."
@@ -128,14 +133,15 @@ def check_destination(
             raise PermissionError(
                 f"Cannot write {location.url}: {folder} is not a writable folder."
             )
-    previous = location.beside(_REPLACED) if location.node() is None else location
-    found = mark_of(previous.node()).get("kind")
-    if found is None and location.is_vacant():
-        return
-    if found != kind or (
-        is_local(location.filesystem) and previous is not location and not location.is_vacant()
-    ):
-        what = f"is a delm {found}" if found not in (None, kind) else "was not written by delm"
+    existing = location.node()
+    # In an object store, a move that was cut short leaves some chunks at the destination.
+    if existing is None and (location.is_vacant() or not is_local(location.filesystem)):
+        existing = location.beside(_REPLACED).node()
+        if existing is None and location.is_vacant():
+            return
+    found = mark_of(existing).get("kind")
+    if found != kind:
+        what = f"is a delm {found}" if found else "was not written by delm"
         raise FileExistsError(
             f"{location.url} exists and {what}, so it is never replaced by this {kind}. "
             "Choose another path, or remove it yourself."

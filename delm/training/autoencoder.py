@@ -70,7 +70,7 @@ class AutoencoderTrainer:
             if self.is_top and self.activation != "identity":
                 # Of centred input, an odd g with no bias could express only odd functions.
                 rng = np.random.default_rng([self.seed, self.depth, 1])
-                bias = unit_offsets(rng, self.activation, spread, data.dimension, self.n_units)
+                bias = unit_offsets(rng, self.activation, spread, self.n_units)
         layer = Dense(
             np.ascontiguousarray(self.gain * beta.T, self.dtype),
             bias.astype(self.dtype),

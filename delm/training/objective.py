@@ -12,6 +12,7 @@ from delm.layers import Dense
 from delm.maths.moments import Moments
 from delm.maths.objective import Evaluation, Head, RowTerms, add_penalties, add_reconstruction
 from delm.maths.ridge import DirectSystem, LostPrecision
+from delm.maths.workspace import temporary
 from delm.training.reductions import Gram
 from delm.training.targets import Targets
 
@@ -56,7 +57,7 @@ class Evaluate(Reduction[Evaluation]):
 
     def fold(self, state: Evaluation, block: Block) -> None:
         dtype = self.terms.encoder.dtype
-        X = np.empty((len(block), len(self.terms.encoder)), dtype)
+        X = temporary("input", (len(block), len(self.terms.encoder)), dtype)
         X[:, :-1], X[:, -1] = block.X, self.has_bias
         T = None if self.targets is None else self.targets.matrix(block.y, dtype)
         with np.errstate(over="ignore", invalid="ignore"):  # the line search backs away

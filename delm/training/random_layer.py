@@ -24,14 +24,13 @@ def width_gain(n_units: int) -> float:
 
 
 def unit_offsets(
-    rng: np.random.Generator, activation: str, gain: float, dimension: int, n_units: int
+    rng: np.random.Generator, activation: str, gain: float, n_units: int, narrowing: float = 1
 ) -> np.ndarray:
     """Random biases for pre-activations that spread by `gain`."""
-    spread = np.pi if activation == "sine" else gain
-    if activation == "relu":
-        # Few dimensions need kinks all over their range; many are best cut near their centre.
-        spread *= np.clip(4 / dimension**0.5, 0.35, 1)
-    return spread * rng.standard_normal(n_units)
+    offsets = rng.standard_normal(n_units)
+    if activation == "sine":
+        return np.pi / 2 + 2 * narrowing * offsets
+    return gain * offsets * (narrowing if activation == "relu" else 1)
 
 
 def orthonormal_layer(
@@ -76,5 +75,8 @@ class RandomTrainer:
             gamma = gain**2 / (2 * n_inputs) * bias_rng.lognormal(sigma=0.5, size=self.n_units)
             return Radial(directions, gamma.astype(self.dtype))
         directions *= gain / n_inputs**0.5
-        bias = unit_offsets(bias_rng, self.activation, gain, dimension, self.n_units)
+        # In few dimensions, units must bend all over the range; in many, near the centre. Lower
+        # layers leave only a few strong directions.
+        narrowing = 1 if self.depth else np.clip(4 / dimension**0.5, 0.25, 1)
+        bias = unit_offsets(bias_rng, self.activation, gain, self.n_units, narrowing)
         return Dense(directions, bias.astype(self.dtype), self.activation)

@@ -32,14 +32,16 @@ def input_scaling(
 
 
 def _unit_factors(columns: ColumnStatistics) -> np.ndarray:
-    """Mean absolute deviation over variance, and zero for a constant column.
+    """1/σ for an ordinary column, less for a sparse one, and zero for a constant one.
 
-    An ordinary column is z-scored. One that nearly always sits at an end of its range, like a
-    pixel near the border or a rare category, has a tiny variance, and z-scoring would let it
-    drown the others. It is divided by about half of its typical excursion instead.
+    A column that nearly always sits at an end of its range, like a pixel near the border or a rare
+    category, has a tiny σ, and z-scoring would let it drown the others. It shows itself by a mean
+    that is much closer than σ to that end.
     """
-    variance = columns.variance
+    sigma = np.sqrt(columns.variance)
+    inverse = np.divide(1, sigma, out=np.zeros_like(sigma), where=sigma > 0)
     to_nearer_end = np.minimum(columns.mean - columns.minimum, columns.maximum - columns.mean)
-    # Both bound the mean absolute deviation, which one pass cannot find.
-    deviation = np.minimum(np.sqrt(variance), 2 * np.maximum(to_nearer_end, 0))
-    return np.divide(deviation, variance, out=np.zeros_like(variance), where=variance > 0)
+    factor = inverse * np.clip(2 * to_nearer_end * inverse, 0, 1) ** 2
+    # However rare, a full swing still counts for a quarter of a common binary column's.
+    span = np.where(sigma > 0, columns.maximum - columns.minimum, np.inf)
+    return np.clip(0.5 / span, factor, inverse)

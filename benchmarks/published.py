@@ -88,7 +88,7 @@ AS_PRINTED = {
 }
 TERM_WEIGHTS = (1e-6, 1e-5, 1e-4)
 SIZES = {
-    "ELM": [delm.ELMClassifier(n) for n in (250, 1000, 3000, 6000)],
+    "ELM": [delm.ELMClassifier(n, weights="gaussian") for n in (250, 1000, 3000, 6000)],
     "ML-ELM": [delm.MLELMClassifier((100, 100, n)) for n in (250, 1000, 3000, 6000)],
     "MLMO-ELM": [delm.MLMOELMClassifier(sizes) for sizes in ((50, 100), (100, 500), (200, 3000))],
 }
@@ -181,7 +181,7 @@ def sizes(run):
         results = [run(variant(model), "ocr") for model in models]
         points = [(result["parameters"], result["accuracy"]) for result in results]
         axes.semilogx(*zip(*points, strict=True), marker=marker, label=method)
-    axes.set(xlabel="Parameters", ylabel="Test accuracy, %", title="OCR letters, default settings")
+    axes.set(xlabel="Parameters", ylabel="Test accuracy, %", title="OCR letters")
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(ROOT / "docs/accuracy-by-size.png", dpi=110)

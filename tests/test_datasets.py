@@ -43,7 +43,9 @@ def test_mnist(real_data):
     assert delm.ELMClassifier(1000, random_state=0).fit(X, y).score(X_test, y_test) > 0.935
 
 
-@pytest.mark.parametrize("content", [b"1\ta\t2", gzip.compress(b"1\ta\t2" * 99)[:-9]])
+@pytest.mark.parametrize(
+    "content", [b"1\ta\t2", gzip.compress(b"1\ta\t2" * 99)[:-9]], ids=["other", "cut"]
+)
 def test_the_wrong_file_is_refused(tmp_path, content):
     (tmp_path / "ocr").mkdir()
     (tmp_path / "ocr/letter.data.gz").write_bytes(content)

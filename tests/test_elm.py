@@ -128,6 +128,18 @@ def test_defaults_suit_images_and_tables(load, activation):
     assert model.score(X[1::2], y[1::2]) > 0.94
 
 
+def test_weights_lean_towards_the_strong_directions_of_wide_data(many_tasks):
+    rng = np.random.default_rng(0)
+    latent, _, y = table(6000, 4)
+    X = latent @ rng.standard_normal((4, 150)) + 3 * rng.standard_normal((6000, 150))
+    train, test = slice(5000), slice(5000, None)
+    leaning = delm.ELMRegressor(20, alpha=1, random_state=0).fit(X[train], y[train])
+    plain = delm.ELMRegressor(20, weights="gaussian", random_state=0).fit(X[train], y[train])
+    assert leaning.score(X[test], y[test]) > plain.score(X[test], y[test]) + 0.1
+    reordered = delm.ELMRegressor(20, random_state=0).fit(X[train][::-1], y[train][::-1])
+    assert_close(reordered.transform(X), leaning.transform(X))
+
+
 def test_standardising_removes_units_and_ignores_constant_columns():
     X, _, _ = table()
     X[:, 2] = 0.1

@@ -27,6 +27,7 @@ from delm.maths.activations import ACTIVATIONS
 from delm.storage.models import write_model
 from delm.storage.stores import Path, StorageOptions
 from delm.training.preprocessing import check_whitening_fits, preprocess
+from delm.training.random_layer import rows_to_sample
 from delm.training.survey import HoldOut, Task, TrainingData, survey
 
 AUTO = StrOptions({"auto"})
@@ -93,6 +94,9 @@ class Job:
             measure_columns=model.standardize and not (model.normalize_rows or model.whiten),
             hold_out=hold_out,
             validation=self.validation,
+            sample_rows=rows_to_sample(
+                getattr(model, "weights", ""), model.standardize, self.rows.width
+            ),
         )
         if self.previous is not None:
             chain = self.previous.preprocessing

@@ -16,7 +16,11 @@ _ENTRIES = {
         'The function g. "rbf" is exp(−γ‖x − c‖²) about a random centre c in a random layer,\n'
         "and exp(−z²) of the pre-activation z in a trained one.",
     ),
-    "weights": ('{"gaussian", "orthogonal"}', "How the random weights are drawn."),
+    "weights": (
+        '{"auto", "gaussian", "orthogonal"}',
+        'How the random weights are drawn. "auto" is Gaussian and, for standardised input of 128\n'
+        "to 5,000 columns, leans towards the directions in which the rows vary most.",
+    ),
     "weight_scale": (
         'float or "auto"',
         "The spread of the pre-activations for standardised input. Larger values give more\n"

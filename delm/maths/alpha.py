@@ -12,6 +12,8 @@ HeldOutError = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # Candidates are half a decade apart, and are tried in windows of three decades.
 _WINDOW = 10 ** np.linspace(-1.25, 1.25, 6)
 _CLEARLY_WORSE = 1.005
+# Of alphas that are as good as each other, the largest is the best conditioned.
+_AS_GOOD = 1.0005
 
 
 def by_held_out_error(system: RidgeSystem, held_out_error: HeldOutError) -> float:
@@ -46,7 +48,7 @@ def by_held_out_error(system: RidgeSystem, held_out_error: HeldOutError) -> floa
     while best() == max(errors) < system.trace:
         start *= 1e3
         try_window(start)
-    return float(best())
+    return float(max(alpha for alpha in errors if errors[alpha] <= _AS_GOOD * errors[best()]))
 
 
 def by_gcv(system: RidgeSystem, n_rows: float) -> float:
@@ -64,5 +66,4 @@ def by_gcv(system: RidgeSystem, n_rows: float) -> float:
     scores = (
         np.where(freedom >= min(1, freedom[0]), residual, np.inf) / np.maximum(freedom, 1e-9) ** 2
     )
-    # Of alphas that are as good as each other, the largest is the best conditioned.
-    return float(alphas[np.argmax(scores <= 1.0001 * scores.min())])
+    return float(alphas[np.argmax(scores <= _AS_GOOD * scores.min())])

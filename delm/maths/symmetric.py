@@ -12,7 +12,7 @@ import scipy.linalg
 
 from delm.maths.workspace import product
 
-PANEL_ROWS = 1024
+PANEL_ROWS = 2048
 CHOLESKY_TILE = 4096
 
 

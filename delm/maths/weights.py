@@ -1,4 +1,4 @@
-"""Random weights. Each function returns float64, so precision never changes the draw."""
+"""Random weights. They are drawn in float64, so precision never changes the draw."""
 
 import numpy as np
 
@@ -20,8 +20,24 @@ def orthogonal(rng: np.random.Generator, n_inputs: int, n_units: int) -> np.ndar
     return orthonormal(rng, n_inputs, n_units) * np.sqrt(max(n_inputs, n_units))
 
 
+def tilt(
+    directions: np.ndarray, X: np.ndarray, row_weights: np.ndarray, share: float
+) -> np.ndarray:
+    """Give `share` of the directions' covariance the shape of that of the centred rows X.
+
+    The variance of X's projections stays as it was, on average.
+    """
+    X = X * np.sqrt(row_weights / row_weights.sum()).astype(X.dtype)[:, None]
+    covariance = (X.T @ X).astype(np.float64)
+    if not covariance.any():
+        return directions
+    blend = covariance * (share * covariance.trace() / np.vdot(covariance, covariance))
+    blend[np.diag_indices_from(blend)] += 1 - share
+    return np.linalg.cholesky(blend).astype(directions.dtype) @ directions
+
+
 def unit_vector(rng: np.random.Generator, size: int) -> np.ndarray:
     return orthonormal(rng, size, 1)[:, 0]
 
 
-WEIGHTS = {"gaussian": gaussian, "orthogonal": orthogonal}
+WEIGHTS = {"auto": gaussian, "gaussian": gaussian, "orthogonal": orthogonal}

@@ -1,16 +1,24 @@
 """Random hidden layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from delm.engine.passes import Engine
-from delm.layers import Chain, Dense, Layer, Radial
-from delm.maths.weights import WEIGHTS, orthonormal, unit_vector
+from delm.layers import Chain, Dense, Layer, Radial, apply
+from delm.maths.weights import WEIGHTS, orthonormal, tilt, unit_vector
 from delm.training.scaling import input_scaling
 from delm.training.survey import TrainingData
 
 _GAINS = {"sigmoid": 1.3, "tanh": 0.65, "sine": 0.8}
+# Among many columns, most directions hold only noise, so "auto" leans towards the strong ones.
+_TILTED_WIDTHS = range(128, 5001)
+_TILT = 0.6
+
+
+def rows_to_sample(weights: str, standardize: bool, width: int) -> int:
+    """How many rows the survey must keep for a first layer with these settings."""
+    return 4096 if weights == "auto" and standardize and width in _TILTED_WIDTHS else 0
 
 
 def suited_gain(activation: str, dimension: int) -> float:
@@ -60,7 +68,11 @@ class RandomTrainer:
         if not self.standardize:
             return (self._draw(width, data.dimension),)
         scaling = input_scaling(self.engine, data, self.depth, self.dtype, total_variance=width)
-        return (*scaling, self._draw(width, data.dimension))
+        layer = self._draw(width, data.dimension)
+        if self.depth == 0 and data.sample is not None and isinstance(layer, Dense):
+            rows = apply(data.preprocessing + scaling, data.sample.X)
+            layer = replace(layer, weights=tilt(layer.weights, rows, data.sample.weights, _TILT))
+        return (*scaling, layer)
 
     def _draw(self, n_inputs: int, dimension: int) -> Layer:
         """A layer for inputs whose columns have a mean variance of one."""

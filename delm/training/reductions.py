@@ -41,7 +41,7 @@ class Gram(Reduction[Moments]):
             work_bytes=itemsize * (flops // 2 + n_units * (min(n_units, PANEL_ROWS) + n_targets)),
             row_bytes=itemsize * (n_units + width) + 24 * n_targets,
             row_flops=flops + n_units * (n_units + 2 * n_targets + 100),
-            tile_rows=4096,
+            tile_rows=8192,
         )
 
     def start(self) -> Moments:

@@ -29,7 +29,7 @@ def infer_task(y: Any) -> Task:
     return "regression" if y.dtype.kind == "f" or prod(y.shape[1:]) > 1 else "classification"
 
 
-def sample_size(width: int) -> int:
+def most_sampled_rows(width: int) -> int:
     return int(np.clip(_SAMPLE_VALUES // width, 200, _SAMPLE_ROWS))
 
 
@@ -74,6 +74,11 @@ class LowestKeys:
         self._blocks = [replace(rows[order[firsts[kept]]], weights=weights[kept])]
         return self._blocks[0]
 
+    def lowest(self, count: int) -> Block:
+        """The rows with the `count` lowest keys."""
+        rows = self.rows()
+        return rows[rows.keys <= np.unique(rows.keys)[:count][-1]]
+
     def n_distinct(self) -> float:
         """Exact up to the sample's size. Beyond it, estimated from how low the keys are."""
         count = len(np.unique(self.rows().keys))
@@ -116,10 +121,10 @@ class Survey(Reduction[Findings]):
     task: Task = None
     n_targets: int = 0
     measures_columns: bool = True
-    samples: bool = False
+    sample_size: int = 0
 
     def cost(self, width: int, itemsize: int) -> Cost:
-        sample_bytes = self.samples * sample_size(width) * width * itemsize
+        sample_bytes = self.sample_size * width * itemsize
         return Cost(
             state_bytes=32 * width + 2 * sample_bytes,
             work_bytes=3 * sample_bytes,
@@ -132,7 +137,7 @@ class Survey(Reduction[Findings]):
         return Findings(
             ColumnStatistics(self.width if self.measures_columns else 0),
             ColumnStatistics(self.n_targets),
-            LowestKeys(sample_size(self.width)),
+            LowestKeys(self.sample_size),
         )
 
     def fold(self, state: Findings, block: Block) -> None:
@@ -144,7 +149,7 @@ class Survey(Reduction[Findings]):
         step = max(64, _CACHED_VALUES // max(1, X.shape[1]))
         for rows in (slice(i, i + step) for i in range(0, len(X), step)):
             state.features.add(X[rows], None if block.weights is None else block.weights[rows])
-        if self.samples:
+        if self.sample_size:
             state.sample.add(with_keys(block))
 
 
@@ -184,6 +189,8 @@ class TrainingData:
         Statistics of X as the user gave it, held-out rows included.
     n_distinct
         The number of different rows, if they were sampled.
+    sample
+        Some of the user's rows, if they were asked for.
     preprocessing
         The layers between the user's X and that of `train`.
     """
@@ -195,6 +202,7 @@ class TrainingData:
     columns: ColumnStatistics
     n_distinct: float
     input_width: int
+    sample: Block | None
     preprocessing: Chain = ()
 
     @property
@@ -224,32 +232,36 @@ def survey(
     measure_columns: bool = True,
     hold_out: HoldOut | None = None,
     validation: Dataset | None = None,
+    sample_rows: int = 0,
 ) -> TrainingData:
     """One pass. Rows are held out only if there is no `validation`."""
     if task == "regression":
         rows = rows.then(numeric_targets)
         validation = validation and validation.then(numeric_targets)
-    samples = hold_out is not None and validation is None
+    hold_out = hold_out if validation is None else None
+    most = most_sampled_rows(rows.width)
+    size = most if hold_out else min(most, sample_rows)
     found = engine.reduce(
-        rows, Survey(rows.width, task, n_targets, measure_columns, samples), "Surveying"
+        rows, Survey(rows.width, task, n_targets, measure_columns, size), "Surveying"
     )
     require_weight(found.features.weight)
 
-    n_distinct = found.sample.n_distinct() if samples else rows.n_rows
+    n_distinct = found.sample.n_distinct() if hold_out else rows.n_rows
     rejoins = False
-    if samples and hold_out is not None and n_distinct >= hold_out.fewest_rows:
-        sample = found.sample.rows()
-        keys = np.unique(sample.keys)
-        count = min(round(hold_out.fraction * n_distinct), len(keys), int(n_distinct) - 2)
-        bound = keys[max(count, 1) - 1]
-        rows = rows.then(KeysAbove(bound))
-        validation, rejoins = rows_in_memory(sample[sample.keys <= bound]), True
+    if hold_out and n_distinct >= hold_out.fewest_rows:
+        count = min(round(hold_out.fraction * n_distinct), int(n_distinct) - 2)
+        held_out = found.sample.lowest(max(count, 1))
+        rows = rows.then(KeysAbove(held_out.keys[-1]))
+        validation, rejoins = rows_in_memory(held_out), True
 
+    sample = found.sample.lowest(sample_rows) if sample_rows else None
     targets = _targets(task, found)
     if targets is not None:
         rows = rows.then(targets)
         validation = validation and validation.then(targets)
-    return TrainingData(rows, validation, rejoins, targets, found.features, n_distinct, rows.width)
+    return TrainingData(
+        rows, validation, rejoins, targets, found.features, n_distinct, rows.width, sample
+    )
 
 
 def _targets(task: Task, found: Findings) -> Targets | None:

@@ -18,6 +18,10 @@ class Layer(ABC):
     def __call__(self, X: np.ndarray) -> np.ndarray:
         """Map rows to a new array, leaving X as it is."""
 
+    def into(self, X: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """The same, but free to put the result in `out`."""
+        return self(X)
+
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int]:

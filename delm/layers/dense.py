@@ -20,8 +20,8 @@ class _Product(Layer):
     def dtype(self) -> np.dtype:
         return self.weights.dtype
 
-    def _multiply(self, X: np.ndarray) -> np.ndarray:
-        return X.astype(self.weights.dtype, copy=False) @ self.weights
+    def _multiply(self, X: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        return np.matmul(X.astype(self.weights.dtype, copy=False), self.weights, out=out)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,10 @@ class Dense(_Product):
             raise ValueError(f"Unknown activation {self.activation!r}.")
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
-        Z = self._multiply(X)
+        return self.into(X, np.empty((len(X), self.shape[1]), self.dtype))
+
+    def into(self, X: np.ndarray, out: np.ndarray) -> np.ndarray:
+        Z = self._multiply(X, out)
         Z += self.bias
         ACTIVATIONS[self.activation].apply(Z)
         return Z

@@ -70,7 +70,7 @@ class Moments:
 
     def _add_products(self, H: np.ndarray, T: np.ndarray) -> None:
         self.hh.add_product(H)
-        self.ht += H.T @ T
+        self.ht += (T.T @ H).T
         self.tt += np.square(T).sum(axis=0, dtype=np.float64)
 
     def _add_means(self, weight: float, h_mean: np.ndarray, t_mean: np.ndarray) -> None:

@@ -12,7 +12,7 @@ import scipy.linalg
 
 from delm.maths.workspace import product
 
-PANEL_ROWS = 2048
+PANEL_ROWS = 1000  # a power of two would make the rows of a product collide in the cache
 CHOLESKY_TILE = 4096
 
 
@@ -25,7 +25,8 @@ class Symmetric:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.packed = np.zeros(self.nbytes(size) // 8)
+        # Not np.zeros: its pages would each fault twice, when first read and when first written.
+        self.packed = np.full(self.nbytes(size) // 8, 0.0)
 
     @staticmethod
     def nbytes(size: int) -> int:

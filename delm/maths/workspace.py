@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 
-_LARGEST_KEPT = 32 * 2**20
+_LARGEST_KEPT = 80 * 2**20
 
 _buffers = threading.local()
 

@@ -13,7 +13,7 @@ from delm.training.survey import TrainingData
 _GAINS = {"sigmoid": 1.3, "tanh": 0.65, "sine": 0.8}
 # Among many columns, most directions hold only noise, so "auto" leans towards the strong ones.
 _TILTED_WIDTHS = range(128, 5001)
-_TILT = 0.6
+_TILT = 0.8
 
 
 def rows_to_sample(weights: str, standardize: bool, width: int) -> int:

@@ -11,6 +11,7 @@ from delm.engine.plan import Cost
 from delm.layers import Layer
 from delm.maths.moments import ColumnStatistics, Moments
 from delm.maths.symmetric import PANEL_ROWS, Symmetric
+from delm.maths.workspace import temporary
 from delm.training.targets import Targets
 
 _FLOAT64 = np.dtype(np.float64)
@@ -41,7 +42,7 @@ class Gram(Reduction[Moments]):
             work_bytes=itemsize * (flops // 2 + n_units * (min(n_units, PANEL_ROWS) + n_targets)),
             row_bytes=itemsize * (n_units + width) + 24 * n_targets,
             row_flops=flops + n_units * (n_units + 2 * n_targets + 100),
-            tile_rows=8192,
+            tile_rows=4096,
         )
 
     def start(self) -> Moments:
@@ -50,7 +51,11 @@ class Gram(Reduction[Moments]):
     def fold(self, state: Moments, block: Block) -> None:
         T = block.X if self.targets is None else self.targets.matrix(block.y, _FLOAT64)
         with np.errstate(over="ignore", invalid="ignore"):  # the solver notices, and says why
-            H = block.X.astype(_FLOAT64) if self.layer is None else self.layer(block.X)
+            if self.layer is None:
+                H = block.X.astype(_FLOAT64)
+            else:
+                shape = len(block), self.layer.shape[1]
+                H = self.layer.into(block.X, temporary("units", shape, self.layer.dtype))
             state.add(H, T, block.weights)
 
 

@@ -125,7 +125,8 @@ def make_plan(
         edges = [n_rows * i // n_lanes for i in range(n_lanes + 1)]
 
     if link_rows is None:
-        link_rows = int(max(_LINK_FLOPS / row_flops, n_rows / n_lanes / _MOST_LINKS))
+        link_flops = _LINK_FLOPS * (3 if copies_state else 1)  # to pay for the copy
+        link_rows = int(max(link_flops / row_flops, n_rows / n_lanes / _MOST_LINKS))
         link_rows = max(link_rows, 4 * source.chunk_rows)  # a chunk on a boundary is read twice
     if source.travels:
         link_rows = min(link_rows, _TRAVELLING_BYTES // source.row_bytes)

@@ -11,18 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from delm.engine.inputs import as_features
 from delm.engine.mapping import RowMap, map_rows
-from delm.estimators.base import (
-    AUTO,
-    COUNT,
-    NOT_NEGATIVE,
-    Estimator,
-    Fitted,
-    Job,
-    Unsupervised,
-    layer_sizes,
-    per_layer,
-)
+from delm.estimators.base import Estimator, Unsupervised
 from delm.estimators.docs import documented
+from delm.estimators.job import Fitted, Job
+from delm.estimators.parameters import AUTO, COUNT, NOT_NEGATIVE, layer_sizes, per_layer
 from delm.training.autoencoder import AutoencoderTrainer, Sparsity
 from delm.training.readout import check_readout_fits
 from delm.training.stack import trained_stack

@@ -1,121 +1,30 @@
 """What all estimators share: opening their input, mapping rows, and saving."""
 
 import reprlib
-from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils._param_validation import (
-    Interval,
     Options,
     StrOptions,
-    validate_parameter_constraints,
 )
 from sklearn.utils.validation import check_is_fitted
 
-from delm.engine.dataset import Dataset
 from delm.engine.inputs import as_features, as_labels, as_targets, open_rows
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.passes import Engine
-from delm.layers import Chain, Readout
+from delm.estimators.job import Fitted, Job, Network
+from delm.estimators.parameters import AUTO, POSITIVE
+from delm.layers import Chain
 from delm.maths.activations import ACTIVATIONS
 from delm.storage.models import write_model
 from delm.storage.stores import Path, StorageOptions
-from delm.training.preprocessing import check_whitening_fits, preprocess
-from delm.training.random_layer import rows_to_sample
-from delm.training.survey import HoldOut, Task, TrainingData, survey
-
-AUTO = StrOptions({"auto"})
-COUNT = Interval(Integral, 1, None, closed="left")
-POSITIVE = Interval(Real, 0, None, closed="neither")
-NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
-FRACTION = Interval(Real, 0, 1, closed="neither")
-
-
-@dataclass(frozen=True)
-class Network:
-    """A fitted model.
-
-    Attributes
-    ----------
-    preprocessing
-        The layers ahead of the first hidden layer.
-    hidden
-        One chain per hidden layer: its scaling, then its units.
-    readout, decoder
-        From the last hidden layer to the targets, and back to the input, if the model has them.
-    input_shape, target_shape
-        One row of X, and of y, as they were at `fit`.
-    dtype
-        The precision of `transform`'s output.
-    seed
-        What `random_state` came to.
-    """
-
-    preprocessing: Chain
-    hidden: list[Chain]
-    readout: Readout | None
-    decoder: Chain
-    input_shape: tuple[int, ...]
-    target_shape: tuple[int, ...]
-    dtype: str
-    seed: int
-
-
-@dataclass(frozen=True)
-class Job:
-    """One call of `fit`, with its input opened but not yet read. A warm start has `previous`."""
-
-    model: "Estimator"
-    previous: Network | None
-    engine: Engine
-    rows: Dataset
-    validation: Dataset | None
-    task: Task
-    n_targets: int
-    dtype: np.dtype
-    seed: int
-
-    def survey(self, hold_out: HoldOut | None = None) -> TrainingData:
-        """The first pass, and any preprocessing."""
-        model = self.model
-        if model.whiten:
-            check_whitening_fits(self.engine, self.rows.width)
-        data = survey(
-            self.engine,
-            self.rows,
-            self.task,
-            n_targets=self.n_targets if self.task == "regression" else 0,
-            measure_columns=model.standardize and not (model.normalize_rows or model.whiten),
-            hold_out=hold_out,
-            validation=self.validation,
-            sample_rows=rows_to_sample(
-                getattr(model, "weights", ""), model.standardize, self.rows.width
-            ),
-        )
-        if self.previous is not None:
-            chain = self.previous.preprocessing
-            return replace(data.then(*chain), preprocessing=chain)
-        return preprocess(self.engine, data, model.normalize_rows, model.whiten, self.dtype)
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """What training found. `attributes` become the estimator's."""
-
-    preprocessing: Chain
-    hidden: list[Chain]
-    attributes: dict[str, Any]
-    readout: Readout | None = None
-    decoder: Chain = ()
-
-    def reporting(self, **attributes: Any) -> Self:
-        return replace(self, attributes=self.attributes | attributes)
+from delm.training.survey import Task
 
 
 class Estimator(TransformerMixin, BaseEstimator):
@@ -321,21 +230,6 @@ class Unsupervised(Estimator):
 
 def is_fitted_attribute(name: str) -> bool:
     return name.endswith("_") and not name.startswith("_")
-
-
-def per_layer(model: Estimator, name: str, allowed: list[Any], n_layers: int | None) -> list[Any]:
-    """A parameter that is one value or one per layer, as a checked list."""
-    value = getattr(model, name)
-    values = [value] * (n_layers or 1) if isinstance(value, str | Real) else list(value)
-    if not values or len(values) != (n_layers or len(values)):
-        raise ValueError(f"{name} must have one value, or one for each layer, but is {value!r}.")
-    for item in values:
-        validate_parameter_constraints({name: allowed}, {name: item}, type(model).__name__)
-    return values
-
-
-def layer_sizes(model: Estimator) -> list[int]:
-    return [int(size) for size in per_layer(model, "hidden_layer_sizes", [COUNT], None)]
 
 
 def _as_y(y: Any, task: Task) -> Any:

@@ -5,8 +5,10 @@ from typing import Any, ClassVar
 from sklearn.utils._param_validation import StrOptions
 
 from delm.engine.plan import require_memory
-from delm.estimators.base import COUNT, Estimator, Fitted, Job, Unsupervised
+from delm.estimators.base import Estimator, Unsupervised
 from delm.estimators.docs import documented
+from delm.estimators.job import Fitted, Job
+from delm.estimators.parameters import COUNT
 from delm.estimators.supervised import Classifier, Regressor, Supervised
 from delm.maths.weights import WEIGHTS
 from delm.training.random_layer import RandomTrainer

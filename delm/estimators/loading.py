@@ -1,7 +1,8 @@
 """Rebuilding a saved estimator."""
 
 import delm
-from delm.estimators.base import Estimator, Network, is_fitted_attribute
+from delm.estimators.base import Estimator, is_fitted_attribute
+from delm.estimators.job import Network
 from delm.storage.models import read_model, unreadable_model
 from delm.storage.stores import Path, StorageOptions
 

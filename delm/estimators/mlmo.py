@@ -6,18 +6,10 @@ from typing import Any, ClassVar, Self
 
 from sklearn.exceptions import ConvergenceWarning
 
-from delm.estimators.base import (
-    AUTO,
-    COUNT,
-    FRACTION,
-    NOT_NEGATIVE,
-    Estimator,
-    Fitted,
-    Job,
-    layer_sizes,
-    per_layer,
-)
+from delm.estimators.base import Estimator
 from delm.estimators.docs import documented
+from delm.estimators.job import Fitted, Job
+from delm.estimators.parameters import AUTO, COUNT, FRACTION, NOT_NEGATIVE, layer_sizes, per_layer
 from delm.estimators.supervised import Classifier, Regressor, Supervised
 from delm.training.mlmo import MOELMTrainer
 from delm.training.moelm import LayerSettings, check_layer_fits

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from delm.estimators.autoencoders import SPARSITY_CONSTRAINTS, STACK_CONSTRAINTS, WithAutoencoders
-from delm.estimators.base import Fitted, Job, layer_sizes
 from delm.estimators.docs import documented
+from delm.estimators.job import Fitted, Job
+from delm.estimators.parameters import layer_sizes
 from delm.estimators.supervised import Classifier, Regressor, Supervised
 from delm.training.autoencoder import Sparsity
 from delm.training.random_layer import RandomTrainer

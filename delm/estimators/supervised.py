@@ -14,7 +14,9 @@ from sklearn.utils.validation import check_is_fitted
 from delm.engine.inputs import as_labels, as_targets, numeric_targets, open_rows
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.passes import Engine, Reduction, State
-from delm.estimators.base import AUTO, FRACTION, NOT_NEGATIVE, Estimator, Fitted, Job
+from delm.estimators.base import Estimator
+from delm.estimators.job import Fitted, Job
+from delm.estimators.parameters import AUTO, FRACTION, NOT_NEGATIVE
 from delm.layers import Readout
 from delm.training.readout import check_readout_fits, fit_readout, hold_out_for_alpha
 from delm.training.scores import Accuracy, Residuals, as_scores, as_winners, r2_and_rmse

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Set up .venv beside this file, then run the demo or the checks in it. Needs only Python.
 
-python run.py demo
-python run.py test [PYTEST ARGUMENTS]
+python3 run.py demo
+python3 run.py test [PYTEST ARGUMENTS]
 """
 
 import hashlib

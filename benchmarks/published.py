@@ -133,7 +133,7 @@ def table(run, rows=TABLE):
             f"{np.mean(measured['accuracy']):.2f} ± {np.std(measured['accuracy'], ddof=1):.2f}",
             str(n_seeds),
             time,
-            f"{np.mean(measured['seconds']):.0f} s",
+            f"{np.median(measured['seconds']):.0f} s",
             f"{max(measured['peak_gb']):.1f} GB",
         )
 

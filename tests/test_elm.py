@@ -140,6 +140,21 @@ def test_weights_lean_towards_the_strong_directions_of_wide_data(many_tasks):
     assert_close(reordered.transform(X), leaning.transform(X))
 
 
+@pytest.mark.parametrize("model", [delm.ELMRegressor(300), delm.MLMOELMRegressor((20,))], ids=repr)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_few_rows_repeated_many_times_are_learned(model):
+    bits = np.random.default_rng(0).integers(2, size=(3000, 6))
+    parity = bits.sum(axis=1) % 2
+    assert model.set_params(random_state=0).fit(bits, parity).score(bits, parity) > 0.95
+
+
+@pytest.mark.parametrize("unit", [1e-60, 1e60])
+def test_targets_in_extreme_units(unit):
+    X, _, y = table()
+    model, X = delm.ELMRegressor(30, random_state=0), X.astype(np.float32)
+    assert_close(model.fit(X, y * unit).predict(X) / unit, model.fit(X, y).predict(X), 1e-5)
+
+
 def test_standardising_removes_units_and_ignores_constant_columns():
     X, _, _ = table()
     X[:, 2] = 0.1

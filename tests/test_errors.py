@@ -60,6 +60,7 @@ def test_errors_on_workers_reach_the_user(client):
         ((X, spoiled(LABELS.astype(object), 9, None)), "y contains NaN at row 9"),
         ((X, pd.Series(spoiled(LABELS.astype(object), 9, None), dtype="string")), "NaN at row 9"),
         ((X, spoiled(LABELS.astype(object), 9, "a")), "mixes int and str"),
+        ((X, ["a", "b", np.nan, "b"] * 125), "y contains NaN at row 2"),
         ((X, np.zeros(500)), "only one class"),
         ((np.ones((20_000, 1)), np.arange(20_000)), "more than 10,000 classes"),
         ((X, LABELS, spoiled(np.ones(500), 5, -1)), "negative at row 5"),

@@ -189,6 +189,12 @@ def test_a_short_budget_warns():
         delm.MLMOELMClassifier((5,), max_iter=1, random_state=0).fit(X, y)
 
 
+def test_weights_that_the_penalties_would_swamp_warn():
+    X, y, _ = table()
+    with pytest.warns(UserWarning, match="sample_weight sums to only 1,"):
+        delm.MOELMAutoencoder(3, max_iter=1).fit(X, y, np.full(len(X), 1 / len(X)))
+
+
 def test_warm_start_continues_also_after_loading(tmp_path):
     X, y, _ = table()
     model = delm.MLMOELMClassifier((6, 6), max_iter=2, early_stopping=False, warm_start=True).fit(

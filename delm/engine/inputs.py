@@ -34,7 +34,12 @@ def as_array(data: Any) -> Any:
         raise TypeError(
             f"Expected an array, not {data!r}. Open a store with X, y = delm.open_dataset(path)."
         )
-    return to_numpy(data)
+    array = to_numpy(data)
+    if isinstance(data, list | tuple) and array.dtype.kind == "U":
+        objects = np.array(data, object)
+        if not all(isinstance(item, str) for item in objects.flat):
+            return objects  # NumPy would have made a NaN the label "nan"
+    return array
 
 
 def is_lazy(array: Any) -> bool:

@@ -60,7 +60,7 @@ def _encode(value: Any, name: str, store: Store) -> Any:
             return value
         case bytes():
             return {"bytes": value.hex()}
-        case list():
+        case list() | range():
             return each(value)
         case tuple():
             return {"tuple": each(value)}

@@ -5,6 +5,7 @@ complete. Where there is something to lose, or a rename is free, it is written b
 destination and then moved in. The store it replaces waits under another name until that is done.
 """
 
+import glob
 import os
 import uuid
 import warnings
@@ -133,6 +134,8 @@ def check_destination(
             raise PermissionError(
                 f"Cannot write {location.url}: {folder} is not a writable folder."
             )
+    elif glob.has_magic(location.path):  # fsspec would match, and remove, other objects
+        raise ValueError(f"Cannot write to {location.url}. Choose a name without *, ? or [.")
     existing = location.node()
     # In an object store, a move that was cut short leaves some chunks at the destination.
     if existing is None and (location.is_vacant() or not is_local(location.filesystem)):

@@ -132,7 +132,7 @@ class AutoencoderTrainer:
 
 def _rms_projection(engine: Engine, rows: Dataset, beta: np.ndarray) -> float:
     """The spread of Xβᵀ. It is measured through β = QR, as R is no wider than X."""
-    R = np.linalg.qr(beta, mode="r")
+    R = np.asarray(np.linalg.qr(beta, mode="r"))
     projected = rows.then(Dense(R.T, np.zeros(len(R), R.dtype), "identity"))
     variance = engine.reduce(projected, Measure(len(R)), None).variance
     return float(np.sqrt(variance.sum() / len(beta))) or 1.0

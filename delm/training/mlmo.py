@@ -1,5 +1,6 @@
 """MLMO-ELM's hidden layers: a stack of MO-ELMAEs."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,12 @@ class MOELMTrainer:
     previous: tuple[Chain, History] | None = None
 
     def __call__(self, data: TrainingData) -> Chain:
+        if self.settings.depth == 0 and data.columns.weight < 0.05 * data.n_effective:
+            warnings.warn(
+                f"sample_weight sums to only {data.columns.weight:.3g}, so encoder_alpha and "
+                "label_alpha may swamp the data. Scale it to a mean of 1.",
+                stacklevel=2,
+            )
         scaling: Chain = ()
         start = None
         if self.previous is not None:

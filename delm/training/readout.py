@@ -110,7 +110,7 @@ def _fit(
 
     gathered = gather(data.train, "Fitting the readout")
     if alpha == "auto" and data.held_out is None:
-        alpha = by_gcv(equations(gathered), data.n_distinct)
+        alpha = by_gcv(equations(gathered), data.n_effective)
     elif alpha == "auto":
         alpha = by_held_out_error(equations(gathered), held_out_error)
     if data.held_out is not None and data.rejoins:

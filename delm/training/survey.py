@@ -18,6 +18,8 @@ from delm.training.targets import ClassTargets, RealTargets, Targets, distinct_l
 Task = Literal["classification", "regression"] | None
 
 MOST_CLASSES = 10_000
+# Rows that repeat this often, and are few, cover their domain: new rows will be among them.
+_COVERING_REPEATS, _FEW_ROWS = 10, 2000
 _SAMPLE_ROWS = 10_000
 _SAMPLE_VALUES = 2**23
 _CACHED_VALUES = 2**17
@@ -90,6 +92,7 @@ class Findings:
     features: ColumnStatistics
     targets: ColumnStatistics
     sample: LowestKeys
+    n_rows: int = 0
     classes: list[np.ndarray] = field(default_factory=list)
 
     def add_labels(self, labels: np.ndarray) -> None:
@@ -110,6 +113,7 @@ class Findings:
     def merge(self, other: Self) -> None:
         for classes in other.classes:
             self.add_labels(classes)
+        self.n_rows += other.n_rows
         self.features.merge(other.features)
         self.targets.merge(other.targets)
         self.sample.merge(other.sample)
@@ -141,6 +145,7 @@ class Survey(Reduction[Findings]):
         )
 
     def fold(self, state: Findings, block: Block) -> None:
+        state.n_rows += len(block)
         if self.task == "classification":
             state.add_labels(block.y)
         elif self.task == "regression":
@@ -187,8 +192,8 @@ class TrainingData:
         Whether `held_out` was taken from the training rows, and so belongs in the final ridge.
     columns
         Statistics of X as the user gave it, held-out rows included.
-    n_distinct
-        The number of different rows, if they were sampled.
+    n_effective
+        How many independent rows they amount to: repeats count for little.
     sample
         Some of the user's rows, if they were asked for.
     preprocessing
@@ -200,7 +205,7 @@ class TrainingData:
     rejoins: bool
     targets: Targets | None
     columns: ColumnStatistics
-    n_distinct: float
+    n_effective: float
     input_width: int
     sample: Block | None
     preprocessing: Chain = ()
@@ -247,8 +252,10 @@ def survey(
     require_weight(found.features.weight)
 
     n_distinct = found.sample.n_distinct() if hold_out else rows.n_rows
+    n_effective = max(n_distinct, found.n_rows / _COVERING_REPEATS)
+    covers_domain = n_distinct < min(n_effective, _FEW_ROWS)
     rejoins = False
-    if hold_out and n_distinct >= hold_out.fewest_rows:
+    if hold_out and n_distinct >= hold_out.fewest_rows and not covers_domain:
         count = min(round(hold_out.fraction * n_distinct), int(n_distinct) - 2)
         held_out = found.sample.lowest(max(count, 1))
         rows = rows.then(KeysAbove(held_out.keys[-1]))
@@ -260,13 +267,15 @@ def survey(
         rows = rows.then(targets)
         validation = validation and validation.then(targets)
     return TrainingData(
-        rows, validation, rejoins, targets, found.features, n_distinct, rows.width, sample
+        rows, validation, rejoins, targets, found.features, n_effective, rows.width, sample
     )
 
 
 def _targets(task: Task, found: Findings) -> Targets | None:
     if task == "regression":
         spread = np.sqrt(found.targets.variance)
+        if not np.isfinite(spread).all():
+            raise OverflowError("The values of y are too large to square. Rescale y.")
         return RealTargets(found.targets.mean, np.where(spread > 0, spread, 1))
     if task is None:
         return None

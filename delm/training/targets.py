@@ -76,6 +76,8 @@ class RealTargets:
         return np.square(scores - values[:, None]).mean(axis=2, keepdims=True)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
+        if np.abs(np.log10(self.scale)).max() > 20:  # float32 would overflow or underflow
+            dtype = self.scale.dtype
         return Readout(
             np.ascontiguousarray(coef * self.scale, dtype), intercept * self.scale + self.mean
         )

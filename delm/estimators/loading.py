@@ -1,18 +1,30 @@
 """Rebuilding a saved estimator."""
 
-import delm
+from delm.estimators import autoencoders, elm, mlmo, multilayer
 from delm.estimators.base import Estimator, is_fitted_attribute
 from delm.estimators.job import Network
 from delm.storage.models import read_model, unreadable_model
 from delm.storage.stores import Path, StorageOptions
 
-
-def _estimator_class(name: str) -> type[Estimator]:
-    """A saved model can name only one of the public estimators."""
-    found = getattr(delm, name) if name in delm.__all__ else None
-    if not (isinstance(found, type) and issubclass(found, Estimator)):
-        raise KeyError(name)
-    return found
+# The only classes that a saved model can name.
+_ESTIMATORS: dict[str, type[Estimator]] = {
+    cls.__name__: cls
+    for cls in (
+        autoencoders.ELMAutoencoder,
+        autoencoders.SparseELMAutoencoder,
+        autoencoders.StackedELMAutoencoder,
+        elm.ELMClassifier,
+        elm.ELMRegressor,
+        elm.RandomFeatures,
+        mlmo.MLMOELMClassifier,
+        mlmo.MLMOELMRegressor,
+        mlmo.MOELMAutoencoder,
+        multilayer.HELMClassifier,
+        multilayer.HELMRegressor,
+        multilayer.MLELMClassifier,
+        multilayer.MLELMRegressor,
+    )
+}
 
 
 def load(path: Path, *, storage_options: StorageOptions = None) -> Estimator:
@@ -30,7 +42,7 @@ def load(path: Path, *, storage_options: StorageOptions = None) -> Estimator:
     """
     contents = read_model(path, storage_options)
     try:
-        model = _estimator_class(contents["estimator"])(**contents["parameters"])
+        model = _ESTIMATORS[contents["estimator"]](**contents["parameters"])
         model._network = Network(**contents["network"])
         attributes = contents["attributes"]
         model.__dict__.update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})

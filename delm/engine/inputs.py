@@ -192,7 +192,7 @@ def _require_finite(array: np.ndarray, name: str, start: int) -> None:
     if array.dtype.kind in "fmM":
         present = np.isfinite(array)
     elif array.dtype.kind == "O":
-        present = np.frompyfunc(_is_present, 1, 1)(array).astype(bool)
+        present = np.fromiter(map(_is_present, array.flat), bool, array.size)
     else:
         return
     if not present.all():

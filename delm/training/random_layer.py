@@ -51,7 +51,7 @@ def orthonormal_layer(
 
 @dataclass(frozen=True)
 class RandomTrainer:
-    """Draws one layer of a stack. Only its scaling depends on the data."""
+    """Draws one layer of a stack. Only its scaling and any tilt depend on the data."""
 
     engine: Engine
     n_units: int

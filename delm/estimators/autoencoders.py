@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -14,17 +15,19 @@ from delm.engine.mapping import RowMap, map_rows
 from delm.estimators.base import Estimator, Unsupervised
 from delm.estimators.docs import documented
 from delm.estimators.job import Fitted, Job
-from delm.estimators.parameters import AUTO, COUNT, NOT_NEGATIVE, layer_sizes, per_layer
+from delm.estimators.parameters import (
+    ACTIVATION,
+    AUTO,
+    COUNT,
+    NOT_NEGATIVE,
+    layer_sizes,
+    parameter,
+    per_layer,
+    with_parameters,
+)
 from delm.training.autoencoder import AutoencoderTrainer, Sparsity
 from delm.training.readout import check_readout_fits
 from delm.training.stack import trained_stack
-
-_ALPHA = [AUTO, NOT_NEGATIVE]
-STACK_CONSTRAINTS = {
-    "hidden_layer_sizes": [COUNT, "array-like"],
-    "encoder_alpha": [*_ALPHA, "array-like"],
-}
-SPARSITY_CONSTRAINTS = {"max_iter": [COUNT], "tol": [NOT_NEGATIVE]}
 
 
 class WithAutoencoders(Estimator):
@@ -35,7 +38,7 @@ class WithAutoencoders(Estimator):
 
     def _trainers(self, job: Job, sizes: list[int], **overrides: Any) -> list[AutoencoderTrainer]:
         """Refuses, before any work, layers that memory cannot hold."""
-        alphas = per_layer(self, "encoder_alpha", _ALPHA, len(sizes))
+        alphas = per_layer(self, "encoder_alpha", len(sizes))
         trainers = []
         for depth, n_inputs in enumerate([job.rows.width, *sizes][:-1]):
             shape = (n_inputs, sizes[depth])
@@ -113,6 +116,7 @@ class _Autoencoder(WithAutoencoders, Unsupervised):
 
 
 @documented
+@with_parameters
 class ELMAutoencoder(_Autoencoder):
     """The ELM auto-encoder: it solves Hβ ≈ X for a random H, and gives the features g(Xβᵀ).
 
@@ -129,30 +133,13 @@ class ELMAutoencoder(_Autoencoder):
     (1797, 64)
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **Estimator._parameter_constraints,
-        "n_hidden": [COUNT],
-        "encoder_alpha": _ALPHA,
-    }
-
-    def __init__(
-        self,
-        n_hidden: int = 100,
-        *,
-        activation: str = "sigmoid",
-        weight_scale: float | str = "auto",
-        standardize: bool = True,
-        normalize_rows: bool = False,
-        whiten: bool = False,
-        encoder_alpha: float | str = "auto",
-        dtype: Any = None,
-        random_state: Any = None,
-        verbose: bool | str = "auto",
-    ) -> None:
-        self._set_parameters(locals())
+    n_hidden: int = parameter(COUNT, default=100, kw_only=False)
+    activation: str = parameter(ACTIVATION, default="sigmoid")
+    encoder_alpha: float | str = parameter(AUTO, NOT_NEGATIVE, default="auto")
 
 
 @documented
+@with_parameters
 class SparseELMAutoencoder(_Autoencoder):
     """An ELM auto-encoder with sparse weights: β minimises ‖Hβ − X‖² + C_X‖β‖₁, by FISTA.
 
@@ -165,28 +152,13 @@ class SparseELMAutoencoder(_Autoencoder):
     True
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = (
-        ELMAutoencoder._parameter_constraints | SPARSITY_CONSTRAINTS
-    )
-    n_iter_: int
+    n_hidden: int = parameter(COUNT, default=100, kw_only=False)
+    activation: str = parameter(ACTIVATION, default="identity")
+    encoder_alpha: float | str = parameter(AUTO, NOT_NEGATIVE, default="auto")
+    max_iter: int = parameter(COUNT, default=2000)
+    tol: float = parameter(NOT_NEGATIVE, default=1e-5)
 
-    def __init__(
-        self,
-        n_hidden: int = 100,
-        *,
-        activation: str = "identity",
-        weight_scale: float | str = "auto",
-        standardize: bool = True,
-        normalize_rows: bool = False,
-        whiten: bool = False,
-        encoder_alpha: float | str = "auto",
-        max_iter: int = 2000,
-        tol: float = 1e-5,
-        dtype: Any = None,
-        random_state: Any = None,
-        verbose: bool | str = "auto",
-    ) -> None:
-        self._set_parameters(locals())
+    n_iter_: int = field(init=False)
 
     def _train(self, job: Job, sparsity: Sparsity | None = None) -> Fitted:
         fitted = super()._train(job, Sparsity(self.max_iter, self.tol))
@@ -200,6 +172,7 @@ class SparseELMAutoencoder(_Autoencoder):
 
 
 @documented
+@with_parameters
 class StackedELMAutoencoder(_Autoencoder):
     """A stack of `ELMAutoencoder` layers, each trained on the output of the one before.
 
@@ -211,22 +184,10 @@ class StackedELMAutoencoder(_Autoencoder):
     (1797, 10)
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = (
-        Estimator._parameter_constraints | STACK_CONSTRAINTS
+    hidden_layer_sizes: int | Sequence[int] = parameter(
+        COUNT, "array-like", default=(200, 50), kw_only=False
     )
-
-    def __init__(
-        self,
-        hidden_layer_sizes: int | Sequence[int] = (200, 50),
-        *,
-        activation: str = "sigmoid",
-        weight_scale: float | str = "auto",
-        standardize: bool = True,
-        normalize_rows: bool = False,
-        whiten: bool = False,
-        encoder_alpha: float | str | Sequence[float | str] = "auto",
-        dtype: Any = None,
-        random_state: Any = None,
-        verbose: bool | str = "auto",
-    ) -> None:
-        self._set_parameters(locals())
+    activation: str = parameter(ACTIVATION, default="sigmoid")
+    encoder_alpha: float | str | Sequence[float | str] = parameter(
+        AUTO, NOT_NEGATIVE, "array-like", default="auto"
+    )

@@ -1,57 +1,51 @@
 """What all estimators share: opening their input, mapping rows, and saving."""
 
 import reprlib
+from dataclasses import field
 from functools import partial
 from math import prod
 from numbers import Integral
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils._param_validation import (
-    Options,
-    StrOptions,
-)
+from sklearn.utils._param_validation import Options, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 from delm.engine.inputs import as_features, as_labels, as_targets, open_rows
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.passes import Engine
 from delm.estimators.job import Fitted, Job, Network
-from delm.estimators.parameters import AUTO, POSITIVE
+from delm.estimators.parameters import AUTO, POSITIVE, parameter, with_parameters
 from delm.layers import Chain
-from delm.maths.activations import ACTIVATIONS
 from delm.storage.models import write_model
 from delm.storage.stores import Path, StorageOptions
 from delm.training.survey import Task
 
+_PRECISIONS = (
+    None,
+    StrOptions({"float32", "float64"}),
+    Options(type, {np.float32, np.float64}),
+    np.dtype,
+)
 
+
+@with_parameters
 class Estimator(TransformerMixin, BaseEstimator):
-    """Subclasses give `_train`, and list their parameters' constraints."""
+    """Subclasses declare their further parameters, and give `_train`."""
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "activation": [StrOptions(set(ACTIVATIONS))],
-        "weight_scale": [AUTO, POSITIVE],
-        "standardize": ["boolean"],
-        "normalize_rows": ["boolean"],
-        "whiten": ["boolean"],
-        "random_state": ["random_state"],
-        "dtype": [
-            None,
-            StrOptions({"float32", "float64"}),
-            Options(type, {np.float32, np.float64}),
-            np.dtype,
-        ],
-        "verbose": [AUTO, "verbose"],
-    }
-    _network: Network
-    n_features_in_: int
-    feature_names_in_: np.ndarray
+    weight_scale: float | str = parameter(AUTO, POSITIVE, default="auto")
+    standardize: bool = parameter("boolean", default=True)
+    normalize_rows: bool = parameter("boolean", default=False)
+    whiten: bool = parameter("boolean", default=False)
+    dtype: Any = parameter(*_PRECISIONS, default=None)
+    random_state: Any = parameter("random_state", default=None)
+    verbose: bool | str = parameter(AUTO, "verbose", default="auto")
 
-    def _set_parameters(self, arguments: dict[str, Any]) -> None:
-        """Store the arguments of `__init__`, given its `locals()`, as they are."""
-        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
+    _network: Network = field(init=False)
+    n_features_in_: int = field(init=False)
+    feature_names_in_: np.ndarray = field(init=False)
 
     def _train(self, job: Job) -> Fitted:
         raise NotImplementedError

@@ -121,9 +121,10 @@ def _entry(name: str, default: str = "") -> str:
 
 def documented(cls: Documented) -> Documented:
     """Put Parameters and Attributes sections, from the class itself, before its Examples."""
+    signature = inspect.signature(cls).parameters
     parameters = [
-        _entry(name, f", default={parameter.default!r}".replace("'", '"'))
-        for name, parameter in inspect.signature(cls).parameters.items()
+        _entry(name, f", default={signature[name].default!r}".replace("'", '"'))
+        for name in sorted(signature, key=list(_ENTRIES).index)
     ]
     declared = {
         name for base in cls.__mro__ for name in (*inspect.get_annotations(base), *vars(base))

@@ -1,37 +1,45 @@
 """The plain ELM: one random hidden layer."""
 
-from typing import Any, ClassVar
-
 from sklearn.utils._param_validation import StrOptions
 
 from delm.engine.plan import require_memory
 from delm.estimators.base import Estimator, Unsupervised
 from delm.estimators.docs import documented
 from delm.estimators.job import Fitted, Job
-from delm.estimators.parameters import COUNT
+from delm.estimators.parameters import (
+    ACTIVATION,
+    COUNT,
+    parameter,
+    with_parameters,
+)
 from delm.estimators.supervised import Classifier, Regressor, Supervised
 from delm.maths.weights import WEIGHTS
 from delm.training.random_layer import RandomTrainer
 
-_CONSTRAINTS = {"n_hidden": [COUNT], "weights": [StrOptions(set(WEIGHTS))]}
 
+@with_parameters
+class _WithRandomLayer(Estimator):
+    n_hidden: int = parameter(COUNT, default=1000, kw_only=False)
+    activation: str = parameter(ACTIVATION, default="relu")
+    weights: str = parameter(StrOptions(set(WEIGHTS)), default="auto")
 
-def _trainer(model: Estimator, job: Job) -> RandomTrainer:
-    return RandomTrainer(
-        job.engine,
-        n_units=model.n_hidden,
-        depth=0,
-        seed=job.seed,
-        activation=model.activation,
-        weights=model.weights,
-        weight_scale=model.weight_scale,
-        standardize=model.standardize,
-        dtype=job.dtype,
-    )
+    def _trainer(self, job: Job) -> RandomTrainer:
+        return RandomTrainer(
+            job.engine,
+            n_units=self.n_hidden,
+            depth=0,
+            seed=job.seed,
+            activation=self.activation,
+            weights=self.weights,
+            weight_scale=self.weight_scale,
+            standardize=self.standardize,
+            dtype=job.dtype,
+        )
 
 
 @documented
-class RandomFeatures(Unsupervised):
+@with_parameters
+class RandomFeatures(_WithRandomLayer, Unsupervised):
     """An ELM's hidden layer on its own: H = g(XA + b), with A and b random.
 
     Examples
@@ -41,26 +49,6 @@ class RandomFeatures(Unsupervised):
     (3, 50)
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = (
-        Estimator._parameter_constraints | _CONSTRAINTS
-    )
-
-    def __init__(
-        self,
-        n_hidden: int = 1000,
-        *,
-        activation: str = "relu",
-        weights: str = "auto",
-        weight_scale: float | str = "auto",
-        standardize: bool = True,
-        normalize_rows: bool = False,
-        whiten: bool = False,
-        dtype: Any = None,
-        random_state: Any = None,
-        verbose: bool | str = "auto",
-    ) -> None:
-        self._set_parameters(locals())
-
     def _train(self, job: Job) -> Fitted:
         require_memory(
             (40 if self.weights == "orthogonal" else 16) * job.rows.width * self.n_hidden,
@@ -69,39 +57,17 @@ class RandomFeatures(Unsupervised):
             "Use fewer units.",
         )
         data = job.survey()
-        return Fitted(data.preprocessing, [_trainer(self, job)(data)], {})
+        return Fitted(data.preprocessing, [self._trainer(job)(data)], {})
 
 
-class _ELM(Supervised):
-    _parameter_constraints: ClassVar[dict[str, Any]] = (
-        Supervised._parameter_constraints | _CONSTRAINTS
-    )
-
-    def __init__(
-        self,
-        n_hidden: int = 1000,
-        *,
-        activation: str = "relu",
-        weights: str = "auto",
-        weight_scale: float | str = "auto",
-        standardize: bool = True,
-        normalize_rows: bool = False,
-        whiten: bool = False,
-        alpha: float | str = "auto",
-        solver: str = "auto",
-        validation_fraction: float = 0.1,
-        dtype: Any = None,
-        random_state: Any = None,
-        verbose: bool | str = "auto",
-    ) -> None:
-        self._set_parameters(locals())
-
+class _ELM(_WithRandomLayer, Supervised):
     def _train(self, job: Job) -> Fitted:
         data = self._survey(job, [self.n_hidden])
-        return self._train_stack(job, data, [_trainer(self, job)], self.alpha)
+        return self._train_stack(job, data, [self._trainer(job)], self.alpha)
 
 
 @documented
+@with_parameters
 class ELMClassifier(Classifier, _ELM):
     """An Extreme Learning Machine for labels: a random hidden layer, and ridge on ±1 targets.
 
@@ -119,6 +85,7 @@ class ELMClassifier(Classifier, _ELM):
 
 
 @documented
+@with_parameters
 class ELMRegressor(Regressor, _ELM):
     """An Extreme Learning Machine for one or many real targets.
 

@@ -2,14 +2,25 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from dataclasses import field
+from typing import Any, Self
 
 from sklearn.exceptions import ConvergenceWarning
 
 from delm.estimators.base import Estimator
 from delm.estimators.docs import documented
 from delm.estimators.job import Fitted, Job
-from delm.estimators.parameters import AUTO, COUNT, FRACTION, NOT_NEGATIVE, layer_sizes, per_layer
+from delm.estimators.parameters import (
+    ACTIVATION,
+    AUTO,
+    COUNT,
+    FRACTION,
+    NOT_NEGATIVE,
+    layer_sizes,
+    parameter,
+    per_layer,
+    with_parameters,
+)
 from delm.estimators.supervised import Classifier, Regressor, Supervised
 from delm.training.mlmo import MOELMTrainer
 from delm.training.moelm import LayerSettings, check_layer_fits
@@ -22,35 +33,41 @@ PerLayer = float | Sequence[float]
 # With fewer distinct rows than this, none can be spared.
 _FEWEST_TO_HOLD_OUT = 50
 
-_LAYER_CONSTRAINTS: dict[str, list[Any]] = {
-    "reconstruction_weight": [AUTO, NOT_NEGATIVE],
-    "distance_weight": [AUTO, NOT_NEGATIVE],
-    "label_weight": [NOT_NEGATIVE],
-    "encoder_alpha": [NOT_NEGATIVE],
-    "label_alpha": [NOT_NEGATIVE],
-    "max_iter": [COUNT],
-}
-_CONSTRAINTS: dict[str, list[Any]] = {
-    "encoder_bias": ["boolean"],
-    "tol": [NOT_NEGATIVE],
-    "early_stopping": ["boolean"],
-    "validation_fraction": [FRACTION],
-    "warm_start": ["boolean"],
-}
+_PER_LAYER = (
+    "reconstruction_weight",
+    "distance_weight",
+    "label_weight",
+    "encoder_alpha",
+    "label_alpha",
+    "max_iter",
+)
 
 
+@with_parameters
 class _MultiObjective(Estimator):
     """Turns the parameters into one trainer per layer."""
 
-    n_iter_: int
-    history_: Any
+    activation: str = parameter(ACTIVATION, default="sigmoid")
+    reconstruction_weight: PerLayer | str = parameter(
+        AUTO, NOT_NEGATIVE, "array-like", default="auto"
+    )
+    distance_weight: PerLayer | str = parameter(AUTO, NOT_NEGATIVE, "array-like", default="auto")
+    label_weight: PerLayer = parameter(NOT_NEGATIVE, "array-like", default=1.0)
+    encoder_alpha: PerLayer = parameter(NOT_NEGATIVE, "array-like", default=0.01)
+    label_alpha: PerLayer = parameter(NOT_NEGATIVE, "array-like", default=0.1)
+    encoder_bias: bool = parameter("boolean", default=True)
+    max_iter: int | Sequence[int] = parameter(COUNT, "array-like", default=100)
+    tol: float = parameter(NOT_NEGATIVE, default=3e-3)
+    early_stopping: bool = parameter("boolean", default=True)
+    validation_fraction: float = parameter(FRACTION, default=0.1)
+    warm_start: bool = parameter("boolean", default=False)
+
+    n_iter_: int = field(init=False)
+    history_: Any = field(init=False)
 
     def _trainers(self, job: Job, sizes: list[int]) -> list[MOELMTrainer]:
         """Refuses, before any work, settings that cannot train."""
-        values = {
-            name: per_layer(self, name, constraints, len(sizes))
-            for name, constraints in _LAYER_CONSTRAINTS.items()
-        }
+        values = {name: per_layer(self, name, len(sizes)) for name in _PER_LAYER}
         previous = self._previous_layers(job, sizes) if job.previous else [None] * len(sizes)
         trainers = []
         for depth, n_inputs in enumerate([job.rows.width, *sizes[:-1]]):
@@ -129,6 +146,7 @@ def _weights(values: dict[str, Any], has_labels: bool) -> Weights:
 
 
 @documented
+@with_parameters
 class MOELMAutoencoder(_MultiObjective):
     """A hidden layer S = g(Xβ_Xᵀ), learned from up to three objectives.
 
@@ -147,38 +165,7 @@ class MOELMAutoencoder(_MultiObjective):
     (150, 8)
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **Estimator._parameter_constraints,
-        **_LAYER_CONSTRAINTS,
-        **_CONSTRAINTS,
-        "n_hidden": [COUNT],
-    }
-
-    def __init__(
-        self,
-        n_hidden: int = 100,
-        *,
-        activation: str = "sigmoid",
-        weight_scale: float | str = "auto",
-        standardize: bool = True,
-        normalize_rows: bool = False,
-        whiten: bool = False,
-        reconstruction_weight: float | str = "auto",
-        distance_weight: float | str = "auto",
-        label_weight: float = 1.0,
-        encoder_alpha: float = 0.01,
-        label_alpha: float = 0.1,
-        encoder_bias: bool = True,
-        max_iter: int = 100,
-        tol: float = 3e-3,
-        early_stopping: bool = True,
-        validation_fraction: float = 0.1,
-        warm_start: bool = False,
-        dtype: Any = None,
-        random_state: Any = None,
-        verbose: bool | str = "auto",
-    ) -> None:
-        self._set_parameters(locals())
+    n_hidden: int = parameter(COUNT, default=100, kw_only=False)
 
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, X_val: Any = None, y_val: Any = None
@@ -211,41 +198,11 @@ class MOELMAutoencoder(_MultiObjective):
         return Fitted(data.preprocessing, chains, {**report, "history_": report["history_"][0]})
 
 
+@with_parameters
 class _MLMOELM(_MultiObjective, Supervised):
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **Supervised._parameter_constraints,
-        **{name: [*allowed, "array-like"] for name, allowed in _LAYER_CONSTRAINTS.items()},
-        **_CONSTRAINTS,
-        "hidden_layer_sizes": [COUNT, "array-like"],
-    }
-
-    def __init__(
-        self,
-        hidden_layer_sizes: int | Sequence[int] = (100, 500),
-        *,
-        activation: str = "sigmoid",
-        weight_scale: float | str = "auto",
-        standardize: bool = True,
-        normalize_rows: bool = False,
-        whiten: bool = False,
-        reconstruction_weight: PerLayer | str = "auto",
-        distance_weight: PerLayer | str = "auto",
-        label_weight: PerLayer = 1.0,
-        encoder_alpha: PerLayer = 0.01,
-        label_alpha: PerLayer = 0.1,
-        encoder_bias: bool = True,
-        alpha: float | str = "auto",
-        solver: str = "auto",
-        max_iter: int | Sequence[int] = 100,
-        tol: float = 3e-3,
-        early_stopping: bool = True,
-        validation_fraction: float = 0.1,
-        warm_start: bool = False,
-        dtype: Any = None,
-        random_state: Any = None,
-        verbose: bool | str = "auto",
-    ) -> None:
-        self._set_parameters(locals())
+    hidden_layer_sizes: int | Sequence[int] = parameter(
+        COUNT, "array-like", default=(100, 500), kw_only=False
+    )
 
     def _train(self, job: Job) -> Fitted:
         sizes = layer_sizes(self)
@@ -260,6 +217,7 @@ class _MLMOELM(_MultiObjective, Supervised):
 
 
 @documented
+@with_parameters
 class MLMOELMClassifier(Classifier, _MLMOELM):
     """MLMO-ELM for labels: a stack of `MOELMAutoencoder` layers under a ridge readout.
 
@@ -277,6 +235,7 @@ class MLMOELMClassifier(Classifier, _MLMOELM):
 
 
 @documented
+@with_parameters
 class MLMOELMRegressor(Regressor, _MLMOELM):
     """MLMO-ELM for real targets: a stack of `MOELMAutoencoder` layers under a ridge readout.
 

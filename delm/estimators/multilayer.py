@@ -1,40 +1,33 @@
 """ML-ELM and H-ELM: closed-form auto-encoders under a ridge readout."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
 
-from delm.estimators.autoencoders import SPARSITY_CONSTRAINTS, STACK_CONSTRAINTS, WithAutoencoders
+from delm.estimators.autoencoders import WithAutoencoders
 from delm.estimators.docs import documented
 from delm.estimators.job import Fitted, Job
-from delm.estimators.parameters import layer_sizes
+from delm.estimators.parameters import (
+    ACTIVATION,
+    AUTO,
+    COUNT,
+    NOT_NEGATIVE,
+    layer_sizes,
+    parameter,
+    with_parameters,
+)
 from delm.estimators.supervised import Classifier, Regressor, Supervised
 from delm.training.autoencoder import Sparsity
 from delm.training.random_layer import RandomTrainer
 
 
+@with_parameters
 class _MLELM(WithAutoencoders, Supervised):
-    _parameter_constraints: ClassVar[dict[str, Any]] = (
-        Supervised._parameter_constraints | STACK_CONSTRAINTS
+    hidden_layer_sizes: int | Sequence[int] = parameter(
+        COUNT, "array-like", default=(100, 1000), kw_only=False
     )
-
-    def __init__(
-        self,
-        hidden_layer_sizes: int | Sequence[int] = (100, 1000),
-        *,
-        activation: str = "sine",
-        weight_scale: float | str = "auto",
-        standardize: bool = True,
-        normalize_rows: bool = False,
-        whiten: bool = False,
-        encoder_alpha: float | str | Sequence[float | str] = "auto",
-        alpha: float | str = "auto",
-        solver: str = "auto",
-        validation_fraction: float = 0.1,
-        dtype: Any = None,
-        random_state: Any = None,
-        verbose: bool | str = "auto",
-    ) -> None:
-        self._set_parameters(locals())
+    activation: str = parameter(ACTIVATION, default="sine")
+    encoder_alpha: float | str | Sequence[float | str] = parameter(
+        AUTO, NOT_NEGATIVE, "array-like", default="auto"
+    )
 
     def _train(self, job: Job) -> Fitted:
         sizes = layer_sizes(self)
@@ -43,32 +36,19 @@ class _MLELM(WithAutoencoders, Supervised):
         return fitted.reporting(**self._report(trainers))
 
 
+@with_parameters
 class _HELM(WithAutoencoders, Supervised):
-    _parameter_constraints: ClassVar[dict[str, Any]] = (
-        Supervised._parameter_constraints | STACK_CONSTRAINTS | SPARSITY_CONSTRAINTS
+    hidden_layer_sizes: int | Sequence[int] = parameter(
+        COUNT, "array-like", default=(100, 1000), kw_only=False
     )
-    n_iter_: int
+    activation: str = parameter(ACTIVATION, default="sine")
+    encoder_alpha: float | str | Sequence[float | str] = parameter(
+        AUTO, NOT_NEGATIVE, "array-like", default="auto"
+    )
+    max_iter: int = parameter(COUNT, default=8)
+    tol: float = parameter(NOT_NEGATIVE, default=1e-5)
 
-    def __init__(
-        self,
-        hidden_layer_sizes: int | Sequence[int] = (100, 1000),
-        *,
-        activation: str = "sine",
-        weight_scale: float | str = "auto",
-        standardize: bool = True,
-        normalize_rows: bool = False,
-        whiten: bool = False,
-        encoder_alpha: float | str | Sequence[float | str] = "auto",
-        max_iter: int = 8,
-        tol: float = 1e-5,
-        alpha: float | str = "auto",
-        solver: str = "auto",
-        validation_fraction: float = 0.1,
-        dtype: Any = None,
-        random_state: Any = None,
-        verbose: bool | str = "auto",
-    ) -> None:
-        self._set_parameters(locals())
+    n_iter_: int = field(init=False)
 
     def _train(self, job: Job) -> Fitted:
         *lower, top = sizes = layer_sizes(self)
@@ -96,6 +76,7 @@ class _HELM(WithAutoencoders, Supervised):
 
 
 @documented
+@with_parameters
 class MLELMClassifier(Classifier, _MLELM):
     """ML-ELM for labels: a `StackedELMAutoencoder` under a ridge readout.
 
@@ -111,11 +92,13 @@ class MLELMClassifier(Classifier, _MLELM):
 
 
 @documented
+@with_parameters
 class MLELMRegressor(Regressor, _MLELM):
     """ML-ELM for real targets: a `StackedELMAutoencoder` under a ridge readout."""
 
 
 @documented
+@with_parameters
 class HELMClassifier(Classifier, _HELM):
     """H-ELM for labels: linear `SparseELMAutoencoder` layers under an ELM with orthogonal weights.
 
@@ -134,5 +117,6 @@ class HELMClassifier(Classifier, _HELM):
 
 
 @documented
+@with_parameters
 class HELMRegressor(Regressor, _HELM):
     """H-ELM for real targets. `HELMClassifier` describes the layers."""

@@ -1,7 +1,8 @@
-"""Constraints on parameters, and parameters that take one value per layer."""
+"""Parameters, each declared once with its type, its default and the values that it allows."""
 
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import (
@@ -10,6 +11,11 @@ from sklearn.utils._param_validation import (
     validate_parameter_constraints,
 )
 
+from delm.maths.activations import ACTIVATIONS
+
+Class = TypeVar("Class", bound=type)
+
+ACTIVATION = StrOptions(set(ACTIVATIONS))
 AUTO = StrOptions({"auto"})
 COUNT = Interval(Integral, 1, None, closed="left")
 POSITIVE = Interval(Real, 0, None, closed="neither")
@@ -17,18 +23,30 @@ NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
 FRACTION = Interval(Real, 0, 1, closed="neither")
 
 
-def per_layer(
-    model: BaseEstimator, name: str, allowed: list[Any], n_layers: int | None
-) -> list[Any]:
+def parameter(*allowed: Any, default: Any, kw_only: bool = True) -> Any:
+    """`allowed` are scikit-learn's constraints. With "array-like", the rest hold for its items."""
+    return field(default=default, kw_only=kw_only, metadata={"allowed": list(allowed)})
+
+
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(parameter, field))
+def with_parameters(cls: Class) -> Class:
+    """Give a class the `__init__` that scikit-learn expects, from its own and its bases' fields."""
+    made: Any = dataclass(cls, eq=False, repr=False, kw_only=True)
+    made._parameter_constraints = {f.name: f.metadata["allowed"] for f in fields(made) if f.init}
+    return cls
+
+
+def per_layer(model: BaseEstimator, name: str, n_layers: int | None) -> list[Any]:
     """A parameter that is one value or one per layer, as a checked list."""
     value = getattr(model, name)
     values = [value] * (n_layers or 1) if isinstance(value, str | Real) else list(value)
     if not values or len(values) != (n_layers or len(values)):
         raise ValueError(f"{name} must have one value, or one for each layer, but is {value!r}.")
+    allowed = [kind for kind in model._parameter_constraints[name] if kind != "array-like"]
     for item in values:
         validate_parameter_constraints({name: allowed}, {name: item}, type(model).__name__)
     return values
 
 
 def layer_sizes(model: BaseEstimator) -> list[int]:
-    return [int(size) for size in per_layer(model, "hidden_layer_sizes", [COUNT], None)]
+    return [int(size) for size in per_layer(model, "hidden_layer_sizes", None)]

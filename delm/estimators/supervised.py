@@ -3,8 +3,9 @@
 import reprlib
 import warnings
 from collections.abc import Sequence
+from dataclasses import field
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
@@ -16,7 +17,13 @@ from delm.engine.mapping import RowMap, map_rows
 from delm.engine.passes import Engine, Reduction, State
 from delm.estimators.base import Estimator
 from delm.estimators.job import Fitted, Job
-from delm.estimators.parameters import AUTO, FRACTION, NOT_NEGATIVE
+from delm.estimators.parameters import (
+    AUTO,
+    FRACTION,
+    NOT_NEGATIVE,
+    parameter,
+    with_parameters,
+)
 from delm.layers import Readout
 from delm.training.readout import check_readout_fits, fit_readout, hold_out_for_alpha
 from delm.training.scores import Accuracy, Residuals, as_scores, as_winners, r2_and_rmse
@@ -25,15 +32,14 @@ from delm.training.survey import HoldOut, Task, TrainingData
 from delm.training.targets import ClassTargets
 
 
+@with_parameters
 class Supervised(Estimator):
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **Estimator._parameter_constraints,
-        "alpha": [AUTO, NOT_NEGATIVE],
-        "solver": [StrOptions({"auto", "direct", "dual"})],
-        "validation_fraction": [FRACTION],
-    }
-    alpha_: float
-    solver_: str
+    alpha: float | str = parameter(AUTO, NOT_NEGATIVE, default="auto")
+    solver: str = parameter(StrOptions({"auto", "direct", "dual"}), default="auto")
+    validation_fraction: float = parameter(FRACTION, default=0.1)
+
+    alpha_: float = field(init=False)
+    solver_: str = field(init=False)
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, X_val: Any = None, y_val: Any = None

@@ -56,7 +56,7 @@ def test_errors_on_workers_reach_the_user(client):
         ((pd.DataFrame({"a": X[:, 0], "b": "text"}), LABELS), r"columns \['b'\]"),
         ((np.ma.masked_equal(X, X[3, 2]), LABELS), "NaN at row 3, column 2"),
         ((X, Y[:, 0]), "continuous.*Use a regressor"),
-        ((X, np.eye(3)[LABELS]), "one label per row"),
+        ((X, 2 * np.eye(3)[LABELS]), "only 0 and 1"),
         ((X, spoiled(LABELS.astype(object), 9, None)), "y contains NaN at row 9"),
         ((X, pd.Series(spoiled(LABELS.astype(object), 9, None), dtype="string")), "NaN at row 9"),
         ((X, spoiled(LABELS.astype(object), 9, "a")), "mixes int and str"),

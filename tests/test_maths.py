@@ -119,7 +119,7 @@ def test_gcv_finds_the_minimum_of_the_hat_matrix_formula(system):
         )
         return np.square(T - hat @ T).sum() / (50 - hat.trace()) ** 2
 
-    assert gcv(by_gcv(system(H, T), 50)) < 1.005 * min(map(gcv, np.logspace(-3, 5, 200)))
+    assert gcv(by_gcv(system(H, T), 50).best) < 1.005 * min(map(gcv, np.logspace(-3, 5, 200)))
 
 
 @pytest.mark.parametrize("noise", [1e-3, 0.3, 10])
@@ -135,7 +135,7 @@ def test_the_search_on_wide_systems_finds_the_best_alpha(noise):
         return np.square(H[2000:] @ coefs + intercepts[:, None] - T[2000:]).sum(axis=(1, 2))
 
     spectrum = system.spectrum()
-    alphas = [by_held_out_error(system, errors), *np.logspace(-7, 6, 27)]
+    alphas = [by_held_out_error(system, errors).best, *np.logspace(-7, 6, 27)]
     coefs = np.stack([spectrum.solve(alpha) for alpha in alphas])
     exact = errors(coefs, system.intercept(coefs))
     assert exact[0] < 1.03 * exact.min()

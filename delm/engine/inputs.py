@@ -16,7 +16,7 @@ import zarr
 from delm.engine.columns import Column, MemoryColumn, to_numpy
 from delm.engine.dataset import Block, Columns, Dataset
 
-_USER_NAMES = {"X": "X", "y": "y", "weights": "sample_weight"}
+_USER_NAMES = {"X": "X", "y": "y", "weights": "sample_weight", "keys": "cv"}
 _USE_CLASSIFIER = "For labels, use a classifier."
 
 OpenColumn = Callable[[Any, str], Column]
@@ -128,10 +128,11 @@ def open_columns(arrays: dict[str, Any], open_column: OpenColumn, suffix: str = 
 
 
 def open_rows(
-    X: Any, y: Any, sample_weight: Any, open_column: OpenColumn, suffix: str = ""
+    X: Any, y: Any, sample_weight: Any, open_column: OpenColumn, suffix: str = "", keys: Any = None
 ) -> Dataset:
     """The dataset of a fit or a score, in which every value is checked as it is read."""
-    source = open_columns({"X": X, "y": y, "weights": sample_weight}, open_column, suffix)
+    arrays = {"X": X, "y": y, "weights": sample_weight, "keys": keys}
+    source = open_columns(arrays, open_column, suffix)
     if source.n_rows == 0:
         raise ValueError(
             f"X{suffix} has no rows: 0 sample(s) (shape={source.columns['X'].shape}) while a "
@@ -140,6 +141,18 @@ def open_rows(
     if sample_weight is not None and len(shape := source.columns["weights"].shape) != 1:
         raise ValueError(f"sample_weight must have one number per row, but has shape {shape}.")
     return Dataset(source, (partial(check_block, suffix=suffix),))
+
+
+def small_column(array: Any, name: str) -> Column:
+    """Opens a few rows in memory, for `read_whole`."""
+    return MemoryColumn(to_numpy(array))
+
+
+def read_whole(dataset: Dataset) -> Block:
+    """The source of a dataset that is in memory, before its steps."""
+    span = dataset.source.span(0, dataset.n_rows, dataset.n_rows)
+    (block,) = span.read(*(item.value for item in span.inputs))
+    return block
 
 
 def rows_in_memory(block: Block) -> Dataset:

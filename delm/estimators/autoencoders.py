@@ -26,7 +26,8 @@ from delm.estimators.parameters import (
     with_parameters,
 )
 from delm.training.autoencoder import AutoencoderTrainer, Sparsity
-from delm.training.readout import check_readout_fits
+from delm.training.penalty import Penalty
+from delm.training.readout import ReadoutSettings, check_readout_fits
 from delm.training.stack import trained_stack
 
 
@@ -43,7 +44,8 @@ class WithAutoencoders(Estimator):
         for depth, n_inputs in enumerate([job.rows.width, *sizes][:-1]):
             shape = (n_inputs, sizes[depth])
             alpha = 0 if alphas[depth] == 0 or n_inputs == sizes[depth] else 1
-            check_readout_fits(job.engine, job.rows, shape, n_inputs, "direct", alpha)
+            ridge = ReadoutSettings(Penalty(alpha), "direct")
+            check_readout_fits(job.engine, job.rows, shape, n_inputs, ridge)
             settings: dict[str, Any] = {
                 "is_top": depth == len(sizes) - 1,
                 "activation": self.activation,

@@ -13,15 +13,18 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils._param_validation import Options, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
+from delm.engine.dataset import Dataset
 from delm.engine.inputs import as_features, as_labels, as_targets, open_rows
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.passes import Engine
+from delm.estimators.features import Features
 from delm.estimators.job import Fitted, Job, Network
 from delm.estimators.parameters import AUTO, POSITIVE, parameter, with_parameters
 from delm.layers import Chain
 from delm.storage.models import write_model
 from delm.storage.stores import Path, StorageOptions
 from delm.training.survey import Task
+from delm.training.weighting import ByClass
 
 _PRECISIONS = (
     None,
@@ -32,7 +35,7 @@ _PRECISIONS = (
 
 
 @with_parameters
-class Estimator(TransformerMixin, BaseEstimator):
+class Estimator(Features, TransformerMixin, BaseEstimator):
     """Subclasses declare their further parameters, and give `_train`."""
 
     weight_scale: float | str = parameter(AUTO, POSITIVE, default="auto")
@@ -53,12 +56,18 @@ class Estimator(TransformerMixin, BaseEstimator):
     def _task(self, y: Any) -> Task:
         return None
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Self:
+    def _weighted(self, engine: Engine | None, rows: Dataset, task: Task) -> Dataset:
+        """The rows with any weights that the parameters add."""
+        return rows
+
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any, is_partial: bool = False
+    ) -> Self:
         """The estimator changes only once training has succeeded."""
         self._validate_params()
         task = self._task(y)
         names = _column_names(X)
-        X, y = as_features(X), _as_y(y, task)
+        X, y = as_features(X), as_y(y, task)
         target_shape = () if y is None else tuple(y.shape[1:])
         with Engine(self.verbose) as engine:
             validation = None
@@ -66,22 +75,28 @@ class Estimator(TransformerMixin, BaseEstimator):
                 if X_val is None or (task is not None and y_val is None):
                     raise ValueError("X_val and y_val go together. Pass both, or neither.")
                 _check_column_names(X_val, names)
-                X_val, y_val = as_features(X_val), _as_y(y_val, task)
+                X_val, y_val = as_features(X_val), as_y(y_val, task)
                 self._check_shape("X_val", X_val.shape[1:], X.shape[1:])
                 if y_val is not None:
                     self._check_shape("y_val", y_val.shape[1:], target_shape)
                 validation = open_rows(X_val, y_val, None, engine.column, suffix="_val")
-            rows = open_rows(X, y, sample_weight, engine.column)
+            rows = self._weighted(engine, open_rows(X, y, sample_weight, engine.column), task)
+            if validation is not None:
+                validation = validation.then(*(s for s in rows.steps if isinstance(s, ByClass)))
             previous = (
                 getattr(self, "_network", None) if getattr(self, "warm_start", False) else None
             )
             dtype, seed = self._precision(X.dtype), previous.seed if previous else self._seed()
             n_targets = prod(target_shape)
-            job = Job(self, previous, engine, rows, validation, task, n_targets, dtype, seed)
+            job = Job(
+                self, previous, engine, rows, validation, task, n_targets, dtype, seed, is_partial
+            )
             fitted = self._train(job)
 
-        for name in self._fitted_attributes():
-            delattr(self, name)
+        for name in (*self._fitted_attributes(), "_learner", "_warm_up"):
+            self.__dict__.pop(name, None)
+        if fitted.learner is not None:
+            self.__dict__["_learner"] = fitted.learner
         self._network = Network(
             fitted.preprocessing,
             fitted.hidden,
@@ -91,6 +106,7 @@ class Estimator(TransformerMixin, BaseEstimator):
             target_shape,
             dtype.name,
             seed,
+            fitted.calibration,
         )
         self.__dict__.update(fitted.attributes, n_features_in_=rows.width)
         if names is not None:
@@ -111,7 +127,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         return int(check_random_state(self.random_state).randint(2**31))
 
     def _fitted_attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if is_fitted_attribute(name)}
+        return {name: value for name, value in self.__dict__.items() if is_fitted_attribute(name)}
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_network")
@@ -145,28 +161,15 @@ class Estimator(TransformerMixin, BaseEstimator):
             )
 
     def _layers(self, n_hidden: int | None = None) -> Chain:
+        check_is_fitted(self)
         return sum(self._network.hidden[:n_hidden], start=self._network.preprocessing)
 
-    def transform(self, X: Any, layer: int = -1) -> Any:
-        """Compute a hidden layer's activations.
+    def _widths(self) -> list[int]:
+        return [chain[-1].shape[1] for chain in self._network.hidden]
 
-        Parameters
-        ----------
-        X : array of shape (n_rows, ...)
-        layer : int, default=-1
-            The hidden layer's index, from 0. The default is the last.
-
-        Returns
-        -------
-        H : array of shape (n_rows, n_units)
-            A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
-        """
-        X = self._checked(X)
-        depth = len(self._network.hidden)
-        if not isinstance(layer, Integral) or not -depth <= layer < depth:
-            raise ValueError(f"layer must be from 0 to {depth - 1}, or negative, not {layer!r}.")
+    def _activations(self, X: Any, n_layers: int) -> Any:
         finish = partial(np.asarray, dtype=self._network.dtype)
-        return map_rows(X, RowMap(self._layers(layer % depth + 1), finish))
+        return map_rows(self._checked(X), RowMap(self._layers(n_layers), finish))
 
     def save(
         self, path: Path, *, overwrite: bool = False, storage_options: StorageOptions = None
@@ -189,18 +192,25 @@ class Estimator(TransformerMixin, BaseEstimator):
                 f"{type(self).__name__} is not one of delm's estimators, so delm.load could not "
                 "rebuild it without running code. Use pickle for a subclass."
             )
+        write_model(path, self._stored(), overwrite, storage_options)
+
+    def _stored(self) -> dict[str, Any]:
         parameters = self.get_params()
         if self.dtype is not None:
             parameters["dtype"] = np.dtype(self.dtype).name
         if isinstance(self.random_state, np.random.RandomState):
             parameters["random_state"] = self._network.seed
-        contents = {
+        return {
             "estimator": type(self).__name__,
             "parameters": parameters,
             "network": vars(self._network),
             "attributes": self._fitted_attributes(),
         }
-        write_model(path, contents, overwrite, storage_options)
+
+    def _restore(self, contents: dict[str, Any]) -> None:
+        self._network = Network(**contents["network"])
+        attributes = contents["attributes"]
+        self.__dict__.update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})
 
 
 class Unsupervised(Estimator):
@@ -226,7 +236,7 @@ def is_fitted_attribute(name: str) -> bool:
     return name.endswith("_") and not name.startswith("_")
 
 
-def _as_y(y: Any, task: Task) -> Any:
+def as_y(y: Any, task: Task) -> Any:
     if task is None:
         return None
     return as_labels(y) if task == "classification" else as_targets(y)

@@ -9,8 +9,12 @@ Documented = TypeVar("Documented", bound=type)
 _PER_LAYER = "In a stack, one value or one per layer."
 
 _ENTRIES = {
-    "n_hidden": ("int", "The number of hidden units."),
-    "hidden_layer_sizes": ("sequence of int", "The number of units in each hidden layer."),
+    "n_hidden": ("int", 'The number of hidden units. Under a readout, "auto" picks it.'),
+    "hidden_layer_sizes": (
+        "sequence of int",
+        'The number of units in each hidden layer. The last of an H-ELM may be "auto".',
+    ),
+    "max_hidden": ("int", 'The most units that a width of "auto" may come to.'),
     "activation": (
         '{"sigmoid", "tanh", "relu", "sine", "rbf", "identity"}',
         'The function g. "rbf" is exp(−γ‖x − c‖²) about a random centre c in a random layer,\n'
@@ -34,9 +38,33 @@ _ENTRIES = {
     "normalize_rows": ("bool", "For images: first give each row a mean of 0 and a variance of 1."),
     "whiten": ("bool", "For images: decorrelate the columns by ZCA, after any `normalize_rows`."),
     "alpha": (
-        'float or "auto"',
-        "The readout's ridge penalty, as in scikit-learn's Ridge. 0 gives the pseudoinverse,\n"
-        'and "auto" chooses it without another pass over the data.',
+        'float, list of float or "auto"',
+        "The readout's ridge penalty, as in scikit-learn's Ridge. 0 gives the pseudoinverse.\n"
+        '"auto" chooses it, and a list chooses among its values, without another pass.',
+    ),
+    "l1_ratio": (
+        "float",
+        "The share of the penalty that is L1, which makes the readout sparse. It is\n"
+        "scikit-learn's ElasticNet, with alpha not divided by the number of rows.",
+    ),
+    "loss": (
+        '{"squared_error", "huber"}',
+        '"huber" counts errors beyond twice the median linearly, so that outliers in y matter\n'
+        "little. It takes a pass for each reweighting, usually 5 to 15.",
+    ),
+    "class_weight": (
+        'dict, "balanced" or None',
+        'Multiplies the weight of each class\'s rows. "balanced" makes the classes weigh alike.',
+    ),
+    "keep_moments": (
+        "bool",
+        "Keep the L×L sums that `partial_fit`, `merge` and `forget` need after `fit`. The last\n"
+        "hidden layer then computes in float64.",
+    ),
+    "forgetting_factor": (
+        "float",
+        "The weight of a row relative to the next, in `fit` and across `partial_fit`. At 0.999\n"
+        "the model follows about the last 1,000 rows. The penalty does not fade.",
     ),
     "solver": (
         '{"auto", "direct", "dual"}',
@@ -96,6 +124,15 @@ _ENTRIES = {
     ),
     "intercept_": ("ndarray of shape (n_outputs,) or float", "The readout's intercept."),
     "alpha_": ("float", "The ridge penalty that was used."),
+    "alpha_curve_": (
+        "dict of ndarray",
+        'If alpha was chosen: the values tried, "alpha", and their "error".',
+    ),
+    "n_hidden_": ("int", "The number of units in the last hidden layer."),
+    "width_curve_": (
+        "dict of ndarray",
+        'If the width was chosen: the widths tried, "n_hidden", and their "error".',
+    ),
     "solver_": ("str", "The solver that was used."),
     "components_": (
         "ndarray of shape (n_units, n_inputs); in a stack, a list",

@@ -1,32 +1,40 @@
 """The plain ELM: one random hidden layer."""
 
+from dataclasses import field
+
+import numpy as np
 from sklearn.utils._param_validation import StrOptions
 
 from delm.engine.plan import require_memory
 from delm.estimators.base import Estimator, Unsupervised
 from delm.estimators.docs import documented
 from delm.estimators.job import Fitted, Job
+from delm.estimators.online import Online
 from delm.estimators.parameters import (
     ACTIVATION,
+    AUTO,
     COUNT,
     parameter,
     with_parameters,
 )
-from delm.estimators.supervised import Classifier, Regressor, Supervised
+from delm.estimators.ridge_models import Classifier, Regressor
 from delm.maths.weights import WEIGHTS
-from delm.training.random_layer import RandomTrainer
+from delm.training.random_layer import RandomTrainer, rows_to_sample
+from delm.training.survey import Needs
 
 
 @with_parameters
 class _WithRandomLayer(Estimator):
-    n_hidden: int = parameter(COUNT, default=1000, kw_only=False)
     activation: str = parameter(ACTIVATION, default="relu")
     weights: str = parameter(StrOptions(set(WEIGHTS)), default="auto")
 
-    def _trainer(self, job: Job) -> RandomTrainer:
+    def _sample_rows(self, job: Job) -> int:
+        return rows_to_sample(self.weights, self.standardize, job.rows.width)
+
+    def _trainer(self, job: Job, n_units: int) -> RandomTrainer:
         return RandomTrainer(
             job.engine,
-            n_units=self.n_hidden,
+            n_units=n_units,
             depth=0,
             seed=job.seed,
             activation=self.activation,
@@ -49,6 +57,8 @@ class RandomFeatures(_WithRandomLayer, Unsupervised):
     (3, 50)
     """
 
+    n_hidden: int = parameter(COUNT, default=1000, kw_only=False)
+
     def _train(self, job: Job) -> Fitted:
         require_memory(
             (40 if self.weights == "orthogonal" else 16) * job.rows.width * self.n_hidden,
@@ -56,14 +66,29 @@ class RandomFeatures(_WithRandomLayer, Unsupervised):
             f"Drawing {job.rows.width:,} × {self.n_hidden:,} weights",
             "Use fewer units.",
         )
-        data = job.survey()
-        return Fitted(data.preprocessing, [self._trainer(job)(data)], {})
+        data = job.survey(Needs(sample_rows=self._sample_rows(job)))
+        return Fitted(data.preprocessing, [self._trainer(job, self.n_hidden)(data)], {})
 
 
-class _ELM(_WithRandomLayer, Supervised):
+@with_parameters
+class _ELM(_WithRandomLayer, Online):
+    n_hidden: int | str = parameter(AUTO, COUNT, default=1000, kw_only=False)
+    max_hidden: int = parameter(COUNT, default=4000)
+
+    width_curve_: dict[str, np.ndarray] = field(init=False)
+
+    @property
+    def _picks_width(self) -> bool:
+        return self.n_hidden == "auto"
+
+    @property
+    def _layers_depend_on_rows(self) -> bool:
+        return self.standardize or self.whiten or self._picks_width
+
     def _train(self, job: Job) -> Fitted:
-        data = self._survey(job, [self.n_hidden])
-        return self._train_stack(job, data, [self._trainer(job)], self.alpha)
+        n_units = self.max_hidden if self._picks_width else int(self.n_hidden)
+        data = self._survey(job, [n_units], sample_rows=self._sample_rows(job))
+        return self._train_stack(job, data, [self._trainer(job, n_units)])
 
 
 @documented

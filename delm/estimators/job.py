@@ -9,9 +9,10 @@ from sklearn.base import BaseEstimator
 from delm.engine.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.layers import Chain, Readout
+from delm.maths.calibration import Calibration
+from delm.training.learner import Learner
 from delm.training.preprocessing import check_whitening_fits, preprocess
-from delm.training.random_layer import rows_to_sample
-from delm.training.survey import HoldOut, Task, TrainingData, survey
+from delm.training.survey import Needs, Task, TrainingData, survey
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Network:
         The precision of `transform`'s output.
     seed
         What `random_state` came to.
+    calibration
+        For probabilities or intervals.
     """
 
     preprocessing: Chain
@@ -42,6 +45,7 @@ class Network:
     target_shape: tuple[int, ...]
     dtype: str
     seed: int
+    calibration: Calibration | None = None
 
 
 @dataclass(frozen=True)
@@ -57,24 +61,19 @@ class Job:
     n_targets: int
     dtype: np.dtype
     seed: int
+    is_partial: bool = False
 
-    def survey(self, hold_out: HoldOut | None = None) -> TrainingData:
+    def survey(self, needs: Needs | None = None) -> TrainingData:
         """The first pass, and any preprocessing."""
         model = self.model
         if model.whiten:
             check_whitening_fits(self.engine, self.rows.width)
-        data = survey(
-            self.engine,
-            self.rows,
-            self.task,
-            n_targets=self.n_targets if self.task == "regression" else 0,
-            measure_columns=model.standardize and not (model.normalize_rows or model.whiten),
-            hold_out=hold_out,
-            validation=self.validation,
-            sample_rows=rows_to_sample(
-                getattr(model, "weights", ""), model.standardize, self.rows.width
-            ),
+        needs = replace(
+            needs or Needs(),
+            measures_columns=model.standardize and not (model.normalize_rows or model.whiten),
+            is_partial=self.is_partial,
         )
+        data = survey(self.engine, self.rows, self.task, self.n_targets, needs, self.validation)
         if self.previous is not None:
             chain = self.previous.preprocessing
             return replace(data.then(*chain), preprocessing=chain)
@@ -90,6 +89,8 @@ class Fitted:
     attributes: dict[str, Any]
     readout: Readout | None = None
     decoder: Chain = ()
+    calibration: Calibration | None = None
+    learner: Learner | None = None
 
     def reporting(self, **attributes: Any) -> Self:
         return replace(self, attributes=self.attributes | attributes)

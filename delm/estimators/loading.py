@@ -1,8 +1,7 @@
 """Rebuilding a saved estimator."""
 
 from delm.estimators import autoencoders, elm, mlmo, multilayer
-from delm.estimators.base import Estimator, is_fitted_attribute
-from delm.estimators.job import Network
+from delm.estimators.base import Estimator
 from delm.storage.models import read_model, unreadable_model
 from delm.storage.stores import Path, StorageOptions
 
@@ -43,9 +42,7 @@ def load(path: Path, *, storage_options: StorageOptions = None) -> Estimator:
     contents = read_model(path, storage_options)
     try:
         model = _ESTIMATORS[contents["estimator"]](**contents["parameters"])
-        model._network = Network(**contents["network"])
-        attributes = contents["attributes"]
-        model.__dict__.update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})
+        model._restore(contents)
     except (KeyError, TypeError, AttributeError) as error:
         raise unreadable_model(path, error) from error
     return model

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any, Self
 
 from sklearn.exceptions import ConvergenceWarning
@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from delm.estimators.base import Estimator
 from delm.estimators.docs import documented
 from delm.estimators.job import Fitted, Job
+from delm.estimators.online import Online
 from delm.estimators.parameters import (
     ACTIVATION,
     AUTO,
@@ -21,12 +22,12 @@ from delm.estimators.parameters import (
     per_layer,
     with_parameters,
 )
-from delm.estimators.supervised import Classifier, Regressor, Supervised
+from delm.estimators.ridge_models import Classifier, Regressor
 from delm.training.mlmo import MOELMTrainer
 from delm.training.moelm import LayerSettings, check_layer_fits
 from delm.training.objective import Weights
 from delm.training.stack import trained_stack
-from delm.training.survey import HoldOut, Task, infer_task
+from delm.training.survey import HoldOut, Needs, Task, infer_task
 
 PerLayer = float | Sequence[float]
 
@@ -192,27 +193,33 @@ class MOELMAutoencoder(_MultiObjective):
 
     def _train(self, job: Job) -> Fitted:
         trainers = self._trainers(job, [self.n_hidden])
-        data = job.survey(self._hold_out(self.early_stopping))
+        data = job.survey(Needs(self._hold_out(self.early_stopping)))
         with trained_stack(job.engine, data, trainers, iterates=True) as (chains, _):
             report = self._report(trainers)
         return Fitted(data.preprocessing, chains, {**report, "history_": report["history_"][0]})
 
 
 @with_parameters
-class _MLMOELM(_MultiObjective, Supervised):
+class _MLMOELM(_MultiObjective, Online):
     hidden_layer_sizes: int | Sequence[int] = parameter(
         COUNT, "array-like", default=(100, 500), kw_only=False
     )
 
+    _has_supervised_layers = True
+
     def _train(self, job: Job) -> Fitted:
         sizes = layer_sizes(self)
         trainers = self._trainers(job, sizes)
-        data = self._survey(job, sizes, self._hold_out(self.early_stopping or self.alpha == "auto"))
-        alpha = self.alpha
-        if alpha == "auto" and data.held_out is None:
+        settings = self._readout_settings()
+        penalty = settings.penalty
+        data = self._survey(job, sizes, self._hold_out(self.early_stopping or not penalty.is_fixed))
+        if not penalty.is_fixed and data.held_out is None:
             # Cross-validation would flatter features that were trained on these very rows.
             alpha = trainers[-1].settings.weights.label_alpha
-        fitted = self._train_stack(job, data, trainers, alpha, iterates=True)
+            if isinstance(penalty.alpha, tuple):
+                alpha = min(penalty.alpha, key=lambda listed: abs(listed - alpha))
+            settings = replace(settings, penalty=replace(penalty, alpha=alpha))
+        fitted = self._train_stack(job, data, trainers, settings, iterates=True)
         return fitted.reporting(**self._report(trainers))
 
 

@@ -1,10 +1,15 @@
 """ML-ELM and H-ELM: closed-form auto-encoders under a ridge readout."""
 
 from collections.abc import Sequence
+from dataclasses import field
+from typing import Any
+
+import numpy as np
 
 from delm.estimators.autoencoders import WithAutoencoders
 from delm.estimators.docs import documented
 from delm.estimators.job import Fitted, Job
+from delm.estimators.online import Online
 from delm.estimators.parameters import (
     ACTIVATION,
     AUTO,
@@ -12,15 +17,16 @@ from delm.estimators.parameters import (
     NOT_NEGATIVE,
     layer_sizes,
     parameter,
+    per_layer,
     with_parameters,
 )
-from delm.estimators.supervised import Classifier, Regressor, Supervised
+from delm.estimators.ridge_models import Classifier, Regressor
 from delm.training.autoencoder import Sparsity
 from delm.training.random_layer import RandomTrainer
 
 
 @with_parameters
-class _MLELM(WithAutoencoders, Supervised):
+class _MLELM(WithAutoencoders, Online):
     hidden_layer_sizes: int | Sequence[int] = parameter(
         COUNT, "array-like", default=(100, 1000), kw_only=False
     )
@@ -32,14 +38,14 @@ class _MLELM(WithAutoencoders, Supervised):
     def _train(self, job: Job) -> Fitted:
         sizes = layer_sizes(self)
         trainers = self._trainers(job, sizes)
-        fitted = self._train_stack(job, self._survey(job, sizes), trainers, self.alpha)
+        fitted = self._train_stack(job, self._survey(job, sizes), trainers)
         return fitted.reporting(**self._report(trainers))
 
 
 @with_parameters
-class _HELM(WithAutoencoders, Supervised):
-    hidden_layer_sizes: int | Sequence[int] = parameter(
-        COUNT, "array-like", default=(100, 1000), kw_only=False
+class _HELM(WithAutoencoders, Online):
+    hidden_layer_sizes: Any = parameter(
+        AUTO, COUNT, "array-like", default=(100, 1000), kw_only=False
     )
     activation: str = parameter(ACTIVATION, default="sine")
     encoder_alpha: float | str | Sequence[float | str] = parameter(
@@ -47,11 +53,20 @@ class _HELM(WithAutoencoders, Supervised):
     )
     max_iter: int = parameter(COUNT, default=8)
     tol: float = parameter(NOT_NEGATIVE, default=1e-5)
+    max_hidden: int = parameter(COUNT, default=4000)
 
     n_iter_: int = field(init=False)
+    width_curve_: dict[str, np.ndarray] = field(init=False)
+
+    @property
+    def _picks_width(self) -> bool:
+        return per_layer(self, "hidden_layer_sizes", None)[-1] == "auto"
 
     def _train(self, job: Job) -> Fitted:
-        *lower, top = sizes = layer_sizes(self)
+        *lower, top = per_layer(self, "hidden_layer_sizes", None)
+        if "auto" in lower:
+            raise ValueError("Only the last of hidden_layer_sizes, which is random, can be 'auto'.")
+        *lower, top = sizes = [*map(int, lower), self.max_hidden if top == "auto" else int(top)]
         if not lower:
             raise ValueError(
                 "hidden_layer_sizes needs two or more sizes: the auto-encoders', then the random "
@@ -70,7 +85,7 @@ class _HELM(WithAutoencoders, Supervised):
             standardize=self.standardize,
             dtype=job.dtype,
         )
-        fitted = self._train_stack(job, self._survey(job, sizes), [*encoders, random], self.alpha)
+        fitted = self._train_stack(job, self._survey(job, sizes), [*encoders, random])
         n_steps = max(encoder.n_steps for encoder in encoders)
         return fitted.reporting(**self._report(encoders), n_iter_=n_steps)
 

@@ -1,230 +1,139 @@
-"""Classifiers and regressors: any hidden layers, under a ridge readout."""
+"""Any hidden layers under a ridge readout: its parameters, and fitting it."""
 
-import reprlib
-import warnings
 from collections.abc import Sequence
-from dataclasses import field
-from functools import partial
-from typing import Any, Self
+from dataclasses import field, replace
+from numbers import Real
+from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils._param_validation import StrOptions
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils._param_validation import Interval, StrOptions
 
-from delm.engine.inputs import as_labels, as_targets, numeric_targets, open_rows
-from delm.engine.mapping import RowMap, map_rows
-from delm.engine.passes import Engine, Reduction, State
-from delm.estimators.base import Estimator
+from delm.engine.dataset import Dataset
+from delm.engine.passes import Engine
 from delm.estimators.job import Fitted, Job
-from delm.estimators.parameters import (
-    AUTO,
-    FRACTION,
-    NOT_NEGATIVE,
-    parameter,
-    with_parameters,
+from delm.estimators.parameters import AUTO, FRACTION, NOT_NEGATIVE, parameter, with_parameters
+from delm.estimators.predictors import Predictor
+from delm.training.calibration import CALIBRATION_ROWS
+from delm.training.learner import Learner
+from delm.training.penalty import Penalty
+from delm.training.readout import (
+    FittedReadout,
+    ReadoutSettings,
+    calibration_of,
+    check_readout_fits,
+    fit_readout,
 )
-from delm.layers import Readout
-from delm.training.readout import check_readout_fits, fit_readout, hold_out_for_alpha
-from delm.training.scores import Accuracy, Residuals, as_scores, as_winners, r2_and_rmse
 from delm.training.stack import Trainer, trained_stack
-from delm.training.survey import HoldOut, Task, TrainingData
-from delm.training.targets import ClassTargets
+from delm.training.stream import Stream
+from delm.training.survey import HoldOut, Needs, Task, TrainingData
+from delm.training.targets import RealTargets
+from delm.training.weighting import ByAge
 
 
 @with_parameters
-class Supervised(Estimator):
-    alpha: float | str = parameter(AUTO, NOT_NEGATIVE, default="auto")
+class Supervised(Predictor):
+    alpha: float | str | Sequence[float] = parameter(
+        AUTO, NOT_NEGATIVE, "array-like", default="auto"
+    )
+    l1_ratio: float = parameter(Interval(Real, 0, 1, closed="both"), default=0.0)
+    loss: str = parameter(StrOptions({"squared_error", "huber"}), default="squared_error")
     solver: str = parameter(StrOptions({"auto", "direct", "dual"}), default="auto")
+    keep_moments: bool = parameter("boolean", default=False)
+    forgetting_factor: float = parameter(Interval(Real, 0, 1, closed="right"), default=1.0)
     validation_fraction: float = parameter(FRACTION, default=0.1)
 
-    alpha_: float = field(init=False)
     solver_: str = field(init=False)
 
-    def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, X_val: Any = None, y_val: Any = None
-    ) -> Self:
-        """Train the model, streaming the rows on Dask's threads or on the current cluster.
+    _has_supervised_layers: ClassVar[bool] = False
 
-        Parameters
-        ----------
-        X : array of shape (n_rows, ...)
-            NumPy, zarr, Dask or SciPy sparse, or a data frame of numbers. Images are flattened.
-        y : array of shape (n_rows,), or (n_rows, n_targets) for a regressor
-        sample_weight : array of shape (n_rows,), optional
-            A weight of 2 counts a row twice.
-        X_val, y_val : arrays, optional
-            Rows for choosing `alpha` and stopping early, which are never trained on. By default
-            some rows of X serve, and then rejoin the final ridge.
+    def _penalty(self) -> Penalty:
+        if isinstance(self.alpha, str):
+            return Penalty(self.alpha, self.l1_ratio)
+        alphas = np.asarray(self.alpha)
+        if not alphas.ndim:
+            return Penalty(float(alphas), self.l1_ratio)
+        is_valid = alphas.dtype.kind in "iuf" and ((alphas > 0) & (alphas < np.inf)).all()
+        if not is_valid or alphas.ndim > 1 or not alphas.size:
+            raise ValueError(f"A list for alpha must hold positive numbers, not {self.alpha!r}.")
+        return Penalty(tuple(map(float, alphas)), self.l1_ratio)
 
-        Returns
-        -------
-        self
-        """
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
-            )
-        return self._fit(X, y, sample_weight, X_val, y_val)
+    def _readout_settings(self) -> ReadoutSettings:
+        return ReadoutSettings(
+            self._penalty(), self.solver, self.loss == "huber", self.keep_moments, self._picks_width
+        )
 
-    def _survey(self, job: Job, sizes: list[int], hold_out: HoldOut | None = None) -> TrainingData:
+    @property
+    def _picks_width(self) -> bool:
+        return False
+
+    def _weighted(self, engine: Engine | None, rows: Dataset, task: Task) -> Dataset:
+        if self.forgetting_factor == 1:
+            return rows
+        return replace(rows, steps=(ByAge(self.forgetting_factor, rows.n_rows), *rows.steps))
+
+    def _survey(
+        self, job: Job, sizes: list[int], hold_out: HoldOut | None = None, sample_rows: int = 0
+    ) -> TrainingData:
         """Refuses, before any work, a readout that memory cannot hold."""
+        settings = self._readout_settings()
         shape = ([job.rows.width, *sizes][-2], sizes[-1])
-        check_readout_fits(job.engine, job.rows, shape, job.n_targets, self.solver, self.alpha)
-        return job.survey(hold_out or hold_out_for_alpha(self.alpha, self.validation_fraction))
+        check_readout_fits(job.engine, job.rows, shape, job.n_targets, settings)
+        needs = Needs(
+            hold_out=hold_out or settings.hold_out(self.validation_fraction),
+            sample_rows=sample_rows or CALIBRATION_ROWS * settings.is_robust,
+            probe_rows=CALIBRATION_ROWS,
+            layers_are_supervised=self._has_supervised_layers,
+        )
+        return job.survey(needs)
 
     def _train_stack(
         self,
         job: Job,
         data: TrainingData,
         trainers: Sequence[Trainer],
-        alpha: float | str,
+        settings: ReadoutSettings | None = None,
         iterates: bool = False,
     ) -> Fitted:
+        settings = settings or self._readout_settings()
         with trained_stack(job.engine, data, trainers, iterates) as (chains, last_input):
-            fit = fit_readout(job.engine, last_input, chains[-1], alpha, self.solver)
+            fit = fit_readout(job.engine, last_input, chains[-1], settings)
         attributes: dict[str, Any] = {"alpha_": fit.alpha, "solver_": fit.solver}
-        if isinstance(data.targets, ClassTargets):
-            attributes["classes_"] = data.targets.classes
-        return Fitted(data.preprocessing, [*chains[:-1], fit.hidden], attributes, fit.readout)
+        if fit.alpha_curve:
+            attributes["alpha_curve_"] = fit.alpha_curve.as_dict("alpha")
+        if fit.width_curve:
+            attributes["width_curve_"] = fit.width_curve.as_dict("n_hidden")
+        targets = data.labelled
+        if not isinstance(targets, RealTargets):
+            attributes["classes_"] = targets.classes
+        return Fitted(
+            data.preprocessing,
+            [*chains[:-1], fit.hidden],
+            attributes,
+            targets.readout(fit.coef, fit.intercept, fit.hidden[-1].dtype),
+            calibration=calibration_of(fit, last_input, self.l1_ratio),
+            learner=self._learner_after(job, data, fit) if self.keep_moments else None,
+        )
+
+    def _learner_after(self, job: Job, data: TrainingData, fit: FittedReadout) -> Learner:
+        ageing = ByAge(self.forgetting_factor, job.rows.n_rows)
+        stream = Stream.after_fit(job.task, data, fit.moments, ageing)
+        now = stream.n_changes
+        return Learner(stream, fit.alpha, tuned_at=now, solved_at=now, calibrated_at=now)
 
     @property
-    def _readout(self) -> Readout:
-        check_is_fitted(self)
-        assert self._network.readout is not None
-        return self._network.readout
-
-    def _outputs(self, X: Any, finish: Any) -> Any:
-        return map_rows(self._checked(X), RowMap((*self._layers(), self._readout), finish))
-
-    def _reduce_outputs(
-        self, X: Any, y: Any, sample_weight: Any, reduction: Reduction[State], *steps: Any
-    ) -> State:
-        with Engine(self.verbose) as engine:
-            rows = open_rows(X, y, sample_weight, engine.column)
-            return engine.reduce(
-                rows.then(*steps, *self._layers(), self._readout), reduction, "Scoring"
-            )
-
-
-class Classifier(ClassifierMixin, Supervised):
-    classes_: np.ndarray
-
-    def _task(self, y: Any) -> Task:
-        return "classification"
+    def n_hidden_(self) -> int:
+        return self._layers()[-1].shape[1]
 
     @property
-    def coef_(self) -> np.ndarray:
-        return self._readout.weights.T
+    def alpha_(self) -> float:
+        return float(self._solved("alpha_"))
 
     @property
-    def intercept_(self) -> np.ndarray:
-        return self._readout.intercept
+    def alpha_curve_(self) -> dict[str, np.ndarray]:
+        return dict(self._solved("alpha_curve_"))
 
-    def decision_function(self, X: Any) -> Any:
-        """Score each class: about 1 for the row's own, and −1 for the others.
-
-        Parameters
-        ----------
-        X : array of shape (n_rows, ...)
-
-        Returns
-        -------
-        scores : array of shape (n_rows, n_classes), or (n_rows,) for the second of two classes
-            A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
-        """
-        return self._outputs(X, partial(as_scores, flat=self._readout.shape[1] == 1))
-
-    def predict(self, X: Any) -> Any:
-        """Predict each row's label.
-
-        Parameters
-        ----------
-        X : array of shape (n_rows, ...)
-
-        Returns
-        -------
-        labels : array of shape (n_rows,)
-            A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
-        """
-        check_is_fitted(self)
-        return self._outputs(X, partial(as_winners, classes=self.classes_))
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Compute the accuracy in one streaming pass.
-
-        Labels that the model never saw count as errors, and are named in a warning.
-
-        Parameters
-        ----------
-        X : array of shape (n_rows, ...)
-        y : array of shape (n_rows,)
-        sample_weight : array of shape (n_rows,), optional
-
-        Returns
-        -------
-        accuracy : float
-        """
-        return self._metrics(X, y, sample_weight)["accuracy"]
-
-    def _metrics(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
-        X, y = self._checked(X), as_labels(y)
-        tally = self._reduce_outputs(X, y, sample_weight, Accuracy(self.classes_))
-        if tally.unknown_labels:
-            warnings.warn(
-                "y holds labels that the model never saw, which count as errors: "
-                f"{reprlib.repr(sorted(tally.unknown_labels))}.",
-                stacklevel=3,
-            )
-        return {"accuracy": tally.accuracy()}
-
-
-class Regressor(MultiOutputMixin, RegressorMixin, Supervised):
-    def _task(self, y: Any) -> Task:
-        return "regression"
-
-    @property
-    def coef_(self) -> np.ndarray:
-        weights = self._readout.weights
-        return weights.T if self._network.target_shape else weights[:, 0]
-
-    @property
-    def intercept_(self) -> np.ndarray | float:
-        intercept = self._readout.intercept
-        return intercept if self._network.target_shape else intercept[0]
-
-    def predict(self, X: Any) -> Any:
-        """Predict each row's targets.
-
-        Parameters
-        ----------
-        X : array of shape (n_rows, ...)
-
-        Returns
-        -------
-        y : float64 array of shape (n_rows,) or (n_rows, n_targets), as y was at `fit`
-            A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
-        """
-        check_is_fitted(self)
-        return self._outputs(X, partial(as_scores, flat=not self._network.target_shape))
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Compute R², averaged over the targets, in one streaming pass.
-
-        Parameters
-        ----------
-        X : array of shape (n_rows, ...)
-        y : array of shape (n_rows,) or (n_rows, n_targets)
-        sample_weight : array of shape (n_rows,), optional
-
-        Returns
-        -------
-        r2 : float
-        """
-        return self._metrics(X, y, sample_weight)["r2"]
-
-    def _metrics(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
-        X, y = self._checked(X), as_targets(y)
-        self._check_shape("y", y.shape[1:], self._network.target_shape)
-        residuals = Residuals(self._readout.shape[1])
-        return r2_and_rmse(self._reduce_outputs(X, y, sample_weight, residuals, numeric_targets))
+    def _solved(self, name: str) -> Any:
+        _ = self._readout
+        if name not in self.__dict__:
+            raise AttributeError(f"There is no {name}, because alpha was given, not chosen.")
+        return self.__dict__[name]

@@ -45,6 +45,17 @@ class Layer(ABC):
         arrays = self.arrays()
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in arrays}
 
+    def of_units(self, units: np.ndarray) -> Self:
+        """The layer that gives only those columns."""
+        raise ValueError(f"A {self.kind} layer has no units that could be left out.")
+
+    def equals(self, other: "Layer") -> bool:
+        return (
+            self.kind == other.kind
+            and self.settings() == other.settings()
+            and all(map(np.array_equal, self.arrays().values(), other.arrays().values()))
+        )
+
     def in_float64(self) -> Self:
         """The same function, computed in float64."""
         arrays: dict[str, Any] = {k: v.astype(np.float64) for k, v in self.arrays().items()}

@@ -1,6 +1,7 @@
 """Layers that are one matrix product."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,6 +20,10 @@ class _Product(Layer):
     @property
     def dtype(self) -> np.dtype:
         return self.weights.dtype
+
+    def of_units(self, units: np.ndarray) -> Self:
+        arrays: dict[str, Any] = {k: v.take(units, axis=-1) for k, v in self.arrays().items()}
+        return replace(self, **arrays)
 
     def _multiply(self, X: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         return np.matmul(X.astype(self.weights.dtype, copy=False), self.weights, out=out)

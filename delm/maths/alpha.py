@@ -1,6 +1,8 @@
 """Choosing the ridge penalty from a system that is already formed."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,54 +18,90 @@ _CLEARLY_WORSE = 1.005
 _AS_GOOD = 1.0005
 
 
-def by_held_out_error(system: RidgeSystem, held_out_error: HeldOutError) -> float:
-    """Search outwards from a typical alpha, until the error turns or settles."""
-    if system.is_constant:
-        return 1.0
-    full = system.spectrum() if system.prefers_full_spectrum else None
-    errors: dict[float, float] = {}
+@dataclass(frozen=True)
+class Curve:
+    """The values that were tried, ascending, with their errors, and the one chosen."""
 
-    def try_window(centre: float) -> bool:
-        """Score the candidates around `centre`, and say whether smaller ones would differ."""
-        spectrum = full or system.spectrum_near(centre)
-        alphas = centre * _WINDOW
+    values: np.ndarray
+    errors: np.ndarray
+    best: Any
+
+    @classmethod
+    def of_alphas(cls, errors: dict[float, float]) -> "Curve":
+        alphas, ordered = map(np.array, zip(*sorted(errors.items()), strict=True))
+        return cls(alphas, ordered, float(alphas[ordered <= _AS_GOOD * ordered.min()][-1]))
+
+    def as_dict(self, name: str) -> dict[str, np.ndarray]:
+        return {name: self.values, "error": self.errors}
+
+
+class _Search:
+    def __init__(self, system: RidgeSystem, held_out_error: HeldOutError) -> None:
+        self._system, self._held_out_error = system, held_out_error
+        self._full = system.spectrum() if system.prefers_full_spectrum else None
+        self.errors: dict[float, float] = {}
+
+    def score(self, alphas: np.ndarray) -> bool:
+        """Score one window's candidates, and say whether smaller ones would differ."""
+        system = self._system
+        spectrum = self._full or system.spectrum_near(np.sqrt(alphas[0] * alphas[-1]))
         coefs = np.stack([system.coefficients(spectrum.solve(alpha)) for alpha in alphas])
-        errors.update(zip(alphas, held_out_error(coefs, system.intercept(coefs)), strict=True))
-        return bool(np.linalg.norm(coefs[0] - coefs[1]) > 0.01 * np.linalg.norm(coefs[0]))
+        errors = self._held_out_error(coefs, system.intercept(coefs))
+        self.errors.update(zip(alphas, errors, strict=True))
+        return bool(np.linalg.norm(coefs[0] - coefs[1:2]) > 0.01 * np.linalg.norm(coefs[0]))
 
-    def best() -> float:
-        return min(errors, key=errors.__getitem__)
+    @property
+    def best(self) -> float:
+        return min(self.errors, key=self.errors.__getitem__)
+
+
+def by_held_out_error(
+    system: RidgeSystem, held_out_error: HeldOutError, alphas: np.ndarray | None = None
+) -> Curve:
+    """Try ascending `alphas`, or search outwards from a typical one until the error turns."""
+    search = _Search(system, held_out_error)
+    errors = search.errors
+    if alphas is not None:
+        while len(alphas):
+            window, alphas = np.split(alphas, [np.searchsorted(alphas, 1e3 * alphas[0], "right")])
+            search.score(window)
+        return Curve.of_alphas(errors)
 
     start = centre = 1e-2 * system.trace / len(system.h_mean)
     try:
         while (
-            try_window(centre)
-            and errors[min(errors)] <= _CLEARLY_WORSE * errors[best()]
+            search.score(centre * _WINDOW)
+            and errors[min(errors)] <= _CLEARLY_WORSE * errors[search.best]
             and centre * _WINDOW[0] > 1e3 * system.cutoff
         ):
             centre /= 1e3
     except LostPrecision:
-        if not errors or best() == min(errors):
+        if not errors or search.best == min(errors):
             raise
-    while best() == max(errors) < system.trace:
+    while search.best == max(errors) < system.trace:
         start *= 1e3
-        try_window(start)
-    return float(max(alpha for alpha in errors if errors[alpha] <= _AS_GOOD * errors[best()]))
+        search.score(start * _WINDOW)
+    return Curve.of_alphas(errors)
 
 
-def by_gcv(system: RidgeSystem, n_rows: float) -> float:
+def by_gcv(system: RidgeSystem, n_rows: float, alphas: np.ndarray | None = None) -> Curve:
     """Minimise generalised cross-validation, which needs no held-out rows."""
-    if system.is_constant:
-        return 1.0
     spectrum = system.spectrum()
-    alphas = system.trace * 10 ** np.arange(1, -14.1, -0.25)
+    if alphas is None:
+        alphas = system.trace * 10 ** np.arange(-14, 1.1, 0.25)
     shrinkage = alphas[:, None] / (spectrum.values + alphas[:, None])
     explained = system.explained(spectrum)
     unexplained = max(system.target_scatter - explained.sum(), 1e-14 * system.target_scatter)
-    residual = unexplained + shrinkage**2 @ explained
-    freedom = n_rows - 1 - (1 - shrinkage).sum(axis=1)
+    residuals = unexplained + shrinkage**2 @ explained
+    scores = gcv_scores(residuals, (1 - shrinkage).sum(axis=1), n_rows, system.weight)
+    return Curve.of_alphas(dict(zip(alphas, scores, strict=True)))
+
+
+def gcv_scores(
+    residuals: np.ndarray, n_parameters: np.ndarray, n_rows: float, weight: float
+) -> np.ndarray:
+    """Estimates of a new row's squared error, from the sums of squares on the training rows."""
+    freedom = n_rows - 1 - n_parameters
+    scores = residuals / weight * (n_rows / np.maximum(freedom, 1e-9)) ** 2
     # Near interpolation the score is 0/0, and its noise would win.
-    scores = (
-        np.where(freedom >= min(1, freedom[0]), residual, np.inf) / np.maximum(freedom, 1e-9) ** 2
-    )
-    return float(alphas[np.argmax(scores <= _AS_GOOD * scores.min())])
+    return np.where(freedom >= min(1, freedom.max()), scores, np.inf)

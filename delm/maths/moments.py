@@ -1,10 +1,11 @@
 """Sums over rows that merge exactly: all that a closed-form solver needs of the data."""
 
+import copy
 from typing import Self
 
 import numpy as np
 
-from delm.maths.symmetric import Symmetric
+from delm.maths.symmetric import Symmetric, column_dots
 from delm.maths.workspace import temporary
 
 
@@ -30,7 +31,7 @@ class Moments:
         self.tt = np.zeros(n_targets)
 
     def add(self, H: np.ndarray, T: np.ndarray, weights: np.ndarray | None = None) -> None:
-        """Add rows, multiplying in H's precision. H is destroyed."""
+        """Add rows, multiplying in H's precision. H becomes the U for which `hh` grew by UᵀU."""
         w = np.ones(len(H)) if weights is None else weights
         weight = w.sum()
         if weight == 0:
@@ -60,6 +61,52 @@ class Moments:
             root * (other.h_mean - self.h_mean)[None], root * (other.t_mean - self.t_mean)[None]
         )
         self._add_means(other.weight, other.h_mean, other.t_mean)
+
+    def remove(self, other: Self) -> None:
+        """Undo `merge`. Some weight must remain."""
+        total = self.weight
+        self._add_means(-other.weight, other.h_mean, other.t_mean)
+        root = np.sqrt(self.weight * other.weight / total)
+        h_gap, t_gap = root * (other.h_mean - self.h_mean), root * (other.t_mean - self.t_mean)
+        self.hh -= other.hh
+        self.hh.add_product(h_gap[None], subtract=True)
+        self.ht -= other.ht + np.outer(h_gap, t_gap)
+        self.tt = np.maximum(self.tt - other.tt - t_gap**2, 0)
+
+    def decay(self, factor: float) -> None:
+        """Multiply every row's weight by `factor`."""
+        self.weight *= factor
+        self.hh *= factor
+        self.ht *= factor
+        self.tt *= factor
+
+    def of_units(self, units: np.ndarray) -> Self:
+        """The moments of those columns of H."""
+        result = copy.copy(self)
+        result.hh = Symmetric.from_dense(self.hh.dense()[np.ix_(units, units)])
+        result.h_mean, result.ht = self.h_mean[units], self.ht[units]
+        result.t_mean, result.tt = self.t_mean.copy(), self.tt.copy()
+        return result
+
+    def rescaled(self, scale: np.ndarray | float, shift: np.ndarray | float = 0) -> Self:
+        """The moments of (H, T·scale + shift). They share H's part with these."""
+        result = copy.copy(self)
+        result.ht, result.tt = self.ht * scale, self.tt * scale * scale
+        result.t_mean = self.t_mean * scale + shift
+        return result
+
+    def rearrange_targets(self, sources: np.ndarray) -> None:
+        """Make column `sources[j]` of T its column j. The source −1 is a column of zeros."""
+        self.ht, self.tt, self.t_mean = (
+            np.where(sources >= 0, values[..., sources], 0)
+            for values in (self.ht, self.tt, self.t_mean)
+        )
+
+    def squared_errors(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
+        """‖Hβ + t − T‖², for each target."""
+        bias = self.h_mean @ coef + intercept - self.t_mean
+        about_means = self.tt + column_dots(coef, self.hh @ coef - 2 * self.ht)
+        return np.maximum(about_means, 0) + self.weight * bias**2
 
     def uncentre(self) -> None:
         """Turn these into the raw products, for a fit through the origin."""

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import scipy.linalg
 
 from delm.maths.moments import Moments
-from delm.maths.symmetric import PANEL_ROWS, Cholesky, Symmetric
+from delm.maths.symmetric import PANEL_ROWS, Cholesky, Symmetric, column_dots
 
 _KRYLOV_STEPS = 8
 
@@ -57,6 +58,7 @@ class RidgeSystem(ABC):
         eps = np.finfo(np.float64).eps
         self.cutoff = max(4 * eps * self.trace, (100 * eps) ** 2 * weight * (h_mean @ h_mean))
         self.is_constant = self.trace <= self.cutoff
+        self._last_factor: dict[float, Cholesky] = {}
 
     @abstractmethod
     def coefficients(self, solution: np.ndarray) -> np.ndarray: ...
@@ -73,6 +75,23 @@ class RidgeSystem(ABC):
     def explained(self, spectrum: Spectrum) -> np.ndarray:
         """The squared length of T's projection on each principal direction of H."""
 
+    @abstractmethod
+    def _spread(self, centred: np.ndarray, factor: Cholesky, alpha: float) -> np.ndarray:
+        """hᵀ(HᵀH + αI)⁻¹h for each centred row h."""
+
+    def leverage(self, H: np.ndarray, weights: np.ndarray, alpha: float) -> np.ndarray:
+        """How far each of these training rows pulls its own prediction, from 0 to 1."""
+        if self.is_constant:
+            return weights / self.weight
+        factor = self.safe_factor(alpha)
+        return weights * (1 / self.weight + self._spread(H - self.h_mean, factor, alpha))
+
+    def safe_factor(self, alpha: float) -> Cholesky:
+        """The factor at alpha, or at a little more if the matrix would not be positive definite."""
+        while (factor := self.factorise(alpha)) is None:
+            alpha = 10 * max(alpha, self.cutoff)
+        return factor
+
     def intercept(self, coef: np.ndarray) -> np.ndarray:
         return self.t_mean - self.h_mean @ coef
 
@@ -84,7 +103,7 @@ class RidgeSystem(ABC):
         if self.is_constant:
             self._require_float64()
             return self.coefficients(np.zeros_like(self.rhs))
-        factor = self._factorise(alpha)
+        factor = self.factorise(alpha)
         if factor is None:
             return self.coefficients(self.spectrum().solve(alpha))
         solution = factor.solve(self.rhs)
@@ -96,6 +115,7 @@ class RidgeSystem(ABC):
 
     def spectrum(self) -> Spectrum:
         """All eigenpairs above the cutoff. At alpha = 0 they give the pseudoinverse."""
+        self._last_factor.clear()
         values, vectors = scipy.linalg.eigh(
             self.matrix.lower(), overwrite_a=True, check_finite=False, driver="evd"
         )
@@ -106,7 +126,7 @@ class RidgeSystem(ABC):
 
         They are the Ritz pairs of the Krylov space of (matrix + αI)⁻¹, started from the solution.
         """
-        factor = self._factorise(alpha)
+        factor = self.factorise(alpha)
         if factor is None:
             return self.spectrum()
         blocks = [self.rhs]
@@ -125,15 +145,22 @@ class RidgeSystem(ABC):
         kept = slice(np.searchsorted(values, self.cutoff, side="right"), None)
         return Spectrum(values[kept], vectors[:, kept], vectors[:, kept].T @ self.rhs)
 
-    def _factorise(self, alpha: float) -> Cholesky | None:
+    def factorise(self, alpha: float) -> Cholesky | None:
         """None if alpha is too small to make the matrix safely positive definite."""
         if alpha > self.cutoff:
             try:
-                return Cholesky(self.matrix, alpha)
+                if alpha not in self._last_factor:
+                    self._last_factor.clear()  # first, since two may not fit in memory
+                    self._last_factor[alpha] = Cholesky(self.matrix, alpha)
+                return self._last_factor[alpha]
             except np.linalg.LinAlgError:
                 pass
         self._require_float64()
         return None
+
+    def forget_factor(self) -> None:
+        """Free the memory of the last factorisation."""
+        self._last_factor.clear()
 
     def _require_float64(self) -> None:
         if self.precision != np.float64:
@@ -153,6 +180,11 @@ class DirectSystem(RidgeSystem):
             target_scatter=moments.tt.sum(),
             precision=precision,
         )
+        self.moments = moments
+
+    def _spread(self, centred: np.ndarray, factor: Cholesky, alpha: float) -> np.ndarray:
+        whitened = factor.forward(centred.T)
+        return column_dots(whitened, whitened)
 
     def coefficients(self, solution: np.ndarray) -> np.ndarray:
         return solution
@@ -195,6 +227,12 @@ class DualSystem(RidgeSystem):
             target_scatter=float(np.vdot(rhs, rhs)),
             precision=H.dtype,
         )
+
+    def _spread(self, centred: np.ndarray, factor: Cholesky, alpha: float) -> np.ndarray:
+        known = factor.forward(
+            reduce(np.add, (self._centred(b) @ centred[:, b].T for b in self._bands))
+        )
+        return (np.vecdot(centred, centred) - column_dots(known, known)) / alpha
 
     def _centred(self, band: slice) -> np.ndarray:
         return (self._H[:, band] - self.h_mean[band]) * self._roots

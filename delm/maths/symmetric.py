@@ -14,10 +14,15 @@ from delm.maths.workspace import product
 
 PANEL_ROWS = 1000  # a power of two would make the rows of a product collide in the cache
 CHOLESKY_TILE = 4096
+_FEW_ROWS = 32
 
 
 def _tiles(size: int, step: int, start: int = 0) -> list[slice]:
     return [slice(i, min(i + step, size)) for i in range(start, size, step)]
+
+
+def column_dots(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", A, B)
 
 
 class Symmetric:
@@ -42,15 +47,38 @@ class Symmetric:
             yield rows, self.packed[offset:end].reshape(height, -1)
             offset = end
 
-    def add_product(self, H: np.ndarray) -> None:
+    @classmethod
+    def from_dense(cls, matrix: np.ndarray) -> Self:
+        result = cls(len(matrix))
+        for rows, panel in result._panels():
+            panel[:] = matrix[rows, rows.start :]
+        return result
+
+    def add_product(self, H: np.ndarray, subtract: bool = False) -> None:
         """Add HᵀH, multiplying in H's precision and summing in float64."""
+        combine = np.subtract if subtract else np.add
         for rows, panel in self._panels():
             left = H[:, rows]
-            panel[:, : len(panel)] += product("sum", left.T, left)
-            panel[:, len(panel) :] += product("sum", left.T, H[:, rows.stop :])
+            if len(H) < _FEW_ROWS:
+                parts = [(panel, H[:, rows.start :].copy())]
+            else:  # NumPy halves the work for a matrix times its own transpose
+                parts = [
+                    (panel[:, : len(panel)], left),
+                    (panel[:, len(panel) :], H[:, rows.stop :]),
+                ]
+            for part, right in parts:
+                combine(part, product("sum", left.T, right), out=part)
 
     def __iadd__(self, other: Self) -> Self:
         self.packed += other.packed
+        return self
+
+    def __isub__(self, other: Self) -> Self:
+        self.packed -= other.packed
+        return self
+
+    def __imul__(self, factor: float) -> Self:
+        self.packed *= factor
         return self
 
     def __matmul__(self, V: np.ndarray) -> np.ndarray:
@@ -69,6 +97,13 @@ class Symmetric:
         for rows, panel in self._panels():
             upper[rows, rows.start :] = panel
         return upper.T
+
+    def dense(self) -> np.ndarray:
+        matrix = np.empty((self.size, self.size))
+        for rows, panel in self._panels():
+            matrix[rows.start :, rows] = panel.T
+            matrix[rows, rows.start :] = panel
+        return matrix
 
 
 class Cholesky:
@@ -93,3 +128,11 @@ class Cholesky:
 
     def solve(self, B: np.ndarray) -> np.ndarray:
         return scipy.linalg.cho_solve((self._factor, True), B, check_finite=False)
+
+    def forward(self, B: np.ndarray) -> np.ndarray:
+        """R⁻¹B, where RRᵀ is the matrix."""
+        return scipy.linalg.solve_triangular(self._factor, B, lower=True, check_finite=False)
+
+    def backward(self, B: np.ndarray) -> np.ndarray:
+        """R⁻ᵀB."""
+        return scipy.linalg.solve_triangular(self._factor, B, "T", lower=True, check_finite=False)

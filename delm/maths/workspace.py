@@ -15,7 +15,9 @@ _buffers = threading.local()
 
 def product(name: str, A: np.ndarray, B: np.ndarray) -> np.ndarray:
     """A @ B, valid until this thread next uses `name`."""
-    return np.matmul(A, B, out=temporary(name, (len(A), B.shape[1]), np.result_type(A, B)))
+    out = temporary(name, (len(A), B.shape[1]), np.result_type(A, B))
+    # matmul makes an outer product without BLAS, and slowly.
+    return (np.multiply if len(B) == 1 else np.matmul)(A, B, out=out)
 
 
 def temporary(name: str, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 A value is written as JSON if it is plain. Otherwise it becomes a one-key object that says what it
 is: an "array" stored beside the JSON, text "values", "bytes", a "float" that is not finite,
-a "tuple", a "dict" or a "layer".
+a "tuple", a "dict", the "pairs" of a dict with any keys, or a "layer".
 """
 
 from typing import Any
@@ -64,8 +64,10 @@ def _encode(value: Any, name: str, store: Store) -> Any:
             return each(value)
         case tuple():
             return {"tuple": each(value)}
-        case dict():
+        case dict() if all(isinstance(key, str) and key.isidentifier() for key in value):
             return {"dict": by_name(value)}
+        case dict():
+            return {"pairs": each(value.items())}
         case Layer():
             return {"layer": {"kind": value.kind, **by_name(value.settings() | value.arrays())}}
         case np.ndarray() if value.dtype.kind in "OUS":
@@ -94,6 +96,8 @@ def _decode(value: Any, root: zarr.Group) -> Any:
             return tuple(_decode(items, root))
         case {"dict": items}:
             return by_name(items)
+        case {"pairs": items}:
+            return dict(_decode(items, root))
         case {"layer": {"kind": kind, **fields}}:
             return KINDS[kind](**by_name(fields))
         case {"values": {"dtype": dtype, "items": items}}:

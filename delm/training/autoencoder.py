@@ -7,8 +7,9 @@ import numpy as np
 from delm.engine.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.layers import Chain, Dense, Readout, Scale
-from delm.maths.decoders import lasso, procrustes
+from delm.maths.lasso import lasso
 from delm.maths.moments import Moments
+from delm.maths.procrustes import procrustes
 from delm.maths.ridge import DirectSystem, LostPrecision
 from delm.training.random_layer import orthonormal_layer, suited_gain, unit_offsets, width_gain
 from delm.training.reductions import Gram, Measure

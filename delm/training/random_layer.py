@@ -69,8 +69,9 @@ class RandomTrainer:
             return (self._draw(width, data.dimension),)
         scaling = input_scaling(self.engine, data, self.depth, self.dtype, total_variance=width)
         layer = self._draw(width, data.dimension)
-        if self.depth == 0 and data.sample is not None and isinstance(layer, Dense):
-            rows = apply(data.preprocessing + scaling, data.sample.X)
+        is_tilted = self.depth == 0 and rows_to_sample(self.weights, True, width)
+        if is_tilted and data.sample is not None and isinstance(layer, Dense):
+            rows = apply(scaling, data.sample.X)
             layer = replace(layer, weights=tilt(layer.weights, rows, data.sample.weights, _TILT))
         return (*scaling, layer)
 

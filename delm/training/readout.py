@@ -1,57 +1,102 @@
 """The ridge readout that ends every supervised model."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from delm.engine.dataset import Block, Dataset
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost, require_memory
 from delm.layers import Chain, Readout
-from delm.maths.alpha import by_gcv, by_held_out_error
+from delm.maths.alpha import Curve
+from delm.maths.calibration import Calibration
+from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem, DualSystem, LostPrecision, RidgeSystem
 from delm.maths.symmetric import CHOLESKY_TILE, Symmetric
-from delm.training.reductions import Collect, Gram
+from delm.maths.units import choose_width
+from delm.training.calibration import calibrate, weights_to_leave_out
+from delm.training.penalty import Penalty
+from delm.training.reductions import Collect, moments_of
 from delm.training.scores import held_out_losses
 from delm.training.survey import HoldOut, TrainingData
-from delm.training.targets import Targets
+from delm.training.weighting import ByError
+
+_HUBER_TUNING: dict[str, Any] = {"power": 2, "tol": 0.05, "max_iter": 10}
+_HUBER_FITTING: dict[str, Any] = {"power": 1, "tol": 1e-3, "max_iter": 50}
+
+
+@dataclass(frozen=True)
+class ReadoutSettings:
+    penalty: Penalty
+    solver: str = "auto"
+    is_robust: bool = False
+    keeps_moments: bool = False
+    chooses_width: bool = False
+
+    def __post_init__(self) -> None:
+        if self.solver not in ("auto", "direct") and self.needs_moments:
+            raise ValueError(
+                f"solver={self.solver!r} does not form the moments that keep_moments, l1_ratio "
+                "and an automatic width need. Use solver='auto'."
+            )
+
+    @property
+    def needs_moments(self) -> bool:
+        return self.keeps_moments or self.chooses_width or self.penalty.l1_ratio > 0
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32's rounding could not be caught, and undone, within this fit."""
+        return self.penalty.alpha == 0 or self.keeps_moments or self.penalty.l1_ratio > 0
+
+    def hold_out(self, fraction: float) -> HoldOut | None:
+        """What it needs on unsupervised features. With few rows, GCV is the steadier guide."""
+        tunes = self.chooses_width or not self.penalty.is_fixed
+        return HoldOut(fraction, fewest_rows=2000) if tunes else None
+
+    def solver_for(self, n_rows: int, n_units: int) -> str:
+        if self.solver != "auto":
+            return self.solver
+        return "dual" if n_rows < n_units and not self.needs_moments else "direct"
 
 
 @dataclass(frozen=True)
 class FittedReadout:
-    """`hidden` is the chain that was given, in float64 if the fit needed that."""
+    """`hidden` is the chain that was given: narrower or in float64, if the fit made it so."""
 
     hidden: Chain
-    readout: Readout
+    system: RidgeSystem
+    coef: np.ndarray
     alpha: float
     solver: str
+    alpha_curve: Curve | None = None
+    width_curve: Curve | None = None
+    robust_weights: ByError | None = None
 
+    @property
+    def intercept(self) -> np.ndarray:
+        return self.system.intercept(self.coef)
 
-def hold_out_for_alpha(alpha: float | str, fraction: float) -> HoldOut | None:
-    """What a readout on unsupervised features needs. With few rows, GCV is the steadier guide."""
-    return HoldOut(fraction, fewest_rows=2000) if alpha == "auto" else None
-
-
-def choose_solver(solver: str, n_rows: int, n_units: int) -> str:
-    return solver if solver != "auto" else "dual" if n_rows < n_units else "direct"
+    @property
+    def moments(self) -> Moments:
+        assert isinstance(self.system, DirectSystem)
+        return self.system.moments
 
 
 def check_readout_fits(
-    engine: Engine,
-    rows: Dataset,
-    shape: tuple[int, int],
-    n_targets: int,
-    solver: str,
-    alpha: float | str,
+    engine: Engine, rows: Dataset, shape: tuple[int, int], n_targets: int, settings: ReadoutSettings
 ) -> None:
     """Refuse a readout, on a last hidden layer of this shape, that memory cannot hold."""
     n_inputs, n_units = shape
-    dual = choose_solver(solver, rows.n_rows, n_units) == "dual"
+    dual = settings.solver_for(rows.n_rows, n_units) == "dual"
     size = rows.n_rows if dual else n_units
-    needed = 16 * n_inputs * n_units + (150 if alpha == "auto" else 32) * n_units * n_targets
+    per_coefficient = 1200 if settings.chooses_width else 32 if settings.penalty.is_fixed else 150
+    needed = 16 * n_inputs * n_units + per_coefficient * n_units * n_targets
     needed += 16 * size * n_units if dual else Symmetric.nbytes(size)
-    needed += Symmetric.nbytes(size) + _solving_bytes(size, by_eigenvectors=alpha == 0)
+    needed += Symmetric.nbytes(size) + _solving_bytes(size, settings.penalty.alpha == 0)
     require_memory(
         needed,
         engine.driver.memory,
@@ -67,55 +112,120 @@ def _solving_bytes(size: int, by_eigenvectors: bool) -> int:
 
 
 def fit_readout(
-    engine: Engine, data: TrainingData, hidden: Chain, alpha: float | str, solver: str
+    engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings
 ) -> FittedReadout:
-    """One pass; and a second, in float64, if float32's rounding would show in the model."""
-    assert data.targets is not None
-    check_readout_fits(engine, data.train, hidden[-1].shape, data.targets.width, solver, alpha)
-    solver = choose_solver(solver, data.train.n_rows, hidden[-1].shape[1])
-    if alpha != 0:  # a pseudoinverse always needs float64
-        try:
-            return _fit(engine, data, data.targets, hidden, alpha, solver)
-        except LostPrecision:
-            pass
-    hidden = tuple(layer.in_float64() for layer in hidden)
-    return _fit(engine, data, data.targets, hidden, alpha, solver)
+    check_readout_fits(engine, data.train, hidden[-1].shape, data.labelled.width, settings)
+    return (_huber if settings.is_robust else _least_squares)(engine, data, hidden, settings)
 
 
-def _fit(
+def calibration_of(fit: FittedReadout, data: TrainingData, l1_ratio: float) -> Calibration | None:
+    if (rows := data.probe) is None:
+        return None
+    left_out = weights_to_leave_out(rows.weights, data.mean_row_weight) * data.probe_is_trained_on
+    if fit.robust_weights is not None:
+        left_out *= fit.robust_weights.factors(rows)
+    ridge_alpha = fit.alpha * (1 - l1_ratio)
+    return calibrate(
+        fit.system, ridge_alpha, fit.coef, fit.hidden, data.labelled, rows, left_out, l1_ratio > 0
+    )
+
+
+def _huber(
+    engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings
+) -> FittedReadout:
+    """Outliers mislead the tuning too, so it is repeated while they are weighed down."""
+    fit = _least_squares(engine, data, hidden, settings)
+    if settings.chooses_width or not settings.penalty.is_fixed:
+        fit, _ = _reweighted(engine, data, hidden, settings, fit, **_HUBER_TUNING)
+    curves: dict[str, Any] = {"alpha_curve": fit.alpha_curve, "width_curve": fit.width_curve}
+    penalty = replace(settings.penalty, alpha=fit.alpha)
+    settings = replace(settings, penalty=penalty, chooses_width=False)
+    fit, has_converged = _reweighted(engine, data, fit.hidden, settings, fit, **_HUBER_FITTING)
+    if not has_converged:
+        warnings.warn(
+            "loss='huber' did not settle. Raise alpha, or use fewer units.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return replace(fit, **curves)
+
+
+def _reweighted(
     engine: Engine,
     data: TrainingData,
-    targets: Targets,
     hidden: Chain,
-    alpha: float | str,
-    solver: str,
+    settings: ReadoutSettings,
+    fit: FittedReadout,
+    power: int,
+    tol: float,
+    max_iter: int,
+) -> tuple[FittedReadout, bool]:
+    """A pass a step, until the sample's predictions move by less than `tol` of the threshold."""
+    sample = data.sample
+    assert sample is not None
+
+    def by_errors_of(fit: FittedReadout) -> ByError:
+        layers = (*fit.hidden, Readout(fit.coef, fit.intercept))
+        return ByError(layers, data.labelled, power).suited_to(sample)
+
+    weights = by_errors_of(fit)
+    for _ in range(max_iter):
+        fit.system.forget_factor()
+        fit = _least_squares(engine, data.reweighted(weights), hidden, settings)
+        fit = replace(fit, robust_weights=weights)
+        previous, weights = weights, by_errors_of(fit)
+        moves = np.linalg.norm(weights.errors(sample) - previous.errors(sample), axis=1)
+        if np.average(moves, weights=sample.weights) < tol * weights.threshold:
+            return fit, True
+    return fit, False
+
+
+def _least_squares(
+    engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings
 ) -> FittedReadout:
-    dtype = hidden[-1].dtype
+    """One pass; and a second, in float64, if float32's rounding would show in the model."""
+    if not settings.needs_float64:
+        try:
+            return _in_one_pass(engine, data, hidden, settings)
+        except LostPrecision:
+            pass
+    return _in_one_pass(engine, data, tuple(layer.in_float64() for layer in hidden), settings)
+
+
+def _in_one_pass(
+    engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings
+) -> FittedReadout:
+    targets, penalty = data.labelled, settings.penalty
+    solver = settings.solver_for(data.train.n_rows, hidden[-1].shape[1])
 
     def gather(rows: Dataset, label: str | None) -> Any:
         if solver == "dual":
             return engine.reduce(rows.then(*hidden), Collect(rows.n_rows), label)
-        gram = Gram(hidden[-1].shape[0], hidden[-1], targets)
-        return engine.reduce(rows.then(*hidden[:-1]), gram, label)
+        return moments_of(engine, rows, hidden, targets, label)
 
-    def equations(gathered: Any) -> RidgeSystem:
+    def equations(gathered: Any) -> Any:
         if solver == "direct":
-            return DirectSystem(gathered, dtype)
+            return DirectSystem(gathered, hidden[-1].dtype)
         rows = Block.concatenate(gathered)
         return DualSystem(rows.X, targets.matrix(rows.y, np.dtype(np.float64)), rows.weights)
 
-    def held_out_error(coefs: np.ndarray, intercepts: np.ndarray) -> np.ndarray:
+    def losses(coefs: np.ndarray, intercepts: np.ndarray) -> np.ndarray:
         assert data.held_out is not None
         return held_out_losses(engine, data.held_out.then(*hidden), coefs, intercepts, targets)
 
     gathered = gather(data.train, "Fitting the readout")
-    if alpha == "auto" and data.held_out is None:
-        alpha = by_gcv(equations(gathered), data.n_effective)
-    elif alpha == "auto":
-        alpha = by_held_out_error(equations(gathered), held_out_error)
+    judge = data.n_effective, None if data.held_out is None else losses
+    alpha_curve = width_curve = None
+    if not penalty.is_fixed:
+        alpha_curve = penalty.choose(equations(gathered), targets.scale, *judge)
+    alpha = float(alpha_curve.best if alpha_curve else penalty.alpha)  # type: ignore[arg-type]
+    if settings.chooses_width:
+        width_curve = choose_width(equations(gathered), alpha, *judge)
     if data.held_out is not None and data.rejoins:
         gathered.merge(gather(data.held_out, None))
+    if width_curve:
+        units = np.arange(width_curve.best)
+        gathered, hidden = gathered.of_units(units), (*hidden[:-1], hidden[-1].of_units(units))
     system = equations(gathered)
-    coef = system.solve(float(alpha))
-    readout = targets.readout(coef, system.intercept(coef), dtype)
-    return FittedReadout(hidden, readout, float(alpha), solver)
+    coef = penalty.solve(system, alpha, targets.scale)
+    return FittedReadout(hidden, system, coef, alpha, solver, alpha_curve, width_curve)

@@ -5,10 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from delm.engine.dataset import Block
-from delm.engine.passes import Reduction
+from delm.engine.dataset import Block, Dataset
+from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
-from delm.layers import Layer
+from delm.layers import Chain, Layer
 from delm.maths.moments import ColumnStatistics, Moments
 from delm.maths.symmetric import PANEL_ROWS, Symmetric
 from delm.maths.workspace import temporary
@@ -57,6 +57,14 @@ class Gram(Reduction[Moments]):
                 shape = len(block), self.layer.shape[1]
                 H = self.layer.into(block.X, temporary("units", shape, self.layer.dtype))
             state.add(H, T, block.weights)
+
+
+def moments_of(
+    engine: Engine, rows: Dataset, layers: Chain, targets: Targets, label: str | None
+) -> Moments:
+    """One pass for the moments of the layers' output and the targets."""
+    gram = Gram(layers[-1].shape[0], layers[-1], targets)
+    return engine.reduce(rows.then(*layers[:-1]), gram, label)
 
 
 class Blocks(list[Block]):

@@ -19,6 +19,10 @@ def input_scaling(
     """
     if depth == 0 and not data.preprocessing:
         columns, factor = data.columns, _unit_factors(data.columns)
+        if data.is_partial and factor.any():
+            # A column that is constant so far may vary later, in units that are not known yet.
+            cautious = 1 / np.maximum(1 / factor[factor > 0].min(), np.abs(columns.mean))
+            factor = np.where(factor > 0, factor, cautious)
     else:
         columns = engine.reduce(data.train, Measure(data.train.width), None)
         factor = np.ones_like(columns.mean)

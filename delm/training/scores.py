@@ -4,13 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import expit, softmax
 
 from delm.engine.dataset import Block, Dataset
 from delm.engine.inputs import require_weight
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
+from delm.maths.calibration import logits
 from delm.maths.moments import ColumnStatistics
-from delm.training.targets import Targets, class_codes
+from delm.training.targets import ClassTargets, LabelSets, Targets, class_codes
 
 _MOST_UNKNOWN_LABELS = 100
 
@@ -21,6 +23,22 @@ def as_scores(outputs: np.ndarray, flat: bool) -> np.ndarray:
 
 def as_winners(outputs: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return classes[_winning_codes(outputs)]
+
+
+def as_label_sets(outputs: np.ndarray) -> np.ndarray:
+    return (outputs > 0).astype(np.int64)
+
+
+def as_probabilities(outputs: np.ndarray, curves: np.ndarray, targets: Targets) -> np.ndarray:
+    if isinstance(targets, LabelSets):
+        return expit(2 * logits(outputs, *curves.T)).clip(1e-15, 1 - 1e-15)
+    scores = 2 * targets.of_outputs(outputs)
+    Z = logits(scores - scores.mean(axis=1, keepdims=True), *curves.T)
+    return softmax(Z, axis=1) if len(Z) else Z
+
+
+def as_bound(outputs: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    return np.stack([outputs - widths, outputs + widths], axis=1)
 
 
 def _winning_codes(outputs: np.ndarray) -> np.ndarray:
@@ -48,7 +66,7 @@ class Tally:
 class Accuracy(Reduction[Tally]):
     """For blocks whose X is a classifier's output."""
 
-    classes: np.ndarray
+    targets: Targets
 
     def cost(self, width: int, itemsize: int) -> Cost:
         return Cost()
@@ -57,9 +75,13 @@ class Accuracy(Reduction[Tally]):
         return Tally()
 
     def fold(self, state: Tally, block: Block) -> None:
-        codes, w = class_codes(self.classes, block.y), block.weights_or_ones()
-        correct = w[_winning_codes(block.X) == codes].sum()
-        state.merge(Tally(w.sum(), correct, set(block.y[codes < 0].tolist())))
+        w, unknown = block.weights_or_ones(), set()
+        if isinstance(self.targets, ClassTargets):
+            codes = class_codes(self.targets.classes, block.y)
+            is_right, unknown = _winning_codes(block.X) == codes, set(block.y[codes < 0].tolist())
+        else:
+            is_right = (as_label_sets(block.X) == block.y).all(axis=1)
+        state.merge(Tally(w.sum(), w[is_right].sum(), unknown))
 
 
 @dataclass(frozen=True)
@@ -83,8 +105,11 @@ def r2_and_rmse(residuals: ColumnStatistics) -> dict[str, float]:
     require_weight(residuals.weight)
     variance, error_variance = np.split(residuals.variance, 2)
     mse = error_variance + np.split(residuals.mean, 2)[1] ** 2
-    unexplained = np.divide(mse, variance, out=np.sign(mse), where=variance > 0)
-    return {"r2": float(1 - unexplained.mean()), "rmse": float(np.sqrt(mse).mean())}
+    return {"r2": mean_r2(mse, variance), "rmse": float(np.sqrt(mse).mean())}
+
+
+def mean_r2(errors: np.ndarray, variances: np.ndarray) -> float:
+    return float(1 - np.divide(errors, variances, out=np.sign(errors), where=variances > 0).mean())
 
 
 def held_out_losses(

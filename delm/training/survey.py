@@ -6,22 +6,27 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from delm.engine.dataset import Block, Dataset
+from delm.engine.dataset import Block, Dataset, Step, prepare
 from delm.engine.inputs import as_array, numeric_targets, require_weight, rows_in_memory
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.layers import Chain, Layer
-from delm.maths.hashing import row_keys, scramble
 from delm.maths.moments import ColumnStatistics
-from delm.training.targets import ClassTargets, RealTargets, Targets, distinct_labels
+from delm.training.sampling import KeysAbove, LowestKeys, Sample, most_sampled_rows, with_keys
+from delm.training.targets import (
+    ClassTargets,
+    LabelSets,
+    RealTargets,
+    Targets,
+    check_classes,
+    distinct_labels,
+    label_sets,
+)
 
-Task = Literal["classification", "regression"] | None
+Task = Literal["classification", "multilabel", "regression"] | None
 
-MOST_CLASSES = 10_000
 # Rows that repeat this often, and are few, cover their domain: new rows will be among them.
 _COVERING_REPEATS, _FEW_ROWS = 10, 2000
-_SAMPLE_ROWS = 10_000
-_SAMPLE_VALUES = 2**23
 _CACHED_VALUES = 2**17
 
 
@@ -29,62 +34,6 @@ def infer_task(y: Any) -> Task:
     """Floats, or several columns, are real targets. Anything else is labels."""
     y = as_array(y)
     return "regression" if y.dtype.kind == "f" or prod(y.shape[1:]) > 1 else "classification"
-
-
-def most_sampled_rows(width: int) -> int:
-    return int(np.clip(_SAMPLE_VALUES // width, 200, _SAMPLE_ROWS))
-
-
-class LowestKeys:
-    """The distinct rows with the lowest keys: a uniform sample that ignores order and chunking.
-
-    Repeats of a row become one row with their total weight.
-    """
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._blocks: list[Block] = []
-        self._bound = np.uint64(2**64 - 1)
-
-    def add(self, block: Block) -> None:
-        block = block[block.keys <= self._bound]
-        self._blocks.append(replace(block, weights=block.weights_or_ones()))
-        if sum(map(len, self._blocks)) > 1.5 * self._size or len(self._blocks) > 64:
-            self.rows()
-
-    def merge(self, other: Self) -> None:
-        for block in other._blocks:
-            self.add(block)
-
-    def rows(self) -> Block:
-        """The sample, in order of key."""
-        rows = Block.concatenate(self._blocks)
-        identity = [rows.keys]
-        if rows.y is not None and rows.y.ndim == 1:  # labels, unlike targets, are not in the key
-            identity.insert(0, np.unique(rows.y, return_inverse=True)[1])
-        order = np.lexsort(identity)
-        is_new = np.ones(len(rows), bool)
-        is_new[1:] = np.any(
-            [column[order[1:]] != column[order[:-1]] for column in identity], axis=0
-        )
-        firsts = np.flatnonzero(is_new)
-        weights = np.add.reduceat(rows.weights[order], firsts)
-        keys = np.unique(rows.keys)
-        if len(keys) >= self._size:
-            self._bound = keys[self._size - 1]
-        kept = rows.keys[order[firsts]] <= self._bound
-        self._blocks = [replace(rows[order[firsts[kept]]], weights=weights[kept])]
-        return self._blocks[0]
-
-    def lowest(self, count: int) -> Block:
-        """The rows with the `count` lowest keys."""
-        rows = self.rows()
-        return rows[rows.keys <= np.unique(rows.keys)[:count][-1]]
-
-    def n_distinct(self) -> float:
-        """Exact up to the sample's size. Beyond it, estimated from how low the keys are."""
-        count = len(np.unique(self.rows().keys))
-        return count if count < self._size else count * 2.0**64 / float(self._bound)
 
 
 @dataclass
@@ -97,17 +46,7 @@ class Findings:
 
     def add_labels(self, labels: np.ndarray) -> None:
         classes = distinct_labels(np.concatenate([*self.classes, distinct_labels(labels)]))
-        fractions = [c for c in classes.tolist() if isinstance(c, float) and not c.is_integer()]
-        if fractions:
-            raise ValueError(
-                f"Unknown label type: continuous. y holds {fractions[0]}, which is no class. "
-                "Use a regressor, or convert the labels to text."
-            )
-        if len(classes) > MOST_CLASSES:
-            raise ValueError(
-                f"y has more than {MOST_CLASSES:,} classes, which is the limit. "
-                "If it is a quantity, use a regressor."
-            )
+        check_classes(classes.tolist())
         self.classes = [classes]
 
     def merge(self, other: Self) -> None:
@@ -148,7 +87,7 @@ class Survey(Reduction[Findings]):
         state.n_rows += len(block)
         if self.task == "classification":
             state.add_labels(block.y)
-        elif self.task == "regression":
+        elif self.task is not None:
             state.targets.add(block.y, block.weights)
         X = block.X if self.measures_columns else block.X[:, :0]
         step = max(64, _CACHED_VALUES // max(1, X.shape[1]))
@@ -156,28 +95,6 @@ class Survey(Reduction[Findings]):
             state.features.add(X[rows], None if block.weights is None else block.weights[rows])
         if self.sample_size:
             state.sample.add(with_keys(block))
-
-
-def with_keys(block: Block) -> Block:
-    """Hash each row's features, and its targets if they are real numbers.
-
-    Labels stay out, so renaming the classes changes nothing, and copies of one input are never on
-    both sides of the split.
-    """
-    keys = row_keys(block.X)
-    if block.y is not None and block.y.ndim == 2:
-        keys ^= scramble(row_keys(block.y))
-    return replace(block, keys=keys)
-
-
-@dataclass(frozen=True)
-class KeysAbove:
-    """The step that drops the held-out rows."""
-
-    bound: np.uint64
-
-    def __call__(self, block: Block) -> Block:
-        return block.where(with_keys(block).keys > self.bound)
 
 
 @dataclass(frozen=True)
@@ -195,7 +112,11 @@ class TrainingData:
     n_effective
         How many independent rows they amount to: repeats count for little.
     sample
-        Some of the user's rows, if they were asked for.
+        Some of the rows, if they were asked for. Like `probe`, it goes through every layer.
+    probe
+        Rows to calibrate on: none that a supervised layer learns from.
+    unseen_sample
+        The probe as the user gave it, if it is among the training rows.
     preprocessing
         The layers between the user's X and that of `train`.
     """
@@ -207,8 +128,22 @@ class TrainingData:
     columns: ColumnStatistics
     n_effective: float
     input_width: int
+    n_rows: int
     sample: Block | None
+    probe: Block | None
+    probe_is_trained_on: bool
+    unseen_sample: Block | None
+    is_partial: bool
     preprocessing: Chain = ()
+
+    @property
+    def labelled(self) -> Targets:
+        assert self.targets is not None
+        return self.targets
+
+    @property
+    def mean_row_weight(self) -> float:
+        return self.columns.weight / self.n_rows
 
     @property
     def dimension(self) -> int:
@@ -216,8 +151,12 @@ class TrainingData:
         return min(self.input_width, self.train.width)
 
     def then(self, *layers: Layer) -> Self:
-        held_out = self.held_out and self.held_out.then(*layers)
-        return replace(self, train=self.train.then(*layers), held_out=held_out)
+        sample, probe = (rows and prepare(rows, layers) for rows in (self.sample, self.probe))
+        return replace(self.reweighted(*layers), sample=sample, probe=probe)
+
+    def reweighted(self, *steps: Step) -> Self:
+        held_out = self.held_out and self.held_out.then(*steps)
+        return replace(self, train=self.train.then(*steps), held_out=held_out)
 
 
 @dataclass(frozen=True)
@@ -228,59 +167,102 @@ class HoldOut:
     fewest_rows: float
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a fit wants of its survey.
+
+    Attributes
+    ----------
+    hold_out
+        It applies only if there are no validation rows.
+    sample_rows, probe_rows
+        The sizes of `TrainingData.sample` and `TrainingData.probe`.
+    layers_are_supervised
+        If so, only held-out rows can be the probe.
+    is_partial
+        Whether more rows will follow, so that one class is enough.
+    """
+
+    hold_out: HoldOut | None = None
+    sample_rows: int = 0
+    probe_rows: int = 0
+    layers_are_supervised: bool = False
+    measures_columns: bool = True
+    is_partial: bool = False
+
+
+def with_numbers(rows: Dataset, task: Task) -> Dataset:
+    """Targets and label sets as checked float64 matrices."""
+    return rows.then(
+        *{"regression": [numeric_targets], "multilabel": [label_sets]}.get(task or "", [])
+    )
+
+
 def survey(
     engine: Engine,
     rows: Dataset,
     task: Task,
-    *,
-    n_targets: int = 0,
-    measure_columns: bool = True,
-    hold_out: HoldOut | None = None,
+    n_targets: int,
+    needs: Needs,
     validation: Dataset | None = None,
-    sample_rows: int = 0,
 ) -> TrainingData:
-    """One pass. Rows are held out only if there is no `validation`."""
-    if task == "regression":
-        rows = rows.then(numeric_targets)
-        validation = validation and validation.then(numeric_targets)
-    hold_out = hold_out if validation is None else None
+    """One pass."""
+    rows, validation = with_numbers(rows, task), validation and with_numbers(validation, task)
+    hold_out = needs.hold_out if validation is None else None
     most = most_sampled_rows(rows.width)
-    size = most if hold_out else min(most, sample_rows)
+    size = most if hold_out else min(most, max(needs.sample_rows, needs.probe_rows))
+    n_targets *= task in ("regression", "multilabel")
     found = engine.reduce(
-        rows, Survey(rows.width, task, n_targets, measure_columns, size), "Surveying"
+        rows, Survey(rows.width, task, n_targets, needs.measures_columns, size), "Surveying"
     )
     require_weight(found.features.weight)
+    targets = _targets(task, found, needs.is_partial)
+    encoding = () if targets is None else (targets,)
 
     n_distinct = found.sample.n_distinct() if hold_out else rows.n_rows
     n_effective = max(n_distinct, found.n_rows / _COVERING_REPEATS)
     covers_domain = n_distinct < min(n_effective, _FEW_ROWS)
-    rejoins = False
+    held_out, candidates, n_probed = validation, found.sample, needs.probe_rows
     if hold_out and n_distinct >= hold_out.fewest_rows and not covers_domain:
-        count = min(round(hold_out.fraction * n_distinct), int(n_distinct) - 2)
-        held_out = found.sample.lowest(max(count, 1))
-        rows = rows.then(KeysAbove(held_out.keys[-1]))
-        validation, rejoins = rows_in_memory(held_out), True
+        count = max(1, min(round(hold_out.fraction * n_distinct), int(n_distinct) - 2))
+        chosen = found.sample.lowest(count)
+        rows, held_out = rows.then(KeysAbove(chosen.keys[-1])), rows_in_memory(chosen)
+        n_probed = min(n_probed, count) if needs.layers_are_supervised else n_probed
+    elif validation is not None and n_probed:
+        candidates = engine.reduce(validation.then(with_keys), Sample(min(most, n_probed)), None)
+    elif needs.layers_are_supervised and not covers_domain:
+        n_probed = 0
 
-    sample = found.sample.lowest(sample_rows) if sample_rows else None
-    targets = _targets(task, found)
-    if targets is not None:
-        rows = rows.then(targets)
-        validation = validation and validation.then(targets)
+    def encoded(sample: Block | None) -> Block | None:
+        return (sample and prepare(sample, encoding)) or None
+
+    probe = candidates.lowest(n_probed) if n_probed and candidates else None
     return TrainingData(
-        rows, validation, rejoins, targets, found.features, n_effective, rows.width, sample
+        train=rows.then(*encoding),
+        held_out=held_out and held_out.then(*encoding),
+        rejoins=held_out is not validation,
+        targets=targets,
+        columns=found.features,
+        n_effective=n_effective,
+        input_width=rows.width,
+        n_rows=found.n_rows,
+        sample=encoded(found.sample.lowest(needs.sample_rows)) if needs.sample_rows else None,
+        probe=encoded(probe),
+        unseen_sample=probe if validation is None else None,
+        is_partial=needs.is_partial,
+        probe_is_trained_on=validation is None,
     )
 
 
-def _targets(task: Task, found: Findings) -> Targets | None:
+def _targets(task: Task, found: Findings, is_partial: bool) -> Targets | None:
     if task == "regression":
-        spread = np.sqrt(found.targets.variance)
-        if not np.isfinite(spread).all():
-            raise OverflowError("The values of y are too large to square. Rescale y.")
-        return RealTargets(found.targets.mean, np.where(spread > 0, spread, 1))
+        return RealTargets.standardising(found.targets.mean, found.targets.variance)
+    if task == "multilabel":
+        return LabelSets(len(found.targets.mean))
     if task is None:
         return None
     (classes,) = found.classes
-    if len(classes) < 2:
+    if len(classes) < 2 and not is_partial:
         raise ValueError(
             f"y has only one class, {classes.tolist()[0]!r}, in the rows that have weight. "
             "A classifier needs two or more."

@@ -1,0 +1,77 @@
+"""Probabilities and intervals, from a model's errors on rows that it did not learn from."""
+
+from typing import TypedDict
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+# The sharpness and bend that suit most ridge classifiers, whose scores run from −1 to 1.
+USUAL_CURVE = np.array([5.0, 2.0])
+# A fraction of a row that counts as wrong, so that flawless rows do not lead to certainty.
+_DOUBT = 0.1
+_N_QUANTILES = 1000
+
+
+class Calibration(TypedDict):
+    """`values` are curves or quantiles, estimated from the equivalent of `n_rows` rows."""
+
+    values: np.ndarray
+    n_rows: float
+
+
+def equivalent_rows(weights: np.ndarray) -> float:
+    """How many equal rows would estimate a mean as well (Kish's formula)."""
+    shares = weights / weights.sum()
+    return float(1 / (shares @ shares))
+
+
+def logits(scores: np.ndarray, sharpness: np.ndarray, bend: np.ndarray) -> np.ndarray:
+    """Of centred scores. A ridge score far from zero means less than its size, hence the bend."""
+    return sharpness * np.arcsinh(bend * scores) / np.arcsinh(bend)
+
+
+def best_curve(scores: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The sharpness and bend that minimise the log loss, given one-hot `truth`."""
+    scores = scores - scores.mean(axis=1, keepdims=True)
+    weights = (weights / weights.mean())[:, None]
+    usual = np.log(USUAL_CURVE)
+
+    def objective(logarithms: np.ndarray) -> tuple[float, np.ndarray]:
+        sharpness, bend = np.exp(logarithms)
+        Z = logits(scores, sharpness, bend)
+        log_p = log_softmax(Z, axis=1)
+        by_bend = sharpness * scores / np.hypot(1, bend * scores) - Z / np.hypot(1, bend)
+        pull, stray = weights * (np.exp(log_p) - truth), logarithms[1] - usual[1]
+        loss = -np.vdot(weights * truth, log_p) + _DOUBT * sharpness + stray**2 / 2
+        gradient = (
+            np.vdot(pull, Z) + _DOUBT * sharpness,
+            np.vdot(pull, by_bend) * bend / np.arcsinh(bend) + stray,
+        )
+        return loss / len(Z), np.array(gradient) / len(Z)
+
+    options = {"ftol": 1e-13, "gtol": 1e-9}
+    return np.exp(minimize(objective, usual, jac=True, bounds=[(-7, 7)] * 2, options=options).x)
+
+
+def both_sides(scores: np.ndarray) -> np.ndarray:
+    """The scores of "no" and "yes" along a new last axis, given those of "yes"."""
+    return np.stack([-scores, scores], axis=-1)
+
+
+def error_quantiles(errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Of each column's absolute errors, at equal steps up to the largest."""
+    levels = np.arange(1, _N_QUANTILES + 1) / _N_QUANTILES
+    return np.quantile(np.abs(errors), levels, axis=0, weights=weights, method="inverted_cdf")
+
+
+def half_widths(calibration: Calibration, coverage: float) -> np.ndarray:
+    """Split conformal prediction: the errors that a new row stays within, this often."""
+    quantiles, n_rows = calibration["values"], calibration["n_rows"]
+    level = coverage * (n_rows + 1) / n_rows
+    if level > 1 + 1e-9:
+        raise ValueError(
+            f"coverage={coverage} needs {coverage / (1 - coverage):,.0f} rows to calibrate on, "
+            f"and this model had {n_rows:,.0f}. Ask for less, or call calibrate with more rows."
+        )
+    return quantiles[min(int(np.ceil(level * len(quantiles))), len(quantiles)) - 1]

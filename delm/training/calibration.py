@@ -1,0 +1,61 @@
+"""Calibrating a readout on a sample of rows, each predicted as if it had been left out."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from delm.engine.dataset import Block
+from delm.layers import Chain, apply
+from delm.maths.calibration import Calibration
+from delm.maths.ridge import DirectSystem, RidgeSystem
+from delm.training.targets import Targets
+
+CALIBRATION_ROWS = 2000
+_TILE_ROWS = 500
+# A row that repeats more often than this is expected again, so not all its copies are left out.
+_MOST_COPIES = 10
+
+
+def calibrate(
+    system: RidgeSystem,
+    alpha: float,
+    coef: np.ndarray,
+    layers: Chain,
+    targets: Targets,
+    rows: Block,
+    left_out: np.ndarray,
+    is_sparse: bool,
+) -> Calibration:
+    """`left_out` is the weight to take from each of `rows` in `system`, before predicting it."""
+    leverage_system, units = system, np.arange(len(coef))
+    if is_sparse:  # to first order, it is least squares on the units in use
+        assert isinstance(system, DirectSystem)
+        used = np.flatnonzero(coef.any(axis=1)) if coef.any() else np.arange(1)
+        leverage_system, units = DirectSystem(system.moments.of_units(used), system.precision), used
+    elif left_out.any() and not system.is_constant and alpha < (floor := _floor(system, left_out)):
+        alpha = floor
+        coef = system.coefficients(system.safe_factor(alpha).solve(system.rhs))
+
+    predicted = T = targets.matrix(rows.y, np.dtype(np.float64)).copy()
+    for tile in (slice(i, i + _TILE_ROWS) for i in range(0, len(rows), _TILE_ROWS)):
+        H = apply(layers, rows.X[tile])
+        errors = H @ coef + system.intercept(coef) - T[tile]
+        if left_out.any():
+            leverage = leverage_system.leverage(
+                H[:, units] if is_sparse else H, left_out[tile], alpha
+            )
+            errors /= np.maximum(1 - leverage, 1e-9)[:, None]
+        predicted[tile] += errors
+    return targets.calibration(replace(rows, X=predicted))
+
+
+def _floor(system: RidgeSystem, left_out: np.ndarray) -> float:
+    """The least alpha to trust. Near interpolation a left-out error is 0/0, so rounding decides."""
+    may_interpolate = system.weight / left_out.mean() < 2 * len(system.h_mean)
+    return 1e-7 * system.trace / system.matrix.size * may_interpolate
+
+
+def weights_to_leave_out(weights: np.ndarray, mean_row_weight: float) -> np.ndarray:
+    """For a sample in which the copies of a row have become one."""
+    all_repeat = weights.mean() > _MOST_COPIES * mean_row_weight
+    return np.minimum(weights, mean_row_weight * (1 if all_repeat else _MOST_COPIES))

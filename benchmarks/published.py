@@ -20,6 +20,8 @@ ROOT = Path(__file__).parent.parent
 
 MLMO = delm.MLMOELMClassifier((200, 3000))
 IMAGES = {"normalize_rows": True, "whiten": True}
+# Nearly linear units span the strongest products of the inputs, but only float64 resolves those.
+GENTLE = {"normalize_rows": True, "weight_scale": 0.25, "dtype": "float64"}
 # Settings that differ from the defaults were chosen on validation rows; then all rows train.
 TUNED_MLMO = delm.MLMOELMClassifier(
     (200, 3000),
@@ -44,7 +46,9 @@ TABLE = [
     (
         "mnist",
         "ML-ELM",
-        delm.MLELMClassifier((700, 700, 15000), normalize_rows=True, alpha=10),
+        delm.MLELMClassifier(
+            (700, 700, 15000), encoder_alpha=(3e5, "auto", "auto"), alpha=3e-6, **GENTLE
+        ),
         3,
         "99.03",
         "445 s",
@@ -52,7 +56,7 @@ TABLE = [
     (
         "mnist",
         "H-ELM",
-        delm.HELMClassifier((700, 700, 12000), normalize_rows=True, max_iter=6),
+        delm.HELMClassifier((700, 700, 12000), max_iter=7, alpha=3e-5, **GENTLE),
         3,
         "99.13",
         "281 s",

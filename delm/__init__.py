@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from delm.estimators.multilayer import HELMRegressor as HELMRegressor
     from delm.estimators.multilayer import MLELMClassifier as MLELMClassifier
     from delm.estimators.multilayer import MLELMRegressor as MLELMRegressor
+    from delm.storage.conversion import convert as convert
     from delm.storage.datasets import open_dataset as open_dataset
     from delm.storage.datasets import write_array as write_array
     from delm.storage.datasets import write_dataset as write_dataset
@@ -45,6 +46,7 @@ _HOMES = {
     "SparseELMAutoencoder": "estimators.autoencoders",
     "StackedELMAutoencoder": "estimators.autoencoders",
     "config": "engine.settings",
+    "convert": "storage.conversion",
     "load": "estimators.loading",
     "open_dataset": "storage.datasets",
     "write_array": "storage.datasets",

@@ -2,8 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+import s3fs
 from distributed import Client
 from hypothesis import HealthCheck, settings
+from moto.server import ThreadedMotoServer
 
 from delm.cli.options import start_workers
 from delm.engine import plan
@@ -66,3 +68,16 @@ def real_data():
         return Path(home) / folder
 
     return require
+
+
+@pytest.fixture
+def s3():
+    """A filesystem with an empty "bucket", on a server that listens on loopback."""
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = "http://{}:{}".format(*server.get_host_and_port())
+    filesystem = s3fs.S3FileSystem(key="dummy-key", secret="dummy-secret", endpoint_url=url)
+    filesystem.mkdir("bucket")
+    yield filesystem
+    filesystem.rm("bucket", recursive=True)
+    server.stop()

@@ -2,12 +2,15 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 from click.testing import CliRunner
 from helpers import table
+from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import r2_score, root_mean_squared_error
 
 import delm
@@ -121,3 +124,82 @@ def test_demo():
     accuracies = [float(figure) for figure in re.findall(r"test accuracy ([\d.]+)%", output)]
     assert len(accuracies) == 2
     assert min(accuracies) > 95
+
+
+@pytest.fixture
+def frame():
+    frame = pd.DataFrame(X).add_prefix("c").assign(kind=np.array(["=1+1", "-1", "-x"])[LABELS])
+    frame.insert(0, "ID", [f"{i:04}" for i in range(600)])
+    frame.to_csv("train.csv", index=False)
+    return frame
+
+
+def test_from_a_csv_to_predictions(frame):
+    log = run("fit train.csv --target KIND --drop c5 -o model.zarr --hidden 50 --seed 0").stderr
+    assert "Task: classification" in log
+    assert "'ID', which looks like row ids" in log
+    expected = delm.load("model.zarr").predict(frame)
+    assert json.loads(run("score model.zarr train.csv --json").stdout)["accuracy"] == np.mean(
+        expected == frame["kind"]
+    )
+
+    frame.drop(columns="kind").assign(c5="n/a?").iloc[:, ::-1].to_csv(
+        "new.csv", sep=";", decimal=",", index=False
+    )
+    run("predict model.zarr new.csv -o out.csv --keep id")
+    written = pd.read_csv("out.csv", dtype=str)
+    assert written["ID"].tolist() == frame["ID"].tolist()
+    assert written["prediction"].tolist() == [p if p == "-1" else f"'{p}" for p in expected]
+    run("predict model.zarr new.csv -o out.csv --raw --overwrite")
+    assert pd.read_csv("out.csv", dtype=str)["prediction"].tolist() == expected.tolist()
+    run("predict model.zarr new.csv -o out.parquet --proba")
+    np.testing.assert_allclose(pd.read_parquet("out.parquet").iloc[:, 1:].sum(axis=1), 1)
+    assert "--overwrite" in run("predict model.zarr new.csv -o out.csv", 1).stderr
+    assert "also an input" in run("predict model.zarr new.csv -o new.csv --overwrite", 2).stderr
+
+
+def test_a_file_without_a_header_may_lack_its_target(frame):
+    frame[["kind", "c0", "c1"]].to_csv("train.csv", header=False, index=False)
+    frame[["c0", "c1"]].to_csv("new.csv", header=False, index=False)
+    run("fit train.csv --target 0 -o model.zarr --hidden 20")
+    for name in ("train", "new"):
+        run(f"predict model.zarr {name}.csv -o {name}.tsv")
+    assert Path("train.tsv").read_text() == Path("new.tsv").read_text()
+
+
+def test_labels_that_were_never_seen_are_named(frame):
+    run("convert train.csv -o train.zarr")
+    run("fit train.zarr --target kind -o model.zarr --hidden 9")
+    run("score model.zarr train.zarr")
+    frame.assign(kind=frame["kind"] + ".").to_csv("test.csv", index=False)
+    assert "'-x.'" in run("score model.zarr test.csv").stderr
+
+
+def test_updating_and_merging(frame):
+    for i in range(3):
+        frame[i::3].to_csv(f"{i}.csv", index=False)
+    run("fit 0.csv --target kind -o a.zarr --hidden 20 --set keep_moments=true --set alpha=1")
+    run("fit 1.csv --update a.zarr")
+    run("fit 2.csv --layers-from a.zarr -o b.zarr")
+    run("merge a.zarr b.zarr -o both.zarr")
+    model = delm.load("both.zarr")
+    ridge = RidgeClassifier(1).fit(model.transform(frame), frame["kind"])
+    np.testing.assert_allclose(model.coef_, ridge.coef_)
+
+
+@pytest.mark.parametrize("name", commands.commands)
+def test_help_has_an_example(name):
+    assert f"Example: delm {name}" in run(f"{name} --help").stdout
+
+
+def test_real_tables_with_defaults(real_data):
+    housing, adult = real_data("california_housing"), real_data("adult")
+    run(
+        f"convert {housing}/housing.csv -o train.zarr --test-output test.zarr "
+        "--target median_house_value"
+    )
+    run("fit train.zarr -o housing.zarr --seed 0")
+    assert json.loads(run("score housing.zarr test.zarr --json").stdout)["r2"] >= 0.75
+    Path("test.csv").write_text((adult / "adult.test").read_text().replace("K.", "K"))
+    run(f"fit {adult}/adult.data --target target -o adult.zarr --seed 0")
+    assert json.loads(run("score adult.zarr test.csv --json").stdout)["accuracy"] >= 0.85

@@ -57,7 +57,7 @@ def test_released_calls_still_work():
         assert now[: len(then)] == then, name
         before = {*then, *released["keyword"].split()}
         after = {*now, *current[name]["keyword"].split()}
-        assert before <= after, name
+        assert all(word in after or word + "=" in after for word in before), name
         assert all(added.endswith("=") for added in after - before), name
 
 

@@ -71,8 +71,8 @@ def test_other_peoples_groups_open(tmp_path, zarr_format):
     with pytest.raises(ValueError, match=r"no array 'X'. It has \['images', 'labels'\]"):
         delm.open_dataset(tmp_path)
     group["images"].attrs["scale_factor"] = 0.1
-    with pytest.raises(ValueError, match="scale_factor"):
-        delm.open_dataset(tmp_path, x="images")
+    group["images"].attrs["add_offset"] = 7
+    assert (delm.open_dataset(tmp_path, x="images")[0] == 7).all().compute()
 
 
 def test_an_output_is_replaced_only_on_request_and_only_by_a_whole_one(path):
@@ -227,7 +227,7 @@ def test_models_round_trip(path, model):
     [
         ('"ELMRegressor"', '"os.system"', "damaged, or needs a newer delm"),
         ('"kind": "dense"', '"kind": "eval"', "damaged, or needs a newer delm"),
-        ('"format": 1', '"format": 2', "Upgrade delm"),
+        ('"format": 1', '"format": 99', "Upgrade delm"),
         ('"complete": true', '"complete": false', "incomplete"),
         ('"kind": "model"', '"kind": "dataset"', "not a delm model"),
     ],

@@ -3,12 +3,13 @@
 import signal
 import sys
 import warnings
+from functools import partial
 from typing import Any
 
 import click
 
 import delm
-from delm.cli import apply, demo, fit, info
+from delm.cli import apply, convert, demo, fit, info, merge
 
 # What bad input raises. Anything else is a bug, and keeps its traceback.
 _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, OverflowError, ImportError)
@@ -17,7 +18,7 @@ _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, OverflowError, Impo
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning, set())
             try:
                 return super().invoke(ctx)
             except _USER_ERRORS as error:
@@ -26,19 +27,31 @@ class _Commands(click.Group):
                 raise click.ClickException(" ".join(str(error).split())) from error
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    click.echo(f"Warning: {message}", err=True)
+def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
+    # Each task of a pass may report the same thing, with other examples.
+    if (gist := str(message).partition("such as")[0]) not in shown:
+        shown.add(gist)
+        click.echo(f"Warning: {message}", err=True)
 
 
 @click.group(
     cls=_Commands,
-    commands=[demo.demo, fit.fit, apply.score, apply.predict, apply.transform, info.info],
+    commands=[
+        demo.demo,
+        convert.convert,
+        fit.fit,
+        merge.merge,
+        apply.score,
+        apply.predict,
+        apply.transform,
+        info.info,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(delm.__version__, prog_name="delm")
 @click.option("--traceback", is_flag=True, help="Show where an error was raised.")
 def commands(traceback: bool) -> None:
-    """Train Extreme Learning Machines on zarr data, in or out of memory.
+    """Train Extreme Learning Machines on files or zarr datasets of any size.
 
     Start with `delm demo`.
     """

@@ -1,93 +1,172 @@
 """`delm score`, `delm predict` and `delm transform`."""
 
 import json
+import os
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from itertools import accumulate, pairwise
 from typing import Any
 
 import click
 
 import delm
+from delm.cli import data as files
 from delm.cli import options
 
-
-def _load_predictor(path: str) -> Any:
-    model = delm.load(path)
-    if not hasattr(model, "predict"):
-        raise ValueError(
-            f"{path} is a {type(model).__name__}, which only extracts features. Use delm transform."
-        )
-    return model
+_BLOCKS_AT_ONCE = 16
 
 
-def _write(rows: Any, output: str, overwrite: bool, running: AbstractContextManager[Any]) -> None:
-    from delm.storage.stores import check_destination
-
-    if output.lower().endswith((".csv", ".tsv", ".parquet", ".npy")):
-        raise ValueError(f"The output is a zarr array, so {output} would mislead. End it in .zarr.")
-    check_destination(output, "array", overwrite, None)
-    with running:
-        delm.write_array(output, rows, overwrite=overwrite)
-    options.note(f"Wrote {len(rows):,} rows to {output}.")
-
-
-@click.command(epilog="Example: delm score model.zarr test.zarr --json")
+@click.command(epilog="Example: delm score model.zarr test.csv --json")
 @click.argument("model")
-@click.argument("data")
+@click.argument("data", nargs=-1, required=True)
 @options.as_json
-@options.features
-@options.target
+@files.reading(targets=True)
 @options.resources
 def score(
-    model: str, data: str, as_json: bool, x: str, target: str, running: AbstractContextManager[Any]
+    model: str,
+    data: tuple[str, ...],
+    as_json: bool,
+    reading: dict[str, Any],
+    running: AbstractContextManager[Any],
 ) -> None:
     """Report MODEL's accuracy on DATA, or its R² and RMSE."""
-    predictor = _load_predictor(model)
-    X, y = delm.open_dataset(data, x, target)
-    if y is None:
-        raise ValueError(f"{data} has no targets to score against. Name them with --target.")
-    with running:
-        metrics = predictor._metrics(X, y)
+    predictor = options.load_predictor(model)
+    with files.opened(data, reading, predictor) as rows:
+        if rows.y is None:
+            raise ValueError(f"{data[0]} has no targets to score against. Name them with --target.")
+        with running:
+            metrics = predictor._metrics(rows.X, rows.y)
     lines = "\n".join(f"{name}: {value:.6g}" for name, value in metrics.items())
     click.echo(json.dumps(metrics) if as_json else lines)
 
 
-@click.command(epilog="Example: delm predict model.zarr new.zarr -o predictions.zarr")
+@click.command(epilog="Example: delm predict model.zarr new.csv -o predictions.csv --keep id")
 @click.argument("model")
-@click.argument("data")
+@click.argument("data", nargs=-1, required=True)
 @options.output
-@options.features
+@click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column to the output.")
+@click.option("--proba", is_flag=True, help="Add each class's probability.")
+@click.option("--interval", type=float, metavar="COVERAGE", help="Add bounds, such as for 0.9.")
+@click.option("--raw", is_flag=True, help="Do not guard CSV text that looks like a formula.")
+@files.reading()
 @options.resources
 def predict(
     model: str,
-    data: str,
+    data: tuple[str, ...],
     output: str,
     overwrite: bool,
-    x: str,
+    keep: tuple[str, ...],
+    proba: bool,
+    interval: float | None,
+    raw: bool,
+    reading: dict[str, Any],
     running: AbstractContextManager[Any],
 ) -> None:
-    """Write MODEL's prediction for each row of DATA."""
-    predictor = _load_predictor(model)
-    _write(predictor.predict(delm.open_dataset(data, x, None)[0]), output, overwrite, running)
+    """Write MODEL's prediction for each row of DATA, in order, as .csv, .tsv, .parquet or zarr."""
+    from delm.storage.exports import SUFFIXES, check_file_destination, write_table
+
+    predictor = options.load_predictor(model)
+    if (proba and not hasattr(predictor, "predict_proba")) or (
+        interval is not None and not hasattr(predictor, "predict_interval")
+    ):
+        raise click.UsageError("--proba is for classifiers, and --interval for regressors.")
+    is_table = output.lower().endswith(SUFFIXES)
+    if is_table:
+        check_file_destination(output, overwrite)
+        if os.path.realpath(output) in map(os.path.realpath, data):
+            raise click.UsageError(f"{output} is also an input. Choose another output.")
+    elif keep or proba or interval is not None:
+        raise click.UsageError("--keep, --proba and --interval need a .csv or .parquet output.")
+    else:
+        _check_array_destination(output, overwrite, "End it in .zarr, .csv, .tsv or .parquet.")
+    with files.opened(data, reading, predictor, with_targets=False, keep=keep) as rows, running:
+        if keep and not rows.kept:
+            raise ValueError(f"--keep copies a column of a table, and {data[0]} is not one.")
+        if is_table:
+            columns = _image_names(data) | rows.kept
+            columns |= _predictions(predictor, rows.X, proba, interval, set(columns))
+            write_table(output, _frames(columns, rows.n_rows), overwrite, raw)
+        else:
+            delm.write_array(output, predictor.predict(rows.X), overwrite=overwrite)
+    options.note(f"Wrote {rows.n_rows:,} rows to {output}.")
+
+
+def _image_names(inputs: tuple[str, ...]) -> dict[str, Any]:
+    import numpy as np
+
+    from delm.storage.readers.detect import list_files, names_of_images
+
+    names = [name for file in list_files(inputs, None) for name in names_of_images(file)]
+    return {"file": np.array(names, object)} if names else {}
+
+
+def _predictions(
+    model: Any, X: Any, proba: bool, interval: float | None, taken: set[str]
+) -> dict[str, Any]:
+    arrays = {"prediction": model.predict(X)}
+    if interval is not None:
+        arrays["lower"], arrays["upper"] = model.predict_interval(X, interval)
+    if proba:
+        arrays["probability"] = model.predict_proba(X)
+    targets = (model._network.origin or {}).get("targets", ())
+    columns = {}
+    for stem, array in arrays.items():
+        if array.ndim == 1:
+            columns[stem] = array
+            continue
+        names = model.classes_ if stem == "probability" else range(array.shape[1])
+        names = targets if len(targets) == array.shape[1] > 1 else names
+        columns |= {f"{stem}_{name}": array[:, j] for j, name in enumerate(names)}
+    return {name + "_" * (name in taken): column for name, column in columns.items()}
+
+
+def _frames(columns: dict[str, Any], n_rows: int) -> Iterator[Any]:
+    """A few blocks at a time, so that they are computed side by side but written in order."""
+    import dask
+    import pandas as pd
+
+    from delm.engine.progress import progress_bar
+
+    ends = list(accumulate(list(columns.values())[-1].chunks[0]))
+    with progress_bar("auto", "Predicting", n_rows) as bar:
+        for start, stop in pairwise(
+            [0, *ends[:-1][_BLOCKS_AT_ONCE - 1 :: _BLOCKS_AT_ONCE], n_rows]
+        ):
+            values = dask.compute(*(column[start:stop] for column in columns.values()))
+            yield pd.DataFrame(dict(zip(columns, values, strict=True)))
+            bar.update(stop - start)
 
 
 @click.command(epilog="Example: delm transform model.zarr train.zarr -o features.zarr")
 @click.argument("model")
-@click.argument("data")
+@click.argument("data", nargs=-1, required=True)
 @options.output
 @click.option(
     "--layer", default=-1, metavar="N", help="The hidden layer, from 0. By default the last."
 )
-@options.features
+@files.reading()
 @options.resources
 def transform(
     model: str,
-    data: str,
+    data: tuple[str, ...],
     output: str,
     overwrite: bool,
     layer: int,
-    x: str,
+    reading: dict[str, Any],
     running: AbstractContextManager[Any],
 ) -> None:
-    """Write MODEL's hidden activations for each row of DATA."""
-    X, _ = delm.open_dataset(data, x, None)
-    _write(delm.load(model).transform(X, layer=layer), output, overwrite, running)
+    """Write MODEL's hidden activations for each row of DATA, as a zarr array."""
+    _check_array_destination(output, overwrite, "End it in .zarr.")
+    extractor = delm.load(model)
+    with files.opened(data, reading, extractor, with_targets=False) as rows, running:
+        delm.write_array(output, extractor.transform(rows.X, layer=layer), overwrite=overwrite)
+    options.note(f"Wrote {rows.n_rows:,} rows to {output}.")
+
+
+def _check_array_destination(output: str, overwrite: bool, remedy: str) -> None:
+    from delm.storage.exports import SUFFIXES
+    from delm.storage.stores import check_destination
+
+    if output.lower().endswith((*SUFFIXES, ".npy", ".txt", ".json", ".xlsx")):
+        raise ValueError(f"The output would be a zarr array, so {output} would mislead. {remedy}")
+    check_destination(output, "array", overwrite, None)

@@ -9,7 +9,7 @@ import delm
 from delm.cli import options
 
 
-@click.command()
+@click.command(epilog="Example: delm demo")
 def demo() -> None:
     """Train two models on handwritten digits, through zarr and a local cluster."""
     from sklearn.datasets import load_digits

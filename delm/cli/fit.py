@@ -2,11 +2,13 @@
 
 import time
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import click
 
 import delm
+from delm.cli import data as files
 from delm.cli import options
 
 # A family of two is named by the stem of its Classifier and Regressor.
@@ -25,15 +27,14 @@ _ROLES = {"classification": "Classifier", "regression": "Regressor"}
 _SAMPLED_BLOCKS = 5
 
 
-@click.command(
-    epilog="Example: delm fit train.zarr -o model.zarr --model mlmo-elm --hidden 200,3000"
-)
-@click.argument("data")
-@options.output
+@click.command(epilog="Example: delm fit housing.csv --target price -o model.zarr")
+@click.argument("data", nargs=-1, required=True)
 @click.option(
-    "--model", "family", type=click.Choice(list(_MODELS)), default="elm", show_default=True
+    "-o", "--output", metavar="PATH", help="Where to save. With --update, by default there."
 )
-@click.option("--hidden", metavar="N[,N...]", help="The units in each hidden layer.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier output.")
+@click.option("--model", "family", type=click.Choice(list(_MODELS)), help="[default: elm]")
+@click.option("--hidden", metavar="N[,N...]", help="The units in each hidden layer, or auto.")
 @click.option(
     "--task", type=click.Choice(list(_ROLES)), help="By default, inferred from the targets."
 )
@@ -45,48 +46,82 @@ _SAMPLED_BLOCKS = 5
     multiple=True,
     help="Any parameter of the estimator, such as alpha=0.1 or max_iter=50,10.",
 )
-@options.features
-@options.target
+@click.option("--update", metavar="MODEL", help="Add the rows to a model that kept its moments.")
+@click.option(
+    "--layers-from", metavar="MODEL", help="Train only a readout, on this model's layers."
+)
+@files.reading(targets=True, shaping=True)
+@options.as_json
 @options.resources
 def fit(
-    data: str,
-    output: str,
+    data: tuple[str, ...],
+    output: str | None,
     overwrite: bool,
-    family: str,
+    family: str | None,
     hidden: str | None,
     task: str | None,
     seed: int | None,
     settings: tuple[str, ...],
-    x: str,
-    target: str,
+    update: str | None,
+    layers_from: str | None,
+    reading: dict[str, Any],
+    as_json: bool,
     running: AbstractContextManager[Any],
 ) -> None:
-    """Train a model on the zarr dataset DATA, and save it."""
+    """Train a model on DATA, and save it.
+
+    DATA is a zarr dataset, or any files that `delm convert` reads.
+    """
     from delm.storage.stores import check_destination
 
+    if output is None and update is None:
+        raise click.UsageError("Missing option '-o' / '--output'.")
+    output, overwrite = (output, overwrite) if output else (str(update), True)
     check_destination(output, "model", overwrite, None)
-    X, y = delm.open_dataset(data, x, target)
-    name = _MODELS[family]
-    if name not in delm.__all__:
-        if y is None:
-            raise ValueError(
-                f"{data} has no targets, which {family} needs. Name them with --target."
+    parameters, model = dict(map(_setting, settings)), None
+    if earlier := update or layers_from:
+        if (update and layers_from) or family or hidden or task or seed is not None:
+            raise click.UsageError(
+                "--update and --layers-from keep a model's layers, so they go with neither each "
+                "other nor --model, --hidden, --task or --seed."
             )
-        if task is None:
-            task = _guess_task(y)
-            options.note(f"Task: {task}, going by the targets. --task overrides this.")
-        name += _ROLES[task]
-    elif task is not None:
-        raise click.UsageError(f"--task does not apply to {family}.")
-    model = getattr(delm, name)(random_state=seed)
-    model.set_params(**_size(model, hidden) | dict(map(_setting, settings)))
+        model = options.load_predictor(earlier)
+        model = model if update else model.empty_copy()
+        train = model.set_params(**parameters).partial_fit
 
-    with running:
-        started = time.perf_counter()
-        model.fit(X, y)
-        seconds = time.perf_counter() - started
-        model.save(output, overwrite=overwrite)
-    options.note(f"Trained {name} on {len(X):,} rows in {seconds:.1f} s, and saved it to {output}.")
+    with files.opened(data, reading, model) as rows:
+        if model is None:
+            model = _estimator(family or "elm", task, rows, data[0])(random_state=seed)
+            train = model.set_params(**_size(model, hidden) | parameters).fit
+        with running:
+            started = time.perf_counter()
+            train(rows.X, rows.y)
+            seconds = time.perf_counter() - started
+    model._network = replace(model._network, origin=model._network.origin or rows.origin)
+    model.save(output, overwrite=overwrite)
+    name = type(model).__name__
+    options.report(
+        as_json,
+        {"estimator": name, "rows": rows.n_rows, "seconds": seconds},
+        f"Trained {name} on {rows.n_rows:,} rows in {seconds:.1f} s, and saved it to {output}.",
+    )
+
+
+def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> Any:
+    name = _MODELS[family]
+    if name in delm.__all__:
+        if task is not None:
+            raise click.UsageError(f"--task does not apply to {family}.")
+        return getattr(delm, name)
+    if rows.y is None:
+        among = f": one of {', '.join(rows.X.columns[:50])}" if rows.origin else ""
+        raise ValueError(
+            f"{source} has no targets, which {family} needs. Name them with --target{among}."
+        )
+    if task is None:
+        task = _guess_task(rows.y)
+        options.note(f"Task: {task}, going by the targets. --task overrides this.")
+    return getattr(delm, name + _ROLES[task])
 
 
 def _guess_task(y: Any) -> str:
@@ -107,7 +142,7 @@ def _size(model: Any, hidden: str | None) -> dict[str, Any]:
     if hidden is None:
         return {}
     try:
-        sizes = tuple(int(size) for size in hidden.split(","))
+        sizes = tuple(size if size == "auto" else int(size) for size in hidden.split(","))
     except ValueError:
         raise click.UsageError(f"--hidden takes sizes such as 200,3000, not {hidden!r}.") from None
     if "hidden_layer_sizes" in model.get_params():
@@ -124,6 +159,9 @@ def _setting(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise click.UsageError(f"--set takes NAME=VALUE, not {text!r}.")
+    if ":" in value:
+        pairs = (item.rpartition(":") for item in value.strip("{} ").split(","))
+        return name.strip().replace("-", "_"), {_value(k.strip()): _value(v) for k, _, v in pairs}
     items = [_value(item.strip()) for item in value.strip("[]() ").split(",") if item.strip()]
     return name.strip().replace("-", "_"), items[0] if len(items) == 1 else tuple(items)
 

@@ -24,6 +24,13 @@ def info(path: str, as_json: bool) -> None:
         facts = {"kind": "array", **_array_facts(root)}
     elif mark_of(root).get("kind") == "model":
         facts = {"kind": "model", **_model_facts(delm.load(path))}
+    elif table := mark_of(root).get("table"):
+        facts = {
+            "kind": "dataset",
+            "rows": mark_of(root)["n_rows"],
+            "targets": table["targets"],
+            "columns": {column["name"]: column["type"] for column in table["columns"]},
+        }
     else:
         arrays = {name: _array_facts(array) for name, array in sorted(root.arrays())}
         facts = {"kind": "dataset", "arrays": arrays}
@@ -40,10 +47,15 @@ def _model_facts(model: Any) -> dict[str, Any]:
     layers = [chain[-1] for chain in network.hidden] + [network.readout] * bool(network.readout)
     facts = {
         "estimator": type(model).__name__,
-        "network": "-".join(map(str, [model.n_features_in_, *(x.shape[1] for x in layers)])),
+        "network": "-".join(map(str, [layers[0].shape[0], *(x.shape[1] for x in layers)])),
         "weights": sum(array.size for layer in layers for array in layer.arrays().values()),
         "dtype": network.dtype,
     }
+    if network.encoding is not None and hasattr(model, "feature_names_in_"):
+        facts["features"] = {
+            feature.name: f"{feature.width} categories" if feature.categories else feature.kind
+            for feature in network.encoding.features
+        }
     for name in ("classes_", "alpha_", "solver_", "n_iter_"):
         if hasattr(model, name):
             value = getattr(model, name)

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import functools
+import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,13 +13,11 @@ import delm
 
 Command = Callable[..., Any]
 
-features = click.option(
-    "--x", metavar="NAME", default="X", show_default=True, help="The array of features in DATA."
-)
-target = click.option(
-    "--target", metavar="NAME", default="y", show_default=True, help="The array of targets in DATA."
-)
 as_json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+
+
+def with_options(command: Command, options: list[Any]) -> Command:
+    return functools.reduce(lambda f, option: option(f), reversed(options), command)
 
 
 def output(command: Command) -> Command:
@@ -61,9 +60,7 @@ def resources(command: Command) -> Command:
         with delm.config(memory_limit=memory_limit, threads=threads, scratch=scratch):
             return command(running=running, **arguments)
 
-    return functools.reduce(
-        lambda f, option: option(f), reversed(_RESOURCE_OPTIONS), with_resources
-    )
+    return with_options(with_resources, _RESOURCE_OPTIONS)
 
 
 @contextmanager
@@ -101,3 +98,16 @@ def start_workers(n_workers: int, threads: int | None, memory_limit: str | None)
 
 def note(message: str) -> None:
     click.echo(message, err=True)
+
+
+def report(as_json: bool, facts: dict[str, Any], message: str) -> None:
+    click.echo(json.dumps(facts) if as_json else message, err=not as_json)
+
+
+def load_predictor(path: str) -> Any:
+    model = delm.load(path)
+    if not hasattr(model, "predict"):
+        raise ValueError(
+            f"{path} is a {type(model).__name__}, which only extracts features. Use delm transform."
+        )
+    return model

@@ -1,5 +1,6 @@
 """Arrays whose rows can be streamed inside a task."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
 from math import prod
@@ -33,12 +34,25 @@ class Column(Protocol):
         """Streams those rows as NumPy arrays of any lengths."""
 
 
+class Packed(ABC):
+    """A matrix in memory that, like a sparse one, is expanded only a few rows at a time."""
+
+    ndim = 2
+
+    @abstractmethod
+    def toarray(self) -> np.ndarray: ...
+
+
+def is_packed(array: Any) -> bool:
+    return isinstance(array, Packed) or scipy.sparse.issparse(array)
+
+
 def bytes_per_row(shape: tuple[int, ...], dtype: np.dtype) -> int:
     return max(1, prod(shape[1:]) * dtype.itemsize)
 
 
 class MemoryColumn:
-    """A NumPy array, or a CSR matrix that is made dense a few rows at a time."""
+    """A NumPy array, or a packed matrix that is expanded a few rows at a time."""
 
     travels = True
 
@@ -46,7 +60,7 @@ class MemoryColumn:
         self.array = array
         self.shape, self.dtype = array.shape, array.dtype
         self.chunk_rows = 1
-        if scipy.sparse.issparse(array):
+        if is_packed(array):
             self.chunk_rows += READ_BYTES // bytes_per_row(self.shape, self.dtype)
 
     def span(self, start: int, stop: int) -> Span:
@@ -54,7 +68,7 @@ class MemoryColumn:
 
 
 def _read_memory(chunk_rows: int, array: Any) -> Iterator[np.ndarray]:
-    if scipy.sparse.issparse(array):
+    if is_packed(array):
         for start in range(0, array.shape[0], chunk_rows):
             yield array[start : start + chunk_rows].toarray()
     else:
@@ -63,7 +77,7 @@ def _read_memory(chunk_rows: int, array: Any) -> Iterator[np.ndarray]:
 
 def to_numpy(chunk: Any) -> np.ndarray:
     """A chunk as a plain array. Masked values become missing ones, so that they are caught."""
-    if scipy.sparse.issparse(chunk):
+    if is_packed(chunk):
         return chunk.toarray()
     if np.ma.is_masked(chunk):
         return chunk.astype(float if chunk.dtype.kind in "biuf" else object).filled(np.nan)

@@ -21,12 +21,10 @@ from dask.task_spec import DataNode
 from delm.engine.calls import Span, Value, dependencies_first
 from delm.engine.columns import to_numpy
 from delm.engine.executors import Cluster, Threads
-from delm.engine.zarr_arrays import for_reading
+from delm.engine.zarr_arrays import ZARR_PREFIX, for_reading
 
 Graph = dict[Any, Any]
 
-# Arrays with this name read a zarr array and do nothing else.
-ZARR_PREFIX = "from-zarr-"
 # Neighbouring blocks may share tasks, as after a rechunk, but not more than this many each.
 _MOST_SHARING = 3
 

@@ -13,8 +13,9 @@ import numpy as np
 import scipy.sparse
 import zarr
 
-from delm.engine.columns import Column, MemoryColumn, to_numpy
+from delm.engine.columns import Column, MemoryColumn, Packed, to_numpy
 from delm.engine.dataset import Block, Columns, Dataset
+from delm.engine.packing import unpacked
 
 _USER_NAMES = {"X": "X", "y": "y", "weights": "sample_weight", "keys": "cv"}
 _USE_CLASSIFIER = "For labels, use a classifier."
@@ -24,7 +25,9 @@ OpenColumn = Callable[[Any, str], Column]
 
 def as_array(data: Any) -> Any:
     """A NumPy, CSR, zarr or Dask array. Nothing lazy is read."""
-    if isinstance(data, zarr.Array | da.Array):
+    if isinstance(data, zarr.Array):
+        return unpacked(data)
+    if isinstance(data, da.Array | Packed):
         return data
     if dask.is_dask_collection(data) and hasattr(data, "to_dask_array"):
         return data.to_dask_array()
@@ -46,7 +49,16 @@ def is_lazy(array: Any) -> bool:
     return isinstance(array, zarr.Array | da.Array)
 
 
-def as_features(X: Any) -> Any:
+def as_frame(X: Any) -> Any:
+    """X as a pandas or Dask data frame, if it is a table."""
+    if not hasattr(X, "columns"):
+        return None
+    if not len(X.columns):
+        raise ValueError("X has 0 feature(s) while a minimum of 1 is required.")
+    return X if hasattr(X, "iloc") else X.to_pandas() if hasattr(X, "to_pandas") else None
+
+
+def as_features(X: Any, any_type: bool = False) -> Any:
     """X as an array of numbers with at least two dimensions. Its values are checked when read."""
     if hasattr(X, "columns") and not dask.is_dask_collection(X):
         X = _numeric_frame(X)
@@ -58,13 +70,13 @@ def as_features(X: Any) -> Any:
         )
     if X.dtype.kind == "c":
         raise ValueError("Complex data not supported. Pass real and imaginary parts as columns.")
-    if X.dtype.kind not in "biufO":
-        raise ValueError(f"X must hold numbers, not {X.dtype}. Encode it first.")
+    if X.dtype.kind not in "biufO" and not any_type:
+        raise ValueError(f"X must hold numbers, not {X.dtype}. Pass text in a data frame.")
     if isinstance(X, da.Array) and np.isnan(X.shape[1:]).any():
         X = X.copy().compute_chunk_sizes()
     if prod(X.shape[1:]) == 0:
         raise ValueError(f"X has 0 feature(s) (shape={X.shape}) while a minimum of 1 is required.")
-    return X.astype(np.float64) if X.dtype.kind == "O" else X
+    return X.astype(np.float64) if X.dtype.kind == "O" and not any_type else X
 
 
 def _numeric_frame(frame: Any) -> Any:
@@ -73,9 +85,7 @@ def _numeric_frame(frame: Any) -> Any:
     frame = frame.infer_objects()
     others = frame.select_dtypes(exclude=["number", "bool"]).columns
     if len(others):
-        raise ValueError(
-            f"X must hold numbers, but the columns {list(others)} do not. Encode or drop them."
-        )
+        raise ValueError(f"X must hold numbers, but the columns {list(others)} do not. Drop them.")
     if frame.dtypes.nunique() == 1 and isinstance(frame.dtypes.iloc[0], np.dtype):
         return frame
     return frame.to_numpy(dtype=np.float64, na_value=np.nan)
@@ -214,7 +224,8 @@ def _require_finite(array: np.ndarray, name: str, start: int) -> None:
         place = f"row {start + index[0]}" + "".join(f", column {j}" for j in index[1:])
         raise ValueError(
             f"Input {name} contains {what} at {place} (counting from 0). "
-            "Drop such rows, or fill the values in."
+            "Drop such rows, or fill the values in"
+            + (", as missing='impute' does." if (name[0], what) == ("X", "NaN") else ".")
         )
 
 

@@ -14,12 +14,12 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from delm.engine.columns import bytes_per_row, to_numpy
-from delm.engine.dask_arrays import ZARR_PREFIX, underlying_zarr
+from delm.engine.dask_arrays import underlying_zarr
 from delm.engine.inputs import check_features, is_lazy
 from delm.engine.passes import blas_threads
 from delm.engine.plan import even_size
 from delm.engine.settings import current_settings
-from delm.engine.zarr_arrays import ZarrColumn, read
+from delm.engine.zarr_arrays import lazy_zarr
 from delm.layers import Chain, apply
 
 _TILE_VALUES = 2**21
@@ -92,20 +92,3 @@ def _row_blocks(X: Any, function: RowMap, output_row_bytes: int) -> da.Array:
 def _pieces(total: int, most: int) -> list[int]:
     size = even_size(total, most) if total else 1
     return [min(size, total - start) for start in range(0, total, size)]
-
-
-def lazy_zarr(array: zarr.Array, heights: tuple[int, ...] | None = None) -> da.Array:
-    """A Dask array of whole rows. Its name is new, because the store may have been rewritten."""
-    column = ZarrColumn(array)
-    return da.from_array(
-        column.array,
-        chunks=(heights or column.chunk_rows, *column.shape[1:]),
-        name=ZARR_PREFIX + uuid.uuid4().hex,
-        getitem=_get_rows,
-        fancy=False,
-        meta=np.empty((0,) * array.ndim, column.dtype),
-    )
-
-
-def _get_rows(array: zarr.Array, selection: Any, *_: Any, **__: Any) -> np.ndarray:
-    return read(array, selection)

@@ -9,7 +9,9 @@ Verbosity = bool | int | str
 _QUIET_SECONDS = 2
 
 
-def progress_bar(verbose: Verbosity, label: str | None, total: int, unit: str = "rows") -> tqdm:
+def progress_bar(
+    verbose: Verbosity, label: str | None, total: int | None, unit: str = "rows"
+) -> tqdm:
     """A bar on standard error. Without a label it is hidden."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     automatic = verbose == "auto"

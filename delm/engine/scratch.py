@@ -3,7 +3,8 @@
 import os
 import tempfile
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
 import dask
@@ -22,6 +23,16 @@ class Scratch:
         self._executor = executor
         self._chosen = current_settings().scratch
         self._made = False
+
+    @classmethod
+    @contextmanager
+    def for_driver(cls) -> Iterator[str]:
+        """A new path in a folder that is removed afterwards."""
+        scratch = cls(Threads(None))
+        try:
+            yield scratch.new_url()
+        finally:
+            scratch.remove()
 
     @cached_property
     def _url(self) -> str:

@@ -1,10 +1,12 @@
 """Reading and creating zarr arrays, with the traps of each closed."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import dask.array as da
 import fsspec
 import numpy as np
 import zarr
@@ -17,6 +19,8 @@ from delm.engine.columns import READ_BYTES, bytes_per_row, to_numpy
 
 # The attribute that marks a group or array as written by delm, which leaves out no chunk.
 MARK = "delm"
+# Dask arrays with this name read a zarr array and do nothing else.
+ZARR_PREFIX = "from-zarr-"
 _LARGEST_READ = 128 * 2**20
 
 
@@ -56,6 +60,13 @@ def for_reading(array: zarr.Array) -> zarr.Array:
     if MARK in array.attrs:
         store = StrictStore(store)
     return zarr.Array(zarr.AsyncArray(array.metadata, zarr.storage.StorePath(store, array.path)))
+
+
+def for_writing(array: zarr.Array) -> zarr.Array:
+    """The same array, set to write chunks of zeros too. A store does not remember that."""
+    return zarr.Array(
+        zarr.AsyncArray(array.metadata, array.store_path, {"write_empty_chunks": True})
+    )
 
 
 def create_array(
@@ -123,3 +134,20 @@ class ZarrColumn:
 def _read_rows(array: zarr.Array, start: int, stop: int, chunk_rows: int) -> Iterator[np.ndarray]:
     for edge in range(start - start % chunk_rows, stop, chunk_rows):
         yield read(array, slice(max(edge, start), min(edge + chunk_rows, stop)))
+
+
+def lazy_zarr(array: zarr.Array, heights: tuple[int, ...] | None = None) -> da.Array:
+    """A Dask array of whole rows. Its name is new, because the store may have been rewritten."""
+    column = ZarrColumn(array)
+    return da.from_array(
+        column.array,
+        chunks=(heights or column.chunk_rows, *column.shape[1:]),
+        name=ZARR_PREFIX + uuid.uuid4().hex,
+        getitem=_get_rows,
+        fancy=False,
+        meta=np.empty((0,) * array.ndim, column.dtype),
+    )
+
+
+def _get_rows(array: zarr.Array, selection: Any, *_: Any, **__: Any) -> np.ndarray:
+    return read(array, selection)

@@ -1,7 +1,6 @@
 """What all estimators share: opening their input, mapping rows, and saving."""
 
-import reprlib
-from dataclasses import field
+from dataclasses import field, replace
 from functools import partial
 from math import prod
 from numbers import Integral
@@ -14,10 +13,11 @@ from sklearn.utils._param_validation import Options, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 from delm.engine.dataset import Dataset
-from delm.engine.inputs import as_features, as_labels, as_targets, open_rows
+from delm.engine.inputs import as_labels, as_targets, open_rows
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.passes import Engine
 from delm.estimators.features import Features
+from delm.estimators.intake import Intake, by_name, check_shape
 from delm.estimators.job import Fitted, Job, Network
 from delm.estimators.parameters import AUTO, POSITIVE, parameter, with_parameters
 from delm.layers import Chain
@@ -42,6 +42,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
     standardize: bool = parameter("boolean", default=True)
     normalize_rows: bool = parameter("boolean", default=False)
     whiten: bool = parameter("boolean", default=False)
+    missing: str = parameter(StrOptions({"auto", "raise", "impute"}), default="auto")
     dtype: Any = parameter(*_PRECISIONS, default=None)
     random_state: Any = parameter("random_state", default=None)
     verbose: bool | str = parameter(AUTO, "verbose", default="auto")
@@ -66,26 +67,26 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         """The estimator changes only once training has succeeded."""
         self._validate_params()
         task = self._task(y)
-        names = _column_names(X)
-        X, y = as_features(X), as_y(y, task)
+        target_name = getattr(y, "name", None) if hasattr(y, "iloc") else None
+        y = as_y(y, task)
+        previous = getattr(self, "_network", None) if getattr(self, "warm_start", False) else None
+        if previous is not None and previous.encoding is not None:
+            intake, X = self._intake, self._checked(X)
+        else:
+            intake, X = Intake.learn(type(self).__name__, X, self.missing)
         target_shape = () if y is None else tuple(y.shape[1:])
         with Engine(self.verbose) as engine:
             validation = None
             if X_val is not None or y_val is not None:
                 if X_val is None or (task is not None and y_val is None):
                     raise ValueError("X_val and y_val go together. Pass both, or neither.")
-                _check_column_names(X_val, names)
-                X_val, y_val = as_features(X_val), as_y(y_val, task)
-                self._check_shape("X_val", X_val.shape[1:], X.shape[1:])
+                X_val, y_val = intake.open(X_val, "X_val"), as_y(y_val, task)
                 if y_val is not None:
                     self._check_shape("y_val", y_val.shape[1:], target_shape)
                 validation = open_rows(X_val, y_val, None, engine.column, suffix="_val")
             rows = self._weighted(engine, open_rows(X, y, sample_weight, engine.column), task)
             if validation is not None:
                 validation = validation.then(*(s for s in rows.steps if isinstance(s, ByClass)))
-            previous = (
-                getattr(self, "_network", None) if getattr(self, "warm_start", False) else None
-            )
             dtype, seed = self._precision(X.dtype), previous.seed if previous else self._seed()
             n_targets = prod(target_shape)
             job = Job(
@@ -102,14 +103,16 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
             fitted.hidden,
             fitted.readout,
             fitted.decoder,
-            tuple(X.shape[1:]),
+            intake.shape,
             target_shape,
             dtype.name,
             seed,
             fitted.calibration,
+            intake.encoding,
+            {"targets": [target_name]} if isinstance(target_name, str) else None,
         )
-        self.__dict__.update(fitted.attributes, n_features_in_=rows.width)
-        if names is not None:
+        self.__dict__.update(fitted.attributes, n_features_in_=prod(intake.shape))
+        if (names := intake.names) is not None:
             self.feature_names_in_ = names
         return self
 
@@ -138,27 +141,17 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
+    @property
+    def _intake(self) -> Intake:
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        return Intake(type(self).__name__, self._network.input_shape, self._network.encoding)
+
     def _checked(self, X: Any) -> Any:
-        """New rows, opened and compared with those of `fit`."""
-        check_is_fitted(self)
-        _check_column_names(X, getattr(self, "feature_names_in_", None))
-        X = as_features(X)
-        self._check_shape("X", X.shape[1:], self._network.input_shape)
-        return X
+        return self._intake.open(X)
 
     def _check_shape(self, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
-        noun = "features" if name.startswith("X") else "targets"
-        if prod(shape) != prod(expected):
-            raise ValueError(
-                f"{name} has {prod(shape)} {noun}, but {type(self).__name__} is expecting "
-                f"{prod(expected)} {noun} as input. Pass the columns that it was fitted on."
-            )
-        axes = [[size for size in sizes if size > 1] for sizes in (shape, expected)]
-        if min(map(len, axes)) > 1 and axes[0] != axes[1]:
-            raise ValueError(
-                f"The rows of {name} have shape {shape}, but those at fit had shape {expected}. "
-                "Transpose or reshape them to match."
-            )
+        check_shape(type(self).__name__, name, shape, expected)
 
     def _layers(self, n_hidden: int | None = None) -> Chain:
         check_is_fitted(self)
@@ -203,14 +196,16 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         return {
             "estimator": type(self).__name__,
             "parameters": parameters,
-            "network": vars(self._network),
+            "network": self._network.stored(),
             "attributes": self._fitted_attributes(),
         }
 
     def _restore(self, contents: dict[str, Any]) -> None:
-        self._network = Network(**contents["network"])
+        self._network = Network.restored(contents["network"])
         attributes = contents["attributes"]
         self.__dict__.update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})
+        if self._network.encoding is None and hasattr(self, "feature_names_in_"):
+            self._network = replace(self._network, encoding=by_name(self.feature_names_in_))
 
 
 class Unsupervised(Estimator):
@@ -220,7 +215,7 @@ class Unsupervised(Estimator):
         Parameters
         ----------
         X : array of shape (n_rows, ...)
-            NumPy, zarr, Dask or SciPy sparse, or a data frame of numbers. Images are flattened.
+            NumPy, zarr, Dask or SciPy sparse, or a pandas or Dask data frame. Images are flattened.
         y : ignored
         sample_weight : array of shape (n_rows,), optional
             A weight of 2 counts a row twice.
@@ -240,18 +235,3 @@ def as_y(y: Any, task: Task) -> Any:
     if task is None:
         return None
     return as_labels(y) if task == "classification" else as_targets(y)
-
-
-def _column_names(X: Any) -> np.ndarray | None:
-    names = list(getattr(X, "columns", ()))
-    return np.array(names, object) if names and all(isinstance(n, str) for n in names) else None
-
-
-def _check_column_names(X: Any, expected: np.ndarray | None) -> None:
-    names = _column_names(X)
-    if names is not None and expected is not None and not np.array_equal(names, expected):
-        raise ValueError(
-            "The feature names should match those that were passed during fit, in order. "
-            f"Expected {reprlib.repr(list(expected))}, but got {reprlib.repr(list(names))}. "
-            "Select them with X[model.feature_names_in_]."
-        )

@@ -35,6 +35,11 @@ _ENTRIES = {
         "Centre the columns and remove their units, without inflating those that are\n"
         "nearly always zero.",
     ),
+    "missing": (
+        '{"auto", "raise", "impute"}',
+        'What a missing value in X does. "impute" puts the column\'s mean in its place, or counts\n'
+        'it as a category. "auto" imputes in data frames, and raises in arrays.',
+    ),
     "normalize_rows": ("bool", "For images: first give each row a mean of 0 and a variance of 1."),
     "whiten": ("bool", "For images: decorrelate the columns by ZCA, after any `normalize_rows`."),
     "alpha": (

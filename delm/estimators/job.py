@@ -1,7 +1,7 @@
 """What goes into one `fit`, and what comes out."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -13,6 +13,9 @@ from delm.maths.calibration import Calibration
 from delm.training.learner import Learner
 from delm.training.preprocessing import check_whitening_fits, preprocess
 from delm.training.survey import Needs, Task, TrainingData, survey
+
+if TYPE_CHECKING:
+    from delm.engine.tables import Encoding
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Network:
         What `random_state` came to.
     calibration
         For probabilities or intervals.
+    encoding
+        From a table, or an array with gaps, to the input of the layers.
+    origin
+        If known, the names of the "targets", and of all the "columns" in the training file.
     """
 
     preprocessing: Chain
@@ -46,6 +53,19 @@ class Network:
     dtype: str
     seed: int
     calibration: Calibration | None = None
+    encoding: "Encoding | None" = None
+    origin: dict[str, list[str]] | None = None
+
+    def stored(self) -> dict[str, Any]:
+        return vars(self) | {"encoding": self.encoding and self.encoding.stored()}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> Self:
+        if stored.get("encoding"):
+            from delm.engine.tables import Encoding
+
+            stored = stored | {"encoding": Encoding.restored(stored["encoding"])}
+        return cls(**stored)
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ class _MultiObjective(Estimator):
         units: list[Any] = [chain[-1] for chain in chains]
         preprocessing = {layer.kind for layer in self._network.preprocessing}
         fitted = {
-            "input width": (self.n_features_in_, job.rows.width),
+            "input width": (self._layers()[0].shape[0], job.rows.width),
             "layer sizes": ([layer.shape[1] for layer in units], sizes),
             "activation": (units[0].activation, self.activation),
             "standardize": (len(chains[0]) > 1, self.standardize),

@@ -190,7 +190,7 @@ class Online(Supervised):
                 self._learner.stream.check(engine, self._new_rows(engine, batch, declared))
             if declared is not None or self._learner.has_declared_classes:
                 declared = self._learner.stream.all_classes(declared)
-        limit = most_sampled_rows(max(1, prod(np.shape(batch.X)[1:])))
+        limit = most_sampled_rows(self.n_features_in_ if self._learner else batch.width)
         is_small = len(batch) < limit
         rows = warm_up.joined(batch.in_memory()) if is_small and warm_up.n_rows else batch
         is_last = len(rows) >= limit
@@ -214,7 +214,7 @@ class Online(Supervised):
             learner.has_declared_classes, learner.solved_at = True, 0
 
         kept = None
-        if not is_last and model._layers_depend_on_rows:
+        if not is_last and (model._layers_depend_on_rows or model._network.encoding):
             kept = WarmUp([rows.in_memory()], len(rows), len(rows))
         parameters = self.get_params()
         self.__dict__.update({k: v for k, v in model.__dict__.items() if k not in parameters})
@@ -331,15 +331,18 @@ class Online(Supervised):
 
     def _require_same_layers(self, other: Self) -> None:
         mine, theirs = self._layers(), other._layers()
-        names = [list(getattr(model, "feature_names_in_", ())) for model in (self, other)]
+        layouts = [m._network.encoding.layout for m in (self, other) if m._network.encoding]
         if len(mine) != len(theirs) or not all(map(lambda a, b: a.equals(b), mine, theirs)):
             raise ValueError(
                 "The models have different hidden layers, so their readouts cannot be combined. "
                 "Start one from the other's empty_copy() and train it with partial_fit "
                 "(delm fit --layers-from), or give two ELMs one random_state and standardize=False."
             )
-        if all(names) and names[0] != names[1]:
-            raise ValueError("The models have different columns. Train both on the same, in order.")
+        if layouts and layouts[0] != layouts[-1]:
+            raise ValueError(
+                "The models have different columns or categories. Start one from the other's "
+                "empty_copy() (delm fit --layers-from)."
+            )
         self._check_shape("y", other._network.target_shape, self._network.target_shape)
 
     def _stored(self) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class Predictor(Estimator):
         Parameters
         ----------
         X : array of shape (n_rows, ...)
-            NumPy, zarr, Dask or SciPy sparse, or a data frame of numbers. Images are flattened.
+            NumPy, zarr, Dask or SciPy sparse, or a pandas or Dask data frame. Images are flattened.
         y : array of shape (n_rows,) or (n_rows, n_targets)
             A classifier takes several columns of 0 and 1 as multilabel targets.
         sample_weight : array of shape (n_rows,), optional

@@ -1,6 +1,7 @@
 """The first rows of a stream, kept so that the hidden layers can be fitted to them again."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any, Self
 
 import dask
@@ -8,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from delm.engine.columns import to_numpy
-from delm.engine.inputs import as_array, is_lazy
+from delm.engine.inputs import as_array, as_frame, is_lazy
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,16 @@ class Batch:
     sample_weight: Any
 
     def __len__(self) -> int:
+        if as_frame(self.X) is not None:
+            return len(self.X)
         X = as_array(self.X)
         n_rows = X.shape[0] if X.ndim else 0
         return int(X.copy().compute_chunk_sizes().shape[0] if np.isnan(n_rows) else n_rows)
+
+    @property
+    def width(self) -> int:
+        is_table = hasattr(self.X, "columns")
+        return max(1, len(self.X.columns) if is_table else prod(as_array(self.X).shape[1:]))
 
     @property
     def is_lazy(self) -> bool:
@@ -30,7 +38,11 @@ class Batch:
 
     def in_memory(self) -> "Batch":
         """A copy, since users refill their buffers."""
-        X, y = _copy(self.X), _copy(self.y)
+        if (frame := as_frame(self.X)) is None:
+            X = _copy(self.X)
+        else:
+            X = frame.compute() if dask.is_dask_collection(frame) else frame.copy()
+        y = _copy(self.y)
         weights = np.ones(len(X)) if self.sample_weight is None else _copy(self.sample_weight)
         return Batch(X, y, weights)
 
@@ -58,14 +70,27 @@ class WarmUp:
         return Batch(*(_joined(arrays) for arrays in parts))
 
     def stored(self) -> dict[str, Any]:
-        return {"rows": vars(self.joined()), "n_trained": self.n_trained}
+        rows = vars(self.joined())
+        if hasattr(rows["X"], "iloc"):
+            from delm.engine.tables import plain_columns
+
+            rows = rows | {"X": plain_columns(rows["X"])}
+        return {"rows": rows, "n_trained": self.n_trained}
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:
         rows = Batch(**stored["rows"])
+        if isinstance(rows.X, dict):
+            import pandas as pd
+
+            rows = replace(rows, X=pd.DataFrame(rows.X))
         return cls([rows], len(rows), stored["n_trained"])
 
 
-def _joined(arrays: tuple[np.ndarray, ...]) -> np.ndarray:
-    row_shape = arrays[0].shape[1:]
-    return np.concatenate([array.reshape(len(array), *row_shape) for array in arrays])
+def _joined(parts: tuple[Any, ...]) -> Any:
+    if hasattr(parts[0], "iloc"):
+        from delm.engine.tables import joined_frames
+
+        return joined_frames(parts)
+    row_shape = parts[0].shape[1:]
+    return np.concatenate([np.asarray(part).reshape(len(part), *row_shape) for part in parts])

@@ -11,34 +11,34 @@ from zarr.abc.store import Store
 
 from delm.engine.columns import Column
 from delm.engine.dataset import Block, Columns, Dataset
-from delm.engine.inputs import as_array, open_columns
-from delm.engine.mapping import lazy_zarr
+from delm.engine.inputs import as_array, as_frame, open_columns
+from delm.engine.packing import unpacked
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.engine.progress import Verbosity
-from delm.engine.zarr_arrays import create_array, is_reachable
+from delm.engine.zarr_arrays import create_array, is_reachable, lazy_zarr
 from delm.storage.stores import Path, StorageOptions, mark_of, open_root, unfinished_mark, writing
-
-_PACKING_ATTRIBUTES = {"scale_factor", "add_offset"}
 
 
 def open_dataset(
     path: Path, x: str = "X", y: str | None = "y", *, storage_options: StorageOptions = None
-) -> tuple[da.Array, da.Array | None]:
+) -> tuple[Any, da.Array | None]:
     """Open a zarr dataset lazily. Only its metadata is read.
 
     Parameters
     ----------
     path : path or URL
-        A zarr group (format 2 or 3), or a single array, which is taken as X.
+        A zarr group (format 2 or 3, perhaps zipped), or a single array, which is taken as X.
+        xarray's scale, offset and fill values are applied.
     x, y : str
         The names of the features and the targets in the group. ``y=None`` leaves the targets out.
+        In a table, `y` may name any column.
     storage_options : dict, optional
         Passed to fsspec.
 
     Returns
     -------
-    X : dask.array.Array of shape (n_rows, ...)
+    X : dask.array.Array of shape (n_rows, ...), or dask.dataframe.DataFrame for a table
     y : dask.array.Array, or None if there is no array named "y"
     """
     root = open_root(path, storage_options)
@@ -47,11 +47,13 @@ def open_dataset(
     mark = mark_of(root)
     if mark.get("kind") == "model":
         raise ValueError(f"{path} is a model, not a dataset. Open it with delm.load.")
+    if "table" in mark:
+        return _open_table(root, mark, y, path)
 
     def member(name: str, parameter: str) -> da.Array:
         array = root.get(name)
         if isinstance(array, zarr.Array):
-            return _lazy(array, path)
+            return _lazy(array, path, mark.get("n_rows"))
         if name in mark.get("arrays", ()):
             raise ValueError(f"{path} has lost its array {name!r}. Restore it or write it again.")
         raise ValueError(
@@ -68,18 +70,36 @@ def open_dataset(
             f"In {path}, {x} has {len(X)} rows but {y} has {len(targets)}. "
             "Write it again with one target per row."
         )
-    return X, targets
+    return X, targets.astype(np.int64) if y == "y" and mark.get("labels_are_whole") else targets
 
 
-def _lazy(array: zarr.Array, path: Path) -> da.Array:
+def _lazy(array: zarr.Array, path: Path, n_rows: int | None = None) -> da.Array:
     if array.ndim == 0:
         raise ValueError(f"{array.basename} in {path} is a scalar, not an array of rows.")
-    if packing := _PACKING_ATTRIBUTES & set(array.attrs):
-        raise ValueError(
-            f"{array.basename} in {path} is packed with {sorted(packing)}, which delm does not "
-            "apply. Open it with xarray.open_zarr and pass the variable's .data."
-        )
-    return lazy_zarr(array)
+    if n_rows is not None and n_rows < array.shape[0]:  # an append that failed has left more
+        metadata = array.metadata.update_shape((n_rows, *array.shape[1:]))
+        array = zarr.Array(zarr.AsyncArray(metadata, array.store_path))
+    values = unpacked(array)
+    return lazy_zarr(values) if isinstance(values, zarr.Array) else values
+
+
+def _open_table(
+    root: zarr.Group, mark: dict[str, Any], y: str | None, path: Path
+) -> tuple[Any, da.Array | None]:
+    from delm.storage.readers.base import find_named
+    from delm.storage.tables import TableReader
+
+    columns, targets = mark["table"]["columns"], mark["table"]["targets"]
+    names = [column["name"] for column in columns]
+    if y is not None and (y != "y" or (not targets and y in names)):
+        targets = find_named([y], names, "y= (--target)", path)
+
+    def reader(wanted: list[str]) -> TableReader:
+        by_name = dict(zip(names, columns, strict=True))
+        return TableReader.open(root, [by_name[name] for name in wanted], mark["n_rows"])
+
+    X = reader([name for name in names if name not in targets]).lazy_frame()
+    return X, reader(targets).lazy_array() if targets and y is not None else None
 
 
 def write_dataset(
@@ -98,7 +118,8 @@ def write_dataset(
     Parameters
     ----------
     path : path or URL
-    X : NumPy, zarr or Dask array of shape (n_rows, ...)
+    X : NumPy, zarr or Dask array of shape (n_rows, ...), or a data frame
+        A frame that mixes numbers with text or dates is stored as a table, any other as an array.
     y : array of shape (n_rows,) or (n_rows, n_targets), optional
         Labels or targets, chunked in any way.
     overwrite : bool, default=False
@@ -108,6 +129,10 @@ def write_dataset(
     verbose : bool or "auto", default="auto"
         Whether to show progress.
     """
+    if (frame := as_frame(X)) is not None and _is_mixed(frame):
+        from delm.storage.conversion import write_frame
+
+        return write_frame(path, frame, y, overwrite, storage_options)
     with writing(path, "dataset", overwrite, storage_options) as store, Engine(verbose) as engine:
         columns = open_columns({"X": _storable(X), "y": _storable(y)}, engine.column).columns
         zarr.create_group(store, attributes=unfinished_mark("dataset", arrays=list(columns)))
@@ -141,6 +166,10 @@ def write_array(
     with writing(path, "array", overwrite, storage_options) as store, Engine(verbose) as engine:
         column = open_columns({"X": _storable(array)}, engine.column).columns["X"]
         _write(engine, column, store, "", unfinished_mark("array"))
+
+
+def _is_mixed(frame: Any) -> bool:
+    return len({"f" if dtype.kind in "biuf" else dtype.kind for dtype in frame.dtypes}) > 1
 
 
 def _storable(data: Any) -> Any:

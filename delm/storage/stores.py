@@ -9,6 +9,7 @@ import glob
 import os
 import uuid
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,13 +17,15 @@ from typing import Any
 import fsspec
 import zarr
 from zarr.abc.store import Store
+from zarr.storage import ZipStore
 
 from delm.engine.zarr_arrays import MARK, is_local, open_store
 
 Path = str | os.PathLike[str]
 StorageOptions = dict[str, Any] | None
 
-FORMAT_VERSION = 1
+# The newest format. A store is marked with the oldest that describes it.
+FORMAT_VERSION = 2
 _METADATA = "zarr.json"
 _REPLACED = ".delm-replaced"
 
@@ -55,9 +58,11 @@ class Location:
         )
 
     def node(self) -> zarr.Group | zarr.Array | None:
-        if not self.exists() or self.filesystem.isfile(self.path):
+        if not self.exists():
             return None
         try:
+            if self.filesystem.isfile(self.path):
+                return self._zipped()
             return zarr.open(self.store().with_read_only(True), mode="r")
         except FileNotFoundError:
             return None
@@ -65,6 +70,17 @@ class Location:
             raise ValueError(
                 f"The metadata of {self.url} is damaged ({error}). Restore it or write it again."
             ) from error
+
+    def _zipped(self) -> zarr.Group | zarr.Array | None:
+        """The store may be the archive's root, or a folder in it."""
+        if not is_local(self.filesystem) or not zipfile.is_zipfile(self.path):
+            return None
+        with zipfile.ZipFile(self.path) as archive:
+            splits = [name.rpartition("/") for name in archive.namelist()]
+        roots = [folder for folder, _, name in splits if name in (_METADATA, ".zgroup", ".zarray")]
+        if not roots:
+            return None
+        return zarr.open(ZipStore(self.path, mode="r"), path=min(roots, key=len), mode="r")
 
     def remove(self) -> None:
         if self.exists():
@@ -87,6 +103,11 @@ def mark_of(node: zarr.Group | zarr.Array | None) -> dict[str, Any]:
     """Empty unless `node` is the root of a store that delm wrote."""
     mark = None if node is None else node.attrs.get(MARK)
     return mark if isinstance(mark, dict) else {}
+
+
+def is_store(path: Path, storage_options: StorageOptions) -> bool:
+    location = Location(path, storage_options)
+    return location.url.endswith(".zarr") or location.node() is not None
 
 
 def open_root(path: Path, storage_options: StorageOptions) -> zarr.Group | zarr.Array:
@@ -142,7 +163,7 @@ def check_destination(
         existing = location.beside(_REPLACED).node()
         if existing is None and location.is_vacant():
             return
-    found = mark_of(existing).get("kind")
+    found = None if location.filesystem.isfile(location.path) else mark_of(existing).get("kind")
     if found != kind:
         what = f"is a delm {found}" if found else "was not written by delm"
         raise FileExistsError(
@@ -156,7 +177,7 @@ def check_destination(
 
 
 def unfinished_mark(kind: str, **contents: Any) -> dict[str, Any]:
-    return {MARK: {"kind": kind, "format": FORMAT_VERSION, "complete": False, **contents}}
+    return {MARK: {"kind": kind, "format": 1, "complete": False, **contents}}
 
 
 @contextmanager

@@ -8,6 +8,9 @@ from delm.maths.moments import ColumnStatistics
 from delm.training.reductions import Measure
 from delm.training.survey import TrainingData
 
+_FEW_QUANTITIES = 48
+_WIDEST_SWING = 30
+
 
 def input_scaling(
     engine: Engine, data: TrainingData, depth: int, dtype: np.dtype, total_variance: float = 1
@@ -40,7 +43,8 @@ def _unit_factors(columns: ColumnStatistics) -> np.ndarray:
 
     A column that nearly always sits at an end of its range, like a pixel near the border or a rare
     category, has a tiny σ, and z-scoring would let it drown the others. It shows itself by a mean
-    that is much closer than σ to that end.
+    that is much closer than σ to that end. Among a few quantities in different units, though, a
+    sparse one matters as much as any other, and only the columns of 0 and 1 are held back.
     """
     sigma = np.sqrt(columns.variance)
     inverse = np.divide(1, sigma, out=np.zeros_like(sigma), where=sigma > 0)
@@ -48,4 +52,9 @@ def _unit_factors(columns: ColumnStatistics) -> np.ndarray:
     factor = inverse * np.clip(2 * to_nearer_end * inverse, 0, 1) ** 2
     # However rare, a full swing still counts for a quarter of a common binary column's.
     span = np.where(sigma > 0, columns.maximum - columns.minimum, np.inf)
+    is_flag = (columns.minimum == 0) & (columns.maximum == 1)
+    spans = span[(sigma > 0) & ~is_flag]
+    share_a_unit = len(spans) > 2 and np.mean(np.abs(spans / np.median(spans) - 1) < 0.05) > 2 / 3
+    if 0 < len(spans) <= _FEW_QUANTITIES and not share_a_unit:
+        return np.where(is_flag, 1, np.minimum(inverse, _WIDEST_SWING / span))
     return np.clip(0.5 / span, factor, inverse)

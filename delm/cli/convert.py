@@ -1,0 +1,55 @@
+"""`delm convert`."""
+
+from typing import Any
+
+import click
+
+import delm
+from delm.cli import data, options
+
+
+@click.command(
+    epilog="Example: delm convert '2024-*.csv' -o train.zarr --target price --test-output test.zarr"
+)
+@click.argument("inputs", nargs=-1, required=True)
+@options.output
+@click.option("--append", is_flag=True, help="Add the rows to an existing dataset.")
+@click.option("--test-output", metavar="PATH", help="Send a random share of the rows here instead.")
+@click.option(
+    "--test-fraction",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help="That share.  [default: 0.2]",
+)
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed the split.")
+@data.reading(targets=True, shaping=True)
+@options.as_json
+def convert(
+    inputs: tuple[str, ...],
+    output: str,
+    overwrite: bool,
+    append: bool,
+    test_output: str | None,
+    test_fraction: float | None,
+    seed: int,
+    reading: dict[str, Any],
+    as_json: bool,
+) -> None:
+    """Stream files, patterns or folders into a zarr dataset.
+
+    It reads CSV and TSV, Parquet, .npy, .npz, HDF5, MATLAB, idx, svmlight, zarr, and images in a
+    folder for each class. The format, and how a text file was saved, are told from the content.
+    """
+    if test_fraction and not test_output:
+        raise click.UsageError("--test-fraction needs --test-output, for the test rows.")
+    counts = delm.convert(
+        inputs,
+        output,
+        test_path=test_output,
+        test_fraction=test_fraction or 0.2,
+        random_state=seed,
+        append=append,
+        overwrite=overwrite,
+        **reading,
+    )
+    tested = f", and {counts['test_rows']:,} to {test_output}" if test_output else ""
+    options.report(as_json, counts, f"Wrote {counts['rows']:,} rows to {output}{tested}.")

@@ -1,0 +1,158 @@
+"""The DATA of a command: a dataset as it is, or files that are converted for the occasion."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import click
+
+import delm
+from delm.cli.options import Command, with_options
+
+
+def _sizes(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    parts = text.replace("x", ",").split(",")
+    if len(parts) > 2 or not all(part.isdecimal() and int(part) for part in parts):
+        raise click.BadParameter(f"it takes HEIGHT,WIDTH, such as 32,32, not {text!r}.")
+    return int(parts[0]), int(parts[-1])
+
+
+_READING = {
+    "x": click.option("--x", metavar="NAME", help="The array of features, in a file of several."),
+    "na": click.option("--na", metavar="WORD", multiple=True, help="Also marks a missing value."),
+    "delimiter": click.option("--delimiter", metavar="CHAR", help="Or 'tab' or 'space'."),
+    "decimal": click.option("--decimal", type=click.Choice(".,"), help="The decimal mark."),
+    "date_order": click.option("--date-order", type=click.Choice(["day-first", "month-first"])),
+    "header": click.option("--header/--no-header", default=None, help="Whether there is a header."),
+    "encoding": click.option("--encoding", metavar="NAME", help="Such as shift-jis."),
+}
+_TARGETS = {
+    "target": click.option("--target", metavar="NAME", help="The column or array of targets."),
+    "labels": click.option("--labels", metavar="FILE", help="The targets, in a file of their own."),
+}
+_SHAPING = {
+    "drop": click.option("--drop", metavar="COLUMN", multiple=True, help="Leave this column out."),
+    "text": click.option("--text", metavar="COLUMN", multiple=True, help="It holds categories."),
+    "image_size": click.option(
+        "--image-size", metavar="H,W", callback=_sizes, help="Resize to this."
+    ),
+}
+
+
+def reading(targets: bool = False, shaping: bool = False) -> Callable[[Command], Command]:
+    """Add the options for reading files. The command gets them as one dict, `reading`."""
+    chosen = (_TARGETS if targets else {}) | (_SHAPING if shaping else {}) | _READING
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_reading(**arguments: Any) -> Any:
+            given = {name: arguments.pop(name) for name in chosen}
+            return command(
+                reading={k: v for k, v in given.items() if v not in (None, ())}, **arguments
+            )
+
+        return with_options(with_reading, list(chosen.values()))
+
+    return decorate
+
+
+@dataclass(frozen=True)
+class Data:
+    """`origin` describes a table, and `kept` has the columns to copy through."""
+
+    X: Any
+    y: Any
+    n_rows: int
+    origin: dict[str, list[str]] | None = None
+    kept: dict[str, Any] = field(default_factory=dict)
+
+
+@contextmanager
+def opened(
+    inputs: Sequence[str],
+    reading: dict[str, Any],
+    model: Any = None,
+    with_targets: bool = True,
+    keep: Sequence[str] = (),
+) -> Iterator[Data]:
+    """With a `model`, only the columns that it needs are read, and as the kinds that it knows."""
+    from delm.engine.scratch import Scratch
+    from delm.storage.stores import is_store, mark_of, open_root
+
+    if len(inputs) == 1 and is_store(inputs[0], None):
+        table = mark_of(open_root(inputs[0], None)).get("table")
+        is_ready = not keep and set(reading) <= {"x", "target"}
+        if is_ready and not (table and model is not None and with_targets and not table["targets"]):
+            name = reading.get("target", "y") if with_targets else None
+            if not table or name is None or table["targets"] == [name] or "target" not in reading:
+                yield _stored(inputs[0], reading.get("x", "X"), name)
+                return
+    with Scratch.for_driver() as url:
+        _convert(inputs, url, reading, model, with_targets, keep)
+        yield _stored(url, "X", "y" if with_targets else None, is_converted=True)
+
+
+def _stored(path: str, x: str, y: str | None, is_converted: bool = False) -> Data:
+    from delm.storage.readers.base import KEPT
+    from delm.storage.stores import mark_of, open_root
+    from delm.storage.tables import TableReader
+
+    X, targets = delm.open_dataset(path, x, y)
+    root = open_root(path, None)
+    if not (table := (mark := mark_of(root)).get("table")):
+        return Data(X, targets, len(X))
+    names = table["targets"] or ["y"] * (targets is not None)
+    kept = {
+        column["name"].removesuffix(KEPT): TableReader.open(
+            root, [column], mark["n_rows"]
+        ).lazy_array()
+        for column in table["columns"]
+        if is_converted and column["name"].endswith(KEPT)
+    }
+    origin = {"targets": names, "columns": table["source_columns"]}
+    return Data(X, targets, mark["n_rows"], origin, kept)
+
+
+def _convert(
+    inputs: Sequence[str],
+    url: str,
+    reading: dict[str, Any],
+    model: Any,
+    with_targets: bool,
+    keep: Sequence[str],
+) -> None:
+    from delm.storage.conversion import as_names, write_files
+    from delm.storage.growing import growing
+    from delm.storage.readers.base import Options
+    from delm.storage.readers.detect import list_files
+
+    settings = dict(reading)
+    options = Options(as_names(settings.pop("target", None)), keep=keep, **settings)
+    if model is not None:
+        origin = model._network.origin or {}
+        if with_targets and not (options.targets or options.labels):
+            options = replace(options, targets=origin.get("targets", ()))
+        classes = getattr(model, "classes_", None)
+        has_text_labels = classes is not None and len(classes) and isinstance(classes[0], str)
+        options = replace(
+            options, expected=_expected(model), text=options.targets if has_text_labels else ()
+        )
+    with growing(url, False, False, None) as output:
+        write_files(list_files(inputs, None), options, [output], "auto")
+
+
+def _expected(model: Any) -> Any:
+    from delm.storage.readers.base import Expected
+
+    network = model._network
+    if not hasattr(model, "feature_names_in_"):
+        return Expected(row_shape=network.input_shape)
+    origin, columns = network.origin or {}, network.encoding.columns
+    source = origin.get("columns", [*columns, *origin.get("targets", ())])
+    unlabelled = [name for name in source if name not in origin.get("targets", ())]
+    kinds = {feature.name: feature.kind for feature in network.encoding.features}
+    return Expected(kinds, [source, unlabelled, columns], network.input_shape)

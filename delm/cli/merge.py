@@ -1,0 +1,25 @@
+"""`delm merge`."""
+
+import click
+
+from delm.cli import options
+
+
+@click.command(epilog="Example: delm merge north.zarr south.zarr -o both.zarr")
+@click.argument("models", nargs=-1, required=True)
+@options.output
+def merge(models: tuple[str, ...], output: str, overwrite: bool) -> None:
+    """Combine the readouts of MODELS that share their hidden layers.
+
+    Train the first with --set keep_moments=true, and the others with --layers-from.
+    """
+    from delm.storage.stores import Location, check_destination
+
+    if len({Location(path, None).path for path in models}) < max(2, len(models)):
+        raise click.UsageError("Name two or more models, each once.")
+    check_destination(output, "model", overwrite, None)
+    merged = options.load_predictor(models[0])
+    for path in models[1:]:
+        merged.merge(options.load_predictor(path))
+    merged.save(output, overwrite=overwrite)
+    options.note(f"Merged {len(models)} models into {output}.")

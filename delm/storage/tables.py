@@ -1,0 +1,238 @@
+"""Tables in zarr: one array for the columns of each type, and text in Arrow's own layout.
+
+A column's "block" names its array, and "index" its place there. A text block holds the end of each
+value in the column's array of UTF-8 bytes; a missing value has the end's complement.
+"""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import zarr
+from zarr.abc.store import Store
+
+from delm.engine.columns import READ_BYTES
+from delm.engine.tables import Kind
+from delm.engine.zarr_arrays import for_reading, read
+from delm.storage.appending import Appender
+
+ColumnRecord = dict[str, Any]
+
+_MISSING_INTEGER = np.iinfo(np.int64).min  # which is also NumPy's NaT
+_TYPES = {
+    "float32": pa.float32(),
+    "float64": pa.float64(),
+    "integer": pa.int64(),
+    "boolean": pa.bool_(),
+    "time": pa.timestamp("us"),
+    "text": pa.string(),
+}
+_KINDS: dict[str, Kind] = {"text": "category", "time": "date"}
+_CHUNKS_PER_PARTITION = 4
+
+
+def kinds_of(columns: list[ColumnRecord]) -> dict[str, Kind]:
+    return {column["name"]: _KINDS.get(column["type"], "number") for column in columns}
+
+
+def _stored_dtype(type_name: str) -> np.dtype:
+    return np.dtype(type_name if type_name.startswith("float") else np.int64)
+
+
+def _bytes_name(column: ColumnRecord) -> str:
+    return f"{column['block']}.{column['index']}"
+
+
+class TableWriter:
+    """`columns` is the record to keep in the dataset's mark, once the writer is closed."""
+
+    def __init__(self, columns: list[ColumnRecord], appenders: dict[str, Appender]) -> None:
+        self.columns, self._appenders = columns, appenders
+
+    @classmethod
+    def create(cls, store: Store, schema: pa.Schema, targets: list[str]) -> "TableWriter":
+        columns, widths = [], dict[str, int]()
+        for column in schema:
+            type_name = next(name for name, known in _TYPES.items() if known == column.type)
+            block = "target." * (column.name in targets) + type_name
+            widths[block] = widths.get(block, 0) + 1
+            record = {"name": column.name, "type": type_name, "block": block}
+            columns.append(
+                record | {"index": widths[block] - 1, "is_whole": True, "has_gaps": False}
+            )
+        height = int(np.clip(READ_BYTES // (8 * max(widths.values())), 16, 2**16))
+        appenders = {
+            block: Appender.create(
+                store, block, (width,), _stored_dtype(block.split(".")[-1]), height
+            )
+            for block, width in widths.items()
+        }
+        for record in columns:
+            if record["type"] == "text":
+                name = _bytes_name(record)
+                appenders[name] = Appender.create(store, name, (), np.dtype(np.uint8), 2**18)
+        return cls(columns, appenders)
+
+    @classmethod
+    def resume(cls, root: Any, columns: list[ColumnRecord], n_rows: int) -> "TableWriter":
+        appenders = {
+            block: Appender(root[block], n_rows) for block in {c["block"] for c in columns}
+        }
+        for column in columns:
+            if column["type"] == "text":
+                end = int(root[column["block"]][n_rows - 1, column["index"]])
+                appenders[_bytes_name(column)] = Appender(root[_bytes_name(column)], max(end, ~end))
+        return cls([dict(column) for column in columns], appenders)
+
+    def append(self, table: pa.Table) -> None:
+        blocks: dict[str, list[np.ndarray]] = {}
+        for column in self.columns:
+            values = _as_type(table[column["name"]].combine_chunks(), column)
+            column["has_gaps"] |= values.null_count > 0
+            blocks.setdefault(column["block"], []).append(self._as_numbers(values, column))
+        for block, columns in blocks.items():
+            self._appenders[block].append(np.array(columns).T)
+
+    def _as_numbers(self, values: pa.Array, column: ColumnRecord) -> np.ndarray:
+        if column["type"].startswith("float"):
+            numbers = values.to_numpy(zero_copy_only=False)
+            column["is_whole"] = column["is_whole"] and are_whole(numbers)
+            return np.asarray(numbers)
+        if column["type"] != "text":
+            return np.asarray(values.cast(pa.int64()).fill_null(_MISSING_INTEGER))
+        filled, appender = values.fill_null(""), self._appenders[_bytes_name(column)]
+        _, offsets, content = filled.buffers()
+        edges = np.frombuffer(offsets, np.int32, len(filled) + 1, 4 * filled.offset).astype(
+            np.int64
+        )
+        ends = edges[1:] - edges[0] + appender.n_rows
+        appender.append(np.frombuffer(content or b"", np.uint8)[edges[0] : edges[-1]])
+        return np.where(np.asarray(values.is_null()), ~ends, ends) if values.null_count else ends
+
+    def close(self) -> None:
+        for appender in self._appenders.values():
+            appender.close()
+
+
+def are_whole(numbers: np.ndarray) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool(((numbers == np.rint(numbers)) & (np.abs(numbers) < 2**53)).all())
+
+
+def _as_type(values: pa.Array, column: ColumnRecord) -> pa.Array:
+    wanted = _TYPES[column["type"]]
+    if values.type == wanted or values.null_count == len(values):
+        return values if values.type == wanted else pa.nulls(len(values), wanted)
+    try:
+        converted = values.cast(wanted)
+        if pc.all(pc.equal(converted.cast(values.type), values)).as_py() or wanted == pa.float32():
+            return converted
+    except pa.ArrowException:
+        pass
+    raise ValueError(
+        f"Column {column['name']!r} held {column['type']} values, but now holds {values.type}. "
+        "Give it one type in all the files, or leave it out with --drop."
+    )
+
+
+@dataclass(eq=False)
+class TableReader:
+    """Reads partitions. Dask passes `columns` to leave out those that a graph does not use."""
+
+    records: dict[str, ColumnRecord]
+    arrays: dict[str, zarr.Array]
+    n_rows: int
+    height: int
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @classmethod
+    def open(cls, root: Any, columns: list[ColumnRecord], n_rows: int) -> "TableReader":
+        names = {c["block"] for c in columns} | {
+            _bytes_name(c) for c in columns if c["type"] == "text"
+        }
+        try:
+            arrays = {name: for_reading(root[name]) for name in names}
+        except KeyError as error:
+            raise ValueError(f"The dataset has lost its array {error}. Convert it again.") from None
+        height = _CHUNKS_PER_PARTITION * arrays[columns[0]["block"]].chunks[0]
+        return cls({column["name"]: column for column in columns}, arrays, n_rows, height)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token  # new each time, because the store may have been rewritten
+
+    @property
+    def partition_lengths(self) -> list[int]:
+        return [min(self.height, self.n_rows - start) for start in self.starts]
+
+    @property
+    def starts(self) -> range:
+        return range(0, self.n_rows, self.height)
+
+    def __call__(self, start: int, columns: list[str] | None = None) -> pd.DataFrame:
+        stop = min(start + self.height, self.n_rows)
+        return self._frame(self.table(start, stop, columns), start, stop)
+
+    def _frame(self, table: pa.Table, start: int, stop: int) -> pd.DataFrame:
+        frame = table.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
+        return (
+            frame.set_axis(pd.RangeIndex(start, stop))
+            if table.num_columns
+            else pd.DataFrame(index=pd.RangeIndex(start, stop))
+        )
+
+    def table(self, start: int, stop: int, names: list[str] | None = None) -> pa.Table:
+        records = [self.records[name] for name in (self.records if names is None else names)]
+        before = max(0, start - 1)  # text begins where the row before ends
+        blocks = {
+            block: np.ascontiguousarray(read(self.arrays[block], slice(before, stop)).T)
+            for block in {record["block"] for record in records}
+        }
+        return pa.table(
+            {r["name"]: self._column(r, blocks[r["block"]][r["index"]], start > 0) for r in records}
+        )
+
+    def _column(self, record: ColumnRecord, values: np.ndarray, has_row_before: bool) -> pa.Array:
+        if record["type"] == "text":
+            values = values if has_row_before else np.concatenate([[0], values])
+            edges = np.maximum(values, ~values)
+            content = read(self.arrays[_bytes_name(record)], slice(int(edges[0]), int(edges[-1])))
+            present = np.packbits(values[1:] >= 0, bitorder="little")
+            buffers = map(pa.py_buffer, (edges - edges[0], content, present))
+            text = pa.LargeStringArray.from_buffers(len(edges) - 1, *buffers)
+            text.validate(full=True)
+            return text.cast(pa.string())
+        values = values[int(has_row_before) :]
+        if record["type"].startswith("float"):
+            is_count = record["type"] == "float64" and record["is_whole"]
+            return pa.array(values.astype(np.int64) if is_count else values)
+        column = pa.array(values, mask=values == _MISSING_INTEGER)
+        if record["has_gaps"] and record["type"] != "time":
+            return column.cast(pa.float64(), safe=False)
+        return column.cast(_TYPES[record["type"]])
+
+    def lazy_frame(self) -> dd.DataFrame:
+        meta = self._frame(self.table(0, 0), 0, 0)
+        divisions = (*self.starts, self.n_rows - 1)
+        return dd.from_map(
+            self, self.starts, meta=meta, divisions=divisions, enforce_metadata=False
+        )
+
+    def lazy_array(self) -> da.Array:
+        """Of one column, or of several as a matrix."""
+        meta = self._values(self._frame(self.table(0, 0), 0, 0))
+        chunks = (tuple(self.partition_lengths), *((size,) for size in meta.shape[1:]))
+        name = f"delm-column-{self.token}"
+        return da.map_blocks(self._block, name=name, chunks=chunks, dtype=meta.dtype, meta=meta)
+
+    def _block(self, block_id: tuple[int, ...]) -> np.ndarray:
+        return self._values(self(block_id[0] * self.height))
+
+    def _values(self, frame: pd.DataFrame) -> np.ndarray:
+        values: np.ndarray = frame.to_numpy()
+        return values[:, 0] if values.shape[1] == 1 else values

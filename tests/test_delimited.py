@@ -1,0 +1,183 @@
+"""Text tables read alike however they were saved, or say what is ambiguous."""
+
+import bz2
+import csv
+import gzip
+import io
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import delm
+from delm.storage.readers import delimited
+
+HEADER = ["size", "price", "town", "sold", "label"]
+ROWS = [
+    [1.5, 1200, "Århus", "2021-03-04", "yes"],
+    [-0.25, 35, "Le Mans, West", "2020-12-31", "no"],
+    [None, 1234567, None, None, "yes"],
+    [40.0, 7, "Århus", "1999-01-02", "no"],
+]
+
+
+def text(
+    delimiter=",", end="\n", missing="", number=str, date="%Y-%m-%d", header=HEADER, **options
+):
+    output = io.StringIO()
+    writer = csv.writer(output, delimiter=delimiter, lineterminator=end, **options)
+    writer.writerows([header] * bool(header))
+    for size, price, town, sold, label in ROWS:
+        sold = sold and pd.Timestamp(sold).strftime(date)
+        writer.writerow(
+            [cell or missing for cell in (size and number(size), number(price), town, sold, label)]
+        )
+    return output.getvalue()
+
+
+def european(number):
+    return f"{number:,}".translate(str.maketrans(",.", ".,"))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        (tmp_path / "in.dat").write_bytes(content.encode() if isinstance(content, str) else content)
+        delm.convert(tmp_path / "in.dat", tmp_path / "out", overwrite=True, **options)
+        X, y = delm.open_dataset(tmp_path / "out")
+        return X.compute(), y if y is None else y.compute()
+
+    return read
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(delimited, "PIECE_BYTES", 150)
+
+
+SAVED = {
+    "clean": text(),
+    "semicolons": text(";", number=european),
+    "tabs": text("\t"),
+    "bars": text("|"),
+    "mark": text().encode("utf-8-sig"),
+    "utf-16": text("\t", "\r\n").encode("utf-16"),
+    "utf-16 unmarked": text().encode("utf-16-be"),
+    "windows": text(end="\r\n").encode("cp1252"),
+    "old mac": text(end="\r"),
+    "decomposed": text().replace("Å", "A\u030a"),
+    "spaces": text().replace(",", ", ").replace(",  West", ", West"),
+    "blank lines": "\n" + text(end="\n\n") + ",,,,\n  \n",
+    "title": "Sales, 2021\nExported by hand\n\n" + text(),
+    "padded title": "Sales,,,,\n,,,,\n" + text(),
+    "comments": "# a, b\n" + text() + "# the end\n",
+    "sep line": "sep=;\n" + text(";"),
+    "last delimiter": text(end=",\n"),
+    "no last line end": text().rstrip(),
+    "all quoted": text(quoting=csv.QUOTE_ALL),
+    "question marks": text(missing="?"),
+    "NA": text(missing="NA"),
+    "thousands": text(number="{:,}".format),
+    "money": text(number=lambda n: f"${n:,}" if n > 0 else f"(${-n})"),
+    "exponents": text(number="{:.8E}".format),
+    "day first": text(date="%d/%m/%Y"),
+    "month first": text(date="%m/%d/%y %I:%M %p"),
+    "dotted": text(";", date="%d.%m.%Y"),
+    "named month": text(date="%b %d, %Y"),
+    "excel date": text(date="%d-%b-%y"),
+    "totals": text() + "Total,1235809,,,\n",
+    "gzip": gzip.compress(text().encode()),
+    "bzip2": bz2.compress(text().encode()),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_however_it_was_saved(read, form):
+    X, y = read(SAVED[form], target="LABEL")
+    expected = pd.DataFrame(ROWS, columns=HEADER).astype({"sold": "M8[us]"})
+    assert y.tolist() == expected.pop("label").tolist()
+    pd.testing.assert_frame_equal(X, expected.astype({"town": X["town"].dtype}))
+
+
+def test_no_header(read):
+    X, y = read(text(header=None), target=-1, drop=2)
+    assert (list(X), y.tolist()) == (["0", "1", "3"], ["yes", "no", "yes", "no"])
+    assert read("1  2.5\t3\n 4 5 6 \n")[0].to_numpy().tolist() == [[1, 2.5, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "settled", "first"),
+    [
+        ("a;b\n1,234;1\n5,678;2\n", "--decimal", {"decimal": ","}, 1.234),
+        ("a;b\n1.234;1\n5.678;2\n", "--decimal", {"decimal": ","}, 1234),
+        (
+            "a,b\n01/02/2024,1\n03/04/2024,2\n",
+            "--date-order",
+            {"date_order": "day-first"},
+            pd.Timestamp("2024-02-01"),
+        ),
+        ("a,b\n1,1\n\n2,2\nten,3\n", "Line 5 .* 'ten' in column 'a'", {"na": "ten"}, 1),
+        ("a,b\n1,1\n2,2\n3+,3\n", "--text 'a'", {"text": "a"}, "1"),
+    ],
+)
+def test_what_is_ambiguous_is_named_with_its_flag(read, content, message, settled, first):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+    assert read(content, **settled)[0]["a"].iloc[0] == first
+
+
+def test_what_comes_late_in_a_file_still_counts(read, small_blocks):
+    early = "a;b;c;d;y\n" + "1;;01/02/2020;1,500;0\n" * 50
+    X, y = read(early + "2,5;word;25/02/2020;2,25;0,5\n", target="y")
+    assert X.iloc[-1].tolist() == [2.5, "word", pd.Timestamp("2020-02-25"), 2.25]
+    assert X.iloc[0, 2:].tolist() == [pd.Timestamp("2020-02-01"), 1.5]
+    assert y[-2:].tolist() == [0, 0.5]
+    with pytest.raises(ValueError, match=r"Line 52 .* 'oops'"):
+        read(early + "oops;word;25/02/2020;2,25;1\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("a,b\n", "no rows"),
+        ("a,b,c\n1,2,3\n4,5,6\n7,8", "Line 4 .* has 2 fields, not 3"),
+        ('a,b\n1,x\n2,y\n3,"z\n4,w\n', "never closed"),
+        ("a,a\n1,2\n", "More than one column"),
+        ("a,b\n1,2\n3," + "x" * 9 * 2**20, "longer than the limit"),
+        (gzip.compress(text().encode())[:-20], "cut short"),
+        (bytes(range(256)), "no format that delm reads"),
+        ('[{"a": 1}]', "no format that delm reads"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+)
+def test_faults_are_refused_and_leave_nothing(read, tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.dat"]
+
+
+def test_rows_without_a_target_are_counted(read):
+    with pytest.warns(UserWarning, match="Left out 2 rows"):
+        X, y = read("a,y\n1,3\n2,\n3,NA\n4,1\n", target="y")
+    assert (X["a"].tolist(), y.tolist(), y.dtype) == ([1, 4], [3, 1], np.int64)
+
+
+WORDS = st.text('ab é"\n,;', max_size=6).map(lambda word: f"w{word}w")
+NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
+
+
+@given(
+    st.lists(st.tuples(NUMBERS | st.none(), WORDS, WORDS | st.none()), min_size=1, max_size=40),
+    st.sampled_from(",;\t"),
+)
+def test_a_round_trip_loses_no_value(read, small_blocks, rows, delimiter):
+    rows, output = [(0.5, "x", "x"), *rows], io.StringIO()
+    csv.writer(output, delimiter=delimiter).writerows([("n", "s", "t"), *rows])
+    with warnings.catch_warnings(action="error"):
+        X, _ = read(output.getvalue(), header=True, delimiter=delimiter)
+    assert list(X.astype(object).where(X.notna(), None).itertuples(index=False, name=None)) == rows

@@ -1,10 +1,12 @@
 """What the benchmarks share: timing, memory, clusters and a description of the machine."""
 
+import multiprocessing
 import os
 import platform
 import re
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -64,3 +66,8 @@ def two_workers(memory_limit="8GB"):
 def peak_memory():
     """This process's highest resident size, in bytes. Linux only."""
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def in_fresh_process(function, *arguments, **options):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments, **options).result()

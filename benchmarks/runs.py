@@ -1,15 +1,13 @@
 """Training runs that are measured in a fresh process each, and remembered between invocations."""
 
 import json
-import multiprocessing
 import sys
 import tempfile
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
-from common import peak_memory, seconds
+from common import in_fresh_process, peak_memory, seconds
 from sklearn.exceptions import ConvergenceWarning
 
 import delm
@@ -51,8 +49,7 @@ class Runs:
     def __call__(self, model, data, **options):
         key = " ".join(f"{data} {model!r} {options or ''}".split())
         if key not in self._results:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                self._results[key] = pool.submit(measure, model, data, **options).result()
+            self._results[key] = in_fresh_process(measure, model, data, **options)
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.write_text(json.dumps(self._results, indent=1))
             print(f"{key}: {self._results[key]['accuracy']:.2f}%", file=sys.stderr, flush=True)

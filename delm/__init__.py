@@ -6,7 +6,7 @@ The names here and in `delm.datasets` are the public API. Every other module is 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from delm import datasets as datasets

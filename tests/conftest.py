@@ -46,16 +46,19 @@ def many_tasks(monkeypatch):
 def passes(monkeypatch):
     """Every pass, as (the reduction's name, the rows that it read)."""
     made = []
-    execute = Engine.execute
+    reduce, running = Engine.reduce, Engine.running
+    names = []
 
-    def recording(self, verb, calls, plan, label):
-        call = calls[0]
-        while call.name == "merge":
-            call = call.inputs[1]
-        made.append((call.name, plan.lanes[-1][-1][1]))
-        return execute(self, verb, calls, plan, label)
+    def naming(self, dataset, reduction, *arguments, **options):
+        names.append(type(reduction).__name__.lower())
+        return reduce(self, dataset, reduction, *arguments, **options)
 
-    monkeypatch.setattr(Engine, "execute", recording)
+    def recording(self, plan, label):
+        made.append((names.pop() if names else "cache", plan.n_rows))
+        return running(self, plan, label)
+
+    monkeypatch.setattr(Engine, "reduce", naming)
+    monkeypatch.setattr(Engine, "running", recording)
     return made
 
 

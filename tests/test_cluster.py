@@ -8,7 +8,7 @@ from sklearn.base import clone
 
 import delm
 from delm.cli.options import local_cluster
-from delm.engine import executors
+from delm.engine import cluster as on_cluster
 from delm.engine.dataset import Block
 from delm.engine.inputs import rows_in_memory
 from delm.engine.passes import Engine, Reduction
@@ -58,12 +58,12 @@ def test_a_fit_inside_a_task_does_not_wait_for_the_cluster(client):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_worker_deaths_change_nothing(monkeypatch):
     monkeypatch.setattr("delm.engine.plan._LANE_FLOPS", 1)
-    monkeypatch.setattr(executors, "_INLINE_BYTES", 2000)  # so that rows and weights are scattered
+    monkeypatch.setattr(on_cluster, "_INLINE_BYTES", 2000)  # so that rows and weights are scattered
     model = delm.MLMOELMClassifier((8, 40), max_iter=2, random_state=0)
     with delm.config(threads=2):
         expected = clone(model).fit(X, LABELS)
 
-    submit, runs, killed = executors.Cluster._submit, [], []
+    submit, runs, killed = on_cluster.Cluster._submit, [], []
 
     def submit_and_kill(self, wanted):
         futures = submit(self, wanted)
@@ -73,7 +73,7 @@ def test_worker_deaths_change_nothing(monkeypatch):
             psutil.Process(killed[-1]).kill()
         return futures
 
-    monkeypatch.setattr(executors.Cluster, "_submit", submit_and_kill)
+    monkeypatch.setattr(on_cluster.Cluster, "_submit", submit_and_kill)
     with local_cluster(2, threads=1):
         model.fit(X, LABELS)
     assert len(killed) == 2

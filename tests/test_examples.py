@@ -36,6 +36,9 @@ def test_training_job(datasets):
     output = subprocess.check_output([sys.executable, *command, "--hidden", "4"], text=True)
     accuracy = delm.load("model.zarr").score(*delm.open_dataset("test.zarr"))
     assert f"Test accuracy: {accuracy:.2%}" in output
+    job = [sys.executable, ROOT / "cluster/extract.py", "model.zarr", "test.zarr", "features.zarr"]
+    subprocess.check_call([*job, "--workers", "1", "--checkpoint", "progress"])
+    assert delm.open_dataset("features.zarr")[0].shape == (300, 4)
 
 
 def test_readme(datasets):

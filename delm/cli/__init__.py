@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import delm
-from delm.cli import apply, convert, demo, fit, info, merge
+from delm.cli import apply, certificates, convert, demo, fit, info, merge, options
 
 # What bad input raises. Anything else is a bug, and keeps its traceback.
 _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, OverflowError, ImportError)
@@ -24,14 +24,15 @@ class _Commands(click.Group):
             except _USER_ERRORS as error:
                 if ctx.params["traceback"]:
                     raise
-                raise click.ClickException(" ".join(str(error).split())) from error
+                words = " ".join([str(error), *getattr(error, "__notes__", ())]).split()
+                raise click.ClickException(options.without_secrets(" ".join(words))) from error
 
 
 def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
     # Each task of a pass may report the same thing, with other examples.
     if (gist := str(message).partition("such as")[0]) not in shown:
         shown.add(gist)
-        click.echo(f"Warning: {message}", err=True)
+        options.note(f"Warning: {message}")
 
 
 @click.group(
@@ -45,6 +46,7 @@ def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -
         apply.predict,
         apply.transform,
         info.info,
+        certificates.certificates,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

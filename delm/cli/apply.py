@@ -144,6 +144,7 @@ def _frames(columns: dict[str, Any], n_rows: int) -> Iterator[Any]:
 @click.option(
     "--layer", default=-1, metavar="N", help="The hidden layer, from 0. By default the last."
 )
+@options.checkpoint
 @files.reading()
 @options.resources
 def transform(
@@ -152,6 +153,7 @@ def transform(
     output: str,
     overwrite: bool,
     layer: int,
+    checkpoint: str | None,
     reading: dict[str, Any],
     running: AbstractContextManager[Any],
 ) -> None:
@@ -159,7 +161,8 @@ def transform(
     _check_array_destination(output, overwrite, "End it in .zarr.")
     extractor = delm.load(model)
     with files.opened(data, reading, extractor, with_targets=False) as rows, running:
-        delm.write_array(output, extractor.transform(rows.X, layer=layer), overwrite=overwrite)
+        features = extractor.transform(rows.X, layer=layer)
+        delm.write_array(output, features, overwrite=overwrite, checkpoint=checkpoint)
     options.note(f"Wrote {rows.n_rows:,} rows to {output}.")
 
 

@@ -1,5 +1,6 @@
 """`delm fit`."""
 
+import json
 import time
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -50,6 +51,8 @@ _SAMPLED_BLOCKS = 5
 @click.option(
     "--layers-from", metavar="MODEL", help="Train only a readout, on this model's layers."
 )
+@options.checkpoint
+@click.option("--dry-run", is_flag=True, help="Check and print the plan, without training.")
 @files.reading(targets=True, shaping=True)
 @options.as_json
 @options.resources
@@ -64,6 +67,8 @@ def fit(
     settings: tuple[str, ...],
     update: str | None,
     layers_from: str | None,
+    checkpoint: str | None,
+    dry_run: bool,
     reading: dict[str, Any],
     as_json: bool,
     running: AbstractContextManager[Any],
@@ -74,16 +79,19 @@ def fit(
     """
     from delm.storage.stores import check_destination
 
-    if output is None and update is None:
+    if output is None and update is None and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
-    output, overwrite = (output, overwrite) if output else (str(update), True)
-    check_destination(output, "model", overwrite, None)
+    output, overwrite = (output, overwrite) if output else (update or "", True)
+    if output:
+        check_destination(output, "model", overwrite, None)
     parameters, model = dict(map(_setting, settings)), None
+    if checkpoint:
+        parameters["checkpoint"] = checkpoint
     if earlier := update or layers_from:
-        if (update and layers_from) or family or hidden or task or seed is not None:
+        if (update and layers_from) or family or hidden or task or seed is not None or checkpoint:
             raise click.UsageError(
                 "--update and --layers-from keep a model's layers, so they go with neither each "
-                "other nor --model, --hidden, --task or --seed."
+                "other nor --model, --hidden, --task, --seed or --checkpoint."
             )
         model = options.load_predictor(earlier)
         model = model if update else model.empty_copy()
@@ -94,6 +102,10 @@ def fit(
             model = _estimator(family or "elm", task, rows, data[0])(random_state=seed)
             train = model.set_params(**_size(model, hidden) | parameters).fit
         with running:
+            if dry_run:
+                plan = model.plan(rows.X, rows.y)
+                click.echo(json.dumps(plan.totals | {"stages": plan.stages}) if as_json else plan)
+                return
             started = time.perf_counter()
             train(rows.X, rows.y)
             seconds = time.perf_counter() - started

@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -13,6 +14,9 @@ import delm
 
 Command = Callable[..., Any]
 
+checkpoint = click.option(
+    "--checkpoint", metavar="FOLDER", help="Save progress here, so that the same command resumes."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 
 
@@ -29,6 +33,7 @@ def output(command: Command) -> Command:
 
 _RESOURCE_OPTIONS = [
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+    click.option("--tls", metavar="FOLDER", help="The scheduler's files from `delm certificates`."),
     click.option(
         "--workers", type=click.IntRange(1), metavar="N", help="Start N worker processes."
     ),
@@ -44,6 +49,7 @@ def resources(command: Command) -> Command:
     @functools.wraps(command)
     def with_resources(
         scheduler: str | None,
+        tls: str | None,
         workers: int | None,
         threads: int | None,
         memory_limit: str | None,
@@ -52,9 +58,11 @@ def resources(command: Command) -> Command:
     ) -> Any:
         if scheduler and workers:
             raise click.UsageError("Give --scheduler or --workers, not both.")
+        if tls and not scheduler:
+            raise click.UsageError("--tls goes with --scheduler.")
         running: AbstractContextManager[Any] = nullcontext()
         if scheduler:
-            running = _connection(scheduler)
+            running = _connection(scheduler, tls)
         elif workers:
             running = local_cluster(workers, threads, memory_limit)
         with delm.config(memory_limit=memory_limit, threads=threads, scratch=scratch):
@@ -64,10 +72,16 @@ def resources(command: Command) -> Command:
 
 
 @contextmanager
-def _connection(scheduler: Any) -> Iterator[Any]:
-    from distributed import Client
+def _connection(scheduler: Any, tls: str | None = None) -> Iterator[Any]:
+    from distributed import Client, Security
 
-    with Client(scheduler) as client:
+    security = tls and Security(
+        require_encryption=True,
+        tls_ca_file=f"{tls}/ca.pem",
+        tls_client_cert=f"{tls}/cert.pem",
+        tls_client_key=f"{tls}/key.pem",
+    )
+    with Client(scheduler, security=security) as client:
         yield client
 
 
@@ -97,11 +111,19 @@ def start_workers(n_workers: int, threads: int | None, memory_limit: str | None)
 
 
 def note(message: str) -> None:
-    click.echo(message, err=True)
+    click.echo(without_secrets(message), err=True)
+
+
+def without_secrets(text: str) -> str:
+    """A URL may hold a password, or a signature in its query."""
+    return re.sub(r"(://[^\s?]*\?)\S*=[^\s'\"]*", r"\1…", re.sub(r"(?<=://)[^\s/]*@", "…@", text))
 
 
 def report(as_json: bool, facts: dict[str, Any], message: str) -> None:
-    click.echo(json.dumps(facts) if as_json else message, err=not as_json)
+    if as_json:
+        click.echo(json.dumps(facts))
+    else:
+        note(message)
 
 
 def load_predictor(path: str) -> Any:

@@ -1,5 +1,6 @@
 """Computing a dataset's steps once, for work that makes many passes."""
 
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -51,7 +52,7 @@ def cached(
     `target_bytes` is the size of one row's y after the steps.
     """
     row_bytes = dataset.width * dataset.dtype.itemsize + target_bytes + _WEIGHT_BYTES
-    processes = engine.executor.processes
+    processes = engine.processes
     share = dataset.n_rows * row_bytes // len(processes)
     fits = engine.cached_bytes + share <= _SHARE_OF_MEMORY * min(p.memory for p in processes)
     if not fits and not to_disk:
@@ -69,13 +70,14 @@ def cached(
         for start, stop in links:
             span = dataset.source.span(start, stop, plan.tile_rows)
             make = partial(_make_part, span.read, folder and f"{folder}/{start}")
-            call = Call(make, [steps, *span.inputs], "cache", lane, rows=stop - start)
+            call = Call(make, [steps, *span.inputs], "cache", lane, start, stop - start)
             parts[(start + stop) // 2] = call
     with ExitStack() as cleanup:
         cleanup.callback(_release, parts)
         if folder:
             cleanup.callback(remove_folder, folder)
-        engine.execute(engine.executor.keep, list(parts.values()), plan, label)
+        with engine.running(plan, label) as advance:
+            engine.executor.keep(list(parts.values()), advance)
         if fits:
             engine.reserve(share)
             cleanup.callback(engine.reserve, -share)
@@ -94,7 +96,7 @@ def _make_part(
     arrays = Block.concatenate(blocks).arrays() if blocks else {}
     if url is None:
         return arrays
-    remove_folder(url)  # what an earlier attempt left
+    url = f"{url}-{uuid.uuid4().hex[:8]}"  # an earlier attempt may still be writing, or be read
     stored = {}
     for name, array in arrays.items():
         target = create_array(open_store(f"{url}/{name}"), "", array.shape, array.dtype)

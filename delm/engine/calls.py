@@ -7,6 +7,16 @@ from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Advance = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Process:
+    """A process that runs calls: its threads, and the bytes that delm may allocate in it."""
+
+    threads: int
+    memory: int
+    address: str | None = None
 
 
 @dataclass(eq=False)
@@ -24,8 +34,8 @@ class Call:
     ----------
     lane
         Calls in one lane run on one worker, if it lives.
-    rows
-        How far its completion moves the progress bar.
+    start, rows
+        The first row that it reads, and how many.
     kept
         The result, or its future, once an executor has been asked to keep it.
     """
@@ -34,6 +44,7 @@ class Call:
     inputs: Sequence[Any] = ()
     name: str = "delm"
     lane: int = 0
+    start: int = 0
     rows: int = 0
     kept: Any = None
 

@@ -19,8 +19,9 @@ from dask.core import flatten
 from dask.task_spec import DataNode
 
 from delm.engine.calls import Span, Value, dependencies_first
+from delm.engine.cluster import Cluster
 from delm.engine.columns import to_numpy
-from delm.engine.executors import Cluster, Threads
+from delm.engine.executors import Threads
 from delm.engine.zarr_arrays import ZARR_PREFIX, for_reading
 
 Graph = dict[Any, Any]
@@ -58,6 +59,12 @@ class DaskColumn:
         self.chunk_rows = max(1, *self.array.chunks[0])
         self.travels = any(isinstance(key, tuple) for key in self._inputs)
         self._edges = list(accumulate(self.array.chunks[0], initial=0))
+
+    @property
+    def stores(self) -> list[zarr.Array]:
+        """The first few zarr arrays that it reads."""
+        values = (item.value for item in self._inputs.values() if isinstance(item, Value))
+        return [value for value in values if isinstance(value, zarr.Array)][:3]
 
     def span(self, start: int, stop: int) -> Span:
         blocks = [

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from math import isnan, prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import dask.array as da
 import numpy as np
@@ -27,7 +28,7 @@ _OUTPUT_BLOCK_BYTES = 32 * 2**20
 _BLOCK_FLOPS = 1e11
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RowMap:
     """Layers, and then `finish`, which turns their output into the user's."""
 
@@ -56,6 +57,19 @@ class RowMap:
         return output
 
 
+# The input of each lazy map, for as long as a graph holds the map.
+_INPUTS: WeakKeyDictionary[RowMap, da.Array] = WeakKeyDictionary()
+
+
+def parts_of(array: Any) -> tuple[RowMap, da.Array] | None:
+    """The map and its input, if the array is one that `map_rows` gave."""
+    if isinstance(array, da.Array) and array.name.startswith("delm-map-"):
+        node = array.dask.layers.get(array.name, {}).get(f"{array.name}-model")
+        if node is not None and node.value in _INPUTS:
+            return node.value, _INPUTS[node.value]
+    return None
+
+
 def map_rows(X: Any, function: RowMap) -> np.ndarray | da.Array:
     if not is_lazy(X):
         with blas_threads(current_settings().threads):
@@ -63,7 +77,8 @@ def map_rows(X: Any, function: RowMap) -> np.ndarray | da.Array:
 
     sample = function.empty(0)
     X = _row_blocks(X, function, bytes_per_row(sample.shape, sample.dtype))
-    name, shared = f"delm-map-{uuid.uuid4().hex}", f"delm-model-{uuid.uuid4().hex}"
+    name = f"delm-map-{uuid.uuid4().hex}"
+    shared, _INPUTS[function] = f"{name}-model", X
     graph: dict[Any, Any] = {shared: DataNode(shared, function)}
     for i, start in enumerate(accumulate(X.chunks[0][:-1], initial=0)):
         key = (name, i, *[0] * (sample.ndim - 1))

@@ -1,28 +1,30 @@
 """The reduce verb: fold every block of a dataset into a state, wherever Dask runs."""
 
 import copy
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import dask.array as da
 import zarr
 from threadpoolctl import ThreadpoolController
 
-from delm.engine.calls import Call, Value
+from delm.engine.calls import Advance, Call, Process, Value
 from delm.engine.columns import Column, MemoryColumn, to_numpy
 from delm.engine.dask_arrays import DaskColumn, underlying_zarr
 from delm.engine.dataset import Block, Dataset, Step, prepare
 from delm.engine.executors import Threads, current_executor, driver
-from delm.engine.plan import Cost, Plan, make_plan
+from delm.engine.journal import Journal
+from delm.engine.plan import Cost, Plan, make_plan, require_memory
 from delm.engine.progress import Verbosity, progress_bar
 from delm.engine.scratch import Scratch
 from delm.engine.settings import current_settings
-from delm.engine.zarr_arrays import ZarrColumn, create_array, open_store
+from delm.engine.zarr_arrays import ZarrColumn, create_array, for_reading, is_reachable, open_store
 
 State = TypeVar("State")
 
@@ -43,6 +45,16 @@ class Reduction(ABC, Generic[State]):
     def merge(self, state: Any, other: State) -> None:
         """Add the rows of `other`. Lanes merge in a fixed order, but not in that of their rows."""
         state.merge(other)
+
+
+class Resumable(Reduction[State]):
+    """A reduction whose state a checkpoint can hold."""
+
+    @abstractmethod
+    def stored(self, state: State) -> Any: ...
+
+    @abstractmethod
+    def restored(self, stored: Any) -> State: ...
 
 
 @cache
@@ -66,6 +78,8 @@ class Engine:
         self.verbose = verbose
         self.executor = current_executor()
         self.driver = driver()
+        self.journal = Journal()
+        self.processes, self._copies_state = self.executor.processes, self.executor.repeats_tasks
         self.cached_bytes = 0
         self._cleanup = ExitStack()
         self.scratch = Scratch(self.executor)
@@ -82,6 +96,17 @@ class Engine:
     def is_local(self) -> bool:
         return isinstance(self.executor, Threads)
 
+    @property
+    def layout(self) -> dict[str, Any]:
+        """All that a plan takes from the machines. A resumed job sets its first run's."""
+        processes = [[process.threads, process.memory] for process in self.processes]
+        return {"processes": processes, "copies_state": self._copies_state}
+
+    @layout.setter
+    def layout(self, layout: dict[str, Any]) -> None:
+        self.processes = [Process(*process) for process in layout["processes"]]
+        self._copies_state = layout["copies_state"]
+
     def reserve(self, n_bytes: int) -> None:
         """Count bytes that a cache holds in each process against what passes may use."""
         self.cached_bytes += n_bytes
@@ -91,11 +116,22 @@ class Engine:
         if isinstance(array, da.Array) and (stored := underlying_zarr(array)) is not None:
             array = stored
         if isinstance(array, zarr.Array):
+            self._require_reachable(array, name)
             return ZarrColumn(array)
         if not isinstance(array, da.Array):
             return MemoryColumn(array)
         column = DaskColumn(array, name, self.executor)
+        for stored in column.stores:
+            self._require_reachable(stored, name)
         return column if column.row_local else self._staged(column.array, name)
+
+    def _require_reachable(self, array: zarr.Array, name: str) -> None:
+        ask = partial(is_reachable, for_reading(array))
+        if not self.is_local and not all(self.executor.everywhere(ask)):
+            raise FileNotFoundError(
+                f"Not every worker can read {name}, at {array.store_path}. Put it in a shared "
+                "folder or at a URL."
+            )
 
     def _staged(self, array: da.Array, name: str) -> Column:
         """Let the scheduler compute, once, an array whose blocks depend on many others."""
@@ -110,49 +146,89 @@ class Engine:
         return ZarrColumn(target)
 
     def plan(self, dataset: Dataset, cost: Cost, **options: Any) -> Plan:
-        processes = [
-            replace(process, memory=process.memory - self.cached_bytes)
-            for process in self.executor.processes
-        ]
-        return make_plan(
-            dataset, cost, processes, copies_state=self.executor.repeats_tasks, **options
-        )
+        processes = [replace(p, memory=p.memory - self.cached_bytes) for p in self.processes]
+        plan = make_plan(dataset, cost, processes, copies_state=self._copies_state, **options)
+        if self.processes is not self.executor.processes:
+            require_memory(
+                plan.lane_bytes,
+                min(process.memory for process in self.executor.processes),
+                "One task, cut as it was when the checkpoint began,",
+                "Resume with as much memory as then, or start again.",
+            )
+        return plan
 
     def reduce(
-        self, dataset: Dataset, reduction: Reduction[State], label: str | None, **options: Any
+        self,
+        dataset: Dataset,
+        reduction: Reduction[State],
+        label: str | None,
+        saves: bool = True,
+        **options: Any,
     ) -> State:
-        """One pass. Each lane folds its links in order, and the lanes merge up a fixed tree."""
-        plan = self.plan(dataset, reduction.cost(dataset.width, dataset.dtype.itemsize), **options)
-        job = Value(_Job(dataset.steps, reduction, self.executor.repeats_tasks))
-        name = type(reduction).__name__.lower()
-        states = []
-        for lane, links in enumerate(plan.lanes):
+        """One pass. Each lane folds its links in order, and the lanes merge up a fixed tree.
+
+        A checkpoint knows a pass by its place in the work, so one that is made on demand must not
+        be among those that it `saves`.
+        """
+        saved = (
+            reduction
+            if saves and self.journal.is_kept and isinstance(reduction, Resumable)
+            else None
+        )
+        cost = reduction.cost(dataset.width, dataset.dtype.itemsize)
+        plan = self.plan(dataset, cost, is_saved=saved is not None, **options)
+        stages, job = (
+            plan.stages,
+            Value(_Job(dataset.steps, reduction, self.executor.repeats_tasks)),
+        )
+        total: Any = None
+        n_done, saved = 0, saved if stages[1:] else None
+        # An entry that another release cut differently is of no use.
+        cuts = [links[-1][1] for links in stages[0] if links] + [len(stages)]
+        name = self.journal.next_pass() if saved else ""
+        if saved and (entry := self.journal.load(name)) and entry["cuts"] == cuts:
+            total, n_done = saved.restored(entry["state"]), entry["n_done"]
+        with self.running(plan, label) as advance:
+            advance(sum(b - a for stage in stages[:n_done] for links in stage for a, b in links))
+            for i, lanes in enumerate(stages[n_done:], n_done):
+                calls = self._calls(dataset, job, lanes, plan.tile_rows)
+                for j, state in enumerate(self.executor.run(calls, advance)):
+                    if i or j:
+                        reduction.merge(total, state)
+                    else:
+                        total = state
+                del state
+                if saved:
+                    entry = {"cuts": cuts, "n_done": i + 1}
+                    self.journal.save(name, entry | {"state": saved.stored(total)})
+        return cast(State, total)
+
+    def _calls(
+        self, dataset: Dataset, job: Value, lanes: list[list[tuple[int, int]]], tile_rows: int
+    ) -> list[Call]:
+        """One or two, whose results merge into that of these lanes."""
+        name = type(job.value.reduction).__name__.lower()
+        by_process: dict[int, list[Call]] = {}
+        for lane, links in enumerate(lanes):
             state: Any = Value(None)
             for start, stop in links:
-                span = dataset.source.span(start, stop, plan.tile_rows)
-                inputs = [job, state, *span.inputs]
-                state = Call(partial(_fold, span.read), inputs, name, lane, rows=stop - start)
-            states.append(state)
-        # Lanes i and i + n share one of n workers, so they merge before anything is sent.
-        n_processes = len(self.executor.processes)
-        states = [
-            _tree(job, states[i::n_processes], 1)[0] for i in range(n_processes) if states[i:]
-        ]
-        first, *others = self.execute(self.executor.run, _tree(job, states, 2), plan, label)
-        for other in others:
-            reduction.merge(first, other)
-        return first
+                span = dataset.source.span(start, stop, tile_rows)
+                fold = partial(_fold, span.read, start, stop)
+                state = Call(fold, [job, state, *span.inputs], name, lane, start, stop - start)
+            if links:
+                by_process.setdefault(lane % len(self.processes), []).append(state)
+        # Lanes that share a worker merge before anything is sent.
+        return _tree(job, [_tree(job, states, 1)[0] for states in by_process.values()], 2)
 
-    def execute(
-        self, verb: Callable[..., Any], calls: list[Call], plan: Plan, label: str | None
-    ) -> Any:
+    @contextmanager
+    def running(self, plan: Plan, label: str | None) -> Iterator[Advance]:
+        """Sets the threads for a pass, and gives the function that moves its progress bar."""
         spare_threads = self.is_local and not plan.is_light
-        n_rows = sum(links[-1][1] - links[0][0] for links in plan.lanes)
         with (
-            blas_threads(self.driver.threads // len(plan.lanes) if spare_threads else 1),
-            progress_bar(self.verbose, label, n_rows) as bar,
+            blas_threads(max(1, self.driver.threads // len(plan.lanes)) if spare_threads else 1),
+            progress_bar(self.verbose, label, plan.n_rows) as bar,
         ):
-            return verb(calls, bar.update)
+            yield bar.update
 
 
 class _Job:
@@ -166,12 +242,25 @@ class _Job:
         return copy.deepcopy(state) if self._repeats else state
 
 
-def _fold(read: Callable[..., Iterator[Block]], job: _Job, state: Any, *inputs: Any) -> Any:
+def _fold(
+    read: Callable[..., Iterator[Block]], start: int, stop: int, job: _Job, state: Any, *inputs: Any
+) -> Any:
     state = job.reduction.start() if state is None else job.own(state)
-    for block in read(*inputs):
-        if len(block := prepare(block, job.steps)):
-            job.reduction.fold(state, block)
+    with naming_rows(start, stop):
+        for block in read(*inputs):
+            if len(block := prepare(block, job.steps)):
+                job.reduction.fold(state, block)
     return state
+
+
+@contextmanager
+def naming_rows(start: int, stop: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not re.search(r"\b(rows?|[Ll]ine) \d", str(error)):
+            error.add_note(f"This happened in rows {start} to {stop - 1}.")
+        raise
 
 
 def _merge(job: _Job, state: Any, other: Any) -> Any:

@@ -2,20 +2,25 @@
 
 A *lane* is a contiguous range of rows with one accumulator. Lanes run side by side.
 A *link* is the part of a lane that one task folds. A *tile* is the rows multiplied at once.
+A long pass runs in *stages* of some links a lane, and the driver adds up their results.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from delm.engine.calls import Process
 from delm.engine.dataset import Dataset
-from delm.engine.executors import Process
 
 SMALLEST_TILE = 64
 # A pass with less arithmetic than this per lane gains nothing from another lane.
 _LANE_FLOPS = 2e8
 # A link is a few seconds of work: the step of the progress bar, and the wait for Ctrl-C.
 _LINK_FLOPS = 3e11
+# A stage is what a death can cost: some minutes, or seconds where a checkpoint is to save it.
+_STAGE_FLOPS = 3e13
+_SAVED_STAGE_FLOPS = 6e11
+_STAGE_FLOPS_PER_STATE_BYTE = 1e4
 _MOST_LINKS = 100
 _TRAVELLING_BYTES = 64 * 2**20
 _TILE_BYTES = 256 * 2**20
@@ -53,6 +58,17 @@ class Plan:
     tile_rows: int
     lane_bytes: int
     is_light: bool
+    stage_links: int
+
+    @property
+    def stages(self) -> list[list[list[tuple[int, int]]]]:
+        """Each stage's `lanes`."""
+        starts = range(0, max(map(len, self.lanes)), self.stage_links)
+        return [[links[i : i + self.stage_links] for links in self.lanes] for i in starts]
+
+    @property
+    def n_rows(self) -> int:
+        return sum(links[-1][1] - links[0][0] for links in self.lanes)
 
 
 def require_memory(needed: int, available: int, what: str, remedy: str) -> None:
@@ -75,6 +91,8 @@ def make_plan(
     copies_state: bool,
     exact_tiles: bool = False,
     link_rows: int | None = None,
+    is_saved: bool = False,
+    rows: range | None = None,
 ) -> Plan:
     """Use as many lanes as threads and memory allow.
 
@@ -86,8 +104,13 @@ def make_plan(
         Cut only at multiples of `cost.tile_rows`, as writing whole chunks requires.
     link_rows
         Bound the links by this, and not by their work, and use every lane even for light work.
+    is_saved
+        Whether a checkpoint saves the result of each stage.
+    rows
+        Only these rows.
     """
-    source, layers, n_rows = dataset.source, dataset.layers, dataset.n_rows
+    rows = range(dataset.n_rows) if rows is None else rows
+    source, layers, n_rows = dataset.source, dataset.layers, len(rows)
     row_bytes = cost.row_bytes + 3 * source.row_bytes
     row_bytes += max((sum(layer.shape) * layer.dtype.itemsize for layer in layers), default=0)
     row_flops = cost.row_flops + sum(layer.flops for layer in layers)
@@ -124,9 +147,12 @@ def make_plan(
         )
         edges = [n_rows * i // n_lanes for i in range(n_lanes + 1)]
 
+    edges = [rows.start + edge for edge in edges]
+    stage_flops = _SAVED_STAGE_FLOPS if is_saved else _STAGE_FLOPS
+    stage_rows = max(stage_flops, _STAGE_FLOPS_PER_STATE_BYTE * cost.state_bytes) / row_flops
     if link_rows is None:
         link_flops = _LINK_FLOPS * (3 if copies_state else 1)  # to pay for the copy
-        link_rows = int(max(link_flops / row_flops, n_rows / n_lanes / _MOST_LINKS))
+        link_rows = int(min(link_flops / row_flops, stage_rows))
         link_rows = max(link_rows, 4 * source.chunk_rows)  # a chunk on a boundary is read twice
     if source.travels:
         link_rows = min(link_rows, _TRAVELLING_BYTES // source.row_bytes)
@@ -136,6 +162,7 @@ def make_plan(
         tile_rows=tile_rows,
         lane_bytes=fixed_bytes + tile_rows * row_bytes,
         is_light=n_rows * row_flops < 2 * _LANE_FLOPS,
+        stage_links=max(1, min(round(stage_rows / step), _MOST_LINKS)),
     )
 
 

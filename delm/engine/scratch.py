@@ -11,7 +11,9 @@ import dask
 import fsspec
 import numpy as np
 
-from delm.engine.executors import Cluster, Threads
+from delm.engine.cluster import Cluster
+from delm.engine.executors import Threads
+from delm.engine.leftovers import clear_orphans, owned_name
 from delm.engine.settings import current_settings
 from delm.engine.zarr_arrays import create_array, is_local, is_reachable, open_store
 
@@ -38,7 +40,9 @@ class Scratch:
     def _url(self) -> str:
         parent = self._chosen or dask.config.get("temporary-directory", None)
         filesystem, path = fsspec.url_to_fs(os.fspath(parent or tempfile.gettempdir()))
-        path = f"{path}/delm-{uuid.uuid4().hex}"
+        if is_local(filesystem):
+            clear_orphans(f"{path}/delm-")
+        path = f"{path}/delm-{owned_name()}"
         filesystem.makedirs(path)
         self._made = True
         if is_local(filesystem):

@@ -4,10 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
+from typing import Any
 
 from dask.utils import parse_bytes
+
+# Dask pauses a worker at this share of its memory limit.
+USABLE_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Settings:
     memory_limit: int | None = None
     threads: int | None = None
     scratch: str | None = None
+    storage_options: dict[str, Any] | None = field(default=None, repr=False)
 
 
 _settings: ContextVar[Settings] = ContextVar("delm settings")
@@ -30,6 +35,7 @@ def config(
     memory_limit: int | str | None = None,
     threads: int | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> Iterator[None]:
     """Limit the resources that delm uses inside a ``with`` block.
 
@@ -45,6 +51,8 @@ def config(
     scratch : path or URL, optional
         Where to cache layer outputs that do not fit in memory. Workers must be able to reach it.
         By default, Dask's temporary directory.
+    storage_options : dict, optional
+        Passed to fsspec for a `checkpoint` URL. They are no part of a model, and never saved.
 
     Examples
     --------
@@ -59,6 +67,7 @@ def config(
             memory_limit=outer.memory_limit if memory_limit is None else as_bytes(memory_limit),
             threads=outer.threads if threads is None else int(threads),
             scratch=outer.scratch if scratch is None else os.fspath(scratch),
+            storage_options=storage_options or outer.storage_options,
         )
     )
     try:

@@ -64,9 +64,7 @@ def for_reading(array: zarr.Array) -> zarr.Array:
 
 def for_writing(array: zarr.Array) -> zarr.Array:
     """The same array, set to write chunks of zeros too. A store does not remember that."""
-    return zarr.Array(
-        zarr.AsyncArray(array.metadata, array.store_path, {"write_empty_chunks": True})
-    )
+    return array.with_config({"write_empty_chunks": True})
 
 
 def create_array(
@@ -90,15 +88,31 @@ def create_array(
 def is_reachable(array: zarr.Array) -> bool:
     """Whether this process sees the array. If not, its writes would land on the wrong disk."""
     try:
-        zarr.open_array(array.store.with_read_only(True), path=array.path, mode="r")
+        store = array.store._store if isinstance(array.store, StrictStore) else array.store
+        store = store if store.read_only else store.with_read_only(True)
+        zarr.open_array(store, path=array.path, mode="r")
     except FileNotFoundError:
         return False
+    except NotImplementedError:  # a kind of store that cannot be asked
+        pass
     return True
+
+
+def _is_uniform(values: np.ndarray) -> bool:
+    flat = values.reshape(-1)
+    return bool(flat.size) and all(
+        ((part == flat[0]) | (part != part)).all() for part in (flat[::997], flat)
+    )
 
 
 def read(array: zarr.Array, selection: Any) -> np.ndarray:
     try:
-        return to_numpy(array[selection])
+        values = to_numpy(array[selection])
+        # A store that is out of reach reads as all fill value, so that is when to look for it.
+        is_blank = not isinstance(array.store, StrictStore) and _is_uniform(values)
+        if is_blank and not is_reachable(array):
+            raise FileNotFoundError("it is not there")
+        return values
     except (OSError, ValueError, RuntimeError) as error:
         rows = selection[0] if isinstance(selection, tuple) else selection
         start, stop, _ = rows.indices(array.shape[0])

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from delm.estimators.parameters import (
     with_parameters,
 )
 from delm.training.autoencoder import AutoencoderTrainer, Sparsity
+from delm.training.forecast import Work, mapping, moments
 from delm.training.penalty import Penalty
 from delm.training.readout import ReadoutSettings, check_readout_fits
 from delm.training.stack import trained_stack
@@ -66,6 +68,16 @@ class WithAutoencoders(Estimator):
             )
         return trainers
 
+    def _encoder_works(self, job: Job, sizes: list[int]) -> list[Work]:
+        self._trainers(job, sizes)
+        works = []
+        for depth, (n_inputs, n_units) in enumerate(pairwise([job.rows.width, *sizes]), 1):
+            works.append(moments(f"Layer {depth}", 1, n_inputs, n_units, n_inputs))
+            works.append(
+                mapping(f"Layer {depth}: gain, cache", 2, n_inputs, min(n_inputs, n_units))
+            )
+        return works
+
     def _report(self, trainers: list[AutoencoderTrainer]) -> dict[str, Any]:
         report = {
             "gain_": [trainer.gain for trainer in trainers],
@@ -87,6 +99,10 @@ class WithAutoencoders(Estimator):
 
 
 class _Autoencoder(WithAutoencoders, Unsupervised):
+    def _works(self, job: Job) -> list[Work]:
+        works = self._encoder_works(job, layer_sizes(self) if self._is_stack else [self.n_hidden])
+        return works + [replace(work, name=f"{work.name}: decoder") for work in works[::2]]
+
     def _train(self, job: Job, sparsity: Sparsity | None = None) -> Fitted:
         sizes = layer_sizes(self) if self._is_stack else [self.n_hidden]
         trainers = self._trainers(job, sizes, sparsity=sparsity, decodes=True)

@@ -1,5 +1,7 @@
 """What all estimators share: opening their input, mapping rows, and saving."""
 
+import os
+from contextlib import ExitStack
 from dataclasses import field, replace
 from functools import partial
 from math import prod
@@ -18,14 +20,17 @@ from delm.engine.mapping import RowMap, map_rows
 from delm.engine.passes import Engine
 from delm.estimators.features import Features
 from delm.estimators.intake import Intake, by_name, check_shape
-from delm.estimators.job import Fitted, Job, Network
+from delm.estimators.job import Fitted, Job, Network, resumed
 from delm.estimators.parameters import AUTO, POSITIVE, parameter, with_parameters
 from delm.layers import Chain
+from delm.storage.checkpoints import checkpointing
 from delm.storage.models import write_model
 from delm.storage.stores import Path, StorageOptions
+from delm.training.forecast import Forecast, Work, moments, reading
 from delm.training.survey import Task
 from delm.training.weighting import ByClass
 
+_PLANNED_LABELS = 100_000
 _PRECISIONS = (
     None,
     StrOptions({"float32", "float64"}),
@@ -45,6 +50,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
     missing: str = parameter(StrOptions({"auto", "raise", "impute"}), default="auto")
     dtype: Any = parameter(*_PRECISIONS, default=None)
     random_state: Any = parameter("random_state", default=None)
+    checkpoint: Path | None = parameter(None, str, os.PathLike, default=None)
     verbose: bool | str = parameter(AUTO, "verbose", default="auto")
 
     _network: Network = field(init=False)
@@ -75,7 +81,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         else:
             intake, X = Intake.learn(type(self).__name__, X, self.missing)
         target_shape = () if y is None else tuple(y.shape[1:])
-        with Engine(self.verbose) as engine:
+        with Engine(self.verbose) as engine, ExitStack() as stack:
             validation = None
             if X_val is not None or y_val is not None:
                 if X_val is None or (task is not None and y_val is None):
@@ -92,6 +98,8 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
             job = Job(
                 self, previous, engine, rows, validation, task, n_targets, dtype, seed, is_partial
             )
+            if self.checkpoint is not None:
+                job = resumed(job, intake, stack.enter_context(checkpointing(self.checkpoint)))
             fitted = self._train(job)
 
         for name in (*self._fitted_attributes(), "_learner", "_warm_up"):
@@ -106,7 +114,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
             intake.shape,
             target_shape,
             dtype.name,
-            seed,
+            job.seed,
             fitted.calibration,
             intake.encoding,
             {"targets": [target_name]} if isinstance(target_name, str) else None,
@@ -164,6 +172,40 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         finish = partial(np.asarray, dtype=self._network.dtype)
         return map_rows(self._checked(X), RowMap(self._layers(n_layers), finish))
 
+    def plan(self, X: Any, y: Any = None) -> Forecast:
+        """Say what `fit` would cost here, or on the current cluster, without training.
+
+        It makes the checks that `fit` begins with, and times a small matrix product on the workers.
+        A table takes a pass, to find its categories.
+
+        Parameters
+        ----------
+        X, y : arrays
+
+        Returns
+        -------
+        forecast : object
+            It prints as a table. Its `totals` are the "passes", "flops", "memory_per_worker",
+            "network_bytes" and "seconds", and its `stages` give the same for each stage.
+        """
+        self._validate_params()
+        task = self._task(y) if y is not None else None
+        y, (_, X) = as_y(y, task), Intake.learn(type(self).__name__, X, self.missing)
+        n_targets = 0 if y is None else prod(y.shape[1:])
+        if task == "classification":
+            n_targets = len(np.unique(np.asarray(y[:_PLANNED_LABELS]))) if y.shape[0] >= 0 else 2
+        with Engine(self.verbose) as engine:
+            rows, dtype = open_rows(X, y, None, engine.column), self._precision(X.dtype)
+            job = Job(self, None, engine, rows, None, task, n_targets, dtype, seed=0)
+            works = [reading("Survey", 1 + (self.normalize_rows or self.whiten), rows.width)]
+            if self.whiten:
+                works.append(moments("Whitening", 1, 0, rows.width, rows.width, n_solves=17))
+            return Forecast.of(engine, rows, works + self._works(job), dtype)
+
+    def _works(self, job: Job) -> list[Work]:
+        """The passes after the survey. Raises if `_train` would refuse the job."""
+        return []
+
     def save(
         self, path: Path, *, overwrite: bool = False, storage_options: StorageOptions = None
     ) -> None:
@@ -188,7 +230,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         write_model(path, self._stored(), overwrite, storage_options)
 
     def _stored(self) -> dict[str, Any]:
-        parameters = self.get_params()
+        parameters = self.get_params() | {"checkpoint": None}  # a URL may hold credentials
         if self.dtype is not None:
             parameters["dtype"] = np.dtype(self.dtype).name
         if isinstance(self.random_state, np.random.RandomState):

@@ -112,6 +112,11 @@ _ENTRIES = {
         "`X_val`. They are chosen by their content, and rejoin the final ridge.",
     ),
     "warm_start": ("bool", "Continue from the fitted weights, if there are any."),
+    "checkpoint": (
+        "path, URL or None",
+        "A folder in which `fit` saves its progress. The same call then resumes where it stopped,\n"
+        "and ends in the same model. Other data or settings are refused.",
+    ),
     "dtype": (
         '{"float32", "float64"} or None',
         "The precision to compute in. None is float64 for float64 input, and else float32.\n"

@@ -19,6 +19,7 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.ridge_models import Classifier, Regressor
 from delm.maths.weights import WEIGHTS
+from delm.training.forecast import Work
 from delm.training.random_layer import RandomTrainer, rows_to_sample
 from delm.training.survey import Needs
 
@@ -85,10 +86,16 @@ class _ELM(_WithRandomLayer, Online):
     def _layers_depend_on_rows(self) -> bool:
         return self.standardize or self.whiten or self._picks_width
 
+    @property
+    def _n_units(self) -> int:
+        return self.max_hidden if self._picks_width else int(self.n_hidden)
+
+    def _works(self, job: Job) -> list[Work]:
+        return self._readout_works(job, [self._n_units])
+
     def _train(self, job: Job) -> Fitted:
-        n_units = self.max_hidden if self._picks_width else int(self.n_hidden)
-        data = self._survey(job, [n_units], sample_rows=self._sample_rows(job))
-        return self._train_stack(job, data, [self._trainer(job, n_units)])
+        data = self._survey(job, [self._n_units], sample_rows=self._sample_rows(job))
+        return self._train_stack(job, data, [self._trainer(job, self._n_units)])
 
 
 @documented

@@ -1,15 +1,19 @@
 """What goes into one `fit`, and what comes out."""
 
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
 from delm.engine.dataset import Dataset
+from delm.engine.fingerprints import digest, fingerprint
 from delm.engine.passes import Engine
+from delm.estimators.intake import Intake
 from delm.layers import Chain, Readout
 from delm.maths.calibration import Calibration
+from delm.storage.checkpoints import Checkpoint
 from delm.training.learner import Learner
 from delm.training.preprocessing import check_whitening_fits, preprocess
 from delm.training.survey import Needs, Task, TrainingData, survey
@@ -114,3 +118,32 @@ class Fitted:
 
     def reporting(self, **attributes: Any) -> Self:
         return replace(self, attributes=self.attributes | attributes)
+
+
+def resumed(job: Job, intake: Intake, checkpoint: Checkpoint) -> Job:
+    """The job, with the seed and the plan of its first run if the checkpoint has seen one."""
+    if job.previous is not None:
+        raise ValueError("A checkpoint cannot vouch for a warm start. Set one of the two off.")
+    settings = job.model.get_params()
+    del settings["checkpoint"], settings["verbose"]
+    identity = {name: _comparable(value) for name, value in settings.items()} | {
+        "estimator": type(job.model).__name__,
+        "columns": digest(intake.shape, intake.encoding and intake.encoding.layout),
+        "data": fingerprint(job.engine, job.rows),
+        "validation data": job.validation and fingerprint(job.engine, job.validation),
+    }
+    return replace(job, **checkpoint.bind(job.engine, identity, seed=job.seed))
+
+
+def _comparable(value: Any) -> str:
+    """Text that is the same for equal settings, however they were spelt."""
+    if isinstance(value, np.random.RandomState):
+        return "a RandomState"
+    if isinstance(value, BaseEstimator):
+        settings = {name: _comparable(item) for name, item in value.get_params(False).items()}
+        return f"{type(value).__name__}({settings})"
+    if isinstance(value, list | tuple | np.ndarray):
+        return f"({', '.join(map(_comparable, value))})"
+    return (
+        f"{value:.17g}" if isinstance(value, Real) and not isinstance(value, bool) else str(value)
+    )

@@ -23,8 +23,10 @@ from delm.estimators.parameters import (
     with_parameters,
 )
 from delm.estimators.ridge_models import Classifier, Regressor
+from delm.training.descent import LayerSettings
+from delm.training.forecast import Work, reading, rounds
 from delm.training.mlmo import MOELMTrainer
-from delm.training.moelm import LayerSettings, check_layer_fits
+from delm.training.moelm import check_layer_fits
 from delm.training.objective import Weights
 from delm.training.stack import trained_stack
 from delm.training.survey import HoldOut, Needs, Task, infer_task
@@ -91,6 +93,17 @@ class _MultiObjective(Estimator):
             )
         return trainers
 
+    def _layer_works(self, job: Job, sizes: list[int]) -> list[Work]:
+        works = []
+        for n_inputs, trainer in zip(
+            [job.rows.width, *sizes], self._trainers(job, sizes), strict=False
+        ):
+            own = trainer.settings
+            name = f"Layer {own.depth + 1}"
+            works.append(reading(f"{name}: cache, scaling", 2 + bool(own.depth), n_inputs))
+            works += rounds(name, own.max_iter, n_inputs, own.n_units, job.n_targets)
+        return works
+
     def _previous_layers(self, job: Job, sizes: list[int]) -> list[Any]:
         chains = self._network.hidden
         units: list[Any] = [chain[-1] for chain in chains]
@@ -117,7 +130,7 @@ class _MultiObjective(Estimator):
 
     def _report(self, trainers: list[MOELMTrainer]) -> dict[str, Any]:
         for trainer in trainers:
-            if trainer.result.still_improving:
+            if trainer.still_improving:
                 warnings.warn(
                     f"Hidden layer {trainer.settings.depth + 1} was still improving after "
                     f"max_iter={trainer.settings.max_iter} rounds. Raise max_iter, or fit again "
@@ -126,8 +139,8 @@ class _MultiObjective(Estimator):
                     stacklevel=5,
                 )
         return {
-            "n_iter_": max(trainer.result.n_rounds for trainer in trainers),
-            "history_": [trainer.result.history for trainer in trainers],
+            "n_iter_": max(trainer.n_rounds for trainer in trainers),
+            "history_": [trainer.history for trainer in trainers],
         }
 
 
@@ -191,6 +204,9 @@ class MOELMAutoencoder(_MultiObjective):
     def _task(self, y: Any) -> Task:
         return None if y is None else infer_task(y)
 
+    def _works(self, job: Job) -> list[Work]:
+        return self._layer_works(job, [self.n_hidden])
+
     def _train(self, job: Job) -> Fitted:
         trainers = self._trainers(job, [self.n_hidden])
         data = job.survey(Needs(self._hold_out(self.early_stopping)))
@@ -206,6 +222,10 @@ class _MLMOELM(_MultiObjective, Online):
     )
 
     _has_supervised_layers = True
+
+    def _works(self, job: Job) -> list[Work]:
+        sizes = layer_sizes(self)
+        return self._layer_works(job, sizes) + self._readout_works(job, sizes)
 
     def _train(self, job: Job) -> Fitted:
         sizes = layer_sizes(self)

@@ -22,6 +22,7 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.ridge_models import Classifier, Regressor
 from delm.training.autoencoder import Sparsity
+from delm.training.forecast import Work
 from delm.training.random_layer import RandomTrainer
 
 
@@ -34,6 +35,10 @@ class _MLELM(WithAutoencoders, Online):
     encoder_alpha: float | str | Sequence[float | str] = parameter(
         AUTO, NOT_NEGATIVE, "array-like", default="auto"
     )
+
+    def _works(self, job: Job) -> list[Work]:
+        sizes = layer_sizes(self)
+        return self._encoder_works(job, sizes) + self._readout_works(job, sizes)
 
     def _train(self, job: Job) -> Fitted:
         sizes = layer_sizes(self)
@@ -62,16 +67,23 @@ class _HELM(WithAutoencoders, Online):
     def _picks_width(self) -> bool:
         return per_layer(self, "hidden_layer_sizes", None)[-1] == "auto"
 
-    def _train(self, job: Job) -> Fitted:
+    def _sizes(self) -> list[int]:
         *lower, top = per_layer(self, "hidden_layer_sizes", None)
         if "auto" in lower:
             raise ValueError("Only the last of hidden_layer_sizes, which is random, can be 'auto'.")
-        *lower, top = sizes = [*map(int, lower), self.max_hidden if top == "auto" else int(top)]
         if not lower:
             raise ValueError(
                 "hidden_layer_sizes needs two or more sizes: the auto-encoders', then the random "
                 "layer's. For a random layer alone, use ELMClassifier or ELMRegressor."
             )
+        return [*map(int, lower), self.max_hidden if top == "auto" else int(top)]
+
+    def _works(self, job: Job) -> list[Work]:
+        sizes = self._sizes()
+        return self._encoder_works(job, sizes[:-1]) + self._readout_works(job, sizes)
+
+    def _train(self, job: Job) -> Fitted:
+        *lower, top = sizes = self._sizes()
         sparsity = Sparsity(self.max_iter, self.tol)
         encoders = self._trainers(job, lower, activation="identity", sparsity=sparsity)
         random = RandomTrainer(

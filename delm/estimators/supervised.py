@@ -14,6 +14,7 @@ from delm.estimators.job import Fitted, Job
 from delm.estimators.parameters import AUTO, FRACTION, NOT_NEGATIVE, parameter, with_parameters
 from delm.estimators.predictors import Predictor
 from delm.training.calibration import CALIBRATION_ROWS
+from delm.training.forecast import Work
 from delm.training.learner import Learner
 from delm.training.penalty import Penalty
 from delm.training.readout import (
@@ -22,6 +23,7 @@ from delm.training.readout import (
     calibration_of,
     check_readout_fits,
     fit_readout,
+    readout_works,
 )
 from delm.training.stack import Trainer, trained_stack
 from delm.training.stream import Stream
@@ -76,8 +78,7 @@ class Supervised(Predictor):
     ) -> TrainingData:
         """Refuses, before any work, a readout that memory cannot hold."""
         settings = self._readout_settings()
-        shape = ([job.rows.width, *sizes][-2], sizes[-1])
-        check_readout_fits(job.engine, job.rows, shape, job.n_targets, settings)
+        self._readout_works(job, sizes)
         needs = Needs(
             hold_out=hold_out or settings.hold_out(self.validation_fraction),
             sample_rows=sample_rows or CALIBRATION_ROWS * settings.is_robust,
@@ -85,6 +86,11 @@ class Supervised(Predictor):
             layers_are_supervised=self._has_supervised_layers,
         )
         return job.survey(needs)
+
+    def _readout_works(self, job: Job, sizes: list[int]) -> list[Work]:
+        settings, shape = self._readout_settings(), ([job.rows.width, *sizes][-2], sizes[-1])
+        check_readout_fits(job.engine, job.rows, shape, job.n_targets, settings)
+        return readout_works(settings, job.rows.n_rows, shape, job.n_targets)
 
     def _train_stack(
         self,

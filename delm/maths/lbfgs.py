@@ -40,6 +40,14 @@ class LBFGS:
         self._precondition = precondition
         self._scale = 1.0
 
+    def stored(self) -> dict[str, Any]:
+        """A snapshot: no array in it is ever changed."""
+        return {"pairs": list(self._pairs), "scale": self._scale}
+
+    def restore(self, stored: dict[str, Any]) -> None:
+        self._pairs.extend(stored["pairs"])
+        self._scale = stored["scale"]
+
     def step(self, evaluate: Callable[[np.ndarray], Point], start: Point) -> Point | None:
         """A lower point, or None if rounding hides any further descent."""
         end = _line_search(evaluate, start, self._direction(start))

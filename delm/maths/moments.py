@@ -1,7 +1,7 @@
 """Sums over rows that merge exactly: all that a closed-form solver needs of the data."""
 
 import copy
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -29,6 +29,16 @@ class Moments:
         self.hh = Symmetric(n_features)
         self.ht = np.zeros((n_features, n_targets))
         self.tt = np.zeros(n_targets)
+
+    def stored(self) -> dict[str, Any]:
+        return vars(self) | {"hh": self.hh.packed}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> Self:
+        moments = cls(*stored["ht"].shape)
+        moments.hh.packed[:] = stored["hh"]
+        vars(moments).update({name: stored[name] for name in vars(moments) if name != "hh"})
+        return moments
 
     def add(self, H: np.ndarray, T: np.ndarray, weights: np.ndarray | None = None) -> None:
         """Add rows, multiplying in H's precision. H becomes the U for which `hh` grew by UᵀU."""

@@ -1,5 +1,8 @@
 """Datasets and arrays in zarr."""
 
+import re
+import uuid
+from contextlib import ExitStack
 from functools import partial
 from math import prod
 from typing import Any
@@ -7,17 +10,31 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import zarr
+from dask.tokenize import tokenize
 from zarr.abc.store import Store
+from zarr.core.sync import sync
+from zarr.storage import LocalStore
 
 from delm.engine.columns import Column
 from delm.engine.dataset import Block, Columns, Dataset
+from delm.engine.fingerprints import digest_of_layers, fingerprint
 from delm.engine.inputs import as_array, as_frame, open_columns
+from delm.engine.mapping import parts_of
 from delm.engine.packing import unpacked
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.engine.progress import Verbosity
-from delm.engine.zarr_arrays import create_array, is_reachable, lazy_zarr
-from delm.storage.stores import Path, StorageOptions, mark_of, open_root, unfinished_mark, writing
+from delm.engine.zarr_arrays import create_array, for_writing, is_reachable, lazy_zarr
+from delm.storage.checkpoints import checkpointing
+from delm.storage.stores import (
+    Path,
+    StorageOptions,
+    check_destination,
+    mark_of,
+    open_root,
+    unfinished_mark,
+    writing,
+)
 
 
 def open_dataset(
@@ -145,6 +162,7 @@ def write_array(
     array: Any,
     *,
     overwrite: bool = False,
+    checkpoint: Path | None = None,
     storage_options: StorageOptions = None,
     verbose: Verbosity = "auto",
 ) -> None:
@@ -158,14 +176,38 @@ def write_array(
     array : NumPy, zarr or Dask array of shape (n_rows, ...)
     overwrite : bool, default=False
         Whether to replace an array that delm wrote. Nothing else is ever replaced.
+    checkpoint : path or URL, optional
+        A folder that lets the same call resume at the chunks not yet written. It needs the very
+        output of `transform` or `predict`, and takes one more pass, to recognise their input.
     storage_options : dict, optional
         Passed to fsspec.
     verbose : bool or "auto", default="auto"
         Whether to show progress.
     """
-    with writing(path, "array", overwrite, storage_options) as store, Engine(verbose) as engine:
+    with Engine(verbose) as engine, ExitStack() as stack:
+        name = ""
+        if checkpoint is not None:
+            check_destination(path, "array", overwrite, storage_options)
+            journal = stack.enter_context(checkpointing(checkpoint))
+            name = journal.bind(engine, _identity(engine, array), draft=uuid.uuid4().hex)["draft"]
+        store = stack.enter_context(writing(path, "array", overwrite, storage_options, name))
         column = open_columns({"X": _storable(array)}, engine.column).columns["X"]
         _write(engine, column, store, "", unfinished_mark("array"))
+
+
+def _identity(engine: Engine, array: Any) -> dict[str, Any]:
+    if (parts := parts_of(array)) is None:
+        raise ValueError(
+            "A checkpoint can only recognise the lazy output of transform or predict, as it is. "
+            "Pass that, or leave checkpoint out."
+        )
+    function, X = parts
+    sample = function.empty(0)
+    return {
+        "model": digest_of_layers(function.layers),
+        "output": f"{sample.shape[1:]} {sample.dtype} {tokenize(function.finish)}",
+        "data": fingerprint(engine, Dataset(open_columns({"X": X}, engine.column))),
+    }
 
 
 def _is_mixed(frame: Any) -> bool:
@@ -186,16 +228,36 @@ def _storable(data: Any) -> Any:
 def _write(
     engine: Engine, column: Column, store: Store, name: str, mark: dict[str, Any] | None = None
 ) -> None:
-    target = create_array(store, name, column.shape, column.dtype)
+    try:
+        target = for_writing(zarr.open_array(store, path=name, mode="r+"))
+    except FileNotFoundError:
+        target = create_array(store, name, column.shape, column.dtype)
     target.attrs.update(mark or {})
-    if prod(column.shape):
-        if not all(engine.executor.everywhere(partial(is_reachable, target))):
-            raise OSError(
-                "Not every worker can reach the folder being written. "
-                "Write to a shared folder or a URL."
-            )
-        dataset = Dataset(Columns({"X": column}))
-        engine.reduce(dataset, Write(target), f"Writing {name}".strip(), exact_tiles=True)
+    if not prod(column.shape):
+        return
+    if not all(engine.executor.everywhere(partial(is_reachable, target))):
+        raise OSError(
+            "Not every worker can reach the folder being written. Use a shared folder or a URL."
+        )
+    dataset, label = Dataset(Columns({"X": column})), f"Writing {name}".strip()
+    for rows in _unwritten(target):
+        engine.reduce(dataset, Write(target), label, exact_tiles=True, rows=rows)
+    if isinstance(store, LocalStore):  # what killed writers left
+        for leftover in (store.root / name).rglob("*.partial"):
+            leftover.unlink(missing_ok=True)
+
+
+def _unwritten(array: zarr.Array) -> list[range]:
+    """The runs of rows that have no chunk. A chunk appears only once it is whole."""
+
+    async def keys() -> list[str]:
+        return [key async for key in array.store.list_prefix(f"{array.path}/c".lstrip("/"))]
+
+    found = (re.search(r"(?:^|/)c/(\d+)(/0)*$", key) for key in sync(keys()))
+    height, (n_rows, *_) = array.chunks[0], array.shape
+    written = sorted(int(match[1]) * height for match in found if match)
+    starts, stops = [0, *(start + height for start in written)], [*written, n_rows]
+    return list(filter(None, map(range, starts, stops)))
 
 
 class Write(Reduction[None]):

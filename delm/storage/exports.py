@@ -4,7 +4,6 @@ import csv
 import io
 import os
 import re
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
@@ -34,7 +33,7 @@ def write_table(path: Path, frames: Iterator[pd.DataFrame], overwrite: bool, raw
     """In the format of the path's suffix. It appears only once it is whole."""
     check_file_destination(path, overwrite)
     final, name = Location(path, None), os.fspath(path).lower()
-    draft = final.beside(f".delm-draft-{uuid.uuid4().hex[:8]}")
+    draft = final.draft()
     if is_local(final.filesystem):
         os.makedirs(os.path.dirname(final.path), exist_ok=True)
     try:

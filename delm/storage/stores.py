@@ -7,7 +7,6 @@ destination and then moved in. The store it replaces waits under another name un
 
 import glob
 import os
-import uuid
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ import zarr
 from zarr.abc.store import Store
 from zarr.storage import ZipStore
 
+from delm.engine.leftovers import clear_orphans, owned_name
 from delm.engine.zarr_arrays import MARK, is_local, open_store
 
 Path = str | os.PathLike[str]
@@ -27,6 +27,7 @@ StorageOptions = dict[str, Any] | None
 # The newest format. A store is marked with the oldest that describes it.
 FORMAT_VERSION = 2
 _METADATA = "zarr.json"
+_DRAFT = ".delm-draft-"
 _REPLACED = ".delm-replaced"
 
 
@@ -44,6 +45,12 @@ class Location:
         return Location(
             (self.path if is_local(self.filesystem) else self.url) + suffix, self._options
         )
+
+    def draft(self, name: str = "") -> "Location":
+        """A place beside this one. The drafts of writers that were killed are cleared away."""
+        if is_local(self.filesystem):
+            clear_orphans(self.path + _DRAFT)
+        return self.beside(_DRAFT + (name or owned_name()))
 
     def store(self) -> Store:
         return open_store(self.url, self._options)
@@ -182,14 +189,18 @@ def unfinished_mark(kind: str, **contents: Any) -> dict[str, Any]:
 
 @contextmanager
 def writing(
-    path: Path, kind: str, overwrite: bool, storage_options: StorageOptions
+    path: Path, kind: str, overwrite: bool, storage_options: StorageOptions, resumable_as: str = ""
 ) -> Iterator[Store]:
-    """An empty store that becomes `path` if the block succeeds. Give its root `unfinished_mark`."""
+    """A store that becomes `path` if the block succeeds. Give its root `unfinished_mark`.
+
+    It is empty, unless it is `resumable_as` a name under which an earlier attempt left it.
+    """
     check_destination(path, kind, overwrite, storage_options)
     final = Location(path, storage_options)
     replaced = final.beside(_REPLACED)
-    in_place = not is_local(final.filesystem) and final.is_vacant() and not replaced.exists()
-    draft = final if in_place else final.beside(f".delm-draft-{uuid.uuid4().hex[:8]}")
+    is_free = not is_local(final.filesystem) and final.is_vacant() and not replaced.exists()
+    in_place = is_free and not resumable_as
+    draft = final if in_place else final.draft(resumable_as)
     try:
         yield draft.store()
         root = zarr.open(draft.store(), mode="r+")
@@ -201,7 +212,8 @@ def writing(
             draft.move_to(final)
     except BaseException:
         with suppress(OSError):
-            draft.remove()
+            if not resumable_as:
+                draft.remove()
             if final.node() is None and replaced.node() is not None:
                 replaced.move_to(final)
         raise

@@ -1,49 +1,29 @@
-"""Training one MO-ELMAE: rounds of a ridge solve for β_T, then L-BFGS steps on β_X."""
+"""Training one MO-ELMAE: its starting point, its preconditioner and its result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from delm.engine.dataset import Dataset
-from delm.engine.passes import Engine, blas_threads
+from delm.engine.passes import Engine
 from delm.engine.plan import Cost, require_memory
-from delm.engine.progress import progress_bar
 from delm.layers import Dense
-from delm.maths.lbfgs import LBFGS, Point
+from delm.maths.lbfgs import LBFGS
 from delm.maths.moments import Moments
-from delm.maths.objective import TERMS, Head
+from delm.maths.objective import TERMS
 from delm.maths.symmetric import Symmetric
-from delm.training.objective import Objective, Weights, as_layer
+from delm.training.descent import PATIENCE, Descent, History, LayerSettings, Progress
+from delm.training.objective import Objective, as_layer
 from delm.training.random_layer import orthonormal_layer
 from delm.training.reductions import Gram, Measure
-from delm.training.scores import held_out_losses
 from delm.training.survey import TrainingData
 
-STEPS_PER_ROUND = 10
-PATIENCE = 4
 _LBFGS_MEMORY = 10
 _WIDEST_WHITENING = 5000
 _WHITENING_DAMPING = 0.3
-_SINGLE_THREAD_FLOPS = 1e9
 _GAINS = {"sigmoid": 2.0, "relu": 2.0}
-
-History = dict[str, list[float]]
-
-
-@dataclass(frozen=True)
-class LayerSettings:
-    n_units: int
-    depth: int
-    seed: int
-    activation: str
-    weight_scale: float | str
-    weights: Weights
-    has_bias: bool
-    max_iter: int
-    tol: float
-    early_stopping: bool
 
 
 @dataclass(frozen=True)
@@ -90,72 +70,14 @@ def train_layer(
     objective = Objective(
         engine, data.train, data.targets, random, settings.weights, settings.has_bias
     )
-    validate = _validator(objective, data.held_out)
-    stops_early = settings.early_stopping and data.held_out is not None
     optimiser = LBFGS(_LBFGS_MEMORY, inputs.whitening(settings.has_bias))
-    watch = _Plateau(settings.tol)
-    finished = False
-    label = f"Layer {settings.depth + 1} ({settings.n_units} units)"
-    with progress_bar(engine.verbose, label, settings.max_iter, "rounds") as bar:
-        for n_rounds in range(1, settings.max_iter + 1):
-            head = objective.best_head(encoder)
-            if stops_early and n_rounds == 1:
-                watch.record(validate(encoder, head), encoder)
-            point = _descend(optimiser, objective, encoder, head)
-            stalled, encoder = point.x is encoder, point.x
-            figures = {"objective": point.loss, "validation": validate(encoder, head)}
-            for name, value in (point.details | figures).items():
-                history[name].append(value)
-            watch.record(figures["validation" if stops_early else "objective"], encoder)
-            bar.set_postfix(figures, refresh=False)
-            bar.update()
-            if finished := stalled or watch.is_reached:
-                bar.total = n_rounds
-                break
+    descent = Descent(objective, optimiser, data.held_out, settings, Progress(encoder, history))
+    done = descent.run()
 
-    losses = history["objective" if data.held_out is None else "validation"]
-    still_improving = not finished and _is_falling(losses, settings.tol)
-    layer = as_layer(watch.best if stops_early else encoder, settings.activation)
-    return TrainedLayer(layer, history, n_rounds, still_improving)
-
-
-def _descend(
-    optimiser: LBFGS, objective: Objective, encoder: np.ndarray, head: Head | None
-) -> Point:
-    def evaluate(x: np.ndarray) -> Point:
-        result = objective.evaluate(x, head)
-        assert result.gradient is not None
-        return Point(x, result.total, result.gradient, result.terms)
-
-    # BLAS threads spin after each call, and would take the cores from the pass that follows.
-    with blas_threads(1 if 2 * len(encoder) * encoder.size < _SINGLE_THREAD_FLOPS else None):
-        point = evaluate(encoder)
-        if not np.isfinite(point.loss):
-            raise OverflowError("The objective overflows. Set standardize=True, or rescale X.")
-        for _ in range(STEPS_PER_ROUND):
-            if (lower := optimiser.step(evaluate, point)) is None:
-                break
-            point = lower
-    return point
-
-
-def _validator(
-    objective: Objective, held_out: Dataset | None
-) -> Callable[[np.ndarray, Head | None], float]:
-    """How well the held-out rows' labels are predicted or, without labels, their two terms."""
-    if held_out is None:
-        return lambda encoder, head: np.nan
-    unpenalised = replace(objective.weights, encoder_alpha=0)
-    unseen = replace(objective, rows=held_out, weights=unpenalised)
-
-    def validate(encoder: np.ndarray, head: Head | None) -> float:
-        if head is None or objective.targets is None:
-            return unseen.evaluate(encoder, None, with_gradient=False).total
-        features = held_out.then(as_layer(encoder, objective.random.activation))
-        readout = head.coef[None], head.intercept[None]
-        return float(held_out_losses(objective.engine, features, *readout, objective.targets)[0])
-
-    return validate
+    losses = done.history["objective" if data.held_out is None else "validation"]
+    still_improving = not done.is_finished and _is_falling(losses, settings.tol)
+    layer = as_layer(done.best if descent.stops_early else done.encoder, settings.activation)
+    return TrainedLayer(layer, done.history, done.n_rounds, still_improving)
 
 
 def _is_falling(losses: list[float], tol: float) -> bool:
@@ -206,25 +128,3 @@ class _InputShape:
         inverse = centre @ np.linalg.solve(covariance, centre.T)
         inverse[-1, -1] += has_bias
         return partial(np.matmul, inverse.astype(self._dtype))
-
-
-class _Plateau:
-    """Reached when `PATIENCE` rounds have not lowered a loss by a share `tol` of itself."""
-
-    best: np.ndarray
-
-    def __init__(self, tol: float) -> None:
-        self._tol = tol
-        self._lowest: list[float] = []
-
-    def record(self, loss: float, encoder: np.ndarray) -> None:
-        if not self._lowest or loss < self._lowest[-1]:
-            self.best = encoder
-            self._lowest.append(loss)
-        else:
-            self._lowest.append(self._lowest[-1])
-
-    @property
-    def is_reached(self) -> bool:
-        lowest = self._lowest
-        return len(lowest) > PATIENCE and lowest[-1] >= (1 - self._tol) * lowest[-1 - PATIENCE]

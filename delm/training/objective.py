@@ -78,7 +78,7 @@ class Objective:
     random: Dense
     weights: Weights
     has_bias: bool
-    _needs_float64: bool = False
+    needs_float64: bool = False
 
     def evaluate(
         self, encoder: np.ndarray, head: Head | None, with_gradient: bool = True
@@ -101,7 +101,7 @@ class Objective:
     def _random_moments(self) -> Moments:
         # In float64, because the term is a small difference of these large sums.
         gram = Gram(self.rows.width, self.random.in_float64(), None)
-        moments = self.engine.reduce(self.rows, gram, None)
+        moments = self.engine.reduce(self.rows, gram, None, saves=False)
         moments.uncentre()
         return moments
 
@@ -110,7 +110,7 @@ class Objective:
         if self.targets is None or not self.weights.label:
             return None
         layer = as_layer(encoder, self.random.activation)
-        layer = layer.in_float64() if self._needs_float64 else layer
+        layer = layer.in_float64() if self.needs_float64 else layer
         gram = Gram(self.rows.width, layer, self.targets)
         moments = self.engine.reduce(self.rows, gram, None)
         if not self.has_bias:
@@ -119,6 +119,6 @@ class Objective:
             system = DirectSystem(moments, layer.dtype)
             coef = system.solve(self.weights.label_alpha / self.weights.label, _HEAD_TOLERANCE)
         except LostPrecision:
-            self._needs_float64 = True
+            self.needs_float64 = True
             return self.best_head(encoder)
         return Head(coef.astype(encoder.dtype), system.intercept(coef).astype(encoder.dtype))

@@ -18,12 +18,14 @@ from delm.maths.ridge import DirectSystem, DualSystem, LostPrecision, RidgeSyste
 from delm.maths.symmetric import CHOLESKY_TILE, Symmetric
 from delm.maths.units import choose_width
 from delm.training.calibration import calibrate, weights_to_leave_out
+from delm.training.forecast import Work, mapping, moments
 from delm.training.penalty import Penalty
 from delm.training.reductions import Collect, moments_of
 from delm.training.scores import held_out_losses
 from delm.training.survey import HoldOut, TrainingData
 from delm.training.weighting import ByError
 
+_USUAL_HUBER_PASSES = 12
 _HUBER_TUNING: dict[str, Any] = {"power": 2, "tol": 0.05, "max_iter": 10}
 _HUBER_FITTING: dict[str, Any] = {"power": 1, "tol": 1e-3, "max_iter": 50}
 
@@ -105,6 +107,18 @@ def check_readout_fits(
     )
     if not dual:
         engine.plan(rows, Cost(Symmetric.nbytes(size), work_bytes=4 * n_inputs * n_units))
+
+
+def readout_works(
+    settings: ReadoutSettings, n_rows: int, shape: tuple[int, int], n_targets: int
+) -> list[Work]:
+    n_passes = _USUAL_HUBER_PASSES if settings.is_robust else 1
+    n_solves = 2 + 2 * (not settings.penalty.is_fixed)  # calibrating costs about one
+    if settings.solver_for(n_rows, shape[1]) == "direct":
+        return [moments("Readout", n_passes, *shape, n_targets, n_solves)]
+    driver_flops = n_rows**2 * (shape[1] + n_solves * n_rows / 3)
+    work = mapping("Readout (dual)", n_passes, *shape)
+    return [replace(work, state_bytes=2 * n_rows * shape[1], driver_flops=driver_flops)]
 
 
 def _solving_bytes(size: int, by_eigenvectors: bool) -> int:

@@ -1,12 +1,12 @@
 """The reductions behind closed-form fits."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from delm.engine.dataset import Block, Dataset
-from delm.engine.passes import Engine, Reduction
+from delm.engine.passes import Engine, Reduction, Resumable
 from delm.engine.plan import Cost
 from delm.layers import Chain, Layer
 from delm.maths.moments import ColumnStatistics, Moments
@@ -18,7 +18,7 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 @dataclass(frozen=True)
-class Gram(Reduction[Moments]):
+class Gram(Resumable[Moments]):
     """The moments of (H, T).
 
     H is `layer`'s output, or else the block's X. T stands for `targets`, or else is the block's X.
@@ -47,6 +47,12 @@ class Gram(Reduction[Moments]):
 
     def start(self) -> Moments:
         return Moments(*self._shape)
+
+    def stored(self, state: Moments) -> Any:
+        return state.stored()
+
+    def restored(self, stored: Any) -> Moments:
+        return Moments.restored(stored)
 
     def fold(self, state: Moments, block: Block) -> None:
         T = block.X if self.targets is None else self.targets.matrix(block.y, _FLOAT64)

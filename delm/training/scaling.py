@@ -54,7 +54,7 @@ def _unit_factors(columns: ColumnStatistics) -> np.ndarray:
     span = np.where(sigma > 0, columns.maximum - columns.minimum, np.inf)
     is_flag = (columns.minimum == 0) & (columns.maximum == 1)
     spans = span[(sigma > 0) & ~is_flag]
-    share_a_unit = len(spans) > 2 and np.mean(np.abs(spans / np.median(spans) - 1) < 0.05) > 2 / 3
+    share_a_unit = len(spans) > 1 and np.mean(np.abs(spans / np.median(spans) - 1) < 0.05) > 2 / 3
     if 0 < len(spans) <= _FEW_QUANTITIES and not share_a_unit:
         return np.where(is_flag, 1, np.minimum(inverse, _WIDEST_SWING / span))
     return np.clip(0.5 / span, factor, inverse)

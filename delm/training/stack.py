@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 from delm.engine.cache import cached
 from delm.engine.passes import Engine
@@ -32,5 +33,23 @@ def trained_stack(
                 cache = cached(engine, data.train, target_bytes, "Caching", to_disk=is_computed)
                 with current.pop_all():  # frees the layer below, once this one is cached
                     data = replace(data, train=current.enter_context(cache))
-            chains.append(trainer(data))
+            chains.append(_trained(engine, trainer, data, len(chains)))
+        engine.journal.enter("readout")
         yield chains, data
+
+
+def _trained(engine: Engine, trainer: Any, data: TrainingData, depth: int) -> Chain:
+    """A trainer is a dataclass. What it finds, besides the chain, is in fields that it sets."""
+
+    def train() -> dict[str, Any]:
+        chain = trainer(data)
+        findings = [field.name for field in fields(trainer) if not field.init]
+        return {
+            "chain": chain,
+            "findings": {k: v for k, v in vars(trainer).items() if k in findings},
+        }
+
+    entry = engine.journal.remembered(f"layer-{depth}", train)
+    engine.journal.discard(f"progress-{depth}")
+    vars(trainer).update(entry["findings"])
+    return tuple(entry["chain"])

@@ -261,7 +261,7 @@ class Stream:
         """The sample is left out: it is the user's rows."""
         return {
             "task": self.task,
-            "sums": vars(self.moments) | {"hh": self.moments.hh.packed},
+            "sums": self.moments.stored(),
             "classes": self.classes,
             "count": self.count,
             "n_changes": self.n_changes,
@@ -269,10 +269,7 @@ class Stream:
 
     @classmethod
     def restored(cls, stored: dict[str, Any], n_inputs: int) -> Self:
-        values = stored["sums"]
-        sums = Moments(*values["ht"].shape)
-        sums.hh.packed[:] = values["hh"]
-        vars(sums).update({name: values[name] for name in vars(sums) if name != "hh"})
+        sums = Moments.restored(stored["sums"])
         rebuilt: dict[str, Any] = {"sums": sums, "sample": _new_sample(n_inputs)}
         return cls(**stored | rebuilt)
 

@@ -131,7 +131,9 @@ def trimmed(column: pa.Array, missing: frozenset[str]) -> pa.Array:
 def parse_text(column: pa.Array, missing: frozenset[str]) -> pa.Array:
     column = trimmed(column, missing)
     is_ascii = pc.all(pc.string_is_ascii(column)).as_py() is not False
-    return column if is_ascii else pc.utf8_normalize(column, "NFC")
+    if is_ascii:
+        return column
+    return pc.utf8_normalize(pc.replace_substring(column, "\xa0", " "), "NFC")
 
 
 @dataclass

@@ -1,0 +1,138 @@
+"""SIGKILL workers and drivers at seeded random moments, and compare with an unbroken run.
+
+    python benchmarks/chaos.py --kills 50
+
+Each job is a `delm` command on a local cluster. After its driver is killed, it is run again.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import chdir, suppress
+from pathlib import Path
+
+import numpy as np
+from distributed import Client
+
+import delm
+from delm.cli import commands
+from delm.cli.options import start_workers
+from delm.engine import plan
+
+JOBS = {
+    "ELM": "fit data --hidden 700 --seed 0",
+    "MLMO-ELM": "fit data --model mlmo-elm --hidden 30,60 --seed 0 --set max_iter=2",
+    "extraction": "transform ELM.unbroken data",
+    "save": None,
+}
+# Drivers are forked from a process that has done the imports, so that kills land in the work.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["__main__", "delm.estimators.loading", "delm.storage.datasets"])
+
+
+def drive(folder, job, output, address, is_ready):
+    os.chdir(folder)
+    os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    # Cut these short passes into stages, as long ones are.
+    plan._LINK_FLOPS, plan._SAVED_STAGE_FLOPS, plan._STAGE_FLOPS_PER_STATE_BYTE = 3e8, 2e9, 0
+    if job == "save":
+        model = delm.load("ELM.unbroken")
+        is_ready.set()
+        for _ in range(5):
+            model.save(output, overwrite=True)
+        return
+    is_ready.set()
+    flags = f"-o {output} --overwrite --checkpoint {output}.checkpoint --scheduler {address}"
+    commands(f"{JOBS[job]} {flags} --scratch scratch".split())
+
+
+def content(job, path):
+    """All that the output holds, or None if it does not open."""
+    try:
+        if job == "extraction":
+            X, _ = delm.open_dataset(path)
+        else:
+            model = delm.load(path)
+    except (FileNotFoundError, ValueError):
+        return None
+    if job == "extraction":
+        return X.compute(scheduler="threads")
+    arrays = [a for layer in model._layers() for a in layer.arrays().values()]
+    return np.concatenate([array.ravel() for array in (*arrays, model.coef_, model.intercept_)])
+
+
+def start(job, output, address):
+    is_ready = FORKS.Event()
+    driver = FORKS.Process(target=drive, args=(os.getcwd(), job, output, address, is_ready))
+    driver.start()
+    is_ready.wait()
+    return driver
+
+
+def finish(driver):
+    driver.join(300)
+    if driver.exitcode != 0:
+        driver.kill()
+        raise AssertionError(f"A run failed:\n{Path('log').read_text()[-3000:]}")
+
+
+def run(n_kills, seed=0):
+    """Returns how often each job's workers and driver were killed while it ran."""
+    rng, kills = random.Random(seed), Counter()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        chdir(folder),
+        start_workers(2, 1, None) as cluster,
+        Client(cluster) as client,
+    ):
+        X = np.random.default_rng(0).standard_normal((40_000, 20), np.float32)
+        delm.write_dataset("data", X, (X[:, :4] * X[:, 4:8]).argmax(axis=1))
+        address, seconds, expected = cluster.scheduler_address, {}, {}
+        for job in JOBS:
+            driver, started = start(job, f"{job}.unbroken", address), time.perf_counter()
+            finish(driver)
+            seconds[job] = time.perf_counter() - started
+            expected[job] = content(job, f"{job}.unbroken")
+
+        for n_runs in range(10 * n_kills):
+            job, output = list(JOBS)[n_runs % len(JOBS)], f"out-{n_runs}"
+            client.wait_for_workers(2)
+            workers = sorted(client.run(os.getpid).values())
+            driver = start(job, output, address)
+            victims = ["driver"] * 2 if job == "save" else rng.sample(["worker", "driver"], 2)
+            for victim in victims:
+                driver.join(rng.uniform(0.1, 0.7) * seconds[job])
+                if not driver.is_alive():
+                    break
+                kills[job, victim] += 1
+                with suppress(ProcessLookupError):
+                    os.kill(
+                        driver.pid if victim == "driver" else rng.choice(workers), signal.SIGKILL
+                    )
+                if victim == "driver":
+                    driver.join()
+                    found = content(job, output)
+                    assert found is None or np.array_equal(found, expected[job]), "half written"
+                    driver = start(job, output, address)
+            finish(driver)
+            assert np.array_equal(content(job, output), expected[job]), f"{job} ended otherwise"
+            assert not [*Path().glob("*.delm-*"), *Path().glob("scratch/*")], "something was left"
+            if kills.total() >= n_kills:
+                return kills
+    raise AssertionError("The jobs end too soon to be killed.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    counts = run(arguments.kills, arguments.seed)
+    for (name, killed), count in sorted(counts.items()):
+        print(f"{name}: {count} kills of a {killed}")
+    print(f"After {counts.total()} kills, every run ended bit for bit as the unbroken one.")

@@ -1,0 +1,125 @@
+"""A scheduler and three workers in network namespaces of their own, over TLS, reading from S3.
+
+It needs root, iproute2 and the test extras. Each worker has a /tmp of its own, so no disk is shared
+but the one that holds Python. One worker's link is cut in mid-run.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+import delm
+
+HUB, WORKERS = f"delm{os.getpid()}hub", [f"delm{os.getpid()}w{i}" for i in range(3)]
+SUBNET = "10.213.0"
+SCHEDULER = f"tls://{SUBNET}.1:8786"
+SECRET = "dummy-secret-5f3a"
+ENVIRONMENT = os.environ | {
+    "AWS_ACCESS_KEY_ID": "dummy",
+    "AWS_SECRET_ACCESS_KEY": SECRET,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "FSSPEC_S3_ENDPOINT_URL": f"http://{SUBNET}.1:5000",
+    "NO_PROXY": "*",
+    "no_proxy": "*",
+    "DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "10s",
+    "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "8s",
+    "DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP": "10s",
+}
+PYTHON = shlex.quote(sys.executable)
+FIT = (
+    f"{PYTHON} -m delm fit s3://bucket/data --model mlmo-elm --hidden 30,60 --seed 0 "
+    f"--set max_iter=4 --scheduler {SCHEDULER}"
+)
+PUT = """
+import delm, fsspec, numpy as np
+fsspec.filesystem("s3").mkdir("bucket")
+X = np.random.default_rng(0).standard_normal((200_000, 20), "f4")
+delm.write_dataset("s3://bucket/data", X, (X[:, :4] * X[:, 4:8]).argmax(axis=1))
+"""
+
+
+def ip(arguments):
+    subprocess.run(["ip", *arguments.split()], check=True)
+
+
+def build_network(stack):
+    for name in (HUB, *WORKERS):
+        ip(f"netns add {name}")
+        stack.callback(ip, f"netns delete {name}")
+        ip(f"-n {name} link set lo up")
+    ip(f"-n {HUB} link add bridge up type bridge")
+    ip(f"-n {HUB} address add {SUBNET}.1/24 dev bridge")
+    for i, name in enumerate(WORKERS):
+        ip(f"-n {HUB} link add port{i} up master bridge type veth peer eth0 netns {name}")
+        ip(f"-n {name} address add {SUBNET}.{i + 2}/24 dev eth0")
+        ip(f"-n {name} link set eth0 up")
+
+
+def main():
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        log = stack.enter_context(open(folder / "log", "w"))
+        build_network(stack)
+
+        def start(namespace, command):
+            process = subprocess.Popen(
+                ["ip", "netns", "exec", namespace, "sh", "-c", command],
+                env=ENVIRONMENT,
+                cwd=folder,
+                stdout=log,
+                stderr=log,
+            )
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            return process
+
+        def succeed(process):
+            if process.wait(600):
+                sys.exit((folder / "log").read_text()[-4000:])
+
+        succeed(start(HUB, f"{PYTHON} -m delm certificates tls"))
+        dask = f"exec {PYTHON} -m dask"
+        tls = "--tls-ca-file {0}/ca.pem --tls-cert {0}/cert.pem --tls-key {0}/key.pem"
+        tls += " --dashboard-address 127.0.0.1:0"
+        start(HUB, f"exec {PYTHON} -m moto.server -H {SUBNET}.1 -p 5000")
+        start(HUB, f"{dask} scheduler --host {SCHEDULER} {tls.format('tls')}")
+        for name in WORKERS:  # `ip netns exec` gives each its own mounts
+            own_disk = f"mount -t tmpfs none /mnt && cp tls/* /mnt && mount -t tmpfs none {folder}"
+            worker = f"{dask} worker {SCHEDULER} --nthreads 1 --no-nanny {tls.format('/mnt')}"
+            start(name, f"{own_disk} && cd /mnt && TMPDIR=/mnt {worker}")
+        while (folder / "log").read_text().count("Registered to") < len(WORKERS):
+            time.sleep(0.5)
+        succeed(start(HUB, f"{PYTHON} -c {shlex.quote(PUT)}"))
+
+        for name, address in [("TLS", SCHEDULER), ("plain TCP", SCHEDULER.replace("tls", "tcp"))]:
+            trusting = "Security(tls_ca_file='tls/ca.pem')"
+            code = f"from distributed import *; Client({address!r}, security={trusting}, timeout=3)"
+            assert start(HUB, f"{PYTHON} -c {shlex.quote(code)}").wait(60), "a stranger got in"
+            print(f"A client with no certificate, over {name}: refused")
+
+        started = time.perf_counter()
+        succeed(start(HUB, f"{FIT} --tls tls -o unbroken"))
+        print(f"Unbroken: {time.perf_counter() - started:.0f} s")
+        started = time.perf_counter()
+        job = start(HUB, f"{FIT} --tls tls -o cut --checkpoint checkpoint")
+        while not (folder / "checkpoint/progress-0.npz").exists() and job.poll() is None:
+            time.sleep(0.05)
+        assert job.poll() is None
+        ip(f"-n {HUB} link set port1 down")
+        succeed(job)
+        print(f"With a link cut in the first layer: {time.perf_counter() - started:.0f} s")
+        assert np.array_equal(delm.load(folder / "cut").coef_, delm.load(folder / "unbroken").coef_)
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        assert not any(SECRET.encode() in path.read_bytes() for path in files)
+        print("The models are the same, bit for bit. No model, checkpoint or log holds the secret.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Digests of rows and of layers, which tell whether interrupted work is the same work."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from delm.engine.dataset import Block, Dataset
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost
+from delm.layers import Chain
+from delm.maths.hashing import row_keys, scramble
+
+
+@dataclass
+class _Sum:
+    total: int = 0
+
+    def merge(self, other: Self) -> None:
+        self.total = (self.total + other.total) % 2**64
+
+
+class Fingerprint(Reduction[_Sum]):
+    """It depends on every value and on the order of the rows, but not on their chunks."""
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        return Cost(row_flops=200 * width, tile_rows=max(64, 2**20 // width))
+
+    def start(self) -> _Sum:
+        return _Sum()
+
+    def fold(self, state: _Sum, block: Block) -> None:
+        keys = np.arange(block.start, block.start + len(block), dtype=np.uint64)
+        for array in block.arrays().values():
+            keys = scramble(scramble(keys) ^ row_keys(_as_numbers(array.reshape(len(array), -1))))
+        state.merge(_Sum(int(keys.sum())))
+
+
+def _as_numbers(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind in "biuf":
+        return array
+    texts, places = np.unique(array.astype(str), return_inverse=True)
+    numbers = [int(digest(text)[:12], 16) for text in texts.tolist()]
+    return np.array(numbers)[places].reshape(array.shape)
+
+
+def fingerprint(engine: Engine, rows: Dataset) -> str:
+    """One pass over the source, without its steps."""
+    found = engine.reduce(Dataset(rows.source), Fingerprint(), "Identifying the data")
+    return f"{rows.n_rows}×{rows.source.width} {rows.source.dtype} {found.total:016x}"
+
+
+def digest(*parts: Any) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+    return hashed.hexdigest()[:32]
+
+
+def digest_of_layers(layers: Chain) -> str:
+    return digest(
+        *(part for layer in layers for part in (layer.settings(), *layer.arrays().values()))
+    )

@@ -1,0 +1,39 @@
+"""What long work writes down, so that it can resume."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class Journal:
+    """This one keeps nothing. `storage.checkpoints` has the one that does.
+
+    Work is divided into *scopes*, such as a layer or one of its rounds. The long passes of a scope
+    are numbered, and are dropped once its result is saved.
+    """
+
+    is_kept = False
+
+    def load(self, name: str) -> Any:
+        """None if there is no such entry."""
+
+    def save(self, name: str, contents: Any) -> None:
+        pass
+
+    def offer(self, name: str, contents: Any) -> None:
+        """Save soon, and in any case before the work stops. The contents must not change."""
+
+    def discard(self, name: str) -> None:
+        pass
+
+    def enter(self, scope: str) -> None:
+        pass
+
+    def next_pass(self) -> str:
+        """The name for the entry of the scope's next long pass."""
+        return ""
+
+    def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
+        if (contents := self.load(name)) is None:
+            self.enter(name)
+            self.save(name, contents := compute())
+        return contents

@@ -1,0 +1,38 @@
+"""Names for temporary files that tell whose they are, so that those of the dead can be cleared."""
+
+import hashlib
+import os
+import re
+import shutil
+import socket
+import uuid
+from contextlib import suppress
+from functools import cache
+
+import psutil
+
+
+@cache
+def _machine() -> str:
+    """Process ids mean the same wherever this is the same."""
+    namespace = ""
+    with suppress(OSError):
+        namespace = os.readlink("/proc/self/ns/pid")
+    return hashlib.sha256(f"{socket.gethostname()} {namespace}".encode()).hexdigest()[:8]
+
+
+def owned_name() -> str:
+    return f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+
+
+def clear_orphans(prefix: str) -> None:
+    """Remove the local paths made of `prefix` and the `owned_name` of a process that is gone."""
+    folder, start = os.path.split(prefix)
+    pattern = re.compile(rf"{re.escape(start)}{_machine()}-(\d+)-[0-9a-f]{{8}}")
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if (match := pattern.fullmatch(entry.name)) and not psutil.pid_exists(int(match[1])):
+                if entry.is_dir(follow_symlinks=False):
+                    shutil.rmtree(entry.path, ignore_errors=True)
+                else:
+                    os.remove(entry.path)

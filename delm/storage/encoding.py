@@ -1,0 +1,78 @@
+"""Values as JSON with arrays beside it, for models and checkpoints. Decoding runs no code.
+
+A value is written as JSON if it is plain. Otherwise it becomes a one-key object that says what it
+is: an "array" stored beside the JSON, text "values", "bytes", a "float" that is not finite,
+a "tuple", a "dict", the "pairs" of a dict with any keys, or a "layer".
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from delm.layers import KINDS, Layer
+
+
+def encode(value: Any, name: str, put: Callable[[str, np.ndarray], None]) -> Any:
+    def each(values: Any) -> list[Any]:
+        return [encode(item, f"{name}.{i}", put) for i, item in enumerate(values)]
+
+    def by_name(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: encode(item, f"{name}.{key}", put) for key, item in values.items()}
+
+    match value:
+        case np.generic():
+            return encode(value.item(), name, put)
+        case float() if not np.isfinite(value):
+            return {"float": str(value)}
+        case None | bool() | int() | float() | str():
+            return value
+        case bytes():
+            return {"bytes": value.hex()}
+        case list() | range():
+            return each(value)
+        case tuple():
+            return {"tuple": each(value)}
+        case dict() if all(isinstance(key, str) and key.isidentifier() for key in value):
+            return {"dict": by_name(value)}
+        case dict():
+            return {"pairs": each(value.items())}
+        case Layer():
+            return {"layer": {"kind": value.kind, **by_name(value.settings() | value.arrays())}}
+        case np.ndarray() if value.dtype.kind in "OUS":
+            return {"values": {"dtype": value.dtype.str, "items": each(value)}}
+        case np.ndarray():
+            put(name, value)
+            return {"array": name}
+    raise TypeError(
+        f"{name} holds a {type(value).__name__}, which cannot be saved without pickle. "
+        "Use numbers, text or NumPy dates."
+    )
+
+
+def decode(value: Any, get: Callable[[str], np.ndarray]) -> Any:
+    def by_name(values: dict[Any, Any]) -> dict[str, Any]:
+        return {key: decode(item, get) for key, item in values.items()}
+
+    match value:
+        case list():
+            return [decode(item, get) for item in value]
+        case {"float": text}:
+            return float(text)
+        case {"bytes": digits}:
+            return bytes.fromhex(digits)
+        case {"tuple": items}:
+            return tuple(decode(items, get))
+        case {"dict": items}:
+            return by_name(items)
+        case {"pairs": items}:
+            return dict(decode(items, get))
+        case {"layer": {"kind": kind, **fields}}:
+            return KINDS[kind](**by_name(fields))
+        case {"values": {"dtype": dtype, "items": items}}:
+            return np.array(decode(items, get), dtype)
+        case {"array": name}:
+            return get(name)
+        case dict():
+            raise ValueError(f"unknown entry {list(value)}")
+    return value

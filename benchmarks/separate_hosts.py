@@ -6,6 +6,7 @@ but the one that holds Python. One worker's link is cut in mid-run.
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,7 +31,7 @@ ENVIRONMENT = os.environ | {
     "no_proxy": "*",
     "DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "10s",
     "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "8s",
-    "DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP": "10s",
+    "DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP": "15s",
 }
 PYTHON = shlex.quote(sys.executable)
 FIT = (
@@ -63,6 +64,7 @@ def build_network(stack):
 
 
 def main():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated"))  # so that it cleans up
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log = stack.enter_context(open(folder / "log", "w"))
@@ -94,7 +96,9 @@ def main():
             own_disk = f"mount -t tmpfs none /mnt && cp tls/* /mnt && mount -t tmpfs none {folder}"
             worker = f"{dask} worker {SCHEDULER} --nthreads 1 --no-nanny {tls.format('/mnt')}"
             start(name, f"{own_disk} && cd /mnt && TMPDIR=/mnt {worker}")
-        while (folder / "log").read_text().count("Registered to") < len(WORKERS):
+        deadline = time.monotonic() + 60
+        while (logged := (folder / "log").read_text()).count("Registered to") < len(WORKERS):
+            assert time.monotonic() < deadline, logged[-4000:]
             time.sleep(0.5)
         succeed(start(HUB, f"{PYTHON} -c {shlex.quote(PUT)}"))
 

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from delm.estimators.elm import ELMRegressor as ELMRegressor
     from delm.estimators.elm import RandomFeatures as RandomFeatures
     from delm.estimators.loading import load as load
+    from delm.estimators.lrf import LRFAutoencoder as LRFAutoencoder
+    from delm.estimators.lrf import LRFELMClassifier as LRFELMClassifier
+    from delm.estimators.lrf import LRFELMRegressor as LRFELMRegressor
+    from delm.estimators.lrf import LRFFeatures as LRFFeatures
     from delm.estimators.mlmo import MLMOELMClassifier as MLMOELMClassifier
     from delm.estimators.mlmo import MLMOELMRegressor as MLMOELMRegressor
     from delm.estimators.mlmo import MOELMAutoencoder as MOELMAutoencoder
@@ -37,6 +41,10 @@ _HOMES = {
     "ELMRegressor": "estimators.elm",
     "HELMClassifier": "estimators.multilayer",
     "HELMRegressor": "estimators.multilayer",
+    "LRFAutoencoder": "estimators.lrf",
+    "LRFELMClassifier": "estimators.lrf",
+    "LRFELMRegressor": "estimators.lrf",
+    "LRFFeatures": "estimators.lrf",
     "MLELMClassifier": "estimators.multilayer",
     "MLELMRegressor": "estimators.multilayer",
     "MLMOELMClassifier": "estimators.mlmo",

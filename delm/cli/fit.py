@@ -18,6 +18,9 @@ _MODELS = {
     "ml-elm": "MLELM",
     "h-elm": "HELM",
     "mlmo-elm": "MLMOELM",
+    "lrf-elm": "LRFELM",
+    "lrf-features": "LRFFeatures",
+    "lrf-ae": "LRFAutoencoder",
     "elm-ae": "ELMAutoencoder",
     "sparse-elm-ae": "SparseELMAutoencoder",
     "stacked-elm-ae": "StackedELMAutoencoder",
@@ -47,6 +50,11 @@ _SAMPLED_BLOCKS = 5
     multiple=True,
     help="Any parameter of the estimator, such as alpha=0.1 or max_iter=50,10.",
 )
+@click.option(
+    "--features",
+    type=click.Choice(["lrf-features", "lrf-ae"]),
+    help="Put these ahead of the model. Set them as in --set features__n_filters=32.",
+)
 @click.option("--update", metavar="MODEL", help="Add the rows to a model that kept its moments.")
 @click.option(
     "--layers-from", metavar="MODEL", help="Train only a readout, on this model's layers."
@@ -65,6 +73,7 @@ def fit(
     task: str | None,
     seed: int | None,
     settings: tuple[str, ...],
+    features: str | None,
     update: str | None,
     layers_from: str | None,
     checkpoint: str | None,
@@ -85,13 +94,23 @@ def fit(
     if output:
         check_destination(output, "model", overwrite, None)
     parameters, model = dict(map(_setting, settings)), None
+    if features:
+        parameters["features"] = getattr(delm, _MODELS[features])()
     if checkpoint:
         parameters["checkpoint"] = checkpoint
     if earlier := update or layers_from:
-        if (update and layers_from) or family or hidden or task or seed is not None or checkpoint:
+        if (
+            (update and layers_from)
+            or family
+            or hidden
+            or task
+            or seed is not None
+            or checkpoint
+            or features
+        ):
             raise click.UsageError(
                 "--update and --layers-from keep a model's layers, so they go with neither each "
-                "other nor --model, --hidden, --task, --seed or --checkpoint."
+                "other nor --model, --hidden, --task, --seed, --features or --checkpoint."
             )
         model = options.load_predictor(earlier)
         model = model if update else model.empty_copy()
@@ -159,6 +178,8 @@ def _size(model: Any, hidden: str | None) -> dict[str, Any]:
         raise click.UsageError(f"--hidden takes sizes such as 200,3000, not {hidden!r}.") from None
     if "hidden_layer_sizes" in model.get_params():
         return {"hidden_layer_sizes": sizes}
+    if "n_hidden" not in model.get_params():
+        return {"n_filters": sizes if sizes[1:] else sizes[0]}
     if len(sizes) > 1:
         raise click.UsageError(
             f"{type(model).__name__} has one hidden layer. Give --hidden one size, "

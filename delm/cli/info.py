@@ -60,7 +60,7 @@ def _model_facts(model: Any) -> dict[str, Any]:
         if hasattr(model, name):
             value = getattr(model, name)
             facts[name.rstrip("_")] = value.tolist() if name == "classes_" else value
-    return {**facts, "parameters": model.get_params()}
+    return {**facts, "parameters": model._settings()["parameters"]}
 
 
 def _lines(facts: dict[str, Any], indent: str = "") -> list[str]:

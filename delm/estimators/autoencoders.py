@@ -43,7 +43,7 @@ class WithAutoencoders(Estimator):
         """Refuses, before any work, layers that memory cannot hold."""
         alphas = per_layer(self, "encoder_alpha", len(sizes))
         trainers = []
-        for depth, n_inputs in enumerate([job.rows.width, *sizes][:-1]):
+        for depth, n_inputs in enumerate([job.width, *sizes][:-1]):
             shape = (n_inputs, sizes[depth])
             alpha = 0 if alphas[depth] == 0 or n_inputs == sizes[depth] else 1
             ridge = ReadoutSettings(Penalty(alpha), "direct")
@@ -71,7 +71,7 @@ class WithAutoencoders(Estimator):
     def _encoder_works(self, job: Job, sizes: list[int]) -> list[Work]:
         self._trainers(job, sizes)
         works = []
-        for depth, (n_inputs, n_units) in enumerate(pairwise([job.rows.width, *sizes]), 1):
+        for depth, (n_inputs, n_units) in enumerate(pairwise([job.width, *sizes]), 1):
             works.append(moments(f"Layer {depth}", 1, n_inputs, n_units, n_inputs))
             works.append(
                 mapping(f"Layer {depth}: gain, cache", 2, n_inputs, min(n_inputs, n_units))

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils._param_validation import Options, StrOptions
+from sklearn.utils._param_validation import HasMethods, Options, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 from delm.engine.dataset import Dataset
@@ -26,6 +26,7 @@ from delm.layers import Chain
 from delm.storage.checkpoints import checkpointing
 from delm.storage.models import write_model
 from delm.storage.stores import Path, StorageOptions
+from delm.training.augmentation import Augmentation
 from delm.training.forecast import Forecast, Work, moments, reading
 from delm.training.survey import Task
 from delm.training.weighting import ByClass
@@ -47,6 +48,10 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
     standardize: bool = parameter("boolean", default=True)
     normalize_rows: bool = parameter("boolean", default=False)
     whiten: bool = parameter("boolean", default=False)
+    features: Any = parameter(None, HasMethods("_as_features"), default=None)
+    image_shape: Any = parameter(None, "array-like", default=None)
+    channels: str = parameter(StrOptions({"auto", "first", "last"}), default="auto")
+    augment: dict[str, Any] | None = parameter(None, dict, default=None)
     missing: str = parameter(StrOptions({"auto", "raise", "impute"}), default="auto")
     dtype: Any = parameter(*_PRECISIONS, default=None)
     random_state: Any = parameter("random_state", default=None)
@@ -96,7 +101,17 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
             dtype, seed = self._precision(X.dtype), previous.seed if previous else self._seed()
             n_targets = prod(target_shape)
             job = Job(
-                self, previous, engine, rows, validation, task, n_targets, dtype, seed, is_partial
+                self,
+                previous,
+                engine,
+                rows,
+                validation,
+                task,
+                n_targets,
+                dtype,
+                seed,
+                intake.shape,
+                is_partial,
             )
             if self.checkpoint is not None:
                 job = resumed(job, intake, stack.enter_context(checkpointing(self.checkpoint)))
@@ -190,16 +205,20 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         """
         self._validate_params()
         task = self._task(y) if y is not None else None
-        y, (_, X) = as_y(y, task), Intake.learn(type(self).__name__, X, self.missing)
+        y, (intake, X) = as_y(y, task), Intake.learn(type(self).__name__, X, self.missing)
         n_targets = 0 if y is None else prod(y.shape[1:])
         if task == "classification":
             n_targets = len(np.unique(np.asarray(y[:_PLANNED_LABELS]))) if y.shape[0] >= 0 else 2
         with Engine(self.verbose) as engine:
             rows, dtype = open_rows(X, y, None, engine.column), self._precision(X.dtype)
-            job = Job(self, None, engine, rows, None, task, n_targets, dtype, seed=0)
+            job = Job(self, None, engine, rows, None, task, n_targets, dtype, 0, intake.shape)
             works = [reading("Survey", 1 + (self.normalize_rows or self.whiten), rows.width)]
             if self.whiten:
                 works.append(moments("Whitening", 1, 0, rows.width, rows.width, n_solves=17))
+            if self.features is not None:
+                works += self.features._works(job)
+            if self.augment:
+                rows = Augmentation.of(self.augment, job.layout, 0).applied_to(rows)
             return Forecast.of(engine, rows, works + self._works(job), dtype)
 
     def _works(self, job: Job) -> list[Work]:
@@ -229,15 +248,21 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
             )
         write_model(path, self._stored(), overwrite, storage_options)
 
-    def _stored(self) -> dict[str, Any]:
-        parameters = self.get_params() | {"checkpoint": None}  # a URL may hold credentials
+    def _settings(self) -> dict[str, Any]:
+        """All that rebuilds the estimator as it was before any fit."""
+        parameters = self.get_params(deep=False) | {"checkpoint": None}  # a URL may hold secrets
+        if self.features is not None:
+            parameters["features"] = self.features._settings()
         if self.dtype is not None:
             parameters["dtype"] = np.dtype(self.dtype).name
         if isinstance(self.random_state, np.random.RandomState):
-            parameters["random_state"] = self._network.seed
-        return {
-            "estimator": type(self).__name__,
-            "parameters": parameters,
+            parameters["random_state"] = (
+                self._network.seed if self.__sklearn_is_fitted__() else None
+            )
+        return {"estimator": type(self).__name__, "parameters": parameters}
+
+    def _stored(self) -> dict[str, Any]:
+        return self._settings() | {
             "network": self._network.stored(),
             "attributes": self._fitted_attributes(),
         }

@@ -7,8 +7,23 @@ from typing import TypeVar
 Documented = TypeVar("Documented", bound=type)
 
 _PER_LAYER = "In a stack, one value or one per layer."
+_PER_STAGE = "One value, or one for each stage."
 
 _ENTRIES = {
+    "n_filters": ("int or sequence of int", "The number of filters, or that of each stage."),
+    "filter_size": ("int or (height, width)", _PER_STAGE),
+    "pool_size": (
+        'int, (height, width) or "auto"',
+        f'The pooling window. "auto" leaves maps of about 6×6. {_PER_STAGE}',
+    ),
+    "padding": (
+        'int, (height, width) or "auto"',
+        f'Zeros around a stage\'s input. "auto" keeps the maps as large as that. {_PER_STAGE}',
+    ),
+    "pooling": ('{"sqrt", "mean", "max"}', '"sqrt" is the square root of the sum of squares.'),
+    "pool_stride": ('int, (height, width) or "auto"', f'"auto" is half the window. {_PER_STAGE}'),
+    "pool_padding": ("int or (height, width)", f"Zeros around the maps. {_PER_STAGE}"),
+    "pool_power": ("float", "The pooled values are raised to this. Below 1 it evens them out."),
     "n_hidden": ("int", 'The number of hidden units. Under a readout, "auto" picks it.'),
     "hidden_layer_sizes": (
         "sequence of int",
@@ -21,9 +36,12 @@ _ENTRIES = {
         "and exp(−z²) of the pre-activation z in a trained one.",
     ),
     "weights": (
-        '{"auto", "gaussian", "orthogonal"}',
-        'How the random weights are drawn. "auto" is Gaussian and, for standardised input of 128\n'
-        "to 5,000 columns, leans towards the directions in which the rows vary most.",
+        "str",
+        'How the weights are drawn: "gaussian", "orthogonal" or "auto", which leans towards the\n'
+        "directions in which standardised rows of 128 to 5,000 columns, or patches, vary most.\n"
+        'A plain ELM also takes "masked" (each unit sees a rectangle of the image), "differences"\n'
+        '(of two rows of different classes) and "masked-differences". Filters may also be\n'
+        '"autoencoder", or an array of shape (n_filters, height, width, channels).',
     ),
     "weight_scale": (
         'float or "auto"',
@@ -34,6 +52,23 @@ _ENTRIES = {
         "bool",
         "Centre the columns and remove their units, without inflating those that are\n"
         "nearly always zero.",
+    ),
+    "features": (
+        "LRFFeatures, LRFAutoencoder or None",
+        "Layers to put ahead of this model's own, and save with it. If fitted, they stay as they are.",
+    ),
+    "image_shape": (
+        "tuple or None",
+        "For images in flat rows: (height, width), with any channels first or last.",
+    ),
+    "channels": (
+        '{"auto", "first", "last"}',
+        'Where an image\'s channels are. "auto" takes the one end that has at most four.',
+    ),
+    "augment": (
+        "dict or None",
+        'Also train on "copies" altered versions of each image, with a random "shift" of up to so\n'
+        'many pixels, "rotation" of up to so many degrees, and left-right "flip". None is stored.',
     ),
     "missing": (
         '{"auto", "raise", "impute"}',
@@ -146,7 +181,8 @@ _ENTRIES = {
     "solver_": ("str", "The solver that was used."),
     "components_": (
         "ndarray of shape (n_units, n_inputs); in a stack, a list",
-        "β, for the layer's input as it is after scaling.",
+        "β, for the layer's input as it is after scaling. Filters have the shape\n"
+        "(n_filters, height, width, channels).",
     ),
     "gain_": ("float; in a stack, a list", "The factor on Xβᵀ. It is 1 without `standardize`."),
     "encoder_alpha_": ("float; in a stack, a list", "The penalty on β that was used."),

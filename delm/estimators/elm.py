@@ -21,16 +21,19 @@ from delm.estimators.ridge_models import Classifier, Regressor
 from delm.maths.weights import WEIGHTS
 from delm.training.forecast import Work
 from delm.training.random_layer import RandomTrainer, rows_to_sample
+from delm.training.shaping import SHAPED_WEIGHTS
 from delm.training.survey import Needs
 
 
 @with_parameters
 class _WithRandomLayer(Estimator):
     activation: str = parameter(ACTIVATION, default="relu")
-    weights: str = parameter(StrOptions(set(WEIGHTS)), default="auto")
+    weights: str = parameter(StrOptions({*WEIGHTS, *SHAPED_WEIGHTS}), default="auto")
 
     def _sample_rows(self, job: Job) -> int:
-        return rows_to_sample(self.weights, self.standardize, job.rows.width)
+        if "masked" in self.weights and (self.features is not None or not job.layout):
+            raise ValueError(f"weights={self.weights!r} masks images, not the output of features.")
+        return rows_to_sample(self.weights, self.standardize, job.width)
 
     def _trainer(self, job: Job, n_units: int) -> RandomTrainer:
         return RandomTrainer(
@@ -43,6 +46,7 @@ class _WithRandomLayer(Estimator):
             weight_scale=self.weight_scale,
             standardize=self.standardize,
             dtype=job.dtype,
+            layout=job.layout if "masked" in self.weights else None,
         )
 
 
@@ -62,9 +66,9 @@ class RandomFeatures(_WithRandomLayer, Unsupervised):
 
     def _train(self, job: Job) -> Fitted:
         require_memory(
-            (40 if self.weights == "orthogonal" else 16) * job.rows.width * self.n_hidden,
+            (40 if self.weights == "orthogonal" else 16) * job.width * self.n_hidden,
             job.engine.driver.memory,
-            f"Drawing {job.rows.width:,} × {self.n_hidden:,} weights",
+            f"Drawing {job.width:,} × {self.n_hidden:,} weights",
             "Use fewer units.",
         )
         data = job.survey(Needs(sample_rows=self._sample_rows(job)))
@@ -84,7 +88,8 @@ class _ELM(_WithRandomLayer, Online):
 
     @property
     def _layers_depend_on_rows(self) -> bool:
-        return self.standardize or self.whiten or self._picks_width
+        is_shaped = self.weights in SHAPED_WEIGHTS or self.features is not None
+        return self.standardize or self.whiten or self._picks_width or is_shaped
 
     @property
     def _n_units(self) -> int:
@@ -94,7 +99,7 @@ class _ELM(_WithRandomLayer, Online):
         return self._readout_works(job, [self._n_units])
 
     def _train(self, job: Job) -> Fitted:
-        data = self._survey(job, [self._n_units], sample_rows=self._sample_rows(job))
+        data = self._survey(job, sample_rows=self._sample_rows(job))
         return self._train_stack(job, data, [self._trainer(job, self._n_units)])
 
 

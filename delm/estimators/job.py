@@ -8,14 +8,18 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from delm.engine.dataset import Dataset
-from delm.engine.fingerprints import digest, fingerprint
+from delm.engine.fingerprints import digest, digest_of_layers, fingerprint
 from delm.engine.passes import Engine
 from delm.estimators.intake import Intake
-from delm.layers import Chain, Readout
+from delm.layers import Chain, Layer, Readout
 from delm.maths.calibration import Calibration
+from delm.maths.images import Layout
 from delm.storage.checkpoints import Checkpoint
+from delm.training.augmentation import Augmentation
+from delm.training.filters import SAMPLE_ROWS
 from delm.training.learner import Learner
 from delm.training.preprocessing import check_whitening_fits, preprocess
+from delm.training.stack import trained
 from delm.training.survey import Needs, Task, TrainingData, survey
 
 if TYPE_CHECKING:
@@ -85,23 +89,46 @@ class Job:
     n_targets: int
     dtype: np.dtype
     seed: int
+    row_shape: tuple[int, ...]
     is_partial: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.row_shape, self.model.image_shape, self.model.channels)
+
+    @property
+    def width(self) -> int:
+        """Of the first hidden layer's input."""
+        features = self.model.features
+        return self.rows.width if features is None else int(features._as_features(self)[1])
 
     def survey(self, needs: Needs | None = None) -> TrainingData:
         """The first pass, and any preprocessing."""
         model = self.model
         if model.whiten:
             check_whitening_fits(self.engine, self.rows.width)
+        needs = needs or Needs()
+        augmentation = model.augment and Augmentation.of(model.augment, self.layout, self.seed)
+        is_preprocessed = model.normalize_rows or model.whiten or model.features is not None
         needs = replace(
-            needs or Needs(),
-            measures_columns=model.standardize and not (model.normalize_rows or model.whiten),
+            needs,
+            sample_rows=needs.sample_rows if model.features is None else SAMPLE_ROWS,
+            measures_columns=model.standardize and not is_preprocessed,
             is_partial=self.is_partial,
         )
         data = survey(self.engine, self.rows, self.task, self.n_targets, needs, self.validation)
+        data = data.augmented(augmentation) if augmentation else data
         if self.previous is not None:
-            chain = self.previous.preprocessing
-            return replace(data.then(*chain), preprocessing=chain)
-        return preprocess(self.engine, data, model.normalize_rows, model.whiten, self.dtype)
+            return data.preprocessed(self.previous.preprocessing)
+        data = preprocess(self.engine, data, model.normalize_rows, model.whiten, self.dtype)
+        for i, stage in enumerate(
+            [] if model.features is None else model.features._as_features(self)[0]
+        ):
+            is_fitted = isinstance(stage, Layer)
+            data = data.preprocessed(
+                (stage,) if is_fitted else trained(self.engine, stage, data, f"features-{i}")
+            )
+        return data
 
 
 @dataclass(frozen=True)
@@ -124,7 +151,7 @@ def resumed(job: Job, intake: Intake, checkpoint: Checkpoint) -> Job:
     """The job, with the seed and the plan of its first run if the checkpoint has seen one."""
     if job.previous is not None:
         raise ValueError("A checkpoint cannot vouch for a warm start. Set one of the two off.")
-    settings = job.model.get_params()
+    settings = job.model.get_params(deep=False)
     del settings["checkpoint"], settings["verbose"]
     identity = {name: _comparable(value) for name, value in settings.items()} | {
         "estimator": type(job.model).__name__,
@@ -141,7 +168,10 @@ def _comparable(value: Any) -> str:
         return "a RandomState"
     if isinstance(value, BaseEstimator):
         settings = {name: _comparable(item) for name, item in value.get_params(False).items()}
-        return f"{type(value).__name__}({settings})"
+        layers = value._layers() if value.__sklearn_is_fitted__() else ()
+        return f"{type(value).__name__}({settings}) {digest_of_layers(layers)}"
+    if isinstance(value, np.ndarray) and value.ndim > 1:
+        return digest(value)
     if isinstance(value, list | tuple | np.ndarray):
         return f"({', '.join(map(_comparable, value))})"
     return (

@@ -1,6 +1,8 @@
 """Rebuilding a saved estimator."""
 
-from delm.estimators import autoencoders, elm, mlmo, multilayer
+from typing import Any
+
+from delm.estimators import autoencoders, elm, lrf, mlmo, multilayer
 from delm.estimators.base import Estimator
 from delm.storage.models import read_model, unreadable_model
 from delm.storage.stores import Path, StorageOptions
@@ -15,6 +17,10 @@ _ESTIMATORS: dict[str, type[Estimator]] = {
         elm.ELMClassifier,
         elm.ELMRegressor,
         elm.RandomFeatures,
+        lrf.LRFAutoencoder,
+        lrf.LRFELMClassifier,
+        lrf.LRFELMRegressor,
+        lrf.LRFFeatures,
         mlmo.MLMOELMClassifier,
         mlmo.MLMOELMRegressor,
         mlmo.MOELMAutoencoder,
@@ -41,8 +47,13 @@ def load(path: Path, *, storage_options: StorageOptions = None) -> Estimator:
     """
     contents = read_model(path, storage_options)
     try:
-        model = _ESTIMATORS[contents["estimator"]](**contents["parameters"])
+        model = _unfitted(contents)
         model._restore(contents)
     except (KeyError, TypeError, AttributeError) as error:
         raise unreadable_model(path, error) from error
     return model
+
+
+def _unfitted(settings: dict[str, Any]) -> Estimator:
+    model = _ESTIMATORS[settings["estimator"]](**settings["parameters"])
+    return model.set_params(features=model.features and _unfitted(model.features))

@@ -29,12 +29,9 @@ from delm.training.mlmo import MOELMTrainer
 from delm.training.moelm import check_layer_fits
 from delm.training.objective import Weights
 from delm.training.stack import trained_stack
-from delm.training.survey import HoldOut, Needs, Task, infer_task
+from delm.training.survey import FEWEST_TO_HOLD_OUT, HoldOut, Needs, Task, infer_task
 
 PerLayer = float | Sequence[float]
-
-# With fewer distinct rows than this, none can be spared.
-_FEWEST_TO_HOLD_OUT = 50
 
 _PER_LAYER = (
     "reconstruction_weight",
@@ -73,7 +70,7 @@ class _MultiObjective(Estimator):
         values = {name: per_layer(self, name, len(sizes)) for name in _PER_LAYER}
         previous = self._previous_layers(job, sizes) if job.previous else [None] * len(sizes)
         trainers = []
-        for depth, n_inputs in enumerate([job.rows.width, *sizes[:-1]]):
+        for depth, n_inputs in enumerate([job.width, *sizes[:-1]]):
             own = {name: value[depth] for name, value in values.items()}
             settings = LayerSettings(
                 n_units=sizes[depth],
@@ -95,9 +92,7 @@ class _MultiObjective(Estimator):
 
     def _layer_works(self, job: Job, sizes: list[int]) -> list[Work]:
         works = []
-        for n_inputs, trainer in zip(
-            [job.rows.width, *sizes], self._trainers(job, sizes), strict=False
-        ):
+        for n_inputs, trainer in zip([job.width, *sizes], self._trainers(job, sizes), strict=False):
             own = trainer.settings
             name = f"Layer {own.depth + 1}"
             works.append(reading(f"{name}: cache, scaling", 2 + bool(own.depth), n_inputs))
@@ -109,7 +104,7 @@ class _MultiObjective(Estimator):
         units: list[Any] = [chain[-1] for chain in chains]
         preprocessing = {layer.kind for layer in self._network.preprocessing}
         fitted = {
-            "input width": (self._layers()[0].shape[0], job.rows.width),
+            "input width": (self._network.hidden[0][0].shape[0], job.width),
             "layer sizes": ([layer.shape[1] for layer in units], sizes),
             "activation": (units[0].activation, self.activation),
             "standardize": (len(chains[0]) > 1, self.standardize),
@@ -126,7 +121,7 @@ class _MultiObjective(Estimator):
         return list(zip(chains, histories, strict=True))
 
     def _hold_out(self, needed: bool) -> HoldOut | None:
-        return HoldOut(self.validation_fraction, _FEWEST_TO_HOLD_OUT) if needed else None
+        return HoldOut(self.validation_fraction, FEWEST_TO_HOLD_OUT) if needed else None
 
     def _report(self, trainers: list[MOELMTrainer]) -> dict[str, Any]:
         for trainer in trainers:
@@ -232,7 +227,7 @@ class _MLMOELM(_MultiObjective, Online):
         trainers = self._trainers(job, sizes)
         settings = self._readout_settings()
         penalty = settings.penalty
-        data = self._survey(job, sizes, self._hold_out(self.early_stopping or not penalty.is_fixed))
+        data = self._survey(job, self._hold_out(self.early_stopping or not penalty.is_fixed))
         if not penalty.is_fixed and data.held_out is None:
             # Cross-validation would flatter features that were trained on these very rows.
             alpha = trainers[-1].settings.weights.label_alpha

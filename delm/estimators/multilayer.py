@@ -43,7 +43,7 @@ class _MLELM(WithAutoencoders, Online):
     def _train(self, job: Job) -> Fitted:
         sizes = layer_sizes(self)
         trainers = self._trainers(job, sizes)
-        fitted = self._train_stack(job, self._survey(job, sizes), trainers)
+        fitted = self._train_stack(job, self._survey(job), trainers)
         return fitted.reporting(**self._report(trainers))
 
 
@@ -83,7 +83,7 @@ class _HELM(WithAutoencoders, Online):
         return self._encoder_works(job, sizes[:-1]) + self._readout_works(job, sizes)
 
     def _train(self, job: Job) -> Fitted:
-        *lower, top = sizes = self._sizes()
+        *lower, top = self._sizes()
         sparsity = Sparsity(self.max_iter, self.tol)
         encoders = self._trainers(job, lower, activation="identity", sparsity=sparsity)
         random = RandomTrainer(
@@ -97,7 +97,7 @@ class _HELM(WithAutoencoders, Online):
             standardize=self.standardize,
             dtype=job.dtype,
         )
-        fitted = self._train_stack(job, self._survey(job, sizes), [*encoders, random])
+        fitted = self._train_stack(job, self._survey(job), [*encoders, random])
         n_steps = max(encoder.n_steps for encoder in encoders)
         return fitted.reporting(**self._report(encoders), n_iter_=n_steps)
 

@@ -136,7 +136,7 @@ class Online(Supervised):
         width, alpha = self.n_hidden_, self.alpha_
         if not isinstance(n_units, Integral) or not 1 <= n_units <= width:
             raise ValueError(f"n_units must be from 1 to {width}, not {n_units!r}.")
-        self._require_squared_error("prune")
+        self._require_plain_sums("prune")
         model = copy.copy(self)
         if X is None and y is None:
             learner = self._kept("prune", ", or pass the training rows")
@@ -183,7 +183,7 @@ class Online(Supervised):
 
     def _train_layers(self, warm_up: WarmUp, batch: Batch, declared: np.ndarray | None) -> Self:
         """Fit afresh on the warm-up rows and this batch. On the batch alone, if it is enough."""
-        model = clone(self).set_params(keep_moments=True, checkpoint=None)
+        model = clone(self).set_params(keep_moments=True, checkpoint=None, features=self.features)
         if self._learner is not None:
             model.set_params(random_state=self._network.seed)
             with Engine(self.verbose) as engine:  # so that errors count rows within the batch
@@ -216,7 +216,7 @@ class Online(Supervised):
         kept = None
         if not is_last and (model._layers_depend_on_rows or model._network.encoding):
             kept = WarmUp([rows.in_memory()], len(rows), len(rows))
-        parameters = self.get_params()
+        parameters = self.get_params(deep=False)
         self.__dict__.update({k: v for k, v in model.__dict__.items() if k not in parameters})
         return self._changed(kept)
 
@@ -319,7 +319,9 @@ class Online(Supervised):
         self._require_additive(action)
         return self._kept(action)
 
-    def _require_squared_error(self, action: str) -> None:
+    def _require_plain_sums(self, action: str) -> None:
+        if self.augment:
+            raise ValueError(f"{action} does not augment rows. Use fit, or set augment=None.")
         if self.loss != "squared_error":
             raise ValueError(
                 f"{action} works on sums over the rows, and loss={self.loss!r} would need the rows "
@@ -327,7 +329,7 @@ class Online(Supervised):
             )
 
     def _require_additive(self, action: str) -> None:
-        self._require_squared_error(action)
+        self._require_plain_sums(action)
 
     def _require_same_layers(self, other: Self) -> None:
         mine, theirs = self._layers(), other._layers()

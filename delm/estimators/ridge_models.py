@@ -105,7 +105,7 @@ class _CrossValidated(Online):
                 "from the labels of the rows left out. Score it on rows that it has not seen, or "
                 "use scikit-learn's cross_val_score, which refits the layers."
             )
-        self._require_squared_error(action)
+        self._require_plain_sums(action)
         allowed = ("r2", "mse") if isinstance(self, Regressing) else ("accuracy", "mse")
         if scoring not in (None, *allowed):
             raise ValueError(f"scoring must be one of {allowed}, not {scoring!r}.")

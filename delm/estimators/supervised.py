@@ -27,7 +27,7 @@ from delm.training.readout import (
 )
 from delm.training.stack import Trainer, trained_stack
 from delm.training.stream import Stream
-from delm.training.survey import HoldOut, Needs, Task, TrainingData
+from delm.training.survey import FEWEST_TO_HOLD_OUT, HoldOut, Needs, Task, TrainingData
 from delm.training.targets import RealTargets
 from delm.training.weighting import ByAge
 
@@ -74,21 +74,23 @@ class Supervised(Predictor):
         return replace(rows, steps=(ByAge(self.forgetting_factor, rows.n_rows), *rows.steps))
 
     def _survey(
-        self, job: Job, sizes: list[int], hold_out: HoldOut | None = None, sample_rows: int = 0
+        self, job: Job, hold_out: HoldOut | None = None, sample_rows: int = 0
     ) -> TrainingData:
         """Refuses, before any work, a readout that memory cannot hold."""
         settings = self._readout_settings()
-        self._readout_works(job, sizes)
+        self._works(job)
+        if self.augment:  # a row's copies would flatter any cross-validation
+            hold_out = HoldOut(self.validation_fraction, FEWEST_TO_HOLD_OUT)
         needs = Needs(
             hold_out=hold_out or settings.hold_out(self.validation_fraction),
             sample_rows=sample_rows or CALIBRATION_ROWS * settings.is_robust,
             probe_rows=CALIBRATION_ROWS,
-            layers_are_supervised=self._has_supervised_layers,
+            layers_are_supervised=self._has_supervised_layers or bool(self.augment),
         )
         return job.survey(needs)
 
-    def _readout_works(self, job: Job, sizes: list[int]) -> list[Work]:
-        settings, shape = self._readout_settings(), ([job.rows.width, *sizes][-2], sizes[-1])
+    def _readout_works(self, job: Job, sizes: list[int], fan_in: int | None = None) -> list[Work]:
+        settings, shape = self._readout_settings(), (fan_in or [job.width, *sizes][-2], sizes[-1])
         check_readout_fits(job.engine, job.rows, shape, job.n_targets, settings)
         return readout_works(settings, job.rows.n_rows, shape, job.n_targets)
 
@@ -98,10 +100,10 @@ class Supervised(Predictor):
         data: TrainingData,
         trainers: Sequence[Trainer],
         settings: ReadoutSettings | None = None,
-        iterates: bool = False,
+        **caching: bool,
     ) -> Fitted:
         settings = settings or self._readout_settings()
-        with trained_stack(job.engine, data, trainers, iterates) as (chains, last_input):
+        with trained_stack(job.engine, data, trainers, **caching) as (chains, last_input):
             fit = fit_readout(job.engine, last_input, chains[-1], settings)
         attributes: dict[str, Any] = {"alpha_": fit.alpha, "solver_": fit.solver}
         if fit.alpha_curve:

@@ -1,17 +1,19 @@
 """The pieces that fitted models are made of."""
 
 from delm.layers.base import Chain, Layer, apply
+from delm.layers.convolution import Convolution
 from delm.layers.dense import Dense, Radial, Readout
 from delm.layers.scaling import NormalizeRows, Scale
 
 # The only classes that a saved model can name.
 KINDS: dict[str, type[Layer]] = {
-    cls.kind: cls for cls in (Dense, NormalizeRows, Radial, Readout, Scale)
+    cls.kind: cls for cls in (Convolution, Dense, NormalizeRows, Radial, Readout, Scale)
 }
 
 __all__ = [
     "KINDS",
     "Chain",
+    "Convolution",
     "Dense",
     "Layer",
     "NormalizeRows",

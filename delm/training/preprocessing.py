@@ -1,7 +1,5 @@
 """Contrast normalisation and ZCA whitening: layers for images, ahead of any hidden layer."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from delm.engine.passes import Engine
@@ -35,4 +33,4 @@ def preprocess(
             Scale(moments.h_mean.astype(np.result_type(rows.dtype, dtype)), np.ones(width, dtype)),
             Dense(zca.astype(dtype), np.zeros(width, dtype), "identity"),
         )
-    return replace(data.then(*chain), preprocessing=chain)
+    return data.preprocessed(chain)

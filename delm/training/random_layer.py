@@ -4,10 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from delm.engine.dataset import Block
+from delm.engine.inputs import rows_in_memory
 from delm.engine.passes import Engine
 from delm.layers import Chain, Dense, Layer, Radial, apply
+from delm.maths.images import Layout
 from delm.maths.weights import WEIGHTS, orthonormal, tilt, unit_vector
 from delm.training.scaling import input_scaling
+from delm.training.shaping import SHAPED_WEIGHTS, shaped_directions
 from delm.training.survey import TrainingData
 
 _GAINS = {"sigmoid": 1.3, "tanh": 0.65, "sine": 0.8}
@@ -18,7 +22,8 @@ _TILT = 0.8
 
 def rows_to_sample(weights: str, standardize: bool, width: int) -> int:
     """How many rows the survey must keep for a first layer with these settings."""
-    return 4096 if weights == "auto" and standardize and width in _TILTED_WIDTHS else 0
+    is_tilted = weights == "auto" and standardize and width in _TILTED_WIDTHS
+    return 4096 if is_tilted or weights in SHAPED_WEIGHTS else 0
 
 
 def suited_gain(activation: str, dimension: int) -> float:
@@ -62,18 +67,47 @@ class RandomTrainer:
     weight_scale: float | str
     standardize: bool
     dtype: np.dtype
+    layout: Layout | None = None
+    follows_filters: bool = False
 
     def __call__(self, data: TrainingData) -> Chain:
-        width = data.train.width
+        width, sample = data.train.width, data.sample
+        if self.follows_filters and sample is not None:  # a pass would convolve every image again
+            data = replace(data, train=rows_in_memory(sample))
+        if self.weights in SHAPED_WEIGHTS and sample is not None:
+            return self._shaped(data, sample)
         if not self.standardize:
             return (self._draw(width, data.dimension),)
         scaling = input_scaling(self.engine, data, self.depth, self.dtype, total_variance=width)
         layer = self._draw(width, data.dimension)
-        is_tilted = self.depth == 0 and rows_to_sample(self.weights, True, width)
-        if is_tilted and data.sample is not None and isinstance(layer, Dense):
-            rows = apply(scaling, data.sample.X)
-            layer = replace(layer, weights=tilt(layer.weights, rows, data.sample.weights, _TILT))
+        is_first = self.depth == 0 or self.follows_filters
+        if (
+            is_first
+            and rows_to_sample(self.weights, True, width)
+            and sample
+            and isinstance(layer, Dense)
+        ):
+            rows = apply(scaling, sample.X)
+            layer = replace(layer, weights=tilt(layer.weights, rows, sample.weights, _TILT))
         return (*scaling, layer)
+
+    def _shaped(self, data: TrainingData, sample: Block) -> Chain:
+        """Each unit's pre-activation spreads alike; without `standardize`, its weights' norm does."""
+        scaling = input_scaling(self.engine, data, 0, self.dtype) if self.standardize else ()
+        sample = replace(sample, X=apply(scaling, sample.X).astype(self.dtype))
+        rng = np.random.default_rng([self.seed, self.depth])
+        weights, bias = shaped_directions(rng, self.weights, sample, self.layout, self.n_units)
+        if self.standardize:
+            sizes = np.std(sample.X[:1000] @ weights, axis=0)
+        else:
+            sizes = np.linalg.norm(weights, axis=0)
+        gain = (
+            suited_gain(self.activation, data.dimension)
+            if self.weight_scale == "auto"
+            else self.weight_scale
+        )
+        factor = np.divide(float(gain), sizes, out=np.zeros_like(sizes), where=sizes > 0)
+        return (*scaling, Dense(weights * factor, bias * factor, self.activation))
 
     def _draw(self, n_inputs: int, dimension: int) -> Layer:
         """A layer for inputs whose columns have a mean variance of one."""
@@ -90,6 +124,8 @@ class RandomTrainer:
         directions *= gain / n_inputs**0.5
         # In few dimensions, units must bend all over the range; in many, near the centre. Lower
         # layers leave only a few strong directions.
-        narrowing = 1 if self.depth else np.clip(4 / dimension**0.5, 0.25, 1)
+        narrowing = (
+            1 if self.depth and not self.follows_filters else np.clip(4 / dimension**0.5, 0.25, 1)
+        )
         bias = unit_offsets(bias_rng, self.activation, gain, self.n_units, narrowing)
         return Dense(directions, bias.astype(self.dtype), self.activation)

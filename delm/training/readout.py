@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from delm.engine.dataset import Block, Dataset
+from delm.engine.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost, require_memory
 from delm.layers import Chain, Readout
@@ -76,6 +76,7 @@ class FittedReadout:
     solver: str
     alpha_curve: Curve | None = None
     width_curve: Curve | None = None
+    calibration: Calibration | None = None
     robust_weights: ByError | None = None
 
     @property
@@ -97,8 +98,9 @@ def check_readout_fits(
     size = rows.n_rows if dual else n_units
     per_coefficient = 1200 if settings.chooses_width else 32 if settings.penalty.is_fixed else 150
     needed = 16 * n_inputs * n_units + per_coefficient * n_units * n_targets
-    needed += 16 * size * n_units if dual else Symmetric.nbytes(size)
-    needed += Symmetric.nbytes(size) + _solving_bytes(size, settings.penalty.alpha == 0)
+    gathered = 8 * size * n_units if dual else Symmetric.nbytes(size)
+    solving = Symmetric.nbytes(size) + _solving_bytes(size, settings.penalty.alpha == 0)
+    needed += gathered + max(gathered, solving)
     require_memory(
         needed,
         engine.driver.memory,
@@ -128,13 +130,15 @@ def _solving_bytes(size: int, by_eigenvectors: bool) -> int:
 def fit_readout(
     engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings
 ) -> FittedReadout:
-    check_readout_fits(engine, data.train, hidden[-1].shape, data.labelled.width, settings)
+    n_units = hidden[-1].shape[1]
+    shape = sum(array.size for array in hidden[-1].arrays().values()) // n_units, n_units
+    check_readout_fits(engine, data.train, shape, data.labelled.width, settings)
     return (_huber if settings.is_robust else _least_squares)(engine, data, hidden, settings)
 
 
 def calibration_of(fit: FittedReadout, data: TrainingData, l1_ratio: float) -> Calibration | None:
-    if (rows := data.probe) is None:
-        return None
+    if (rows := data.probe) is None or fit.calibration is not None:
+        return fit.calibration
     left_out = weights_to_leave_out(rows.weights, data.mean_row_weight) * data.probe_is_trained_on
     if fit.robust_weights is not None:
         left_out *= fit.robust_weights.factors(rows)
@@ -220,7 +224,7 @@ def _in_one_pass(
     def equations(gathered: Any) -> Any:
         if solver == "direct":
             return DirectSystem(gathered, hidden[-1].dtype)
-        rows = Block.concatenate(gathered)
+        rows = gathered.joined()
         return DualSystem(rows.X, targets.matrix(rows.y, np.dtype(np.float64)), rows.weights)
 
     def losses(coefs: np.ndarray, intercepts: np.ndarray) -> np.ndarray:
@@ -235,11 +239,19 @@ def _in_one_pass(
     alpha = float(alpha_curve.best if alpha_curve else penalty.alpha)  # type: ignore[arg-type]
     if settings.chooses_width:
         width_curve = choose_width(equations(gathered), alpha, *judge)
-    if data.held_out is not None and data.rejoins:
-        gathered.merge(gather(data.held_out, None))
+    calibration = None
+    if data.rejoining is not None:
+        if data.probe is not None and not data.probe_is_trained_on:  # but it is about to be
+            system = equations(gathered)
+            early = FittedReadout(
+                hidden, system, penalty.solve(system, alpha, targets.scale), alpha, solver
+            )
+            calibration = calibration_of(early, data, penalty.l1_ratio)
+            del system, early
+        gathered.merge(gather(data.rejoining, None))
     if width_curve:
         units = np.arange(width_curve.best)
         gathered, hidden = gathered.of_units(units), (*hidden[:-1], hidden[-1].of_units(units))
     system = equations(gathered)
     coef = penalty.solve(system, alpha, targets.scale)
-    return FittedReadout(hidden, system, coef, alpha, solver, alpha_curve, width_curve)
+    return FittedReadout(hidden, system, coef, alpha, solver, alpha_curve, width_curve, calibration)

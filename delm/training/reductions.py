@@ -1,6 +1,7 @@
 """The reductions behind closed-form fits."""
 
-from dataclasses import dataclass
+from abc import abstractmethod
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,8 +18,24 @@ from delm.training.targets import Targets
 _FLOAT64 = np.dtype(np.float64)
 
 
+class OfMoments(Resumable[Moments]):
+    @property
+    @abstractmethod
+    def _shape(self) -> tuple[int, int]:
+        """The widths of H and T."""
+
+    def start(self) -> Moments:
+        return Moments(*self._shape)
+
+    def stored(self, state: Moments) -> Any:
+        return state.stored()
+
+    def restored(self, stored: Any) -> Moments:
+        return Moments.restored(stored)
+
+
 @dataclass(frozen=True)
-class Gram(Resumable[Moments]):
+class Gram(OfMoments):
     """The moments of (H, T).
 
     H is `layer`'s output, or else the block's X. T stands for `targets`, or else is the block's X.
@@ -45,15 +62,6 @@ class Gram(Resumable[Moments]):
             tile_rows=4096,
         )
 
-    def start(self) -> Moments:
-        return Moments(*self._shape)
-
-    def stored(self, state: Moments) -> Any:
-        return state.stored()
-
-    def restored(self, stored: Any) -> Moments:
-        return Moments.restored(stored)
-
     def fold(self, state: Moments, block: Block) -> None:
         T = block.X if self.targets is None else self.targets.matrix(block.y, _FLOAT64)
         with np.errstate(over="ignore", invalid="ignore"):  # the solver notices, and says why
@@ -76,6 +84,16 @@ def moments_of(
 class Blocks(list[Block]):
     def merge(self, other: Self) -> None:
         self.extend(other)
+
+    def joined(self) -> Block:
+        """It lets go of each block once that is copied, since two copies may not fit in memory."""
+        rest = Block.concatenate([replace(block, X=block.X[:, :0]) for block in self])
+        X, stop = np.empty((len(rest), self[0].X.shape[1]), self[0].X.dtype), len(rest)
+        while self:
+            X[stop - len(self[-1]) : stop] = self[-1].X
+            stop -= len(self.pop())
+        self.append(replace(rest, X=X))
+        return self[0]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,11 @@ Trainer = Callable[[TrainingData], Chain]
 
 @contextmanager
 def trained_stack(
-    engine: Engine, data: TrainingData, trainers: Sequence[Trainer], iterates: bool = False
+    engine: Engine,
+    data: TrainingData,
+    trainers: Sequence[Trainer],
+    iterates: bool = False,
+    caches: bool = True,
 ) -> Iterator[tuple[list[Chain], TrainingData]]:
     """Train each layer on the output of those below. Gives the chains, and the last one's input.
 
@@ -28,17 +32,17 @@ def trained_stack(
     with ExitStack() as current:
         for trainer in trainers:
             data = data.then(*chains[-1]) if chains else data
-            if chains or iterates:
+            if caches and (chains or iterates):
                 is_computed = bool(data.train.layers)
                 cache = cached(engine, data.train, target_bytes, "Caching", to_disk=is_computed)
                 with current.pop_all():  # frees the layer below, once this one is cached
                     data = replace(data, train=current.enter_context(cache))
-            chains.append(_trained(engine, trainer, data, len(chains)))
+            chains.append(trained(engine, trainer, data, f"layer-{len(chains)}"))
         engine.journal.enter("readout")
         yield chains, data
 
 
-def _trained(engine: Engine, trainer: Any, data: TrainingData, depth: int) -> Chain:
+def trained(engine: Engine, trainer: Any, data: TrainingData, name: str) -> Chain:
     """A trainer is a dataclass. What it finds, besides the chain, is in fields that it sets."""
 
     def train() -> dict[str, Any]:
@@ -49,7 +53,7 @@ def _trained(engine: Engine, trainer: Any, data: TrainingData, depth: int) -> Ch
             "findings": {k: v for k, v in vars(trainer).items() if k in findings},
         }
 
-    entry = engine.journal.remembered(f"layer-{depth}", train)
-    engine.journal.discard(f"progress-{depth}")
+    entry = engine.journal.remembered(name, train)
+    engine.journal.discard(name.replace("layer", "progress"))
     vars(trainer).update(entry["findings"])
     return tuple(entry["chain"])

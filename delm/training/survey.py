@@ -12,6 +12,7 @@ from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.layers import Chain, Layer
 from delm.maths.moments import ColumnStatistics
+from delm.training.augmentation import Augmentation
 from delm.training.sampling import KeysAbove, LowestKeys, Sample, most_sampled_rows, with_keys
 from delm.training.targets import (
     ClassTargets,
@@ -27,6 +28,8 @@ Task = Literal["classification", "multilabel", "regression"] | None
 
 # Rows that repeat this often, and are few, cover their domain: new rows will be among them.
 _COVERING_REPEATS, _FEW_ROWS = 10, 2000
+# With fewer distinct rows than this, none can be spared.
+FEWEST_TO_HOLD_OUT = 50
 _CACHED_VALUES = 2**17
 
 
@@ -105,8 +108,8 @@ class TrainingData:
     ----------
     train, held_out
         Their y is encoded for `targets`.
-    rejoins
-        Whether `held_out` was taken from the training rows, and so belongs in the final ridge.
+    rejoining
+        `held_out`, if it was taken from the training rows and so belongs in the final ridge.
     columns
         Statistics of X as the user gave it, held-out rows included.
     n_effective
@@ -123,7 +126,7 @@ class TrainingData:
 
     train: Dataset
     held_out: Dataset | None
-    rejoins: bool
+    rejoining: Dataset | None
     targets: Targets | None
     columns: ColumnStatistics
     n_effective: float
@@ -154,9 +157,24 @@ class TrainingData:
         sample, probe = (rows and prepare(rows, layers) for rows in (self.sample, self.probe))
         return replace(self.reweighted(*layers), sample=sample, probe=probe)
 
+    def preprocessed(self, layers: Chain) -> Self:
+        return replace(self.then(*layers), preprocessing=self.preprocessing + layers)
+
     def reweighted(self, *steps: Step) -> Self:
-        held_out = self.held_out and self.held_out.then(*steps)
-        return replace(self, train=self.train.then(*steps), held_out=held_out)
+        held_out, rejoining = (
+            rows and rows.then(*steps) for rows in (self.held_out, self.rejoining)
+        )
+        return replace(self, train=self.train.then(*steps), held_out=held_out, rejoining=rejoining)
+
+    def augmented(self, augmentation: Augmentation) -> Self:
+        """Leaving a row out would leave its copies in, so the probe is of use only before it rejoins."""
+        return replace(
+            self,
+            train=augmentation.applied_to(self.train),
+            rejoining=self.rejoining and augmentation.applied_to(self.rejoining),
+            probe=self.probe if self.held_out else None,
+            probe_is_trained_on=False,
+        )
 
 
 @dataclass(frozen=True)
@@ -240,7 +258,7 @@ def survey(
     return TrainingData(
         train=rows.then(*encoding),
         held_out=held_out and held_out.then(*encoding),
-        rejoins=held_out is not validation,
+        rejoining=held_out.then(*encoding) if held_out and validation is None else None,
         targets=targets,
         columns=found.features,
         n_effective=n_effective,

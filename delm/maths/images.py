@@ -1,0 +1,161 @@
+"""Patches, pooling and warping, for batches of shape (n, height, width, channels)."""
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from delm.maths.workspace import temporary
+
+Pair = tuple[int, int]
+
+_MOST_CHANNELS = 4
+_EPSILON = 1e-12
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a flat row holds an image."""
+
+    height: int
+    width: int
+    channels: int
+    channels_first: bool = False
+
+    @classmethod
+    def of(
+        cls, row_shape: tuple[int, ...], stated: tuple[int, ...] | None, channels: str
+    ) -> "Layout":
+        """`stated` is the user's `image_shape`, and `channels` is "first", "last" or "auto"."""
+        shape = row_shape
+        if stated is not None:
+            try:
+                shape = np.empty(prod(row_shape), []).reshape(stated).shape
+            except (ValueError, TypeError):
+                shape = ()
+            is_clash = len(row_shape) > 1 and [n for n in shape if n > 1] != [
+                n for n in row_shape if n > 1
+            ]
+            if len(shape) not in (2, 3) or is_clash:
+                raise ValueError(
+                    f"image_shape={stated} does not describe rows of shape {row_shape}. It is "
+                    "(height, width), with any channels first or last."
+                )
+        if len(shape) == 2:
+            return cls(shape[0], shape[1], 1)
+        if len(shape) != 3:
+            raise ValueError(
+                f"Rows of shape {row_shape} are not images. Pass image_shape=(height, width), with "
+                "any channels first or last."
+            )
+        if channels == "auto":
+            if (shape[0] <= _MOST_CHANNELS) == (shape[2] <= _MOST_CHANNELS):
+                raise ValueError(
+                    f"In images of shape {shape}, the channels could be first or last. "
+                    "Pass channels='first' or channels='last'."
+                )
+            channels = "first" if shape[0] <= _MOST_CHANNELS else "last"
+        return (
+            cls(shape[1], shape[2], shape[0], True)
+            if channels == "first"
+            else cls(shape[0], shape[1], shape[2])
+        )
+
+    @property
+    def size(self) -> int:
+        return self.height * self.width * self.channels
+
+    def images(self, rows: np.ndarray) -> np.ndarray:
+        """A view, with the channels last."""
+        if self.channels_first:
+            return rows.reshape(len(rows), self.channels, self.height, self.width).transpose(
+                0, 2, 3, 1
+            )
+        return rows.reshape(len(rows), self.height, self.width, self.channels)
+
+    def rows(self, images: np.ndarray) -> np.ndarray:
+        images = images.transpose(0, 3, 1, 2) if self.channels_first else images
+        return images.reshape(len(images), self.size)
+
+
+def n_windows(length: int, size: int, stride: int, padding: int) -> int:
+    return (length + 2 * padding - size) // stride + 1
+
+
+def patches(images: np.ndarray, size: Pair, padding: Pair, dtype: np.dtype) -> np.ndarray:
+    """A row for each position, in the order (dy, dx, channel), ending in a 1 for the bias.
+
+    It is valid until this thread's next call.
+    """
+    n, height, width, channels = images.shape
+    padded = np.zeros((n, height + 2 * padding[0], width + 2 * padding[1], channels), dtype)
+    padded[:, padding[0] : padding[0] + height, padding[1] : padding[1] + width] = images
+    windows = sliding_window_view(padded, size, axis=(1, 2)).transpose(0, 1, 2, 4, 5, 3)
+    n_positions, length = prod(windows.shape[:3]), prod(windows.shape[3:])
+    # Copy along whichever run of memory is the longer: an image's rows, or a patch's.
+    if windows.shape[2] > size[1] * channels:
+        matrix = temporary("patches", (length + 1, n_positions), dtype).T
+    else:
+        matrix = temporary("patches", (n_positions, length + 1), dtype)
+    matrix[:, :-1].reshape(windows.shape)[:] = windows
+    matrix[:, -1] = 1
+    return matrix
+
+
+def pool(maps: np.ndarray, kind: str, size: Pair, stride: Pair, padding: Pair) -> np.ndarray:
+    """`maps` is destroyed. Padding counts as zeros, except for the maximum, which ignores it."""
+    if kind == "sqrt":
+        np.square(maps, out=maps)
+    for axis, window in enumerate(zip(size, stride, padding, strict=True), 1):
+        maps = (_largest if kind == "max" else _sums)(maps, axis, *window)
+    if kind == "mean":
+        maps /= prod(size)
+    elif kind == "sqrt":
+        np.sqrt(np.add(maps, _EPSILON, out=maps), out=maps)
+    return maps
+
+
+def _sums(maps: np.ndarray, axis: int, size: int, stride: int, padding: int) -> np.ndarray:
+    """As a product with a banded matrix, which BLAS does faster than NumPy adds slices."""
+    before, length, after = maps.shape[:axis], maps.shape[axis], maps.shape[axis + 1 :]
+    starts = stride * np.arange(n_windows(length, size, stride, padding)) - padding
+    offsets = np.arange(length) - starts[:, None]
+    band = ((offsets >= 0) & (offsets < size)).astype(maps.dtype)
+    return (band @ maps.reshape(*before, length, -1)).reshape(*before, len(band), *after)
+
+
+def _largest(maps: np.ndarray, axis: int, size: int, stride: int, padding: int) -> np.ndarray:
+    maps = np.moveaxis(maps, axis, 0)
+    starts = stride * np.arange(n_windows(len(maps), size, stride, padding)) - padding
+    return np.stack([maps[max(0, start) : start + size].max(axis=0) for start in starts], axis)
+
+
+def warp(
+    images: np.ndarray, shifts: np.ndarray, angles: np.ndarray, flips: np.ndarray
+) -> np.ndarray:
+    """Mirror each image, turn it about its centre, and shift it down and right.
+
+    Interpolation is bilinear, and what comes from beyond an edge repeats the edge.
+    """
+    n, height, width, channels = images.shape
+    middle = np.array([height - 1, width - 1], np.float32) / 2
+    offsets = (shifts + middle).astype(np.float32)[:, :, None, None]
+    y = np.arange(height, dtype=np.float32)[:, None] - offsets[:, 0]
+    x = np.arange(width, dtype=np.float32) - offsets[:, 1]
+    cos, sin = (f(angles).astype(np.float32)[:, None, None] for f in (np.cos, np.sin))
+    mirror = np.where(flips, -1, 1).astype(np.float32)[:, None, None]
+    y, x = cos * y + sin * x + middle[0], mirror * (cos * x - sin * y) + middle[1]
+    y, x = y.clip(0, height - 1), x.clip(0, width - 1)
+
+    top, left = np.floor(y), np.floor(x)
+    down, right = (y - top)[..., None], (x - left)[..., None]
+    # One more row and column, which get no weight, keep every index within bounds.
+    flat = np.pad(images, [(0, 0), (0, 1), (0, 1), (0, 0)]).reshape(-1, channels)
+    corner = (top.astype(np.intp) + (height + 1) * np.arange(n)[:, None, None]) * (width + 1)
+    corner += left.astype(np.intp)
+
+    def along_row(index: np.ndarray) -> np.ndarray:
+        return (1 - right) * flat.take(index, axis=0) + right * flat.take(index + 1, axis=0)
+
+    return (1 - down) * along_row(corner) + down * along_row(corner + width + 1)

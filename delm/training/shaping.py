@@ -1,0 +1,48 @@
+"""Input weights shaped by the image and the labels (McDonnell and others, 2015)."""
+
+import numpy as np
+
+from delm.engine.dataset import Block
+from delm.maths.images import Layout
+
+SHAPED_WEIGHTS = ("masked", "differences", "masked-differences")
+# A mask's sides, as shares of the image's.
+_SIDES = (0.15, 0.5)
+_ATTEMPTS = 20
+
+
+def rectangles(rng: np.random.Generator, layout: Layout, count: int) -> np.ndarray:
+    """Masks as columns, each a random rectangle through all the channels."""
+    inside = []
+    for length in (layout.height, layout.width):
+        sides = np.minimum(np.maximum(np.rint(rng.uniform(*_SIDES, count) * length), 2), length)
+        offsets = np.arange(length) - rng.integers(length - sides + 1)[:, None]
+        inside.append((offsets >= 0) & (offsets < sides[:, None]))
+    masks = inside[0][:, :, None, None] & inside[1][:, None, :, None]
+    return layout.rows(masks.repeat(layout.channels, axis=3)).T
+
+
+def shaped_directions(
+    rng: np.random.Generator, kind: str, sample: Block, layout: Layout | None, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Weights as columns, and biases. A difference of two rows puts its zero midway between them.
+
+    A unit that no row of the sample moves, as one on a blank border, is drawn again.
+    """
+    X = sample.X
+    weights, bias = np.zeros((X.shape[1], count), X.dtype), np.zeros(count, X.dtype)
+    varies = np.ptp(X, axis=0) > 0
+    for _ in range(_ATTEMPTS):
+        if not (todo := np.flatnonzero(np.abs(weights).T @ varies == 0)).size:
+            break
+        if kind == "masked":
+            drawn, middles = rng.standard_normal((len(weights), len(todo))), X.mean(axis=0)[:, None]
+        else:
+            first, second = rng.integers(len(X), size=(2, len(todo)))
+            drawn, middles = (X[first] - X[second]).T, (X[first] + X[second]).T / 2
+            if sample.y is not None and sample.y.ndim == 1 and np.ptp(sample.y):
+                drawn *= sample.y[first] != sample.y[second]
+        if layout is not None:
+            drawn *= rectangles(rng, layout, len(todo))
+        weights[:, todo], bias[todo] = drawn, -(drawn * middles).sum(axis=0)
+    return weights, bias

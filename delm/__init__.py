@@ -1,6 +1,7 @@
 """Extreme Learning Machines for data too large for memory, on zarr and Dask.
 
-The names here and in `delm.datasets` are the public API. Every other module is private.
+The names here and in `delm.conceptors`, `delm.datasets` and `delm.plotting` are the public API.
+Every other module is private.
 """
 
 from importlib import import_module
@@ -9,11 +10,16 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from delm import conceptors as conceptors
     from delm import datasets as datasets
+    from delm import plotting as plotting
     from delm.engine.settings import config as config
+    from delm.estimators.alignment import FeedbackAlignmentClassifier as FeedbackAlignmentClassifier
+    from delm.estimators.alignment import FeedbackAlignmentRegressor as FeedbackAlignmentRegressor
     from delm.estimators.autoencoders import ELMAutoencoder as ELMAutoencoder
     from delm.estimators.autoencoders import SparseELMAutoencoder as SparseELMAutoencoder
     from delm.estimators.autoencoders import StackedELMAutoencoder as StackedELMAutoencoder
+    from delm.estimators.conceptors import ConceptorClassifier as ConceptorClassifier
     from delm.estimators.elm import ELMClassifier as ELMClassifier
     from delm.estimators.elm import ELMRegressor as ELMRegressor
     from delm.estimators.elm import RandomFeatures as RandomFeatures
@@ -36,9 +42,12 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `delm --help` is instant and workers never load scikit-learn.
 _HOMES = {
+    "ConceptorClassifier": "estimators.conceptors",
     "ELMAutoencoder": "estimators.autoencoders",
     "ELMClassifier": "estimators.elm",
     "ELMRegressor": "estimators.elm",
+    "FeedbackAlignmentClassifier": "estimators.alignment",
+    "FeedbackAlignmentRegressor": "estimators.alignment",
     "HELMClassifier": "estimators.multilayer",
     "HELMRegressor": "estimators.multilayer",
     "LRFAutoencoder": "estimators.lrf",
@@ -61,12 +70,14 @@ _HOMES = {
     "write_dataset": "storage.datasets",
 }
 
-__all__ = [*_HOMES, "datasets"]
+_MODULES = ("conceptors", "datasets", "plotting")
+
+__all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "datasets":
-        return import_module("delm.datasets")
+    if name in _MODULES:
+        return import_module(f"delm.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'delm' has no attribute {name!r}")
     return getattr(import_module(f"delm.{_HOMES[name]}"), name)

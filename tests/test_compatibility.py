@@ -27,8 +27,8 @@ def parameters(function):
 
 def current_api():
     api = {}
-    for module in (delm, delm.datasets):
-        for name in set(module.__all__) - {"datasets"}:
+    for module in (delm, delm.conceptors, delm.datasets, delm.plotting):
+        for name in set(module.__all__) - {"conceptors", "datasets", "plotting"}:
             public = getattr(module, name)
             api[f"{module.__name__}.{name}"] = parameters(public)
             for method, function in inspect.getmembers(public, inspect.isfunction):

@@ -9,6 +9,18 @@ import delm
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
+# It makes any table an image.
+ONE_ROW = {"filter_size": 1, "pool_size": 1, "image_shape": (1, -1)}
+
+
+def expected_failures(estimator):
+    if not type(estimator).__name__.startswith("FeedbackAlignment"):
+        return {}
+    reason = "Repeated rows fall into other minibatches than one weighted row."
+    return {
+        f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")
+    }
+
 
 @parametrize_with_checks(
     [
@@ -25,7 +37,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
         delm.MOELMAutoencoder(5, max_iter=1),
         delm.MLMOELMClassifier((5, 8), max_iter=1),
         delm.MLMOELMRegressor((5, 8), max_iter=1),
-    ]
+        delm.LRFFeatures(4, **ONE_ROW),
+        delm.LRFAutoencoder(4, **ONE_ROW),
+        delm.LRFELMClassifier(8, activation="relu", n_hidden=30, **ONE_ROW),
+        delm.LRFELMRegressor(8, activation="relu", **ONE_ROW),
+        delm.FeedbackAlignmentClassifier(20, max_iter=3, learning_rate=0.02),
+        delm.FeedbackAlignmentRegressor(20, max_iter=3, learning_rate=0.02),
+        delm.ConceptorClassifier(20),
+        delm.conceptors.ConceptorFilter(),
+    ],
+    expected_failed_checks=expected_failures,
 )
 def test_estimator_checks(estimator, check):
     check(estimator)

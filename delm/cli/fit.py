@@ -18,6 +18,8 @@ _MODELS = {
     "ml-elm": "MLELM",
     "h-elm": "HELM",
     "mlmo-elm": "MLMOELM",
+    "feedback-alignment": "FeedbackAlignment",
+    "conceptor": "Conceptor",
     "lrf-elm": "LRFELM",
     "lrf-features": "LRFFeatures",
     "lrf-ae": "LRFAutoencoder",
@@ -149,6 +151,10 @@ def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> 
         raise ValueError(
             f"{source} has no targets, which {family} needs. Name them with --target{among}."
         )
+    if family == "conceptor" and task != "regression":
+        return delm.ConceptorClassifier
+    if family == "conceptor":
+        raise click.UsageError("Conceptors only classify.")
     if task is None:
         task = _guess_task(rows.y)
         options.note(f"Task: {task}, going by the targets. --task overrides this.")

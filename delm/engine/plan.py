@@ -93,6 +93,7 @@ def make_plan(
     link_rows: int | None = None,
     is_saved: bool = False,
     rows: range | None = None,
+    most_lanes: int | None = None,
 ) -> Plan:
     """Use as many lanes as threads and memory allow.
 
@@ -108,6 +109,8 @@ def make_plan(
         Whether a checkpoint saves the result of each stage.
     rows
         Only these rows.
+    most_lanes
+        For work that loses something by being split.
     """
     rows = range(dataset.n_rows) if rows is None else rows
     source, layers, n_rows = dataset.source, dataset.layers, len(rows)
@@ -136,6 +139,8 @@ def make_plan(
     per_process = max(1, min(fitting, *(process.threads for process in processes)))
     worthwhile = n_rows // 256 if link_rows else int(n_rows * row_flops / _LANE_FLOPS)
     n_lanes = max(1, min(per_process * len(processes), worthwhile, n_rows // SMALLEST_TILE))
+
+    n_lanes = min(n_lanes, most_lanes or n_lanes)
 
     if exact_tiles:
         tile_rows, n_tiles = cost.tile_rows, _ceil(n_rows, cost.tile_rows)

@@ -31,7 +31,7 @@ from delm.training.forecast import Forecast, Work, moments, reading
 from delm.training.survey import Task
 from delm.training.weighting import ByClass
 
-_PLANNED_LABELS = 100_000
+_PLANNED_ROWS, _PLANNED_LABELS = 200, 100_000
 _PRECISIONS = (
     None,
     StrOptions({"float32", "float64"}),
@@ -48,7 +48,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
     standardize: bool = parameter("boolean", default=True)
     normalize_rows: bool = parameter("boolean", default=False)
     whiten: bool = parameter("boolean", default=False)
-    features: Any = parameter(None, HasMethods("_as_features"), default=None)
+    features: Any = parameter(None, HasMethods("_layers"), default=None)
     image_shape: Any = parameter(None, "array-like", default=None)
     channels: str = parameter(StrOptions({"auto", "first", "last"}), default="auto")
     augment: dict[str, Any] | None = parameter(None, dict, default=None)
@@ -68,6 +68,16 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
     def _task(self, y: Any) -> Task:
         return None
 
+    def _extractor(self, X: Any) -> "Estimator | None":
+        """The model's `features`."""
+        return getattr(self.features, "estimator", self.features)  # which may be frozen
+
+    def _takes_sequences(self, X: Any = None) -> bool:
+        return (features := self._extractor(X)) is not None and features._takes_sequences()
+
+    def _learn_intake(self, X: Any) -> tuple[Intake, Any]:
+        return Intake.learn(type(self).__name__, X, self.missing, self._takes_sequences(X))
+
     def _weighted(self, engine: Engine | None, rows: Dataset, task: Task) -> Dataset:
         """The rows with any weights that the parameters add."""
         return rows
@@ -78,13 +88,14 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         """The estimator changes only once training has succeeded."""
         self._validate_params()
         task = self._task(y)
+        features = self._extractor(X)
         target_name = getattr(y, "name", None) if hasattr(y, "iloc") else None
         y = as_y(y, task)
         previous = getattr(self, "_network", None) if getattr(self, "warm_start", False) else None
         if previous is not None and previous.encoding is not None:
             intake, X = self._intake, self._checked(X)
         else:
-            intake, X = Intake.learn(type(self).__name__, X, self.missing)
+            intake, X = self._learn_intake(X)
         target_shape = () if y is None else tuple(y.shape[1:])
         with Engine(self.verbose) as engine, ExitStack() as stack:
             validation = None
@@ -115,7 +126,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
             )
             if self.checkpoint is not None:
                 job = resumed(job, intake, stack.enter_context(checkpointing(self.checkpoint)))
-            fitted = self._train(job)
+            fitted = self._train(job.with_features(features))
 
         for name in (*self._fitted_attributes(), "_learner", "_warm_up"):
             self.__dict__.pop(name, None)
@@ -133,6 +144,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
             fitted.calibration,
             intake.encoding,
             {"targets": [target_name]} if isinstance(target_name, str) else None,
+            intake.takes_sequences,
         )
         self.__dict__.update(fitted.attributes, n_features_in_=prod(intake.shape))
         if (names := intake.names) is not None:
@@ -168,7 +180,10 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
     def _intake(self) -> Intake:
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        return Intake(type(self).__name__, self._network.input_shape, self._network.encoding)
+        network = self._network
+        return Intake(
+            type(self).__name__, network.input_shape, network.encoding, network.takes_sequences
+        )
 
     def _checked(self, X: Any) -> Any:
         return self._intake.open(X)
@@ -205,18 +220,24 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         """
         self._validate_params()
         task = self._task(y) if y is not None else None
-        y, (intake, X) = as_y(y, task), Intake.learn(type(self).__name__, X, self.missing)
+        features = self._extractor(X)
+        y, (intake, X) = as_y(y, task), self._learn_intake(X)
         n_targets = 0 if y is None else prod(y.shape[1:])
         if task == "classification":
             n_targets = len(np.unique(np.asarray(y[:_PLANNED_LABELS]))) if y.shape[0] >= 0 else 2
         with Engine(self.verbose) as engine:
             rows, dtype = open_rows(X, y, None, engine.column), self._precision(X.dtype)
             job = Job(self, None, engine, rows, None, task, n_targets, dtype, 0, intake.shape)
+            if features is not None:  # a few rows are enough to tell their width and cost
+                few = open_rows(X[:_PLANNED_ROWS], None, None, engine.column)
+                job = replace(
+                    job, extracted=replace(job, rows=few).with_features(features).extracted
+                )
             works = [reading("Survey", 1 + (self.normalize_rows or self.whiten), rows.width)]
             if self.whiten:
-                works.append(moments("Whitening", 1, 0, rows.width, rows.width, n_solves=17))
-            if self.features is not None:
-                works += self.features._works(job)
+                works.append(moments("Whitening", 1, 0, job.width, 0, n_solves=17))
+            if job.extracted:
+                works.append(Work("Features", 3, sum(layer.flops for layer in job.extracted)))
             if self.augment:
                 rows = Augmentation.of(self.augment, job.layout, 0).applied_to(rows)
             return Forecast.of(engine, rows, works + self._works(job), dtype)

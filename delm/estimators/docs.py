@@ -54,8 +54,9 @@ _ENTRIES = {
         "nearly always zero.",
     ),
     "features": (
-        "LRFFeatures, LRFAutoencoder or None",
-        "Layers to put ahead of this model's own, and save with it. If fitted, they stay as they are.",
+        "estimator or None",
+        "One of delm's, such as `LRFFeatures` or a `Reservoir`, whose layers go ahead of this\n"
+        "model's and are saved with it. If it is fitted, it stays as it is.",
     ),
     "image_shape": (
         "tuple or None",
@@ -111,6 +112,42 @@ _ENTRIES = {
         '"direct" solves a system as large as the last hidden layer, and "dual" one as large\n'
         'as the number of rows. "auto" takes the smaller.',
     ),
+    "feedback": (
+        '{"plain", "direct", "backprop"}',
+        '"plain" sends each layer\'s error to the one below through fixed random weights, and\n'
+        '"direct" sends the output\'s to every layer. "backprop" is the true gradient.',
+    ),
+    "learning_rate": (
+        "float",
+        "The step of Adam, which halves on a plateau; or of the adaptation.",
+    ),
+    "batch_size": ("int", "The rows in a minibatch."),
+    "ridge_readout": ("bool", "Replace the trained output layer by a ridge readout."),
+    "spectral_radius": ("float", "Of the recurrent weights. A larger one remembers for longer."),
+    "bias_scale": ("float", "The spread of the biases."),
+    "density": ("float", "The share of the recurrent weights that are not zero."),
+    "leak_rate": ("float", "The share of the state that each step renews."),
+    "washout": ("int", "The first steps of each sequence, whose states are not used."),
+    "output": (
+        '{"states", "last", "mean", "path"}',
+        'Every state, the last, or their mean. "path" resamples a smooth fit of each sequence at\n'
+        "`n_points`, and gives the state and the input at each.",
+    ),
+    "n_points": ("int", 'For output="path".'),
+    "n_features": ("int", "The number of random features."),
+    "aperture": (
+        "float",
+        'The a in C = R(R + I/a²)⁻¹. Where it is the default, "auto" takes the one at which ‖C‖²\n'
+        "grows fastest with log a.",
+    ),
+    "conceptor": ("Conceptor or None", "Filter by this one, instead of that of the rows."),
+    "evidence": (
+        '{"positive", "negative", "combined", "refined"}',
+        '"combined" adds the two, each scaled to span 0 to 1 across the classes. "refined" also\n'
+        "counts the code as one more row of each class.",
+    ),
+    "adaptation": ('{"online", "fixed-point"}', "How each pattern's conceptor is found."),
+    "loading_alpha": ("float", "The ridge penalty of the weights that stand in for the input."),
     "reconstruction_weight": (
         'float or "auto"',
         f'w_r. "auto" is 0 with labels and 1 without. {_PER_LAYER}',
@@ -129,12 +166,12 @@ _ENTRIES = {
     "encoder_bias": ("bool", "Give the units of S a bias, and β_T an intercept, both unpenalised."),
     "max_iter": (
         "int",
-        "The budget for a layer: steps of FISTA, or rounds of an MO-ELMAE. A round is one solve\n"
-        "for β_T and ten L-BFGS steps, and an MLMO-ELM takes one budget or one per layer.",
+        "The budget for a layer: steps of FISTA, epochs, or rounds of an MO-ELMAE. A round is one\n"
+        "solve for β_T and ten L-BFGS steps, and an MLMO-ELM takes one budget or one per layer.",
     ),
     "tol": (
         "float",
-        "Stop when a step of FISTA moves β, or four rounds of an MO-ELMAE lower the watched loss,\n"
+        "Stop when a step of FISTA moves β, or six epochs or four rounds lower the watched loss,\n"
         "by less than this share of it.",
     ),
     "early_stopping": (
@@ -190,8 +227,13 @@ _ENTRIES = {
     "history_": (
         "dict of lists; in a stack, one dict per layer",
         'After each round: the weighted terms "reconstruction", "distance", "label" and\n'
-        '"penalty", their sum "objective", and the held-out loss "validation".',
+        '"penalty", their sum "objective", and the held-out loss "validation". After each epoch:\n'
+        '"loss", "validation", "learning_rate", and each hidden layer\'s "alignment" in degrees.',
     ),
+    "aperture_": ("float", "The aperture that was used."),
+    "apertures_": ("list of float", "Those of the positive and of the negative evidence."),
+    "conceptor_": ("Conceptor", "The filter."),
+    "conceptors_": ("sequence", "The conceptor of each class or pattern."),
     "n_features_in_": ("int", "The number of values in one row of X."),
     "feature_names_in_": ("ndarray of str", "The column names, if X was a data frame."),
 }

@@ -9,6 +9,7 @@ import numpy as np
 
 from delm.engine.frames import Partitioned
 from delm.engine.inputs import as_features, as_frame
+from delm.engine.sequences import as_marked, as_padded
 
 if TYPE_CHECKING:  # pandas is slow to import, and arrays do not need it
     from delm.engine.tables import Encoding
@@ -21,10 +22,13 @@ class Intake:
     owner: str
     shape: tuple[int, ...]
     encoding: "Encoding | None"
+    takes_sequences: bool = False
 
     @classmethod
-    def learn(cls, owner: str, X: Any, missing: str) -> tuple["Intake", Any]:
+    def learn(cls, owner: str, X: Any, missing: str, takes_sequences: bool) -> tuple["Intake", Any]:
         """Also gives X, opened. A table takes a pass, and so does imputing an array."""
+        if takes_sequences:
+            return cls(owner, (X := as_padded(X)).shape[2:], None, True), as_marked(X)
         frame = as_frame(X)
         X = as_features(X) if frame is None else frame
         shape = X.shape[1:] if frame is None else (len(frame.columns),)
@@ -45,6 +49,9 @@ class Intake:
 
     def open(self, X: Any, name: str = "X") -> Any:
         """New rows, compared with those of `fit`. Nothing lazy is read."""
+        if self.takes_sequences:
+            check_shape(self.owner, name, (X := as_padded(X, name)).shape[2:], self.shape)
+            return as_marked(X)
         frame = as_frame(X)
         if self.encoding is None:
             X = as_features(X)

@@ -1,5 +1,6 @@
 """What goes into one `fit`, and what comes out."""
 
+import copy
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
@@ -7,19 +8,18 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from delm.engine.dataset import Dataset
+from delm.engine.dataset import Block, Dataset
 from delm.engine.fingerprints import digest, digest_of_layers, fingerprint
+from delm.engine.journal import Journal
 from delm.engine.passes import Engine
 from delm.estimators.intake import Intake
-from delm.layers import Chain, Layer, Readout
+from delm.layers import Chain, Readout
 from delm.maths.calibration import Calibration
 from delm.maths.images import Layout
 from delm.storage.checkpoints import Checkpoint
 from delm.training.augmentation import Augmentation
-from delm.training.filters import SAMPLE_ROWS
 from delm.training.learner import Learner
 from delm.training.preprocessing import check_whitening_fits, preprocess
-from delm.training.stack import trained
 from delm.training.survey import Needs, Task, TrainingData, survey
 
 if TYPE_CHECKING:
@@ -50,6 +50,8 @@ class Network:
         From a table, or an array with gaps, to the input of the layers.
     origin
         If known, the names of the "targets", and of all the "columns" in the training file.
+    takes_sequences
+        If so, `input_shape` is that of one step.
     """
 
     preprocessing: Chain
@@ -63,6 +65,7 @@ class Network:
     calibration: Calibration | None = None
     encoding: "Encoding | None" = None
     origin: dict[str, list[str]] | None = None
+    takes_sequences: bool = False
 
     def stored(self) -> dict[str, Any]:
         return vars(self) | {"encoding": self.encoding and self.encoding.stored()}
@@ -78,7 +81,10 @@ class Network:
 
 @dataclass(frozen=True)
 class Job:
-    """One call of `fit`, with its input opened but not yet read. A warm start has `previous`."""
+    """One call of `fit`, with its input opened but not yet read.
+
+    A warm start has `previous`, and a model with `features` has their layers as `extracted`.
+    """
 
     model: BaseEstimator
     previous: Network | None
@@ -91,6 +97,7 @@ class Job:
     seed: int
     row_shape: tuple[int, ...]
     is_partial: bool = False
+    extracted: Chain = ()
 
     @property
     def layout(self) -> Layout:
@@ -99,20 +106,53 @@ class Job:
     @property
     def width(self) -> int:
         """Of the first hidden layer's input."""
-        features = self.model.features
-        return self.rows.width if features is None else int(features._as_features(self)[1])
+        return self.extracted[-1].shape[1] if self.extracted else self.rows.width
+
+    def with_features(self, features: Any) -> Self:
+        """Fitted features stay as they are. Others are fitted here, and are not changed."""
+        if features is None:
+            return self
+        if self.previous is not None:
+            return replace(self, extracted=self.previous.preprocessing)
+        if features.__sklearn_is_fitted__():
+            features._check_shape("X", self.row_shape, features._network.input_shape)
+            if features._network.encoding and features._network.encoding.width != self.rows.width:
+                raise ValueError("features were fitted on another table. Pass them unfitted.")
+            layers = features._layers()
+        else:
+            layers = tuple(self.engine.journal.remembered("features", lambda: self._fit(features)))
+        if getattr(layers[-1], "output", None) == "states":
+            raise ValueError("features must give one row a sequence. Set the reservoir's output.")
+        return replace(self, extracted=layers)
+
+    def _fit(self, features: Any) -> Chain:
+        if features.__sklearn_tags__().target_tags.required or hasattr(features, "label_weight"):
+            raise ValueError("features that learn from labels must be fitted first, on other rows.")
+        inherited = {name: getattr(self.model, name) for name in ("image_shape", "channels")}
+        features = copy.copy(features)
+        if features.image_shape is None and features.channels == "auto":
+            features.set_params(**inherited)
+        features._validate_params()
+        seed = self.seed + 1 if features.random_state is None else features._seed()
+        job = replace(self, model=features, task=None, validation=None, n_targets=0, seed=seed)
+        job = replace(job, rows=self.rows.then(_without_targets))
+        journal, self.engine.journal = self.engine.journal, Journal()  # its entries are the model's
+        try:
+            fitted = features._train(job.with_features(features.features))
+        finally:
+            self.engine.journal = journal
+        return tuple(sum(fitted.hidden, start=fitted.preprocessing))
 
     def survey(self, needs: Needs | None = None) -> TrainingData:
         """The first pass, and any preprocessing."""
         model = self.model
         if model.whiten:
-            check_whitening_fits(self.engine, self.rows.width)
+            check_whitening_fits(self.engine, self.width)
         needs = needs or Needs()
         augmentation = model.augment and Augmentation.of(model.augment, self.layout, self.seed)
-        is_preprocessed = model.normalize_rows or model.whiten or model.features is not None
+        is_preprocessed = model.normalize_rows or model.whiten or self.extracted
         needs = replace(
             needs,
-            sample_rows=needs.sample_rows if model.features is None else SAMPLE_ROWS,
             measures_columns=model.standardize and not is_preprocessed,
             is_partial=self.is_partial,
         )
@@ -120,15 +160,12 @@ class Job:
         data = data.augmented(augmentation) if augmentation else data
         if self.previous is not None:
             return data.preprocessed(self.previous.preprocessing)
-        data = preprocess(self.engine, data, model.normalize_rows, model.whiten, self.dtype)
-        for i, stage in enumerate(
-            [] if model.features is None else model.features._as_features(self)[0]
-        ):
-            is_fitted = isinstance(stage, Layer)
-            data = data.preprocessed(
-                (stage,) if is_fitted else trained(self.engine, stage, data, f"features-{i}")
-            )
-        return data
+        data = data.preprocessed(self.extracted)
+        return preprocess(self.engine, data, model.normalize_rows, model.whiten, self.dtype)
+
+
+def _without_targets(block: Block) -> Block:
+    return replace(block, y=None)
 
 
 @dataclass(frozen=True)

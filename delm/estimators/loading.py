@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from delm.estimators import autoencoders, elm, lrf, mlmo, multilayer
+from delm.estimators import (
+    alignment,
+    autoencoders,
+    conceptors,
+    elm,
+    lrf,
+    memories,
+    mlmo,
+    multilayer,
+    reservoirs,
+)
 from delm.estimators.base import Estimator
 from delm.storage.models import read_model, unreadable_model
 from delm.storage.stores import Path, StorageOptions
@@ -11,9 +21,13 @@ from delm.storage.stores import Path, StorageOptions
 _ESTIMATORS: dict[str, type[Estimator]] = {
     cls.__name__: cls
     for cls in (
+        alignment.FeedbackAlignmentClassifier,
+        alignment.FeedbackAlignmentRegressor,
         autoencoders.ELMAutoencoder,
         autoencoders.SparseELMAutoencoder,
         autoencoders.StackedELMAutoencoder,
+        conceptors.ConceptorClassifier,
+        conceptors.ConceptorFilter,
         elm.ELMClassifier,
         elm.ELMRegressor,
         elm.RandomFeatures,
@@ -21,6 +35,8 @@ _ESTIMATORS: dict[str, type[Estimator]] = {
         lrf.LRFELMClassifier,
         lrf.LRFELMRegressor,
         lrf.LRFFeatures,
+        memories.PatternMemory,
+        memories.RandomFeatureMemory,
         mlmo.MLMOELMClassifier,
         mlmo.MLMOELMRegressor,
         mlmo.MOELMAutoencoder,
@@ -28,6 +44,8 @@ _ESTIMATORS: dict[str, type[Estimator]] = {
         multilayer.HELMRegressor,
         multilayer.MLELMClassifier,
         multilayer.MLELMRegressor,
+        reservoirs.EchoStateRegressor,
+        reservoirs.Reservoir,
     )
 }
 

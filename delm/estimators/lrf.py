@@ -26,7 +26,7 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.ridge_models import Classifier, Regressor
 from delm.layers import Convolution
-from delm.maths.images import Layout, Pair
+from delm.maths.images import Pair
 from delm.maths.moments import Moments
 from delm.training.filters import SAMPLE_ROWS, FilterTrainer
 from delm.training.forecast import Work
@@ -43,7 +43,7 @@ class _WithFilters(Estimator):
     filter_size: Any = parameter(COUNT, "array-like", default=5, kw_only=False)
     pool_size: Any = parameter(AUTO, COUNT, "array-like", default="auto", kw_only=False)
     padding: Any = parameter(AUTO, _WHOLE, "array-like", default="auto")
-    activation: str = parameter(ACTIVATION, default="relu")
+    activation: str = parameter(ACTIVATION, default="identity")
     pooling: str = parameter(StrOptions({"sqrt", "mean", "max"}), default="sqrt")
     pool_stride: Any = parameter(AUTO, COUNT, "array-like", default="auto")
     pool_padding: Any = parameter(_WHOLE, "array-like", default=0)
@@ -51,9 +51,9 @@ class _WithFilters(Estimator):
 
     def _stages(self, job: Job) -> list[Convolution]:
         """With filters of zeros. Raises, before any work, if a window does not fit."""
-        if job.model.features is not None and job.model is self:
+        if job.extracted:
             raise ValueError("An LRF model makes its own features. Give n_filters several stages.")
-        counts, layout, stages = per_layer(self, "n_filters", None), self._layout(job), []
+        counts, layout, stages = per_layer(self, "n_filters", None), job.layout, list[Convolution]()
         names = ("filter_size", "padding", "pool_size", "pool_stride", "pool_padding")
         settings = zip(counts, *(self._pairs(name, len(counts)) for name in names), strict=True)
         for count, size, padding, pool_size, stride, pool_padding in settings:
@@ -79,23 +79,18 @@ class _WithFilters(Estimator):
             layout = stages[-1].output
         return stages
 
-    def _layout(self, job: Job) -> Layout:
-        if self.image_shape is None and job.model.image_shape is not None:
-            return job.layout
-        return Layout.of(job.row_shape, self.image_shape, self.channels)
-
     def _pairs(self, name: str, n_stages: int) -> list[Any]:
         """For each stage, (height, width) or "auto"."""
         value = getattr(self, name)
         is_one = isinstance(value, str | Integral) or (n_stages == 1 and len(value) == 2)
         values = [value] * n_stages if is_one else list(value)
-        pairs = [(item, item) if isinstance(item, Integral) else item for item in values]
+        pairs: list[Any] = [(item, item) if isinstance(item, Integral) else item for item in values]
         least = 0 if "padding" in name else 1
         if len(pairs) != n_stages or not all(
             pair == "auto" and name not in ("filter_size", "pool_padding")
             if isinstance(pair, str)
             else np.shape(pair) == (2,)
-            and all(isinstance(n, Integral) and n >= least for n in pair)
+            and all(isinstance(n, Integral) and int(n) >= least for n in pair)
             for pair in pairs
         ):
             raise ValueError(
@@ -179,20 +174,6 @@ class _Extractor(_WithFilters, Unsupervised):
             moments = trainers[0].moments
         attributes = {"patch_moments_": moments} if isinstance(self, LRFAutoencoder) else {}
         return Fitted(data.preprocessing, chains, attributes)
-
-    def _as_features(self, job: Job) -> tuple[list[Any], int]:
-        """For another estimator's `features`: the trainers or the fitted layers, and their width."""
-        if self.__sklearn_is_fitted__():
-            self._check_shape("X", job.row_shape, self._network.input_shape)
-            return list(self._layers()), self._widths()[-1]
-        self._validate_params()
-        if self.normalize_rows or self.whiten or self.augment:
-            raise ValueError(
-                "Set normalize_rows, whiten and augment on the model, not its features."
-            )
-        own = job if self.random_state is None else replace(job, seed=self._seed())
-        trainers = self._filter_trainers(own)
-        return list(trainers), trainers[-1].blank.shape[1]
 
 
 @documented
@@ -323,4 +304,4 @@ class LRFELMClassifier(Classifier, _LRFELM):
 @documented
 @with_parameters
 class LRFELMRegressor(Regressor, _LRFELM):
-    """LRF-ELM for real targets: `LRFFeatures`, then `n_hidden` random ReLU units if any, then ridge."""
+    """LRF-ELM for real targets. `LRFELMClassifier` describes the layers."""

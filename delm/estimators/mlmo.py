@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Any, Self
 
 from sklearn.exceptions import ConvergenceWarning
@@ -225,15 +225,10 @@ class _MLMOELM(_MultiObjective, Online):
     def _train(self, job: Job) -> Fitted:
         sizes = layer_sizes(self)
         trainers = self._trainers(job, sizes)
-        settings = self._readout_settings()
-        penalty = settings.penalty
-        data = self._survey(job, self._hold_out(self.early_stopping or not penalty.is_fixed))
-        if not penalty.is_fixed and data.held_out is None:
-            # Cross-validation would flatter features that were trained on these very rows.
-            alpha = trainers[-1].settings.weights.label_alpha
-            if isinstance(penalty.alpha, tuple):
-                alpha = min(penalty.alpha, key=lambda listed: abs(listed - alpha))
-            settings = replace(settings, penalty=replace(penalty, alpha=alpha))
+        data = self._survey(
+            job, self._hold_out(self.early_stopping or not self._penalty().is_fixed)
+        )
+        settings = self._settings_on_seen_rows(data, trainers[-1].settings.weights.label_alpha)
         fitted = self._train_stack(job, data, trainers, settings, iterates=True)
         return fitted.reporting(**self._report(trainers))
 

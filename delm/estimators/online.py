@@ -320,6 +320,8 @@ class Online(Supervised):
         return self._kept(action)
 
     def _require_plain_sums(self, action: str) -> None:
+        if self._takes_sequences():
+            raise ValueError(f"{action} does not take sequences. Give it the reservoir's output.")
         if self.augment:
             raise ValueError(f"{action} does not augment rows. Use fit, or set augment=None.")
         if self.loss != "squared_error":

@@ -89,6 +89,15 @@ class Supervised(Predictor):
         )
         return job.survey(needs)
 
+    def _settings_on_seen_rows(self, data: TrainingData, fallback: float) -> ReadoutSettings:
+        """With no rows held out, cross-validation would flatter layers that learned from the rest."""
+        settings = self._readout_settings()
+        if (penalty := settings.penalty).is_fixed or data.held_out is not None:
+            return settings
+        listed = penalty.alpha if isinstance(penalty.alpha, tuple) else [fallback]
+        alpha = min(listed, key=lambda value: abs(value - fallback))
+        return replace(settings, penalty=replace(penalty, alpha=alpha))
+
     def _readout_works(self, job: Job, sizes: list[int], fan_in: int | None = None) -> list[Work]:
         settings, shape = self._readout_settings(), (fan_in or [job.width, *sizes][-2], sizes[-1])
         check_readout_fits(job.engine, job.rows, shape, job.n_targets, settings)
@@ -143,5 +152,5 @@ class Supervised(Predictor):
     def _solved(self, name: str) -> Any:
         _ = self._readout
         if name not in self.__dict__:
-            raise AttributeError(f"There is no {name}, because alpha was given, not chosen.")
+            raise AttributeError(f"There is no {name}, because alpha was not chosen or used.")
         return self.__dict__[name]

@@ -3,11 +3,14 @@
 from delm.layers.base import Chain, Layer, apply
 from delm.layers.convolution import Convolution
 from delm.layers.dense import Dense, Radial, Readout
+from delm.layers.evidence import Evidence
+from delm.layers.recurrent import Recurrent
 from delm.layers.scaling import NormalizeRows, Scale
 
 # The only classes that a saved model can name.
 KINDS: dict[str, type[Layer]] = {
-    cls.kind: cls for cls in (Convolution, Dense, NormalizeRows, Radial, Readout, Scale)
+    cls.kind: cls
+    for cls in (Convolution, Dense, Evidence, NormalizeRows, Radial, Readout, Recurrent, Scale)
 }
 
 __all__ = [
@@ -15,10 +18,12 @@ __all__ = [
     "Chain",
     "Convolution",
     "Dense",
+    "Evidence",
     "Layer",
     "NormalizeRows",
     "Radial",
     "Readout",
+    "Recurrent",
     "Scale",
     "apply",
 ]

@@ -31,7 +31,7 @@ class Augmentation:
     def of(cls, settings: dict[str, Any], layout: Layout, seed: int) -> "Augmentation":
         kinds = {"copies": Integral, "shift": Integral, "rotation": Real, "flip": Integral}
         is_valid = all(
-            isinstance(value, kinds.get(name, ())) and 0 <= value < np.inf
+            isinstance(value, kinds.get(name, ())) and 0 <= float(settings[name]) < np.inf
             for name, value in settings.items()
         )
         if not is_valid or not any(settings.get(name) for name in ("shift", "rotation", "flip")):

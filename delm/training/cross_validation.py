@@ -9,7 +9,7 @@ import numpy as np
 
 from delm.engine.dataset import Block, Dataset
 from delm.engine.inputs import as_array
-from delm.engine.passes import Engine, Reduction
+from delm.engine.passes import Engine
 from delm.engine.plan import Cost, require_memory
 from delm.layers import Chain, Readout
 from delm.maths.hashing import scramble
@@ -17,7 +17,7 @@ from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem
 from delm.maths.symmetric import Symmetric
 from delm.training.penalty import Penalty
-from delm.training.reductions import Gram, Measure, moments_of
+from delm.training.reductions import ByKey, Gram, Measure, moments_of
 from delm.training.sampling import with_keys
 from delm.training.scores import mean_r2
 from delm.training.targets import ClassTargets, Targets
@@ -44,38 +44,6 @@ def count_folds(folds: Any) -> int:
     return count
 
 
-class PerFold(dict[Any, Any]):
-    def merge(self, other: dict[Any, Any]) -> None:
-        for fold, state in other.items():
-            if self.setdefault(fold, state) is not state:
-                self[fold].merge(state)
-
-
-@dataclass(frozen=True)
-class ByFold(Reduction[PerFold]):
-    """One state of `inner` for each value of the rows' keys."""
-
-    inner: Reduction[Any]
-    n_folds: int
-
-    def cost(self, width: int, itemsize: int) -> Cost:
-        cost = self.inner.cost(width, itemsize)
-        return replace(
-            cost,
-            state_bytes=self.n_folds * cost.state_bytes,
-            tile_rows=self.n_folds * cost.tile_rows,
-        )
-
-    def start(self) -> PerFold:
-        return PerFold()
-
-    def fold(self, state: PerFold, block: Block) -> None:
-        for fold in np.unique(block.keys).tolist():
-            if fold not in state:
-                state[fold] = self.inner.start()
-            self.inner.fold(state[fold], block.where(block.keys == fold))
-
-
 @dataclass(frozen=True)
 class Validation:
     """`rows` have their y encoded for `targets`, and `layers` end in float64."""
@@ -91,7 +59,7 @@ class Validation:
         """The folds are the rows' keys. One pass, and for accuracy a second, of predictions."""
         self._check_memory(n_folds + 2)
         *lower, last = self.layers
-        gram = ByFold(Gram(last.shape[0], last, self.targets), n_folds)
+        gram = ByKey(Gram(last.shape[0], last, self.targets), n_folds)
         folds = self.engine.reduce(self.rows.then(*lower), gram, "Cross-validating")
         if len(folds) < n_folds:
             raise ValueError(
@@ -103,7 +71,7 @@ class Validation:
         readouts = {name: self._without(total, folds[name]) for name in names}
         if scoring == "accuracy":
             predicted = self.rows.then(*self.layers, _ByOwnFold(readouts), _Hits(self.targets))
-            hits = self.engine.reduce(predicted, ByFold(Measure(1), n_folds), "Scoring")
+            hits = self.engine.reduce(predicted, ByKey(Measure(1), n_folds), "Scoring")
             return np.array([hits[name].mean[0] for name in names])
         errors = [folds[n].squared_errors(*readouts[n].arrays().values()) for n in names]
         return np.array(

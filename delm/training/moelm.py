@@ -17,7 +17,7 @@ from delm.maths.symmetric import Symmetric
 from delm.training.descent import PATIENCE, Descent, History, LayerSettings, Progress
 from delm.training.objective import Objective, as_layer
 from delm.training.random_layer import orthonormal_layer
-from delm.training.reductions import Gram, Measure
+from delm.training.reductions import Measure, Scatter
 from delm.training.survey import TrainingData
 
 _LBFGS_MEMORY = 10
@@ -106,7 +106,7 @@ class _InputShape:
         self._dtype = dtype
         self._moments: Moments | None = None
         if rows.width <= _WIDEST_WHITENING:
-            self._moments = m = engine.reduce(rows, Gram(rows.width, None, None), None)
+            self._moments = m = engine.reduce(rows, Scatter(rows.width), None)
             mean, variance = m.h_mean, m.hh.diagonal() / m.weight
         else:
             columns = engine.reduce(rows, Measure(rows.width), None)
@@ -119,8 +119,8 @@ class _InputShape:
         m = self._moments
         if m is None or not self.deviation:
             return np.copy
-        identity = np.eye(len(m.ht))
-        covariance = m.ht / m.weight + _WHITENING_DAMPING * self.deviation**2 * identity
+        identity = np.eye(m.hh.size)
+        covariance = m.hh.dense() / m.weight + _WHITENING_DAMPING * self.deviation**2 * identity
         if not has_bias:
             covariance += np.outer(m.h_mean, m.h_mean)
         # By blocks, because the whole matrix is near singular when the mean is large.

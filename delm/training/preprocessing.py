@@ -5,7 +5,7 @@ import numpy as np
 from delm.engine.passes import Engine
 from delm.engine.plan import require_memory
 from delm.layers import Chain, Dense, NormalizeRows, Scale
-from delm.training.reductions import Gram
+from delm.training.reductions import Scatter
 from delm.training.survey import TrainingData
 
 # Added to each eigenvalue, as a share of their mean, so that whitening does not amplify noise.
@@ -25,8 +25,8 @@ def preprocess(
     chain: Chain = (NormalizeRows(width, dtype.name),) if normalize_rows else ()
     if whiten:
         rows = data.train.then(*chain)
-        moments = engine.reduce(rows, Gram(width, None, None), "Whitening")
-        values, vectors = np.linalg.eigh(moments.ht / moments.weight)
+        moments = engine.reduce(rows, Scatter(width), "Whitening")
+        values, vectors = np.linalg.eigh(moments.hh.dense() / moments.weight)
         floor = WHITENING_FLOOR * values.mean() or 1
         zca = vectors / np.sqrt(values + floor) @ vectors.T
         chain += (

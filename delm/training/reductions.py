@@ -36,24 +36,21 @@ class OfMoments(Resumable[Moments]):
 
 @dataclass(frozen=True)
 class Gram(OfMoments):
-    """The moments of (H, T).
-
-    H is `layer`'s output, or else the block's X. T stands for `targets`, or else is the block's X.
-    """
+    """The moments of (H, T). H is `layer`'s output. T stands for `targets`, or is its input."""
 
     n_inputs: int
-    layer: Layer | None
+    layer: Layer
     targets: Targets | None
 
     @property
     def _shape(self) -> tuple[int, int]:
-        n_units = self.n_inputs if self.layer is None else self.layer.shape[1]
+        n_units = self.layer.shape[1]
         return n_units, self.n_inputs if self.targets is None else self.targets.width
 
     def cost(self, width: int, itemsize: int) -> Cost:
         n_units, n_targets = self._shape
-        flops = 0 if self.layer is None else self.layer.flops
-        itemsize = 8 if self.layer is None else self.layer.dtype.itemsize
+        flops = self.layer.flops
+        itemsize = self.layer.dtype.itemsize
         return Cost(
             state_bytes=Symmetric.nbytes(n_units) + 8 * n_units * n_targets,
             work_bytes=itemsize * (flops // 2 + n_units * (min(n_units, PANEL_ROWS) + n_targets)),
@@ -65,12 +62,28 @@ class Gram(OfMoments):
     def fold(self, state: Moments, block: Block) -> None:
         T = block.X if self.targets is None else self.targets.matrix(block.y, _FLOAT64)
         with np.errstate(over="ignore", invalid="ignore"):  # the solver notices, and says why
-            if self.layer is None:
-                H = block.X.astype(_FLOAT64)
-            else:
-                shape = len(block), self.layer.shape[1]
-                H = self.layer.into(block.X, temporary("units", shape, self.layer.dtype))
+            shape = len(block), self.layer.shape[1]
+            H = self.layer.into(block.X, temporary("units", shape, self.layer.dtype))
             state.add(H, T, block.weights)
+
+
+@dataclass(frozen=True)
+class Scatter(OfMoments):
+    """The moments of X alone, in float64."""
+
+    width: int
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.width, 0
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        work_bytes = 8 * width * min(width, PANEL_ROWS)
+        return Cost(Symmetric.nbytes(width), work_bytes, 8 * width, width * (width + 100), 4096)
+
+    def fold(self, state: Moments, block: Block) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            state.add(block.X.astype(_FLOAT64), block.X[:, :0], block.weights)
 
 
 def moments_of(
@@ -126,3 +139,35 @@ class Measure(Reduction[ColumnStatistics]):
 
     def fold(self, state: ColumnStatistics, block: Block) -> None:
         state.add(block.X, block.weights)
+
+
+class PerKey(dict[Any, Any]):
+    def merge(self, other: dict[Any, Any]) -> None:
+        for key, state in other.items():
+            if self.setdefault(key, state) is not state:
+                self[key].merge(state)
+
+
+@dataclass(frozen=True)
+class ByKey(Reduction[PerKey]):
+    """One state of `inner` for each value of the rows' keys."""
+
+    inner: Reduction[Any]
+    n_keys: int
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        cost = self.inner.cost(width, itemsize)
+        return replace(
+            cost,
+            state_bytes=self.n_keys * cost.state_bytes,
+            tile_rows=self.n_keys * cost.tile_rows,
+        )
+
+    def start(self) -> PerKey:
+        return PerKey()
+
+    def fold(self, state: PerKey, block: Block) -> None:
+        for key in np.unique(block.keys).tolist():
+            if key not in state:
+                state[key] = self.inner.start()
+            self.inner.fold(state[key], block.where(block.keys == key))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from delm.engine.cache import cached
@@ -12,6 +12,16 @@ from delm.training.survey import TrainingData
 
 # Given the layer's input, its chain: any scaling, then the layer itself.
 Trainer = Callable[[TrainingData], Chain]
+
+
+@dataclass
+class Fixed:
+    """The trainer of a layer that is already made."""
+
+    chain: Chain
+
+    def __call__(self, data: TrainingData) -> Chain:
+        return self.chain
 
 
 @contextmanager
@@ -37,12 +47,12 @@ def trained_stack(
                 cache = cached(engine, data.train, target_bytes, "Caching", to_disk=is_computed)
                 with current.pop_all():  # frees the layer below, once this one is cached
                     data = replace(data, train=current.enter_context(cache))
-            chains.append(trained(engine, trainer, data, f"layer-{len(chains)}"))
+            chains.append(_trained(engine, trainer, data, len(chains)))
         engine.journal.enter("readout")
         yield chains, data
 
 
-def trained(engine: Engine, trainer: Any, data: TrainingData, name: str) -> Chain:
+def _trained(engine: Engine, trainer: Any, data: TrainingData, depth: int) -> Chain:
     """A trainer is a dataclass. What it finds, besides the chain, is in fields that it sets."""
 
     def train() -> dict[str, Any]:
@@ -53,7 +63,7 @@ def trained(engine: Engine, trainer: Any, data: TrainingData, name: str) -> Chai
             "findings": {k: v for k, v in vars(trainer).items() if k in findings},
         }
 
-    entry = engine.journal.remembered(name, train)
-    engine.journal.discard(name.replace("layer", "progress"))
+    entry = engine.journal.remembered(f"layer-{depth}", train)
+    engine.journal.discard(f"progress-{depth}")
     vars(trainer).update(entry["findings"])
     return tuple(entry["chain"])

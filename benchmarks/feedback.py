@@ -1,0 +1,49 @@
+"""Feedback alignment on MNIST: its error, an epoch against scikit-learn's, and two workers."""
+
+import warnings
+
+import numpy as np
+from common import machine, report_ratio, seconds, two_workers
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.neural_network import MLPClassifier
+
+import delm
+
+MODEL = delm.FeedbackAlignmentClassifier(
+    1000, activation="sigmoid", learning_rate=5e-3, max_iter=20, verbose=False
+)
+
+
+def main():
+    print(machine())
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    (X, y), test = delm.datasets.load_mnist(), delm.datasets.load_mnist("test")
+
+    def report(name, **settings):
+        model = clone(MODEL).set_params(**settings)
+        took = seconds(lambda: model.fit(X, y))
+        print(
+            f"{name}: error {1 - model.score(*test):.2%} (target 2.1%), {model.n_iter_} epochs in "
+            f"{took:.0f} s, last angle {model.history_['alignment'][-1][0]:.0f}°",
+            flush=True,
+        )
+
+    pixels = X.reshape(len(X), -1) / np.float32(255)
+    own = clone(MODEL).set_params(max_iter=2, early_stopping=False)
+    peer = MLPClassifier(1000, "logistic", batch_size=200, max_iter=2)
+    report_ratio(
+        "two epochs; floor: MLPClassifier",
+        lambda: own.fit(pixels, y),
+        lambda: peer.fit(pixels, y),
+        2,
+        1,
+    )
+    for seed in range(3):
+        report(f"seed {seed}", random_state=seed)
+    with two_workers():
+        report("seed 0, two replicas", random_state=0)
+
+
+if __name__ == "__main__":
+    main()

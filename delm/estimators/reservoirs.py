@@ -1,0 +1,258 @@
+"""Reservoirs, and the echo state network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, Self
+
+import dask.array as da
+import numpy as np
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+from delm.engine.dataset import Block
+from delm.engine.mapping import RowMap, map_rows
+from delm.engine.sequences import as_nan_padded, as_padded
+from delm.estimators.base import Estimator, Unsupervised
+from delm.estimators.docs import documented
+from delm.estimators.job import Fitted, Job
+from delm.estimators.online import Online
+from delm.estimators.parameters import AUTO, COUNT, NOT_NEGATIVE, parameter, with_parameters
+from delm.estimators.ridge_models import Regressor
+from delm.layers import Readout, Recurrent, Scale
+from delm.layers.recurrent import OUTPUTS
+from delm.training.reductions import Measure
+from delm.training.stack import Fixed
+
+_SHARE = Interval(Real, 0, 1, closed="right")
+_CHUNK_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class _ExistingSteps:
+    n_channels: int
+
+    def __call__(self, block: Block) -> Block:
+        steps = block.X.reshape(
+            len(block), block.X.shape[1] // (self.n_channels + 1), self.n_channels + 1
+        )
+        exists = steps[:, :, -1] > 0
+        return Block(
+            steps[exists][:, :-1], weights=block.weights_or_ones().repeat(exists.sum(axis=1))
+        )
+
+
+@with_parameters
+class WithReservoir(Estimator):
+    n_hidden: int = parameter(COUNT, default=100, kw_only=False)
+    spectral_radius: float = parameter(NOT_NEGATIVE, default=0.9)
+    bias_scale: float = parameter(NOT_NEGATIVE, default=0.2)
+    density: float = parameter(_SHARE, default=1.0)
+    leak_rate: float = parameter(_SHARE, default=1.0)
+    washout: int = parameter(Interval(Integral, 0, None, closed="left"), default=0)
+
+    def _takes_sequences(self, X: Any = None) -> bool:
+        return True
+
+    def _reservoir(self, job: Job, output: str = "states", n_points: int = 0) -> Recurrent:
+        """One pass, which checks the sequences and measures their channels."""
+        if self.features is not None or self.normalize_rows or self.whiten or self.augment:
+            raise ValueError("A reservoir takes no features, normalize_rows, whiten or augment.")
+        (n_channels,), n_units = job.row_shape, self.n_hidden
+        channels = job.engine.reduce(
+            job.rows.then(_ExistingSteps(n_channels)), Measure(n_channels), "Surveying"
+        )
+        spread = np.sqrt(channels.variance)
+        shift, factor = channels.mean, 1 / np.where(spread > 0, spread, 1)
+        rng = np.random.default_rng(job.seed)
+        weights = rng.standard_normal((n_units, n_units)) * (
+            rng.random((n_units, n_units)) < self.density
+        )
+        weights *= self.spectral_radius / (np.abs(np.linalg.eigvals(weights)).max() or 1)
+        gain = 0.5 / n_channels**0.5 if self.weight_scale == "auto" else float(self.weight_scale)
+        arrays = (
+            weights,
+            gain * rng.standard_normal((n_channels, n_units)),
+            self.bias_scale * rng.standard_normal(n_units),
+            rng.standard_normal(n_units) * (output == "path"),
+        )
+        weights, input_weights, bias, start = (array.astype(job.dtype) for array in arrays)
+        return Recurrent(
+            weights,
+            input_weights,
+            bias,
+            start,
+            shift * self.standardize,
+            factor if self.standardize else np.ones(n_channels),
+            float(self.leak_rate),
+            int(self.washout),
+            output,
+            n_points,
+            job.rows.width // (n_channels + 1),
+        )
+
+    @property
+    def _recurrent(self) -> Recurrent:
+        layer = self._layers()[0]
+        assert isinstance(layer, Recurrent)
+        return layer
+
+    def _states(self, X: Any, readout: Readout | None = None) -> Any:
+        """With NaN in the washout and after each sequence's end."""
+        rows, layer = self._checked(X), self._recurrent
+        layer = replace(layer, n_steps=rows.shape[1] // (len(layer.shift) + 1))
+        return map_rows(rows, RowMap((layer,), partial(_per_step, len(layer.bias), readout)))
+
+    def _activations(self, X: Any, n_layers: int) -> Any:
+        if self._recurrent.output != "states":
+            return super()._activations(X, n_layers)
+        return like_input(self._states(X), X)
+
+
+def _per_step(n_units: int, readout: Readout | None, marked: np.ndarray) -> np.ndarray:
+    states = as_nan_padded(marked, n_units)
+    return states if readout is None else readout(states)
+
+
+def like_input(padded: Any, X: Any) -> Any:
+    """A list of sequences, if X is one."""
+    if not isinstance(X, list | tuple):
+        return padded
+    return [row[: len(item)] for row, item in zip(padded, X, strict=True)]
+
+
+@documented
+@with_parameters
+class Reservoir(WithReservoir, Unsupervised):
+    """A random recurrent layer: x ← (1 − leak_rate)·x + leak_rate·tanh(Wx + W_in·p + b).
+
+    X is a list of arrays of shape (n_steps, n_channels), or one array, in memory or lazy, of shape
+    (n_sequences, n_steps, n_channels) with NaN after each sequence's end. With an `output` of one
+    row a sequence, it can be the `features` of any estimator, which then takes sequences too.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from delm.conceptors import Reservoir
+    >>> states = Reservoir(20).fit_transform([np.ones((5, 3)), np.ones((8, 3))])
+    >>> [each.shape for each in states]
+    [(5, 20), (8, 20)]
+    """
+
+    output: str = parameter(StrOptions(set(OUTPUTS)), default="states")
+    n_points: int = parameter(COUNT, default=4)
+
+    def _train(self, job: Job) -> Fitted:
+        return Fitted((), [(self._reservoir(job, self.output, self.n_points),)], {})
+
+
+@with_parameters
+class _Ridge(Regressor, Online):
+    """The readout alone."""
+
+    def _train(self, job: Job) -> Fitted:
+        unchanged = Scale(np.zeros(job.width, job.dtype), np.ones(job.width, job.dtype))
+        return self._train_stack(job, self._survey(job), [Fixed((unchanged,))])
+
+
+@documented
+@with_parameters
+class EchoStateRegressor(WithReservoir):
+    """An echo state network: a `Reservoir` under a ridge readout, with a target at every step.
+
+    y has the form of X. Steps in the washout are not trained on or scored, and predict NaN. For one
+    target a sequence, give `Reservoir(output="mean")` to any estimator as its `features`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from delm.conceptors import EchoStateRegressor
+    >>> X = np.random.default_rng(0).uniform(-1, 1, (10, 200, 1))
+    >>> y = np.roll(X, 3, axis=1)
+    >>> EchoStateRegressor(50, washout=10, random_state=0).fit(X, y).score(X, y) > 0.99
+    True
+    """
+
+    alpha: float | str | Sequence[float] = parameter(
+        AUTO, NOT_NEGATIVE, "array-like", default="auto"
+    )
+
+    alpha_: float = field(init=False)
+
+    def _train(self, job: Job) -> Fitted:
+        return Fitted((), [(self._reservoir(job),)], {})
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Draw the reservoir, and fit the readout on every step after the washout.
+
+        Parameters
+        ----------
+        X, y : sequences
+            Lists of arrays of shape (n_steps, n_channels), or arrays of shape (n_sequences,
+            n_steps, n_channels) with NaN after each sequence's end.
+
+        Returns
+        -------
+        self
+        """
+        model = type(self)(**self.get_params(deep=False) | {"checkpoint": None})
+        model._fit(X, None, None, None, None)
+        ridge = _Ridge(
+            alpha=self.alpha, standardize=False, verbose=self.verbose, checkpoint=self.checkpoint
+        )
+        ridge.fit(*model._steps(X, y))
+        self._network = replace(model._network, readout=ridge._readout)
+        self.n_features_in_, self.alpha_ = model.n_features_in_, ridge.alpha_
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """Predict the targets at every step.
+
+        Parameters
+        ----------
+        X : sequences
+
+        Returns
+        -------
+        y : sequences in the form of X, and lazy if X is
+        """
+        check_is_fitted(self)
+        return like_input(self._states(X, self._network.readout), X)
+
+    def score(self, X: Any, y: Any) -> float:
+        """Compute R² over the steps after the washout, in one streaming pass.
+
+        Parameters
+        ----------
+        X, y : sequences
+
+        Returns
+        -------
+        r2 : float
+        """
+        states, targets, weights = self._steps(X, y)
+        ridge, readout = _Ridge(verbose=self.verbose), self._network.readout
+        assert readout is not None
+        shapes: dict[str, Any] = {
+            "input_shape": readout.shape[:1],
+            "target_shape": readout.shape[1:],
+        }
+        ridge._network = replace(self._network, hidden=[], takes_sequences=False, **shapes)
+        return ridge.score(states, targets, weights)
+
+    def _steps(self, X: Any, y: Any) -> tuple[da.Array, da.Array, da.Array]:
+        """Lazy rows of states and targets, and weights that leave out the padding."""
+        X, y = as_padded(X), as_padded(y, "y")
+        if X.shape[:2] != y.shape[:2]:
+            raise ValueError(f"X has {X.shape[:2]} sequences and steps, but y has {y.shape[:2]}.")
+        height = max(1, _CHUNK_VALUES // (X.shape[1] * self.n_hidden))
+        X = X if isinstance(X, da.Array) else da.from_array(X, (height, -1, -1), name=False)
+        states = self._states(X)
+        heights = states.chunks[0]
+        counts = da.asarray(~np.isnan(X[:, :, 0])).rechunk((heights, -1)) & (
+            np.arange(X.shape[1]) >= self.washout
+        )
+        y = da.where(counts[:, :, None], da.asarray(y).rechunk((heights, -1, -1)), 0)
+        states, y = (array.reshape(-1, array.shape[2]) for array in (da.nan_to_num(states), y))
+        return states, y, counts.reshape(-1)

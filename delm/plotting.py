@@ -1,0 +1,3 @@
+"""Pictures of fitted models."""
+
+__all__: list[str] = []

@@ -1,0 +1,259 @@
+"""Feedback alignment by minibatches. An epoch is a reduction whose states merge by averaging."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from delm.engine.dataset import Block, Dataset
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost, require_memory
+from delm.engine.progress import progress_bar
+from delm.engine.shuffling import Shuffled
+from delm.layers import Chain, Dense
+from delm.maths.feedback import Net, adam_step
+from delm.training.scores import held_out_losses
+from delm.training.survey import TrainingData
+from delm.training.targets import ClassTargets, RealTargets, Targets
+
+SAMPLE_ROWS = 500
+# A replica takes at least this many steps in an epoch, and at most this many between averagings.
+_FEWEST_STEPS, _MOST_STEPS = 100, 500
+# A small set is gone through several times in an epoch, so that an epoch is some progress.
+_LEAST_STEPS = 30
+_PATIENCE = 6
+_DIVERGED = 20
+# The held-out loss tries multiples of scores that span about 1, and logits span about this.
+_LOGIT_SPAN = 8
+
+
+@dataclass(frozen=True)
+class Schedule:
+    learning_rate: float
+    batch_size: int
+    max_iter: int
+    tol: float
+    early_stopping: bool
+
+
+@dataclass
+class Replica:
+    """`state` is that of `adam_step`. `loss` is summed over rows of this `weight`."""
+
+    state: np.ndarray
+    n_steps: int
+    weight: float = 0.0
+    loss: float = 0.0
+
+    def merge(self, other: Self) -> None:
+        if other.weight:
+            self.state += other.weight / (self.weight + other.weight) * (other.state - self.state)
+            self.weight, self.loss = self.weight + other.weight, self.loss + other.loss
+            self.n_steps = max(self.n_steps, other.n_steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Steps(Reduction[Replica]):
+    net: Net
+    origin: Replica
+    targets: Targets
+    rate: float
+    batch_size: int
+    row_weight: float
+    repeats: int
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        n_bytes = self.origin.state.nbytes
+        work_bytes = 2 * n_bytes + 4 * self.batch_size * sum(self.net.widths) * itemsize
+        return Cost(n_bytes, work_bytes, row_flops=6 * self.net.size)
+
+    def start(self) -> Replica:
+        return Replica(self.origin.state.copy(), self.origin.n_steps)
+
+    def fold(self, state: Replica, block: Block) -> None:
+        dtype, gradient = state.state.dtype, np.empty_like(state.state[0])
+        layers, gradients = self.net.layers(state.state[0]), self.net.layers(gradient)
+        n_batches = -(-len(block) // self.batch_size)
+        edges = [len(block) * i // n_batches for i in range(n_batches + 1)]
+        for start, stop in list(pairwise(edges)) * self.repeats:
+            batch = block[start:stop]
+            weights, total = batch.weights_or_ones(), self.row_weight * self.batch_size
+            X, T = batch.X.astype(dtype, copy=False), self.targets.matrix(batch.y, dtype)
+            with np.errstate(over="ignore", invalid="ignore"):  # the driver notices
+                loss = self.net.gradient(layers, X, T, (weights / total).astype(dtype), gradients)
+                state.n_steps += 1
+                adam_step(state.state, gradient, state.n_steps, self.rate)
+            state.loss += loss * total
+            state.weight += weights.sum()
+
+
+def draw_net(
+    rng: np.random.Generator,
+    widths: tuple[int, ...],
+    activation: str,
+    task: str,
+    feedback: str,
+    gain: float,
+    dtype: np.dtype,
+) -> tuple[Net, np.ndarray]:
+    """The output weights start at zero, where they can align with the feedback at once."""
+    forward_rng, backward_rng = rng.spawn(2)
+    backward = tuple(
+        (
+            backward_rng.standard_normal((widths[-1] if feedback == "direct" else above, width))
+            / width**0.5
+        ).astype(dtype)
+        for width, above in pairwise(widths[1:])
+    )
+    net = Net(widths, activation, task, feedback, backward)
+    state = np.zeros((3, net.size), dtype)
+    for layer in net.layers(state[0])[:-1]:
+        layer[:] = gain * forward_rng.standard_normal(layer.shape) / len(layer) ** 0.5
+    return net, state
+
+
+def check_net_fits(engine: Engine, widths: tuple[int, ...], dtype: np.dtype) -> None:
+    size = sum((n_in + 1) * n_out for n_in, n_out in pairwise(widths))
+    what = f"Training {size:,} weights"
+    require_memory(16 * size * dtype.itemsize, engine.driver.memory, what, "Use fewer units.")
+
+
+@dataclass
+class Training:
+    """`data` is the scaled input. After `run`, `history` has one entry for each epoch."""
+
+    engine: Engine
+    data: TrainingData
+    net: Net
+    schedule: Schedule
+    seed: int
+
+    def run(self, state: np.ndarray) -> np.ndarray:
+        """Gives the parameters to keep."""
+        schedule, journal = self.schedule, self.engine.journal
+        stops_early = schedule.early_stopping and self.data.held_out is not None
+        history: dict[str, list[Any]] = {
+            name: [] for name in ("loss", "validation", "learning_rate", "alignment")
+        }
+        now = journal.load("epochs") or {
+            "state": state,
+            "n_steps": 0,
+            "history": history,
+            "rate": schedule.learning_rate,
+            "best": state[0],
+            "lowest": np.inf,
+            "n_stalled": 0,
+        }
+        first_loss = self._sample_errors(self.net, state[0])[0]
+        with progress_bar(self.engine.verbose, "Training", schedule.max_iter, "epochs") as bar:
+            bar.update(len(now["history"]["loss"]))
+            while (epoch := len(now["history"]["loss"])) < schedule.max_iter and now[
+                "n_stalled"
+            ] < _PATIENCE:
+                replica = self._epoch(Replica(now["state"], now["n_steps"]), epoch, now["rate"])
+                parameters, loss = replica.state[0], replica.loss / replica.weight
+                if not (loss <= _DIVERGED * max(first_loss, 0.5) and np.isfinite(parameters).all()):
+                    raise ValueError(
+                        f"Training diverged in epoch {epoch + 1}, where the loss rose to {loss:.3g}. "
+                        f"Lower learning_rate from {schedule.learning_rate:g}, or standardise X."
+                    )
+                figures = {"loss": loss, "validation": self._validate(parameters)}
+                bar.set_postfix(figures, refresh=False)
+                entry: dict[str, Any] = figures | {
+                    "learning_rate": now["rate"],
+                    "alignment": self._angles(parameters),
+                }
+                watched = figures["validation" if stops_early else "loss"]
+                n_stalled = (
+                    0 if watched < (1 - schedule.tol) * now["lowest"] else now["n_stalled"] + 1
+                )
+                now = {
+                    "state": replica.state,
+                    "n_steps": replica.n_steps,
+                    "history": {
+                        name: [*past, entry[name]] for name, past in now["history"].items()
+                    },
+                    "rate": now["rate"] / (2 if n_stalled in (2, 4) else 1),
+                    "best": parameters
+                    if watched < now["lowest"] or not stops_early
+                    else now["best"],
+                    "lowest": min(watched, now["lowest"]),
+                    "n_stalled": n_stalled,
+                }
+                journal.offer("epochs", now)
+                bar.update()
+            bar.total = bar.n
+        self.history, self.has_converged = now["history"], now["n_stalled"] > 0
+        return np.asarray(now["best"])
+
+    def _epoch(self, replica: Replica, epoch: int, rate: float) -> Replica:
+        rows, batch_size = (
+            Dataset(Shuffled(self.data.train, [self.seed, epoch])),
+            self.schedule.batch_size,
+        )
+        n_replicas = int(
+            np.clip(rows.n_rows // (_FEWEST_STEPS * batch_size), 1, len(self.engine.processes))
+        )
+        repeats = max(1, _LEAST_STEPS // -(-rows.n_rows // batch_size))
+        n_parts = -(-rows.n_rows // (n_replicas * _MOST_STEPS * batch_size))
+        weight = loss = 0.0
+        for start, stop in pairwise(rows.n_rows * i // n_parts for i in range(n_parts + 1)):
+            steps = Steps(
+                self.net,
+                replica,
+                self.data.labelled,
+                rate,
+                batch_size,
+                self.data.mean_row_weight,
+                repeats,
+            )
+            replica = self.engine.reduce(
+                rows, steps, None, rows=range(start, stop), most_lanes=n_replicas
+            )
+            weight, loss = weight + replica.weight, loss + replica.loss
+        return replace(replica, weight=weight, loss=loss)
+
+    def hidden(self, parameters: np.ndarray) -> Chain:
+        layers = self.net.layers(parameters)[:-1]
+        return tuple(Dense(w[:-1].copy(), w[-1].copy(), self.net.activation) for w in layers)
+
+    def head(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The output layer, as a map to something like T."""
+        last, targets = self.net.layers(parameters)[-1].astype(np.float64), self.data.labelled
+        if isinstance(targets, RealTargets):
+            return last[:-1], last[-1]
+        if isinstance(targets, ClassTargets):
+            last -= last.mean(axis=1, keepdims=True)
+        return last[:-1] / _LOGIT_SPAN, last[-1] / _LOGIT_SPAN + 0.5
+
+    def _validate(self, parameters: np.ndarray) -> float:
+        if self.data.held_out is None:
+            return np.nan
+        rows, (coef, intercept) = (
+            self.data.held_out.then(*self.hidden(parameters)),
+            self.head(parameters),
+        )
+        return float(
+            held_out_losses(self.engine, rows, coef[None], intercept[None], self.data.labelled)[0]
+        )
+
+    def _sample_errors(self, net: Net, parameters: np.ndarray) -> tuple[float, list[np.ndarray]]:
+        sample, dtype = self.data.sample, parameters.dtype
+        assert sample is not None
+        X, T = sample.X.astype(dtype), self.data.labelled.matrix(sample.y, dtype)
+        shares = (sample.weights / sample.weights.sum()).astype(dtype)
+        loss, _, errors = net.errors(net.layers(parameters), X, T, shares)
+        return loss, errors[:-1]
+
+    def _angles(self, parameters: np.ndarray) -> list[float]:
+        """In degrees, between each hidden layer's error and what back-propagation would send it."""
+        nets = self.net, replace(self.net, feedback="backprop")
+        angles = []
+        for sent, true in zip(
+            *(self._sample_errors(net, parameters)[1] for net in nets), strict=True
+        ):
+            sent, true = sent.astype(np.float64), true.astype(np.float64)
+            cosine = np.vdot(sent, true) / (np.linalg.norm(sent) * np.linalg.norm(true) or 1)
+            angles.append(float(np.degrees(np.arccos(np.clip(cosine, -1, 1)))))
+        return angles

@@ -1,0 +1,123 @@
+"""Feedback alignment and its back-propagation baseline."""
+
+import numpy as np
+import pytest
+from helpers import assert_close, in_zarr, table
+from scipy.optimize import approx_fprime
+from sklearn.base import clone
+from sklearn.linear_model import RidgeClassifier
+
+import delm
+from delm.engine import shuffling
+from delm.engine.dataset import Block
+from delm.engine.inputs import rows_in_memory
+from delm.maths.feedback import adam_step
+from delm.training import alignment
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+X, LABELS, Y = table(3000)
+
+
+def network(activation, task, feedback):
+    rng = np.random.default_rng(0)
+    net, _ = alignment.draw_net(rng, (6, 5, 4, 3), activation, task, feedback, 1, np.dtype(float))
+    return net, rng.standard_normal(net.size) / 2
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "tanh", "relu", "sine", "rbf"])
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+def test_back_propagation_is_the_gradient(activation, task):
+    net, x = network(activation, task, "backprop")
+    batch, gradient = (X[:9], np.eye(3)[LABELS[:9]], np.arange(9) / 36), np.empty_like(x)
+    net.gradient(net.layers(x), *batch, net.layers(gradient))
+    assert_close(gradient, approx_fprime(x, lambda x: net.errors(net.layers(x), *batch)[0]), 1e-5)
+
+
+@pytest.mark.parametrize("feedback", ["plain", "direct"])
+def test_errors_travel_through_the_fixed_weights(feedback):
+    net, x = network("tanh", "regression", feedback)
+    _, (_, first, second), errors = net.errors(net.layers(x), X[:9], X[:9, :3], np.ones(9))
+    assert_close(errors[1], errors[2] @ net.backward[1] * (1 - second**2))
+    assert_close(
+        errors[0], errors[1 if feedback == "plain" else 2] @ net.backward[0] * (1 - first**2)
+    )
+
+
+def test_adam_is_the_textbooks():
+    state, x, mean, square = np.zeros((3, 6)), 0, 0, 0
+    for t, g in enumerate(X[:20], 1):
+        adam_step(state, g.copy(), t, 0.1)
+        mean, square = 0.9 * mean + 0.1 * g, 0.999 * square + 0.001 * g * g
+        x -= 0.1 * mean / (1 - 0.9**t) / np.sqrt(square / (1 - 0.999**t))
+    assert_close(state[0], x, 1e-6)
+
+
+def test_an_epoch_has_each_row_once_and_mixes_sorted_ones(monkeypatch):
+    monkeypatch.setattr(shuffling, "_WINDOW_BYTES", 20_000)
+    source = shuffling.Shuffled(rows_in_memory(Block(X, np.arange(3000))), [0])
+    spans = [source.span(0, 1234, 99), source.span(1234, 3000, 99)]
+    windows = [w.y for span in spans for w in span.read(*(item.value for item in span.inputs))]
+    assert sorted(np.concatenate(windows)) == list(range(3000))
+    assert len(set(windows[0][:100] // 500)) == 6
+
+
+@pytest.mark.parametrize("feedback", ["plain", "direct", "backprop"])
+def test_it_learns_and_aligns(tmp_path, feedback):
+    options = {"feedback": feedback, "max_iter": 25, "random_state": 0}
+    X_new, labels, y = table(seed=1)
+    delm.FeedbackAlignmentClassifier((30, 20), **options).fit(X, LABELS).save(tmp_path / "model")
+    model = delm.load(tmp_path / "model")
+    assert model.score(X_new, labels) > 0.75
+    assert max(model.history_["alignment"][-1]) < (0.1 if feedback == "backprop" else 75)
+    assert model.predict_proba(X_new).max(axis=1).mean() == pytest.approx(
+        model.score(X_new, labels), abs=0.05
+    )
+    assert delm.FeedbackAlignmentRegressor((30, 20), **options).fit(X, Y).score(X_new, y) > 0.8
+
+
+def test_a_final_ridge_and_label_sets():
+    model = delm.FeedbackAlignmentClassifier(20, ridge_readout=True, max_iter=3).fit(X, LABELS)
+    assert_close(
+        model.coef_, RidgeClassifier(model.alpha_).fit(model.transform(X), LABELS).coef_, 1e-6
+    )
+    assert (
+        delm.FeedbackAlignmentClassifier(20, max_iter=20)
+        .fit(X, X[:, :2] > 0)
+        .score(X, X[:, :2] > 0)
+        > 0.9
+    )
+
+
+def test_replicas_on_a_cluster_do_as_well(tmp_path, request, many_tasks):
+    order = np.argsort(LABELS)
+    rows = in_zarr(tmp_path / "X", X[order], (100, 6)), LABELS[order]
+    model = delm.FeedbackAlignmentClassifier(30, batch_size=10, max_iter=5, random_state=0)
+    alone = clone(model).fit(*rows)
+    request.getfixturevalue("client")
+    model.fit(*rows)
+    assert not np.allclose(model.coef_, alone.coef_)
+    assert model.score(X, LABELS) > alone.score(X, LABELS) - 0.02 > 0.72
+
+
+def test_it_resumes_from_a_checkpoint(tmp_path, monkeypatch):
+    model = delm.FeedbackAlignmentRegressor(9, max_iter=6, random_state=0)
+    expected, epoch, epochs = clone(model).fit(X, Y), alignment.Training._epoch, []
+
+    def stopping(self, replica, number, rate):
+        epochs.append(number)
+        if len(epochs) == 4:
+            raise KeyboardInterrupt
+        return epoch(self, replica, number, rate)
+
+    monkeypatch.setattr(alignment.Training, "_epoch", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(checkpoint=tmp_path).fit(X, Y)
+    np.testing.assert_array_equal(model.fit(X, Y).coef_, expected.coef_)
+    assert epochs == [0, 1, 2, 3, 3, 4, 5]
+
+
+@pytest.mark.parametrize("rate", [50, 1e30])
+def test_divergence_names_the_learning_rate(rate):
+    with pytest.raises(ValueError, match=r"diverged.*Lower learning_rate"):
+        delm.FeedbackAlignmentRegressor(learning_rate=rate).fit(X.astype("f4"), Y)

@@ -9,11 +9,13 @@ import argparse
 import multiprocessing
 import os
 import random
+import resource
 import signal
 import tempfile
 import time
 from collections import Counter
 from contextlib import chdir, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -127,11 +129,42 @@ def run(n_kills, seed=0):
     raise AssertionError("The jobs end too soon to be killed.")
 
 
+def damage():
+    """Run an extraction into a full disk, and from data that has lost or garbled a chunk."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        X = np.random.default_rng(0).standard_normal((200_000, 20), np.float32)
+        delm.write_dataset("data", X)
+        features = delm.RandomFeatures(50).fit(X).transform(delm.open_dataset("data")[0])
+        chunk = Path("data/X/c/2/0")
+        whole, limits = chunk.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+        faults = {
+            "No room to write": lambda: resource.setrlimit(
+                resource.RLIMIT_FSIZE, (2**20, limits[1])
+            ),
+            "A deleted chunk": chunk.unlink,
+            "A corrupted chunk": lambda: chunk.write_bytes(whole[:999] + b"?" + whole[1000:]),
+        }
+        for i, (fault, cause) in enumerate(faults.items()):
+            write = partial(delm.write_array, f"out{i}", features, checkpoint=f"checkpoint{i}")
+            cause()
+            try:
+                write()
+            except OSError as error:
+                failure = error
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            assert content("extraction", f"out{i}") is None, "it opened as complete"
+            chunk.write_bytes(whole)
+            write()
+            assert np.allclose(content("extraction", f"out{i}"), features.compute(), atol=1e-5)
+            print(f"{fault}: stopped with {str(failure)[:50]!r}, and then resumed")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    damage()
     counts = run(arguments.kills, arguments.seed)
     for (name, killed), count in sorted(counts.items()):
         print(f"{name}: {count} kills of a {killed}")

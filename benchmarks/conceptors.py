@@ -67,9 +67,7 @@ def vowels(n_trials=50):
             for seed in range(n_trials)
         )
         errors = [np.sum(model.fit(X, y).predict(X_test) != y_test) for model in models]
-        print(
-            f"Vowels, {evidence}: {np.mean(errors):.2f} ± {np.std(errors):.2f} errors (target {target})"
-        )
+        print(f"Vowels, {evidence}: {np.mean(errors):.2f} ± {np.std(errors):.2f} (target {target})")
 
 
 def speed():

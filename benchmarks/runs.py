@@ -28,7 +28,7 @@ def measure(model, data, *, on="test", share=1.0):
         delm.write_dataset(f"{folder}/train.zarr", X[:n_rows], y[:n_rows])
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             took = seconds(lambda: model.fit(*delm.open_dataset(f"{folder}/train.zarr")))
-    sizes = getattr(model, "hidden_layer_sizes", None) or [model.n_hidden]
+    sizes = getattr(model, "hidden_layer_sizes", None) or [model.n_hidden_]
     widths = [model.n_features_in_, *sizes, len(model.classes_)]
     return {
         "accuracy": 100 * model.score(*scored),

@@ -1,11 +1,13 @@
 """What choosing alpha costs on MNIST with 4,000 units, against a fixed alpha and the peers.
 
 The peers get the same hidden layer, where they can take one. It needs `pip install ".[peers]"`.
+`--slow` adds RidgeClassifierCV, which takes many minutes.
 """
 
 import contextlib
 import io
 import statistics
+import sys
 
 import numpy as np
 from common import machine, seconds
@@ -40,12 +42,13 @@ def main():
 
     one_split = ShuffleSplit(1, test_size=0.1, random_state=0)
     peers = {
-        "RidgeClassifierCV": lambda: RidgeClassifierCV(ALPHAS).fit(tuned.transform(X), y),
         "GridSearchCV, one split": lambda: GridSearchCV(
             RidgeClassifier(solver="cholesky"), {"alpha": ALPHAS}, cv=one_split
         ).fit(tuned.transform(X), y),
         "hpelm, one split": lambda: tune_hpelm(X.reshape(len(X), -1) / np.float32(255), y),
     }
+    if "--slow" in sys.argv:
+        peers["RidgeClassifierCV"] = lambda: RidgeClassifierCV(ALPHAS).fit(tuned.transform(X), y)
     for name, peer in peers.items():
         took = seconds(peer)
         print(f"{name}: {took:.1f} s, {took / own:.1f}x delm's (target 5x)", flush=True)

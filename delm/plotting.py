@@ -1,3 +1,218 @@
-"""Pictures of fitted models."""
+"""Pictures of fitted models, in the manner of scikit-learn's displays. They need matplotlib.
 
-__all__: list[str] = []
+Each function draws on `ax`, or on a new figure, and returns the axes.
+"""
+
+from math import ceil, isqrt
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import ConfusionMatrixDisplay
+
+from delm.layers import Convolution
+from delm.maths.images import Layout
+
+__all__ = [
+    "alpha_curve",
+    "confusion_matrix",
+    "predicted_against_actual",
+    "reconstructions",
+    "training_curves",
+    "weights",
+    "width_curve",
+]
+
+_MOST_CLASSES_SHOWN, _MOST_CLASSES_COUNTED = 60, 12
+
+
+def _axes(ax: Any) -> Any:
+    if ax is not None:
+        return ax
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib. Install it: pip install matplotlib") from error
+    return plt.subplots(layout="constrained")[1]
+
+
+def _attribute(model: Any, name: str, remedy: str) -> Any:
+    model._layers()
+    if not hasattr(model, name):
+        raise ValueError(f"This {type(model).__name__} has no {name}. {remedy}")
+    return getattr(model, name)
+
+
+def training_curves(model: Any, *, layer: int = -1, ax: Any = None) -> Any:
+    """Draw each term of the objective, and on a scale of its own the held-out loss.
+
+    Parameters
+    ----------
+    model : a fitted MO-ELMAE, MLMO-ELM or feedback-alignment network
+    layer : int, default=-1
+        Of an MLMO-ELM.
+    ax : matplotlib axes, optional
+    """
+    history = _attribute(model, "history_", "Only models that train in rounds or epochs do.")
+    history, ax = history[layer] if isinstance(history, list) else history, _axes(ax)
+    steps = np.arange(1, len(history["validation"]) + 1)
+    for name in ("objective", "loss", "label", "reconstruction", "distance", "penalty"):
+        if any(history.get(name, ())):
+            ax.semilogy(steps, history[name], marker=".", label=name)
+    ax.set(xlabel="Epoch" if "loss" in history else "Round", ylabel="Training")
+    ax.xaxis.get_major_locator().set_params(integer=True)
+    lines = list(ax.lines)
+    if np.isfinite(history["validation"]).any():
+        twin = ax.twinx()
+        lines += twin.plot(steps, history["validation"], "k--", label="held out (right)")
+        twin.set_ylabel("Held-out loss")
+    ax.legend(handles=lines)
+    return ax
+
+
+def alpha_curve(model: Any, *, ax: Any = None) -> Any:
+    """Draw the error at each alpha that was tried, and mark the one chosen.
+
+    Parameters
+    ----------
+    model : an estimator fitted with `alpha="auto"` or a list
+    ax : matplotlib axes, optional
+    """
+    curve = _attribute(model, "alpha_curve_", "Fit it with alpha='auto', or a list.")
+    return _curve(_axes(ax), curve["alpha"], curve["error"], model.alpha_, "alpha")
+
+
+def width_curve(model: Any, *, ax: Any = None) -> Any:
+    """Draw the error at each width that was tried, and mark the one chosen.
+
+    Parameters
+    ----------
+    model : an estimator fitted with a width of "auto"
+    ax : matplotlib axes, optional
+    """
+    curve = _attribute(model, "width_curve_", "Fit it with n_hidden='auto'.")
+    return _curve(_axes(ax), curve["n_hidden"], curve["error"], model.n_hidden_, "Hidden units")
+
+
+def _curve(ax: Any, values: np.ndarray, errors: np.ndarray, chosen: float, name: str) -> Any:
+    ax.semilogx(values, errors, marker=".")
+    ax.axvline(chosen, color="k", linestyle=":", label=f"chosen: {chosen:.4g}")
+    ax.set(xlabel=name, ylabel="Estimated error")
+    ax.legend()
+    return ax
+
+
+def weights(model: Any, *, n_units: int = 64, image_shape: Any = None, ax: Any = None) -> Any:
+    """Draw the first layer's filters, or its units' weights, as a grid of images.
+
+    Parameters
+    ----------
+    model : a fitted estimator
+    n_units : int, default=64
+    image_shape : tuple, optional
+        If the model was fitted on flat rows.
+    ax : matplotlib axes, optional
+    """
+    first = model._layers()[0]
+    if isinstance(first, Convolution):
+        images = np.moveaxis(first.filters, -1, 0)
+    else:
+        units = model._network.hidden[0][-1].arrays()["weights"].T
+        images = _layout(model, image_shape).images(units)
+    images = images[:n_units]
+    extremes = np.abs(images).max(axis=(1, 2, 3), keepdims=True)
+    images = 0.5 + 0.5 * images / np.where(extremes > 0, extremes, 1)
+    return _grid(_axes(ax), images, isqrt(len(images) - 1) + 1, "RdBu_r")
+
+
+def reconstructions(
+    model: Any, X: Any, *, n_rows: int = 10, image_shape: Any = None, ax: Any = None
+) -> Any:
+    """Draw the first images above what an auto-encoder rebuilds of them.
+
+    Parameters
+    ----------
+    model : a fitted estimator that has `inverse_transform`
+    X : array of images
+    n_rows : int, default=10
+    image_shape : tuple, optional
+        If the model was fitted on flat rows.
+    ax : matplotlib axes, optional
+    """
+    rebuild = _attribute(model, "inverse_transform", "Use an ELM auto-encoder.")
+    X = np.asarray(X[:n_rows])
+    rebuilt, shown = rebuild(np.asarray(model.transform(X))), X.reshape(len(X), -1).astype(float)
+    for layer in model._network.preprocessing:  # the rebuilt rows are in its units
+        shown = layer(shown)
+    images = _layout(model, image_shape).images(np.vstack([shown, rebuilt]))
+    return _grid(
+        _axes(ax), ((images - shown.min()) / (np.ptp(shown) or 1)).clip(0, 1), len(X), "gray_r"
+    )
+
+
+def _layout(model: Any, image_shape: Any) -> Layout:
+    return Layout.of(model._network.input_shape, image_shape or model.image_shape, model.channels)
+
+
+def _grid(ax: Any, images: np.ndarray, n_columns: int, colours: str) -> Any:
+    """Of images with values from 0 to 1. Channels other than RGB stand side by side."""
+    if images.shape[3] != 3:
+        images = np.concatenate(np.split(images, images.shape[3], axis=3), axis=2)
+    n_rows = ceil(len(images) / n_columns)
+    gaps = [(0, n_rows * n_columns - len(images)), (0, 1), (0, 1), (0, 0)]
+    cells = np.pad(images, gaps, constant_values=np.nan if images.shape[3] == 1 else 1)
+    _, height, width, channels = cells.shape
+    sheet = cells.reshape(n_rows, n_columns, height, width, channels).swapaxes(1, 2)
+    sheet = sheet.reshape(n_rows * height, n_columns * width, channels)[:-1, :-1]
+    ax.imshow(sheet, cmap=colours, vmin=0, vmax=1, interpolation="nearest")
+    ax.set_axis_off()
+    return ax
+
+
+def confusion_matrix(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
+    """Draw how often each class is taken for each other, counted in one streaming pass.
+
+    Of more than 60 classes, it shows those with the most errors.
+
+    Parameters
+    ----------
+    model : a fitted classifier
+    X, y : arrays
+    ax : matplotlib axes, optional
+    """
+    counts, ax = model._confusions(X, y), _axes(ax)
+    errors = np.zeros(len(model.classes_))
+    for (actual, predicted), count in counts.items():
+        errors[[actual, predicted]] += count * (actual != predicted)
+    shown = np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES_SHOWN]).tolist()
+    matrix = np.array([[counts[actual, predicted] for predicted in shown] for actual in shown])
+    # A dollar sign would begin a formula.
+    labels = [str(label)[:30].replace("$", r"\$") for label in model.classes_[shown]]
+    ConfusionMatrixDisplay(matrix, display_labels=labels).plot(
+        ax=ax,
+        cmap="Blues",
+        include_values=len(shown) <= _MOST_CLASSES_COUNTED,
+        values_format="d",
+        xticks_rotation="vertical" if max(map(len, labels)) > 3 else "horizontal",
+    )
+    return ax
+
+
+def predicted_against_actual(
+    model: Any, X: Any, y: Any, *, target: int = 0, n_rows: int = 2000, ax: Any = None
+) -> Any:
+    """Draw a regressor's predictions for a sample of rows, taken in one streaming pass.
+
+    Parameters
+    ----------
+    model : a fitted regressor
+    X, y : arrays
+    target : int, default=0
+        The column of y.
+    n_rows : int, default=2000
+    ax : matplotlib axes, optional
+    """
+    sample, ax = model._sampled_outputs(X, y, None, n_rows), _axes(ax)
+    ax.scatter(sample.y[:, target], sample.X[:, target], s=8, alpha=0.4, linewidths=0)
+    ax.axline([sample.y[0, target]] * 2, slope=1, color="k", linestyle=":")
+    ax.set(xlabel="Actual", ylabel="Predicted")
+    return ax

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from itertools import accumulate, pairwise
@@ -12,6 +13,7 @@ import click
 import delm
 from delm.cli import data as files
 from delm.cli import options
+from delm.cli.report import page
 
 _BLOCKS_AT_ONCE = 16
 
@@ -20,22 +22,38 @@ _BLOCKS_AT_ONCE = 16
 @click.argument("model")
 @click.argument("data", nargs=-1, required=True)
 @options.as_json
+@click.option("--report", metavar="FILE.html", help="Also write a page, with pictures.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier report.")
 @files.reading(targets=True)
 @options.resources
 def score(
     model: str,
     data: tuple[str, ...],
     as_json: bool,
+    report: str | None,
+    overwrite: bool,
     reading: dict[str, Any],
     running: AbstractContextManager[Any],
 ) -> None:
     """Report MODEL's accuracy on DATA, or its R² and RMSE."""
+    if report and not report.lower().endswith((".html", ".htm")):
+        raise click.UsageError(f"The report is a page, so end {report} in .html.")
     predictor = options.load_predictor(model)
     with files.opened(data, reading, predictor) as rows:
         if rows.y is None:
             raise ValueError(f"{data[0]} has no targets to score against. Name them with --target.")
         with running:
-            metrics = predictor._metrics(rows.X, rows.y)
+            with warnings.catch_warnings(record=True) as caught:
+                metrics = predictor._metrics(rows.X, rows.y)
+            notes = list(dict.fromkeys(str(warning.message) for warning in caught))
+            for note in notes:
+                warnings.warn(note, stacklevel=1)
+            if report:
+                from delm.storage.exports import writing_file
+
+                facts = {"data": options.without_secrets(", ".join(data)), "rows": rows.n_rows}
+                with writing_file(report, overwrite) as file:
+                    file.write(page(predictor, rows.X, rows.y, facts | metrics, notes).encode())
     lines = "\n".join(f"{name}: {value:.6g}" for name, value in metrics.items())
     click.echo(json.dumps(metrics) if as_json else lines)
 

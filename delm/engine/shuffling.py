@@ -16,7 +16,7 @@ _MOST_PIECES_PER_CHUNK = 16
 
 
 class Shuffled:
-    """A source. Pieces of the rows come in random order, and the rows of a window of them are mixed.
+    """A source. Pieces of the rows come in random order, and a window of them is mixed.
 
     The next window is read and prepared, in a thread, while this one is used.
     """

@@ -124,8 +124,8 @@ def _with_own_head(
 class FeedbackAlignmentClassifier(Classifier, _FeedbackAlignment):
     """A network of any depth for labels, whose errors travel back through fixed random weights.
 
-    It minimises the cross-entropy by Adam, on shuffled minibatches. On a cluster, each worker trains
-    a replica on its own rows, and the replicas are averaged.
+    It minimises the cross-entropy by Adam, on shuffled minibatches. On a cluster, each worker
+    trains a replica on its own rows, and the replicas are averaged.
 
     Examples
     --------

@@ -108,9 +108,10 @@ _ENTRIES = {
         "the model follows about the last 1,000 rows. The penalty does not fade.",
     ),
     "solver": (
-        '{"auto", "direct", "dual"}',
+        '{"auto", "direct", "dual", "cg"}',
         '"direct" solves a system as large as the last hidden layer, and "dual" one as large\n'
-        'as the number of rows. "auto" takes the smaller.',
+        'as the number of rows. "cg" iterates to `tol`, and pays for many rows of few columns.\n'
+        '"auto" takes the cheapest, going by the shapes.',
     ),
     "feedback": (
         '{"plain", "direct", "backprop"}',
@@ -172,7 +173,8 @@ _ENTRIES = {
     "tol": (
         "float",
         "Stop when a step of FISTA moves β, or six epochs or four rounds lower the watched loss,\n"
-        "by less than this share of it.",
+        "by less than this share of it. Without `max_iter`, it is the share by which conjugate\n"
+        "gradients may miss the objective's minimum.",
     ),
     "early_stopping": (
         "bool",

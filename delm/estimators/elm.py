@@ -14,6 +14,7 @@ from delm.estimators.parameters import (
     ACTIVATION,
     AUTO,
     COUNT,
+    POSITIVE,
     parameter,
     with_parameters,
 )
@@ -79,6 +80,7 @@ class RandomFeatures(_WithRandomLayer, Unsupervised):
 class _ELM(_WithRandomLayer, Online):
     n_hidden: int | str = parameter(AUTO, COUNT, default=1000, kw_only=False)
     max_hidden: int = parameter(COUNT, default=4000)
+    tol: float = parameter(POSITIVE, default=1e-4)
 
     width_curve_: dict[str, np.ndarray] = field(init=False)
 

@@ -252,6 +252,7 @@ class LRFAutoencoder(_Extractor):
 @with_parameters
 class _LRFELM(_WithFilterBank, Online):
     n_hidden: int | None = parameter(None, COUNT, default=None)
+    tol: float = parameter(POSITIVE, default=1e-4)
 
     def _sizes(self, job: Job) -> list[int]:
         return [stage.shape[1] for stage in self._stages(job)] + [self.n_hidden or 0] * bool(

@@ -165,7 +165,7 @@ class PatternMemory(_Memory):
 class RandomFeatureMemory(_Memory):
     """A `PatternMemory` whose conceptors are vectors, with one weight for each random feature.
 
-    It runs r ← tanh(Gz + W_in·p + b) and z ← c ⊙ Fᵀr. For recall, a matrix D stands in for the input.
+    It runs r ← tanh(Gz + W_in·p + b) and z ← c ⊙ Fᵀr. In recall, Dz stands in for the input.
     """
 
     n_features: int = parameter(COUNT, default=500)

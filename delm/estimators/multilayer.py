@@ -15,6 +15,7 @@ from delm.estimators.parameters import (
     AUTO,
     COUNT,
     NOT_NEGATIVE,
+    POSITIVE,
     layer_sizes,
     parameter,
     per_layer,
@@ -35,6 +36,7 @@ class _MLELM(WithAutoencoders, Online):
     encoder_alpha: float | str | Sequence[float | str] = parameter(
         AUTO, NOT_NEGATIVE, "array-like", default="auto"
     )
+    tol: float = parameter(POSITIVE, default=1e-4)
 
     def _works(self, job: Job) -> list[Work]:
         sizes = layer_sizes(self)

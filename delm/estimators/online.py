@@ -183,7 +183,9 @@ class Online(Supervised):
 
     def _train_layers(self, warm_up: WarmUp, batch: Batch, declared: np.ndarray | None) -> Self:
         """Fit afresh on the warm-up rows and this batch. On the batch alone, if it is enough."""
-        model = clone(self).set_params(keep_moments=True, checkpoint=None, features=self.features)
+        model = clone(self).set_params(
+            keep_moments=True, solver="auto", checkpoint=None, features=self.features
+        )
         if self._learner is not None:
             model.set_params(random_state=self._network.seed)
             with Engine(self.verbose) as engine:  # so that errors count rows within the batch

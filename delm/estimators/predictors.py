@@ -2,6 +2,7 @@
 
 import reprlib
 import warnings
+from collections import Counter
 from dataclasses import field, replace
 from functools import partial
 from numbers import Real
@@ -13,8 +14,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from delm.engine.dataset import Dataset, prepare
-from delm.engine.inputs import as_array, open_rows
+from delm.engine.dataset import Block, Dataset, prepare
+from delm.engine.inputs import as_array, open_rows, require_weight
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.passes import Engine, Reduction, State
 from delm.estimators.base import Estimator, as_y
@@ -24,6 +25,7 @@ from delm.maths.calibration import USUAL_CURVE, Calibration, half_widths
 from delm.training.sampling import Sample, with_keys
 from delm.training.scores import (
     Accuracy,
+    Confusions,
     Residuals,
     as_bound,
     as_label_sets,
@@ -80,15 +82,20 @@ class Predictor(Estimator):
         -------
         self
         """
-        targets, outputs = self._targets(), (*self._layers(), self._readout)
-        with Engine(self.verbose) as engine:
-            rows = self._known_rows(engine, X, y, sample_weight).then(with_keys, *outputs)
-            sample = engine.reduce(rows, Sample(_MOST_CALIBRATION_ROWS), "Calibrating")
-        if not sample:
-            raise ValueError("Every sample_weight is zero. At least one row must have weight.")
-        block = prepare(sample.rows(), (targets,))
+        targets = self._targets()
+        block = prepare(
+            self._sampled_outputs(X, y, sample_weight, _MOST_CALIBRATION_ROWS), (targets,)
+        )
         self._set_calibration(targets.calibration(replace(block, X=targets.of_outputs(block.X))))
         return self
+
+    def _sampled_outputs(self, X: Any, y: Any, sample_weight: Any, size: int) -> Block:
+        with Engine(self.verbose) as engine:
+            rows = self._only_known(self._rows(engine, X, y, sample_weight))
+            rows = rows.then(with_keys, *self._layers(), self._readout)
+            sample = engine.reduce(rows, Sample(size), "Predicting")
+        require_weight(bool(sample))
+        return sample.rows()
 
     def _set_calibration(self, calibration: Calibration | None) -> None:
         self._network = replace(self._network, calibration=calibration)
@@ -134,9 +141,6 @@ class Predictor(Estimator):
     def _rows(self, engine: Engine, X: Any, y: Any, sample_weight: Any) -> Dataset:
         """Labelled rows like those of `fit`."""
         return open_rows(self._checked(X), self._checked_y(y), sample_weight, engine.column)
-
-    def _known_rows(self, engine: Engine, X: Any, y: Any, sample_weight: Any) -> Dataset:
-        return self._only_known(self._rows(engine, X, y, sample_weight))
 
     def _only_known(self, rows: Dataset) -> Dataset:
         if self._fitted_task == "classification":
@@ -243,6 +247,11 @@ class Classifying(ClassifierMixin, Predictor):
         accuracy : float
         """
         return self._metrics(X, y, sample_weight)["accuracy"]
+
+    def _confusions(self, X: Any, y: Any) -> Counter[tuple[int, int]]:
+        if self._fitted_task == "multilabel":
+            raise ValueError("A confusion matrix needs one label a row, and this y has several.")
+        return self._reduce_outputs(X, y, None, Confusions(self.classes_))
 
     def _metrics(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
         tally = self._reduce_outputs(X, y, sample_weight, Accuracy(self._targets()))

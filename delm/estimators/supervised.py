@@ -39,7 +39,7 @@ class Supervised(Predictor):
     )
     l1_ratio: float = parameter(Interval(Real, 0, 1, closed="both"), default=0.0)
     loss: str = parameter(StrOptions({"squared_error", "huber"}), default="squared_error")
-    solver: str = parameter(StrOptions({"auto", "direct", "dual"}), default="auto")
+    solver: str = parameter(StrOptions({"auto", "direct", "dual", "cg"}), default="auto")
     keep_moments: bool = parameter("boolean", default=False)
     forgetting_factor: float = parameter(Interval(Real, 0, 1, closed="right"), default=1.0)
     validation_fraction: float = parameter(FRACTION, default=0.1)
@@ -61,8 +61,18 @@ class Supervised(Predictor):
 
     def _readout_settings(self) -> ReadoutSettings:
         return ReadoutSettings(
-            self._penalty(), self.solver, self.loss == "huber", self.keep_moments, self._picks_width
+            self._penalty(),
+            self.solver,
+            self.loss == "huber",
+            self.keep_moments,
+            self._picks_width,
+            self._readout_tol,
         )
+
+    @property
+    def _readout_tol(self) -> float:
+        """In a model whose layers iterate, `tol` is theirs."""
+        return ReadoutSettings.tol if hasattr(self, "max_iter") else getattr(self, "tol", 1e-4)
 
     @property
     def _picks_width(self) -> bool:
@@ -90,7 +100,7 @@ class Supervised(Predictor):
         return job.survey(needs)
 
     def _settings_on_seen_rows(self, data: TrainingData, fallback: float) -> ReadoutSettings:
-        """With no rows held out, cross-validation would flatter layers that learned from the rest."""
+        """With no rows held out, cross-validation would flatter the supervised layers."""
         settings = self._readout_settings()
         if (penalty := settings.penalty).is_fixed or data.held_out is not None:
             return settings

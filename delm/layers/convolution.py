@@ -19,7 +19,7 @@ _CACHED_VALUES = 2**18
 class Convolution(Layer):
     """`filters` has shape (height, width, channels, count). The output has its channels last.
 
-    `image` is the input's `Layout`, and the pooled values are raised to `power`, keeping their sign.
+    `image` is the input's `Layout`. Pooled values are raised to `power`, keeping their sign.
     """
 
     kind = "convolution"

@@ -12,7 +12,7 @@ _PATH_DEGREE = 3
 
 @dataclass(frozen=True, eq=False)
 class Recurrent(Layer):
-    """x ← (1 − leak)·x + leak·tanh(x·weights + u·input_weights + bias), with u = (p − shift)·factor.
+    """x ← (1 − leak)·x + leak·tanh(x·weights + u·input_weights + bias), for u = (p − shift)·factor.
 
     A row is a sequence, of any number of steps. Each step is its channels and then 1, or all zeros
     if it lies beyond the end. `n_steps` is how many the output "states" has.
@@ -69,7 +69,7 @@ class Recurrent(Layer):
             return np.concatenate([states, inputs], axis=2).reshape(len(X), self.shape[1])
         if self.output != "states" and (lengths <= self.washout).any():
             raise ValueError(
-                f"A sequence has {lengths.min()} steps, all within washout={self.washout}. Lower it."
+                f"All {lengths.min()} steps of a sequence are in the washout. Lower it."
             )
         return self._run(inputs, lengths, self.washout, self.output).reshape(len(X), self.shape[1])
 

@@ -119,7 +119,7 @@ class Conceptor:
         return self._of(s / (s + (1 - s) * _checked_aperture(factor) ** -2), self.eigenvectors)
 
     def similarity(self, other: "Conceptor") -> float:
-        """The cosine between the two matrices: 1 if they are alike, 0 if they share no direction."""
+        """The cosine between the two matrices: 1 if they are alike, 0 if they share nothing."""
         norms = np.linalg.norm(self.eigenvalues) * np.linalg.norm(self._alike(other).eigenvalues)
         return float(np.vdot(self.matrix, other.matrix) / norms) if norms else 0.0
 

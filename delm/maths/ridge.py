@@ -202,7 +202,7 @@ class DirectSystem(RidgeSystem):
         probe = np.sqrt(scatter) * np.random.default_rng(0).standard_normal(len(scatter))
         in_products = scatter * (probe @ factor.solve(probe))
         in_features = scatter + self.weight * self.h_mean**2
-        return _noise_power(in_products + in_features, solution)
+        return noise_power(in_products + in_features, solution)
 
 
 class DualSystem(RidgeSystem):
@@ -248,10 +248,10 @@ class DualSystem(RidgeSystem):
 
     def _rounding_cost(self, solution: np.ndarray, factor: Cholesky) -> float:
         power = np.einsum("i,ij,ij->j", self._weights, self._H, self._H)
-        return _noise_power(power, self.coefficients(solution))
+        return noise_power(power, self.coefficients(solution))
 
 
-def _noise_power(feature_power: np.ndarray, coef: np.ndarray) -> float:
+def noise_power(feature_power: np.ndarray, coef: np.ndarray) -> float:
     """The squared error that one float32 rounding of each feature passes through `coef`."""
     return float(np.finfo(np.float32).eps) ** 2 * float(feature_power @ np.square(coef).sum(axis=1))
 

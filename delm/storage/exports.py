@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import IO, Any
 
@@ -29,24 +29,32 @@ def check_file_destination(path: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{path} exists. Choose another path, or pass --overwrite.")
 
 
-def write_table(path: Path, frames: Iterator[pd.DataFrame], overwrite: bool, raw: bool) -> None:
-    """In the format of the path's suffix. It appears only once it is whole."""
+@contextmanager
+def writing_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
+    """The file appears only once it is whole."""
     check_file_destination(path, overwrite)
-    final, name = Location(path, None), os.fspath(path).lower()
+    final = Location(path, None)
     draft = final.draft()
     if is_local(final.filesystem):
         os.makedirs(os.path.dirname(final.path), exist_ok=True)
     try:
-        compression = "gzip" if name.endswith(".gz") else None
+        compression = "gzip" if os.fspath(path).lower().endswith(".gz") else None
         with draft.filesystem.open(draft.path, "wb", compression=compression) as stream:
-            if name.endswith(".parquet"):
-                _write_parquet(stream, frames)
-            else:
-                _write_delimited(stream, frames, "\t" if ".tsv" in name[-7:] else ",", raw)
+            yield stream
         draft.filesystem.mv(draft.path, final.path)
     finally:
         with suppress(OSError):
             draft.remove()
+
+
+def write_table(path: Path, frames: Iterator[pd.DataFrame], overwrite: bool, raw: bool) -> None:
+    """In the format of the path's suffix."""
+    name = os.fspath(path).lower()
+    with writing_file(path, overwrite) as stream:
+        if name.endswith(".parquet"):
+            _write_parquet(stream, frames)
+        else:
+            _write_delimited(stream, frames, "\t" if ".tsv" in name[-7:] else ",", raw)
 
 
 def _write_parquet(stream: IO[bytes], frames: Iterator[pd.DataFrame]) -> None:

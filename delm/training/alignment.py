@@ -155,7 +155,7 @@ class Training:
                 parameters, loss = replica.state[0], replica.loss / replica.weight
                 if not (loss <= _DIVERGED * max(first_loss, 0.5) and np.isfinite(parameters).all()):
                     raise ValueError(
-                        f"Training diverged in epoch {epoch + 1}, where the loss rose to {loss:.3g}. "
+                        f"Training diverged in epoch {epoch + 1}, with a loss of {loss:.3g}. "
                         f"Lower learning_rate from {schedule.learning_rate:g}, or standardise X."
                     )
                 figures = {"loss": loss, "validation": self._validate(parameters)}

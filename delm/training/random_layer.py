@@ -92,7 +92,7 @@ class RandomTrainer:
         return (*scaling, layer)
 
     def _shaped(self, data: TrainingData, sample: Block) -> Chain:
-        """Each unit's pre-activation spreads alike; without `standardize`, its weights' norm does."""
+        """Each unit's pre-activation spreads alike; without `standardize`, its norm is alike."""
         scaling = input_scaling(self.engine, data, 0, self.dtype) if self.standardize else ()
         sample = replace(sample, X=apply(scaling, sample.X).astype(self.dtype))
         rng = np.random.default_rng([self.seed, self.depth])

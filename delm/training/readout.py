@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from delm.engine.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost, require_memory
 from delm.layers import Chain, Readout
-from delm.maths.alpha import Curve
+from delm.maths.alpha import Curve, HeldOutError
 from delm.maths.calibration import Calibration
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem, DualSystem, LostPrecision, RidgeSystem
 from delm.maths.symmetric import CHOLESKY_TILE, Symmetric
 from delm.maths.units import choose_width
+from delm.training import conjugate
 from delm.training.calibration import calibrate, weights_to_leave_out
 from delm.training.forecast import Work, mapping, moments
 from delm.training.penalty import Penalty
@@ -25,6 +27,7 @@ from delm.training.scores import held_out_losses
 from delm.training.survey import HoldOut, TrainingData
 from delm.training.weighting import ByError
 
+_LEAST_CG_GAIN, _MOST_CG_PASSES = 2.5, 200
 _USUAL_HUBER_PASSES = 12
 _HUBER_TUNING: dict[str, Any] = {"power": 2, "tol": 0.05, "max_iter": 10}
 _HUBER_FITTING: dict[str, Any] = {"power": 1, "tol": 1e-3, "max_iter": 50}
@@ -37,6 +40,7 @@ class ReadoutSettings:
     is_robust: bool = False
     keeps_moments: bool = False
     chooses_width: bool = False
+    tol: float = 1e-4
 
     def __post_init__(self) -> None:
         if self.solver not in ("auto", "direct") and self.needs_moments:
@@ -59,10 +63,24 @@ class ReadoutSettings:
         tunes = self.chooses_width or not self.penalty.is_fixed
         return HoldOut(fraction, fewest_rows=2000) if tunes else None
 
-    def solver_for(self, n_rows: int, n_units: int) -> str:
+    def solver_for(
+        self, n_rows: int, n_units: int, layer_flops: int = 0, n_targets: int = 0
+    ) -> str:
+        """`layer_flops` gives one row of H. Without it, "auto" chooses among the exact solvers."""
         if self.solver != "auto":
             return self.solver
-        return "dual" if n_rows < n_units and not self.needs_moments else "direct"
+        if self.needs_moments:
+            return "direct"
+        if n_rows < n_units:
+            return "dual"
+        passes = conjugate.USUAL_PASSES * conjugate.pass_flops(layer_flops, n_units, n_targets)
+        sample = 2 * conjugate.ROWS_PER_UNIT * n_units**3 / n_rows  # in float64
+        pays = n_units**2 + layer_flops >= _LEAST_CG_GAIN * (passes + sample)
+        return (
+            "cg"
+            if layer_flops and pays and not (self.is_robust or self.needs_float64)
+            else "direct"
+        )
 
 
 @dataclass(frozen=True)
@@ -116,7 +134,17 @@ def readout_works(
 ) -> list[Work]:
     n_passes = _USUAL_HUBER_PASSES if settings.is_robust else 1
     n_solves = 2 + 2 * (not settings.penalty.is_fixed)  # calibrating costs about one
-    if settings.solver_for(n_rows, shape[1]) == "direct":
+    solver = settings.solver_for(n_rows, shape[1], 2 * shape[0] * shape[1], n_targets)
+    if solver == "cg":
+        sample = moments("Readout: a sample", n_passes, *shape, n_targets, n_solves)
+        share = min(1, 2 * conjugate.ROWS_PER_UNIT * shape[1] / n_rows)
+        flops = conjugate.pass_flops(2 * shape[0] * shape[1], shape[1], n_targets)
+        steps = mapping("Readout: conjugate gradients", n_passes * conjugate.USUAL_PASSES, *shape)
+        return [
+            replace(sample, row_flops=int(share * sample.row_flops)),
+            replace(steps, row_flops=flops),
+        ]
+    if solver == "direct":
         return [moments("Readout", n_passes, *shape, n_targets, n_solves)]
     driver_flops = n_rows**2 * (shape[1] + n_solves * n_rows / 3)
     work = mapping("Readout (dual)", n_passes, *shape)
@@ -201,20 +229,24 @@ def _reweighted(
 def _least_squares(
     engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings
 ) -> FittedReadout:
-    """One pass; and a second, in float64, if float32's rounding would show in the model."""
+    """Once; and again in float64, if float32's rounding would show in the model."""
     if not settings.needs_float64:
         try:
-            return _in_one_pass(engine, data, hidden, settings)
+            return _solved(engine, data, hidden, settings)
         except LostPrecision:
             pass
-    return _in_one_pass(engine, data, tuple(layer.in_float64() for layer in hidden), settings)
+    return _solved(engine, data, tuple(layer.in_float64() for layer in hidden), settings)
 
 
-def _in_one_pass(
+def _solved(
     engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings
 ) -> FittedReadout:
     targets, penalty = data.labelled, settings.penalty
-    solver = settings.solver_for(data.train.n_rows, hidden[-1].shape[1])
+    flops = sum(layer.flops for layer in (*data.train.layers, *hidden))
+    solver = settings.solver_for(data.train.n_rows, hidden[-1].shape[1], flops, targets.width)
+    if solver == "cg" and (fit := _by_conjugate_gradients(engine, data, hidden, settings)):
+        return fit
+    solver = "direct" if solver == "cg" else solver
 
     def gather(rows: Dataset, label: str | None) -> Any:
         if solver == "dual":
@@ -227,12 +259,8 @@ def _in_one_pass(
         rows = gathered.joined()
         return DualSystem(rows.X, targets.matrix(rows.y, np.dtype(np.float64)), rows.weights)
 
-    def losses(coefs: np.ndarray, intercepts: np.ndarray) -> np.ndarray:
-        assert data.held_out is not None
-        return held_out_losses(engine, data.held_out.then(*hidden), coefs, intercepts, targets)
-
     gathered = gather(data.train, "Fitting the readout")
-    judge = data.n_effective, None if data.held_out is None else losses
+    judge = data.n_effective, _held_out_error(engine, data, hidden)
     alpha_curve = width_curve = None
     if not penalty.is_fixed:
         alpha_curve = penalty.choose(equations(gathered), targets.scale, *judge)
@@ -255,3 +283,54 @@ def _in_one_pass(
     system = equations(gathered)
     coef = penalty.solve(system, alpha, targets.scale)
     return FittedReadout(hidden, system, coef, alpha, solver, alpha_curve, width_curve, calibration)
+
+
+def _held_out_error(engine: Engine, data: TrainingData, hidden: Chain) -> HeldOutError | None:
+    if data.held_out is None:
+        return None
+    return partial(held_out_losses, engine, data.held_out.then(*hidden), targets=data.labelled)
+
+
+def _by_conjugate_gradients(
+    engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings
+) -> FittedReadout | None:
+    """Alpha is chosen on the sample. None if "auto" would now do better to form the moments."""
+    targets, penalty, n_units = data.labelled, settings.penalty, hidden[-1].shape[1]
+    share = min(1, conjugate.ROWS_PER_UNIT * n_units / min(data.n_effective, data.train.n_rows))
+    rows = data.train.then(conjugate.Thin(share, data.mean_row_weight))
+    precise = tuple(layer.in_float64() for layer in hidden)
+    sample, curve = moments_of(engine, rows, precise, targets, "Sampling"), None
+    if (system := DirectSystem(sample, precise[-1].dtype)).is_constant:
+        return None
+    if not penalty.is_fixed:
+        judge = share * data.n_effective, _held_out_error(engine, data, precise)
+        curve = penalty.choose(system, targets.scale, *judge)
+    alpha = float(curve.best if curve else penalty.alpha)  # type: ignore[arg-type]
+    sample.decay(1 / share)
+    system = DirectSystem(sample, precise[-1].dtype)
+
+    is_optional = settings.solver == "auto"
+    budget = 3 * conjugate.USUAL_PASSES if is_optional else _MOST_CG_PASSES
+    problem = (
+        [data.train, *filter(None, [data.rejoining])],
+        targets,
+        system,
+        alpha,
+        settings.tol,
+        budget,
+    )
+    try:
+        coef, intercept, shortfall = conjugate.solve(engine, hidden, *problem)
+    except LostPrecision:
+        coef, intercept, shortfall = conjugate.solve(engine, hidden := precise, *problem)
+    if not shortfall <= settings.tol:
+        if is_optional:
+            return None
+        warnings.warn(
+            f"Conjugate gradients stopped short of tol={settings.tol:g}, up to {shortfall:.1e} of "
+            "the objective above its minimum. Raise alpha or tol, or use solver='direct'.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    system.t_mean = intercept + system.h_mean @ coef  # so that it gives this intercept
+    return FittedReadout(hidden, system, coef, alpha, "cg", curve)

@@ -1,5 +1,6 @@
 """From a readout's output to predictions, and from predictions to streaming scores."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -82,6 +83,27 @@ class Accuracy(Reduction[Tally]):
         else:
             is_right = (as_label_sets(block.X) == block.y).all(axis=1)
         state.merge(Tally(w.sum(), w[is_right].sum(), unknown))
+
+
+@dataclass(frozen=True)
+class Confusions(Reduction[Counter[tuple[int, int]]]):
+    """Counts each pair of an actual and a predicted class's code. Unknown labels are left out."""
+
+    classes: np.ndarray
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        return Cost()
+
+    def start(self) -> Counter[tuple[int, int]]:
+        return Counter()
+
+    def fold(self, state: Counter[tuple[int, int]], block: Block) -> None:
+        actual = class_codes(self.classes, block.y)
+        predicted = _winning_codes(block.X)[actual >= 0]
+        state.update(zip(actual[actual >= 0].tolist(), predicted.tolist(), strict=True))
+
+    def merge(self, state: Counter[tuple[int, int]], other: Counter[tuple[int, int]]) -> None:
+        state.update(other)
 
 
 @dataclass(frozen=True)

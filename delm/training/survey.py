@@ -167,7 +167,7 @@ class TrainingData:
         return replace(self, train=self.train.then(*steps), held_out=held_out, rejoining=rejoining)
 
     def augmented(self, augmentation: Augmentation) -> Self:
-        """Leaving a row out would leave its copies in, so the probe is of use only before it rejoins."""
+        """Leaving a row out would leave its copies in, so the probe serves until it rejoins."""
         return replace(
             self,
             train=augmentation.applied_to(self.train),

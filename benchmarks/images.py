@@ -1,0 +1,140 @@
+"""Local receptive fields and shaped weights: accuracy, speed against PyTorch, and NORB's shape.
+
+    python benchmarks/images.py [accuracy] [filters] [speed] [norb]
+
+Finished runs are kept in build/images.json. Delete it to measure afresh.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from common import in_fresh_process, machine, peak_memory, report_ratio, seconds
+from runs import Runs
+from sklearn.base import clone
+
+import delm
+
+RUN = Runs(Path(__file__).parent.parent / "build/images.json")
+LETTER = {"image_shape": (16, 8), "pool_stride": 2, "pool_padding": 1}
+# The settings were chosen on validation rows.
+MODELS = [
+    (
+        "mnist",
+        "LRF-ELM",
+        delm.LRFELMClassifier(
+            64,
+            7,
+            6,
+            padding=1,
+            n_hidden=10_000,
+            alpha=1,
+            augment={"copies": 2, "shift": 1, "rotation": 10},
+        ),
+        99.3,
+    ),
+    (
+        "ocr",
+        "LRF-ELM",
+        delm.LRFELMClassifier(96, 5, (6, 4), n_hidden=12_000, alpha=40, **LETTER),
+        92.5,
+    ),
+    (
+        "mnist",
+        "Shaped weights",
+        delm.ELMClassifier(8000, weights="masked-differences", alpha=1.5),
+        98.8,
+    ),
+]
+
+
+def seeds(model, data, **options):
+    results = [
+        RUN(clone(model).set_params(random_state=seed), data, **options) for seed in range(3)
+    ]
+    scores, times = ([result[name] for result in results] for name in ("accuracy", "seconds"))
+    return f"{np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f}% in {np.median(times):.0f} s"
+
+
+def accuracy():
+    for data, name, model, target in MODELS:
+        print(f"{data}, {name}: {seeds(model, data)} (target {target}%)", flush=True)
+
+
+def filters():
+    (X, y), cut = delm.datasets.load_ocr(), -10_000
+    for weights in ("orthogonal", "auto", "autoencoder"):
+        model = delm.LRFELMClassifier(48, 5, (6, 4), n_hidden=2000, weights=weights, **LETTER)
+        scores = [
+            model.set_params(random_state=seed).fit(X[:cut], y[:cut]).score(X[cut:], y[cut:])
+            for seed in range(3)
+        ]
+        print(f"ocr, {weights}: {np.mean(scores):.2%} ± {np.std(scores, ddof=1):.2%}")
+
+
+def speed():
+    import torch
+    from torch.nn import functional
+
+    for shape, settings in [((1, 28, 28), (160, 7, 7, 3)), ((3, 32, 32), (48, 5, 3, 2))]:
+        X = np.random.default_rng(0).random((2000, *shape), np.float32)
+        *sizes, stride = settings
+        for pooling in ("sqrt", "max"):
+            own = delm.LRFFeatures(
+                *sizes,
+                pool_stride=stride,
+                padding=0,
+                activation="relu",
+                pooling=pooling,
+                pool_power=1,
+            ).fit(X)
+            # Channels last, and batches that stay in cache, are PyTorch's fastest way.
+            last = {"memory_format": torch.channels_last}
+            bank = torch.from_numpy(own.components_.transpose(0, 3, 1, 2).copy()).to(**last)
+
+            def peer(X=X, bank=bank, window=(sizes[2], stride), pooling=pooling, last=last):
+                for batch in torch.from_numpy(X).split(16):
+                    maps = functional.conv2d(batch.to(**last), bank).relu_()
+                    if pooling == "max":
+                        functional.max_pool2d(maps, *window)
+                    else:
+                        functional.avg_pool2d(maps.square_(), *window, divisor_override=1).sqrt_()
+
+            peer()
+            report_ratio(
+                f"{shape}, {pooling}; floor: PyTorch",
+                lambda own=own, X=X: own.transform(X),
+                peer,
+                3,
+                1.5,
+            )
+
+
+def published_norb_network():
+    rng = np.random.default_rng(0)
+    X, y = rng.random((24_300, 2, 32, 32), np.float32), rng.integers(5, size=24_300)
+    model = delm.LRFELMClassifier(
+        48,
+        4,
+        7,
+        padding=0,
+        pool_stride=1,
+        pool_padding=3,
+        pool_power=1,
+        weights="orthogonal",
+        standardize=False,
+        alpha=100,
+    )
+    took = seconds(lambda: model.fit(X, y))
+    return f"{len(X):,} × {model.n_hidden_:,}: {took:.0f} s, peak {peak_memory() / 1e9:.1f} GB"
+
+
+def norb():
+    print(in_fresh_process(published_norb_network))
+
+
+if __name__ == "__main__":
+    print(machine())
+    parts = {part.__name__: part for part in (accuracy, filters, speed, norb)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -1,0 +1,145 @@
+"""The readout by conjugate gradients: a sample's HᵀH preconditions passes that cost N·L."""
+
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Self
+
+import numpy as np
+
+from delm.engine.dataset import Block, Dataset
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost
+from delm.engine.progress import progress_bar
+from delm.layers import Chain, Dense, Layer
+from delm.maths.activations import ACTIVATIONS
+from delm.maths.conjugate import conjugate_gradients
+from delm.maths.hashing import scramble
+from delm.maths.ridge import DirectSystem, LostPrecision, noise_power
+from delm.maths.symmetric import column_dots
+from delm.maths.workspace import product, temporary
+from delm.training.sampling import with_keys
+from delm.training.targets import Targets
+
+ROWS_PER_UNIT = 8
+USUAL_PASSES = 15
+# H stays in cache between its two products, if a tile is this small.
+_CACHED_BYTES = 640_000
+
+
+def pass_flops(layer_flops: int, n_units: int, n_targets: int) -> int:
+    """For one row, in the arithmetic of a large product that takes as long."""
+    return 3 * layer_flops // 2 + n_units * (40 + 8 * n_targets)
+
+
+@dataclass(frozen=True)
+class Thin:
+    """The step that keeps about `share` of the rows, heavy ones more often, at the same scale."""
+
+    share: float
+    mean_weight: float
+
+    def __call__(self, block: Block) -> Block:
+        weights = block.weights_or_ones()
+        chances = np.minimum(1, self.share * weights / self.mean_weight)
+        is_kept = scramble(with_keys(block).keys) / 2.0**64 < chances
+        return replace(block, weights=weights / chances * self.share).where(is_kept)
+
+
+@dataclass
+class Sums:
+    """Of the weighted errors e: Hᵀe, Σe and Σe²."""
+
+    products: np.ndarray
+    total: np.ndarray
+    squares: np.ndarray
+
+    def merge(self, other: Self) -> None:
+        self.products += other.products
+        self.total += other.total
+        self.squares += other.squares
+
+
+@dataclass(frozen=True, eq=False)
+class Errors(Reduction[Sums]):
+    """For e = H·coef + intercept, less the `targets` if there are any. H is never whole."""
+
+    layer: Layer
+    coef: np.ndarray
+    intercept: np.ndarray
+    targets: Targets | None
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        flops = pass_flops(self.layer.flops, *self.coef.shape)
+        return Cost(2 * self.coef.nbytes, 4 * self.layer.flops + 2**23, 16 * width, flops, 8192)
+
+    def start(self) -> Sums:
+        return Sums(np.zeros(self.coef.shape), *np.zeros((2, len(self.intercept))))
+
+    def fold(self, state: Sums, block: Block) -> None:
+        layer, dtype, n_units = self.layer, self.layer.dtype, len(self.coef)
+        X, weights = block.X, block.weights_or_ones()[:, None]
+        errors = np.tile(self.intercept, (len(X), 1))
+        if self.targets is not None:
+            errors -= self.targets.matrix(block.y, errors.dtype)
+        if isinstance(layer, Dense):  # with the bias inside the product, to spare a sweep over H
+            X = np.column_stack([X, np.ones(len(X))]).astype(dtype)
+            matrix = np.vstack([layer.weights, layer.bias])
+        # Wide inputs need long tiles, or the product would wait for its weights.
+        step = max(16, min(X.shape[1], 512), _CACHED_BYTES // (n_units * dtype.itemsize))
+        for rows in (slice(start, start + step) for start in range(0, len(X), step)):
+            if isinstance(layer, Dense):
+                ACTIVATIONS[layer.activation].apply(H := product("units", X[rows], matrix))
+            else:
+                H = layer.into(X[rows], temporary("units", (len(X[rows]), n_units), dtype))
+            errors[rows] += H @ self.coef
+            state.products += ((errors[rows] * weights[rows]).astype(dtype).T @ H).T
+        state.total += (errors * weights).sum(axis=0)
+        state.squares += column_dots(errors * weights, errors)
+
+
+def solve(
+    engine: Engine,
+    layers: Chain,
+    parts: list[Dataset],
+    targets: Targets,
+    sample: DirectSystem,
+    alpha: float,
+    tol: float,
+    max_iter: int,
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The coefficients and intercept, and the share by which the objective may be too high.
+
+    `sample` stands for all the rows. The unknowns are β, and the prediction at the sample's mean.
+    """
+    last, factor, centre = layers[-1], sample.safe_factor(alpha or sample.cutoff), sample.h_mean
+
+    def gradient(x: np.ndarray, against: Targets | None) -> tuple[np.ndarray, np.ndarray]:
+        """Half that of the objective, and the objective, for each target."""
+        coef = np.ascontiguousarray(x[:-1], last.dtype)
+        errors = Errors(last, coef, x[-1] - centre @ coef, against)
+        sums, *others = (engine.reduce(rows.then(*layers[:-1]), errors, None) for rows in parts)
+        for other in others:
+            sums.merge(other)
+        slopes = sums.products - np.outer(centre, sums.total) + alpha * x[:-1]
+        return np.vstack([slopes, sums.total]), sums.squares + alpha * column_dots(x[:-1], x[:-1])
+
+    def precondition(residual: np.ndarray) -> np.ndarray:
+        return np.vstack([factor.solve(residual[:-1]), residual[-1] / sample.weight])
+
+    start = np.vstack([factor.solve(sample.rhs), sample.t_mean])
+    slopes, first = gradient(start, targets)
+    power = sample.matrix.diagonal() + sample.weight * centre**2
+    steps = conjugate_gradients(lambda v: gradient(v, None)[0], precondition, start, -slopes)
+    with progress_bar(engine.verbose, "Conjugate gradients", None, "passes") as bar:
+        for x, excess in islice(steps, max_iter):
+            objective = np.maximum(first + column_dots(x - start, slopes), 1e-14 * sample.weight)
+            if (
+                last.dtype != np.float64
+                and not noise_power(power, x[:-1]) <= 0.1 * tol * objective.sum()
+            ):
+                raise LostPrecision
+            # The sample overrates some directions, by up to about a factor of two.
+            if (shortfall := float((2 * excess / objective).max())) <= tol:
+                break
+            bar.update()
+    return x[:-1], x[-1] - centre @ x[:-1], shortfall

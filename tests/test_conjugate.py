@@ -1,0 +1,73 @@
+"""The conjugate-gradient solver, against the exact objective."""
+
+import numpy as np
+import pytest
+from helpers import table
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import Ridge
+
+import delm
+from delm.training import readout
+from delm.training.penalty import Penalty
+
+X, LABELS, Y = table(12_000, n_classes=12)
+ORDER = np.argsort(X[:, 0])
+CASES = {
+    "plain": (X, Y, None),
+    "float32": (X.astype("f4"), Y, None),
+    "sorted": (X[ORDER], Y[ORDER], None),
+    "weights": (X, Y, np.exp(2 * np.random.default_rng(0).standard_normal(len(X)))),
+    "rare classes": (X, np.where(np.arange(len(X)) < 5, 99, LABELS), None),
+    "outliers": (X * np.where(np.arange(len(X)) % 1000, 1, 30)[:, None], Y, None),
+}
+
+
+def excess(model, X, y, w):
+    """How far each target's objective is above its minimum, as a share of it."""
+    H, w = model.transform(X).astype(float), np.ones(len(X)) if w is None else w
+    T = 2.0 * np.equal.outer(y, model.classes_) - 1 if y.ndim == 1 else y
+    own, exact = (
+        w @ np.square(H @ fit.coef_.T + fit.intercept_ - T)
+        + model.alpha_ * np.square(fit.coef_).sum(axis=1)
+        for fit in (model, Ridge(model.alpha_).fit(H, T, w))
+    )
+    return (own / exact - 1).max()
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("alpha", [0.1, "auto"])
+def test_it_comes_within_tol(many_tasks, case, alpha):
+    role = delm.ELMClassifier if case == "rare classes" else delm.ELMRegressor
+    model = role(120, solver="cg", alpha=alpha, random_state=0).fit(*CASES[case])
+    assert model.solver_ == "cg"
+    assert -1e-6 < excess(model, *CASES[case]) < 1e-4
+
+
+@pytest.mark.parametrize("n_rows", [30, 12_000])
+def test_on_a_cluster_and_on_few_rows(client, many_tasks, n_rows):
+    model = delm.ELMRegressor(60, activation="rbf", solver="cg", tol=1e-8).fit(
+        X[:n_rows], Y[:n_rows]
+    )
+    assert excess(model, X[:n_rows], Y[:n_rows], None) < 1e-8
+
+
+def test_stopping_short_warns(monkeypatch):
+    monkeypatch.setattr(readout, "_MOST_CG_PASSES", 2)
+    with pytest.warns(ConvergenceWarning, match="short of tol"):
+        delm.ELMRegressor(120, solver="cg").fit(X, Y)
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "n_inputs", "n_units", "settings", "expected"),
+    [
+        (2_000_000, 10, 5000, {}, "cg"),
+        (2_000_000, 10, 5000, {"keeps_moments": True}, "direct"),
+        (2_000_000, 10, 500, {}, "direct"),
+        (2_000_000, 784, 5000, {}, "direct"),
+        (60_000, 10, 5000, {}, "direct"),
+        (1000, 10, 5000, {}, "dual"),
+    ],
+)
+def test_auto_takes_it_only_for_a_large_gain(n_rows, n_inputs, n_units, settings, expected):
+    chooser = readout.ReadoutSettings(Penalty("auto"), **settings)
+    assert chooser.solver_for(n_rows, n_units, 2 * n_inputs * n_units, 1) == expected

@@ -47,7 +47,7 @@ def main():
         call("ruff", "format", "--check")
         call("mypy")
         call("lint-imports")
-        call("pytest", *sys.argv[2:])
+        call("pytest", "--numprocesses=auto", "--maxprocesses=4", *sys.argv[2:])
     else:
         sys.exit(__doc__)
 

@@ -1,10 +1,12 @@
 """What the benchmarks share: timing, memory, clusters and a description of the machine."""
 
+import json
 import multiprocessing
 import os
 import platform
 import re
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from distributed import Client, LocalCluster
+from scipy.linalg import blas, lapack
 from threadpoolctl import threadpool_info
 
 
@@ -31,9 +34,10 @@ def seconds(function):
     return time.perf_counter() - started
 
 
-def report_ratio(name, function, floor, repeats, target):
+def report_ratio(name, function, floor, repeats, target, warms_up=True):
     """Time the two in turn, so that a noisy machine slows both."""
-    function()
+    if warms_up:
+        function()
     times = []
     for _ in range(repeats):
         bare = seconds(floor)
@@ -63,11 +67,47 @@ def two_workers(memory_limit="8GB"):
         yield client
 
 
-def peak_memory():
-    """This process's highest resident size, in bytes. Linux only."""
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def peak_memory(pid="self"):
+    """A process's highest resident size, in bytes. Linux only."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def in_fresh_process(function, *arguments, **options):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments, **options).result()
+
+
+class Remembered:
+    """Calls functions, each in a fresh process. A file lets an interrupted benchmark go on."""
+
+    def __init__(self, path):
+        self._path = Path(path)
+
+    def _results(self):
+        return json.loads(self._path.read_text()) if self._path.exists() else {}
+
+    def __call__(self, function, *arguments, **options):
+        key = " ".join(f"{function.__name__}{arguments} {options or ''}".split())
+        if key not in self._results():
+            result = in_fresh_process(function, *arguments, **options)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps(self._results() | {key: result}, indent=1))
+            print(f"{key}: {result}", file=sys.stderr, flush=True)
+        return self._results()[key]
+
+
+def blas_floor(n_rows, n_inputs, n_units):
+    """sgemm, ssyrk and dpotrf on all cores, into memory that is already mapped."""
+    rng, n_parts = np.random.default_rng(0), -(-n_rows * n_units // 250_000_000)
+    X = rng.standard_normal((n_inputs, n_rows // n_parts), np.float32).T
+    W = rng.standard_normal((n_units, n_inputs), np.float32).T
+    H, G = np.ones((len(X), n_units), "f4", "F"), np.ones((n_units, n_units), "f4", "F")
+    A = np.asfortranarray(np.eye(n_units))  # its own factor, so it needs no resetting
+
+    def floor():
+        for _ in range(n_parts):
+            blas.sgemm(1, X, W, c=H, overwrite_c=True)
+            blas.ssyrk(1, H, c=G, trans=1, overwrite_c=True)
+        lapack.dpotrf(A, lower=True, clean=False, overwrite_a=True)
+
+    return floor

@@ -1,54 +1,44 @@
-"""An ELM of 4,000 units on MNIST from zarr, against the bare BLAS calls of the same shapes."""
+"""An ELM on MNIST from zarr, and its predictions, against the bare BLAS calls of the same shapes.
 
+python benchmarks/elm_floor.py [UNITS]
+"""
+
+import sys
 import tempfile
 
 import numpy as np
-from common import machine, report_ratio, seconds, two_workers
-from scipy.linalg import blas, lapack
+from common import blas_floor, machine, report_ratio, two_workers
 
 import delm
-
-N_UNITS = 4000
-REPEATS = 5
-
-
-def blas_floor(n_rows, n_inputs):
-    """sgemm, ssyrk and dpotrf on all cores, into memory that is already mapped."""
-    rng = np.random.default_rng(0)
-    X = rng.standard_normal((n_inputs, n_rows), np.float32).T
-    W = rng.standard_normal((N_UNITS, n_inputs), np.float32).T
-    H, G = np.ones((n_rows, N_UNITS), "f4", "F"), np.ones((N_UNITS, N_UNITS), "f4", "F")
-    A = np.asfortranarray(np.eye(N_UNITS))  # its own factor, so it needs no resetting
-
-    def floor():
-        blas.sgemm(1, X, W, c=H, overwrite_c=True)
-        blas.ssyrk(1, H, c=G, trans=1, overwrite_c=True)
-        lapack.dpotrf(A, lower=True, clean=False, overwrite_a=True)
-
-    return floor
 
 
 def main():
     print(machine())
+    n_units = int((sys.argv[1:] or [4000])[0])
+    repeats, target = (5, 1.1) if n_units <= 4000 else (1, 1.15)
     X, y = delm.datasets.load_mnist()
-    floor = blas_floor(len(X), X[0].size)
+    floor = blas_floor(len(X), X[0].size, n_units)
+    model = delm.ELMClassifier(n_units, alpha=10, dtype="float32", verbose=False)
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/mnist.zarr"
         delm.write_dataset(path, X, y)
 
         def fit():
-            model = delm.ELMClassifier(N_UNITS, alpha=10, dtype="float32", verbose=False)
             model.fit(*delm.open_dataset(path))
 
-        report_ratio("fixed alpha, threads", fit, floor, REPEATS, 1.2)
+        report_ratio("fit, threads", fit, floor, repeats, target, warms_up=repeats > 1)
+        if n_units > 4000:
+            return
         with two_workers():
-            report_ratio("fixed alpha, two workers", fit, floor, REPEATS, 1.3)
+            report_ratio("fit, two workers", fit, floor, repeats, 1.3)
 
-        for seed in range(3):
-            model = delm.ELMClassifier(N_UNITS, random_state=seed)
-            took = seconds(lambda model=model: model.fit(*delm.open_dataset(path)))
-            accuracy = model.score(*delm.datasets.load_mnist("test"))
-            print(f"defaults, seed {seed}: {accuracy:.2%} in {took:.1f} s (target 97.0%)")
+    rows, H = X.reshape(len(X), -1).astype("f4"), np.ones((len(X), n_units), "f4")
+    weights, coef = np.ones((rows.shape[1], n_units), "f4"), np.ones((n_units, 10), "f4")
+
+    def products():
+        return np.matmul(rows, weights, out=H) @ coef
+
+    report_ratio("predict", lambda: model.predict(X), products, repeats, 1.2)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def main():
                 )
                 objective = Objective(engine, resident.then(scale), targets, random, weights, True)
                 evaluate = partial(objective.evaluate, encoder, head)
-                report_ratio(f"{name}, {place}", evaluate, partial(floor, weights), 9, 1.5)
+                report_ratio(f"{name}, {place}", evaluate, partial(floor, weights), 9, 1.25)
 
 
 if __name__ == "__main__":

@@ -6,16 +6,15 @@ Finished runs are kept in build/images.json. Delete it to measure afresh.
 """
 
 import sys
-from pathlib import Path
 
 import numpy as np
 from common import in_fresh_process, machine, peak_memory, report_ratio, seconds
-from runs import Runs
+from runs import remembered_runs
 from sklearn.base import clone
 
 import delm
 
-RUN = Runs(Path(__file__).parent.parent / "build/images.json")
+RUN = remembered_runs("images")
 LETTER = {"image_shape": (16, 8), "pool_stride": 2, "pool_padding": 1}
 # The settings were chosen on validation rows.
 MODELS = [
@@ -27,22 +26,22 @@ MODELS = [
             7,
             6,
             padding=1,
-            n_hidden=10_000,
-            alpha=1,
-            augment={"copies": 2, "shift": 1, "rotation": 10},
+            n_hidden=12_000,
+            alpha=0.1,
+            augment={"copies": 1, "shift": 1, "rotation": 10},
         ),
         99.3,
     ),
     (
         "ocr",
         "LRF-ELM",
-        delm.LRFELMClassifier(96, 5, (6, 4), n_hidden=12_000, alpha=40, **LETTER),
+        delm.LRFELMClassifier(96, 5, (6, 4), n_hidden=12_000, **LETTER),
         92.5,
     ),
     (
         "mnist",
         "Shaped weights",
-        delm.ELMClassifier(8000, weights="masked-differences", alpha=1.5),
+        delm.ELMClassifier(8000, weights="masked-differences", activation="tanh", weight_scale=1.2),
         98.8,
     ),
 ]

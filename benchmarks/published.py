@@ -1,6 +1,6 @@
 """Rerun the published ELM results, and print the tables of docs/results.md.
 
-    python benchmarks/published.py                 # everything: about an hour on two cores
+    python benchmarks/published.py                 # everything: about 90 minutes on two cores
     python benchmarks/published.py table terms     # some parts
 
 Finished runs are kept in build/published.json. Delete it to measure afresh.
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from common import machine
-from runs import Runs
+from runs import remembered_runs
 from sklearn.base import clone
 
 import delm
@@ -203,7 +203,7 @@ def main():
     if unknown := set(names) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(unknown)}")
     print(machine())
-    run = Runs(ROOT / "build/published.json")
+    run = remembered_runs("published")
     for name in names:
         PARTS[name](run)
 

@@ -1,13 +1,12 @@
 """Training runs that are measured in a fresh process each, and remembered between invocations."""
 
-import json
-import sys
 import tempfile
 import warnings
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from common import in_fresh_process, peak_memory, seconds
+from common import Remembered, peak_memory, seconds
 from sklearn.exceptions import ConvergenceWarning
 
 import delm
@@ -39,18 +38,6 @@ def measure(model, data, *, on="test", share=1.0):
     }
 
 
-class Runs:
-    """Results in a JSON file, so that an interrupted benchmark goes on where it stopped."""
-
-    def __init__(self, path):
-        self._path = Path(path)
-        self._results = json.loads(self._path.read_text()) if self._path.exists() else {}
-
-    def __call__(self, model, data, **options):
-        key = " ".join(f"{data} {model!r} {options or ''}".split())
-        if key not in self._results:
-            self._results[key] = in_fresh_process(measure, model, data, **options)
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.write_text(json.dumps(self._results, indent=1))
-            print(f"{key}: {self._results[key]['accuracy']:.2f}%", file=sys.stderr, flush=True)
-        return self._results[key]
+def remembered_runs(name):
+    """`measure`, with its results kept in build/NAME.json."""
+    return partial(Remembered(Path(__file__).parent.parent / f"build/{name}.json"), measure)

@@ -1,5 +1,6 @@
 import numpy as np
 import zarr
+from sklearn.linear_model import Ridge
 
 
 def table(n_rows=600, n_columns=6, n_classes=3, seed=0):
@@ -21,3 +22,15 @@ def assert_close(actual, expected, tolerance=1e-8):
     """Equal to within a share of the largest value expected."""
     assert np.shape(actual) == np.shape(expected)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def excess(model, X, y, w):
+    """How far each target's objective is above its minimum, as a share of it."""
+    H, w = model.transform(X).astype(float), np.ones(len(X)) if w is None else w
+    T = 2.0 * np.equal.outer(y, model.classes_) - 1 if y.ndim == 1 else y
+    own, exact = (
+        w @ np.square(H @ fit.coef_.T + fit.intercept_ - T)
+        + model.alpha_ * np.square(fit.coef_).sum(axis=1)
+        for fit in (model, Ridge(model.alpha_).fit(H, T, w))
+    )
+    return (own / exact - 1).max()

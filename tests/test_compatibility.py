@@ -2,11 +2,14 @@
 
 import inspect
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import assert_close
+from sklearn.base import clone
+from sklearn.linear_model import Ridge
 
 import delm
 from delm.cli import commands
@@ -61,8 +64,9 @@ def test_released_calls_still_work():
         assert all(added.endswith("=") for added in after - before), name
 
 
-def test_a_stored_dataset_opens_whole():
-    X, y = delm.open_dataset(STORED / "format-1/dataset.zarr")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_dataset_opens_whole(version):
+    X, y = delm.open_dataset(STORED / f"format-{version}/dataset.zarr")
     np.testing.assert_array_equal(X, np.arange(240).reshape(60, 2, 2) ** 2 % 23)
     assert y.compute().tolist() == ["ash", "élm", "oak"] * 20
 
@@ -80,3 +84,29 @@ def test_a_stored_model_answers_as_it_did(path):
             assert_close(actual, answer, 1e-4)
         else:
             assert actual.tolist() == answer
+
+
+def test_a_stored_table_and_a_model_in_its_warm_up_go_on():
+    X, y = delm.open_dataset(STORED / "format-2/table.zarr")
+    frame = X.compute()
+    assert frame["word"].fillna("").tolist() == ["a", "é", "", "a"]
+    assert frame["n"].fillna(0).tolist() == [1.5, 0, 3, 4]
+    model = delm.load(STORED / "format-2/warming-up.zarr").partial_fit(frame, y)
+    ridge = Ridge(1).fit(model.transform(frame), y, sample_weight=2)
+    assert_close(model.coef_, ridge.coef_)
+
+
+@pytest.mark.parametrize("name", ["PatternMemory", "RandomFeatureMemory"])
+def test_a_stored_memory_recalls_as_a_new_one(name):
+    memory = delm.load(STORED / f"format-2/{name}.zarr")
+    assert_close(memory.recall(0, 5), clone(memory).fit([np.sin(np.arange(50))]).recall(0, 5), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_stored_checkpoint_resumes(tmp_path, passes):
+    X = np.arange(240.0).reshape(60, 2, 2) ** 2 % 23
+    folder = shutil.copytree(STORED / "format-2/checkpoint", tmp_path / "checkpoint")
+    model = delm.MLMOELMRegressor((3, 3), max_iter=1, checkpoint=folder, random_state=0)
+    model.fit(X, y := X[:, 0, 1] * 0.5 + X[:, 1, 1])
+    assert sum(name == "evaluate" for name, _ in passes) < 11
+    assert model.score(X, y) > 0.9

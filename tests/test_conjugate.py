@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from helpers import table
+from helpers import excess, table
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import Ridge
 
 import delm
 from delm.training import readout
@@ -20,18 +19,6 @@ CASES = {
     "rare classes": (X, np.where(np.arange(len(X)) < 5, 99, LABELS), None),
     "outliers": (X * np.where(np.arange(len(X)) % 1000, 1, 30)[:, None], Y, None),
 }
-
-
-def excess(model, X, y, w):
-    """How far each target's objective is above its minimum, as a share of it."""
-    H, w = model.transform(X).astype(float), np.ones(len(X)) if w is None else w
-    T = 2.0 * np.equal.outer(y, model.classes_) - 1 if y.ndim == 1 else y
-    own, exact = (
-        w @ np.square(H @ fit.coef_.T + fit.intercept_ - T)
-        + model.alpha_ * np.square(fit.coef_).sum(axis=1)
-        for fit in (model, Ridge(model.alpha_).fit(H, T, w))
-    )
-    return (own / exact - 1).max()
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -161,12 +161,10 @@ def test_features_go_ahead_of_any_model(tmp_path, is_fitted):
 def test_masked_units_see_rectangles_and_differences_split_two_classes():
     model = delm.RandomFeatures(50, weights="masked", standardize=False).fit(IMAGES)
     for seen in model._layers()[0].weights.T.reshape(-1, 9, 12, 3) != 0:
-        assert (
-            0
-            < seen.sum()
-            == 3 * seen.any(axis=(1, 2)).sum() * seen.any(axis=(0, 2)).sum()
-            < seen.size / 3
-        )
+        height, width = seen.any(axis=(1, 2)).sum(), seen.any(axis=(0, 2)).sum()
+        assert seen.sum() == 3 * height * width
+        assert 2 <= height <= 6
+        assert 2 <= width <= 8
     model = delm.ELMClassifier(9, weights="differences", standardize=False, activation="identity")
     H = model.fit(IMAGES[:2], [0, 1]).transform(IMAGES[:2])
     assert_close(H[0], -H[1])

@@ -278,8 +278,8 @@ def test_passes_and_single_computation_of_lower_layers(passes, monkeypatch):
     names = [name for name, rows in passes if rows == 1000]
     rounds = ["gram", "gram"]
     assert [name for name in names if name != "evaluate"] == [
-        *["survey", "cache", "gram", *rounds],
-        *["cache", "measure", "gram", *rounds],
+        *["survey", "cache", "scatter", *rounds],
+        *["cache", "measure", "scatter", *rounds],
         "gram",
     ]
     assert 4 * 11 <= names.count("evaluate") <= 4 * 15

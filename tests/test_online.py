@@ -4,6 +4,7 @@ import pickle
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_close, table
 from hypothesis import given
@@ -233,3 +234,36 @@ def test_lazy_batches_run_on_a_cluster(client, many_tasks):
     for rows in (np.s_[:300], np.s_[300:]):
         model.partial_fit(da.from_array(X, (64, 6))[rows], y[rows])
     assert_close(model.coef_, RidgeClassifier(0.1).fit(model.transform(X), y).coef_)
+
+
+def test_the_users_calibration_stays():
+    X, _, y = table()
+    model = delm.ELMRegressor(20).partial_fit(X[:300], y[:300, 0])
+    lower, upper = model.calibrate(X[300:], y[300:, 0] + 50).predict_interval(X)
+    assert (upper - lower).min() > 99
+
+
+def test_fitted_features_survive_a_save_in_the_warm_up(tmp_path):
+    X, y, _ = table()
+    frame = pd.DataFrame(X).add_prefix("c")
+    features = delm.ELMAutoencoder(4).fit(frame)
+    model = delm.ELMClassifier(20, features=features)
+    model.partial_fit(frame.iloc[:50, ::-1], y[:50]).save(tmp_path)
+    model = delm.load(tmp_path).partial_fit(frame[50:], y[50:])
+    assert model._layers()[1].equals(features._layers()[1])
+    assert list(model.feature_names_in_) == list(frame)
+
+
+def test_categories_stay_categories_in_the_warm_up():
+    model = delm.ELMRegressor(5)
+    for codes in ([1, 2], [2, 7, 9]):
+        model.partial_fit(pd.DataFrame({"store": pd.Categorical(codes)}), codes)
+    assert model._network.encoding.features[0].categories == ("1", "2", "7", "9")
+
+
+def test_a_copy_made_in_the_warm_up_merges_back_and_declared_classes_stay():
+    X, y, _ = table()
+    model = delm.ELMClassifier(20).partial_fit(X[:100], y[:100], classes=[0, 1, 2])
+    other = model.empty_copy().partial_fit(X[100:200], y[100:200])
+    model.partial_fit(X[200:], y[200:]).merge(other).forget(X[y == 2], y[y == 2])
+    assert model.classes_.tolist() == [0, 1, 2]

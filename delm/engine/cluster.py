@@ -10,10 +10,10 @@ from typing import Any
 
 import cloudpickle
 import distributed
+import numpy as np
 from distributed.comm import CommClosedError
 from distributed.system import MEMORY_LIMIT
 
-import delm
 from delm.engine.calls import Advance, Call, Process, Value, dependencies_first
 from delm.engine.settings import USABLE_SHARE, current_settings
 
@@ -58,10 +58,10 @@ class Cluster:
                 return "no delm"
 
         for address, found in self._on_each(version).items():
-            if found != f"delm {delm.__version__}":
+            if found != version():
                 raise ImportError(
-                    f"The worker at {address} has {found}, and this process has delm "
-                    f"{delm.__version__}. Install the same version on every worker."
+                    f"The worker at {address} has {found}, and this process has {version()}. "
+                    "Install the same version on every worker."
                 )
 
     @staticmethod
@@ -165,11 +165,12 @@ class Cluster:
         for call in calls:
             address = places[call.lane % len(places)]
             workers = None if address is None else [address]
-            arguments = []
+            arguments: list[Any] = []
             for item in call.inputs:
                 if isinstance(item, Value):
                     if item not in sent:
-                        sent[item] = self._send(item.value, uses[item], workers)
+                        inlined = sum(a.nbytes for a in arguments if isinstance(a, _Parcel))
+                        sent[item] = self._send(item.value, uses[item], workers, inlined)
                     arguments.append(sent[item])
                 else:
                     arguments.append(sent.get(item, item.kept) if isinstance(item, Call) else item)
@@ -185,10 +186,16 @@ class Cluster:
                 call.kept = sent[call]
         return {call: sent[call] for call in calls}
 
-    def _send(self, value: Any, n_uses: int, workers: list[Any] | None) -> Any:
-        """Small things travel inside their tasks; large ones would clog the scheduler."""
+    def _send(self, value: Any, n_uses: int, workers: list[Any] | None, inlined: int = 0) -> Any:
+        """Small things travel inside their tasks, which hold `inlined` bytes already.
+
+        Large ones would clog the scheduler.
+        """
         parcel = _Parcel(value)
-        if parcel.nbytes <= _INLINE_BYTES and parcel.nbytes * n_uses <= 10 * _INLINE_BYTES:
+        if (
+            parcel.nbytes <= _INLINE_BYTES
+            and inlined + parcel.nbytes * n_uses <= 10 * _INLINE_BYTES
+        ):
             return parcel
         try:
             return self._client.scatter(parcel, workers=workers, hash=False, direct=self._direct)
@@ -209,12 +216,25 @@ class _Parcel:
 
     def __init__(self, content: Any) -> None:
         self.content = content
-        buffers: list[pickle.PickleBuffer] = []
-        self.nbytes = len(cloudpickle.dumps(content, protocol=5, buffer_callback=buffers.append))
-        self.nbytes += sum(buffer.raw().nbytes for buffer in buffers)
+        header, buffers = self._packed()
+        self.nbytes = len(header) + sum(buffer.nbytes for buffer in buffers)
 
     def __sizeof__(self) -> int:
         return self.nbytes
+
+    def _packed(self) -> tuple[bytes, list[np.ndarray]]:
+        buffers: list[pickle.PickleBuffer] = []
+        header = cloudpickle.dumps(self.content, protocol=5, buffer_callback=buffers.append)
+        return header, [np.asarray(buffer.raw()) for buffer in buffers]
+
+    def __getstate__(self) -> tuple[int, bytes, list[np.ndarray]]:
+        return self.nbytes, *self._packed()
+
+    def __setstate__(self, state: tuple[int, bytes, list[np.ndarray]]) -> None:
+        # Arrays arrive at any offset. NumPy would copy those at each use, and round differently.
+        self.nbytes, header, buffers = state
+        aligned = [buffer.copy() if buffer.ctypes.data % 16 else buffer for buffer in buffers]
+        self.content = pickle.loads(header, buffers=aligned)
 
 
 def _run_on_worker(*parcels: Any) -> _Parcel:

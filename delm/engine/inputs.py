@@ -19,6 +19,7 @@ from delm.engine.packing import unpacked
 
 _USER_NAMES = {"X": "X", "y": "y", "weights": "sample_weight", "keys": "cv"}
 _USE_CLASSIFIER = "For labels, use a classifier."
+_COMPLEX = "Complex data not supported. Pass real and imaginary parts as columns."
 
 OpenColumn = Callable[[Any, str], Column]
 
@@ -69,7 +70,7 @@ def as_features(X: Any, any_type: bool = False) -> Any:
             "X.reshape(-1, 1) if it is one column, or X.reshape(1, -1) if it is one row."
         )
     if X.dtype.kind == "c":
-        raise ValueError("Complex data not supported. Pass real and imaginary parts as columns.")
+        raise ValueError(_COMPLEX)
     if X.dtype.kind not in "biufO" and not any_type:
         raise ValueError(f"X must hold numbers, not {X.dtype}. Pass text in a data frame.")
     if isinstance(X, da.Array) and np.isnan(X.shape[1:]).any():
@@ -114,6 +115,8 @@ def as_targets(y: Any) -> Any:
     y = as_array(y)
     if y.ndim not in (1, 2) or 0 in y.shape[1:]:
         raise ValueError(f"y must have shape (n_rows,) or (n_rows, n_targets), not {y.shape}.")
+    if y.dtype.kind == "c":
+        raise ValueError(_COMPLEX)
     if y.dtype.kind not in "biufO":
         raise ValueError(
             f"A regressor's y must hold real numbers, not {y.dtype}. {_USE_CLASSIFIER}"

@@ -14,7 +14,7 @@ import dask.array as da
 import zarr
 from threadpoolctl import ThreadpoolController
 
-from delm.engine.calls import Advance, Call, Process, Value
+from delm.engine.calls import Advance, Call, Process, Span, Value
 from delm.engine.columns import Column, MemoryColumn, to_numpy
 from delm.engine.dask_arrays import DaskColumn, underlying_zarr
 from delm.engine.dataset import Block, Dataset, Step, prepare
@@ -27,6 +27,7 @@ from delm.engine.settings import current_settings
 from delm.engine.zarr_arrays import ZarrColumn, create_array, for_reading, is_reachable, open_store
 
 State = TypeVar("State")
+_Link = tuple[int, int, Span]
 
 
 class Reduction(ABC, Generic[State]):
@@ -191,7 +192,7 @@ class Engine:
         with self.running(plan, label) as advance:
             advance(sum(b - a for stage in stages[:n_done] for links in stage for a, b in links))
             for i, lanes in enumerate(stages[n_done:], n_done):
-                calls = self._calls(dataset, job, lanes, plan.tile_rows)
+                calls = self._calls(job, _links(dataset, lanes, plan.tile_rows))
                 for j, state in enumerate(self.executor.run(calls, advance)):
                     if i or j:
                         reduction.merge(total, state)
@@ -203,16 +204,30 @@ class Engine:
                     self.journal.save(name, entry | {"state": saved.stored(total)})
         return cast(State, total)
 
-    def _calls(
-        self, dataset: Dataset, job: Value, lanes: list[list[tuple[int, int]]], tile_rows: int
+    def reduce_each(
+        self, dataset: Dataset, reductions: list[tuple[Reduction[Any], int]], label: str | None
     ) -> list[Call]:
+        """Side by side, a pass for each (reduction, worker). The results stay on those workers."""
+        if not reductions:
+            return []
+        cost = reductions[-1][0].cost(dataset.width, dataset.dtype.itemsize)
+        n_threads = sum(process.threads for process in self.processes)
+        plan = self.plan(dataset, cost, most_lanes=max(1, n_threads // len(reductions)))
+        lanes, results = _links(dataset, plan.lanes, plan.tile_rows), []
+        for reduction, worker in reductions:
+            job = Value(_Job(dataset.steps, reduction, self.executor.repeats_tasks))
+            results += _tree(job, self._calls(job, lanes, worker), 1)
+        with progress_bar(self.verbose, label, plan.n_rows * len(results)) as bar:
+            self.executor.keep(results, bar.update)
+        return results
+
+    def _calls(self, job: Value, lanes: list[list[_Link]], first_lane: int = 0) -> list[Call]:
         """One or two, whose results merge into that of these lanes."""
         name = type(job.value.reduction).__name__.lower()
         by_process: dict[int, list[Call]] = {}
-        for lane, links in enumerate(lanes):
+        for lane, links in enumerate(lanes, first_lane):
             state: Any = Value(None)
-            for start, stop in links:
-                span = dataset.source.span(start, stop, tile_rows)
+            for start, stop, span in links:
                 fold = partial(_fold, span.read, start, stop)
                 state = Call(fold, [job, state, *span.inputs], name, lane, start, stop - start)
             if links:
@@ -240,6 +255,12 @@ class _Job:
     def own(self, state: Any) -> Any:
         # A task that changed its input would count rows twice if it ran again.
         return copy.deepcopy(state) if self._repeats else state
+
+
+def _links(
+    dataset: Dataset, lanes: list[list[tuple[int, int]]], tile_rows: int
+) -> list[list[_Link]]:
+    return [[(a, b, dataset.source.span(a, b, tile_rows)) for a, b in links] for links in lanes]
 
 
 def _fold(

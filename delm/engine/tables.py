@@ -259,7 +259,10 @@ def joined_frames(parts: Sequence[Any]) -> pd.DataFrame:
         places = zip(columns, find_columns(columns, part.columns), strict=True)
         return pd.DataFrame({name: part.iloc[:, i] for name, i in places if i is not None})
 
-    return pd.concat(map(aligned, parts), ignore_index=True).infer_objects()
+    frames = list(map(aligned, parts))
+    # Categoricals with different categories would become plain numbers.
+    categorical = {name: "category" for frame in frames for name in frame.select_dtypes("category")}
+    return pd.concat(frames, ignore_index=True).infer_objects().astype(categorical)
 
 
 def _key(value: Any) -> str:

@@ -29,7 +29,7 @@ from delm.storage.stores import Path, StorageOptions
 from delm.training.augmentation import Augmentation
 from delm.training.forecast import Forecast, Work, moments, reading
 from delm.training.survey import Task
-from delm.training.weighting import ByClass
+from delm.training.weighting import by_class
 
 _PLANNED_ROWS, _PLANNED_LABELS = 200, 100_000
 _PRECISIONS = (
@@ -76,6 +76,9 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         return (features := self._extractor(X)) is not None and features._takes_sequences()
 
     def _learn_intake(self, X: Any) -> tuple[Intake, Any]:
+        features = self._extractor(X)
+        if features is not None and features.__sklearn_is_fitted__() and features._network.encoding:
+            return features._intake, features._intake.open(X)
         return Intake.learn(type(self).__name__, X, self.missing, self._takes_sequences(X))
 
     def _weighted(self, engine: Engine | None, rows: Dataset, task: Task) -> Dataset:
@@ -108,7 +111,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
                 validation = open_rows(X_val, y_val, None, engine.column, suffix="_val")
             rows = self._weighted(engine, open_rows(X, y, sample_weight, engine.column), task)
             if validation is not None:
-                validation = validation.then(*(s for s in rows.steps if isinstance(s, ByClass)))
+                validation = validation.then(*by_class(rows))
             dtype, seed = self._precision(X.dtype), previous.seed if previous else self._seed()
             n_targets = prod(target_shape)
             job = Job(
@@ -283,13 +286,18 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         return {"estimator": type(self).__name__, "parameters": parameters}
 
     def _stored(self) -> dict[str, Any]:
+        features = self._extractor(None)
+        has_fitted_features = features is not None and features.__sklearn_is_fitted__()
         return self._settings() | {
+            "features": features._stored() if features and has_fitted_features else None,
             "network": self._network.stored(),
             "attributes": self._fitted_attributes(),
         }
 
     def _restore(self, contents: dict[str, Any]) -> None:
         self._network = Network.restored(contents["network"])
+        if contents.get("features"):
+            self.features._restore(contents["features"])
         attributes = contents["attributes"]
         self.__dict__.update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})
         if self._network.encoding is None and hasattr(self, "feature_names_in_"):

@@ -116,8 +116,6 @@ class Job:
             return replace(self, extracted=self.previous.preprocessing)
         if features.__sklearn_is_fitted__():
             features._check_shape("X", self.row_shape, features._network.input_shape)
-            if features._network.encoding and features._network.encoding.width != self.rows.width:
-                raise ValueError("features were fitted on another table. Pass them unfitted.")
             layers = features._layers()
         else:
             layers = tuple(self.engine.journal.remembered("features", lambda: self._fit(features)))

@@ -34,6 +34,8 @@ from delm.training.random_layer import RandomTrainer
 from delm.training.stack import trained_stack
 from delm.training.survey import Needs
 
+# Gentle sines span the strongest products of the pooled values.
+_HIDDEN_GAIN = 0.6
 _WHOLE = Interval(Integral, 0, None, closed="left")
 
 
@@ -273,9 +275,9 @@ class _LRFELM(_WithFilterBank, Online):
                     n_units=self.n_hidden,
                     depth=len(trainers),
                     seed=job.seed,
-                    activation="relu",
+                    activation="sine",
                     weights="auto",
-                    weight_scale="auto",
+                    weight_scale=_HIDDEN_GAIN if self.standardize else "auto",
                     standardize=self.standardize,
                     dtype=job.dtype,
                     follows_filters=True,
@@ -288,7 +290,7 @@ class _LRFELM(_WithFilterBank, Online):
 @documented
 @with_parameters
 class LRFELMClassifier(Classifier, _LRFELM):
-    """LRF-ELM for labels: `LRFFeatures`, then `n_hidden` random ReLU units if any, then ridge.
+    """LRF-ELM for labels: `LRFFeatures`, then `n_hidden` random sine units if any, then ridge.
 
     Examples
     --------

@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
+import scipy.sparse
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
@@ -99,21 +100,28 @@ class Online(Supervised):
                 "remove it exactly. Use forgetting_factor=1."
             )
         self._refresh()
+        declared = learner.stream.classes if learner.has_declared_classes else None
         learner.stream.remove(self._summary(Batch(X, y, sample_weight)))
+        learner.stream.declare(declared)
         learner.tuned_at, learner.calibrated_at = learner.stream.n_changes, 0
         return self._changed(warm_up=None)
+
+    def _calibrated_by_user(self) -> None:
+        if self._learner is not None:
+            self._learner.calibrated_at = self._learner.stream.n_changes
 
     def empty_copy(self) -> Self:
         """Make a model with these hidden layers and no rows, to train elsewhere and `merge`.
 
-        Train it with `partial_fit`, since `fit` would make new layers.
+        Train it with `partial_fit`, since `fit` would make new layers. If this model is in its
+        warm-up, that ends, so that the two keep the same layers.
 
         Returns
         -------
         model : an estimator that can `transform` and `save`, but cannot predict yet
         """
         check_is_fitted(self)
-        model = self._with_no_rows()
+        model, self._warm_up = self._with_no_rows(), None
         for name in ("classes_", "alpha_", "alpha_curve_"):
             model.__dict__.pop(name, None)
         return model
@@ -144,6 +152,9 @@ class Online(Supervised):
             model = self._with_no_rows()
             learner = Learner(model._summary(Batch(X, y, sample_weight)), alpha)
             learner.tuned_at = learner.stream.n_changes
+            if self._learner is not None and self._learner.has_declared_classes:
+                learner.stream.declare(self._learner.stream.classes)
+                learner.has_declared_classes = True
             if self._has_supervised_layers:  # which these rows trained
                 learner.stream.sample.clear()
         model._learner, units = learner.pruned(int(n_units))
@@ -182,7 +193,7 @@ class Online(Supervised):
         return True
 
     def _train_layers(self, warm_up: WarmUp, batch: Batch, declared: np.ndarray | None) -> Self:
-        """Fit afresh on the warm-up rows and this batch. On the batch alone, if it is enough."""
+        """Fit afresh on the warm-up rows and this batch; or on the batch, if it is too large."""
         model = clone(self).set_params(
             keep_moments=True, solver="auto", checkpoint=None, features=self.features
         )
@@ -193,18 +204,19 @@ class Online(Supervised):
             if declared is not None or self._learner.has_declared_classes:
                 declared = self._learner.stream.all_classes(declared)
         limit = most_sampled_rows(self.n_features_in_ if self._learner else batch.width)
-        is_small = len(batch) < limit
-        rows = warm_up.joined(batch.in_memory()) if is_small and warm_up.n_rows else batch
+        joins = len(batch) < limit or not (batch.is_lazy or scipy.sparse.issparse(batch.X))
+        rows = warm_up.joined(batch.in_memory()) if joins and warm_up.n_rows else batch
         is_last = len(rows) >= limit
-        if not (is_last or self._has_supervised_layers):
+        tunes_later = not (is_last or self._has_supervised_layers or self._picks_width)
+        if tunes_later:
             model.set_params(alpha=1.0, l1_ratio=0)  # the learner tunes when it is first asked
         with warnings.catch_warnings(action=None if is_last else "ignore"):
             model._fit(*vars(rows).values(), None, None, is_partial=True)
         learner = model._learner
-        if not (is_last or self._has_supervised_layers):
+        if tunes_later:
             learner.tuned_at = learner.solved_at = learner.calibrated_at = 0
             model._set_calibration(None)
-        if warm_up.n_rows and not is_small:
+        if warm_up.n_rows and not joins:
             earlier = model._summary(warm_up.joined())
             earlier.fade(self.forgetting_factor ** len(batch))
             learner.stream.merge(earlier)

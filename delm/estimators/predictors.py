@@ -36,6 +36,7 @@ from delm.training.scores import (
 )
 from delm.training.survey import Task, with_numbers
 from delm.training.targets import ClassTargets, LabelSets, OnlyKnown, RealTargets, Targets
+from delm.training.weighting import by_class
 
 _MOST_CALIBRATION_ROWS = 100_000
 _UNCALIBRATED = (
@@ -87,11 +88,18 @@ class Predictor(Estimator):
             self._sampled_outputs(X, y, sample_weight, _MOST_CALIBRATION_ROWS), (targets,)
         )
         self._set_calibration(targets.calibration(replace(block, X=targets.of_outputs(block.X))))
+        self._calibrated_by_user()
         return self
+
+    def _calibrated_by_user(self) -> None:
+        pass
 
     def _sampled_outputs(self, X: Any, y: Any, sample_weight: Any, size: int) -> Block:
         with Engine(self.verbose) as engine:
-            rows = self._only_known(self._rows(engine, X, y, sample_weight))
+            rows = self._rows(engine, X, y, sample_weight)
+            rows = self._only_known(
+                rows.then(*by_class(self._weighted(engine, rows, self._fitted_task)))
+            )
             rows = rows.then(with_keys, *self._layers(), self._readout)
             sample = engine.reduce(rows, Sample(size), "Predicting")
         require_weight(bool(sample))

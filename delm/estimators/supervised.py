@@ -124,6 +124,7 @@ class Supervised(Predictor):
         settings = settings or self._readout_settings()
         with trained_stack(job.engine, data, trainers, **caching) as (chains, last_input):
             fit = fit_readout(job.engine, last_input, chains[-1], settings)
+            calibration = calibration_of(fit, last_input, self.l1_ratio)
         attributes: dict[str, Any] = {"alpha_": fit.alpha, "solver_": fit.solver}
         if fit.alpha_curve:
             attributes["alpha_curve_"] = fit.alpha_curve.as_dict("alpha")
@@ -137,7 +138,7 @@ class Supervised(Predictor):
             [*chains[:-1], fit.hidden],
             attributes,
             targets.readout(fit.coef, fit.intercept, fit.hidden[-1].dtype),
-            calibration=calibration_of(fit, last_input, self.l1_ratio),
+            calibration=calibration,
             learner=self._learner_after(job, data, fit) if self.keep_moments else None,
         )
 

@@ -41,6 +41,11 @@ def _through_tanh(D: np.ndarray, S: np.ndarray) -> None:
     D *= np.subtract(1, S, out=S)
 
 
+def _relu(Z: np.ndarray) -> None:
+    # NumPy vectorises the maximum of two arrays, but not that of an array and a number.
+    np.maximum(Z, np.zeros(Z.shape[-1], Z.dtype), out=Z)
+
+
 def _through_relu(D: np.ndarray, S: np.ndarray) -> None:
     D *= S > 0
 
@@ -69,7 +74,7 @@ def _through_gaussian(D: np.ndarray, Z: np.ndarray) -> None:
 ACTIVATIONS = {
     "sigmoid": Activation(_sigmoid, _through_sigmoid),
     "tanh": Activation(lambda Z: np.tanh(Z, out=Z), _through_tanh),
-    "relu": Activation(lambda Z: np.maximum(Z, 0, out=Z), _through_relu),
+    "relu": Activation(_relu, _through_relu),
     "sine": Activation(lambda Z: np.sin(Z, out=Z), _through_sine, slope_needs_input=True),
     "rbf": Activation(_gaussian, _through_gaussian, slope_needs_input=True),
     "identity": Activation(lambda Z: None, lambda D, S: None),

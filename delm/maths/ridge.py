@@ -139,7 +139,8 @@ class RidgeSystem(ABC):
     @property
     def prefers_full_spectrum(self) -> bool:
         """Whether `spectrum` costs less than a few calls of `spectrum_near`."""
-        return self.matrix.size <= max(1000, 4 * _KRYLOV_STEPS * self.rhs.shape[1])
+        largest = max(1000, 4 * _KRYLOV_STEPS * self.rhs.shape[1])
+        return self.matrix.is_whole and self.matrix.size <= largest
 
     def _truncated(self, values: np.ndarray, vectors: np.ndarray) -> Spectrum:
         kept = slice(np.searchsorted(values, self.cutoff, side="right"), None)
@@ -151,7 +152,7 @@ class RidgeSystem(ABC):
             try:
                 if alpha not in self._last_factor:
                     self._last_factor.clear()  # first, since two may not fit in memory
-                    self._last_factor[alpha] = Cholesky(self.matrix, alpha)
+                    self._last_factor[alpha] = self.matrix.factor(alpha)
                 return self._last_factor[alpha]
             except np.linalg.LinAlgError:
                 pass

@@ -28,6 +28,8 @@ def column_dots(A: np.ndarray, B: np.ndarray) -> np.ndarray:
 class Symmetric:
     """A float64 symmetric matrix, kept as the row panels of its upper triangle."""
 
+    is_whole = True  # in this process
+
     def __init__(self, size: int) -> None:
         self.size = size
         # Not np.zeros: its pages would each fault twice, when first read and when first written.
@@ -91,10 +93,13 @@ class Symmetric:
     def diagonal(self) -> np.ndarray:
         return np.concatenate([panel.diagonal() for _, panel in self._panels()])
 
+    def factor(self, shift: float) -> "Cholesky":
+        return Cholesky(self, shift)
+
     def lower(self) -> np.ndarray:
         """A Fortran-ordered copy for LAPACK, in which only the lower triangle is complete."""
-        upper = np.zeros((self.size, self.size))
-        for rows, panel in self._panels():
+        panels, upper = list(self._panels()), np.zeros((self.size, self.size))
+        for rows, panel in panels:
             upper[rows, rows.start :] = panel
         return upper.T
 

@@ -11,7 +11,9 @@ from delm.maths.ridge import DirectSystem, RidgeSystem
 from delm.training.targets import Targets
 
 CALIBRATION_ROWS = 2000
-_TILE_ROWS = 500
+_TILE_ROWS = 250
+# Where leverage is this slight, its mean over one tile stands for that of each later row.
+_SLIGHT_LEVERAGE = 0.15
 # A row that repeats more often than this is expected again, so not all its copies are left out.
 _MOST_COPIES = 10
 
@@ -37,15 +39,18 @@ def calibrate(
         coef = system.coefficients(system.safe_factor(alpha).solve(system.rhs))
 
     predicted = T = targets.matrix(rows.y, np.dtype(np.float64)).copy()
+    usual = None if left_out.any() else 0.0  # leverage for each unit of weight
     for tile in (slice(i, i + _TILE_ROWS) for i in range(0, len(rows), _TILE_ROWS)):
         H = apply(layers, rows.X[tile])
         errors = H @ coef + system.intercept(coef) - T[tile]
-        if left_out.any():
-            leverage = leverage_system.leverage(
-                H[:, units] if is_sparse else H, left_out[tile], alpha
-            )
-            errors /= np.maximum(1 - leverage, 1e-9)[:, None]
-        predicted[tile] += errors
+        if usual is None:
+            H = H[:, units] if is_sparse else H
+            leverage = leverage_system.leverage(H, left_out[tile], alpha)
+            if np.quantile(leverage, 0.99) < _SLIGHT_LEVERAGE:
+                usual = leverage.sum() / left_out[tile].sum()
+        else:
+            leverage = np.minimum(usual * left_out[tile], _SLIGHT_LEVERAGE)
+        predicted[tile] += errors / np.maximum(1 - leverage, 1e-9)[:, None]
     return targets.calibration(replace(rows, X=predicted))
 
 

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from delm.engine.dataset import Block, Dataset
+from delm.engine.inputs import rows_in_memory
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.engine.progress import progress_bar
@@ -17,13 +18,18 @@ from delm.maths.hashing import scramble
 from delm.maths.ridge import DirectSystem, LostPrecision, noise_power
 from delm.maths.symmetric import column_dots
 from delm.maths.workspace import product, temporary
+from delm.training.reductions import Collect
 from delm.training.sampling import with_keys
 from delm.training.targets import Targets
 
 ROWS_PER_UNIT = 8
 USUAL_PASSES = 15
-# H stays in cache between its two products, if a tile is this small.
-_CACHED_BYTES = 640_000
+# H stays in cache between its two products. Smaller tiles lose more, to Python, than they gain.
+_CACHED_BYTES = 2_600_000
+
+
+def sample_size(n_units: int) -> int:
+    return max(100, ROWS_PER_UNIT * n_units)
 
 
 def pass_flops(layer_flops: int, n_units: int, n_targets: int) -> int:
@@ -43,6 +49,15 @@ class Thin:
         chances = np.minimum(1, self.share * weights / self.mean_weight)
         is_kept = scramble(with_keys(block).keys) / 2.0**64 < chances
         return replace(block, weights=weights / chances * self.share).where(is_kept)
+
+
+def thinned(engine: Engine, rows: Dataset, share: float, mean_weight: float) -> Dataset:
+    """Gathered if they fit, since a Gram matrix is slow to add up from a few rows at a time."""
+    rows, n_kept = rows.then(Thin(share, mean_weight)), int(share * rows.n_rows)
+    memory = min(process.memory for process in (engine.driver, *engine.processes))
+    if 8 * n_kept * rows.width * rows.dtype.itemsize > memory:
+        return rows
+    return rows_in_memory(engine.reduce(rows, Collect(n_kept), "Sampling").joined())
 
 
 @dataclass

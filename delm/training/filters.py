@@ -19,7 +19,7 @@ from delm.training.survey import TrainingData
 SAMPLE_ROWS = 4096
 _SAMPLED_PATCHES = 200_000
 # Added to the patches' eigenvalues, as a share of their mean, before they are whitened.
-_WHITENING_FLOOR = 1.0
+_WHITENING_FLOOR = 0.2
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,8 @@ class RandomTrainer:
 
     def _shaped(self, data: TrainingData, sample: Block) -> Chain:
         """Each unit's pre-activation spreads alike; without `standardize`, its norm is alike."""
-        scaling = input_scaling(self.engine, data, 0, self.dtype) if self.standardize else ()
+        has_units = self.standardize and self.layout is None  # pixels share theirs
+        scaling = input_scaling(self.engine, data, 0, self.dtype) if has_units else ()
         sample = replace(sample, X=apply(scaling, sample.X).astype(self.dtype))
         rng = np.random.default_rng([self.seed, self.depth])
         weights, bias = shaped_directions(rng, self.weights, sample, self.layout, self.n_units)

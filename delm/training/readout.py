@@ -1,6 +1,7 @@
 """The ridge readout that ends every supervised model."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from delm.engine.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost, require_memory
+from delm.engine.tiles import Tiling
 from delm.layers import Chain, Readout
 from delm.maths.alpha import Curve, HeldOutError
 from delm.maths.calibration import Calibration
@@ -25,7 +27,9 @@ from delm.training.penalty import Penalty
 from delm.training.reductions import Collect, moments_of
 from delm.training.scores import held_out_losses
 from delm.training.survey import HoldOut, TrainingData
+from delm.training.targets import Targets
 from delm.training.weighting import ByError
+from delm.training.wide import tiled_moments_of
 
 _LEAST_CG_GAIN, _MOST_CG_PASSES = 2.5, 200
 _USUAL_HUBER_PASSES = 12
@@ -41,6 +45,7 @@ class ReadoutSettings:
     keeps_moments: bool = False
     chooses_width: bool = False
     tol: float = 1e-4
+    is_tiled: bool = False
 
     def __post_init__(self) -> None:
         if self.solver not in ("auto", "direct") and self.needs_moments:
@@ -57,6 +62,10 @@ class ReadoutSettings:
     def needs_float64(self) -> bool:
         """Whether float32's rounding could not be caught, and undone, within this fit."""
         return self.penalty.alpha == 0 or self.keeps_moments or self.penalty.l1_ratio > 0
+
+    @property
+    def moments_of(self) -> Callable[[Engine, Dataset, Chain, Targets, str | None], Moments]:
+        return tiled_moments_of if self.is_tiled else moments_of
 
     def hold_out(self, fraction: float) -> HoldOut | None:
         """What it needs on unsupervised features. With few rows, GCV is the steadier guide."""
@@ -109,24 +118,35 @@ class FittedReadout:
 
 def check_readout_fits(
     engine: Engine, rows: Dataset, shape: tuple[int, int], n_targets: int, settings: ReadoutSettings
-) -> None:
-    """Refuse a readout, on a last hidden layer of this shape, that memory cannot hold."""
+) -> Tiling | None:
+    """Refuse a readout, on a last hidden layer of this shape, that memory cannot hold.
+
+    Gives a tiling if its matrix must be spread over the workers.
+    """
     n_inputs, n_units = shape
     dual = settings.solver_for(rows.n_rows, n_units) == "dual"
     size = rows.n_rows if dual else n_units
     per_coefficient = 1200 if settings.chooses_width else 32 if settings.penalty.is_fixed else 150
-    needed = 16 * n_inputs * n_units + per_coefficient * n_units * n_targets
+    besides = 16 * n_inputs * n_units + per_coefficient * n_units * n_targets
     gathered = 8 * size * n_units if dual else Symmetric.nbytes(size)
     solving = Symmetric.nbytes(size) + _solving_bytes(size, settings.penalty.alpha == 0)
-    needed += gathered + max(gathered, solving)
-    require_memory(
-        needed,
-        engine.driver.memory,
-        f"The {'dual' if dual else 'direct'} solve for {n_units:,} hidden units",
-        "Use solver='direct'." if size > n_units else "Use fewer units, or more memory.",
-    )
-    if not dual:
-        engine.plan(rows, Cost(Symmetric.nbytes(size), work_bytes=4 * n_inputs * n_units))
+    may_tile = not (settings.needs_moments or settings.penalty.alpha == 0)
+    remedy = "Use fewer units, or more memory" + may_tile * ", or a cluster" + "."
+    if dual and (size > n_units or (may_tile and not engine.is_local)):
+        remedy = "Use solver='direct'."
+    what = f"The {'dual' if dual else 'direct'} solve for {n_units:,} hidden units"
+    try:
+        needed = besides + gathered + max(gathered, solving)
+        require_memory(needed, engine.driver.memory, what, remedy)
+        if not dual:
+            engine.plan(rows, Cost(Symmetric.nbytes(size), work_bytes=4 * n_inputs * n_units))
+    except MemoryError:
+        if dual or engine.is_local or not may_tile:
+            raise
+        require_memory(besides, engine.driver.memory, what, "Use fewer units, or more memory.")
+        engine.plan(rows, Cost())  # which fails if it is the chunks that are too large
+        return Tiling(engine, n_units)
+    return None
 
 
 def readout_works(
@@ -160,12 +180,13 @@ def fit_readout(
 ) -> FittedReadout:
     n_units = hidden[-1].shape[1]
     shape = sum(array.size for array in hidden[-1].arrays().values()) // n_units, n_units
-    check_readout_fits(engine, data.train, shape, data.labelled.width, settings)
+    tiling = check_readout_fits(engine, data.train, shape, data.labelled.width, settings)
+    settings = replace(settings, is_tiled=tiling is not None)
     return (_huber if settings.is_robust else _least_squares)(engine, data, hidden, settings)
 
 
 def calibration_of(fit: FittedReadout, data: TrainingData, l1_ratio: float) -> Calibration | None:
-    if (rows := data.probe) is None or fit.calibration is not None:
+    if (rows := data.probe) is None or data.probe_is_about_to_rejoin:
         return fit.calibration
     left_out = weights_to_leave_out(rows.weights, data.mean_row_weight) * data.probe_is_trained_on
     if fit.robust_weights is not None:
@@ -243,6 +264,7 @@ def _solved(
 ) -> FittedReadout:
     targets, penalty = data.labelled, settings.penalty
     flops = sum(layer.flops for layer in (*data.train.layers, *hidden))
+    flops *= not data.probe_is_about_to_rejoin  # only an exact solve can calibrate before then
     solver = settings.solver_for(data.train.n_rows, hidden[-1].shape[1], flops, targets.width)
     if solver == "cg" and (fit := _by_conjugate_gradients(engine, data, hidden, settings)):
         return fit
@@ -251,7 +273,7 @@ def _solved(
     def gather(rows: Dataset, label: str | None) -> Any:
         if solver == "dual":
             return engine.reduce(rows.then(*hidden), Collect(rows.n_rows), label)
-        return moments_of(engine, rows, hidden, targets, label)
+        return settings.moments_of(engine, rows, hidden, targets, label)
 
     def equations(gathered: Any) -> Any:
         if solver == "direct":
@@ -267,19 +289,18 @@ def _solved(
     alpha = float(alpha_curve.best if alpha_curve else penalty.alpha)  # type: ignore[arg-type]
     if settings.chooses_width:
         width_curve = choose_width(equations(gathered), alpha, *judge)
-    calibration = None
-    if data.rejoining is not None:
-        if data.probe is not None and not data.probe_is_trained_on:  # but it is about to be
-            system = equations(gathered)
-            early = FittedReadout(
-                hidden, system, penalty.solve(system, alpha, targets.scale), alpha, solver
-            )
-            calibration = calibration_of(early, data, penalty.l1_ratio)
-            del system, early
-        gathered.merge(gather(data.rejoining, None))
     if width_curve:
         units = np.arange(width_curve.best)
         gathered, hidden = gathered.of_units(units), (*hidden[:-1], hidden[-1].of_units(units))
+    calibration = None
+    if data.probe_is_about_to_rejoin:
+        system = equations(gathered)
+        coef = penalty.solve(system, alpha, targets.scale)
+        early = FittedReadout(hidden, system, coef, alpha, solver)
+        calibration = calibration_of(early, replace(data, rejoining=None), penalty.l1_ratio)
+        del system, early
+    if data.rejoining is not None:
+        gathered.merge(gather(data.rejoining, None))
     system = equations(gathered)
     coef = penalty.solve(system, alpha, targets.scale)
     return FittedReadout(hidden, system, coef, alpha, solver, alpha_curve, width_curve, calibration)
@@ -296,10 +317,10 @@ def _by_conjugate_gradients(
 ) -> FittedReadout | None:
     """Alpha is chosen on the sample. None if "auto" would now do better to form the moments."""
     targets, penalty, n_units = data.labelled, settings.penalty, hidden[-1].shape[1]
-    share = min(1, conjugate.ROWS_PER_UNIT * n_units / min(data.n_effective, data.train.n_rows))
-    rows = data.train.then(conjugate.Thin(share, data.mean_row_weight))
+    share = min(1, conjugate.sample_size(n_units) / min(data.n_effective, data.train.n_rows))
+    rows = conjugate.thinned(engine, data.train, share, data.mean_row_weight)
     precise = tuple(layer.in_float64() for layer in hidden)
-    sample, curve = moments_of(engine, rows, precise, targets, "Sampling"), None
+    sample, curve = settings.moments_of(engine, rows, precise, targets, "Preconditioning"), None
     if (system := DirectSystem(sample, precise[-1].dtype)).is_constant:
         return None
     if not penalty.is_fixed:

@@ -7,7 +7,7 @@ from delm.maths.images import Layout
 
 SHAPED_WEIGHTS = ("masked", "differences", "masked-differences")
 # A mask's sides, as shares of the image's.
-_SIDES = (0.15, 0.5)
+_SIDES = (0.12, 0.65)
 _ATTEMPTS = 20
 
 
@@ -27,6 +27,7 @@ def shaped_directions(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Weights as columns, and biases. A difference of two rows puts its zero midway between them.
 
+    Masked weights add up to zero instead, and so answer to a pattern whatever its brightness.
     A unit that no row of the sample moves, as one on a blank border, is drawn again.
     """
     X = sample.X
@@ -43,6 +44,7 @@ def shaped_directions(
             if sample.y is not None and sample.y.ndim == 1 and np.ptp(sample.y):
                 drawn *= sample.y[first] != sample.y[second]
         if layout is not None:
-            drawn *= rectangles(rng, layout, len(todo))
-        weights[:, todo], bias[todo] = drawn, -(drawn * middles).sum(axis=0)
+            masks = rectangles(rng, layout, len(todo))
+            drawn = (drawn - (drawn * masks).sum(axis=0) / masks.sum(axis=0)) * masks
+        weights[:, todo], bias[todo] = drawn, -(drawn * middles).sum(axis=0) * (layout is None)
     return weights, bias

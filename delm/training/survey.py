@@ -145,6 +145,10 @@ class TrainingData:
         return self.targets
 
     @property
+    def probe_is_about_to_rejoin(self) -> bool:
+        return self.rejoining is not None and not self.probe_is_trained_on
+
+    @property
     def mean_row_weight(self) -> float:
         return self.columns.weight / self.n_rows
 

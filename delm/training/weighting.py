@@ -100,6 +100,11 @@ class ByError:
         return _scaled(block, self.factors(block))
 
 
+def by_class(rows: Dataset) -> list[ByClass]:
+    """The steps that also apply to rows outside the training set."""
+    return [step for step in rows.steps if isinstance(step, ByClass)]
+
+
 class ClassTotals(dict[Any, float]):
     def merge(self, other: dict[Any, float]) -> None:
         for label, weight in other.items():

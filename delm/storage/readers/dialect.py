@@ -190,7 +190,11 @@ def _is_header(cells: list[str], body: list[list[str]], options: Options) -> boo
         return len(words) > 1 or len(over_typed) <= 3 or cells[0] in words
     numbered = [cell for cell in cells if cell]
     if len(numbered) > 2 and numbered == [str(i) for i in range(len(numbered))]:
-        return any("." in value for column in present for value in column[:1])  # as pandas writes
+        if not any("." in value for column in present for value in column[:1]):
+            raise ValueError(
+                "The first row counts 0, 1, 2, as a header may. Pass --header or --no-header."
+            )
+        return True  # as pandas writes
     if over_typed or not body:
         return not any(map(looks_typed, cells))
     return not any(cell in column for cell, column in zip(cells, present, strict=True))

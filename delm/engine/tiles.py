@@ -1,0 +1,197 @@
+"""A symmetric matrix too large for one process, and its Cholesky factor, as tiles on the workers.
+
+Each tile is a `Call`, so one that dies with its worker is computed again.
+"""
+
+from functools import partial
+from itertools import pairwise
+from math import isqrt
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import scipy.linalg
+
+from delm.engine.calls import Call, Value
+from delm.engine.passes import Engine
+from delm.engine.plan import require_memory
+from delm.engine.progress import progress_bar
+from delm.maths.symmetric import CHOLESKY_TILE, Cholesky, Symmetric
+
+Tiles = dict[tuple[int, int], Call]
+
+# A thread holds a task's inputs and result, and those on their way, beside the tiles it keeps.
+_TILES_PER_THREAD = 18
+
+
+class Tiling:
+    """The upper triangle in square tiles. Workers take equal runs of them, column by column."""
+
+    def __init__(self, engine: Engine, size: int) -> None:
+        room = min(process.memory // process.threads for process in engine.processes)
+        count = -(-size // max(1, min(CHOLESKY_TILE, isqrt(room // (8 * _TILES_PER_THREAD)))))
+        self.bands = [
+            slice(*ends) for ends in pairwise(size * i // count for i in range(count + 1))
+        ]
+        n_workers, n_tiles = len(engine.processes), count * (count + 1) // 2
+        require_memory(
+            2 * n_tiles * 8 * (size // count) ** 2,
+            n_workers * min(process.memory for process in engine.processes),
+            f"The direct solve for {size:,} hidden units, spread over {n_workers} workers,",
+            "Use fewer units, or more workers.",
+        )
+        pairs = [(i, j) for j in range(count) for i in range(j + 1)]
+        self.owners = {pair: rank * n_workers // n_tiles for rank, pair in enumerate(pairs)}
+
+
+class TiledSymmetric(Symmetric):
+    """Changes are put off until the matrix is next used, and then made in one sweep."""
+
+    is_whole = False
+
+    def __init__(self, engine: Engine, bands: list[slice], tiles: Tiles) -> None:
+        self.size, self.engine, self.bands = bands[-1].stop, engine, bands
+        self._tiles, self._superseded = tiles, list[Call]()
+
+    @property
+    def packed(self) -> NoReturn:  # type: ignore[override]
+        raise MemoryError(
+            f"This fit needs its whole {self.size:,} × {self.size:,} matrix in one process, where "
+            "it does not fit. Set a larger alpha, or use fewer units."
+        )
+
+    def tiles(self) -> Tiles:
+        if pending := [tile for tile in self._tiles.values() if tile.kept is None]:
+            self.engine.executor.keep(pending, _unwatched)
+        while self._superseded:
+            self._superseded.pop().kept = None
+        return self._tiles
+
+    def _change(self, function: Any, operands: dict[tuple[int, int], list[Any]]) -> Self:
+        self._superseded += self._tiles.values()
+        self._tiles = {
+            place: Call(function, [tile, *operands[place]], "tile", tile.lane)
+            for place, tile in self._tiles.items()
+        }
+        return self
+
+    def add_product(self, H: np.ndarray, subtract: bool = False) -> None:
+        parts = [Value(H[:, band]) for band in self.bands]
+        operands = {(i, j): [parts[i], parts[j]] for i, j in self._tiles}
+        self._change(_less_product if subtract else _plus_product, operands)
+
+    def __iadd__(self, other: Self) -> Self:
+        self._superseded += other._tiles.values()
+        return self._change(np.add, {place: [tile] for place, tile in other._tiles.items()})
+
+    def __imul__(self, factor: float) -> Self:
+        return self._change(np.multiply, {place: [Value(factor)] for place in self._tiles})
+
+    def __matmul__(self, V: np.ndarray) -> np.ndarray:
+        parts, terms = [Value(V[band]) for band in self.bands], {}
+        for (i, j), tile in self.tiles().items():
+            terms[i, j] = Call(np.matmul, [tile, parts[j]], "product", tile.lane)
+            terms[j, i] = Call(_transposed_product, [tile, parts[i]], "product", tile.lane)
+        result = np.zeros(V.shape)
+        for (i, _), term in zip(terms, _run(self.engine, list(terms.values())), strict=True):
+            result[self.bands[i]] += term
+        return result
+
+    def diagonal(self) -> np.ndarray:
+        corners = [tile for (i, j), tile in self.tiles().items() if i == j]
+        calls = [Call(_diagonal, [tile], "diagonal", tile.lane) for tile in corners]
+        return np.concatenate(_run(self.engine, calls))
+
+    def factor(self, shift: float) -> Cholesky:
+        return TiledCholesky(self, shift)
+
+
+class TiledCholesky(Cholesky):
+    """The upper factor. It is made a row of tiles at a time, which bounds what workers hold."""
+
+    def __init__(self, matrix: TiledSymmetric, shift: float) -> None:
+        self._engine, self._bands = engine, bands = matrix.engine, matrix.bands
+        self._tiles: Tiles = {}
+        A, R = matrix.tiles(), self._tiles
+        with progress_bar(engine.verbose, "Factorising", matrix.size, "units") as bar:
+            for k, band in enumerate(bands):
+                row = range(k, len(bands))
+                for j in row:
+                    rest, lane = A[k, j], A[k, j].lane
+                    for i in range(k):
+                        rest = Call(_less_product, [rest, R[i, k], R[i, j]], "update", lane)
+                    if j == k:
+                        R[k, k] = Call(partial(_factor, shift), [rest], "factor", lane)
+                    else:
+                        R[k, j] = Call(_forward, [R[k, k], rest], "divide", lane)
+                engine.executor.keep([R[k, j] for j in row], _unwatched)
+                if not _run(engine, [Call(_is_factor, [R[k, k]], "check", R[k, k].lane)])[0]:
+                    raise np.linalg.LinAlgError("The matrix is not positive definite.")
+                bar.update(band.stop - band.start)
+
+    def solve(self, B: np.ndarray) -> np.ndarray:
+        return self.backward(self.forward(B))
+
+    def forward(self, B: np.ndarray) -> np.ndarray:
+        return self._substitute(B, range(len(self._bands)), _less_product, _forward)
+
+    def backward(self, B: np.ndarray) -> np.ndarray:
+        return self._substitute(B, range(len(self._bands))[::-1], _less_plain_product, _backward)
+
+    def _substitute(self, B: np.ndarray, order: range, subtract: Any, divide: Any) -> np.ndarray:
+        """The tiles stay where they are, and the pieces of B travel."""
+        solved: dict[int, Call] = {}
+        for k in order:
+            rest: Value | Call = Value(np.ascontiguousarray(B[self._bands[k]]))
+            for i, piece in solved.items():
+                tile = self._tiles[min(i, k), max(i, k)]
+                rest = Call(subtract, [rest, tile, piece], "substitute", tile.lane)
+            solved[k] = Call(divide, [self._tiles[k, k], rest], "divide", self._tiles[k, k].lane)
+        return np.concatenate(_run(self._engine, [solved[k] for k in sorted(solved)]))
+
+
+def _unwatched(n_rows: int) -> None:
+    pass
+
+
+def _run(engine: Engine, calls: list[Call]) -> list[Any]:
+    return engine.executor.run(calls, _unwatched)
+
+
+def _transposed_product(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    return A.T @ B
+
+
+def _plus_product(C: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    return np.add(C, product := A.T @ B, out=product)
+
+
+def _less_product(C: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    return np.subtract(C, product := A.T @ B, out=product)
+
+
+def _less_plain_product(C: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    return _less_product(C, A.T, B)
+
+
+def _diagonal(tile: np.ndarray) -> np.ndarray:
+    return tile.diagonal().copy()
+
+
+def _factor(shift: float, tile: np.ndarray) -> np.ndarray:
+    """NaN if there is none: the caller has a remedy, and an error would fill the workers' logs."""
+    shifted = tile.copy()
+    shifted[np.diag_indices_from(shifted)] += shift
+    lower, failed = scipy.linalg.lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)
+    return np.full_like(tile, np.nan) if failed else lower.T
+
+
+def _is_factor(tile: np.ndarray) -> bool:
+    return bool(np.isfinite(tile.diagonal()).all())
+
+
+def _forward(R: np.ndarray, B: np.ndarray) -> np.ndarray:
+    return scipy.linalg.solve_triangular(R, B, "T", check_finite=False)
+
+
+def _backward(R: np.ndarray, B: np.ndarray) -> np.ndarray:
+    return scipy.linalg.solve_triangular(R, B, check_finite=False)

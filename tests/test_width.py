@@ -1,0 +1,85 @@
+"""A readout whose matrix fits in no one process, against scikit-learn's ridge."""
+
+import numpy as np
+import pytest
+from helpers import assert_close, excess, table
+
+import delm
+from delm.engine import tiles
+from delm.engine.calls import Call, Process, Value
+from delm.engine.passes import Engine
+from delm.maths.symmetric import Symmetric
+
+X, LABELS, Y = table(2500)
+WEIGHTS = np.random.default_rng(0).uniform(0, 2, len(X))
+N_UNITS = 500
+
+
+@pytest.fixture
+def factors(client, monkeypatch):
+    """Leaves the driver too little memory for the matrix, and lists the tiled factors made."""
+    made, factor = [], tiles.TiledSymmetric.factor
+    monkeypatch.setattr("delm.engine.passes.driver", lambda: Process(threads=1, memory=2_000_000))
+    monkeypatch.setattr(tiles, "CHOLESKY_TILE", 170)
+    monkeypatch.setattr(
+        tiles.TiledSymmetric, "factor", lambda *given: made.append(given[1]) or factor(*given)
+    )
+    return made
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        ({"alpha": 0.5}, 1e-12),
+        ({"alpha": "auto", "activation": "rbf"}, 1e-10),
+        ({"alpha": 1e-4, "dtype": "float32", "activation": "tanh"}, 1e-4),
+        ({"alpha": 0.5, "solver": "cg", "tol": 1e-6}, 1e-6),
+    ],
+)
+def test_it_is_the_ridge(factors, settings, tolerance):
+    model = delm.ELMRegressor(N_UNITS, random_state=0, **settings).fit(X, Y, WEIGHTS)
+    assert model.alpha_ in factors
+    assert abs(excess(model, X, Y, WEIGHTS)) < tolerance
+
+
+def test_it_calibrates_as_a_whole_matrix_does(factors, monkeypatch):
+    images = np.random.default_rng(0).random((700, 6, 6))
+    labels = images[:, 0, :3].argmax(axis=1)
+    model = delm.LRFELMClassifier(20, 2, 1, alpha=1.0, random_state=0)
+    tiled = model.fit(images, labels).predict_proba(images)
+    assert factors
+    monkeypatch.undo()
+    assert_close(tiled, model.fit(images, labels).predict_proba(images), 1e-5)
+
+
+def test_what_needs_the_whole_matrix_is_refused(factors, passes):
+    for settings in ({"keep_moments": True}, {"alpha": 0}, {"l1_ratio": 0.5}):
+        with pytest.raises(MemoryError, match="500 hidden units"):
+            delm.ELMRegressor(N_UNITS, **settings).fit(X, Y)
+    with pytest.raises(MemoryError, match="over 2 workers"), delm.config(memory_limit="1MB"):
+        delm.ELMRegressor(N_UNITS).fit(X, Y)
+    assert not passes
+
+
+def test_lost_tiles_are_computed_again(factors, client, monkeypatch):
+    model, factor = delm.ELMRegressor(N_UNITS, alpha=0.5, random_state=0), tiles.TiledCholesky.solve
+    expected = model.fit(X, Y).coef_
+
+    def after_a_death(*given):
+        client.restart_workers(sorted(client.nthreads())[:1])
+        return factor(*given)
+
+    monkeypatch.setattr(tiles.TiledCholesky, "solve", after_a_death)
+    np.testing.assert_array_equal(model.fit(X, Y).coef_, expected)
+
+
+def test_an_indefinite_matrix_has_no_factor(client):
+    A, bands = np.array([[1.0, 2], [2, 1]]), [slice(0, 1), slice(1, 2)]
+    parts = {
+        (i, j): Call(np.copy, [Value(A[bands[i], bands[j]])]) for i, j in [(0, 0), (0, 1), (1, 1)]
+    }
+    with Engine() as engine:
+        matrix = tiles.TiledSymmetric(engine, bands, parts)
+        assert_close(matrix.factor(2).solve(A), Symmetric.from_dense(A).factor(2).solve(A))
+        with pytest.raises(np.linalg.LinAlgError):
+            matrix.factor(0.5)

@@ -2,19 +2,23 @@
 """Set up .venv beside this file, then run the demo or the checks in it. Needs only Python.
 
 python3 run.py demo
-python3 run.py test [PYTEST ARGUMENTS]
+python3 run.py test [PYTEST ARGUMENTS]       # the linters and the tests
+python3 run.py lowest [PYTEST ARGUMENTS]     # the tests, on the oldest dependencies allowed
 """
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-ENVIRONMENT = ROOT / ".venv"
+COMMAND, *ARGUMENTS = sys.argv[1:] or [""]
+ENVIRONMENT = ROOT / (".venv-lowest" if COMMAND == "lowest" else ".venv")
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+PYTEST = ["pytest", "--numprocesses=auto", "--maxprocesses=4", *ARGUMENTS]
 
 
 def call(program, *arguments):
@@ -24,30 +28,41 @@ def call(program, *arguments):
         sys.exit(status)
 
 
-def install(requirement):
-    """Skipped while pyproject.toml is as it was at the last install."""
-    state = (ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {requirement}".encode()
+def install(project, *pins):
+    """Skipped while pyproject.toml and Python are as they were at the last install."""
+    python = ENVIRONMENT / f"python-{sys.version_info.major}.{sys.version_info.minor}"
+    state = (ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {project}".encode()
     stamp = ENVIRONMENT / f"installed-{hashlib.sha256(state).hexdigest()[:12]}"
-    if not stamp.exists():
+    if not (stamp.exists() and python.exists()):
         print(f"Installing into {ENVIRONMENT} ...", flush=True)
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-        call("python", "-m", "pip", "install", "--quiet", "--editable", requirement)
+        is_stale = not python.exists()
+        venv.create(ENVIRONMENT, clear=is_stale, with_pip=True, symlinks=os.name != "nt")
+        python.touch()
+        call("python", "-m", "pip", "install", "--quiet", "--no-compile", "-e", project, *pins)
         stamp.touch()
+
+
+def lowest_versions():
+    bounds = re.findall(r'"([\w-]+)(?:\[.*?\])?>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
+    return [f"{name}=={version}" for name, version in bounds if name != "hatchling"]
 
 
 def main():
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("delm needs Python 3.11 or newer.")
-    if sys.argv[1:] == ["demo"]:
+    if COMMAND == "demo":
         install(".")
         call("delm", "demo")
-    elif sys.argv[1:2] == ["test"]:
+    elif COMMAND == "test":
         install(".[test,lint]")
         call("ruff", "check")
         call("ruff", "format", "--check")
         call("mypy")
         call("lint-imports")
-        call("pytest", "--numprocesses=auto", "--maxprocesses=4", *sys.argv[2:])
+        call(*PYTEST)
+    elif COMMAND == "lowest":
+        install(".[test]", *lowest_versions())
+        call(*PYTEST)
     else:
         sys.exit(__doc__)
 

@@ -99,7 +99,9 @@ def dask_array(X, T, folder, n_units, activation, gain, alpha):
     def fit():
         weights, bias = random_layer(X.shape[1], n_units, gain, X.dtype)
         rows, targets = (da.from_array(array, (BATCH, -1), name=False) for array in (X, T))
-        H = rows.map_blocks(lambda X: g(X @ weights + bias), chunks=(rows.chunks[0], n_units))
+        H = rows.map_blocks(
+            lambda X: g(X @ weights + bias), chunks=(rows.chunks[0], n_units), meta=X[:0]
+        )
         with threadpool_limits(1):
             HH, HT = dask.compute(H.T @ H, H.T @ targets)
         coef = scipy.linalg.solve(HH + alpha * np.eye(n_units), HT, assume_a="sym")

@@ -203,3 +203,62 @@ def test_real_tables_with_defaults(real_data):
     Path("test.csv").write_text((adult / "adult.test").read_text().replace("K.", "K"))
     run(f"fit {adult}/adult.data --target target -o adult.zarr --seed 0")
     assert json.loads(run("score adult.zarr test.csv --json").stdout)["accuracy"] >= 0.85
+
+
+def predictions(line):
+    result = run(f"predict model {line} -o out.csv --overwrite")
+    return pd.read_csv("out.csv", dtype=str), result.stderr
+
+
+def test_a_model_remembers_how_its_file_was_spelt():
+    days = pd.date_range("2024-01-01", periods=len(X))
+    frame = pd.DataFrame(
+        {"400": X[:, 0], "day": days.strftime("%d/%m/%Y"), "t": X[:, 0] + days.month}
+    )
+    frame.to_csv("a.csv", index=False)
+    run("fit a.csv --target t --na=-999 -o model --hidden 20")
+    Path("open.csv").write_text("400,day\n-999,01/02/2024\n")
+    Path("plain.csv").write_text("400,day\nNA,2024-02-01\n")
+    found, message = predictions("open.csv")
+    assert found.equals(predictions("plain.csv")[0])
+    assert "--date-order day-first" in message
+
+
+def test_numerals_can_be_names_and_labels():
+    frame = pd.DataFrame(X[:, :2], columns=["400", "402"])
+    frame.assign(grade=np.array(["1", "2", "3+"])[LABELS]).to_csv("a.csv", index=False)
+    run("fit a.csv --target grade --text grade -o model --hidden 20")
+    assert json.loads(run("score model a.csv --json").stdout)["accuracy"] > 0.4
+    frame.to_csv("new.csv", index=False)
+    assert len(predictions("new.csv")[0]) == len(X)
+    Path("gap.csv").write_text("400,402\n1,2\n,\n3,4\n")
+    assert "Line 3 of" in predictions("gap.csv")[1]
+
+
+def test_rows_without_a_target_are_predicted():
+    run("fit values.zarr -o model --hidden 5")
+    np.savez("new.npz", X=X, y=np.where(X[:, :2] > 0, Y, np.nan))
+    assert len(predictions("new.npz")[0]) == len(X)
+
+
+def test_long_ids_are_kept_whole():
+    ids = pd.array([2**60 + i for i in range(len(X) - 1)] + [None], "Int64")
+    frame = pd.DataFrame({"id": ids, "a": X[:, 0], "t": Y[:, 0]})
+    frame.to_parquet("a.parquet")
+    frame.rename(columns={"id": "ID"}).to_parquet("b.parquet")
+    frame.to_csv("a.csv", index=False)
+    run("convert a.csv -o converted")
+    run("fit a.csv --target t -o model --hidden 5")
+    for inputs in ("a.parquet b.parquet", "converted"):
+        assert predictions(f"{inputs} --keep id")[0]["id"][1] == str(2**60 + 1)
+
+
+def test_what_is_not_a_target_is_not_taken_for_one():
+    pd.DataFrame(X[:, :3], columns=list("xyz")).to_csv("points.csv", index=False)
+    run("fit points.csv --model elm-ae --hidden 2 -o encoder")
+    assert delm.load("encoder").n_features_in_ == 3
+    np.save("X.npy", X)
+    pd.Series(LABELS, name="label").to_csv("y.csv")
+    run("convert X.npy --labels y.csv -o joined")
+    np.testing.assert_array_equal(delm.open_dataset("joined")[1], LABELS)
+    assert "names no column" in run("fit labels.zarr --drop 0 -o model", 1).stderr

@@ -1,5 +1,7 @@
 import os
+import time
 
+import distributed
 import numpy as np
 import psutil
 import pytest
@@ -84,3 +86,30 @@ def test_our_clusters_listen_on_loopback_only(client):
     processes = [psutil.Process(pid) for pid in (os.getpid(), *client.run(os.getpid).values())]
     sockets = [c for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+
+
+def test_an_interrupt_cancels_the_work(client, many_tasks, monkeypatch):
+    class Slow(Reduction):
+        def cost(self, width, itemsize):
+            return Cost(tile_rows=30)
+
+        def start(self):
+            return []
+
+        def fold(self, state, block):
+            time.sleep(0.2)
+
+    def interrupt(futures):
+        raise KeyboardInterrupt
+
+    def n_tasks():
+        return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+
+    monkeypatch.setattr(distributed.as_completed, "__next__", interrupt)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        Engine().reduce(rows_in_memory(Block(X)), Slow(), None)
+    deadline = time.monotonic() + 4  # the work would take 10 seconds
+    while n_tasks() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not n_tasks()
+    assert caught.traceback  # which a notebook keeps, with every future in its frames

@@ -73,6 +73,9 @@ def test_a_layers_conceptor_is_ridge_onto_itself_and_filters_in_a_chain(tmp_path
     assert np.diff(norms).argmax() == 6
     negated = cc.ConceptorFilter(conceptor=~model.conceptor_, features=units)
     delm.ELMClassifier(30, features=negated).fit(X, y).save(tmp_path / "model")
+    assert_close(delm.load(tmp_path / "model").features.features.transform(X), units.transform(X))
+    with pytest.raises(ValueError, match="FrozenEstimator"):
+        clone(negated).fit(X)
     chain = delm.load(tmp_path / "model")._layers()
     assert_close(delm.layers.apply(chain[:3], X), H - ridge.predict(H))
 

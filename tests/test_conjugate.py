@@ -8,6 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 import delm
 from delm.training import readout
 from delm.training.penalty import Penalty
+from delm.training.readout_settings import ReadoutSettings
 
 X, LABELS, Y = table(12_000, n_classes=12)
 ORDER = np.argsort(X[:, 0])
@@ -38,6 +39,19 @@ def test_on_a_cluster_and_on_few_rows(client, many_tasks, n_rows):
     assert excess(model, X[:n_rows], Y[:n_rows], None) < 1e-8
 
 
+def test_rows_that_repeat():
+    few = np.arange(len(X)) % 12
+    model = delm.ELMRegressor(20, solver="cg", alpha=1.0).fit(X[few], Y[few])
+    assert model.solver_ == "direct"
+    for start in range(5):  # most rows are copies of 200, which the sample overrates if it has them
+        rows = np.where(
+            np.arange(len(X)) < 4000,
+            np.arange(len(X)),
+            4000 + 200 * start + np.arange(len(X)) % 200,
+        )
+        assert excess(model.fit(X[rows], Y[rows]), X[rows], Y[rows], None) < 1e-4
+
+
 def test_stopping_short_warns(monkeypatch):
     monkeypatch.setattr(readout, "_MOST_CG_PASSES", 2)
     with pytest.warns(ConvergenceWarning, match="short of tol"):
@@ -56,5 +70,5 @@ def test_stopping_short_warns(monkeypatch):
     ],
 )
 def test_auto_takes_it_only_for_a_large_gain(n_rows, n_inputs, n_units, settings, expected):
-    chooser = readout.ReadoutSettings(Penalty("auto"), **settings)
+    chooser = ReadoutSettings(Penalty("auto"), **settings)
     assert chooser.solver_for(n_rows, n_units, 2 * n_inputs * n_units, 1) == expected

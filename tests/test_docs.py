@@ -46,3 +46,9 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_api_page_names_all_that_is_public():
+    named = set(re.findall(r"`(?:delm\.)?(\w+)`", (ROOT / "docs/api.md").read_text("utf-8")))
+    for module in (delm, delm.conceptors, delm.datasets, delm.plotting):
+        assert set(module.__all__) <= named

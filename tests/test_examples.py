@@ -22,13 +22,28 @@ def datasets(tmp_path, monkeypatch):
         delm.write_dataset(name, *table(300, seed=seed)[:2])
 
 
+# For each notebook: what follows its cell of parameters, and what must hold at its end.
+NOTEBOOKS = {
+    "01": ("", "mlmo.score(test_images, test_labels) > 0.9"),
+    "02": ("n_copies = 20", "model.score(test_images, test_labels) > 0.95"),
+    "03": ("n_rows, n_rounds = 3000, 2", "max(scores, key=scores.get) == 'label'"),
+    "04": ("", "accuracy > 0.95"),
+    "05": ("", "(here.predict(X_test) == alone).all() and errors[0.99][-1] < errors[1][-1] / 3"),
+    "06": ("", "model.score(*test) > 0.95"),
+}
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebook(path):
-    notebook = NotebookClient(nbformat.read(path, as_version=4), timeout=300).execute()
-    text = "".join(
-        out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", [])
-    )
-    assert min(map(float, re.findall(r"accuracy ([\d.]+)%", text))) > 90
+def test_notebook(path, real_data):
+    notebook, (smaller, outcome) = nbformat.read(path, as_version=4), NOTEBOOKS[path.name[:2]]
+    assert "image/png" in str(notebook), "Store it with its plots."
+    if "load_ocr" in str(notebook):
+        real_data("ocr")
+    for cell in notebook.cells:
+        if "parameters" in cell.metadata.get("tags", ()):
+            cell.source += f"\n{smaller}"
+    notebook.cells.append(nbformat.v4.new_code_cell(f"assert {outcome}"))
+    NotebookClient(notebook, timeout=300).execute()
 
 
 def test_training_job(datasets):

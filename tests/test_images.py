@@ -255,3 +255,9 @@ def test_from_the_command_line(tmp_path, flags):
     ):
         assert CliRunner().invoke(commands, line, catch_exceptions=False).exit_code == 0
     assert delm.load(tmp_path / "m").transform(DIGITS[:3]).any()
+
+
+def test_differences_find_a_rare_class():
+    X = np.random.default_rng(0).standard_normal((1000, 4))
+    model = delm.ELMClassifier(200, weights="differences").fit(X, np.arange(1000) < 3)
+    assert model.transform(X).std(axis=0).all()

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import delm
-from delm.cli.options import Command, with_options
+from delm.cli.options import Command, note, with_options
 
 
 def _sizes(context: click.Context, option: click.Parameter, text: str | None) -> Any:
@@ -67,7 +67,7 @@ class Data:
     X: Any
     y: Any
     n_rows: int
-    origin: dict[str, list[str]] | None = None
+    origin: dict[str, Any] | None = None
     kept: dict[str, Any] = field(default_factory=dict)
 
 
@@ -106,6 +106,8 @@ def _stored(path: str, x: str, y: str | None, is_converted: bool = False) -> Dat
     if not (table := (mark := mark_of(root)).get("table")):
         return Data(X, targets, len(X))
     names = table["targets"] or ["y"] * (targets is not None)
+    if names != table["targets"] and y == "y":
+        note("The targets are the column named y. --target overrides this.")
     kept = {
         column["name"].removesuffix(KEPT): TableReader.open(
             root, [column], mark["n_rows"]
@@ -113,7 +115,11 @@ def _stored(path: str, x: str, y: str | None, is_converted: bool = False) -> Dat
         for column in table["columns"]
         if is_converted and column["name"].endswith(KEPT)
     }
-    origin = {"targets": names, "columns": table["source_columns"]}
+    origin = {
+        "targets": names,
+        "columns": table["source_columns"],
+        "spelling": table.get("spelling", {}),
+    }
     return Data(X, targets, mark["n_rows"], origin, kept)
 
 
@@ -131,7 +137,12 @@ def _convert(
     from delm.storage.readers.detect import list_files
 
     settings = dict(reading)
-    options = Options(as_names(settings.pop("target", None)), keep=keep, **settings)
+    options = Options(
+        as_names(settings.pop("target", None)),
+        keep=keep,
+        ignores_targets=not with_targets,
+        **settings,
+    )
     if model is not None:
         origin = model._network.origin or {}
         if with_targets and not (options.targets or options.labels):
@@ -155,4 +166,6 @@ def _expected(model: Any) -> Any:
     source = origin.get("columns", [*columns, *origin.get("targets", ())])
     unlabelled = [name for name in source if name not in origin.get("targets", ())]
     kinds = {feature.name: feature.kind for feature in network.encoding.features}
-    return Expected(kinds, [source, unlabelled, columns], network.input_shape)
+    return Expected(
+        kinds, [source, unlabelled, columns], network.input_shape, origin.get("spelling", {})
+    )

@@ -118,7 +118,9 @@ def fit(
         model = model if update else model.empty_copy()
         train = model.set_params(**parameters).partial_fit
 
-    with files.opened(data, reading, model) as rows:
+    is_unsupervised = _MODELS[family or "elm"] in delm.__all__ and family != "mo-elmae"
+    with_targets = not is_unsupervised or "target" in reading
+    with files.opened(data, reading, model, with_targets) as rows:
         if model is None:
             model = _estimator(family or "elm", task, rows, data[0])(random_state=seed)
             train = model.set_params(**_size(model, hidden) | parameters).fit

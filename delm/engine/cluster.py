@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
+from weakref import WeakSet
 
 import cloudpickle
 import distributed
@@ -39,6 +40,7 @@ class Cluster:
             for address, worker in sorted(workers.items())
         ]
         self._addresses = sorted(workers)
+        self._futures = WeakSet[distributed.Future]()
         # Bypass the scheduler where the workers are surely within reach.
         addresses = [client.scheduler.address, *workers]
         is_here = client.cluster is not None and all("//127.0.0.1:" in a for a in addresses)
@@ -138,6 +140,10 @@ class Cluster:
                 if failures[str(error)] == _MOST_FAILURES or failures.total() > _MOST_LOSSES:
                     raise
                 time.sleep(0.2 * failures[str(error)] ** 2)
+            except (KeyboardInterrupt, SystemExit):
+                # A notebook keeps the traceback, whose frames inside Dask hold the futures.
+                self._client.cancel(list(self._futures))
+                raise
             finally:
                 # A traceback keeps this frame, and its futures would keep the work running.
                 submitted = calls = future = None  # type: ignore[assignment]
@@ -182,6 +188,7 @@ class Cluster:
                 workers=workers,
                 allow_other_workers=workers is not None,
             )
+            self._futures.add(sent[call])
             if call.kept is not None:
                 call.kept = sent[call]
         return {call: sent[call] for call in calls}

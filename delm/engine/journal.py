@@ -36,4 +36,5 @@ class Journal:
         if (contents := self.load(name)) is None:
             self.enter(name)
             self.save(name, contents := compute())
+        self.enter(f"after-{name}")
         return contents

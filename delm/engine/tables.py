@@ -1,5 +1,6 @@
 """A table's columns as numbers: one-hot text, dates as days, and missing values filled in."""
 
+import re
 import reprlib
 import warnings
 from collections.abc import Sequence
@@ -15,6 +16,10 @@ import pandas as pd
 Kind = Literal["number", "date", "category"]
 
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
+_WHOLE = re.compile(r"(-?\d+)\.0")
+_ID_NAME = re.compile(
+    r"(?i:(|.*[_ .-])id|index|row|row[_ ]?(no|num|number)|#|unnamed: \d+|)|.*[a-z]I[dD]"
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,9 @@ class Feature:
 
     @cached_property
     def places(self) -> dict[str, int]:
-        return {key: i for i, key in enumerate(self.categories)}
+        places = {key: i for i, key in enumerate(self.categories)}
+        # A text file cannot tell the category "NA" from a missing value.
+        return {"": places["NA"]} | places if "NA" in places else places
 
 
 @dataclass(frozen=True)
@@ -160,6 +167,10 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
+def is_named_id(name: Any) -> bool:
+    return isinstance(name, str) and bool(_ID_NAME.fullmatch(name))
+
+
 def has_names(columns: Sequence[Any]) -> bool:
     return any(isinstance(name, str) for name in columns)
 
@@ -269,4 +280,6 @@ def _key(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     text = str(value).strip()
+    if whole := _WHOLE.fullmatch(text):  # as pandas writes a column that has a gap
+        return whole[1]
     return text.lower() if text.lower() in _TRUTH_VALUES else text

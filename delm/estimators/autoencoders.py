@@ -29,7 +29,7 @@ from delm.estimators.parameters import (
 from delm.training.autoencoder import AutoencoderTrainer, Sparsity
 from delm.training.forecast import Work, mapping, moments
 from delm.training.penalty import Penalty
-from delm.training.readout import ReadoutSettings, check_readout_fits
+from delm.training.readout_settings import ReadoutSettings, check_readout_fits
 from delm.training.stack import trained_stack
 
 

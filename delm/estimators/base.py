@@ -286,18 +286,28 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         return {"estimator": type(self).__name__, "parameters": parameters}
 
     def _stored(self) -> dict[str, Any]:
-        features = self._extractor(None)
-        has_fitted_features = features is not None and features.__sklearn_is_fitted__()
         return self._settings() | {
-            "features": features._stored() if features and has_fitted_features else None,
+            "features": self._stored_features(),
             "network": self._network.stored(),
             "attributes": self._fitted_attributes(),
         }
 
+    def _stored_features(self) -> dict[str, Any] | None:
+        """What is fitted among them, at any depth."""
+        if (features := self._extractor(None)) is None:
+            return None
+        is_fitted = features.__sklearn_is_fitted__()
+        return features._stored() if is_fitted else {"features": features._stored_features()}
+
+    def _restore_features(self, stored: dict[str, Any] | None) -> None:
+        if stored and "network" in stored:
+            self.features._restore(stored)
+        elif stored and self.features is not None:
+            self.features._restore_features(stored["features"])
+
     def _restore(self, contents: dict[str, Any]) -> None:
         self._network = Network.restored(contents["network"])
-        if contents.get("features"):
-            self.features._restore(contents["features"])
+        self._restore_features(contents.get("features"))
         attributes = contents["attributes"]
         self.__dict__.update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})
         if self._network.encoding is None and hasattr(self, "feature_names_in_"):

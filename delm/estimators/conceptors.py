@@ -60,6 +60,12 @@ class ConceptorFilter(Unsupervised):
         return [moments("Correlation", 1, 0, job.width, 0, n_solves=17)]
 
     def _train(self, job: Job) -> Fitted:
+        features = self._extractor(None)
+        if self.conceptor is not None and features and not features.__sklearn_is_fitted__():
+            raise ValueError(
+                "A conceptor belongs to the units that it was measured on, so features must be "
+                "fitted. If a clone unfitted them, wrap them in sklearn.frozen.FrozenEstimator."
+            )
         data, attributes = job.survey(), {}
         if self.conceptor is None:
             R = correlation(job.engine.reduce(data.train, Scatter(job.width), "Correlation"))

@@ -49,7 +49,7 @@ class Network:
     encoding
         From a table, or an array with gaps, to the input of the layers.
     origin
-        If known, the names of the "targets", and of all the "columns" in the training file.
+        If known, the training file's "targets", all its "columns", and its "spelling".
     takes_sequences
         If so, `input_shape` is that of one step.
     """
@@ -64,7 +64,7 @@ class Network:
     seed: int
     calibration: Calibration | None = None
     encoding: "Encoding | None" = None
-    origin: dict[str, list[str]] | None = None
+    origin: dict[str, Any] | None = None
     takes_sequences: bool = False
 
     def stored(self) -> dict[str, Any]:
@@ -186,9 +186,7 @@ def resumed(job: Job, intake: Intake, checkpoint: Checkpoint) -> Job:
     """The job, with the seed and the plan of its first run if the checkpoint has seen one."""
     if job.previous is not None:
         raise ValueError("A checkpoint cannot vouch for a warm start. Set one of the two off.")
-    settings = job.model.get_params(deep=False)
-    del settings["checkpoint"], settings["verbose"]
-    identity = {name: _comparable(value) for name, value in settings.items()} | {
+    identity = _comparable_settings(job.model) | {
         "estimator": type(job.model).__name__,
         "columns": digest(intake.shape, intake.encoding and intake.encoding.layout),
         "data": fingerprint(job.engine, job.rows),
@@ -197,16 +195,21 @@ def resumed(job: Job, intake: Intake, checkpoint: Checkpoint) -> Job:
     return replace(job, **checkpoint.bind(job.engine, identity, seed=job.seed))
 
 
+def _comparable_settings(model: BaseEstimator) -> dict[str, str]:
+    settings = model.get_params(deep=False).items()
+    return {k: _comparable(v) for k, v in settings if k not in ("checkpoint", "verbose")}
+
+
 def _comparable(value: Any) -> str:
     """Text that is the same for equal settings, however they were spelt."""
     if isinstance(value, np.random.RandomState):
         return "a RandomState"
     if isinstance(value, BaseEstimator):
-        settings = {name: _comparable(item) for name, item in value.get_params(False).items()}
+        settings = _comparable_settings(value)
         layers = value._layers() if value.__sklearn_is_fitted__() else ()
         return f"{type(value).__name__}({settings}) {digest_of_layers(layers)}"
-    if isinstance(value, np.ndarray) and value.ndim > 1:
-        return digest(value)
+    if hasattr(value, "__array__") and np.ndim(value) > 1:
+        return digest(np.asarray(value))
     if isinstance(value, list | tuple | np.ndarray):
         return f"({', '.join(map(_comparable, value))})"
     return (

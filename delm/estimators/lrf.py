@@ -216,7 +216,7 @@ class LRFAutoencoder(_Extractor):
     weights = "autoencoder"
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Add images, giving the filters of one `fit` on all of them.
+        """Add images, giving the filters of one `fit` on them all. Any whitening stays fixed.
 
         Parameters
         ----------
@@ -228,6 +228,8 @@ class LRFAutoencoder(_Extractor):
         -------
         self
         """
+        if self.augment:
+            raise ValueError("partial_fit does not augment rows. Use fit, or set augment=None.")
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, sample_weight)
         network, ((layer,),) = self._network, self._network.hidden

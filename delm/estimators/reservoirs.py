@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from delm.engine.dataset import Block
 from delm.engine.mapping import RowMap, map_rows
+from delm.engine.plan import require_memory
 from delm.engine.sequences import as_nan_padded, as_padded
 from delm.estimators.base import Estimator, Unsupervised
 from delm.estimators.docs import documented
@@ -60,6 +61,8 @@ class WithReservoir(Estimator):
         if self.features is not None or self.normalize_rows or self.whiten or self.augment:
             raise ValueError("A reservoir takes no features, normalize_rows, whiten or augment.")
         (n_channels,), n_units = job.row_shape, self.n_hidden
+        what = f"A reservoir of {n_units:,} units"
+        require_memory(32 * n_units**2, job.engine.driver.memory, what, "Use fewer units.")
         channels = job.engine.reduce(
             job.rows.then(_ExistingSteps(n_channels)), Measure(n_channels), "Surveying"
         )
@@ -196,6 +199,8 @@ class EchoStateRegressor(WithReservoir):
         -------
         self
         """
+        if self.checkpoint is not None and not isinstance(self.random_state, Integral):
+            raise ValueError("To resume, the reservoir must be drawn alike. Set random_state.")
         model = type(self)(**self.get_params(deep=False) | {"checkpoint": None})
         model._fit(X, None, None, None, None)
         ridge = _Ridge(
@@ -246,6 +251,10 @@ class EchoStateRegressor(WithReservoir):
         X, y = as_padded(X), as_padded(y, "y")
         if X.shape[:2] != y.shape[:2]:
             raise ValueError(f"X has {X.shape[:2]} sequences and steps, but y has {y.shape[:2]}.")
+        if X.shape[1] <= self.washout:
+            raise ValueError(
+                f"All {X.shape[1]} steps of the sequences are in the washout. Lower it."
+            )
         height = max(1, _CHUNK_VALUES // (X.shape[1] * self.n_hidden))
         X = X if isinstance(X, da.Array) else da.from_array(X, (height, -1, -1), name=False)
         states = self._states(X)

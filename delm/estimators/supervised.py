@@ -17,14 +17,8 @@ from delm.training.calibration import CALIBRATION_ROWS
 from delm.training.forecast import Work
 from delm.training.learner import Learner
 from delm.training.penalty import Penalty
-from delm.training.readout import (
-    FittedReadout,
-    ReadoutSettings,
-    calibration_of,
-    check_readout_fits,
-    fit_readout,
-    readout_works,
-)
+from delm.training.readout import FittedReadout, calibration_of, fit_readout
+from delm.training.readout_settings import ReadoutSettings, check_readout_fits, readout_works
 from delm.training.stack import Trainer, trained_stack
 from delm.training.stream import Stream
 from delm.training.survey import FEWEST_TO_HOLD_OUT, HoldOut, Needs, Task, TrainingData

@@ -21,8 +21,8 @@ class Recurrent(Layer):
     ----------
     output
         "states" is a sequence in the same form, with zeros in the washout too. "last" and "mean"
-        are one state. "path" resamples a cubic fit of the sequence at `n_points`, and gives the
-        state and the input at each.
+        are one state. "path" resamples a polynomial fit of the sequence at `n_points`, and gives
+        the state and the input at each.
     """
 
     kind = "recurrent"
@@ -103,7 +103,8 @@ class Recurrent(Layer):
 def _resampled(inputs: np.ndarray, lengths: np.ndarray, n_points: int) -> np.ndarray:
     points = np.empty((len(inputs), n_points, inputs.shape[2]), inputs.dtype)
     for length in np.unique(lengths):
-        degree = min(max(_PATH_DEGREE, n_points - 1), length - 1)
+        # Beyond a degree of 2√length, a fit to evenly spaced points swings wildly at its ends.
+        degree = min(max(_PATH_DEGREE, n_points - 1), length - 1, int(2 * length**0.5))
         known, wanted = (
             np.polynomial.legendre.legvander(np.linspace(-1, 1, n), degree)
             for n in (length, n_points)

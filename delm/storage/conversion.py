@@ -23,7 +23,14 @@ from delm.storage.datasets import open_dataset
 from delm.storage.growing import Growing, growing
 from delm.storage.readers.base import PIECE_BYTES, Expected, File, Options, Piece, Selection
 from delm.storage.readers.columnar import from_frame, selected, storable
-from delm.storage.readers.detect import Source, is_svmlight, list_files, open_source, with_labels
+from delm.storage.readers.detect import (
+    Source,
+    is_svmlight,
+    list_files,
+    open_source,
+    refuse_columns,
+    with_labels,
+)
 from delm.storage.readers.svmlight import svmlight_width
 from delm.storage.stores import Location, Path, StorageOptions, is_store, mark_of, open_root
 from delm.storage.tables import TableReader
@@ -154,9 +161,11 @@ def write_files(
             options, expected=Expected(row_shape=options.expected.row_shape or (width,))
         )
     rng, n_unlabelled = np.random.default_rng([seed, outputs[0].n_rows]), 0
+    given = options.expected
     with progress_bar(verbose, "Converting", None) as bar:
         for file in files:
             if not options.keep and (expected := outputs[0].expected):
+                expected = replace(expected, spelling={**given.spelling, **expected.spelling})
                 options = replace(
                     options, expected=expected, targets=outputs[0].targets or options.targets
                 )
@@ -168,6 +177,8 @@ def write_files(
                     for output, rows in zip(outputs, (~is_test, is_test), strict=False):
                         output.append(_where(labelled, rows), source.columns, targets, file)
                     bar.update(len(piece))
+            for output in outputs:
+                output.note_spelling(source.spelling)
     written = [output.n_rows - output.n_rows_before for output in outputs]
     if not all(output.n_rows for output in outputs):
         lack = (
@@ -234,7 +245,8 @@ def _opened(file: File, options: Options) -> AbstractContextManager[Source]:
         tables = (reader.table(i, min(i + reader.height, reader.n_rows)) for i in reader.starts)
         pieces = (selected(rows, selection) for rows in tables)
         return nullcontext(Source(pieces, table["source_columns"], selection.targets))
-    name = options.targets[0] if options.targets else "y"
+    refuse_columns(file, "a zarr array", options.drop)
+    name = options.targets[0] if options.targets else None if options.ignores_targets else "y"
     X, y = open_dataset(file.url, options.x or "X", name, storage_options=file.storage_options)
     source = Source(map(Piece, _blocks(X)))
     return nullcontext(source if y is None else with_labels(source, _blocks(y), file))

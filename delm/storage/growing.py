@@ -49,7 +49,9 @@ class Growing:
     def expected(self) -> Expected | None:
         """What further rows must be like. None until there are some."""
         if self._table is not None:
-            return Expected(kinds_of(self._table.columns), [self._mark["table"]["source_columns"]])
+            table = self._mark["table"]
+            kinds, spelling = kinds_of(self._table.columns), table.get("spelling", {})
+            return Expected(kinds, [table["source_columns"]], spelling=spelling)
         return Expected(row_shape=self._arrays["X"].row_shape) if self._arrays else None
 
     def append(
@@ -67,6 +69,10 @@ class Growing:
                 self._mark["table"] = {"targets": list(targets), "source_columns": list(columns)}
             self._table.append(piece.X)
         self.n_rows += len(piece)
+
+    def note_spelling(self, spelling: dict[str, Any]) -> None:
+        if self._table is not None:
+            self._mark["table"]["spelling"] = self._mark["table"].get("spelling", {}) | spelling
 
     def _append_arrays(self, piece: Piece, source: object) -> None:
         arrays = {name: array for name, array in vars(piece).items() if array is not None}

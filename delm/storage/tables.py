@@ -18,9 +18,10 @@ import zarr
 from zarr.abc.store import Store
 
 from delm.engine.columns import READ_BYTES
-from delm.engine.tables import Kind
+from delm.engine.tables import Kind, find_columns
 from delm.engine.zarr_arrays import for_reading, read
 from delm.storage.appending import Appender
+from delm.storage.readers.base import KEPT
 
 ColumnRecord = dict[str, Any]
 
@@ -92,8 +93,11 @@ class TableWriter:
 
     def append(self, table: pa.Table) -> None:
         blocks: dict[str, list[np.ndarray]] = {}
-        for column in self.columns:
-            values = _as_type(table[column["name"]].combine_chunks(), column)
+        places = find_columns([column["name"] for column in self.columns], table.column_names)
+        for column, place in zip(self.columns, places, strict=True):
+            values = _as_type(
+                table[column["name"] if place is None else place].combine_chunks(), column
+            )
             column["has_gaps"] |= values.null_count > 0
             blocks.setdefault(column["block"], []).append(self._as_numbers(values, column))
         for block, columns in blocks.items():
@@ -137,7 +141,7 @@ def _as_type(values: pa.Array, column: ColumnRecord) -> pa.Array:
         pass
     raise ValueError(
         f"Column {column['name']!r} held {column['type']} values, but now holds {values.type}. "
-        "Give it one type in all the files, or leave it out with --drop."
+        "Give it one type in all the files, or convert them anew with --text or --drop."
     )
 
 
@@ -213,7 +217,8 @@ class TableReader:
             return pa.array(values.astype(np.int64) if is_count else values)
         column = pa.array(values, mask=values == _MISSING_INTEGER)
         if record["has_gaps"] and record["type"] != "time":
-            return column.cast(pa.float64(), safe=False)
+            is_kept = record["name"].endswith(KEPT)  # as floats, long ids would lose digits
+            return column.cast(pa.string() if is_kept else pa.float64(), safe=False)
         return column.cast(_TYPES[record["type"]])
 
     def lazy_frame(self) -> dd.DataFrame:

@@ -51,13 +51,24 @@ class Thin:
         return replace(block, weights=weights / chances * self.share).where(is_kept)
 
 
-def thinned(engine: Engine, rows: Dataset, share: float, mean_weight: float) -> Dataset:
-    """Gathered if they fit, since a Gram matrix is slow to add up from a few rows at a time."""
-    rows, n_kept = rows.then(Thin(share, mean_weight)), int(share * rows.n_rows)
+def thinned(engine: Engine, rows: Dataset, share: float, mean_weight: float) -> Dataset | None:
+    """Gathered, since a Gram matrix is slow to add up from a few rows at a time.
+
+    None if they would not fit, or if the rows repeat so much that few distinct ones are drawn.
+    """
+    rows, n_expected = rows.then(Thin(share, mean_weight)), int(share * rows.n_rows)
     memory = min(process.memory for process in (engine.driver, *engine.processes))
-    if 8 * n_kept * rows.width * rows.dtype.itemsize > memory:
-        return rows
-    return rows_in_memory(engine.reduce(rows, Collect(n_kept), "Sampling").joined())
+    if 4 * n_expected * rows.width * rows.dtype.itemsize > memory:
+        return None
+    if not (blocks := engine.reduce(rows, Collect(n_expected), "Sampling")):
+        return None
+    keys = with_keys(sample := blocks.joined()).keys
+    _, places, copies = np.unique(keys, return_inverse=True, return_counts=True)
+    if share < 1 and len(copies) < n_expected / 20:
+        return None
+    # A row's copies are drawn all or none, so they must not also stand for rows that were left out.
+    weights = sample.weights * np.maximum(share, 1 / copies[places])
+    return rows_in_memory(replace(sample, weights=weights))
 
 
 @dataclass

@@ -11,16 +11,21 @@ import numpy as np
 import pandas as pd
 
 from delm.engine.frames import Partitioned
-from delm.engine.tables import Encoding, Feature, Kind, as_numbers, category_keys, kind_of
+from delm.engine.tables import (
+    Encoding,
+    Feature,
+    Kind,
+    as_numbers,
+    category_keys,
+    is_named_id,
+    kind_of,
+)
 
 MOST_CATEGORIES = 500
 MOST_FEATURES = 100_000
 # Counting stops here, which bounds the memory, and the column is taken for ids or free text.
 _MOST_COUNTED = 50_000
 _FEW = 20
-_ID_NAME = re.compile(
-    r"(?i:(|.*[_ .-])id|index|row|row[_ ]?(no|num|number)|#|unnamed: \d+|)|.*[a-z]I[dD]"
-)
 _NUMERAL = re.compile(r"[-+]?[\d.]+")
 
 
@@ -134,8 +139,8 @@ def _unusable(name: Any, tally: _Tally) -> str | None:
         n_distinct = _MOST_COUNTED if tally.counts is None else len(+tally.counts)
         if tally.counts is None or n_distinct > max(_FEW, tally.n_values / 2):
             return "looks like row ids or free text"
-    is_named_id = tally.kind == "number" and isinstance(name, str) and _ID_NAME.fullmatch(name)
-    if is_named_id and tally.is_whole and tally.highest - tally.lowest + 1 >= tally.n_values > _FEW:
+    may_be_id = tally.kind == "number" and is_named_id(name)
+    if may_be_id and tally.is_whole and tally.highest - tally.lowest + 1 >= tally.n_values > _FEW:
         return "looks like row ids"
     return None
 

@@ -19,6 +19,8 @@ _FLOPS_PER_VALUE_READ, _FLOPS_PER_UNIT = 500, 150
 _BYTES_PER_SECOND = 3e8
 _SECONDS_PER_PASS, _SECONDS_PER_TASK = 0.02, 0.002
 _PASSES_PER_ROUND = 11
+# A pass runs at about this share of the best speed of one small product.
+_EFFICIENCY = 0.7
 
 
 @dataclass(frozen=True)
@@ -94,14 +96,14 @@ class Machines:
 
 
 def measure_speed(dtype: str) -> float:
-    """Of a matrix product, on the threads that BLAS has here."""
+    """The arithmetic that a pass does in a second, on the threads that BLAS has here."""
     A = np.ones((768, 768), dtype)
     product, times = A.copy(), []
     for _ in range(5):
         started = time.perf_counter()
         np.matmul(A, A, out=product)
         times.append(time.perf_counter() - started)
-    return 2 * len(A) ** 3 / min(times)
+    return _EFFICIENCY * 2 * len(A) ** 3 / min(times)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The ridge readout that ends every supervised model."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,85 +10,23 @@ from sklearn.exceptions import ConvergenceWarning
 
 from delm.engine.dataset import Dataset
 from delm.engine.passes import Engine
-from delm.engine.plan import Cost, require_memory
-from delm.engine.tiles import Tiling
 from delm.layers import Chain, Readout
 from delm.maths.alpha import Curve, HeldOutError
 from delm.maths.calibration import Calibration
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem, DualSystem, LostPrecision, RidgeSystem
-from delm.maths.symmetric import CHOLESKY_TILE, Symmetric
 from delm.maths.units import choose_width
 from delm.training import conjugate
 from delm.training.calibration import calibrate, weights_to_leave_out
-from delm.training.forecast import Work, mapping, moments
-from delm.training.penalty import Penalty
-from delm.training.reductions import Collect, moments_of
+from delm.training.readout_settings import ReadoutSettings, check_readout_fits
+from delm.training.reductions import Collect
 from delm.training.scores import held_out_losses
-from delm.training.survey import HoldOut, TrainingData
-from delm.training.targets import Targets
+from delm.training.survey import TrainingData
 from delm.training.weighting import ByError
-from delm.training.wide import tiled_moments_of
 
-_LEAST_CG_GAIN, _MOST_CG_PASSES = 2.5, 200
-_USUAL_HUBER_PASSES = 12
+_MOST_CG_PASSES = 200
 _HUBER_TUNING: dict[str, Any] = {"power": 2, "tol": 0.05, "max_iter": 10}
 _HUBER_FITTING: dict[str, Any] = {"power": 1, "tol": 1e-3, "max_iter": 50}
-
-
-@dataclass(frozen=True)
-class ReadoutSettings:
-    penalty: Penalty
-    solver: str = "auto"
-    is_robust: bool = False
-    keeps_moments: bool = False
-    chooses_width: bool = False
-    tol: float = 1e-4
-    is_tiled: bool = False
-
-    def __post_init__(self) -> None:
-        if self.solver not in ("auto", "direct") and self.needs_moments:
-            raise ValueError(
-                f"solver={self.solver!r} does not form the moments that keep_moments, l1_ratio "
-                "and an automatic width need. Use solver='auto'."
-            )
-
-    @property
-    def needs_moments(self) -> bool:
-        return self.keeps_moments or self.chooses_width or self.penalty.l1_ratio > 0
-
-    @property
-    def needs_float64(self) -> bool:
-        """Whether float32's rounding could not be caught, and undone, within this fit."""
-        return self.penalty.alpha == 0 or self.keeps_moments or self.penalty.l1_ratio > 0
-
-    @property
-    def moments_of(self) -> Callable[[Engine, Dataset, Chain, Targets, str | None], Moments]:
-        return tiled_moments_of if self.is_tiled else moments_of
-
-    def hold_out(self, fraction: float) -> HoldOut | None:
-        """What it needs on unsupervised features. With few rows, GCV is the steadier guide."""
-        tunes = self.chooses_width or not self.penalty.is_fixed
-        return HoldOut(fraction, fewest_rows=2000) if tunes else None
-
-    def solver_for(
-        self, n_rows: int, n_units: int, layer_flops: int = 0, n_targets: int = 0
-    ) -> str:
-        """`layer_flops` gives one row of H. Without it, "auto" chooses among the exact solvers."""
-        if self.solver != "auto":
-            return self.solver
-        if self.needs_moments:
-            return "direct"
-        if n_rows < n_units:
-            return "dual"
-        passes = conjugate.USUAL_PASSES * conjugate.pass_flops(layer_flops, n_units, n_targets)
-        sample = 2 * conjugate.ROWS_PER_UNIT * n_units**3 / n_rows  # in float64
-        pays = n_units**2 + layer_flops >= _LEAST_CG_GAIN * (passes + sample)
-        return (
-            "cg"
-            if layer_flops and pays and not (self.is_robust or self.needs_float64)
-            else "direct"
-        )
 
 
 @dataclass(frozen=True)
@@ -114,65 +51,6 @@ class FittedReadout:
     def moments(self) -> Moments:
         assert isinstance(self.system, DirectSystem)
         return self.system.moments
-
-
-def check_readout_fits(
-    engine: Engine, rows: Dataset, shape: tuple[int, int], n_targets: int, settings: ReadoutSettings
-) -> Tiling | None:
-    """Refuse a readout, on a last hidden layer of this shape, that memory cannot hold.
-
-    Gives a tiling if its matrix must be spread over the workers.
-    """
-    n_inputs, n_units = shape
-    dual = settings.solver_for(rows.n_rows, n_units) == "dual"
-    size = rows.n_rows if dual else n_units
-    per_coefficient = 1200 if settings.chooses_width else 32 if settings.penalty.is_fixed else 150
-    besides = 16 * n_inputs * n_units + per_coefficient * n_units * n_targets
-    gathered = 8 * size * n_units if dual else Symmetric.nbytes(size)
-    solving = Symmetric.nbytes(size) + _solving_bytes(size, settings.penalty.alpha == 0)
-    may_tile = not (settings.needs_moments or settings.penalty.alpha == 0)
-    remedy = "Use fewer units, or more memory" + may_tile * ", or a cluster" + "."
-    if dual and (size > n_units or (may_tile and not engine.is_local)):
-        remedy = "Use solver='direct'."
-    what = f"The {'dual' if dual else 'direct'} solve for {n_units:,} hidden units"
-    try:
-        needed = besides + gathered + max(gathered, solving)
-        require_memory(needed, engine.driver.memory, what, remedy)
-        if not dual:
-            engine.plan(rows, Cost(Symmetric.nbytes(size), work_bytes=4 * n_inputs * n_units))
-    except MemoryError:
-        if dual or engine.is_local or not may_tile:
-            raise
-        require_memory(besides, engine.driver.memory, what, "Use fewer units, or more memory.")
-        engine.plan(rows, Cost())  # which fails if it is the chunks that are too large
-        return Tiling(engine, n_units)
-    return None
-
-
-def readout_works(
-    settings: ReadoutSettings, n_rows: int, shape: tuple[int, int], n_targets: int
-) -> list[Work]:
-    n_passes = _USUAL_HUBER_PASSES if settings.is_robust else 1
-    n_solves = 2 + 2 * (not settings.penalty.is_fixed)  # calibrating costs about one
-    solver = settings.solver_for(n_rows, shape[1], 2 * shape[0] * shape[1], n_targets)
-    if solver == "cg":
-        sample = moments("Readout: a sample", n_passes, *shape, n_targets, n_solves)
-        share = min(1, 2 * conjugate.ROWS_PER_UNIT * shape[1] / n_rows)
-        flops = conjugate.pass_flops(2 * shape[0] * shape[1], shape[1], n_targets)
-        steps = mapping("Readout: conjugate gradients", n_passes * conjugate.USUAL_PASSES, *shape)
-        return [
-            replace(sample, row_flops=int(share * sample.row_flops)),
-            replace(steps, row_flops=flops),
-        ]
-    if solver == "direct":
-        return [moments("Readout", n_passes, *shape, n_targets, n_solves)]
-    driver_flops = n_rows**2 * (shape[1] + n_solves * n_rows / 3)
-    work = mapping("Readout (dual)", n_passes, *shape)
-    return [replace(work, state_bytes=2 * n_rows * shape[1], driver_flops=driver_flops)]
-
-
-def _solving_bytes(size: int, by_eigenvectors: bool) -> int:
-    return 24 * size**2 if by_eigenvectors else 8 * size * (size + min(size, CHOLESKY_TILE))
 
 
 def fit_readout(
@@ -315,10 +193,11 @@ def _held_out_error(engine: Engine, data: TrainingData, hidden: Chain) -> HeldOu
 def _by_conjugate_gradients(
     engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings
 ) -> FittedReadout | None:
-    """Alpha is chosen on the sample. None if "auto" would now do better to form the moments."""
+    """Alpha is chosen on the sample. None if it turns out better to form the moments."""
     targets, penalty, n_units = data.labelled, settings.penalty, hidden[-1].shape[1]
     share = min(1, conjugate.sample_size(n_units) / min(data.n_effective, data.train.n_rows))
-    rows = conjugate.thinned(engine, data.train, share, data.mean_row_weight)
+    if (rows := conjugate.thinned(engine, data.train, share, data.mean_row_weight)) is None:
+        return None
     precise = tuple(layer.in_float64() for layer in hidden)
     sample, curve = settings.moments_of(engine, rows, precise, targets, "Preconditioning"), None
     if (system := DirectSystem(sample, precise[-1].dtype)).is_constant:

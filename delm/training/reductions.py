@@ -149,14 +149,14 @@ class PerKey(dict[Any, Any]):
 
 
 @dataclass(frozen=True)
-class ByKey(Reduction[PerKey]):
+class ByKey(Resumable[PerKey]):
     """One state of `inner` for each value of the rows' keys."""
 
-    inner: Reduction[Any]
+    inner: Any  # a reduction, which must be resumable if there is a checkpoint
     n_keys: int
 
     def cost(self, width: int, itemsize: int) -> Cost:
-        cost = self.inner.cost(width, itemsize)
+        cost: Cost = self.inner.cost(width, itemsize)
         return replace(
             cost,
             state_bytes=self.n_keys * cost.state_bytes,
@@ -165,6 +165,12 @@ class ByKey(Reduction[PerKey]):
 
     def start(self) -> PerKey:
         return PerKey()
+
+    def stored(self, state: PerKey) -> Any:
+        return {key: self.inner.stored(each) for key, each in state.items()}
+
+    def restored(self, stored: Any) -> PerKey:
+        return PerKey({key: self.inner.restored(each) for key, each in stored.items()})
 
     def fold(self, state: PerKey, block: Block) -> None:
         for key in np.unique(block.keys).tolist():

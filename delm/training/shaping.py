@@ -22,6 +22,15 @@ def rectangles(rng: np.random.Generator, layout: Layout, count: int) -> np.ndarr
     return layout.rows(masks.repeat(layout.channels, axis=3)).T
 
 
+def _pairs(rng: np.random.Generator, sample: Block, count: int) -> np.ndarray:
+    """Indices of rows: of different classes, if there are any."""
+    if sample.y is None or sample.y.ndim != 1 or not np.ptp(sample.y):
+        return rng.integers(len(sample), size=(2, count))
+    order, first = np.argsort(sample.y, kind="stable"), rng.integers(len(sample), size=count)
+    start, stop = (np.searchsorted(sample.y[order], sample.y[first], s) for s in ("left", "right"))
+    return np.array([first, order[rng.integers(stop, start + len(sample)) % len(sample)]])
+
+
 def shaped_directions(
     rng: np.random.Generator, kind: str, sample: Block, layout: Layout | None, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -39,10 +48,8 @@ def shaped_directions(
         if kind == "masked":
             drawn, middles = rng.standard_normal((len(weights), len(todo))), X.mean(axis=0)[:, None]
         else:
-            first, second = rng.integers(len(X), size=(2, len(todo)))
-            drawn, middles = (X[first] - X[second]).T, (X[first] + X[second]).T / 2
-            if sample.y is not None and sample.y.ndim == 1 and np.ptp(sample.y):
-                drawn *= sample.y[first] != sample.y[second]
+            first, second = (X[rows] for rows in _pairs(rng, sample, len(todo)))
+            drawn, middles = (first - second).T, (first + second).T / 2
         if layout is not None:
             masks = rectangles(rng, layout, len(todo))
             drawn = (drawn - (drawn * masks).sum(axis=0) / masks.sum(axis=0)) * masks

@@ -41,11 +41,14 @@ class Expected:
         The lists of columns that a file without a header may have.
     row_shape
         For formats that do not state it.
+    spelling
+        The earlier text files' "na" words, and their "decimal" and "date_order" if they had any.
     """
 
     kinds: Mapping[str, Kind] = field(default_factory=dict)
     layouts: Sequence[Sequence[str]] = ()
     row_shape: tuple[int, ...] | None = None
+    spelling: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Options:
     image_size: tuple[int, int] | None = None
     storage_options: dict[str, Any] | None = None
     expected: Expected = field(default_factory=Expected)
+    ignores_targets: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,11 +107,19 @@ class File:
                     archive = zipfile.ZipFile(stream)
                     names = [n for n in archive.namelist() if not n.startswith("__MACOSX")]
                     if len(names) == 1 and not names[0].endswith(".npy"):
-                        stream = stack.enter_context(archive.open(names[0]))
+                        stream = stack.enter_context(self._member(archive, names[0]))
                     stream.seek(0)
                 yield stream
         except _DAMAGE as error:
             raise self.damaged(error) from error
+
+    def _member(self, archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+        try:
+            return archive.open(name)
+        except RuntimeError as error:
+            raise ValueError(
+                f"{self} has a password, or a compression that Python cannot read. Unpack it first."
+            ) from error
 
     def damaged(self, cause: object) -> ValueError:
         return ValueError(f"{self} is damaged or cut short ({cause}). Copy or export it again.")
@@ -168,7 +180,7 @@ class Selection:
                     f"{reprlib.repr(list(columns))}. Add or rename them."
                 )
             names = {columns[i]: name for name, i in places.items() if i is not None}
-            kinds = {source: expected[name] for source, name in names.items()}
+            kinds |= {source: expected[name] for source, name in names.items()}
             names |= {name: name for name in targets if name not in names}
         else:
             dropped = set(find_named(options.drop, columns, "--drop", file)) - set(targets)

@@ -4,20 +4,21 @@ import codecs
 import csv
 import re
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from delm.engine.executors import driver
-from delm.engine.tables import Kind
+from delm.engine.tables import Kind, is_named_id
 from delm.storage.readers.base import PIECE_BYTES, File, Options, Piece, Selection, peek
 from delm.storage.readers.dialect import LONGEST_LINE, decode, detect_encoding, sniff
 from delm.storage.readers.values import (
@@ -36,7 +37,16 @@ _MOST_THREADS = 4
 _LINE_END = re.compile(rb"\r\n?|\n")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
+# For a kind of column: the option that names its spelling, and the choices.
+_SPELLINGS = {"number": ("decimal", ".", ","), "date": ("date_order", "day-first", "month-first")}
+_AMBIGUITIES = {
+    "number": "a decimal mark or a thousands separator",
+    "date": "the day or the month first",
+}
+
 Parser = Callable[[pa.Array], pa.Array]
+# A column's kind, and its decimal mark or date order. None for what is still open.
+Reading = tuple[Kind | None, str | None]
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,8 @@ class DelimitedFile:
         self._dialect = sniff(decode(start), options, file)
         self.columns = self._dialect.columns
         self.selection = Selection.of(self.columns, options, file)
+        words = {*options.na, *options.expected.spelling.get("na", ())}
+        self.spelling: dict[str, Any] = {"na": sorted(words)}  # which `pieces` completes
 
     def pieces(self) -> Iterator[Piece]:
         parsers = self._parsers()
@@ -169,10 +181,10 @@ class DelimitedFile:
 
     def _rows(self, block: _Block) -> Iterator[tuple[int, list[str]]]:
         """The slow way, which forgives what is harmless and knows each row's line."""
-        width, text = len(self.columns), decode(block.content)
+        width, text, empty = len(self.columns), decode(block.content), list[int]()
         try:
             # A line after the end is swallowed if, and only if, a quote is still open.
-            *rows, (_, last) = self._dialect.rows(text + "\nend")
+            *rows, (_, last) = self._dialect.rows(text + "\nend", empty=empty)
             if last != ["end"]:
                 raise csv.Error
         except csv.Error:
@@ -180,6 +192,12 @@ class DelimitedFile:
                 f"{self._file} has a quote that is never closed, after line "
                 f"{block.n_lines_before + 1:,}. Close it, or export the file again."
             ) from None
+        if self._options.ignores_targets and empty and rows and empty[0] < rows[-1][0]:
+            warnings.warn(
+                f"Line {block.n_lines_before + empty[0]:,} of {self._file} has only empty cells. "
+                "Such lines are skipped, and get no output. Write NA in a row that should.",
+                stacklevel=2,
+            )
         for i, (line, fields) in enumerate(rows):
             line += block.n_lines_before
             is_final = block.is_last and i == len(rows) - 1
@@ -216,32 +234,10 @@ class DelimitedFile:
         return Piece(pa.table(parsed))
 
     def _parsers(self) -> dict[str, Parser]:
-        """Read on until the kind and spelling of every column are settled: usually one block."""
-        extra = frozenset(self._options.na)
-        evidence = {name: Evidence() for name in self.selection.names}
-        unsettled = list(evidence)
-        with closing(self._blocks()) as blocks:
-            for block in blocks:
-                columns = dict(zip(self.columns, self._split(block), strict=True))
-                for name in unsettled:
-                    values = trimmed(columns[name], MISSING_NUMBERS | extra).drop_null()
-                    step = -(-len(values) * len(unsettled) // _EVIDENCE_VALUES)
-                    is_dated = len(values) and "/" in values[0].as_py()
-                    evidence[name].add(
-                        (values.unique() if is_dated else values[:: step or 1]).to_pylist()
-                    )
-                if not (
-                    unsettled := [
-                        name for name in unsettled if None in self._reading(name, evidence)
-                    ]
-                ):
-                    break
-
-        parsers: dict[str, Parser] = {}
-        for name in evidence:
-            kind, spelling = self._reading(name, evidence)
-            if spelling is None:
-                spelling = self._by_default(name, kind, evidence[name])
+        extra, parsers = frozenset(self.spelling["na"]), dict[str, Parser]()
+        evidence, readings = self._settle(MISSING_NUMBERS | extra)
+        for name, (kind, spelling) in readings.items():
+            spelling = spelling or self._by_default(name, kind, evidence[name])
             if kind == "category":
                 parsers[name] = partial(parse_text, missing=MISSING_TEXT | extra)
             elif kind == "date":
@@ -250,47 +246,71 @@ class DelimitedFile:
                 )
             else:
                 parsers[name] = NumberParser(spelling, MISSING_NUMBERS | extra)
+            if kind in _SPELLINGS:
+                flag, *choices = _SPELLINGS[kind]
+                if getattr(self._options, flag) or evidence[name].vote(*choices):
+                    self.spelling[flag] = spelling
         return parsers
 
-    def _reading(self, name: str, evidence: dict[str, Evidence]) -> tuple[Kind | None, str | None]:
-        """A column's kind, and its decimal mark or date order. None for what is still open."""
-        own = evidence[name]
-        kind = self.selection.kinds.get(name) or own.kind
-        if kind in (None, "category"):
+    def _settle(self, missing: frozenset[str]) -> tuple[dict[str, Evidence], dict[str, Reading]]:
+        """Read on until the kind and spelling of every column are settled: usually one block."""
+        evidence = {name: Evidence() for name in self.selection.names}
+        readings: dict[str, Reading] = dict.fromkeys(evidence, (None, None))
+        with closing(self._blocks()) as blocks:
+            for block in blocks:
+                unsettled = {name: r[0] for name, r in readings.items() if None in r}
+                if not unsettled:
+                    break
+                has_marks = b"." in block.content or b"," in block.content
+                if set(unsettled.values()) == {"number"} and not has_marks:
+                    continue
+                columns = dict(zip(self.columns, self._split(block), strict=True))
+                for name in unsettled:
+                    values = trimmed(columns[name], missing).drop_null()
+                    step = -(-len(values) * len(unsettled) // _EVIDENCE_VALUES)
+                    is_dated = len(values) and "/" in values[0].as_py()
+                    sample = values.unique() if is_dated else values[:: step or 1]
+                    evidence[name].add(sample.to_pylist())
+                votes = defaultdict[Any, set[str]](set)
+                for each in evidence.values():
+                    if each.kind in _SPELLINGS and (vote := each.vote(*_SPELLINGS[each.kind][1:])):
+                        votes[each.kind].add(vote)
+                readings = {name: self._reading(name, evidence[name], votes) for name in evidence}
+        return evidence, readings
+
+    def _reading(self, name: str, own: Evidence, votes: dict[Any, set[str]]) -> Reading:
+        """`votes` has the spellings that the columns of each kind have shown."""
+        is_long_id = own.has_inexact_integers and is_named_id(name)
+        kind = self.selection.kinds.get(name) or ("category" if is_long_id else own.kind)
+        if kind not in _SPELLINGS:
             return kind, ""
-        given, *choices = (
-            (self._options.decimal, ".", ",")
-            if kind == "number"
-            else (self._options.date_order, "day-first", "month-first")
-        )
-        if found := given or own.vote(*choices):
+        flag, *choices = _SPELLINGS[kind]
+        if found := getattr(self._options, flag) or own.vote(*choices):
             return kind, found
-        votes = {other.vote(*choices) for other in evidence.values() if other.kind == kind} - {None}
-        if len(votes) == 1:
-            return kind, votes.pop()
-        if (
-            kind == "number"
-            and self._dialect.delimiter == ","
-            and not votes
-            and "," not in own.doubts
-        ):
-            return kind, "."
-        return kind, choices[0] if kind == "date" and "order" not in own.doubts and own.counts[
-            "date"
-        ] else None
+        if len(votes[kind]) == 1:
+            return kind, next(iter(votes[kind]))
+        if kind == "date":
+            is_plain = bool(own.counts["date"]) and "order" not in own.doubts
+        else:
+            is_plain = self._dialect.delimiter == "," and not votes[kind] and "," not in own.doubts
+        return kind, choices[0] if is_plain else None
 
     def _by_default(self, name: str, kind: Kind | None, evidence: Evidence) -> str:
         """The whole file left it open."""
-        delimiter, doubts = self._dialect.delimiter, evidence.doubts
-        if kind == "date" and "order" in doubts:
-            raise ValueError(
-                f"In column {name!r} of {self._file}, {doubts['order']!r} could have the day or "
-                "the month first. Pass --date-order day-first or --date-order month-first."
-            )
-        doubted = {",": "", ";": ",."}.get(delimiter, ",")
-        if kind == "number" and (doubt := next(filter(None, map(doubts.get, doubted)), None)):
-            raise ValueError(
-                f"In column {name!r} of {self._file}, {doubt!r} could have a decimal mark or a "
-                "thousands separator. Pass --decimal . or --decimal , to say which mark is decimal."
-            )
-        return "day-first" if kind == "date" else "."
+        if kind not in _SPELLINGS:
+            return "."
+        flag, *choices = _SPELLINGS[kind]
+        marks = {",": "", ";": ",."}.get(self._dialect.delimiter, ",")
+        earlier = self._options.expected.spelling.get(flag)
+        doubted = ["order"] if kind == "date" else ",." if earlier == "," else marks
+        if not (doubt := next(filter(None, map(evidence.doubts.get, doubted)), None)):
+            return choices[0]
+        problem = f"In column {name!r} of {self._file}, {doubt!r} could have {_AMBIGUITIES[kind]}."
+        flags = [f"--{flag.replace('_', '-')} {choice}" for choice in choices]
+        if earlier is None:
+            raise ValueError(f"{problem} Pass {flags[0]} or {flags[1]} to say which.")
+        warnings.warn(
+            f"{problem} It is read as the earlier rows were: {flags[choices.index(earlier)]}.",
+            stacklevel=2,
+        )
+        return str(earlier)

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +18,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from delm.engine.tables import find_columns
+from delm.engine.tables import find_columns, is_named_id
 from delm.storage.readers import arrays, columnar, images, svmlight
 from delm.storage.readers.base import File, Options, Piece, Selection, find_named, peek
 from delm.storage.readers.delimited import DelimitedFile
@@ -36,6 +37,7 @@ class Source:
     pieces: Iterator[Piece]
     columns: Sequence[str] = ()
     targets: Sequence[str] = field(default_factory=list)
+    spelling: dict[str, Any] = field(default_factory=dict)  # of a text file, once it is read
 
 
 def list_files(inputs: Sequence[Any], storage_options: dict[str, Any] | None) -> list[File]:
@@ -46,12 +48,11 @@ def list_files(inputs: Sequence[Any], storage_options: dict[str, Any] | None) ->
         file = File(url.rstrip("/") or "/", storage_options)
         if not filesystem.exists(path):
             found = filesystem.glob(path) if has_magic(path) else []
-        elif (
-            filesystem.isdir(path)
-            and not is_store(url, storage_options)
-            and not images.image_names(file)
-        ):
+        elif filesystem.isdir(path) and not is_store(url, storage_options):
             found = [p for p in filesystem.find(path) if not re.search("/[._]", p[len(path) :])]
+            if found and 2 * len(images.image_names(file)) >= len(found):
+                files.append(file)
+                continue
             if any("=" in p[len(path) :].rpartition("/")[0] for p in found):
                 raise ValueError(
                     f"{url} keeps columns in the names of its folders. Read it with "
@@ -89,6 +90,7 @@ def _is_folder(file: File) -> bool:
 def open_source(file: File, options: Options) -> Iterator[Source]:
     with ExitStack() as stack:
         if _is_folder(file):
+            refuse_columns(file, "a folder of images", options.drop or options.targets)
             yield Source(images.image_pieces(file, options))
             return
         stream = stack.enter_context(file.open())
@@ -119,13 +121,16 @@ def open_source(file: File, options: Options) -> Iterator[Source]:
         elif start.startswith(b"MATLAB 5"):
             named = arrays.open_mat(file, stream)
         elif is_svmlight(file):
+            refuse_columns(file, "svmlight", options.drop)
             width = prod(options.expected.row_shape or [svmlight.svmlight_width(file)])
             source = Source(svmlight.svmlight_pieces(file, width))
         else:
             text = DelimitedFile(file, options)
-            source = Source(text.pieces(), text.columns, text.selection.targets)
+            source = Source(text.pieces(), text.columns, text.selection.targets, text.spelling)
         if named is not None:
             source = _of_named_arrays(file, stack.enter_context(named), options)
+        if options.na and not (source.spelling or options.labels):
+            warnings.warn(f"--na applies to text files, and {file} is not one.", stacklevel=2)
         if options.labels:
             labels = stack.enter_context(
                 _label_chunks(File(options.labels, file.storage_options), options)
@@ -133,6 +138,11 @@ def open_source(file: File, options: Options) -> Iterator[Source]:
             source = with_labels(source, labels, file)
         stack.callback(getattr(source.pieces, "close", lambda: None))
         yield source
+
+
+def refuse_columns(file: File, kind: str, named: Sequence[str]) -> None:
+    if named:
+        raise ValueError(f"{file} is {kind}, in which {named[0]!r} names no column. Leave it out.")
 
 
 def _of_array(file: File, array: arrays.Stored, options: Options) -> Source:
@@ -183,7 +193,9 @@ def _of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Sou
     source = _of_array(
         file, stored[x or others[0]](), replace(options, targets=()) if y else options
     )
-    return source if y is None else with_labels(source, stored[y]().rows(file), file)
+    if y is None or options.ignores_targets:
+        return source
+    return with_labels(source, stored[y]().rows(file), file)
 
 
 def _idx_labels(file: File, options: Options) -> str | None:
@@ -197,7 +209,10 @@ def _idx_labels(file: File, options: Options) -> str | None:
 @contextmanager
 def _label_chunks(file: File, options: Options) -> Iterator[Iterator[np.ndarray]]:
     def values(piece: Piece) -> np.ndarray:
-        return piece.X.to_pandas().to_numpy() if isinstance(piece.X, pa.Table) else piece.X
+        if not isinstance(piece.X, pa.Table):
+            return piece.X
+        names = [name for name in piece.X.column_names if not is_named_id(name)]
+        return (piece.X.select(names) if names else piece.X).to_pandas().to_numpy()
 
     with open_source(file, Options(decimal=options.decimal, na=options.na)) as source:
         yield map(values, source.pieces)

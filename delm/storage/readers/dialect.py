@@ -40,8 +40,10 @@ class Dialect:
     columns: tuple[str, ...] = ()
     is_irregular: bool = False
 
-    def rows(self, text: str, strict: bool = False) -> Iterator[Row]:
-        """Those that hold anything."""
+    def rows(
+        self, text: str, strict: bool = False, empty: list[int] | None = None
+    ) -> Iterator[Row]:
+        """Those that hold anything. `empty` gets the lines of those that have only empty cells."""
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         if self.delimiter == WHITESPACE:
             text = text.replace("\t", " ")
@@ -54,6 +56,8 @@ class Dialect:
         for fields in reader:
             if any(field.strip(" \t\x1a\xa0") for field in fields):
                 yield reader.line_num, fields
+            elif empty is not None and len(fields) == len(self.columns):
+                empty.append(reader.line_num)
 
 
 def detect_encoding(start: bytes) -> str | None:
@@ -180,6 +184,10 @@ def _is_header(cells: list[str], body: list[list[str]], options: Options) -> boo
     known = [name for name in (*options.targets, *options.expected.kinds) if not looks_typed(name)]
     if any(place is not None for place in find_columns(known, list(dict.fromkeys(cells)))):
         return True
+    if (kinds := options.expected.kinds).keys() <= set(cells) and any(
+        layout[0] != "0" for layout in options.expected.layouts[:1] if kinds
+    ):
+        return True  # names such as years or wavelengths
     under = [[row[i].strip() for row in body if i < len(row)] for i in range(len(cells))]
     present = [[value for value in column if value not in MISSING_NUMBERS] for column in under]
     is_typed = [2 * sum(map(looks_typed, column[:30])) > len(column[:30]) for column in present]

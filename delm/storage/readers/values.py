@@ -117,6 +117,10 @@ class Evidence:
         )
         return "category" if is_code else "number"
 
+    @property
+    def has_inexact_integers(self) -> bool:
+        return min(self.lengths, default=0) > 0 and max(self.lengths) > _LONGEST_EXACT
+
     def vote(self, *choices: str) -> str | None:
         best = max(choices, key=self.counts.__getitem__)
         return best if self.counts[best] else None

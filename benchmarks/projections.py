@@ -1,0 +1,37 @@
+"""The cost model at a billion rows, as the table of docs/scaling.md. Nothing here is measured."""
+
+from dask.utils import format_bytes, format_time
+
+from delm.training.forecast import Machines, reading, rounds
+from delm.training.penalty import Penalty
+from delm.training.readout_settings import ReadoutSettings, readout_works
+
+N_ROWS, THREADS, SPEED = 10**9, 8, 6e10
+
+
+def readout(n_inputs, n_units, n_targets):
+    return readout_works(ReadoutSettings(Penalty("auto")), N_ROWS, (n_inputs, n_units), n_targets)
+
+
+JOBS = {
+    "ELM 784-4000-10": [reading("", 1, 784), *readout(784, 4000, 10)],
+    "ELM 10-5000-1, by CG": [reading("", 1, 10), *readout(10, 5000, 1)],
+    "MLMO-ELM 128-200-3000-26, 40 and 9 rounds": [
+        reading("", 6, 200),
+        *rounds("", 40, 128, 200, 26),
+        *rounds("", 9, 200, 3000, 26),
+        *readout(200, 3000, 26),
+    ],
+}
+
+if __name__ == "__main__":
+    print("| Model | Workers | Time | Of it, not arithmetic on the workers | Network |")
+    print("| --- " * 5 + "|")
+    for name, works in JOBS.items():
+        for n_workers in (100, 1000):
+            machines = Machines(n_workers, THREADS, SPEED, THREADS * SPEED / 2, is_cluster=True)
+            total, fixed = (sum(machines.seconds(w, rows) for w in works) for rows in (N_ROWS, 0))
+            moved = format_bytes(sum(map(machines.network_bytes, works)))
+            print(
+                f"| {name} | {n_workers:,} | {format_time(total)} | {fixed / total:.0%} | {moved} |"
+            )

@@ -24,7 +24,9 @@ PYTEST = ["pytest", "--numprocesses=auto", "--maxprocesses=4", *ARGUMENTS]
 def call(program, *arguments):
     path = f"{PROGRAMS}{os.pathsep}{os.environ.get('PATH', '')}"
     command = [str(PROGRAMS / program), *arguments]
-    if status := subprocess.call(command, cwd=ROOT, env={**os.environ, "PATH": path}):
+    # Modules are compiled when they are first imported, and must stay compiled.
+    variables = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": ""}
+    if status := subprocess.call(command, cwd=ROOT, env=variables):
         sys.exit(status)
 
 

@@ -83,6 +83,16 @@ def finish(driver):
         raise AssertionError(f"A run failed:\n{Path('log').read_text()[-3000:]}")
 
 
+def two_live_workers(cluster, client):
+    """Their process ids. Now and then a nanny gives up, and must be replaced."""
+    while True:
+        try:
+            client.wait_for_workers(2, timeout=20)
+            return sorted(client.run(os.getpid).values())
+        except OSError:  # it timed out, or a worker is still dying
+            cluster.scale(len(cluster.workers) + 2 - len(client.nthreads()))
+
+
 def run(n_kills, seed=0):
     """Returns how often each job's workers and driver were killed while it ran."""
     rng, kills = random.Random(seed), Counter()
@@ -103,8 +113,7 @@ def run(n_kills, seed=0):
 
         for n_runs in range(10 * n_kills):
             job, output = list(JOBS)[n_runs % len(JOBS)], f"out-{n_runs}"
-            client.wait_for_workers(2)
-            workers = sorted(client.run(os.getpid).values())
+            workers = two_live_workers(cluster, client)
             driver = start(job, output, address)
             victims = ["driver"] * 2 if job == "save" else rng.sample(["worker", "driver"], 2)
             for victim in victims:

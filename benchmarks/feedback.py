@@ -10,9 +10,7 @@ from sklearn.neural_network import MLPClassifier
 
 import delm
 
-MODEL = delm.FeedbackAlignmentClassifier(
-    1000, activation="sigmoid", learning_rate=5e-3, max_iter=20, verbose=False
-)
+MODEL = delm.FeedbackAlignmentClassifier(1000, max_iter=20, early_stopping=False, verbose=False)
 
 
 def main():
@@ -30,8 +28,8 @@ def main():
         )
 
     pixels = X.reshape(len(X), -1) / np.float32(255)
-    own = clone(MODEL).set_params(max_iter=2, early_stopping=False)
-    peer = MLPClassifier(1000, "logistic", batch_size=200, max_iter=2)
+    own = clone(MODEL).set_params(max_iter=2)
+    peer = MLPClassifier(1000, batch_size=200, max_iter=2)
     report_ratio(
         "two epochs; floor: MLPClassifier",
         lambda: own.fit(pixels, y),
@@ -41,6 +39,7 @@ def main():
     )
     for seed in range(3):
         report(f"seed {seed}", random_state=seed)
+    report("seed 0, logistic units", random_state=0, activation="sigmoid", learning_rate=0.015)
     with two_workers():
         report("seed 0, two replicas", random_state=0)
 

@@ -190,6 +190,7 @@ def confusion_matrix(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
     ConfusionMatrixDisplay(matrix, display_labels=labels).plot(
         ax=ax,
         cmap="Blues",
+        im_kw={"norm": "symlog"},  # or the errors would be too pale to see
         include_values=len(shown) <= _MOST_CLASSES_COUNTED,
         values_format="d",
         xticks_rotation="vertical" if max(map(len, labels)) > 3 else "horizontal",

@@ -119,6 +119,7 @@ def test_help_does_not_import_the_numeric_stack():
     )
 
 
+@pytest.mark.slow
 def test_demo():
     output = subprocess.check_output([sys.executable, "-m", "delm", "demo"], text=True)
     accuracies = [float(figure) for figure in re.findall(r"test accuracy ([\d.]+)%", output)]
@@ -192,6 +193,7 @@ def test_help_has_an_example(name):
     assert f"Example: delm {name}" in run(f"{name} --help").stdout
 
 
+@pytest.mark.slow
 def test_real_tables_with_defaults(real_data):
     housing, adult = real_data("california_housing"), real_data("adult")
     run(

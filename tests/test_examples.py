@@ -34,6 +34,7 @@ NOTEBOOKS = {
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_notebook(path, real_data):
     notebook, (smaller, outcome) = nbformat.read(path, as_version=4), NOTEBOOKS[path.name[:2]]
     assert "image/png" in str(notebook), "Store it with its plots."
@@ -46,6 +47,7 @@ def test_notebook(path, real_data):
     NotebookClient(notebook, timeout=300).execute()
 
 
+@pytest.mark.slow
 def test_training_job(datasets):
     command = [ROOT / "cluster/train.py", "train.zarr", "model.zarr", "--test", "test.zarr"]
     output = subprocess.check_output([sys.executable, *command, "--hidden", "4"], text=True)

@@ -130,6 +130,7 @@ def test_wide_output_comes_in_small_blocks(tmp_path):
     assert features.blocks[0].nbytes < 40e6
 
 
+@pytest.mark.slow
 def test_memory_stays_under_the_limit_whatever_the_rows(tmp_path):
     rng = da.random.default_rng(0)
     peaks = []

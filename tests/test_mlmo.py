@@ -212,6 +212,7 @@ def test_warm_start_continues_also_after_loading(tmp_path):
 LONG_RUN = delm.MLMOELMClassifier((8, 12), max_iter=12, tol=0, early_stopping=False, random_state=0)
 
 
+@pytest.mark.slow
 def test_hundreds_of_steps_are_bit_identical_for_one_plan(tmp_path, request, monkeypatch):
     monkeypatch.setattr("delm.engine.plan._LANE_FLOPS", 1)
     X, y, _ = table(1500)

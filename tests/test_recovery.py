@@ -183,6 +183,7 @@ def test_a_full_disk_leaves_the_checkpoint_usable(folds, monkeypatch):
     np.testing.assert_array_equal(model.fit(X, LABELS).coef_, expected.coef_)
 
 
+@pytest.mark.slow
 def test_a_task_that_keeps_failing_names_its_rows():
     def failing(how):
         def read(block, block_id):
@@ -197,6 +198,7 @@ def test_a_task_that_keeps_failing_names_its_rows():
             delm.RandomFeatures().fit(failing(lambda: os._exit(1)))
 
 
+@pytest.mark.slow
 def test_workers_may_come_and_go(many_tasks, monkeypatch):
     model = delm.MLMOELMClassifier((8, 20), max_iter=1, random_state=0)
     options = {"threads_per_worker": 1, "processes": False, "dashboard_address": "127.0.0.1:0"}
@@ -260,6 +262,7 @@ def test_tls_admits_only_those_with_the_certificate(tmp_path, monkeypatch):
         assert CliRunner().invoke(commands, f"{line} --tls {tmp_path}/ours").exit_code == 0
 
 
+@pytest.mark.slow
 def test_chaos():
     command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills", "7"]
     assert "bit for bit" in subprocess.check_output(command, text=True)

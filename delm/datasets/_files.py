@@ -3,11 +3,13 @@
 import gzip
 import hashlib
 import os
+import warnings
 import zlib
 from collections.abc import Collection
 from pathlib import Path
 
-import pooch
+with warnings.catch_warnings(action="ignore"):  # in a notebook, it would ask for ipywidgets
+    import pooch
 
 DataHome = str | os.PathLike[str] | None
 

@@ -20,7 +20,8 @@ from delm.engine.settings import USABLE_SHARE, current_settings
 
 # An idle worker already holds its imports.
 _IDLE_WORKER_BYTES = 200_000_000
-_INLINE_BYTES = 500_000
+# Dask keeps each connection's last 1,000 messages, and with them all that travelled inside tasks.
+_INLINE_BYTES = 20_000
 # Losses in a row, with no progress between them, before a run gives up.
 _MOST_LOSSES = 20
 # Times that the same rows may fail to be read, or be blamed by Dask for the death of its workers.

@@ -12,6 +12,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import dask.array as da
 import zarr
+from dask.system import CPU_COUNT
 from threadpoolctl import ThreadpoolController
 
 from delm.engine.calls import Advance, Call, Process, Span, Value
@@ -66,7 +67,8 @@ def _thread_pools() -> ThreadpoolController:
 
 def blas_threads(count: int | None) -> AbstractContextManager[Any]:
     """Limit BLAS in the whole process. Use it around tasks, never inside one."""
-    return _thread_pools().limit(limits=count, user_api="blas")
+    # Some builds of OpenBLAS crash if they are given more threads than there are cores.
+    return _thread_pools().limit(limits=count and min(count, CPU_COUNT), user_api="blas")
 
 
 class Engine:

@@ -1,6 +1,7 @@
 """Numbers and dates as people write them."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -137,7 +138,10 @@ def parse_text(column: pa.Array, missing: frozenset[str]) -> pa.Array:
     is_ascii = pc.all(pc.string_is_ascii(column)).as_py() is not False
     if is_ascii:
         return column
-    return pc.utf8_normalize(pc.replace_substring(column, "\xa0", " "), "NFC")
+    # Not by Arrow, whose older releases decompose when they are asked to compose.
+    encoded = pc.dictionary_encode(pc.replace_substring(column, "\xa0", " "))
+    composed = [unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist()]
+    return pa.array(composed, pa.string()).take(encoded.indices)
 
 
 @dataclass

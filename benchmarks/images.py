@@ -26,7 +26,7 @@ MODELS = [
             7,
             6,
             padding=1,
-            n_hidden=12_000,
+            n_hidden=10_000,
             alpha=0.1,
             augment={"copies": 1, "shift": 1, "rotation": 10},
         ),
@@ -41,7 +41,14 @@ MODELS = [
     (
         "mnist",
         "Shaped weights",
-        delm.ELMClassifier(8000, weights="masked-differences", activation="tanh", weight_scale=1.2),
+        delm.ELMClassifier(
+            8000,
+            weights="masked-differences",
+            activation="tanh",
+            weight_scale=0.6,
+            alpha=0.1,
+            normalize_rows=True,
+        ),
         98.8,
     ),
 ]

@@ -60,6 +60,9 @@ def measure(library, train, scored, n_units, settings):
 def best_settings(name, data):
     """On validation rows, for a smaller network. The search is not timed."""
     library, fixed, candidates = LIBRARIES[name]
+    if data == "table" and ("single" in name or "Ridge" in name):
+        # At full size a smaller alpha makes their float32 Cholesky fail, and the fallback is slow.
+        candidates = [each for each in candidates if each["alpha"] >= 10]
     rows = load(data, SEARCH_ROWS, "validation")
     return fixed | min(
         candidates, key=lambda each: measure(library, *rows, SEARCH_UNITS, fixed | each)["error"]
@@ -100,14 +103,13 @@ def reaches(result, own, task):
 
 
 def compare():
-    """On the tall table the peers go in order of speed, until one reaches delm's best error."""
+    """On the tall table the peers go in order of speed, until one matches delm's default error."""
     results = {task: {name: run(name, task) for name in LIBRARIES} for task in (MNIST, SHORT)}
     tall = results[TALL] = {name: run(name, TALL) for name in LIBRARIES if "delm" in name}
-    best = min(tall.values(), key=lambda result: result["error"])
     peers = [name for name in LIBRARIES if name not in tall]
     for name in sorted(peers, key=lambda name: results[SHORT][name]["seconds"]):
         tall[name] = run(name, TALL)
-        if reaches(tall[name], best, TALL):
+        if reaches(tall[name], tall["delm, defaults"], TALL):
             break
     for task in (MNIST, TALL):
         results[task] |= mlp_as_good_as(results[task]["delm, defaults"], task)

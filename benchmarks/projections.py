@@ -1,6 +1,6 @@
 """The cost model at a billion rows, as the table of docs/scaling.md. Nothing here is measured."""
 
-from dask.utils import format_bytes, format_time
+from dask.utils import format_bytes
 
 from delm.training.forecast import Machines, reading, rounds
 from delm.training.penalty import Penalty
@@ -33,5 +33,5 @@ if __name__ == "__main__":
             total, fixed = (sum(machines.seconds(w, rows) for w in works) for rows in (N_ROWS, 0))
             moved = format_bytes(sum(map(machines.network_bytes, works)))
             print(
-                f"| {name} | {n_workers:,} | {format_time(total)} | {fixed / total:.0%} | {moved} |"
+                f"| {name} | {n_workers:,} | {total / 60:.0f} min | {fixed / total:.0%} | {moved} |"
             )

@@ -28,7 +28,10 @@ def best_mlp(train, validation, test):
 def main():
     print(machine())
     warnings.simplefilter("ignore", ConvergenceWarning)
-    (X, y), test = ((X.astype("f4"), y) for X, y in map(delm.datasets.load_ocr, ("train", "test")))
+    (X, y), test = (
+        (X.reshape(-1, 128).astype("f4"), y)
+        for X, y in map(delm.datasets.load_ocr, ("train", "test"))
+    )
     train, validation = (X[:-10_000], y[:-10_000]), (X[-10_000:], y[-10_000:])
     goal, on_test, n_epochs, peer = best_mlp(train, validation, test)
     print(f"MLP: {goal:.2%} (test {on_test:.2%}) after {n_epochs} epochs, {peer:.0f} s", flush=True)

@@ -23,8 +23,21 @@ MODELS = {
 N_ROWS = 400_000
 
 
+def products(count):
+    A = np.ones((1500, 1500), "f4")
+    for _ in range(count):
+        A @ (A + 1)
+
+
+def on_each(client, count):
+    return seconds(lambda: client.run(products, count))
+
+
 def speed_up(data):
     with start_workers(1, 1, None) as one, start_workers(2, 1, None) as two:
+        with Client(one) as first, Client(two) as second:
+            gains = [on_each(first, 60) / on_each(second, 30) for _ in range(3)]
+        print(f"Bare matrix products: {statistics.median(gains):.2f}x")
         for name, model in MODELS.items():
             times, forecasts = {one: [], two: []}, {}
             for cluster in (one, two) * 3:

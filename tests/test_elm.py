@@ -255,3 +255,15 @@ def test_passes(passes):
     passes.clear()
     delm.ELMRegressor(100, activation="tanh", alpha=1e-9).fit(X[:, :1].astype("f4"), X[:, 0] ** 2)
     assert [name for name, _ in passes] == ["survey", "gram", "gram"]
+
+
+def test_many_rows_in_memory_are_shared_among_threads(monkeypatch):
+    X, _, Y = table(2000)
+    model = delm.ELMRegressor(20).fit(X, Y)
+    expected = model.predict(X)
+    monkeypatch.setattr("delm.engine.mapping._TILE_VALUES", 1)
+    with delm.config(threads=3):
+        assert_close(model.predict(X), expected)
+        X[[700, 1900], 0] = np.nan
+        with pytest.raises(ValueError, match="row 700"):
+            model.predict(X)

@@ -223,26 +223,26 @@ class _Parcel:
     """Keeps Dask from looking inside a value, or logging it, and tells it the value's true size."""
 
     def __init__(self, content: Any) -> None:
+        buffers: list[pickle.PickleBuffer] = []
         self.content = content
-        header, buffers = self._packed()
-        self.nbytes = len(header) + sum(buffer.nbytes for buffer in buffers)
+        self._header = cloudpickle.dumps(content, protocol=5, buffer_callback=buffers.append)
+        self._buffers = [np.asarray(buffer.raw()) for buffer in buffers]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._header) + sum(buffer.nbytes for buffer in self._buffers)
 
     def __sizeof__(self) -> int:
         return self.nbytes
 
-    def _packed(self) -> tuple[bytes, list[np.ndarray]]:
-        buffers: list[pickle.PickleBuffer] = []
-        header = cloudpickle.dumps(self.content, protocol=5, buffer_callback=buffers.append)
-        return header, [np.asarray(buffer.raw()) for buffer in buffers]
+    def __getstate__(self) -> tuple[bytes, list[np.ndarray]]:
+        return self._header, self._buffers
 
-    def __getstate__(self) -> tuple[int, bytes, list[np.ndarray]]:
-        return self.nbytes, *self._packed()
-
-    def __setstate__(self, state: tuple[int, bytes, list[np.ndarray]]) -> None:
+    def __setstate__(self, state: tuple[bytes, list[np.ndarray]]) -> None:
         # Arrays arrive at any offset. NumPy would copy those at each use, and round differently.
-        self.nbytes, header, buffers = state
-        aligned = [buffer.copy() if buffer.ctypes.data % 16 else buffer for buffer in buffers]
-        self.content = pickle.loads(header, buffers=aligned)
+        self._header, buffers = state
+        self._buffers = [each.copy() if each.ctypes.data % 16 else each for each in buffers]
+        self.content = pickle.loads(self._header, buffers=self._buffers)
 
 
 def _run_on_worker(*parcels: Any) -> _Parcel:

@@ -25,10 +25,16 @@ def driver() -> Process:
     )
 
 
-def current_executor() -> "Threads | Cluster":
-    """Run where Dask would, except inside a worker's task, where waiting on others can deadlock."""
+def is_on_worker() -> bool:
     with suppress(ValueError):
         distributed.get_worker()
+        return True
+    return False
+
+
+def current_executor() -> "Threads | Cluster":
+    """Run where Dask would, except inside a worker's task, where waiting on others can deadlock."""
+    if is_on_worker():
         return Threads(None)
     scheduler = dask.base.get_scheduler()
     client = getattr(scheduler, "__self__", None)

@@ -1,7 +1,9 @@
 """The map verb: apply layers to every row, at once for arrays in memory and lazily for others."""
 
+import threading
 import uuid
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
 from math import isnan, prod
@@ -16,6 +18,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from delm.engine.columns import bytes_per_row, to_numpy
 from delm.engine.dask_arrays import underlying_zarr
+from delm.engine.executors import driver, is_on_worker
 from delm.engine.inputs import check_features, is_lazy
 from delm.engine.passes import blas_threads
 from delm.engine.plan import even_size
@@ -26,6 +29,8 @@ from delm.layers import Chain, apply
 _TILE_VALUES = 2**21
 _OUTPUT_BLOCK_BYTES = 32 * 2**20
 _BLOCK_FLOPS = 1e11
+# The limit on BLAS is process-wide, so two callers would restore each other's.
+_SHARING_OUT = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +40,21 @@ class RowMap:
     layers: Chain
     finish: Callable[[np.ndarray], np.ndarray]
 
+    @property
+    def tile_rows(self) -> int:
+        return max(256, _TILE_VALUES // max(max(layer.shape) for layer in self.layers))
+
     def empty(self, n_rows: int) -> np.ndarray:
         last = self.layers[-1]
         sample = self.finish(np.empty((0, last.shape[1]), last.dtype))
         return np.empty((n_rows, *sample.shape[1:]), sample.dtype)
 
-    def __call__(self, X: Any, start: int = 0, name: str = "X") -> np.ndarray:
+    def __call__(self, X: Any, start: int = 0, name: str = "X", each: Any = map) -> np.ndarray:
+        """`each` is `map`, or that of a pool of threads."""
         output = self.empty(X.shape[0])
-        tile_rows = max(256, _TILE_VALUES // max(max(layer.shape) for layer in self.layers))
-        for i in range(0, len(output), tile_rows):
+        tile_rows = self.tile_rows
+
+        def fill(i: int) -> None:
             tile = check_features(to_numpy(X[i : i + tile_rows]), start + i, name)
             with np.errstate(over="ignore", invalid="ignore"):
                 result = apply(self.layers, tile)
@@ -54,6 +65,8 @@ class RowMap:
                     "values, or fit with dtype='float64'."
                 )
             output[i : i + tile_rows] = self.finish(result)
+
+        list(each(fill, range(0, len(output), tile_rows)))
         return output
 
 
@@ -72,8 +85,7 @@ def parts_of(array: Any) -> tuple[RowMap, da.Array] | None:
 
 def map_rows(X: Any, function: RowMap) -> np.ndarray | da.Array:
     if not is_lazy(X):
-        with blas_threads(current_settings().threads):
-            return function(X)
+        return _in_memory(X, function)
 
     sample = function.empty(0)
     X = _row_blocks(X, function, bytes_per_row(sample.shape, sample.dtype))
@@ -87,6 +99,16 @@ def map_rows(X: Any, function: RowMap) -> np.ndarray | da.Array:
         graph[key] = Task(key, RowMap.__call__, TaskRef(shared), block, *place)
     chunks = (X.chunks[0], *((size,) for size in sample.shape[1:]))
     return da.Array(HighLevelGraph.from_collections(name, graph, [X]), name, chunks, meta=sample)
+
+
+def _in_memory(X: Any, function: RowMap) -> np.ndarray:
+    """A thread for each tile, if there are many: BLAS would share out only the products."""
+    n_threads = driver().threads
+    if not 1 < n_threads <= X.shape[0] // (2 * function.tile_rows) or is_on_worker():
+        with blas_threads(current_settings().threads):
+            return function(X)
+    with _SHARING_OUT, blas_threads(1), ThreadPoolExecutor(n_threads, "delm") as pool:
+        return function(X, each=pool.map)
 
 
 def _row_blocks(X: Any, function: RowMap, output_row_bytes: int) -> da.Array:

@@ -4,7 +4,6 @@ import re
 import reprlib
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -12,6 +11,8 @@ from typing import Any, Literal
 import distributed
 import numpy as np
 import pandas as pd
+
+from delm.engine.executors import is_on_worker
 
 Kind = Literal["number", "date", "category"]
 
@@ -160,11 +161,10 @@ def _bad_value(name: Any, is_infinite: bool) -> ValueError:
 
 
 def _warn(message: str) -> None:
-    with suppress(ValueError):
-        distributed.get_worker()
+    if is_on_worker():
         distributed.warn(message)  # which reaches the user's process
-        return
-    warnings.warn(message, stacklevel=2)
+    else:
+        warnings.warn(message, stacklevel=2)
 
 
 def is_named_id(name: Any) -> bool:

@@ -1,6 +1,7 @@
 """Patches, pooling and warping, for batches of shape (n, height, width, channels)."""
 
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
 
 import numpy as np
@@ -89,12 +90,16 @@ def patches(images: np.ndarray, size: Pair, padding: Pair, dtype: np.dtype) -> n
     It is valid until this thread's next call.
     """
     n, height, width, channels = images.shape
-    padded = np.zeros((n, height + 2 * padding[0], width + 2 * padding[1], channels), dtype)
+    sides = height + 2 * padding[0], width + 2 * padding[1]
+    # Copy along whichever run of memory is the longer: an image's rows, or a patch's.
+    if is_by_rows := sides[1] - size[1] >= size[1] * channels:
+        padded = np.moveaxis(np.zeros((n, channels, *sides), dtype), 1, 3)
+    else:
+        padded = np.zeros((n, *sides, channels), dtype)
     padded[:, padding[0] : padding[0] + height, padding[1] : padding[1] + width] = images
     windows = sliding_window_view(padded, size, axis=(1, 2)).transpose(0, 1, 2, 4, 5, 3)
     n_positions, length = prod(windows.shape[:3]), prod(windows.shape[3:])
-    # Copy along whichever run of memory is the longer: an image's rows, or a patch's.
-    if windows.shape[2] > size[1] * channels:
+    if is_by_rows:
         matrix = temporary("patches", (length + 1, n_positions), dtype).T
     else:
         matrix = temporary("patches", (n_positions, length + 1), dtype)
@@ -126,9 +131,12 @@ def _sums(maps: np.ndarray, axis: int, size: int, stride: int, padding: int) -> 
 
 
 def _largest(maps: np.ndarray, axis: int, size: int, stride: int, padding: int) -> np.ndarray:
-    maps = np.moveaxis(maps, axis, 0)
-    starts = stride * np.arange(n_windows(len(maps), size, stride, padding)) - padding
-    return np.stack([maps[max(0, start) : start + size].max(axis=0) for start in starts], axis)
+    if padding:
+        edges = [(padding * (i == axis),) * 2 for i in range(maps.ndim)]
+        maps = np.pad(maps, edges, constant_values=-np.inf)
+    span = maps.shape[axis] - size + 1
+    shifted = (maps[(slice(None),) * axis + (slice(i, i + span, stride),)] for i in range(size))
+    return reduce(np.maximum, shifted)
 
 
 def warp(

@@ -75,7 +75,7 @@ SAVED = {
     "padded title": "Sales,,,,\n,,,,\n" + text(),
     "comments": "# a, b\n" + text() + "# the end\n",
     "sep line": "sep=;\n" + text(";"),
-    "last delimiter": text(end=",\n"),
+    "last delimiter": text().replace("\n", ",\n"),
     "no last line end": text().rstrip(),
     "all quoted": text(quoting=csv.QUOTE_ALL),
     "question marks": text(missing="?"),

@@ -52,6 +52,11 @@ def test_it_calibrates_as_a_whole_matrix_does(factors, monkeypatch):
     assert_close(tiled, model.fit(images, labels).predict_proba(images), 1e-5)
 
 
+def test_the_forecast_knows_of_tiles(factors):
+    stage = delm.ELMRegressor(N_UNITS).plan(X, Y).stages[-1]
+    assert (stage["stage"], stage["passes"]) == ("Readout, in tiles", 6)
+
+
 def test_what_needs_the_whole_matrix_is_refused(factors, passes):
     for settings in ({"keep_moments": True}, {"alpha": 0}, {"l1_ratio": 0.5}):
         with pytest.raises(MemoryError, match="500 hidden units"):

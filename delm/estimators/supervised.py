@@ -18,7 +18,12 @@ from delm.training.forecast import Work
 from delm.training.learner import Learner
 from delm.training.penalty import Penalty
 from delm.training.readout import FittedReadout, calibration_of, fit_readout
-from delm.training.readout_settings import ReadoutSettings, check_readout_fits, readout_works
+from delm.training.readout_settings import (
+    ReadoutSettings,
+    check_readout_fits,
+    in_tiles,
+    readout_works,
+)
 from delm.training.stack import Trainer, trained_stack
 from delm.training.stream import Stream
 from delm.training.survey import FEWEST_TO_HOLD_OUT, HoldOut, Needs, Task, TrainingData
@@ -104,8 +109,9 @@ class Supervised(Predictor):
 
     def _readout_works(self, job: Job, sizes: list[int], fan_in: int | None = None) -> list[Work]:
         settings, shape = self._readout_settings(), (fan_in or [job.width, *sizes][-2], sizes[-1])
-        check_readout_fits(job.engine, job.rows, shape, job.n_targets, settings)
-        return readout_works(settings, job.rows.n_rows, shape, job.n_targets)
+        tiling = check_readout_fits(job.engine, job.rows, shape, job.n_targets, settings)
+        first, *rest = readout_works(settings, job.rows.n_rows, shape, job.n_targets)
+        return [in_tiles(first, tiling, job.rows.n_rows, shape[0]) if tiling else first, *rest]
 
     def _train_stack(
         self,

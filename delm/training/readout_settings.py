@@ -132,5 +132,13 @@ def readout_works(
     return [replace(work, state_bytes=2 * n_rows * shape[1], driver_flops=driver_flops)]
 
 
+def in_tiles(work: Work, tiling: Tiling, n_rows: int, n_inputs: int) -> Work:
+    """The same moments as a pass for each tile, with the solves on the workers too."""
+    side, n_tiles = tiling.bands[0].stop, len(tiling.owners)
+    row_flops = work.row_flops * (1 + 2 * n_inputs / side) + 2 * work.driver_flops / n_rows
+    sizes = 8 * side**2, 8 * n_inputs * side
+    return Work(f"{work.name}, in tiles", work.n_passes * n_tiles, int(row_flops / n_tiles), *sizes)
+
+
 def _solving_bytes(size: int, by_eigenvectors: bool) -> int:
     return 24 * size**2 if by_eigenvectors else 8 * size * (size + min(size, CHOLESKY_TILE))

@@ -83,6 +83,10 @@ def finish(driver):
         raise AssertionError(f"A run failed:\n{Path('log').read_text()[-3000:]}")
 
 
+def is_planned(output):
+    return Path(f"{output}.checkpoint/delm-checkpoint.npz").exists()
+
+
 def two_live_workers(cluster, client):
     """Their process ids. Now and then a nanny gives up, and must be replaced."""
     while True:
@@ -118,6 +122,9 @@ def run(n_kills, seed=0):
             victims = ["driver"] * 2 if job == "save" else rng.sample(["worker", "driver"], 2)
             for victim in victims:
                 driver.join(rng.uniform(0.1, 0.7) * seconds[job])
+                # A job that began on one worker would have another plan, and round differently.
+                while victim == "worker" and driver.is_alive() and not is_planned(output):
+                    time.sleep(0.01)
                 if not driver.is_alive():
                     break
                 kills[job, victim] += 1

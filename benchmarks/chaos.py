@@ -25,6 +25,7 @@ import delm
 from delm.cli import commands
 from delm.cli.options import start_workers
 from delm.engine import plan
+from delm.storage import checkpoints
 
 JOBS = {
     "ELM": "fit data --hidden 700 --seed 0",
@@ -42,6 +43,7 @@ def drive(folder, job, output, address, is_ready):
     os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     # Cut these short passes into stages, as long ones are.
     plan._LINK_FLOPS, plan._SAVED_STAGE_FLOPS, plan._STAGE_FLOPS_PER_STATE_BYTE = 3e8, 2e9, 0
+    checkpoints._LEAST_SECONDS = 0.1
     if job == "save":
         model = delm.load("ELM.unbroken")
         is_ready.set()
@@ -88,13 +90,13 @@ def is_planned(output):
 
 
 def two_live_workers(cluster, client):
-    """Their process ids. Now and then a nanny gives up, and must be replaced."""
+    """Their process ids. Now and then a nanny gives up, and the cluster must replace it."""
     while True:
-        try:
-            client.wait_for_workers(2, timeout=20)
-            return sorted(client.run(os.getpid).values())
-        except OSError:  # it timed out, or a worker is still dying
-            cluster.scale(len(cluster.workers) + 2 - len(client.nthreads()))
+        with suppress(OSError):  # a worker is still dying
+            if len(workers := client.run(os.getpid)) == 2:
+                return sorted(workers.values())
+        cluster.scale(2)
+        time.sleep(0.2)
 
 
 def run(n_kills, seed=0):
@@ -138,6 +140,8 @@ def run(n_kills, seed=0):
                     assert found is None or np.array_equal(found, expected[job]), "half written"
                     driver = start(job, output, address)
             finish(driver)
+            manifest = checkpoints.Checkpoint(f"{output}.checkpoint").manifest()
+            assert not manifest or len(manifest["layout"]["processes"]) == 2, "another plan"
             assert np.array_equal(content(job, output), expected[job]), f"{job} ended otherwise"
             assert not [*Path().glob("*.delm-*"), *Path().glob("scratch/*")], "something was left"
             if kills.total() >= n_kills:

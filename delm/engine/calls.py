@@ -10,6 +10,10 @@ T = TypeVar("T")
 Advance = Callable[[int], object]
 
 
+def unwatched(n_rows: int) -> None:
+    """The `Advance` of work that has no progress bar."""
+
+
 @dataclass(frozen=True)
 class Process:
     """A process that runs calls: its threads, and the bytes that delm may allocate in it."""

@@ -15,7 +15,7 @@ import numpy as np
 from distributed.comm import CommClosedError
 from distributed.system import MEMORY_LIMIT
 
-from delm.engine.calls import Advance, Call, Process, Value, dependencies_first
+from delm.engine.calls import Advance, Call, Process, Value, dependencies_first, unwatched
 from delm.engine.settings import USABLE_SHARE, current_settings
 
 # An idle worker already holds its imports.
@@ -73,13 +73,13 @@ class Cluster:
         usable = max(int(USABLE_SHARE * limit) - _IDLE_WORKER_BYTES, limit // 10)
         return min(usable, current_settings().memory_limit or usable)
 
-    def run(self, wanted: Sequence[Call], advance: Advance) -> list[Any]:
+    def run(self, wanted: Sequence[Call], advance: Advance = unwatched) -> list[Any]:
         return self._retrying(wanted, advance, self._fetch)
 
     def _fetch(self, future: Any) -> Any:
         return self._client.gather(future, direct=self._direct).content
 
-    def keep(self, wanted: Sequence[Call], advance: Advance) -> None:
+    def keep(self, wanted: Sequence[Call], advance: Advance = unwatched) -> None:
         futures = self._retrying(wanted, advance, lambda future: future)
         for call, future in zip(wanted, futures, strict=True):
             call.kept = future

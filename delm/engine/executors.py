@@ -13,7 +13,7 @@ from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 from distributed.system import MEMORY_LIMIT
 
-from delm.engine.calls import Advance, Call, Process, Value, dependencies_first
+from delm.engine.calls import Advance, Call, Process, Value, dependencies_first, unwatched
 from delm.engine.cluster import Cluster
 from delm.engine.settings import USABLE_SHARE, current_settings
 
@@ -54,7 +54,7 @@ class Threads:
         self.processes = [driver()]
         self._scheduler = scheduler
 
-    def run(self, wanted: Sequence[Call], advance: Advance) -> list[Any]:
+    def run(self, wanted: Sequence[Call], advance: Advance = unwatched) -> list[Any]:
         calls = dependencies_first(wanted, _calls_needed)
         keys = {call: (call.name, i) for i, call in enumerate(calls)}
 
@@ -76,7 +76,7 @@ class Threads:
         with ThreadPoolExecutor(n_lanes, "delm") as pool:
             return list(dask.threaded.get(*arguments, pool=pool, callbacks=[after_task]))
 
-    def keep(self, wanted: Sequence[Call], advance: Advance) -> None:
+    def keep(self, wanted: Sequence[Call], advance: Advance = unwatched) -> None:
         for call, result in zip(wanted, self.run(wanted, advance), strict=True):
             call.kept, call.inputs = result, ()
 

@@ -61,7 +61,7 @@ class TiledSymmetric(Symmetric):
 
     def tiles(self) -> Tiles:
         if pending := [tile for tile in self._tiles.values() if tile.kept is None]:
-            self.engine.executor.keep(pending, _unwatched)
+            self.engine.executor.keep(pending)
         while self._superseded:
             self._superseded.pop().kept = None
         return self._tiles
@@ -92,14 +92,14 @@ class TiledSymmetric(Symmetric):
             terms[i, j] = Call(np.matmul, [tile, parts[j]], "product", tile.lane)
             terms[j, i] = Call(_transposed_product, [tile, parts[i]], "product", tile.lane)
         result = np.zeros(V.shape)
-        for (i, _), term in zip(terms, _run(self.engine, list(terms.values())), strict=True):
+        for (i, _), term in zip(terms, self.engine.executor.run(list(terms.values())), strict=True):
             result[self.bands[i]] += term
         return result
 
     def diagonal(self) -> np.ndarray:
         corners = [tile for (i, j), tile in self.tiles().items() if i == j]
         calls = [Call(_diagonal, [tile], "diagonal", tile.lane) for tile in corners]
-        return np.concatenate(_run(self.engine, calls))
+        return np.concatenate(self.engine.executor.run(calls))
 
     def factor(self, shift: float) -> Cholesky:
         return TiledCholesky(self, shift)
@@ -123,8 +123,8 @@ class TiledCholesky(Cholesky):
                         R[k, k] = Call(partial(_factor, shift), [rest], "factor", lane)
                     else:
                         R[k, j] = Call(_forward, [R[k, k], rest], "divide", lane)
-                engine.executor.keep([R[k, j] for j in row], _unwatched)
-                if not _run(engine, [Call(_is_factor, [R[k, k]], "check", R[k, k].lane)])[0]:
+                engine.executor.keep([R[k, j] for j in row])
+                if not engine.executor.run([Call(_is_factor, [R[k, k]], "check", R[k, k].lane)])[0]:
                     raise np.linalg.LinAlgError("The matrix is not positive definite.")
                 bar.update(band.stop - band.start)
 
@@ -146,15 +146,7 @@ class TiledCholesky(Cholesky):
                 tile = self._tiles[min(i, k), max(i, k)]
                 rest = Call(subtract, [rest, tile, piece], "substitute", tile.lane)
             solved[k] = Call(divide, [self._tiles[k, k], rest], "divide", self._tiles[k, k].lane)
-        return np.concatenate(_run(self._engine, [solved[k] for k in sorted(solved)]))
-
-
-def _unwatched(n_rows: int) -> None:
-    pass
-
-
-def _run(engine: Engine, calls: list[Call]) -> list[Any]:
-    return engine.executor.run(calls, _unwatched)
+        return np.concatenate(self._engine.executor.run([solved[k] for k in sorted(solved)]))
 
 
 def _transposed_product(A: np.ndarray, B: np.ndarray) -> np.ndarray:

@@ -98,7 +98,8 @@ class Symmetric:
 
     def lower(self) -> np.ndarray:
         """A Fortran-ordered copy for LAPACK, in which only the lower triangle is complete."""
-        panels, upper = list(self._panels()), np.zeros((self.size, self.size))
+        panels = list(self._panels())  # first, since a tiled matrix refuses
+        upper = np.zeros((self.size, self.size))
         for rows, panel in panels:
             upper[rows, rows.start :] = panel
         return upper.T

@@ -21,7 +21,15 @@ from delm.engine.inputs import as_array
 from delm.engine.progress import Verbosity, progress_bar
 from delm.storage.datasets import open_dataset
 from delm.storage.growing import Growing, growing
-from delm.storage.readers.base import PIECE_BYTES, Expected, File, Options, Piece, Selection
+from delm.storage.readers.base import (
+    PIECE_BYTES,
+    SPELLINGS,
+    Expected,
+    File,
+    Options,
+    Piece,
+    Selection,
+)
 from delm.storage.readers.columnar import from_frame, selected, storable
 from delm.storage.readers.detect import (
     Source,
@@ -36,7 +44,6 @@ from delm.storage.stores import Location, Path, StorageOptions, is_store, mark_o
 from delm.storage.tables import TableReader
 
 Names = str | int | Sequence[str | int] | None
-_CHOICES = {"decimal": (".", ","), "date_order": ("day-first", "month-first")}
 
 
 def convert(
@@ -219,9 +226,9 @@ def write_frame(
 
 
 def _checked(options: Options, files: list[File]) -> Options:
-    for name, choices in _CHOICES.items():
+    for name, *choices in SPELLINGS.values():
         if (value := getattr(options, name)) not in (None, *choices):
-            raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
+            raise ValueError(f"{name} must be one of {tuple(choices)}, not {value!r}.")
     delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(
         options.delimiter or "", options.delimiter
     )

@@ -96,9 +96,9 @@ def tiled_moments_of(
 
     grams = {(i, i): Gram(rows.width, part, targets) for i, part in enumerate(parts)}
     corners = passes(grams, "diagonal tiles")
-    sums = engine.executor.run([_after(c, _all_but_hh) for c in corners.values()], lambda _: None)
+    sums = engine.executor.run([_after(c, _all_but_hh) for c in corners.values()])
     tiles = {place: _after(corner, _dense_hh) for place, corner in corners.items()}
-    engine.executor.keep(list(tiles.values()), lambda _: None)
+    engine.executor.keep(list(tiles.values()))
     for corner in corners.values():
         corner.kept = None
 

@@ -20,6 +20,8 @@ MOST_ROW_VALUES = 2**26
 PIECE_BYTES = 8 * 2**20
 # Follows the name of a column that is copied exactly as it was written.
 KEPT = " (as written)"
+# For a kind of column: the option that names its spelling, and the choices.
+SPELLINGS = {"number": ("decimal", ".", ","), "date": ("date_order", "day-first", "month-first")}
 
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,

@@ -19,7 +19,7 @@ import pyarrow.csv
 
 from delm.engine.executors import driver
 from delm.engine.tables import Kind, is_named_id
-from delm.storage.readers.base import PIECE_BYTES, File, Options, Piece, Selection, peek
+from delm.storage.readers.base import PIECE_BYTES, SPELLINGS, File, Options, Piece, Selection, peek
 from delm.storage.readers.dialect import LONGEST_LINE, decode, detect_encoding, sniff
 from delm.storage.readers.values import (
     MISSING_NUMBERS,
@@ -37,8 +37,6 @@ _MOST_THREADS = 4
 _LINE_END = re.compile(rb"\r\n?|\n")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
-# For a kind of column: the option that names its spelling, and the choices.
-_SPELLINGS = {"number": ("decimal", ".", ","), "date": ("date_order", "day-first", "month-first")}
 _AMBIGUITIES = {
     "number": "a decimal mark or a thousands separator",
     "date": "the day or the month first",
@@ -246,8 +244,8 @@ class DelimitedFile:
                 )
             else:
                 parsers[name] = NumberParser(spelling, MISSING_NUMBERS | extra)
-            if kind in _SPELLINGS:
-                flag, *choices = _SPELLINGS[kind]
+            if kind in SPELLINGS:
+                flag, *choices = SPELLINGS[kind]
                 if getattr(self._options, flag) or evidence[name].vote(*choices):
                     self.spelling[flag] = spelling
         return parsers
@@ -259,8 +257,6 @@ class DelimitedFile:
         with closing(self._blocks()) as blocks:
             for block in blocks:
                 unsettled = {name: r[0] for name, r in readings.items() if None in r}
-                if not unsettled:
-                    break
                 has_marks = b"." in block.content or b"," in block.content
                 if set(unsettled.values()) == {"number"} and not has_marks:
                     continue
@@ -273,18 +269,20 @@ class DelimitedFile:
                     evidence[name].add(sample.to_pylist())
                 votes = defaultdict[Any, set[str]](set)
                 for each in evidence.values():
-                    if each.kind in _SPELLINGS and (vote := each.vote(*_SPELLINGS[each.kind][1:])):
+                    if each.kind in SPELLINGS and (vote := each.vote(*SPELLINGS[each.kind][1:])):
                         votes[each.kind].add(vote)
                 readings = {name: self._reading(name, evidence[name], votes) for name in evidence}
+                if not any(None in reading for reading in readings.values()):
+                    break
         return evidence, readings
 
     def _reading(self, name: str, own: Evidence, votes: dict[Any, set[str]]) -> Reading:
         """`votes` has the spellings that the columns of each kind have shown."""
         is_long_id = own.has_inexact_integers and is_named_id(name)
         kind = self.selection.kinds.get(name) or ("category" if is_long_id else own.kind)
-        if kind not in _SPELLINGS:
+        if kind not in SPELLINGS:
             return kind, ""
-        flag, *choices = _SPELLINGS[kind]
+        flag, *choices = SPELLINGS[kind]
         if found := getattr(self._options, flag) or own.vote(*choices):
             return kind, found
         if len(votes[kind]) == 1:
@@ -297,9 +295,9 @@ class DelimitedFile:
 
     def _by_default(self, name: str, kind: Kind | None, evidence: Evidence) -> str:
         """The whole file left it open."""
-        if kind not in _SPELLINGS:
+        if kind not in SPELLINGS:
             return "."
-        flag, *choices = _SPELLINGS[kind]
+        flag, *choices = SPELLINGS[kind]
         marks = {",": "", ";": ",."}.get(self._dialect.delimiter, ",")
         earlier = self._options.expected.spelling.get(flag)
         doubted = ["order"] if kind == "date" else ",." if earlier == "," else marks

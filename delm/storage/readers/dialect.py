@@ -40,9 +40,7 @@ class Dialect:
     columns: tuple[str, ...] = ()
     is_irregular: bool = False
 
-    def rows(
-        self, text: str, strict: bool = False, empty: list[int] | None = None
-    ) -> Iterator[Row]:
+    def rows(self, text: str, empty: list[int] | None = None) -> Iterator[Row]:
         """Those that hold anything. `empty` gets the lines of those that have only empty cells."""
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         if self.delimiter == WHITESPACE:
@@ -51,7 +49,6 @@ class Dialect:
             io.StringIO(text, newline=""),
             delimiter=self.delimiter,
             skipinitialspace=True,
-            strict=strict,
         )
         for fields in reader:
             if any(field.strip(" \t\x1a\xa0") for field in fields):
@@ -184,9 +181,9 @@ def _is_header(cells: list[str], body: list[list[str]], options: Options) -> boo
     known = [name for name in (*options.targets, *options.expected.kinds) if not looks_typed(name)]
     if any(place is not None for place in find_columns(known, list(dict.fromkeys(cells)))):
         return True
-    if (kinds := options.expected.kinds).keys() <= set(cells) and any(
-        layout[0] != "0" for layout in options.expected.layouts[:1] if kinds
-    ):
+    kinds, layouts = options.expected.kinds, options.expected.layouts
+    had_header = bool(kinds and layouts) and layouts[0][0] != "0"
+    if had_header and kinds.keys() <= set(cells):
         return True  # names such as years or wavelengths
     under = [[row[i].strip() for row in body if i < len(row)] for i in range(len(cells))]
     present = [[value for value in column if value not in MISSING_NUMBERS] for column in under]

@@ -8,7 +8,6 @@ python3 run.py lowest [PYTEST ARGUMENTS]     # the tests, on the oldest dependen
 
 import hashlib
 import os
-import re
 import subprocess
 import sys
 import venv
@@ -30,8 +29,8 @@ def call(program, *arguments):
         sys.exit(status)
 
 
-def install(project, *pins):
-    """Skipped while pyproject.toml and Python are as they were at the last install."""
+def install(project, *options):
+    """Install the project, unless pyproject.toml and Python are as they were at the last time."""
     python = ENVIRONMENT / f"python-{sys.version_info.major}.{sys.version_info.minor}"
     state = (ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {project}".encode()
     stamp = ENVIRONMENT / f"installed-{hashlib.sha256(state).hexdigest()[:12]}"
@@ -40,13 +39,10 @@ def install(project, *pins):
         is_stale = not python.exists()
         venv.create(ENVIRONMENT, clear=is_stale, with_pip=True, symlinks=os.name != "nt")
         python.touch()
-        call("python", "-m", "pip", "install", "--quiet", "--no-compile", "-e", project, *pins)
+        # pip can take ten minutes to find a botocore that suits both s3fs and moto.
+        call("python", "-m", "pip", "install", "--quiet", "uv")
+        call("python", "-m", "uv", "pip", "install", "--quiet", "-e", project, *options)
         stamp.touch()
-
-
-def lowest_versions():
-    bounds = re.findall(r'"([\w-]+)(?:\[.*?\])?>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
-    return [f"{name}=={version}" for name, version in bounds if name != "hatchling"]
 
 
 def main():
@@ -63,7 +59,8 @@ def main():
         call("lint-imports")
         call(*PYTEST)
     elif COMMAND == "lowest":
-        install(".[test]", *lowest_versions())
+        # The oldest that have a wheel for this Python.
+        install(".[test]", "--resolution=lowest-direct", "--only-binary=:all:")
         call(*PYTEST)
     else:
         sys.exit(__doc__)

@@ -46,7 +46,7 @@ def report_ratio(name, function, floor, repeats, target, warms_up=True):
     ratios = [own / bare for own, bare in times]
     own, bare = map(statistics.median, zip(*times, strict=True))
     print(
-        f"{name:<34} {own:6.2f} s, floor {bare:5.2f} s: {statistics.median(ratios):.2f}x "
+        f"{name:<34} {own:6.3g} s, floor {bare:5.3g} s: {statistics.median(ratios):.2f}x "
         f"({min(ratios):.2f} to {max(ratios):.2f}; target {target}x)",
         flush=True,
     )

@@ -22,43 +22,40 @@ N_ROWS, N_INPUTS, N_UNITS, N_CLASSES = 42_152, 200, 3000, 26
 OBJECTIVES = {"labels": Weights(0, 0, 1, 1e-3, 0.1), "all terms": Weights(1, 1, 1, 1e-3, 0.1)}
 
 
-def main():
-    print(machine())
-    rng = np.random.default_rng(0)
+def evaluations(engine):
+    """For each objective: its name, an evaluation, and that evaluation's bare products."""
+    rng, device = np.random.default_rng(0), engine.driver_device
     normal = partial(rng.standard_normal, dtype=np.float32)
-    X, encoder, A = (
-        normal((N_ROWS, N_INPUTS)),
-        normal((N_INPUTS + 1, N_UNITS)),
-        normal((N_INPUTS, N_UNITS)),
-    )
+    X, A = normal((N_ROWS, N_INPUTS)), normal((N_INPUTS, N_UNITS))
     head = Head(normal((N_UNITS, N_CLASSES)), normal(N_CLASSES))
     rows = rows_in_memory(Block(X, rng.integers(N_CLASSES, size=N_ROWS)))
     scale = Scale(np.zeros(N_INPUTS, "f4"), np.full(N_INPUTS, N_INPUTS**-0.5, "f4"))
-    S, dS, hh = (
-        np.ones((N_ROWS, N_UNITS), "f4"),
-        np.ones((N_ROWS, N_UNITS), "f4"),
-        normal((N_UNITS, N_UNITS)),
-    )
+    random, targets = Dense(A, normal(N_UNITS), "sigmoid"), ClassTargets(np.arange(N_CLASSES))
+    X, A, coef = device.put((X, A, head.coef))
+    encoder, hh = device.put((normal((N_INPUTS + 1, N_UNITS)), normal((N_UNITS, N_UNITS))))
+    S, dS = device.ones((2, N_ROWS, N_UNITS), np.dtype("f4"))
 
     def floor(weights):
-        np.matmul(X, encoder[:-1], out=S)
+        device.into(S, "matmul", X, encoder[:-1])
         if weights.distance:
-            np.matmul(X, A, out=dS)
+            device.into(dS, "matmul", X, A)
         if weights.reconstruction:
             hh @ encoder[:-1].T
-        np.matmul(S @ head.coef, head.coef.T, out=dS)
-        X.T @ dS
+        device.into(dS, "matmul", S @ coef, coef.T)
+        return float((X.T @ dS)[0, 0])  # which waits for a GPU
 
+    with cached(engine, rows.then(scale), 8, "") as resident:
+        for name, weights in OBJECTIVES.items():
+            objective = Objective(engine, resident, targets, random, weights, True)
+            yield name, partial(objective.evaluate, encoder, head), partial(floor, weights)
+
+
+def main():
+    print(machine())
     for place, running in {"threads": nullcontext, "two workers": two_workers}.items():
-        with running(), Engine(False) as engine, cached(engine, rows, 8, "") as resident:
-            for name, weights in OBJECTIVES.items():
-                random, targets = (
-                    Dense(A, normal(N_UNITS), "sigmoid"),
-                    ClassTargets(np.arange(N_CLASSES)),
-                )
-                objective = Objective(engine, resident.then(scale), targets, random, weights, True)
-                evaluate = partial(objective.evaluate, encoder, head)
-                report_ratio(f"{name}, {place}", evaluate, partial(floor, weights), 9, 1.25)
+        with running(), Engine(False) as engine:
+            for name, evaluate, floor in evaluations(engine):
+                report_ratio(f"{name}, {place}", evaluate, floor, 9, 1.25)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,8 @@ import os
 from pathlib import Path
 
 import pytest
-import s3fs
 from distributed import Client
 from hypothesis import HealthCheck, settings
-from moto.server import ThreadedMotoServer
 
 from delm.cli.options import start_workers
 from delm.engine import plan
@@ -76,6 +74,9 @@ def real_data():
 @pytest.fixture
 def s3():
     """A filesystem with an empty "bucket", on a server that listens on loopback."""
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     url = "http://{}:{}".format(*server.get_host_and_port())

@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -40,6 +41,7 @@ _RESOURCE_OPTIONS = [
     click.option("--threads", type=click.IntRange(1), metavar="N", help="Threads per process."),
     click.option("--memory-limit", metavar="SIZE", help="Memory per process, such as 4GB."),
     click.option("--scratch", metavar="PATH", help="A folder for caches too large for memory."),
+    click.option("--device", metavar="NAME", help="Compute on this PyTorch device, such as cuda."),
 ]
 
 
@@ -54,6 +56,7 @@ def resources(command: Command) -> Command:
         threads: int | None,
         memory_limit: str | None,
         scratch: str | None,
+        device: str | None,
         **arguments: Any,
     ) -> Any:
         if scheduler and workers:
@@ -64,8 +67,10 @@ def resources(command: Command) -> Command:
         if scheduler:
             running = _connection(scheduler, tls)
         elif workers:
-            running = local_cluster(workers, threads, memory_limit)
-        with delm.config(memory_limit=memory_limit, threads=threads, scratch=scratch):
+            running = local_cluster(workers, threads, memory_limit, device)
+        with delm.config(
+            memory_limit=memory_limit, threads=threads, scratch=scratch, device=device
+        ):
             return command(running=running, **arguments)
 
     return with_options(with_resources, _RESOURCE_OPTIONS)
@@ -87,20 +92,29 @@ def _connection(scheduler: Any, tls: str | None = None) -> Iterator[Any]:
 
 @contextmanager
 def local_cluster(
-    n_workers: int, threads: int | None = None, memory_limit: str | None = None
+    n_workers: int,
+    threads: int | None = None,
+    memory_limit: str | None = None,
+    device: str | None = None,
 ) -> Iterator[Any]:
-    with start_workers(n_workers, threads, memory_limit) as cluster, _connection(cluster) as client:
+    with (
+        start_workers(n_workers, threads, memory_limit, device) as cluster,
+        _connection(cluster) as client,
+    ):
         yield client
 
 
-def start_workers(n_workers: int, threads: int | None, memory_limit: str | None) -> Any:
-    """Worker processes that listen on loopback only."""
+def start_workers(
+    n_workers: int, threads: int | None, memory_limit: str | None, device: str | None = None
+) -> Any:
+    """Start worker processes that listen on loopback only. With "cuda", they take GPUs in turn."""
     from dask.system import CPU_COUNT
     from distributed import LocalCluster
     from distributed.system import MEMORY_LIMIT
 
-    return LocalCluster(
-        n_workers=n_workers,
+    cards = _visible_cards() if device == "cuda" else []
+    cluster = LocalCluster(
+        n_workers=0,
         threads_per_worker=threads or max(1, CPU_COUNT // n_workers),
         memory_limit=memory_limit or MEMORY_LIMIT // n_workers,
         host="127.0.0.1",
@@ -108,6 +122,20 @@ def start_workers(n_workers: int, threads: int | None, memory_limit: str | None)
         scheduler_kwargs={"dashboard": False},
         silence_logs=logging.CRITICAL,  # a task's error reaches the user once, as an exception
     )
+    for i in range(n_workers):
+        variables = {"CUDA_VISIBLE_DEVICES": cards[i % len(cards)]} if cards else {}
+        options = cluster.new_spec["options"] | {"env": variables}
+        cluster.worker_spec[i] = cluster.new_spec | {"options": options}
+    cluster.scale(n_workers)
+    cluster.wait_for_workers(n_workers)
+    return cluster
+
+
+def _visible_cards() -> list[str]:
+    from delm.maths.torch_device import count_cards
+
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (listed.split(",") if listed else list(map(str, range(count_cards()))))[: count_cards()]
 
 
 def note(message: str) -> None:

@@ -14,6 +14,8 @@ from delm.engine.passes import Engine
 from delm.engine.plan import Cost, even_size
 from delm.engine.scratch import remove_folder
 from delm.engine.zarr_arrays import create_array, for_reading, open_store, read
+from delm.maths.devices import HOST, Device
+from delm.maths.workspace import slices
 
 _PART_BYTES = 32 * 2**20
 _SHARE_OF_MEMORY = 0.5
@@ -49,7 +51,7 @@ def cached(
 ) -> Iterator[Dataset]:
     """The dataset with its steps done: in memory if it fits, else in zarr, if `to_disk` allows.
 
-    `target_bytes` is the size of one row's y after the steps.
+    In memory means on the chosen device. `target_bytes` is the size of one row's y after the steps.
     """
     row_bytes = dataset.width * dataset.dtype.itemsize + target_bytes + _WEIGHT_BYTES
     processes = engine.processes
@@ -65,11 +67,14 @@ def cached(
     cost = Cost(work_bytes=2 * min(part_rows, dataset.n_rows) * row_bytes)
     plan = engine.plan(dataset, cost, link_rows=part_rows)
     steps = Value(dataset.steps)
+    # A worker also keeps a copy that it can send, which would double rows that are in its memory.
+    is_resident = fits and (engine.is_local or engine.device.is_accelerator)
+    places = engine.device, engine.device if is_resident else HOST
     parts = {}
     for lane, links in enumerate(plan.lanes):
         for start, stop in links:
             span = dataset.source.span(start, stop, plan.tile_rows)
-            make = partial(_make_part, span.read, folder and f"{folder}/{start}")
+            make = partial(_make_part, span.read, *places, folder and f"{folder}/{start}")
             call = Call(make, [steps, *span.inputs], "cache", lane, start, stop - start)
             parts[(start + stop) // 2] = call
     with ExitStack() as cleanup:
@@ -90,10 +95,17 @@ def _release(parts: dict[int, Call]) -> None:
 
 
 def _make_part(
-    stream: Callable[..., Iterator[Block]], url: str | None, steps: tuple[Step, ...], *inputs: Any
+    stream: Callable[..., Iterator[Block]],
+    device: Device,
+    home: Device,
+    url: str | None,
+    steps: tuple[Step, ...],
+    *inputs: Any,
 ) -> Part:
-    blocks = [prepare(block, steps) for block in stream(*inputs)]
-    arrays = Block.concatenate(blocks).arrays() if blocks else {}
+    with device.computing():
+        steps = device.put(steps)
+        blocks = [prepare(block, steps).on(home) for block in stream(*inputs)]
+        arrays = Block.concatenate(blocks).arrays() if blocks else {}
     if url is None:
         return arrays
     url = f"{url}-{uuid.uuid4().hex[:8]}"  # an earlier attempt may still be writing, or be read
@@ -109,9 +121,8 @@ def _read_parts(tile_rows: int, *parts: Part) -> Iterator[Block]:
     for part in parts:
         if part and part["X"].shape[0]:
             rows = Block(**{name: _load(array) for name, array in part.items()})
-            step = even_size(len(rows), tile_rows)
-            for start in range(0, len(rows), step):
-                yield rows[start : start + step]
+            for tile in slices(len(rows), even_size(len(rows), tile_rows)):
+                yield rows[tile]
 
 
 def _load(array: Any) -> Any:

@@ -6,6 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
@@ -47,6 +48,16 @@ class Cluster:
         is_here = client.cluster is not None and all("//127.0.0.1:" in a for a in addresses)
         self._direct = is_here or None
         self._require_this_delm()
+        if (device := current_settings().device) is not None:
+            self._limit_to(self._on_each(device.capacity))
+
+    def _limit_to(self, cards: dict[str, tuple[str, int] | None]) -> None:
+        """Plan for no more memory than each worker's share of its accelerator."""
+        n_users = Counter(cards.values())
+        for i, process in enumerate(self.processes):
+            if card := cards.get(process.address or ""):
+                share = int(USABLE_SHARE * card[1]) // n_users[card]
+                self.processes[i] = replace(process, memory=min(process.memory, share))
 
     def _wait_for_workers(self) -> dict[str, Any]:
         while not (workers := self._client.scheduler_info(n_workers=-1).get("workers")):

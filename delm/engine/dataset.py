@@ -11,6 +11,7 @@ import numpy as np
 from delm.engine.calls import Span
 from delm.engine.columns import Column, bytes_per_row, retile
 from delm.layers import Layer
+from delm.maths.devices import HOST, Array, Device, device_of, namespace
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,24 @@ class Block:
         The first row's place in the dataset, until a step drops rows.
     """
 
-    X: np.ndarray
+    X: Array
     y: Any = None
     weights: Any = None
     keys: Any = None
     start: int = 0
 
     def __len__(self) -> int:
-        return len(self.X)
+        return int(self.X.shape[0])
 
-    def __getitem__(self, rows: Any) -> "Block":
-        return Block(**{name: array[rows] for name, array in self.arrays().items()})
+    def __getitem__(self, rows: slice | np.ndarray) -> "Block":
+        return Block(**{name: _rows_of(array, rows) for name, array in self.arrays().items()})
+
+    def on(self, device: Device) -> "Block":
+        """Move the rows to a device. Their keys stay in NumPy."""
+        if device == HOST and all(isinstance(a, np.ndarray) for a in self.arrays().values()):
+            return self
+        X, y, weights = device.put((self.X, self.y, self.weights))
+        return replace(self, X=X, y=y, weights=weights)
 
     def arrays(self) -> dict[str, Any]:
         arrays = {"X": self.X, "y": self.y, "weights": self.weights, "keys": self.keys}
@@ -44,16 +52,25 @@ class Block:
     def where(self, kept: np.ndarray) -> "Block":
         return self if kept.all() else self[kept]
 
-    def weights_or_ones(self) -> np.ndarray:
-        return np.ones(len(self)) if self.weights is None else self.weights
+    def weights_or_ones(self) -> Array:
+        return device_of(self.X).ones(len(self)) if self.weights is None else self.weights
 
     @staticmethod
     def concatenate(blocks: list["Block"]) -> "Block":
         joined: dict[str, Any] = {
-            name: np.concatenate([getattr(block, name) for block in blocks])
-            for name in blocks[0].arrays()
+            name: namespace(first).concat([getattr(block, name) for block in blocks])
+            for name, first in blocks[0].arrays().items()
         }
         return Block(**joined)
+
+
+def _rows_of(array: Array, rows: slice | np.ndarray) -> Array:
+    if isinstance(array, np.ndarray):
+        return array[rows]
+    if isinstance(rows, slice):
+        return array[rows, ...]
+    places = np.flatnonzero(rows) if rows.dtype == bool else rows
+    return namespace(array).take(array, device_of(array).put(places), axis=0)
 
 
 Step = Layer | Callable[[Block], Block]
@@ -139,6 +156,10 @@ class Dataset:
 
 
 def prepare(block: Block, steps: tuple[Step, ...]) -> Block:
+    """Take a block through steps. A layer gets X on its own device, and other steps get NumPy."""
     for step in steps:
-        block = replace(block, X=step(block.X)) if isinstance(step, Layer) else step(block)
+        if isinstance(step, Layer):
+            block = replace(block, X=step(step.device.put(block.X)))
+        else:
+            block = step(block.on(HOST))
     return block

@@ -16,13 +16,25 @@ from distributed.system import MEMORY_LIMIT
 from delm.engine.calls import Advance, Call, Process, Value, dependencies_first, unwatched
 from delm.engine.cluster import Cluster
 from delm.engine.settings import USABLE_SHARE, current_settings
+from delm.maths.devices import HOST, Device
 
 
 def driver() -> Process:
     settings = current_settings()
-    return Process(
-        settings.threads or CPU_COUNT, settings.memory_limit or int(USABLE_SHARE * MEMORY_LIMIT)
-    )
+    memory = settings.memory_limit or int(USABLE_SHARE * MEMORY_LIMIT)
+    if card := driver_device().capacity():
+        memory = min(memory, int(USABLE_SHARE * card[1]))
+    return Process(settings.threads or CPU_COUNT, memory)
+
+
+def chosen_device() -> Device:
+    return current_settings().device or HOST
+
+
+def driver_device() -> Device:
+    """The device of this process. On a cluster only the workers need have the chosen one."""
+    device = chosen_device()
+    return HOST if device == HOST or _current_client() is not None else device
 
 
 def is_on_worker() -> bool:
@@ -32,13 +44,16 @@ def is_on_worker() -> bool:
     return False
 
 
+def _current_client() -> distributed.Client | None:
+    """The client that Dask would use; none inside a task, where waiting on others can deadlock."""
+    client = None if is_on_worker() else getattr(dask.base.get_scheduler(), "__self__", None)
+    return client if isinstance(client, distributed.Client) else None
+
+
 def current_executor() -> "Threads | Cluster":
-    """Run where Dask would, except inside a worker's task, where waiting on others can deadlock."""
-    if is_on_worker():
-        return Threads(None)
-    scheduler = dask.base.get_scheduler()
-    client = getattr(scheduler, "__self__", None)
-    return Cluster(client) if isinstance(client, distributed.Client) else Threads(scheduler)
+    if (client := _current_client()) is not None:
+        return Cluster(client)
+    return Threads(None if is_on_worker() else dask.base.get_scheduler())
 
 
 def _calls_needed(call: Call) -> list[Call]:

@@ -4,7 +4,8 @@ import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 from math import isnan, prod
 from typing import Any
@@ -18,15 +19,18 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from delm.engine.columns import bytes_per_row, to_numpy
 from delm.engine.dask_arrays import underlying_zarr
-from delm.engine.executors import driver, is_on_worker
+from delm.engine.executors import chosen_device, driver, driver_device, is_on_worker
 from delm.engine.inputs import check_features, is_lazy
 from delm.engine.passes import blas_threads
 from delm.engine.plan import even_size
 from delm.engine.settings import current_settings
 from delm.engine.zarr_arrays import lazy_zarr
 from delm.layers import Chain, apply
+from delm.maths.devices import HOST, Device
 
 _TILE_VALUES = 2**21
+# A tile is held as it was read, scaled and mapped, in float64 at worst.
+_BYTES_PER_VALUE, _MOST_TILE_BYTES = 32, 2**29
 _OUTPUT_BLOCK_BYTES = 32 * 2**20
 _BLOCK_FLOPS = 1e11
 # The limit on BLAS is process-wide, so two callers would restore each other's.
@@ -39,10 +43,23 @@ class RowMap:
 
     layers: Chain
     finish: Callable[[np.ndarray], np.ndarray]
+    device: Device = field(default_factory=chosen_device)
+    room: int = field(default_factory=lambda: (here := driver()).memory // here.threads)
 
     @property
     def tile_rows(self) -> int:
-        return max(256, _TILE_VALUES // max(max(layer.shape) for layer in self.layers))
+        """Enough to keep the products efficient, if one thread's `room` in bytes holds them."""
+        widest = max(max(layer.shape) for layer in self.layers)
+        usual = max(256, _TILE_VALUES * (8 if self.device.is_accelerator else 1) // widest)
+        return max(1, min(usual, min(self.room, _MOST_TILE_BYTES) // (_BYTES_PER_VALUE * widest)))
+
+    @cached_property
+    def _placed(self) -> Chain:
+        self.device.capacity()
+        return self.layers if self.device == HOST else self.device.put(self.layers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_placed"}
 
     def empty(self, n_rows: int) -> np.ndarray:
         last = self.layers[-1]
@@ -52,12 +69,12 @@ class RowMap:
     def __call__(self, X: Any, start: int = 0, name: str = "X", each: Any = map) -> np.ndarray:
         """`each` is `map`, or that of a pool of threads."""
         output = self.empty(X.shape[0])
-        tile_rows = self.tile_rows
+        tile_rows, layers = self.tile_rows, self._placed
 
         def fill(i: int) -> None:
             tile = check_features(to_numpy(X[i : i + tile_rows]), start + i, name)
-            with np.errstate(over="ignore", invalid="ignore"):
-                result = apply(self.layers, tile)
+            with np.errstate(over="ignore", invalid="ignore"), self.device.computing():
+                result = HOST.put(apply(layers, tile))
             if not np.isfinite(result).all():
                 row = start + i + np.isfinite(result).all(axis=1).argmin()
                 raise OverflowError(
@@ -103,11 +120,17 @@ def map_rows(X: Any, function: RowMap) -> np.ndarray | da.Array:
 
 def _in_memory(X: Any, function: RowMap) -> np.ndarray:
     """A thread for each tile, if there are many: BLAS would share out only the products."""
-    n_threads = driver().threads
+    n_threads, device = driver().threads, driver_device()
+    function = function if device == function.device else replace(function, device=device)
     if not 1 < n_threads <= X.shape[0] // (2 * function.tile_rows) or is_on_worker():
-        with blas_threads(current_settings().threads):
+        with blas_threads(limit := current_settings().threads), device.threads(limit):
             return function(X)
-    with _SHARING_OUT, blas_threads(1), ThreadPoolExecutor(n_threads, "delm") as pool:
+    with (
+        _SHARING_OUT,
+        blas_threads(1),
+        device.threads(1),
+        ThreadPoolExecutor(n_threads, "delm") as pool,
+    ):
         return function(X, each=pool.map)
 
 

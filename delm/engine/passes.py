@@ -5,8 +5,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from importlib import import_module
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -19,20 +19,28 @@ from delm.engine.calls import Advance, Call, Process, Span, Value
 from delm.engine.columns import Column, MemoryColumn, to_numpy
 from delm.engine.dask_arrays import DaskColumn, underlying_zarr
 from delm.engine.dataset import Block, Dataset, Step, prepare
-from delm.engine.executors import Threads, current_executor, driver
+from delm.engine.executors import Threads, chosen_device, current_executor, driver, driver_device
 from delm.engine.journal import Journal
 from delm.engine.plan import Cost, Plan, make_plan, require_memory
 from delm.engine.progress import Verbosity, progress_bar
 from delm.engine.scratch import Scratch
 from delm.engine.settings import current_settings
 from delm.engine.zarr_arrays import ZarrColumn, create_array, for_reading, is_reachable, open_store
+from delm.maths.devices import (
+    HOST,
+    Device,
+    Portable,
+)
 
 State = TypeVar("State")
 _Link = tuple[int, int, Span]
 
 
 class Reduction(ABC, Generic[State]):
-    """Something summed over rows. `fold` and `merge` change `state` in place."""
+    """Something summed over rows. `fold` and `merge` change `state` in place.
+
+    One that is also `Portable` folds on the chosen device, where its state and its blocks then are.
+    """
 
     @abstractmethod
     def cost(self, width: int, itemsize: int) -> Cost:
@@ -80,7 +88,8 @@ class Engine:
     def __init__(self, verbose: Verbosity = "auto") -> None:
         self.verbose = verbose
         self.executor = current_executor()
-        self.driver = driver()
+        self.driver, self.device, self.driver_device = driver(), chosen_device(), driver_device()
+        self._is_accelerated = self.device.is_accelerator
         self.journal = Journal()
         self.processes, self._copies_state = self.executor.processes, self.executor.repeats_tasks
         self.cached_bytes = 0
@@ -90,10 +99,12 @@ class Engine:
     def __enter__(self) -> Self:
         self._cleanup.callback(self.scratch.remove)
         self._cleanup.enter_context(blas_threads(current_settings().threads))
+        self._cleanup.enter_context(self.driver_device.threads(current_settings().threads))
+        self._cleanup.enter_context(self.driver_device.computing())
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._cleanup.__exit__(*exception)
 
     @property
     def is_local(self) -> bool:
@@ -103,12 +114,17 @@ class Engine:
     def layout(self) -> dict[str, Any]:
         """All that a plan takes from the machines. A resumed job sets its first run's."""
         processes = [[process.threads, process.memory] for process in self.processes]
-        return {"processes": processes, "copies_state": self._copies_state}
+        return {
+            "processes": processes,
+            "copies_state": self._copies_state,
+            "is_accelerated": self._is_accelerated,
+        }
 
     @layout.setter
     def layout(self, layout: dict[str, Any]) -> None:
         self.processes = [Process(*process) for process in layout["processes"]]
         self._copies_state = layout["copies_state"]
+        self._is_accelerated = layout.get("is_accelerated", False)
 
     def reserve(self, n_bytes: int) -> None:
         """Count bytes that a cache holds in each process against what passes may use."""
@@ -150,7 +166,8 @@ class Engine:
 
     def plan(self, dataset: Dataset, cost: Cost, **options: Any) -> Plan:
         processes = [replace(p, memory=p.memory - self.cached_bytes) for p in self.processes]
-        plan = make_plan(dataset, cost, processes, copies_state=self._copies_state, **options)
+        options |= {"copies_state": self._copies_state, "is_accelerated": self._is_accelerated}
+        plan = make_plan(dataset, cost, processes, **options)
         if self.processes is not self.executor.processes:
             require_memory(
                 plan.lane_bytes,
@@ -166,12 +183,14 @@ class Engine:
         reduction: Reduction[State],
         label: str | None,
         saves: bool = True,
+        stays: bool = False,
         **options: Any,
     ) -> State:
         """One pass. Each lane folds its links in order, and the lanes merge up a fixed tree.
 
         A checkpoint knows a pass by its place in the work, so one that is made on demand must not
-        be among those that it `saves`.
+        be among those that it `saves`. The result is in NumPy, unless it `stays` on the driver's
+        device.
         """
         saved = (
             reduction
@@ -180,10 +199,7 @@ class Engine:
         )
         cost = reduction.cost(dataset.width, dataset.dtype.itemsize)
         plan = self.plan(dataset, cost, is_saved=saved is not None, **options)
-        stages, job = (
-            plan.stages,
-            Value(_Job(dataset.steps, reduction, self.executor.repeats_tasks)),
-        )
+        stages, job = plan.stages, self._job(dataset, reduction)
         total: Any = None
         n_done, saved = 0, saved if stages[1:] else None
         # An entry that another release cut differently is of no use.
@@ -191,6 +207,7 @@ class Engine:
         name = self.journal.next_pass() if saved else ""
         if saved and (entry := self.journal.load(name)) and entry["cuts"] == cuts:
             total, n_done = saved.restored(entry["state"]), entry["n_done"]
+            total = self.device.put(total) if job.value.stays else total
         with self.running(plan, label) as advance:
             advance(sum(b - a for stage in stages[:n_done] for links in stage for a, b in links))
             for i, lanes in enumerate(stages[n_done:], n_done):
@@ -204,7 +221,7 @@ class Engine:
                 if saved:
                     entry = {"cuts": cuts, "n_done": i + 1}
                     self.journal.save(name, entry | {"state": saved.stored(total)})
-        return cast(State, total)
+        return cast(State, HOST.put(total) if job.value.stays and not stays else total)
 
     def reduce_each(
         self, dataset: Dataset, reductions: list[tuple[Reduction[Any], int]], label: str | None
@@ -217,11 +234,17 @@ class Engine:
         plan = self.plan(dataset, cost, most_lanes=max(1, n_threads // len(reductions)))
         lanes, results = _links(dataset, plan.lanes, plan.tile_rows), []
         for reduction, worker in reductions:
-            job = Value(_Job(dataset.steps, reduction, self.executor.repeats_tasks))
+            job = self._job(dataset, reduction)
             results += _tree(job, self._calls(job, lanes, worker), 1)
         with progress_bar(self.verbose, label, plan.n_rows * len(results)) as bar:
             self.executor.keep(results, bar.update)
         return results
+
+    def _job(self, dataset: Dataset, reduction: Reduction[Any]) -> Value:
+        job = _Job(dataset.steps, reduction, self.device, self.executor.repeats_tasks)
+        if self.is_local:
+            _ = job.placed  # now, or every lane would race to copy the weights
+        return Value(job)
 
     def _calls(self, job: Value, lanes: list[list[_Link]], first_lane: int = 0) -> list[Call]:
         """One or two, whose results merge into that of these lanes."""
@@ -241,22 +264,42 @@ class Engine:
     def running(self, plan: Plan, label: str | None) -> Iterator[Advance]:
         """Sets the threads for a pass, and gives the function that moves its progress bar."""
         spare_threads = self.is_local and not plan.is_light
+        n_threads = max(1, self.driver.threads // len(plan.lanes)) if spare_threads else 1
         with (
-            blas_threads(max(1, self.driver.threads // len(plan.lanes)) if spare_threads else 1),
+            blas_threads(n_threads),
+            self.driver_device.threads(n_threads),
             progress_bar(self.verbose, label, plan.n_rows) as bar,
         ):
             yield bar.update
 
 
+@dataclass
 class _Job:
-    """What every task of a pass shares."""
+    """What every task of a pass shares. `repeats` says whether a task may run twice."""
 
-    def __init__(self, steps: tuple[Step, ...], reduction: Reduction[Any], repeats: bool) -> None:
-        self.steps, self.reduction, self._repeats = steps, reduction, repeats
+    steps: tuple[Step, ...]
+    reduction: Any
+    device: Device
+    repeats: bool
+
+    @cached_property
+    def placed(self) -> tuple[tuple[Step, ...], Any]:
+        """The steps and the reduction, with their weights copied to the device once a process."""
+        parts = self.steps, self.reduction
+        return parts if self.device == HOST else self.device.put(parts)
+
+    @property
+    def folds_on(self) -> Device:
+        return self.device if isinstance(self.reduction, Portable) else HOST
+
+    @property
+    def stays(self) -> bool:
+        """Whether states stay on a device between tasks. Those that may travel go in NumPy."""
+        return self.folds_on != HOST and not self.repeats
 
     def own(self, state: Any) -> Any:
         # A task that changed its input would count rows twice if it ran again.
-        return copy.deepcopy(state) if self._repeats else state
+        return copy.deepcopy(state) if self.repeats else state
 
 
 def _links(
@@ -268,12 +311,17 @@ def _links(
 def _fold(
     read: Callable[..., Iterator[Block]], start: int, stop: int, job: _Job, state: Any, *inputs: Any
 ) -> Any:
-    state = job.reduction.start() if state is None else job.own(state)
-    with naming_rows(start, stop):
+    (steps, reduction), device = job.placed, job.folds_on
+    travels = device != HOST and not job.stays
+    with job.device.computing(), naming_rows(start, stop):
+        if state is None:
+            state = reduction.start()
+        else:
+            state = device.put(job.own(state)) if travels else job.own(state)
         for block in read(*inputs):
-            if len(block := prepare(block, job.steps)):
-                job.reduction.fold(state, block)
-    return state
+            if len(block := prepare(block, steps)):
+                reduction.fold(state, block.on(device))
+        return HOST.put(state) if travels else state
 
 
 @contextmanager

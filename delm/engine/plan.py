@@ -6,7 +6,7 @@ A long pass runs in *stages* of some links a lane, and the driver adds up their 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from delm.engine.calls import Process
@@ -25,6 +25,10 @@ _MOST_LINKS = 100
 _TRAVELLING_BYTES = 64 * 2**20
 _TILE_BYTES = 256 * 2**20
 _FLOPS_PER_BYTE_READ = 50
+# An accelerator does this much more in the same time, and needs tiles this much longer.
+_ACCELERATION, _LONGER_TILES = 100, 8
+# There the lanes only read and queue work, and more than this many would wait for Python's lock.
+_MOST_FEEDING_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ def make_plan(
     processes: Sequence[Process],
     *,
     copies_state: bool,
+    is_accelerated: bool = False,
     exact_tiles: bool = False,
     link_rows: int | None = None,
     is_saved: bool = False,
@@ -101,6 +106,8 @@ def make_plan(
     ----------
     copies_state
         Whether a link works on a copy of the accumulator, and a merge on a third.
+    is_accelerated
+        Whether each process does its arithmetic on an accelerator.
     exact_tiles
         Cut only at multiples of `cost.tile_rows`, as writing whole chunks requires.
     link_rows
@@ -125,6 +132,15 @@ def make_plan(
         + 3 * source.chunk_bytes  # the last chunk, and the next both packed and unpacked
     )
 
+    tile_bytes = _TILE_BYTES
+    if is_accelerated and not exact_tiles:
+        tile_bytes = _LONGER_TILES * _TILE_BYTES
+        cost = replace(cost, tile_rows=_LONGER_TILES * cost.tile_rows)
+        most_threads = _MOST_FEEDING_LANES if source.chunk_bytes else 1  # or nothing is read
+        processes = [replace(p, threads=min(p.threads, most_threads)) for p in processes]
+        reading = _FLOPS_PER_BYTE_READ * source.width
+        row_flops = reading + (row_flops - reading) // _ACCELERATION
+
     memory = min(process.memory for process in processes)
     smallest_tile = min(n_rows, cost.tile_rows if exact_tiles else SMALLEST_TILE)
     require_memory(
@@ -138,6 +154,8 @@ def make_plan(
     fitting = memory // (fixed_bytes + min(cost.tile_rows, 4 * smallest_tile) * row_bytes)
     per_process = max(1, min(fitting, *(process.threads for process in processes)))
     worthwhile = n_rows // 256 if link_rows else int(n_rows * row_flops / _LANE_FLOPS)
+    if is_accelerated:  # every accelerator gets a lane, and none gets short tiles
+        worthwhile = max(len(processes), min(worthwhile, n_rows // (link_rows or 4096)))
     n_lanes = max(1, min(per_process * len(processes), worthwhile, n_rows // SMALLEST_TILE))
 
     n_lanes = min(n_lanes, most_lanes or n_lanes)
@@ -146,7 +164,7 @@ def make_plan(
         tile_rows, n_tiles = cost.tile_rows, _ceil(n_rows, cost.tile_rows)
         edges = [min(n_rows, n_tiles * i // n_lanes * tile_rows) for i in range(n_lanes + 1)]
     else:
-        room = min(_TILE_BYTES, memory // per_process - fixed_bytes)
+        room = min(tile_bytes, memory // per_process - fixed_bytes)
         tile_rows = even_size(
             _ceil(n_rows, n_lanes), max(1, min(cost.tile_rows, room // row_bytes))
         )

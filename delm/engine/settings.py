@@ -1,6 +1,7 @@
 """The resources that delm may use."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +20,7 @@ class Settings:
     memory_limit: int | None = None
     threads: int | None = None
     scratch: str | None = None
+    device: Any = None
     storage_options: dict[str, Any] | None = field(default=None, repr=False)
 
 
@@ -36,8 +38,9 @@ def config(
     threads: int | None = None,
     scratch: str | os.PathLike[str] | None = None,
     storage_options: dict[str, Any] | None = None,
+    device: Any = None,
 ) -> Iterator[None]:
-    """Limit the resources that delm uses inside a ``with`` block.
+    """Choose the resources that delm uses inside a ``with`` block.
 
     Arguments left out keep the values of any enclosing block.
 
@@ -53,6 +56,9 @@ def config(
         By default, Dask's temporary directory.
     storage_options : dict, optional
         Passed to fsspec for a `checkpoint` URL. They are no part of a model, and never saved.
+    device : str or torch.device, optional
+        The PyTorch device that does the arithmetic: ``"cuda"``, ``"cuda:1"`` or ``"cpu"``. On a
+        cluster it is each worker's. By default NumPy does it. Models and outputs are always NumPy.
 
     Examples
     --------
@@ -68,6 +74,7 @@ def config(
             threads=outer.threads if threads is None else int(threads),
             scratch=outer.scratch if scratch is None else os.fspath(scratch),
             storage_options=storage_options or outer.storage_options,
+            device=outer.device if device is None else _as_device(device),
         )
     )
     try:
@@ -84,3 +91,16 @@ def as_bytes(size: int | str) -> int:
     if n_bytes <= 1:
         raise ValueError(f"memory_limit must be a size such as '4GB' or 4e9, not {size!r}.")
     return n_bytes
+
+
+def _as_device(device: Any) -> Any:
+    from delm.maths.devices import Device, torch_device  # which `delm --help` need not import
+
+    if isinstance(device, Device):
+        return device
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name := str(device)):
+        raise ValueError(
+            f"device must be 'cpu', 'cuda' or such as 'cuda:1', not {device!r}. Other devices lack "
+            "the float64 that the solvers need, or have not been tried."
+        )
+    return torch_device("cuda:0" if name == "cuda" else name)

@@ -53,7 +53,7 @@ class TiledSymmetric(Symmetric):
         self._tiles, self._superseded = tiles, list[Call]()
 
     @property
-    def packed(self) -> NoReturn:  # type: ignore[override]
+    def packed(self) -> NoReturn:
         raise MemoryError(
             f"This fit needs its whole {self.size:,} × {self.size:,} matrix in one process, where "
             "it does not fit. Set a larger alpha, or use fewer units."

@@ -7,18 +7,20 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from delm.maths.devices import Array, Device, Portable
+
 
 @dataclass(frozen=True, eq=False)
-class Layer(ABC):
+class Layer(Portable, ABC):
     """Subclasses are dataclasses. Their array fields are weights; the others are settings."""
 
     kind: ClassVar[str]  # its name in saved models
 
     @abstractmethod
-    def __call__(self, X: np.ndarray) -> np.ndarray:
-        """Map rows to a new array, leaving X as it is."""
+    def __call__(self, X: Array) -> Array:
+        """Map rows on its own device to a new array, leaving X as it is."""
 
-    def into(self, X: np.ndarray, out: np.ndarray) -> np.ndarray:
+    def into(self, X: Array, out: Array) -> Array:
         """The same, but free to put the result in `out`."""
         return self(X)
 
@@ -62,10 +64,18 @@ class Layer(ABC):
         return replace(self, **arrays)
 
 
+class NumPyLayer(Layer):
+    """A layer that computes in NumPy, whatever the device of those around it."""
+
+    def to(self, device: Device) -> Self:
+        return self
+
+
 Chain = tuple[Layer, ...]
 
 
-def apply(layers: Sequence[Layer], X: np.ndarray) -> np.ndarray:
+def apply(layers: Sequence[Layer], X: Array) -> Array:
+    """Map rows through layers. The result is on the last one's device."""
     for layer in layers:
-        X = layer(X)
+        X = layer(layer.device.put(X))
     return X

@@ -8,8 +8,9 @@ import numpy as np
 
 from delm.layers.base import Layer
 from delm.maths.activations import ACTIVATIONS
+from delm.maths.devices import Array, dtype_of
 from delm.maths.images import Layout, Pair, n_windows, patches, pool
-from delm.maths.workspace import product
+from delm.maths.workspace import product, slices
 
 # The maps of a few images stay in cache from the convolution to the pooling.
 _CACHED_VALUES = 2**18
@@ -23,8 +24,8 @@ class Convolution(Layer):
     """
 
     kind = "convolution"
-    filters: np.ndarray
-    bias: np.ndarray
+    filters: Array
+    bias: Array
     image: tuple[int, int, int, bool]
     padding: Pair
     activation: str
@@ -51,6 +52,10 @@ class Convolution(Layer):
             raise ValueError("pool_padding must be less than pool_size.")
 
     @property
+    def n_filters(self) -> int:
+        return int(self.filters.shape[3])
+
+    @property
     def filter_size(self) -> Pair:
         return self.filters.shape[0], self.filters.shape[1]
 
@@ -63,7 +68,7 @@ class Convolution(Layer):
     def output(self) -> Layout:
         windows = self.map_size, self.pool_size, self.pool_stride, self.pool_padding
         height, width = map(n_windows, *windows)
-        return Layout(height, width, len(self.bias))
+        return Layout(height, width, self.n_filters)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -71,32 +76,33 @@ class Convolution(Layer):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.filters.dtype
+        return dtype_of(self.filters)
 
     @property
     def flops(self) -> int:
-        return prod(self.map_size) * (2 * self.filters.size + 100 * len(self.bias))
+        return prod(self.map_size) * (2 * prod(self.filters.shape) + 100 * self.n_filters)
 
-    def responses(self, X: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    def responses(self, X: Array) -> Iterator[tuple[slice, Array, Array]]:
         """For a few rows at a time: their patches, and each filter's activation at each."""
-        weights = np.vstack([self.filters.reshape(-1, len(self.bias)), self.bias])
-        images, size = Layout(*self.image).images(X), self.filter_size
-        step = max(1, _CACHED_VALUES // (prod(self.map_size) * max(weights.shape)))
-        for rows in (slice(start, start + step) for start in range(0, len(X), step)):
-            matrix = patches(images[rows], size, self.padding, self.dtype)
+        xp, images = self.device.xp, Layout(*self.image).images(X)
+        weights = xp.concat([xp.reshape(self.filters, (-1, self.n_filters)), self.bias[None, :]])
+        values_per_image = prod(self.map_size) * max(weights.shape)
+        step = max(1, self.device.block_size(_CACHED_VALUES) // values_per_image)
+        for rows in slices(X.shape[0], step):
+            matrix = patches(images[rows, ...], self.filter_size, self.padding, self.dtype)
             maps = product("maps", matrix, weights)
             ACTIVATIONS[self.activation].apply(maps)
             yield rows, matrix[:, :-1], maps
 
-    def __call__(self, X: np.ndarray) -> np.ndarray:
-        return self.into(X, np.empty((len(X), self.shape[1]), self.dtype))
+    def __call__(self, X: Array) -> Array:
+        return self.into(X, self.device.empty((X.shape[0], self.shape[1]), self.dtype))
 
-    def into(self, X: np.ndarray, out: np.ndarray) -> np.ndarray:
-        shape = (-1, *self.map_size, len(self.bias))
+    def into(self, X: Array, out: Array) -> Array:
+        xp, shape = self.device.xp, (-1, *self.map_size, self.n_filters)
         windows = self.pool_size, self.pool_stride, self.pool_padding
         for rows, _, maps in self.responses(X):
-            pooled = pool(maps.reshape(shape), self.pooling, *windows).reshape(-1, out.shape[1])
-            out[rows] = (
-                pooled if self.power == 1 else np.copysign(np.abs(pooled) ** self.power, pooled)
-            )
+            pooled = pool(xp.reshape(maps, shape), self.pooling, *windows)
+            if self.power != 1:
+                pooled = xp.copysign(xp.abs(pooled) ** self.power, pooled)
+            out[rows, :] = xp.reshape(pooled, (-1, out.shape[1]))
         return out

@@ -7,11 +7,13 @@ import numpy as np
 
 from delm.layers.base import Layer
 from delm.maths.activations import ACTIVATIONS, decay
+from delm.maths.devices import Array, cast, dtype_of, overwrite
+from delm.maths.symmetric import column_dots, row_dots
 
 
 @dataclass(frozen=True, eq=False)
 class _Product(Layer):
-    weights: np.ndarray
+    weights: Array
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -19,14 +21,14 @@ class _Product(Layer):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.weights.dtype
+        return dtype_of(self.weights)
 
     def of_units(self, units: np.ndarray) -> Self:
         arrays: dict[str, Any] = {k: v.take(units, axis=-1) for k, v in self.arrays().items()}
         return replace(self, **arrays)
 
-    def _multiply(self, X: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        return np.matmul(X.astype(self.weights.dtype, copy=False), self.weights, out=out)
+    def _multiply(self, X: Array) -> Array:
+        return cast(X, self.weights.dtype) @ self.weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +36,18 @@ class Dense(_Product):
     """g(X·weights + bias)."""
 
     kind = "dense"
-    bias: np.ndarray
+    bias: Array
     activation: str
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
             raise ValueError(f"Unknown activation {self.activation!r}.")
 
-    def __call__(self, X: np.ndarray) -> np.ndarray:
-        return self.into(X, np.empty((len(X), self.shape[1]), self.dtype))
+    def __call__(self, X: Array) -> Array:
+        return self.into(X, self.device.empty((X.shape[0], self.shape[1]), self.dtype))
 
-    def into(self, X: np.ndarray, out: np.ndarray) -> np.ndarray:
-        Z = self._multiply(X, out)
+    def into(self, X: Array, out: Array) -> Array:
+        Z = overwrite(out, "matmul", cast(X, out.dtype), self.weights)
         Z += self.bias
         ACTIVATIONS[self.activation].apply(Z)
         return Z
@@ -56,13 +58,13 @@ class Radial(_Product):
     """exp(−γⱼ‖x − cⱼ‖²), where the centres cⱼ are the columns of `weights`."""
 
     kind = "radial"
-    gamma: np.ndarray
+    gamma: Array
 
-    def __call__(self, X: np.ndarray) -> np.ndarray:
-        X = X.astype(self.dtype, copy=False)
+    def __call__(self, X: Array) -> Array:
+        X = cast(X, self.dtype)
         Z = self._multiply(-2 * X)
-        Z += np.einsum("ij,ij->i", X, X)[:, None]
-        Z += np.einsum("ij,ij->j", self.weights, self.weights)
+        Z += row_dots(X, X)[:, None]
+        Z += column_dots(self.weights, self.weights)
         Z *= self.gamma
         decay(Z)
         return Z
@@ -73,11 +75,11 @@ class Readout(_Product):
     """X·weights + intercept, added in float64 so that a large offset in the targets is harmless."""
 
     kind = "readout"
-    intercept: np.ndarray
+    intercept: Array
 
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(np.float64)
 
-    def __call__(self, X: np.ndarray) -> np.ndarray:
+    def __call__(self, X: Array) -> Array:
         return self._multiply(X) + self.intercept

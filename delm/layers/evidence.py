@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from delm.layers.base import Layer
+from delm.layers.base import NumPyLayer
 
 
 @dataclass(frozen=True, eq=False)
-class Evidence(Layer):
+class Evidence(NumPyLayer):
     """Scores from −1 to 1: one for each class, or that of the second of two.
 
     zᵀCz is ‖z‖² − a⁻²·q, where q = zᵀ(R + a⁻²I)⁻¹z, so only q differs between the classes.

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from delm.layers.base import Layer
+from delm.layers.base import NumPyLayer
 
 OUTPUTS = ("states", "last", "mean", "path")
 _PATH_DEGREE = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrent(Layer):
+class Recurrent(NumPyLayer):
     """x ← (1 − leak)·x + leak·tanh(x·weights + u·input_weights + bias), for u = (p − shift)·factor.
 
     A row is a sequence, of any number of steps. Each step is its channels and then 1, or all zeros

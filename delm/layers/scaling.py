@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from delm.layers.base import Layer
+from delm.maths.devices import Array, cast, dtype_of, overwrite
+from delm.maths.symmetric import row_dots
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,21 +17,22 @@ class Scale(Layer):
     """
 
     kind = "scale"
-    shift: np.ndarray
-    factor: np.ndarray
+    shift: Array
+    factor: Array
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.shift), len(self.shift)
+        return self.shift.shape[0], self.shift.shape[0]
 
     @property
     def dtype(self) -> np.dtype:
-        return self.factor.dtype
+        return dtype_of(self.factor)
 
-    def __call__(self, X: np.ndarray) -> np.ndarray:
-        Z = X - self.shift
-        Z *= self.factor
-        return Z.astype(self.dtype, copy=False)
+    def __call__(self, X: Array) -> Array:
+        Z = cast(X, np.result_type(dtype_of(X), dtype_of(self.shift)), copy=True)
+        Z -= self.shift
+        overwrite(Z, "multiply", Z, self.factor)
+        return cast(Z, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +51,10 @@ class NormalizeRows(Layer):
     def dtype(self) -> np.dtype:
         return np.dtype(self.precision)
 
-    def __call__(self, X: np.ndarray) -> np.ndarray:
-        # Subtracting a value first leaves exact zeros, where the mean would leave rounding.
-        Z = np.subtract(X, X[:, :1], dtype=np.result_type(X.dtype, self.dtype))
-        Z -= Z.mean(axis=1, keepdims=True)
-        spread = np.sqrt(np.vecdot(Z, Z) / self.width)
-        Z /= np.where(spread > 0, spread, 1)[:, None]
-        return Z.astype(self.dtype, copy=False)
+    def __call__(self, X: Array) -> Array:
+        xp, X = self.device.xp, cast(X, np.result_type(dtype_of(X), self.dtype))
+        Z = X - X[:, :1]  # which leaves exact zeros, where the mean would leave rounding
+        Z -= xp.mean(Z, axis=1, keepdims=True)
+        spread = xp.sqrt(row_dots(Z, Z) / self.width)
+        Z /= xp.where(spread > 0, spread, xp.ones_like(spread))[:, None]
+        return cast(Z, self.dtype)

@@ -1,1 +1,1 @@
-"""The numerical core: NumPy and SciPy on arrays in memory."""
+"""The numerical core, on arrays in memory. Its hot kernels run on any of the `devices`."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from delm.maths.devices import Array, device_of, dtype_of, overwrite
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -18,53 +20,59 @@ class Activation:
         Given (D, V), multiplies D by g′. V is g(Z), or Z if `slope_needs_input`; it is destroyed.
     """
 
-    apply: Callable[[np.ndarray], object]
-    backpropagate: Callable[[np.ndarray, np.ndarray], object]
+    apply: Callable[[Array], object]
+    backpropagate: Callable[[Array, Array], object]
     slope_needs_input: bool = False
 
 
-def _sigmoid(Z: np.ndarray) -> None:
+def _sigmoid(Z: Array) -> None:
     # Through tanh, which NumPy vectorises and which cannot overflow.
     Z *= 0.5
-    np.tanh(Z, out=Z)
+    overwrite(Z, "tanh")
     Z *= 0.5
     Z += 0.5
 
 
-def _through_sigmoid(D: np.ndarray, S: np.ndarray) -> None:
+def _through_sigmoid(D: Array, S: Array) -> None:
     D *= S
-    D *= np.subtract(1, S, out=S)
+    D *= overwrite(S, "subtract", 1.0, S)
 
 
-def _through_tanh(D: np.ndarray, S: np.ndarray) -> None:
+def _through_tanh(D: Array, S: Array) -> None:
     S *= S
-    D *= np.subtract(1, S, out=S)
+    D *= overwrite(S, "subtract", 1.0, S)
 
 
-def _relu(Z: np.ndarray) -> None:
-    # NumPy vectorises the maximum of two arrays, but not that of an array and a number.
-    np.maximum(Z, np.zeros(Z.shape[-1], Z.dtype), out=Z)
+def clip(Z: Array, low: float | None = None, high: float | None = None) -> Array:
+    """Clip Z in place."""
+    device = device_of(Z)
+    for function, bound in (("maximum", low), ("minimum", high)):
+        if bound is not None:
+            # NumPy vectorises the maximum of two arrays, but not that of an array and a number.
+            row = device.xp.full(Z.shape[-1:], float(bound), dtype=Z.dtype, device=device.place)
+            device.into(Z, function, Z, row)
+    return Z
 
 
-def _through_relu(D: np.ndarray, S: np.ndarray) -> None:
-    D *= S > 0
+def _through_relu(D: Array, S: Array) -> None:
+    D *= overwrite(S, "greater", S, 0.0)
 
 
-def _through_sine(D: np.ndarray, Z: np.ndarray) -> None:
-    D *= np.cos(Z, out=Z)
+def _through_sine(D: Array, Z: Array) -> None:
+    D *= overwrite(Z, "cos")
 
 
-def decay(Z: np.ndarray) -> None:
+def decay(Z: Array) -> None:
     """Overwrite Z with exp(−Z), stopping short of subnormal numbers, on which BLAS crawls."""
-    np.clip(Z, 0, -0.4 * np.log(np.finfo(Z.dtype).tiny), out=Z)
-    np.exp(np.negative(Z, out=Z), out=Z)
+    clip(Z, 0, -0.4 * np.log(np.finfo(dtype_of(Z)).tiny))
+    overwrite(overwrite(Z, "negative"), "exp")
 
 
-def _gaussian(Z: np.ndarray) -> None:
-    decay(np.square(Z, out=Z))
+def _gaussian(Z: Array) -> None:
+    decay(overwrite(Z, "square"))
 
 
-def _through_gaussian(D: np.ndarray, Z: np.ndarray) -> None:
+def _through_gaussian(D: Array, Z: Array) -> None:
     D *= Z
     D *= -2
     _gaussian(Z)
@@ -73,9 +81,9 @@ def _through_gaussian(D: np.ndarray, Z: np.ndarray) -> None:
 
 ACTIVATIONS = {
     "sigmoid": Activation(_sigmoid, _through_sigmoid),
-    "tanh": Activation(lambda Z: np.tanh(Z, out=Z), _through_tanh),
-    "relu": Activation(_relu, _through_relu),
-    "sine": Activation(lambda Z: np.sin(Z, out=Z), _through_sine, slope_needs_input=True),
+    "tanh": Activation(lambda Z: overwrite(Z, "tanh"), _through_tanh),
+    "relu": Activation(lambda Z: clip(Z, 0), _through_relu),
+    "sine": Activation(lambda Z: overwrite(Z, "sin"), _through_sine, slope_needs_input=True),
     "rbf": Activation(_gaussian, _through_gaussian, slope_needs_input=True),
     "identity": Activation(lambda Z: None, lambda D, S: None),
 }

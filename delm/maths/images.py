@@ -1,12 +1,12 @@
 """Patches, pooling and warping, for batches of shape (n, height, width, channels)."""
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from math import prod
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
+from delm.maths.devices import Array, Device, cast, device_of, dtype_of, namespace, overwrite
 from delm.maths.workspace import temporary
 
 Pair = tuple[int, int]
@@ -67,13 +67,13 @@ class Layout:
     def size(self) -> int:
         return self.height * self.width * self.channels
 
-    def images(self, rows: np.ndarray) -> np.ndarray:
+    def images(self, rows: Array) -> Array:
         """A view, with the channels last."""
+        xp, n = namespace(rows), rows.shape[0]
         if self.channels_first:
-            return rows.reshape(len(rows), self.channels, self.height, self.width).transpose(
-                0, 2, 3, 1
-            )
-        return rows.reshape(len(rows), self.height, self.width, self.channels)
+            planes = xp.reshape(rows, (n, self.channels, self.height, self.width))
+            return xp.permute_dims(planes, (0, 2, 3, 1))
+        return xp.reshape(rows, (n, self.height, self.width, self.channels))
 
     def rows(self, images: np.ndarray) -> np.ndarray:
         images = images.transpose(0, 3, 1, 2) if self.channels_first else images
@@ -84,59 +84,72 @@ def n_windows(length: int, size: int, stride: int, padding: int) -> int:
     return (length + 2 * padding - size) // stride + 1
 
 
-def patches(images: np.ndarray, size: Pair, padding: Pair, dtype: np.dtype) -> np.ndarray:
+def patches(images: Array, size: Pair, padding: Pair, dtype: np.dtype) -> Array:
     """A row for each position, in the order (dy, dx, channel), ending in a 1 for the bias.
 
     It is valid until this thread's next call.
     """
-    n, height, width, channels = images.shape
-    sides = height + 2 * padding[0], width + 2 * padding[1]
+    device, (n, height, width, channels) = device_of(images), images.shape
+    xp, sides = device.xp, (height + 2 * padding[0], width + 2 * padding[1])
     # Copy along whichever run of memory is the longer: an image's rows, or a patch's.
     if is_by_rows := sides[1] - size[1] >= size[1] * channels:
-        padded = np.moveaxis(np.zeros((n, channels, *sides), dtype), 1, 3)
+        padded = xp.permute_dims(device.zeros((n, channels, *sides), dtype), (0, 2, 3, 1))
     else:
-        padded = np.zeros((n, *sides, channels), dtype)
-    padded[:, padding[0] : padding[0] + height, padding[1] : padding[1] + width] = images
-    windows = sliding_window_view(padded, size, axis=(1, 2)).transpose(0, 1, 2, 4, 5, 3)
+        padded = device.zeros((n, *sides, channels), dtype)
+    inside = slice(padding[0], padding[0] + height), slice(padding[1], padding[1] + width)
+    padded[:, *inside, :] = cast(images, dtype)
+    windows = device.windows(padded, size)
     n_positions, length = prod(windows.shape[:3]), prod(windows.shape[3:])
     if is_by_rows:
-        matrix = temporary("patches", (length + 1, n_positions), dtype).T
+        matrix = temporary("patches", (length + 1, n_positions), dtype, device).T
     else:
-        matrix = temporary("patches", (n_positions, length + 1), dtype)
-    matrix[:, :-1].reshape(windows.shape)[:] = windows
-    matrix[:, -1] = 1
+        matrix = temporary("patches", (n_positions, length + 1), dtype, device)
+    xp.reshape(matrix[:, :-1], windows.shape)[...] = windows
+    matrix[:, -1] = 1.0
     return matrix
 
 
-def pool(maps: np.ndarray, kind: str, size: Pair, stride: Pair, padding: Pair) -> np.ndarray:
+def pool(maps: Array, kind: str, size: Pair, stride: Pair, padding: Pair) -> Array:
     """`maps` is destroyed. Padding counts as zeros, except for the maximum, which ignores it."""
     if kind == "sqrt":
-        np.square(maps, out=maps)
+        overwrite(maps, "square")
     for axis, window in enumerate(zip(size, stride, padding, strict=True), 1):
         maps = (_largest if kind == "max" else _sums)(maps, axis, *window)
     if kind == "mean":
         maps /= prod(size)
     elif kind == "sqrt":
-        np.sqrt(np.add(maps, _EPSILON, out=maps), out=maps)
+        maps += _EPSILON
+        overwrite(maps, "sqrt")
     return maps
 
 
-def _sums(maps: np.ndarray, axis: int, size: int, stride: int, padding: int) -> np.ndarray:
-    """As a product with a banded matrix, which BLAS does faster than NumPy adds slices."""
+def _sums(maps: Array, axis: int, size: int, stride: int, padding: int) -> Array:
+    """Add up windows as a product with a banded matrix, which is faster than adding slices."""
     before, length, after = maps.shape[:axis], maps.shape[axis], maps.shape[axis + 1 :]
+    device = device_of(maps)
+    band = _band(length, size, stride, padding, dtype_of(maps), device)
+    sums = band @ device.xp.reshape(maps, (*before, length, -1))
+    return device.xp.reshape(sums, (*before, band.shape[0], *after))
+
+
+@lru_cache(16)
+def _band(
+    length: int, size: int, stride: int, padding: int, dtype: np.dtype, device: Device
+) -> Array:
     starts = stride * np.arange(n_windows(length, size, stride, padding)) - padding
     offsets = np.arange(length) - starts[:, None]
-    band = ((offsets >= 0) & (offsets < size)).astype(maps.dtype)
-    return (band @ maps.reshape(*before, length, -1)).reshape(*before, len(band), *after)
+    return device.put(((offsets >= 0) & (offsets < size)).astype(dtype))
 
 
-def _largest(maps: np.ndarray, axis: int, size: int, stride: int, padding: int) -> np.ndarray:
+def _largest(maps: Array, axis: int, size: int, stride: int, padding: int) -> Array:
+    device = device_of(maps)
     if padding:
-        edges = [(padding * (i == axis),) * 2 for i in range(maps.ndim)]
-        maps = np.pad(maps, edges, constant_values=-np.inf)
-    span = maps.shape[axis] - size + 1
-    shifted = (maps[(slice(None),) * axis + (slice(i, i + span, stride),)] for i in range(size))
-    return reduce(np.maximum, shifted)
+        shape = (*maps.shape[:axis], padding, *maps.shape[axis + 1 :])
+        edge = device.zeros(shape, maps.dtype) - np.inf
+        maps = device.xp.concat([edge, maps, edge], axis=axis)
+    span, before = maps.shape[axis] - size + 1, (slice(None),) * axis
+    shifted = (maps[*before, i : i + span : stride, ...] for i in range(size))
+    return reduce(device.xp.maximum, shifted)
 
 
 def warp(

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from delm.maths.devices import Array, cast, dtype_of
+from delm.maths.symmetric import dot
+
 _SUFFICIENT_DECREASE = 1e-4
 _CURVATURE = 0.9
 _MAX_EVALUATIONS = 25
@@ -16,9 +19,9 @@ _MAX_EVALUATIONS = 25
 class Point:
     """An objective evaluated at `x`. `details` is the caller's own."""
 
-    x: np.ndarray
+    x: Array
     loss: float
-    gradient: np.ndarray
+    gradient: Array
     details: Any = None
 
 
@@ -34,10 +37,10 @@ class LBFGS:
     """
 
     def __init__(
-        self, memory: int = 10, precondition: Callable[[np.ndarray], np.ndarray] = np.copy
+        self, memory: int = 10, precondition: Callable[[Array], Array] | None = None
     ) -> None:
-        self._pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=memory)
-        self._precondition = precondition
+        self._pairs: deque[tuple[Array, Array, float]] = deque(maxlen=memory)
+        self._precondition = precondition or (lambda v: cast(v, v.dtype, copy=True))
         self._scale = 1.0
 
     def stored(self) -> dict[str, Any]:
@@ -48,7 +51,7 @@ class LBFGS:
         self._pairs.extend(stored["pairs"])
         self._scale = stored["scale"]
 
-    def step(self, evaluate: Callable[[np.ndarray], Point], start: Point) -> Point | None:
+    def step(self, evaluate: Callable[[Array], Point], start: Point) -> Point | None:
         """A lower point, or None if rounding hides any further descent."""
         end = _line_search(evaluate, start, self._direction(start))
         if end is None and self._pairs:
@@ -58,36 +61,36 @@ class LBFGS:
             self._remember(end.x - start.x, end.gradient - start.gradient)
         return end
 
-    def _remember(self, step: np.ndarray, change: np.ndarray) -> None:
-        curvature, size = _dot(step, change), _dot(change, self._precondition(change))
+    def _remember(self, step: Array, change: Array) -> None:
+        curvature, size = dot(step, change), dot(change, self._precondition(change))
         if curvature > 0 and size > 0:
             self._pairs.append((step, change, curvature))
             self._scale = curvature / size
 
-    def _direction(self, point: Point) -> np.ndarray:
+    def _direction(self, point: Point) -> Array:
         direction = -point.gradient
         if not self._pairs:
             # With no curvature to go by, aim to remove a tenth of the loss.
             direction = self._precondition(direction)
-            slope = _dot(direction, point.gradient)
+            slope = dot(direction, point.gradient)
             return direction * (0.1 * (abs(point.loss) or 1) / -slope) if slope < 0 else direction
         shares = []
         for step, change, curvature in reversed(self._pairs):
-            shares.append(_dot(step, direction) / curvature)
+            shares.append(dot(step, direction) / curvature)
             direction -= shares[-1] * change
         direction = self._precondition(direction)
         direction *= self._scale
         for step, change, curvature in self._pairs:
-            direction += (shares.pop() - _dot(change, direction) / curvature) * step
+            direction += (shares.pop() - dot(change, direction) / curvature) * step
         return direction
 
 
 def _line_search(
-    evaluate: Callable[[np.ndarray], Point], start: Point, direction: np.ndarray
+    evaluate: Callable[[Array], Point], start: Point, direction: Array
 ) -> Point | None:
     """Bracket a step that meets the weak Wolfe conditions. Nearly always the first trial does."""
-    slope = _dot(start.gradient, direction)
-    rounding = float(np.finfo(start.x.dtype).eps) * abs(start.loss)
+    slope = dot(start.gradient, direction)
+    rounding = float(np.finfo(dtype_of(start.x)).eps) * abs(start.loss)
     low, high, length, best = 0.0, np.inf, 1.0, None
     for _ in range(_MAX_EVALUATIONS):
         if not -length * slope > rounding:
@@ -95,7 +98,7 @@ def _line_search(
         trial = evaluate(start.x + length * direction)
         rise = trial.loss - start.loss
         if rise <= _SUFFICIENT_DECREASE * length * slope:
-            if _dot(trial.gradient, direction) >= _CURVATURE * slope:
+            if dot(trial.gradient, direction) >= _CURVATURE * slope:
                 return trial
             low, best = length, trial
             length = min(4 * length, (low + high) / 2)
@@ -106,7 +109,3 @@ def _line_search(
             parabola = slope * length / (2 * (slope * length - rise))
             length *= max(parabola, 0.1) if np.isfinite(rise) else 0.1
     return best
-
-
-def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.vdot(a, b))

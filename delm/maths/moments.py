@@ -1,15 +1,20 @@
 """Sums over rows that merge exactly: all that a closed-form solver needs of the data."""
 
 import copy
+from math import sqrt
 from typing import Any, Self
 
 import numpy as np
 
+from delm.maths.devices import HOST, Array, Device, Portable, cast, overwrite
 from delm.maths.symmetric import Symmetric, column_dots
 from delm.maths.workspace import temporary
 
+_STORED = ("weight", "h_mean", "t_mean", "ht", "tt")
+_FLOAT64 = np.dtype(np.float64)
 
-class Moments:
+
+class Moments(Portable):
     """Weighted means and centred products of features H and targets T, in float64.
 
     Attributes
@@ -22,39 +27,47 @@ class Moments:
         HᵀH, HᵀT and diag(TᵀT), all centred.
     """
 
-    def __init__(self, n_features: int, n_targets: int) -> None:
-        self.weight = 0.0
-        self.h_mean = np.zeros(n_features)
-        self.t_mean = np.zeros(n_targets)
-        self.hh = Symmetric(n_features)
-        self.ht = np.zeros((n_features, n_targets))
-        self.tt = np.zeros(n_targets)
+    def __init__(self, n_features: int, n_targets: int, device: Device = HOST) -> None:
+        self.device, self.weight = device, 0.0
+        self.h_mean = device.zeros(n_features)
+        self.t_mean = device.zeros(n_targets)
+        self.hh = Symmetric(n_features, device)
+        self.ht = device.zeros((n_features, n_targets))
+        self.tt = device.zeros(n_targets)
+
+    def for_solving(self) -> Self:
+        """Give these moments in NumPy, but for `hh`, which stays where it can be factorised."""
+        small = copy.copy(self)
+        small.hh = Symmetric(0)
+        small = small.to(HOST)
+        small.hh = self.hh
+        return small
 
     def stored(self) -> dict[str, Any]:
-        return vars(self) | {"hh": self.hh.packed}
+        return HOST.put({name: getattr(self, name) for name in _STORED} | {"hh": self.hh.packed})
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:
         moments = cls(*stored["ht"].shape)
         moments.hh.packed[:] = stored["hh"]
-        vars(moments).update({name: stored[name] for name in vars(moments) if name != "hh"})
+        vars(moments).update({name: stored[name] for name in _STORED})
         return moments
 
-    def add(self, H: np.ndarray, T: np.ndarray, weights: np.ndarray | None = None) -> None:
+    def add(self, H: Array, T: Array, weights: Array | None = None) -> None:
         """Add rows, multiplying in H's precision. H becomes the U for which `hh` grew by UᵀU."""
-        w = np.ones(len(H)) if weights is None else weights
-        weight = w.sum()
+        xp, n_rows = self.device.xp, H.shape[0]
+        weight = float(n_rows if weights is None else xp.sum(weights))
         if weight == 0:
             return
-        shares = w / weight
-        h_mean, t_mean = shares.astype(H.dtype) @ H, shares @ T
+        shares = (self.device.ones(n_rows) if weights is None else weights) / weight
+        h_mean, t_mean = cast(shares, H.dtype) @ H, shares @ cast(T, _FLOAT64)
         # Centring on a point between the old mean and these rows' makes the product include the
         # scatter between the two means, which would otherwise cost one more sweep over `hh`.
-        pull = np.sqrt(self.weight / (self.weight + weight))
-        H -= (h_mean + pull * (self.h_mean - h_mean)).astype(H.dtype)
-        T = (T - (t_mean + pull * (self.t_mean - t_mean))).astype(H.dtype)
+        pull = sqrt(self.weight / (self.weight + weight))
+        H -= cast(h_mean + pull * (self.h_mean - h_mean), H.dtype)
+        T = cast(cast(T, _FLOAT64) - (t_mean + pull * (self.t_mean - t_mean)), H.dtype)
         if weights is not None:
-            roots = np.sqrt(weights).astype(H.dtype)[:, None]
+            roots = cast(xp.sqrt(weights), H.dtype)[:, None]
             H *= roots
             T *= roots
         self._add_products(H, T)
@@ -63,12 +76,13 @@ class Moments:
     def merge(self, other: Self) -> None:
         if other.weight == 0:
             return
-        root = np.sqrt(self.weight * other.weight / (self.weight + other.weight))
+        root = sqrt(self.weight * other.weight / (self.weight + other.weight))
         self.hh += other.hh
         self.ht += other.ht
         self.tt += other.tt
         self._add_products(
-            root * (other.h_mean - self.h_mean)[None], root * (other.t_mean - self.t_mean)[None]
+            root * (other.h_mean - self.h_mean)[None, :],
+            root * (other.t_mean - self.t_mean)[None, :],
         )
         self._add_means(other.weight, other.h_mean, other.t_mean)
 
@@ -120,48 +134,49 @@ class Moments:
 
     def uncentre(self) -> None:
         """Turn these into the raw products, for a fit through the origin."""
-        root = np.sqrt(self.weight)
-        self._add_products(root * self.h_mean[None], root * self.t_mean[None])
+        root = sqrt(self.weight)
+        self._add_products(root * self.h_mean[None, :], root * self.t_mean[None, :])
         self.h_mean[:] = 0
         self.t_mean[:] = 0
 
-    def _add_products(self, H: np.ndarray, T: np.ndarray) -> None:
+    def _add_products(self, H: Array, T: Array) -> None:
         self.hh.add_product(H)
         self.ht += (T.T @ H).T
-        self.tt += np.square(T).sum(axis=0, dtype=np.float64)
+        self.tt += self.device.xp.sum(cast(T * T, _FLOAT64), axis=0)
 
-    def _add_means(self, weight: float, h_mean: np.ndarray, t_mean: np.ndarray) -> None:
+    def _add_means(self, weight: float, h_mean: Array, t_mean: Array) -> None:
         self.weight += weight
         self.h_mean += weight / self.weight * (h_mean - self.h_mean)
         self.t_mean += weight / self.weight * (t_mean - self.t_mean)
 
 
-class ColumnStatistics:
+class ColumnStatistics(Portable):
     """Each column's weighted mean, variance and range."""
 
-    def __init__(self, n_columns: int) -> None:
-        self.weight = 0.0
-        self.mean = np.zeros(n_columns)
-        self.scatter = np.zeros(n_columns)
-        self.minimum = np.full(n_columns, np.inf)
-        self.maximum = np.full(n_columns, -np.inf)
+    def __init__(self, n_columns: int, device: Device = HOST) -> None:
+        self.device, self.weight = device, 0.0
+        self.mean, self.scatter = device.zeros(n_columns), device.zeros(n_columns)
+        self.minimum, self.maximum = self.mean + np.inf, self.mean - np.inf
 
     @property
     def variance(self) -> np.ndarray:
         # Rounding leaves a constant column with a scatter that is tiny, but not zero.
         return np.where(self.maximum > self.minimum, self.scatter / self.weight, 0)
 
-    def add(self, X: np.ndarray, weights: np.ndarray | None = None) -> None:
+    def add(self, X: Array, weights: Array | None = None) -> None:
         """Add rows, whose weights must be positive."""
-        w = np.ones(len(X)) if weights is None else weights
-        rows = type(self)(X.shape[1])
-        rows.minimum, rows.maximum = X.min(axis=0), X.max(axis=0)
-        Z = temporary("input", (len(X), X.shape[1]), np.dtype(np.float64))
-        Z[:] = X
-        rows.weight = w.sum()
+        xp, (n_rows, width) = self.device.xp, X.shape
+        w = self.device.ones(n_rows) if weights is None else weights
+        Z = temporary("input", (n_rows, width), _FLOAT64, self.device)
+        if self.device != HOST:  # NumPy converts as it copies, and scans narrow types faster
+            X = cast(X, _FLOAT64)
+        Z[...] = X
+        rows = copy.copy(self)
+        rows.minimum, rows.maximum = xp.min(X, axis=0), xp.max(X, axis=0)
+        rows.weight = float(n_rows if weights is None else xp.sum(weights))
         rows.mean = w @ Z / rows.weight
         Z -= rows.mean
-        rows.scatter = w @ np.square(Z, out=Z)
+        rows.scatter = w @ overwrite(Z, "square")
         self.merge(rows)
 
     def merge(self, other: Self) -> None:
@@ -172,5 +187,5 @@ class ColumnStatistics:
         self.scatter += other.scatter + self.weight * share * gap * gap
         self.mean += share * gap
         self.weight += other.weight
-        np.minimum(self.minimum, other.minimum, out=self.minimum)
-        np.maximum(self.maximum, other.maximum, out=self.maximum)
+        overwrite(self.minimum, "minimum", self.minimum, other.minimum)
+        overwrite(self.maximum, "maximum", self.maximum, other.maximum)

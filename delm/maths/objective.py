@@ -14,17 +14,19 @@ from typing import Self
 import numpy as np
 
 from delm.maths.activations import ACTIVATIONS
+from delm.maths.devices import Array, Portable, cast, namespace, overwrite
 from delm.maths.moments import Moments
+from delm.maths.symmetric import dot, row_dots
 from delm.maths.workspace import product
 
 TERMS = ("reconstruction", "distance", "label", "penalty")
 
 
 @dataclass
-class Evaluation:
+class Evaluation(Portable):
     """Each term, with its weight applied, and the gradient of their sum in the encoder."""
 
-    gradient: np.ndarray | None
+    gradient: Array | None
     terms: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TERMS, 0.0))
 
     @property
@@ -39,81 +41,79 @@ class Evaluation:
 
 
 @dataclass(frozen=True, eq=False)
-class Head:
+class Head(Portable):
     """β_T and its intercept t."""
 
-    coef: np.ndarray
-    intercept: np.ndarray
+    coef: Array
+    intercept: Array
 
 
 @dataclass(frozen=True, eq=False)
-class RowTerms:
+class RowTerms(Portable):
     """The two terms that need the rows. One is left out if its `projection` or `head` is None."""
 
-    encoder: np.ndarray
+    encoder: Array
     activation: str
-    projection: np.ndarray | None  # A
+    projection: Array | None  # A
     distance_weight: float
     head: Head | None
     label_weight: float
 
-    def add(
-        self, total: Evaluation, X: np.ndarray, T: np.ndarray | None, weights: np.ndarray | None
-    ) -> None:
+    def add(self, total: Evaluation, X: Array, T: Array | None, weights: Array | None) -> None:
         g = ACTIVATIONS[self.activation]
-        w = np.ones(len(X)) if weights is None else weights
+        w = self.device.ones(X.shape[0]) if weights is None else weights
         S = product("units", X, self.encoder)
-        slope_input = S.copy() if g.slope_needs_input else S
+        slope_input = cast(S, S.dtype, copy=True) if g.slope_needs_input else S
         g.apply(S)
 
         # Each term's residual becomes its share of ∂E/∂S.
         dS = None
         if self.projection is not None:
             dS = product("distance", X[:, :-1], self.projection)
-            np.subtract(S, dS, out=dS)
+            overwrite(dS, "subtract", S, dS)
             total.terms["distance"] += _half_square(dS, self.distance_weight * w)
         if self.head is not None and T is not None:
             residual = S @ self.head.coef + self.head.intercept - T
             total.terms["label"] += _half_square(residual, self.label_weight * w)
             from_labels = product("label", residual, self.head.coef.T)
-            dS = from_labels if dS is None else np.add(dS, from_labels, out=dS)
+            dS = from_labels if dS is None else overwrite(dS, "add", dS, from_labels)
         if dS is not None and total.gradient is not None:
             g.backpropagate(dS, slope_input)
             total.gradient += product("sum", X.T, dS)
 
 
-def _half_square(residual: np.ndarray, weights: np.ndarray) -> float:
+def _half_square(residual: Array, weights: Array) -> float:
     """½ Σᵢ wᵢ‖rᵢ‖². It leaves its own gradient in `residual`."""
-    value = 0.5 * float(weights @ np.vecdot(residual, residual))
-    residual *= weights.astype(residual.dtype)[:, None]
+    value = 0.5 * float(weights @ cast(row_dots(residual, residual), weights.dtype))
+    residual *= cast(weights, residual.dtype)[:, None]
     return value
 
 
-def add_reconstruction(total: Evaluation, encoder: np.ndarray, raw: Moments, weight: float) -> None:
+def add_reconstruction(total: Evaluation, encoder: Array, raw: Moments, weight: float) -> None:
     """Add w_r/2 ‖Hβ_X − X‖², given the uncentred moments of (H, X)."""
-    beta = encoder[:-1].T.astype(np.float64)
+    beta = cast(encoder[:-1, :].T, raw.ht.dtype)
     slope = raw.hh @ beta - raw.ht
-    total.terms["reconstruction"] += (
-        weight / 2 * float(np.vdot(beta, slope - raw.ht) + raw.tt.sum())
-    )
+    squares = dot(beta, slope - raw.ht) + float(raw.device.xp.sum(raw.tt))
+    total.terms["reconstruction"] += weight / 2 * squares
     if total.gradient is not None:
-        total.gradient[:-1] += weight * slope.T
+        gradient = total.gradient[:-1, :]
+        overwrite(gradient, "add", gradient, weight * slope.T)
 
 
 def add_penalties(
     total: Evaluation,
-    encoder: np.ndarray,
+    encoder: Array,
     encoder_alpha: float,
     head: Head | None,
     label_alpha: float,
 ) -> None:
-    beta = encoder[:-1]
+    beta = encoder[:-1, :]
     total.terms["penalty"] += encoder_alpha / 2 * _square(beta)
     if head is not None:
         total.terms["penalty"] += label_alpha / 2 * _square(head.coef)
     if total.gradient is not None:
-        total.gradient[:-1] += encoder_alpha * beta
+        total.gradient[:-1, :] += encoder_alpha * beta
 
 
-def _square(matrix: np.ndarray) -> float:
-    return float(np.vecdot(matrix, matrix).sum(dtype=np.float64))
+def _square(matrix: Array) -> float:
+    return float(namespace(matrix).sum(cast(row_dots(matrix, matrix), np.dtype(np.float64))))

@@ -7,6 +7,7 @@ from functools import reduce
 import numpy as np
 import scipy.linalg
 
+from delm.maths.devices import HOST, Device
 from delm.maths.moments import Moments
 from delm.maths.symmetric import PANEL_ROWS, Cholesky, Symmetric, column_dots
 
@@ -116,10 +117,7 @@ class RidgeSystem(ABC):
     def spectrum(self) -> Spectrum:
         """All eigenpairs above the cutoff. At alpha = 0 they give the pseudoinverse."""
         self._last_factor.clear()
-        values, vectors = scipy.linalg.eigh(
-            self.matrix.lower(), overwrite_a=True, check_finite=False, driver="evd"
-        )
-        return self._truncated(values, vectors)
+        return self._truncated(*self.matrix.eigh())
 
     def spectrum_near(self, alpha: float) -> Spectrum:
         """Eigenpairs that serve from alpha/30 to 30·alpha, for about one Cholesky factorisation.
@@ -201,7 +199,7 @@ class DirectSystem(RidgeSystem):
         # random vector of the right size stands in for Eβ.
         scatter = self.matrix.diagonal()
         probe = np.sqrt(scatter) * np.random.default_rng(0).standard_normal(len(scatter))
-        in_products = scatter * (probe @ factor.solve(probe))
+        in_products = scatter * (probe @ factor.solve(probe[:, None])[:, 0])
         in_features = scatter + self.weight * self.h_mean**2
         return noise_power(in_products + in_features, solution)
 
@@ -209,12 +207,14 @@ class DirectSystem(RidgeSystem):
 class DualSystem(RidgeSystem):
     """(HHᵀ + αI) a = T with β = Hᵀa: the smaller system when rows are fewer than features."""
 
-    def __init__(self, H: np.ndarray, T: np.ndarray, weights: np.ndarray) -> None:
+    def __init__(
+        self, H: np.ndarray, T: np.ndarray, weights: np.ndarray, device: Device = HOST
+    ) -> None:
         self._H, self._weights, self._roots = H, weights, np.sqrt(weights)[:, None]
         self._bands = [slice(i, i + PANEL_ROWS) for i in range(0, H.shape[1], PANEL_ROWS)]
         shares = weights / weights.sum()
         self.h_mean = np.concatenate([shares @ H[:, band] for band in self._bands])
-        kernel = Symmetric(len(H))
+        kernel = Symmetric(len(H), device)
         for band in self._bands:
             kernel.add_product(self._centred(band).T)
         t_mean = shares @ T

@@ -2,38 +2,48 @@
 
 Everything here works in tiles, because threaded OpenBLAS crashes in `syrk` and `potrf` at
 around 24,000 columns. Products go through NumPy, which releases the GIL; SciPy's BLAS does not.
+
+A matrix stays on its device. Operands may come from any, and results go back to theirs.
 """
 
 from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
-import scipy.linalg
 
-from delm.maths.workspace import product
+from delm.maths.devices import HOST, Array, Device, Portable, cast, device_of, namespace
+from delm.maths.workspace import product, slices
 
 PANEL_ROWS = 1000  # a power of two would make the rows of a product collide in the cache
 CHOLESKY_TILE = 4096
 _FEW_ROWS = 32
+# A GPU adds up a product's terms one after another, so its rounding grows with their number.
+_MOST_SUMMED_ROWS = 4096
 
 
-def _tiles(size: int, step: int, start: int = 0) -> list[slice]:
-    return [slice(i, min(i + step, size)) for i in range(start, size, step)]
+def column_dots(A: Array, B: Array) -> Array:
+    if isinstance(A, np.ndarray):
+        return np.einsum("ij,ij->j", A, B)
+    return namespace(A).sum(A * B, axis=0)
 
 
-def column_dots(A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->j", A, B)
+def row_dots(A: Array, B: Array) -> Array:
+    return np.vecdot(A, B) if isinstance(A, np.ndarray) else namespace(A).sum(A * B, axis=1)
 
 
-class Symmetric:
+def dot(A: Array, B: Array) -> float:
+    """The sum of the elementwise product."""
+    return float(np.vdot(A, B) if isinstance(A, np.ndarray) else namespace(A).sum(A * B))
+
+
+class Symmetric(Portable):
     """A float64 symmetric matrix, kept as the row panels of its upper triangle."""
 
     is_whole = True  # in this process
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        # Not np.zeros: its pages would each fault twice, when first read and when first written.
-        self.packed = np.full(self.nbytes(size) // 8, 0.0)
+    def __init__(self, size: int, device: Device = HOST) -> None:
+        self.size, self.device = size, device
+        self.packed = device.zeros(self.nbytes(size) // 8)
 
     @staticmethod
     def nbytes(size: int) -> int:
@@ -41,12 +51,12 @@ class Symmetric:
         mean_width = size - PANEL_ROWS * (full_panels - 1) // 2
         return 8 * (full_panels * PANEL_ROWS * mean_width + rest * rest)
 
-    def _panels(self) -> Iterator[tuple[slice, np.ndarray]]:
+    def _panels(self) -> Iterator[tuple[slice, Array]]:
         offset = 0
-        for rows in _tiles(self.size, PANEL_ROWS):
+        for rows in slices(self.size, PANEL_ROWS):
             height = rows.stop - rows.start
             end = offset + height * (self.size - rows.start)
-            yield rows, self.packed[offset:end].reshape(height, -1)
+            yield rows, self.device.xp.reshape(self.packed[offset:end], (height, -1))
             offset = end
 
     @classmethod
@@ -56,89 +66,102 @@ class Symmetric:
             panel[:] = matrix[rows, rows.start :]
         return result
 
-    def add_product(self, H: np.ndarray, subtract: bool = False) -> None:
+    def add_product(self, H: Array, subtract: bool = False) -> None:
         """Add HᵀH, multiplying in H's precision and summing in float64."""
-        combine = np.subtract if subtract else np.add
-        for rows, panel in self._panels():
-            left = H[:, rows]
-            if len(H) < _FEW_ROWS:
-                parts = [(panel, H[:, rows.start :].copy())]
-            else:  # NumPy halves the work for a matrix times its own transpose
-                parts = [
-                    (panel[:, : len(panel)], left),
-                    (panel[:, len(panel) :], H[:, rows.stop :]),
-                ]
-            for part, right in parts:
-                combine(part, product("sum", left.T, right), out=part)
+        H, combine = self.device.put(H), "subtract" if subtract else "add"
+        for terms in slices(H.shape[0], _MOST_SUMMED_ROWS):
+            for rows, panel in self._panels():
+                left, height = H[terms, rows], panel.shape[0]
+                if self.device != HOST:
+                    parts = [(panel, H[terms, rows.start :])]
+                elif len(left) < _FEW_ROWS:
+                    parts = [(panel, H[terms, rows.start :].copy())]
+                else:  # NumPy halves the work for a matrix times its own transpose
+                    parts = [(panel[:, :height], left), (panel[:, height:], H[terms, rows.stop :])]
+                for part, right in parts:
+                    self.device.into(part, combine, part, product("sum", left.T, right))
 
     def __iadd__(self, other: Self) -> Self:
-        self.packed += other.packed
+        self.packed += self.device.put(other.packed)
         return self
 
     def __isub__(self, other: Self) -> Self:
-        self.packed -= other.packed
+        self.packed -= self.device.put(other.packed)
         return self
 
     def __imul__(self, factor: float) -> Self:
         self.packed *= factor
         return self
 
-    def __matmul__(self, V: np.ndarray) -> np.ndarray:
-        result = np.zeros(V.shape)
+    def __matmul__(self, V: Array) -> Array:
+        """The product with a matrix."""
+        origin, V = device_of(V), cast(self.device.put(V), self.packed.dtype)
+        result = self.device.zeros(V.shape)
         for rows, panel in self._panels():
-            result[rows] += panel @ V[rows.start :]
-            result[rows.stop :] += panel[:, len(panel) :].T @ V[rows]
-        return result
+            result[rows, :] += panel @ V[rows.start :, :]
+            if rows.stop < self.size:
+                result[rows.stop :, :] += panel[:, panel.shape[0] :].T @ V[rows, :]
+        return origin.put(result)
 
     def diagonal(self) -> np.ndarray:
-        return np.concatenate([panel.diagonal() for _, panel in self._panels()])
+        xp = self.device.xp
+        return HOST.put(xp.concat([xp.linalg.diagonal(panel) for _, panel in self._panels()]))
 
     def factor(self, shift: float) -> "Cholesky":
         return Cholesky(self, shift)
 
-    def lower(self) -> np.ndarray:
-        """A Fortran-ordered copy for LAPACK, in which only the lower triangle is complete."""
+    def eigh(self) -> tuple[np.ndarray, np.ndarray]:
+        """The eigenvalues, ascending, and their vectors as columns."""
+        return HOST.put(self.device.eigh(self.lower()))
+
+    def lower(self, shift: float = 0) -> Array:
+        """Copy it for LAPACK, plus `shift`·I: in Fortran order, with only the lower half whole."""
         panels = list(self._panels())  # first, since a tiled matrix refuses
-        upper = np.zeros((self.size, self.size))
+        xp = self.device.xp
+        flat = xp.zeros(self.size**2, dtype=xp.float64, device=self.device.place)
+        upper = xp.reshape(flat, (self.size, self.size))
         for rows, panel in panels:
             upper[rows, rows.start :] = panel
+        flat[:: self.size + 1] += float(shift)
         return upper.T
 
     def dense(self) -> np.ndarray:
-        matrix = np.empty((self.size, self.size))
+        matrix = self.device.empty((self.size, self.size), np.dtype(np.float64))
         for rows, panel in self._panels():
             matrix[rows.start :, rows] = panel.T
             matrix[rows, rows.start :] = panel
-        return matrix
+        return HOST.put(matrix)
 
 
 class Cholesky:
     """The factor of `matrix` + `shift`·I. Raises `LinAlgError` unless that is positive definite."""
 
     def __init__(self, matrix: Symmetric, shift: float) -> None:
-        A = matrix.lower()
-        A[np.diag_indices_from(A)] += shift
-        for j in _tiles(len(A), CHOLESKY_TILE):
-            done, below = slice(j.start), slice(j.stop, None)
+        A, device = matrix.lower(shift), matrix.device
+        for j in slices(matrix.size, CHOLESKY_TILE):
+            done, rest = slice(0, j.start), slice(j.stop, matrix.size)
             if j.start:
                 A[j, j] -= (A[j, done] @ A[j, done].T).T
-                A[below, j] -= (A[j, done] @ A[below, done].T).T
-            A[j, j] = corner = scipy.linalg.cho_factor(
-                A[j, j], lower=True, overwrite_a=True, check_finite=False
-            )[0]
-            if j.stop < len(A):
-                A[below, j] = scipy.linalg.blas.dtrsm(
-                    1.0, corner, A[below, j], side=1, lower=1, trans_a=1
-                )
-        self._factor = A
+            A[j, j] = corner = device.cholesky(A[j, j])
+            if j.stop < matrix.size:
+                if j.start:
+                    A[rest, j] -= (A[j, done] @ A[rest, done].T).T
+                A[rest, j] = device.solve_triangular(corner, A[rest, j].T).T
+        self._factor, self._device = A, device
 
-    def solve(self, B: np.ndarray) -> np.ndarray:
-        return scipy.linalg.cho_solve((self._factor, True), B, check_finite=False)
+    def solve(self, B: Array) -> Array:
+        return self._substituted(B, False, True)
 
-    def forward(self, B: np.ndarray) -> np.ndarray:
+    def forward(self, B: Array) -> Array:
         """R⁻¹B, where RRᵀ is the matrix."""
-        return scipy.linalg.solve_triangular(self._factor, B, lower=True, check_finite=False)
+        return self._substituted(B, False)
 
-    def backward(self, B: np.ndarray) -> np.ndarray:
+    def backward(self, B: Array) -> Array:
         """R⁻ᵀB."""
-        return scipy.linalg.solve_triangular(self._factor, B, "T", lower=True, check_finite=False)
+        return self._substituted(B, True)
+
+    def _substituted(self, B: Array, *transposes: bool) -> Array:
+        origin, B = device_of(B), cast(self._device.put(B), self._factor.dtype)
+        for transposed in transposes:
+            B = self._device.solve_triangular(self._factor, B, transposed)
+        return origin.put(B)

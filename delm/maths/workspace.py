@@ -5,23 +5,35 @@ page by page. In a tile's worth of work that can cost a third of the time.
 """
 
 import threading
+from typing import Any
 
 import numpy as np
+
+from delm.maths.devices import HOST, Array, Device
 
 _LARGEST_KEPT = 80 * 2**20
 
 _buffers = threading.local()
 
 
-def product(name: str, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+def slices(length: int, step: int) -> list[slice]:
+    """Cut a length into steps. None runs past the end, which the array API does not allow."""
+    return [slice(i, min(i + step, length)) for i in range(0, length, step)]
+
+
+def product(name: str, A: Array, B: Array) -> Array:
     """A @ B, valid until this thread next uses `name`."""
+    if not isinstance(A, np.ndarray):
+        return A @ B
     out = temporary(name, (len(A), B.shape[1]), np.result_type(A, B))
     # matmul makes an outer product without BLAS, and slowly.
     return (np.multiply if len(B) == 1 else np.matmul)(A, B, out=out)
 
 
-def temporary(name: str, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+def temporary(name: str, shape: tuple[int, int], dtype: Any, device: Device = HOST) -> Array:
     """An uninitialised array, valid until this thread next uses `name`."""
+    if device != HOST:  # whose library keeps freed memory itself
+        return device.empty(shape, dtype)
     n_bytes = shape[0] * shape[1] * dtype.itemsize
     buffer = getattr(_buffers, name, None)
     if buffer is None or len(buffer) < n_bytes:

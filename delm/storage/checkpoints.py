@@ -17,6 +17,7 @@ from delm.engine.journal import Journal
 from delm.engine.passes import Engine
 from delm.engine.settings import current_settings
 from delm.engine.zarr_arrays import is_local
+from delm.maths.devices import HOST
 from delm.storage.encoding import decode, encode
 from delm.storage.stores import Location, Path
 
@@ -60,7 +61,7 @@ class Checkpoint(Journal):
     def save(self, name: str, contents: Any) -> None:
         started = time.monotonic()
         arrays: dict[str, Any] = {}
-        text = json.dumps(encode(contents, "entry", arrays.__setitem__))
+        text = json.dumps(encode(HOST.put(contents), "entry", arrays.__setitem__))
         arrays["json"] = np.frombuffer(text.encode(), np.uint8)
         draft = self._path(name) + _DRAFT
         try:

@@ -12,6 +12,7 @@ from delm.engine.plan import Cost, require_memory
 from delm.engine.progress import progress_bar
 from delm.engine.shuffling import Shuffled
 from delm.layers import Chain, Dense
+from delm.maths.devices import HOST, Array, Portable, cast, dtype_of
 from delm.maths.feedback import Net, adam_step
 from delm.training.scores import held_out_losses
 from delm.training.survey import TrainingData
@@ -38,10 +39,10 @@ class Schedule:
 
 
 @dataclass
-class Replica:
+class Replica(Portable):
     """`state` is that of `adam_step`. `loss` is summed over rows of this `weight`."""
 
-    state: np.ndarray
+    state: Array
     n_steps: int
     weight: float = 0.0
     loss: float = 0.0
@@ -54,7 +55,7 @@ class Replica:
 
 
 @dataclass(frozen=True, eq=False)
-class Steps(Reduction[Replica]):
+class Steps(Reduction[Replica], Portable):
     net: Net
     origin: Replica
     targets: Targets
@@ -69,23 +70,25 @@ class Steps(Reduction[Replica]):
         return Cost(n_bytes, work_bytes, row_flops=6 * self.net.size)
 
     def start(self) -> Replica:
-        return Replica(self.origin.state.copy(), self.origin.n_steps)
+        return Replica(cast(self.origin.state, self.origin.state.dtype, True), self.origin.n_steps)
 
     def fold(self, state: Replica, block: Block) -> None:
-        dtype, gradient = state.state.dtype, np.empty_like(state.state[0])
-        layers, gradients = self.net.layers(state.state[0]), self.net.layers(gradient)
-        n_batches = -(-len(block) // self.batch_size)
+        xp, dtype, parameters = self.device.xp, dtype_of(state.state), state.state[0, :]
+        gradient, losses = xp.empty_like(parameters), []
+        layers, gradients = self.net.layers(parameters), self.net.layers(gradient)
+        weights, total = block.weights_or_ones(), float(self.row_weight * self.batch_size)
+        shares, n_batches = cast(weights / total, dtype), -(-len(block) // self.batch_size)
         edges = [len(block) * i // n_batches for i in range(n_batches + 1)]
         for start, stop in list(pairwise(edges)) * self.repeats:
             batch = block[start:stop]
-            weights, total = batch.weights_or_ones(), self.row_weight * self.batch_size
-            X, T = batch.X.astype(dtype, copy=False), self.targets.matrix(batch.y, dtype)
+            X, T = cast(batch.X, dtype), self.targets.matrix(batch.y, dtype)
             with np.errstate(over="ignore", invalid="ignore"):  # the driver notices
-                loss = self.net.gradient(layers, X, T, (weights / total).astype(dtype), gradients)
+                losses.append(self.net.gradient(layers, X, T, shares[start:stop], gradients))
                 state.n_steps += 1
                 adam_step(state.state, gradient, state.n_steps, self.rate)
-            state.loss += loss * total
-            state.weight += weights.sum()
+        # Read once, since asking a GPU for a number waits for all that it has been given.
+        state.loss += total * sum(HOST.put(xp.stack(losses)).tolist())
+        state.weight += self.repeats * float(xp.sum(weights))
 
 
 def draw_net(
@@ -244,7 +247,7 @@ class Training:
         X, T = sample.X.astype(dtype), self.data.labelled.matrix(sample.y, dtype)
         shares = (sample.weights / sample.weights.sum()).astype(dtype)
         loss, _, errors = net.errors(net.layers(parameters), X, T, shares)
-        return loss, errors[:-1]
+        return float(loss), errors[:-1]
 
     def _angles(self, parameters: np.ndarray) -> list[float]:
         """In degrees, between each hidden layer's error and what back-propagation would send it."""

@@ -12,7 +12,7 @@ from delm.maths.moments import Moments
 from delm.maths.procrustes import procrustes
 from delm.maths.ridge import DirectSystem, LostPrecision
 from delm.training.random_layer import orthonormal_layer, suited_gain, unit_offsets, width_gain
-from delm.training.reductions import Gram, Measure
+from delm.training.reductions import Measure, moments_of
 from delm.training.scaling import input_scaling
 from delm.training.survey import TrainingData
 
@@ -101,7 +101,7 @@ class AutoencoderTrainer:
         if is_rotation or self.encoder_alpha == 0:
             random = random.in_float64()
         label = f"Layer {self.depth + 1} ({self.n_units} units)"
-        moments = self.engine.reduce(rows, Gram(rows.width, random, None), label)
+        moments = moments_of(self.engine, rows, (random,), None, label)
         scatter = moments.hh.diagonal().sum()
         moments.uncentre()
         if is_rotation:
@@ -141,7 +141,7 @@ def _rms_projection(engine: Engine, rows: Dataset, beta: np.ndarray) -> float:
 
 def _decoder(engine: Engine, rows: Dataset, layer: Dense, scaling: Chain) -> Readout:
     """The least-squares map from a layer's output back to its input, as that was before scaling."""
-    moments = engine.reduce(rows, Gram(rows.width, layer.in_float64(), None), "Fitting the decoder")
+    moments = moments_of(engine, rows, (layer.in_float64(),), None, "Fitting the decoder")
     system = DirectSystem(moments, np.dtype(np.float64))
     coef = system.solve(_DECODER_PENALTY * system.trace / layer.shape[1])
     decoder = Readout(coef, system.intercept(coef))

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from delm.engine.dataset import Block
-from delm.layers import Chain, apply
+from delm.layers import Chain, Readout, apply
 from delm.maths.calibration import Calibration
+from delm.maths.devices import HOST
 from delm.maths.ridge import DirectSystem, RidgeSystem
 from delm.training.targets import Targets
 
@@ -40,11 +41,14 @@ def calibrate(
 
     predicted = T = targets.matrix(rows.y, np.dtype(np.float64)).copy()
     usual = None if left_out.any() else 0.0  # leverage for each unit of weight
+    *layers_there, readout = system.matrix.device.put(
+        (*layers, Readout(coef, system.intercept(coef)))
+    )
     for tile in (slice(i, i + _TILE_ROWS) for i in range(0, len(rows), _TILE_ROWS)):
-        H = apply(layers, rows.X[tile])
-        errors = H @ coef + system.intercept(coef) - T[tile]
+        H = apply(layers_there, rows.X[tile])
+        errors = HOST.put(apply([readout], H)) - T[tile]
         if usual is None:
-            H = H[:, units] if is_sparse else H
+            H = HOST.put(H)[:, units] if is_sparse else HOST.put(H)
             leverage = leverage_system.leverage(H, left_out[tile], alpha)
             if np.quantile(leverage, 0.99) < _SLIGHT_LEVERAGE:
                 usual = leverage.sum() / left_out[tile].sum()

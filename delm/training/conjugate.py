@@ -14,10 +14,11 @@ from delm.engine.progress import progress_bar
 from delm.layers import Chain, Dense, Layer
 from delm.maths.activations import ACTIVATIONS
 from delm.maths.conjugate import conjugate_gradients
+from delm.maths.devices import Portable, cast
 from delm.maths.hashing import scramble
 from delm.maths.ridge import DirectSystem, LostPrecision, noise_power
 from delm.maths.symmetric import column_dots
-from delm.maths.workspace import product, temporary
+from delm.maths.workspace import product, slices, temporary
 from delm.training.reductions import Collect
 from delm.training.sampling import with_keys
 from delm.training.targets import Targets
@@ -72,7 +73,7 @@ def thinned(engine: Engine, rows: Dataset, share: float, mean_weight: float) -> 
 
 
 @dataclass
-class Sums:
+class Sums(Portable):
     """Of the weighted errors e: Hᵀe, Σe and Σe²."""
 
     products: np.ndarray
@@ -86,7 +87,7 @@ class Sums:
 
 
 @dataclass(frozen=True, eq=False)
-class Errors(Reduction[Sums]):
+class Errors(Reduction[Sums], Portable):
     """For e = H·coef + intercept, less the `targets` if there are any. H is never whole."""
 
     layer: Layer
@@ -99,27 +100,34 @@ class Errors(Reduction[Sums]):
         return Cost(2 * self.coef.nbytes, 4 * self.layer.flops + 2**23, 16 * width, flops, 8192)
 
     def start(self) -> Sums:
-        return Sums(np.zeros(self.coef.shape), *np.zeros((2, len(self.intercept))))
+        zeros, (n_units, n_targets) = self.device.zeros, self.coef.shape
+        return Sums(zeros((n_units, n_targets)), zeros(n_targets), zeros(n_targets))
 
     def fold(self, state: Sums, block: Block) -> None:
-        layer, dtype, n_units = self.layer, self.layer.dtype, len(self.coef)
-        X, weights = block.X, block.weights_or_ones()[:, None]
-        errors = np.tile(self.intercept, (len(X), 1))
+        device, layer, dtype, n_units = (
+            self.device,
+            self.layer,
+            self.layer.dtype,
+            self.coef.shape[0],
+        )
+        xp, X, weights = device.xp, block.X, block.weights_or_ones()[:, None]
+        errors = xp.tile(self.intercept, (len(block), 1))
         if self.targets is not None:
-            errors -= self.targets.matrix(block.y, errors.dtype)
+            errors -= self.targets.matrix(block.y, np.dtype(np.float64))
         if isinstance(layer, Dense):  # with the bias inside the product, to spare a sweep over H
-            X = np.column_stack([X, np.ones(len(X))]).astype(dtype)
-            matrix = np.vstack([layer.weights, layer.bias])
+            X = xp.concat([cast(X, dtype), device.ones((len(block), 1), dtype)], axis=1)
+            matrix = xp.concat([layer.weights, layer.bias[None, :]])
         # Wide inputs need long tiles, or the product would wait for its weights.
-        step = max(16, min(X.shape[1], 512), _CACHED_BYTES // (n_units * dtype.itemsize))
-        for rows in (slice(start, start + step) for start in range(0, len(X), step)):
+        cached_rows = device.block_size(_CACHED_BYTES) // (n_units * dtype.itemsize)
+        for rows in slices(len(block), max(16, min(X.shape[1], 512), cached_rows)):
             if isinstance(layer, Dense):
-                ACTIVATIONS[layer.activation].apply(H := product("units", X[rows], matrix))
+                ACTIVATIONS[layer.activation].apply(H := product("units", X[rows, :], matrix))
             else:
-                H = layer.into(X[rows], temporary("units", (len(X[rows]), n_units), dtype))
-            errors[rows] += H @ self.coef
-            state.products += ((errors[rows] * weights[rows]).astype(dtype).T @ H).T
-        state.total += (errors * weights).sum(axis=0)
+                out = temporary("units", (rows.stop - rows.start, n_units), dtype, layer.device)
+                H = device.put(layer.into(layer.device.put(X[rows, :]), out))
+            errors[rows, :] += H @ self.coef
+            state.products += (cast(errors[rows, :] * weights[rows, :], dtype).T @ H).T
+        state.total += xp.sum(errors * weights, axis=0)
         state.squares += column_dots(errors * weights, errors)
 
 

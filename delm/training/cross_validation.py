@@ -12,10 +12,11 @@ from delm.engine.inputs import as_array
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost, require_memory
 from delm.layers import Chain, Readout
+from delm.maths.devices import HOST, Portable
 from delm.maths.hashing import scramble
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem
-from delm.maths.symmetric import Symmetric
+from delm.maths.symmetric import Symmetric, row_dots
 from delm.training.penalty import Penalty
 from delm.training.reductions import ByKey, Gram, Measure, moments_of
 from delm.training.sampling import with_keys
@@ -153,7 +154,7 @@ class _ByOwnFold:
 
 
 @dataclass(frozen=True, eq=False)
-class _LeftOut:
+class _LeftOut(Portable):
     """From H to what a fit without each row would predict for it."""
 
     whitening: np.ndarray
@@ -163,15 +164,17 @@ class _LeftOut:
     targets: Targets
 
     def __call__(self, block: Block) -> Block:
-        whitened = (block.X - self.h_mean) @ self.whitening
-        leverage = block.weights_or_ones() * (1 / self.weight + np.vecdot(whitened, whitened))
+        H = self.device.put(block.X)
+        whitened = (H - self.h_mean) @ self.whitening
+        spread, predicted = HOST.put((row_dots(whitened, whitened), self.readout(H)))
+        leverage = block.weights_or_ones() * (1 / self.weight + spread)
         if (leverage > 1 - 1e-9).any():
             raise ValueError(
                 "A row decides its own prediction alone, so leaving it out is lost in rounding. "
                 "Raise alpha, or use kfold_scores."
             )
         T = self.targets.matrix(block.y, _FLOAT64)
-        return replace(block, X=T + (self.readout(block.X) - T) / (1 - leverage)[:, None])
+        return replace(block, X=T + (predicted - T) / (1 - leverage)[:, None])
 
 
 @dataclass(frozen=True)

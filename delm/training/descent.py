@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from delm.engine.dataset import Dataset
 from delm.engine.passes import blas_threads
 from delm.engine.progress import progress_bar
+from delm.maths.devices import Array
 from delm.maths.lbfgs import LBFGS, Point
 from delm.maths.objective import Head
 from delm.training.objective import Objective, Weights, as_layer
@@ -47,7 +49,7 @@ class Progress:
         Within a round: its β_T, the objective at `encoder`, and the steps taken.
     """
 
-    encoder: np.ndarray
+    encoder: Array
     history: History
     n_rounds: int = 0
     lowest: tuple[float, ...] = ()
@@ -94,8 +96,10 @@ class Descent:
         self._journal, self._entry = objective.engine.journal, f"progress-{settings.depth}"
         self._start = start
         if (saved := self._journal.load(self._entry)) is not None:
-            self._start = Progress.restored(saved["progress"])
-            optimiser.restore(saved["optimiser"])
+            put = objective.engine.driver_device.put
+            head = {"head": saved["progress"]["head"]}  # which stays in NumPy
+            self._start = Progress.restored(put(saved["progress"]) | head)
+            optimiser.restore(put(saved["optimiser"]))
             objective.needs_float64 = saved["needs_float64"]
 
     def run(self) -> Progress:
@@ -120,7 +124,7 @@ class Descent:
             if self.stops_early and not now.n_rounds:
                 now = now.watching(self._validate(now.encoder, now.head))
         # BLAS threads spin after each call, and would take the cores from the pass that follows.
-        is_small = 2 * len(now.encoder) * now.encoder.size < _SINGLE_THREAD_FLOPS
+        is_small = 2 * now.encoder.shape[0] * prod(now.encoder.shape) < _SINGLE_THREAD_FLOPS
         with blas_threads(1 if is_small else None):
             now, point = self._steps(now)
         figures = point.details | {
@@ -138,7 +142,7 @@ class Descent:
         )
 
     def _steps(self, now: Progress) -> tuple[Progress, Point]:
-        def evaluate(x: np.ndarray) -> Point:
+        def evaluate(x: Array) -> Point:
             result = self._objective.evaluate(x, now.head)
             assert result.gradient is not None
             return Point(x, result.total, result.gradient, result.terms)
@@ -163,14 +167,14 @@ class Descent:
 
 def _validator(
     objective: Objective, held_out: Dataset | None
-) -> Callable[[np.ndarray, Head | None], float]:
+) -> Callable[[Array, Head | None], float]:
     """How well the held-out rows' labels are predicted or, without labels, their two terms."""
     if held_out is None:
         return lambda encoder, head: np.nan
     unpenalised = replace(objective.weights, encoder_alpha=0)
     unseen = replace(objective, rows=held_out, weights=unpenalised)
 
-    def validate(encoder: np.ndarray, head: Head | None) -> float:
+    def validate(encoder: Array, head: Head | None) -> float:
         if head is None or objective.targets is None:
             return unseen.evaluate(encoder, None, with_gradient=False).total
         features = held_out.then(as_layer(encoder, objective.random.activation))

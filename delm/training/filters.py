@@ -30,7 +30,7 @@ class PatchMoments(OfMoments):
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return prod(self.layer.filters.shape[:3]), len(self.layer.bias)
+        return prod(self.layer.filters.shape[:3]), self.layer.n_filters
 
     def cost(self, width: int, itemsize: int) -> Cost:
         length, count = self._shape
@@ -40,7 +40,11 @@ class PatchMoments(OfMoments):
     def fold(self, state: Moments, block: Block) -> None:
         n_positions = prod(self.layer.map_size)
         for rows, patches, maps in self.layer.responses(block.X):
-            weights = None if block.weights is None else block.weights[rows].repeat(n_positions)
+            weights = (
+                None
+                if block.weights is None
+                else self.device.xp.repeat(block.weights[rows], n_positions)
+            )
             state.add(patches, maps, weights)
 
 

@@ -1,5 +1,6 @@
 """Training one MO-ELMAE: its starting point, its preconditioner and its result."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from delm.engine.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost, require_memory
 from delm.layers import Dense
+from delm.maths.devices import Array
 from delm.maths.lbfgs import LBFGS
 from delm.maths.moments import Moments
 from delm.maths.objective import TERMS
@@ -71,6 +73,7 @@ def train_layer(
         engine, data.train, data.targets, random, settings.weights, settings.has_bias
     )
     optimiser = LBFGS(_LBFGS_MEMORY, inputs.whitening(settings.has_bias))
+    encoder = engine.driver_device.put(encoder)
     descent = Descent(objective, optimiser, data.held_out, settings, Progress(encoder, history))
     done = descent.run()
 
@@ -103,7 +106,7 @@ class _InputShape:
     """What one pass tells of a layer's input: its size and, if not too wide, its covariance."""
 
     def __init__(self, engine: Engine, rows: Dataset, dtype: np.dtype) -> None:
-        self._dtype = dtype
+        self._dtype, self._device = dtype, engine.driver_device
         self._moments: Moments | None = None
         if rows.width <= _WIDEST_WHITENING:
             self._moments = m = engine.reduce(rows, Scatter(rows.width), None)
@@ -114,11 +117,11 @@ class _InputShape:
         self.deviation = float(np.sqrt(variance.mean()))
         self.rms_norm = float(np.sqrt(variance.sum() + mean @ mean)) or 1.0
 
-    def whitening(self, has_bias: bool) -> Callable[[np.ndarray], np.ndarray]:
+    def whitening(self, has_bias: bool) -> Callable[[Array], Array] | None:
         """Multiplication by the damped inverse of E[xxᵀ], where x ends in the bias's one."""
         m = self._moments
         if m is None or not self.deviation:
-            return np.copy
+            return None
         identity = np.eye(m.hh.size)
         covariance = m.hh.dense() / m.weight + _WHITENING_DAMPING * self.deviation**2 * identity
         if not has_bias:
@@ -127,4 +130,4 @@ class _InputShape:
         centre = np.vstack([identity, -m.h_mean * has_bias])
         inverse = centre @ np.linalg.solve(covariance, centre.T)
         inverse[-1, -1] += has_bias
-        return partial(np.matmul, inverse.astype(self._dtype))
+        return partial(operator.matmul, self._device.put(inverse.astype(self._dtype)))

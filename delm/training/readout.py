@@ -157,7 +157,8 @@ def _solved(
         if solver == "direct":
             return DirectSystem(gathered, hidden[-1].dtype)
         rows = gathered.joined()
-        return DualSystem(rows.X, targets.matrix(rows.y, np.dtype(np.float64)), rows.weights)
+        T = targets.matrix(rows.y, np.dtype(np.float64))
+        return DualSystem(rows.X, T, rows.weights, engine.driver_device)
 
     gathered = gather(data.train, "Fitting the readout")
     judge = data.n_effective, _held_out_error(engine, data, hidden)

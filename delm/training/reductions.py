@@ -10,6 +10,7 @@ from delm.engine.dataset import Block, Dataset
 from delm.engine.passes import Engine, Reduction, Resumable
 from delm.engine.plan import Cost
 from delm.layers import Chain, Layer
+from delm.maths.devices import Portable, cast
 from delm.maths.moments import ColumnStatistics, Moments
 from delm.maths.symmetric import PANEL_ROWS, Symmetric
 from delm.maths.workspace import temporary
@@ -18,14 +19,14 @@ from delm.training.targets import Targets
 _FLOAT64 = np.dtype(np.float64)
 
 
-class OfMoments(Resumable[Moments]):
+class OfMoments(Resumable[Moments], Portable):
     @property
     @abstractmethod
     def _shape(self) -> tuple[int, int]:
         """The widths of H and T."""
 
     def start(self) -> Moments:
-        return Moments(*self._shape)
+        return Moments(*self._shape, self.device)
 
     def stored(self, state: Moments) -> Any:
         return state.stored()
@@ -63,8 +64,9 @@ class Gram(OfMoments):
         T = block.X if self.targets is None else self.targets.matrix(block.y, _FLOAT64)
         with np.errstate(over="ignore", invalid="ignore"):  # the solver notices, and says why
             shape = len(block), self.layer.shape[1]
-            H = self.layer.into(block.X, temporary("units", shape, self.layer.dtype))
-            state.add(H, T, block.weights)
+            out = temporary("units", shape, self.layer.dtype, self.layer.device)
+            H = self.layer.into(self.layer.device.put(block.X), out)
+            state.add(self.device.put(H), T, block.weights)
 
 
 @dataclass(frozen=True)
@@ -83,15 +85,15 @@ class Scatter(OfMoments):
 
     def fold(self, state: Moments, block: Block) -> None:
         with np.errstate(over="ignore", invalid="ignore"):
-            state.add(block.X.astype(_FLOAT64), block.X[:, :0], block.weights)
+            state.add(cast(block.X, _FLOAT64, copy=True), block.X[:, :0], block.weights)
 
 
 def moments_of(
-    engine: Engine, rows: Dataset, layers: Chain, targets: Targets, label: str | None
+    engine: Engine, rows: Dataset, layers: Chain, targets: Targets | None, label: str | None
 ) -> Moments:
-    """One pass for the moments of the layers' output and the targets."""
+    """Sum the moments of the layers' output and the targets, in one pass, ready for solving."""
     gram = Gram(layers[-1].shape[0], layers[-1], targets)
-    return engine.reduce(rows.then(*layers[:-1]), gram, label)
+    return engine.reduce(rows.then(*layers[:-1]), gram, label, stays=True).for_solving()
 
 
 class Blocks(list[Block]):
@@ -126,7 +128,7 @@ class Collect(Reduction[Blocks]):
 
 
 @dataclass(frozen=True)
-class Measure(Reduction[ColumnStatistics]):
+class Measure(Reduction[ColumnStatistics], Portable):
     """The statistics of each column of X."""
 
     width: int
@@ -135,7 +137,7 @@ class Measure(Reduction[ColumnStatistics]):
         return Cost(state_bytes=32 * width, row_bytes=8 * width, row_flops=100 * width)
 
     def start(self) -> ColumnStatistics:
-        return ColumnStatistics(self.width)
+        return ColumnStatistics(self.width, self.device)
 
     def fold(self, state: ColumnStatistics, block: Block) -> None:
         state.add(block.X, block.weights)
@@ -149,10 +151,10 @@ class PerKey(dict[Any, Any]):
 
 
 @dataclass(frozen=True)
-class ByKey(Resumable[PerKey]):
+class ByKey(Resumable[PerKey], Portable):
     """One state of `inner` for each value of the rows' keys."""
 
-    inner: Any  # a reduction, which must be resumable if there is a checkpoint
+    inner: Any  # a portable reduction, which must be resumable if there is a checkpoint
     n_keys: int
 
     def cost(self, width: int, itemsize: int) -> Cost:

@@ -12,6 +12,7 @@ from delm.engine.inputs import require_weight
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.maths.calibration import logits
+from delm.maths.devices import Portable
 from delm.maths.moments import ColumnStatistics
 from delm.training.targets import ClassTargets, LabelSets, Targets, class_codes
 
@@ -146,7 +147,7 @@ def held_out_losses(
 
 
 @dataclass(frozen=True, eq=False)
-class Losses(Reduction[ColumnStatistics]):
+class Losses(Reduction[ColumnStatistics], Portable):
     """Statistics of `targets.losses`, for readouts whose coefficients stand side by side."""
 
     coef: np.ndarray
@@ -161,8 +162,9 @@ class Losses(Reduction[ColumnStatistics]):
         )
 
     def start(self) -> ColumnStatistics:
-        return ColumnStatistics(len(self.intercepts) * self.targets.n_losses)
+        return ColumnStatistics(self.intercepts.shape[0] * self.targets.n_losses, self.device)
 
     def fold(self, state: ColumnStatistics, block: Block) -> None:
-        scores = (block.X @ self.coef).reshape(-1, *self.intercepts.shape) + self.intercepts
-        state.add(self.targets.losses(scores, block.y).reshape(len(block), -1), block.weights)
+        reshape = self.device.xp.reshape
+        scores = reshape(block.X @ self.coef, (-1, *self.intercepts.shape)) + self.intercepts
+        state.add(reshape(self.targets.losses(scores, block.y), (len(block), -1)), block.weights)

@@ -9,6 +9,7 @@ import numpy as np
 from delm.engine.dataset import Block, Dataset
 from delm.engine.passes import Engine
 from delm.layers import Chain, apply
+from delm.maths.devices import HOST
 from delm.maths.moments import Moments
 from delm.maths.symmetric import Cholesky
 from delm.training.calibration import CALIBRATION_ROWS
@@ -69,7 +70,7 @@ class Stream:
 
     @classmethod
     def after_fit(cls, task: Task, data: TrainingData, moments: Moments, ageing: ByAge) -> Self:
-        targets = data.labelled
+        targets, moments = data.labelled, moments.to(HOST)
         if isinstance(targets, RealTargets):
             moments = moments.rescaled(targets.scale, targets.mean)
         classes = targets.classes if isinstance(targets, ClassTargets) else None
@@ -87,7 +88,7 @@ class Stream:
         if found.n_rows:
             stream.declare(found.classes[0] if found.classes else None)
             rows = with_numbers(rows, task).then(stream.targets)
-            stream.sums = moments_of(engine, rows, layers, stream.targets, "Adding rows")
+            stream.sums = moments_of(engine, rows, layers, stream.targets, "Adding rows").to(HOST)
             _require_moderate(np.sqrt(stream.sums.hh.diagonal()), np.sqrt(stream.sums.tt))
             stream._note(found.sample.rows(), found.n_rows, ageing)
         return stream

@@ -7,10 +7,12 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from delm.engine.dataset import Block, Dataset, Step, prepare
+from delm.engine.executors import driver_device
 from delm.engine.inputs import as_array, numeric_targets, require_weight, rows_in_memory
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.layers import Chain, Layer
+from delm.maths.devices import HOST
 from delm.maths.moments import ColumnStatistics
 from delm.training.augmentation import Augmentation
 from delm.training.sampling import KeysAbove, LowestKeys, Sample, most_sampled_rows, with_keys
@@ -158,7 +160,10 @@ class TrainingData:
         return min(self.input_width, self.train.width)
 
     def then(self, *layers: Layer) -> Self:
-        sample, probe = (rows and prepare(rows, layers) for rows in (self.sample, self.probe))
+        placed = driver_device().put(layers)
+        sample, probe = (
+            rows and prepare(rows, placed).on(HOST) for rows in (self.sample, self.probe)
+        )
         return replace(self.reweighted(*layers), sample=sample, probe=probe)
 
     def preprocessed(self, layers: Chain) -> Self:

@@ -15,10 +15,11 @@ from delm.maths.calibration import (
     equivalent_rows,
     error_quantiles,
 )
+from delm.maths.devices import Array, cast, device_of, dtype_of, namespace
 
 MOST_CLASSES = 10_000
 # Multipliers for one-hot scores before a softmax. The best for ridge is usually near 10.
-_SHARPNESS = 2 ** np.arange(0, 5.1, 0.25)
+_SHARPNESS = (2 ** np.arange(0, 5.1, 0.25)).tolist()
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,19 +42,19 @@ class ClassTargets:
         codes = class_codes(self.classes, block.y)
         return replace(block, y=codes).where(codes >= 0)  # only y_val can hold other labels
 
-    def matrix(self, codes: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return np.equal.outer(codes, np.arange(self.width)).astype(dtype)
+    def matrix(self, codes: Array, dtype: np.dtype) -> Array:
+        return cast(codes[:, None] == device_of(codes).arange(self.width), dtype)
 
-    def losses(self, scores: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    def losses(self, scores: Array, codes: Array) -> Array:
         """The log loss of (n_rows, k, width) scores at each sharpness. Its best mean is the loss.
 
         This follows accuracy. Squared error does not: it also punishes rows that are safely right.
         """
-        scores = scores - scores.max(axis=2, keepdims=True)
-        own = scores[np.arange(len(codes)), :, codes]
-        return np.stack(
-            [np.log(np.exp(s * scores).sum(axis=2)) - s * own for s in _SHARPNESS], axis=2
-        )
+        xp = namespace(scores)
+        scores = scores - xp.max(scores, axis=2, keepdims=True)
+        own = xp.sum(scores * self.matrix(codes, dtype_of(scores))[:, None, :], axis=2)
+        losses = [xp.log(xp.sum(xp.exp(s * scores), axis=2)) - s * own for s in _SHARPNESS]
+        return xp.stack(losses, axis=2)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         """The scores of scikit-learn's RidgeClassifier: ±1 targets, one column for two classes."""
@@ -97,12 +98,14 @@ class LabelSets:
     def __call__(self, block: Block) -> Block:
         return block
 
-    def matrix(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return values.astype(dtype, copy=False)
+    def matrix(self, values: Array, dtype: np.dtype) -> Array:
+        return cast(values, dtype)
 
-    def losses(self, scores: np.ndarray, values: np.ndarray) -> np.ndarray:
-        margins = (2 * scores - 1) * (2 * values - 1)[:, None]
-        return np.stack([np.logaddexp(0, -s * margins).mean(axis=2) for s in _SHARPNESS], axis=2)
+    def losses(self, scores: Array, values: Array) -> Array:
+        xp, margins = namespace(scores), (2 * scores - 1) * (2 * values - 1)[:, None, :]
+        zeros = xp.zeros_like(margins)
+        losses = [xp.mean(xp.logaddexp(zeros, -s * margins), axis=2) for s in _SHARPNESS]
+        return xp.stack(losses, axis=2)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         return Readout(np.ascontiguousarray(2 * coef, dtype), 2 * intercept - 1)
@@ -145,12 +148,13 @@ class RealTargets:
     def __call__(self, block: Block) -> Block:
         return replace(block, y=(block.y - self.mean) / self.scale)
 
-    def matrix(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return values.astype(dtype, copy=False)
+    def matrix(self, values: Array, dtype: np.dtype) -> Array:
+        return cast(values, dtype)
 
-    def losses(self, scores: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def losses(self, scores: Array, values: Array) -> Array:
         """The squared error of (n_rows, k, width) scores."""
-        return np.square(scores - values[:, None]).mean(axis=2, keepdims=True)
+        xp = namespace(scores)
+        return xp.mean(xp.square(scores - values[:, None, :]), axis=2, keepdims=True)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         if np.abs(np.log10(self.scale)).max() > 20:  # float32 would overflow or underflow

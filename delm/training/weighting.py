@@ -12,6 +12,7 @@ from delm.engine.dataset import Block, Columns, Dataset
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.layers import Chain, apply
+from delm.maths.devices import HOST, Portable
 from delm.training.targets import Targets, check_classes, distinct_labels
 
 # Huber's 1.345σ, where σ is 1.483 times the median absolute error.
@@ -73,7 +74,7 @@ class ByAge:
 
 
 @dataclass(frozen=True)
-class ByError:
+class ByError(Portable):
     """With a `power` of 1, the weights with which least squares takes a step on Huber's loss.
 
     With 2, no row adds more than the threshold's square to the error, which suits tuning.
@@ -85,7 +86,9 @@ class ByError:
     threshold: float = 0.0
 
     def errors(self, block: Block) -> np.ndarray:
-        return apply(self.layers, block.X) - self.targets.matrix(block.y, np.dtype(np.float64))
+        return HOST.put(apply(self.layers, block.X)) - self.targets.matrix(
+            block.y, np.dtype(np.float64)
+        )
 
     def suited_to(self, sample: Block) -> Self:
         sizes = np.linalg.norm(self.errors(sample), axis=1)

@@ -11,6 +11,7 @@ from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.engine.tiles import TiledSymmetric, Tiling
 from delm.layers import Chain, Layer
+from delm.layers.base import NumPyLayer
 from delm.maths.moments import Moments
 from delm.maths.workspace import product
 from delm.training.reductions import Gram
@@ -18,7 +19,7 @@ from delm.training.targets import Targets
 
 
 @dataclass(frozen=True, eq=False)
-class _Columns(Layer):
+class _Columns(NumPyLayer):
     """Part of the output of a layer that can only compute all of it."""
 
     layer: Layer

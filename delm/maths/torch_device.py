@@ -1,0 +1,154 @@
+"""PyTorch's devices. PyTorch is imported only when one is used."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from delm.maths.devices import Array, Device, widely_supported
+
+# Below this, a copy is not worth a stream of its own.
+_SMALL_COPY_BYTES = 2**12
+
+
+@cache
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise ImportError(
+            "A device needs PyTorch, which is not installed. Install delm's gpu extra "
+            '(pip install ".[gpu]" in its folder), or leave the device out to use NumPy.'
+        ) from error
+    return torch
+
+
+def count_cards() -> int:
+    return int(_torch().cuda.device_count())
+
+
+@dataclass(frozen=True)
+class TorchDevice(Device):
+    """`place` is a name such as "cpu" or "cuda:0"."""
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.place != "cpu"
+
+    def capacity(self) -> tuple[str, int] | None:
+        return _checked_capacity(self)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        torch = _torch()
+        try:
+            with _FULL_PRECISION, torch.autocast(self.place.partition(":")[0], enabled=False):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(
+                f"{self.place} ran out of memory. If other programs use it, set memory_limit to "
+                "what they leave free, so that delm plans for that."
+            ) from error
+
+    @contextmanager
+    def threads(self, count: int | None) -> Iterator[None]:
+        before = _torch().get_num_threads()
+        _torch().set_num_threads(count or before)
+        try:
+            yield
+        finally:
+            _torch().set_num_threads(before)
+
+    def _from_host(self, array: np.ndarray) -> Array:
+        torch = _torch()
+        array = widely_supported(array)
+        # NumPy ignores the stride of an axis of length 1, and PyTorch refuses a negative one.
+        tensor = torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
+        if not self.is_accelerator or array.nbytes < _SMALL_COPY_BYTES:
+            return tensor.to(self.place, non_blocking=True)
+        # On its own stream, the copy does not wait for the arithmetic on the tiles before it.
+        with torch.cuda.stream(_copying_stream(self.place)):
+            moved = tensor.pin_memory().to(self.place)
+        moved.record_stream(torch.cuda.current_stream(self.place))
+        return moved
+
+    def _to_host(self, array: Array) -> np.ndarray:
+        return np.asarray(array.cpu().numpy())
+
+    def into(self, out: Array, function: str, *operands: Any) -> None:
+        getattr(_torch(), function)(*operands, out=out)
+
+    def windows(self, images: Array, size: tuple[int, int]) -> Array:
+        return images.unfold(1, size[0], 1).unfold(2, size[1], 1).permute(0, 1, 2, 4, 5, 3)
+
+    def cholesky(self, A: Array) -> Array:
+        factor, failed = _torch().linalg.cholesky_ex(A)
+        if failed:
+            raise np.linalg.LinAlgError("The matrix is not positive definite.")
+        return factor
+
+    def solve_triangular(self, L: Array, B: Array, transposed: bool = False) -> Array:
+        return _torch().linalg.solve_triangular(L.T if transposed else L, B, upper=transposed)
+
+
+@cache
+def _copying_stream(place: str) -> Any:
+    return _torch().cuda.Stream(place)
+
+
+@cache
+def _checked_capacity(device: TorchDevice) -> tuple[str, int] | None:
+    torch, capacity = _torch(), None
+    if device.is_accelerator:
+        if (count := count_cards()) <= torch.device(device.place).index:
+            raise ValueError(
+                f"There is no device {device.place}: PyTorch {torch.__version__} sees {count} CUDA "
+                "devices here. Check nvidia-smi and CUDA_VISIBLE_DEVICES, install a CUDA build of "
+                "PyTorch, or leave the device out to use NumPy."
+            )
+        card = torch.cuda.get_device_properties(device.place)
+        capacity = str(card.uuid), card.total_memory
+    # The precision guard counts on float32's 24 bits, and TF32 has 11.
+    A = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+    with device.computing():
+        product = device._to_host(device.put(A) @ device.put(np.eye(256, dtype=np.float32)))
+    if not np.allclose(product, A, rtol=1e-6, atol=0):
+        raise ValueError(
+            f"{device.place} multiplies float32 in a lower precision, such as TF32, even when told "
+            "not to. Unset NVIDIA_TF32_OVERRIDE and TORCH_ALLOW_TF32_CUBLAS_OVERRIDE."
+        )
+    return capacity
+
+
+class _FullPrecision:
+    """Switches TF32 and bfloat16 products off, and restores the user's choice after the last block.
+
+    The setting is process-wide, so overlapping blocks are counted.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._n_open = threading.Lock(), 0
+        self._chosen: list[tuple[Any, str]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._n_open:
+                backends = _torch().backends.cuda.matmul, _torch().backends.mkldnn.matmul
+                self._chosen = [(backend, backend.fp32_precision) for backend in backends]
+                for backend in backends:
+                    backend.fp32_precision = "ieee"
+            self._n_open += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._n_open -= 1
+            if not self._n_open:
+                for backend, precision in self._chosen:
+                    backend.fp32_precision = precision
+
+
+_FULL_PRECISION = _FullPrecision()

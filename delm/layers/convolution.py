@@ -10,7 +10,7 @@ from delm.layers.base import Layer
 from delm.maths.activations import ACTIVATIONS
 from delm.maths.devices import Array, dtype_of
 from delm.maths.images import Layout, Pair, n_windows, patches, pool
-from delm.maths.workspace import product, slices
+from delm.maths.workspace import product
 
 # The maps of a few images stay in cache from the convolution to the pooling.
 _CACHED_VALUES = 2**18
@@ -82,16 +82,16 @@ class Convolution(Layer):
     def flops(self) -> int:
         return prod(self.map_size) * (2 * prod(self.filters.shape) + 100 * self.n_filters)
 
-    def responses(self, X: Array) -> Iterator[tuple[slice, Array, Array]]:
+    def responses(self, X: Array, activates: bool = True) -> Iterator[tuple[slice, Array, Array]]:
         """For a few rows at a time: their patches, and each filter's activation at each."""
         xp, images = self.device.xp, Layout(*self.image).images(X)
         weights = xp.concat([xp.reshape(self.filters, (-1, self.n_filters)), self.bias[None, :]])
         values_per_image = prod(self.map_size) * max(weights.shape)
         step = max(1, self.device.block_size(_CACHED_VALUES) // values_per_image)
-        for rows in slices(X.shape[0], step):
-            matrix = patches(images[rows, ...], self.filter_size, self.padding, self.dtype)
+        for rows, matrix in patches(images, self.filter_size, self.padding, self.dtype, step):
             maps = product("maps", matrix, weights)
-            ACTIVATIONS[self.activation].apply(maps)
+            if activates:
+                ACTIVATIONS[self.activation].apply(maps)
             yield rows, matrix[:, :-1], maps
 
     def __call__(self, X: Array) -> Array:
@@ -100,8 +100,12 @@ class Convolution(Layer):
     def into(self, X: Array, out: Array) -> Array:
         xp, shape = self.device.xp, (-1, *self.map_size, self.n_filters)
         windows = self.pool_size, self.pool_stride, self.pool_padding
-        for rows, _, maps in self.responses(X):
+        g = ACTIVATIONS[self.activation]
+        pools_first = self.pooling == "max" and g.is_monotonic  # which leaves g fewer values
+        for rows, _, maps in self.responses(X, activates=not pools_first):
             pooled = pool(xp.reshape(maps, shape), self.pooling, *windows)
+            if pools_first:
+                g.apply(pooled)
             if self.power != 1:
                 pooled = xp.copysign(xp.abs(pooled) ** self.power, pooled)
             out[rows, :] = xp.reshape(pooled, (-1, out.shape[1]))

@@ -9,6 +9,7 @@ from delm.layers.base import Layer
 from delm.maths.activations import ACTIVATIONS, decay
 from delm.maths.devices import Array, cast, dtype_of, overwrite
 from delm.maths.symmetric import column_dots, row_dots
+from delm.maths.workspace import cached_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +49,10 @@ class Dense(_Product):
 
     def into(self, X: Array, out: Array) -> Array:
         Z = overwrite(out, "matmul", cast(X, out.dtype), self.weights)
-        Z += self.bias
-        ACTIVATIONS[self.activation].apply(Z)
+        for rows in cached_rows(Z):
+            part = Z[rows, :]
+            part += self.bias
+            ACTIVATIONS[self.activation].apply(part)
         return Z
 
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
-from delm.maths.devices import Array, device_of, dtype_of, overwrite
+from delm.maths.devices import Array, Device, device_of, dtype_of, overwrite
+
+_LONGEST_BOUND = 2**18
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,14 @@ class Activation:
         Overwrites Z with g(Z).
     backpropagate
         Given (D, V), multiplies D by g′. V is g(Z), or Z if `slope_needs_input`; it is destroyed.
+    is_monotonic
+        Whether g never falls, so that it gives the same before and after a maximum.
     """
 
     apply: Callable[[Array], object]
     backpropagate: Callable[[Array, Array], object]
     slope_needs_input: bool = False
+    is_monotonic: bool = True
 
 
 def _sigmoid(Z: Array) -> None:
@@ -46,12 +52,20 @@ def _through_tanh(D: Array, S: Array) -> None:
 def clip(Z: Array, low: float | None = None, high: float | None = None) -> Array:
     """Clip Z in place."""
     device = device_of(Z)
+    # NumPy vectorises the maximum of two arrays, but not that of an array and a number.
+    is_flat = isinstance(Z, np.ndarray) and Z.flags.c_contiguous and Z.size <= _LONGEST_BOUND
+    values = Z.reshape(-1) if is_flat else Z
     for function, bound in (("maximum", low), ("minimum", high)):
         if bound is not None:
-            # NumPy vectorises the maximum of two arrays, but not that of an array and a number.
-            row = device.xp.full(Z.shape[-1:], float(bound), dtype=Z.dtype, device=device.place)
-            device.into(Z, function, Z, row)
+            length = values.shape[-1]
+            row = _filled(max(length, _LONGEST_BOUND), float(bound), dtype_of(Z), device)
+            device.into(values, function, values, row[:length])
     return Z
+
+
+@lru_cache(16)
+def _filled(length: int, value: float, dtype: np.dtype, device: Device) -> Array:
+    return device.put(np.full(length, value, dtype))
 
 
 def _through_relu(D: Array, S: Array) -> None:
@@ -83,7 +97,9 @@ ACTIVATIONS = {
     "sigmoid": Activation(_sigmoid, _through_sigmoid),
     "tanh": Activation(lambda Z: overwrite(Z, "tanh"), _through_tanh),
     "relu": Activation(lambda Z: clip(Z, 0), _through_relu),
-    "sine": Activation(lambda Z: overwrite(Z, "sin"), _through_sine, slope_needs_input=True),
-    "rbf": Activation(_gaussian, _through_gaussian, slope_needs_input=True),
+    "sine": Activation(
+        lambda Z: overwrite(Z, "sin"), _through_sine, slope_needs_input=True, is_monotonic=False
+    ),
+    "rbf": Activation(_gaussian, _through_gaussian, slope_needs_input=True, is_monotonic=False),
     "identity": Activation(lambda Z: None, lambda D, S: None),
 }

@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 import scipy.linalg
 from array_api_compat import array_namespace, is_array_api_obj, is_torch_array
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 
 Array = Any  # of NumPy, or of any other library that follows the array API
 
@@ -136,7 +136,9 @@ class _Host(Device):
         getattr(np, function)(*operands, out=out)
 
     def windows(self, images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-        return sliding_window_view(images, size, axis=(1, 2)).transpose(0, 1, 2, 4, 5, 3)
+        (n, height, width, channels), strides = images.shape, images.strides
+        shape = n, height - size[0] + 1, width - size[1] + 1, *size, channels
+        return as_strided(images, shape, strides[:3] + strides[1:], writeable=False)
 
     def cholesky(self, A: np.ndarray) -> np.ndarray:
         return scipy.linalg.cho_factor(A, lower=True, overwrite_a=True, check_finite=False)[0]

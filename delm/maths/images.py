@@ -1,5 +1,6 @@
 """Patches, pooling and warping, for batches of shape (n, height, width, channels)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from math import prod
@@ -7,7 +8,7 @@ from math import prod
 import numpy as np
 
 from delm.maths.devices import Array, Device, cast, device_of, dtype_of, namespace, overwrite
-from delm.maths.workspace import temporary
+from delm.maths.workspace import slices, temporary
 
 Pair = tuple[int, int]
 
@@ -84,29 +85,32 @@ def n_windows(length: int, size: int, stride: int, padding: int) -> int:
     return (length + 2 * padding - size) // stride + 1
 
 
-def patches(images: Array, size: Pair, padding: Pair, dtype: np.dtype) -> Array:
-    """A row for each position, in the order (dy, dx, channel), ending in a 1 for the bias.
+def patches(
+    images: Array, size: Pair, padding: Pair, dtype: np.dtype, step: int
+) -> Iterator[tuple[slice, Array]]:
+    """Yield the patches of `step` images at a time, each matrix valid until the next.
 
-    It is valid until this thread's next call.
+    It has a row for each position, in the order (dy, dx, channel), ending in a 1 for the bias.
     """
-    device, (n, height, width, channels) = device_of(images), images.shape
+    device, (n_images, height, width, channels) = device_of(images), images.shape
     xp, sides = device.xp, (height + 2 * padding[0], width + 2 * padding[1])
-    # Copy along whichever run of memory is the longer: an image's rows, or a patch's.
-    if is_by_rows := sides[1] - size[1] >= size[1] * channels:
-        padded = xp.permute_dims(device.zeros((n, channels, *sides), dtype), (0, 2, 3, 1))
-    else:
-        padded = device.zeros((n, *sides, channels), dtype)
     inside = slice(padding[0], padding[0] + height), slice(padding[1], padding[1] + width)
-    padded[:, *inside, :] = cast(images, dtype)
-    windows = device.windows(padded, size)
-    n_positions, length = prod(windows.shape[:3]), prod(windows.shape[3:])
-    if is_by_rows:
-        matrix = temporary("patches", (length + 1, n_positions), dtype, device).T
-    else:
-        matrix = temporary("patches", (n_positions, length + 1), dtype, device)
-    xp.reshape(matrix[:, :-1], windows.shape)[...] = windows
-    matrix[:, -1] = 1.0
-    return matrix
+    maps, length = (sides[0] - size[0] + 1, sides[1] - size[1] + 1), prod(size) * channels
+    # Copy along whichever run of memory is the longer: an image's rows, or a patch's.
+    is_by_rows, n = sides[1] - size[1] >= size[1] * channels, 0
+    for rows in slices(n_images, step):
+        if n != (n := rows.stop - rows.start):
+            if is_by_rows:
+                padded = xp.permute_dims(device.zeros((n, channels, *sides), dtype), (0, 2, 3, 1))
+                matrix = temporary("patches", (length + 1, n * prod(maps)), dtype, device).T
+            else:
+                padded = device.zeros((n, *sides, channels), dtype)
+                matrix = temporary("patches", (n * prod(maps), length + 1), dtype, device)
+            target = xp.reshape(matrix[:, :-1], (n, *maps, *size, channels))
+            matrix[:, -1] = 1.0
+        padded[:, *inside, :] = cast(images[rows, ...], dtype)
+        target[...] = device.windows(padded, size)
+        yield rows, matrix
 
 
 def pool(maps: Array, kind: str, size: Pair, stride: Pair, padding: Pair) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from delm.maths.devices import HOST, Array, Device
 
 _LARGEST_KEPT = 80 * 2**20
+_CACHED_VALUES = 2**17
 
 _buffers = threading.local()
 
@@ -19,6 +20,13 @@ _buffers = threading.local()
 def slices(length: int, step: int) -> list[slice]:
     """Cut a length into steps. None runs past the end, which the array API does not allow."""
     return [slice(i, min(i + step, length)) for i in range(0, length, step)]
+
+
+def cached_rows(array: Array) -> list[slice]:
+    """Cut a matrix into runs of rows that stay in cache through several elementwise steps."""
+    if not isinstance(array, np.ndarray):
+        return [slice(None)]
+    return slices(len(array), max(16, _CACHED_VALUES // max(1, array.shape[1])))
 
 
 def product(name: str, A: Array, B: Array) -> Array:

@@ -6,7 +6,7 @@ from helpers import excess, table
 from sklearn.exceptions import ConvergenceWarning
 
 import delm
-from delm.training import readout
+from delm.training import conjugate, readout
 from delm.training.penalty import Penalty
 from delm.training.readout_settings import ReadoutSettings
 
@@ -50,6 +50,28 @@ def test_rows_that_repeat():
             4000 + 200 * start + np.arange(len(X)) % 200,
         )
         assert excess(model.fit(X[rows], Y[rows]), X[rows], Y[rows], None) < 1e-4
+
+
+def test_it_resumes_without_repeating_a_pass(passes, monkeypatch, tmp_path):
+    def steps():
+        return [name for name, n_rows in passes if n_rows == len(X) and name != "fingerprint"]
+
+    model = delm.ELMRegressor(120, solver="cg", tol=1e-9, random_state=0)
+    expected, whole = model.fit(X, Y).coef_, steps()
+    passes.clear()
+    start = conjugate.Errors.start
+
+    def interrupted(self):
+        if steps().count("errors") > whole.count("errors") // 2:
+            raise KeyboardInterrupt
+        return start(self)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(conjugate.Errors, "start", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            model.set_params(checkpoint=tmp_path / "progress").fit(X, Y)
+    np.testing.assert_array_equal(model.fit(X, Y).coef_, expected)
+    assert sorted(steps()) == sorted([*whole, "survey", "errors"])  # and the one cut short
 
 
 def test_stopping_short_warns(monkeypatch):

@@ -5,10 +5,11 @@ import pytest
 from helpers import assert_close, excess, table
 
 import delm
-from delm.engine import tiles
+from delm.engine import plan, tiles
 from delm.engine.calls import Call, Process, Value
 from delm.engine.passes import Engine
 from delm.maths.symmetric import Symmetric
+from delm.storage.checkpoints import Checkpoint
 
 X, LABELS, Y = table(2500)
 WEIGHTS = np.random.default_rng(0).uniform(0, 2, len(X))
@@ -54,7 +55,7 @@ def test_it_calibrates_as_a_whole_matrix_does(factors, monkeypatch):
 
 def test_the_forecast_knows_of_tiles(factors):
     stage = delm.ELMRegressor(N_UNITS).plan(X, Y).stages[-1]
-    assert (stage["stage"], stage["passes"]) == ("Readout, in tiles", 6)
+    assert (stage["stage"], stage["passes"]) == ("Readout, in tiles", 2)
 
 
 def test_what_needs_the_whole_matrix_is_refused(factors, passes):
@@ -77,6 +78,42 @@ def test_lost_tiles_are_computed_again(factors, client, monkeypatch):
 
     monkeypatch.setattr(tiles.TiledCholesky, "solve", after_a_death)
     np.testing.assert_array_equal(model.fit(X, Y).coef_, expected)
+
+
+def test_groups_cover_the_tiles_in_waves(factors):
+    with delm.config(memory_limit="2MB"):
+        with Engine() as engine:
+            tiling = tiles.Tiling(engine, N_UNITS)
+        model = delm.ELMRegressor(N_UNITS, alpha=0.5).fit(X, Y, WEIGHTS)
+    groups = [group for wave in tiling.waves for group in wave]
+    assert len(tiling.waves) > 1
+    assert len(groups) <= len(tiling.owners) / 2
+    assert sorted(place for group in groups for place in group) == sorted(tiling.owners)
+    assert abs(excess(model, X, Y, WEIGHTS)) < 1e-12
+
+
+@pytest.mark.parametrize("share", [0.3, 0.9], ids=["in the pass", "in the factor"])
+def test_it_resumes_without_repeating_work(factors, many_tasks, monkeypatch, tmp_path, share):
+    monkeypatch.setattr(plan, "_SAVED_STAGE_FLOPS", 2e8)
+    monkeypatch.setattr(plan, "_STAGE_FLOPS_PER_STATE_BYTE", 0)
+    saves, save, last = [], Checkpoint.save, None
+
+    def counted(self, name, contents):
+        save(self, name, contents)
+        saves.append(name)
+        if len(saves) == last:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoint, "save", counted)
+    monkeypatch.setattr(plan, "_TILE_BYTES", 2_000_000)
+    model = delm.ELMRegressor(N_UNITS, alpha=0.5, random_state=0, checkpoint=tmp_path / "whole")
+    expected, n_saves = model.fit(X, Y).coef_, len(saves)
+    saves.clear()
+    last = int(share * n_saves)
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(checkpoint=tmp_path / "broken").fit(X, Y)
+    np.testing.assert_array_equal(model.fit(X, Y).coef_, expected)
+    assert n_saves <= len(saves) <= n_saves + 2  # the tiles of a row that was not yet complete
 
 
 def test_an_indefinite_matrix_has_no_factor(client):

@@ -30,6 +30,17 @@ class Value:
     value: Any
 
 
+class Deferred(Value):
+    """A value that the driver fetches each time it is to be sent, and so need not hold."""
+
+    def __init__(self, fetch: Callable[[], Any]) -> None:
+        self._fetch = fetch
+
+    @property
+    def value(self) -> Any:
+        return self._fetch()
+
+
 @dataclass(eq=False)
 class Call:
     """`function(*inputs)`, where an input is a `Value`, a `Call` or a Dask future.

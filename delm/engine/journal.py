@@ -1,6 +1,7 @@
 """What long work writes down, so that it can resume."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -31,6 +32,14 @@ class Journal:
     def next_pass(self) -> str:
         """The name for the entry of the scope's next long pass."""
         return ""
+
+    @contextmanager
+    def part(self) -> Iterator[str]:
+        """Name the scope's next piece of work, whose own passes are numbered apart.
+
+        So a resumed run may skip them. Entries whose names begin so last as long as the scope's.
+        """
+        yield ""
 
     def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
         if (contents := self.load(name)) is None:

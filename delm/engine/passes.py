@@ -1,12 +1,10 @@
 """The reduce verb: fold every block of a dataset into a state, wherever Dask runs."""
 
-import copy
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from dataclasses import astuple, replace
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -15,11 +13,12 @@ import zarr
 from dask.system import CPU_COUNT
 from threadpoolctl import ThreadpoolController
 
-from delm.engine.calls import Advance, Call, Process, Span, Value
+from delm.engine.calls import Advance, Call, Process, Value
 from delm.engine.columns import Column, MemoryColumn, to_numpy
 from delm.engine.dask_arrays import DaskColumn, underlying_zarr
-from delm.engine.dataset import Block, Dataset, Step, prepare
+from delm.engine.dataset import Block, Dataset
 from delm.engine.executors import Threads, chosen_device, current_executor, driver, driver_device
+from delm.engine.folds import Job, KeptLane, Link, chain, same, tree, with_spans
 from delm.engine.journal import Journal
 from delm.engine.plan import Cost, Plan, make_plan, require_memory
 from delm.engine.progress import Verbosity, progress_bar
@@ -28,12 +27,9 @@ from delm.engine.settings import current_settings
 from delm.engine.zarr_arrays import ZarrColumn, create_array, for_reading, is_reachable, open_store
 from delm.maths.devices import (
     HOST,
-    Device,
-    Portable,
 )
 
 State = TypeVar("State")
-_Link = tuple[int, int, Span]
 
 
 class Reduction(ABC, Generic[State]):
@@ -211,7 +207,7 @@ class Engine:
         with self.running(plan, label) as advance:
             advance(sum(b - a for stage in stages[:n_done] for links in stage for a, b in links))
             for i, lanes in enumerate(stages[n_done:], n_done):
-                calls = self._calls(job, _links(dataset, lanes, plan.tile_rows))
+                calls = self._calls(job, with_spans(dataset, lanes, plan.tile_rows))
                 for j, state in enumerate(self.executor.run(calls, advance)):
                     if i or j:
                         reduction.merge(total, state)
@@ -224,41 +220,67 @@ class Engine:
         return cast(State, HOST.put(total) if job.value.stays and not stays else total)
 
     def reduce_each(
-        self, dataset: Dataset, reductions: list[tuple[Reduction[Any], int]], label: str | None
+        self, dataset: Dataset, reductions: list[tuple[Resumable[Any], int]], label: str | None
     ) -> list[Call]:
-        """Side by side, a pass for each (reduction, worker). The results stay on those workers."""
-        if not reductions:
-            return []
-        cost = reductions[-1][0].cost(dataset.width, dataset.dtype.itemsize)
+        """Side by side, a pass for each (reduction, worker). The results stay on those workers.
+
+        Each lane carries its state from stage to stage, and a checkpoint saves them one by one.
+        """
+        costs = (each.cost(dataset.width, dataset.dtype.itemsize) for each, _ in reductions)
         n_threads = sum(process.threads for process in self.processes)
-        plan = self.plan(dataset, cost, most_lanes=max(1, n_threads // len(reductions)))
-        lanes, results = _links(dataset, plan.lanes, plan.tile_rows), []
-        for reduction, worker in reductions:
-            job = self._job(dataset, reduction)
-            results += _tree(job, self._calls(job, lanes, worker), 1)
-        with progress_bar(self.verbose, label, plan.n_rows * len(results)) as bar:
-            self.executor.keep(results, bar.update)
+        plan = self.plan(
+            dataset,
+            Cost(*map(max, zip(*map(astuple, costs), strict=True))),
+            most_lanes=max(1, n_threads // len(reductions)),
+            is_saved=self.journal.is_kept,
+        )
+        jobs = [self._job(dataset, reduction) for reduction, _ in reductions]
+        with (
+            self.journal.part() as name,
+            progress_bar(self.verbose, label, plan.n_rows * len(jobs)) as bar,
+        ):
+            lanes = [
+                [
+                    KeptLane(job, worker + i, links, self.journal, f"{name}.{k}-{i}")
+                    for i, links in enumerate(plan.lanes)
+                ]
+                for k, (job, (_, worker)) in enumerate(zip(jobs, reductions, strict=True))
+            ]
+            running = [lane for group in lanes for lane in group]
+            bar.update(sum(lane.n_rows_done for lane in running))
+            while running := [lane for lane in running if lane.links_left]:
+                spent = [lane.extend(dataset, plan) for lane in running]
+                self.executor.keep([lane.state for lane in running], bar.update)
+                for lane, before in zip(running, spent, strict=True):
+                    before.kept = None
+                    if self.journal.is_kept:
+                        lane.save(self.fetch(lane.state))
+        states = [[lane.state for lane in group] for group in lanes]
+        results = [tree(job, group, 1)[0] for job, group in zip(jobs, states, strict=True)]
+        self.executor.keep([result for result in results if result.kept is None])
+        for state in {state for group in states for state in group} - set(results):
+            state.kept = None
         return results
 
+    def fetch(self, call: Call) -> Any:
+        """Copy a result that a worker keeps to the driver."""
+        return self.executor.run([Call(same, [call], "fetch", call.lane)])[0]
+
     def _job(self, dataset: Dataset, reduction: Reduction[Any]) -> Value:
-        job = _Job(dataset.steps, reduction, self.device, self.executor.repeats_tasks)
+        job = Job(dataset.steps, reduction, self.device, self.executor.repeats_tasks)
         if self.is_local:
             _ = job.placed  # now, or every lane would race to copy the weights
         return Value(job)
 
-    def _calls(self, job: Value, lanes: list[list[_Link]], first_lane: int = 0) -> list[Call]:
+    def _calls(self, job: Value, lanes: list[list[Link]]) -> list[Call]:
         """One or two, whose results merge into that of these lanes."""
-        name = type(job.value.reduction).__name__.lower()
         by_process: dict[int, list[Call]] = {}
-        for lane, links in enumerate(lanes, first_lane):
-            state: Any = Value(None)
-            for start, stop, span in links:
-                fold = partial(_fold, span.read, start, stop)
-                state = Call(fold, [job, state, *span.inputs], name, lane, start, stop - start)
+        for lane, links in enumerate(lanes):
             if links:
+                state = chain(job, Value(None), links, lane)
                 by_process.setdefault(lane % len(self.processes), []).append(state)
         # Lanes that share a worker merge before anything is sent.
-        return _tree(job, [_tree(job, states, 1)[0] for states in by_process.values()], 2)
+        return tree(job, [tree(job, states, 1)[0] for states in by_process.values()], 2)
 
     @contextmanager
     def running(self, plan: Plan, label: str | None) -> Iterator[Advance]:
@@ -271,80 +293,3 @@ class Engine:
             progress_bar(self.verbose, label, plan.n_rows) as bar,
         ):
             yield bar.update
-
-
-@dataclass
-class _Job:
-    """What every task of a pass shares. `repeats` says whether a task may run twice."""
-
-    steps: tuple[Step, ...]
-    reduction: Any
-    device: Device
-    repeats: bool
-
-    @cached_property
-    def placed(self) -> tuple[tuple[Step, ...], Any]:
-        """The steps and the reduction, with their weights copied to the device once a process."""
-        parts = self.steps, self.reduction
-        return parts if self.device == HOST else self.device.put(parts)
-
-    @property
-    def folds_on(self) -> Device:
-        return self.device if isinstance(self.reduction, Portable) else HOST
-
-    @property
-    def stays(self) -> bool:
-        """Whether states stay on a device between tasks. Those that may travel go in NumPy."""
-        return self.folds_on != HOST and not self.repeats
-
-    def own(self, state: Any) -> Any:
-        # A task that changed its input would count rows twice if it ran again.
-        return copy.deepcopy(state) if self.repeats else state
-
-
-def _links(
-    dataset: Dataset, lanes: list[list[tuple[int, int]]], tile_rows: int
-) -> list[list[_Link]]:
-    return [[(a, b, dataset.source.span(a, b, tile_rows)) for a, b in links] for links in lanes]
-
-
-def _fold(
-    read: Callable[..., Iterator[Block]], start: int, stop: int, job: _Job, state: Any, *inputs: Any
-) -> Any:
-    (steps, reduction), device = job.placed, job.folds_on
-    travels = device != HOST and not job.stays
-    with job.device.computing(), naming_rows(start, stop):
-        if state is None:
-            state = reduction.start()
-        else:
-            state = device.put(job.own(state)) if travels else job.own(state)
-        for block in read(*inputs):
-            if len(block := prepare(block, steps)):
-                reduction.fold(state, block.on(device))
-        return HOST.put(state) if travels else state
-
-
-@contextmanager
-def naming_rows(start: int, stop: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not re.search(r"\b(rows?|[Ll]ine) \d", str(error)):
-            error.add_note(f"This happened in rows {start} to {stop - 1}.")
-        raise
-
-
-def _merge(job: _Job, state: Any, other: Any) -> Any:
-    state = job.own(state)
-    job.reduction.merge(state, other)
-    return state
-
-
-def _tree(job: Value, states: list[Call], n_roots: int) -> list[Call]:
-    while len(states) > n_roots:
-        pairs = [states[i : i + 2] for i in range(0, len(states), 2)]
-        states = [
-            Call(_merge, [job, *pair], "merge", pair[0].lane) if pair[1:] else pair[0]
-            for pair in pairs
-        ]
-    return states

@@ -11,20 +11,30 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import scipy.linalg
 
-from delm.engine.calls import Call, Value
+from delm.engine.calls import Call, Deferred, Value
+from delm.engine.folds import same
 from delm.engine.passes import Engine
-from delm.engine.plan import require_memory
+from delm.engine.plan import even_size, require_memory
 from delm.engine.progress import progress_bar
 from delm.maths.symmetric import CHOLESKY_TILE, Cholesky, Symmetric
 
-Tiles = dict[tuple[int, int], Call]
+Place = tuple[int, int]
+Tiles = dict[Place, Call]
 
 # A thread holds a task's inputs and result, and those on their way, beside the tiles it keeps.
 _TILES_PER_THREAD = 18
+_MOST_SAVED_BYTES = 2**29
 
 
 class Tiling:
-    """The upper triangle in square tiles. Workers take equal runs of them, column by column."""
+    """The upper triangle in square tiles. Workers take equal runs of them, strip by strip.
+
+    Attributes
+    ----------
+    waves
+        Each lists groups of tiles that are summed side by side, one for each thread. A group is
+        as large and as square as memory allows, since it computes its bands of H only once.
+    """
 
     def __init__(self, engine: Engine, size: int) -> None:
         room = min(process.memory // process.threads for process in engine.processes)
@@ -39,8 +49,24 @@ class Tiling:
             f"The direct solve for {size:,} hidden units, spread over {n_workers} workers,",
             "Use fewer units, or more workers.",
         )
+        tile_bytes, n_threads = (
+            8 * self.bands[-1].stop ** 2 // count**2,
+            min(p.threads for p in engine.processes),
+        )
+        each = -(-n_tiles // n_workers)
+        # A group's state is held three times, beside the tiles that its worker already has.
+        most = (room - each * tile_bytes // n_threads) // (4 * tile_bytes)
+        if engine.journal.is_kept:  # which the driver saves it to
+            most = min(most, _MOST_SAVED_BYTES // tile_bytes)
+        group = even_size(each, max(1, min(most, -(-each // n_threads))))
         pairs = [(i, j) for j in range(count) for i in range(j + 1)]
+        pairs.sort(key=lambda pair: (pair[1] // isqrt(group), *pair))
         self.owners = {pair: rank * n_workers // n_tiles for rank, pair in enumerate(pairs)}
+        self.waves: list[list[list[Place]]] = [[] for _ in range(0, each, group * n_threads)]
+        for worker in range(n_workers):
+            own = [pair for pair in pairs if self.owners[pair] == worker]
+            for k, start in enumerate(range(0, len(own), group)):
+                self.waves[k // n_threads].append(own[start : start + group])
 
 
 class TiledSymmetric(Symmetric):
@@ -112,21 +138,37 @@ class TiledCholesky(Cholesky):
         self._engine, self._bands = engine, bands = matrix.engine, matrix.bands
         self._tiles: Tiles = {}
         A, R = matrix.tiles(), self._tiles
-        with progress_bar(engine.verbose, "Factorising", matrix.size, "units") as bar:
+        with (
+            engine.journal.part() as name,
+            progress_bar(engine.verbose, "Factorising", matrix.size, "units") as bar,
+        ):
             for k, band in enumerate(bands):
-                row = range(k, len(bands))
-                for j in row:
-                    rest, lane = A[k, j], A[k, j].lane
-                    for i in range(k):
-                        rest = Call(_less_product, [rest, R[i, k], R[i, j]], "update", lane)
-                    if j == k:
-                        R[k, k] = Call(partial(_factor, shift), [rest], "factor", lane)
-                    else:
-                        R[k, j] = Call(_forward, [R[k, k], rest], "divide", lane)
-                engine.executor.keep([R[k, j] for j in row])
+                entries = {j: f"{name}.{k}-{j}" for j in range(k, len(bands))}
+                if is_saved := engine.journal.load(f"{name}.{k}") == shift:
+                    for j, entry in entries.items():
+                        saved = Deferred(partial(engine.journal.load, entry))
+                        R[k, j] = Call(same, [saved], "restore", A[k, j].lane)
+                else:
+                    self._add_row(A, k, shift)
+                engine.executor.keep([R[k, j] for j in entries])
                 if not engine.executor.run([Call(_is_factor, [R[k, k]], "check", R[k, k].lane)])[0]:
                     raise np.linalg.LinAlgError("The matrix is not positive definite.")
+                if engine.journal.is_kept and not is_saved:
+                    for j, entry in entries.items():
+                        engine.journal.save(entry, engine.fetch(R[k, j]))
+                    engine.journal.save(f"{name}.{k}", shift)
                 bar.update(band.stop - band.start)
+
+    def _add_row(self, A: Tiles, k: int, shift: float) -> None:
+        R = self._tiles
+        for j in range(k, len(self._bands)):
+            rest, lane = A[k, j], A[k, j].lane
+            for i in range(k):
+                rest = Call(_less_product, [rest, R[i, k], R[i, j]], "update", lane)
+            if j == k:
+                R[k, k] = Call(partial(_factor, shift), [rest], "factor", lane)
+            else:
+                R[k, j] = Call(_forward, [R[k, k], rest], "divide", lane)
 
     def solve(self, B: np.ndarray) -> np.ndarray:
         return self.backward(self.forward(B))

@@ -1,6 +1,7 @@
 """Preconditioned conjugate gradients, for many right-hand sides at once."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,24 +10,38 @@ from delm.maths.symmetric import column_dots
 Operator = Callable[[np.ndarray], np.ndarray]
 
 
-def conjugate_gradients(
-    multiply: Operator, precondition: Operator, x: np.ndarray, residual: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields x, then ever better solutions of Ax = b, where `residual` is b − Ax.
+class Iterate(NamedTuple):
+    """A solution of Ax = b so far, and all that the next step needs.
 
-    Each comes with rᵀM⁻¹r for every column. If M is near A, that is how far the column's objective
-    xᵀAx − 2bᵀx is above its minimum. Asking for the next costs one call of each operator.
+    `excess` is rᵀM⁻¹r for every column. If M is near A, that is how far the column's objective
+    xᵀAx − 2bᵀx is above its minimum.
     """
-    direction = precondition(residual)
-    excess = column_dots(residual, direction)
+
+    x: np.ndarray
+    residual: np.ndarray
+    direction: np.ndarray
+    excess: np.ndarray
+
+    @classmethod
+    def first(cls, precondition: Operator, x: np.ndarray, residual: np.ndarray) -> "Iterate":
+        direction = precondition(residual)
+        return cls(x, residual, direction, column_dots(residual, direction))
+
+
+def conjugate_gradients(
+    multiply: Operator, precondition: Operator, now: Iterate
+) -> Iterator[Iterate]:
+    """Yield `now`, then ever better iterates. Each costs one call of each operator."""
     while True:
-        yield x, excess
-        image = multiply(direction)
-        step = _ratio(excess, column_dots(direction, image))
-        x, residual = x + step * direction, residual - step * image
-        descent = precondition(residual)
-        previous, excess = excess, column_dots(residual, descent)
-        direction = descent + _ratio(excess, previous) * direction
+        yield now
+        image = multiply(now.direction)
+        step = _ratio(now.excess, column_dots(now.direction, image))
+        plain = Iterate.first(
+            precondition, now.x + step * now.direction, now.residual - step * image
+        )
+        now = plain._replace(
+            direction=plain.direction + _ratio(plain.excess, now.excess) * now.direction
+        )
 
 
 def _ratio(a: np.ndarray, b: np.ndarray) -> np.ndarray:

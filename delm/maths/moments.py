@@ -10,7 +10,7 @@ from delm.maths.devices import HOST, Array, Device, Portable, cast, overwrite
 from delm.maths.symmetric import Symmetric, column_dots
 from delm.maths.workspace import temporary
 
-_STORED = ("weight", "h_mean", "t_mean", "ht", "tt")
+_SUMS = ("weight", "h_mean", "t_mean", "ht", "tt")
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -27,30 +27,33 @@ class Moments(Portable):
         HᵀH, HᵀT and diag(TᵀT), all centred.
     """
 
-    def __init__(self, n_features: int, n_targets: int, device: Device = HOST) -> None:
+    def __init__(
+        self, n_features: int, n_targets: int, device: Device = HOST, hh: Any = None
+    ) -> None:
         self.device, self.weight = device, 0.0
         self.h_mean = device.zeros(n_features)
         self.t_mean = device.zeros(n_targets)
-        self.hh = Symmetric(n_features, device)
+        self.hh: Symmetric = Symmetric(n_features, device) if hh is None else hh
         self.ht = device.zeros((n_features, n_targets))
         self.tt = device.zeros(n_targets)
 
     def for_solving(self) -> Self:
         """Give these moments in NumPy, but for `hh`, which stays where it can be factorised."""
-        small = copy.copy(self)
-        small.hh = Symmetric(0)
-        small = small.to(HOST)
-        small.hh = self.hh
-        return small
+        return self.restored(self.sums(), self.hh)
+
+    def sums(self) -> dict[str, Any]:
+        """All but `hh`, in NumPy."""
+        return HOST.put({name: getattr(self, name) for name in _SUMS})
 
     def stored(self) -> dict[str, Any]:
-        return HOST.put({name: getattr(self, name) for name in _STORED} | {"hh": self.hh.packed})
+        return self.sums() | {"hh": HOST.put(self.hh.packed)}
 
     @classmethod
-    def restored(cls, stored: dict[str, Any]) -> Self:
-        moments = cls(*stored["ht"].shape)
-        moments.hh.packed[:] = stored["hh"]
-        vars(moments).update({name: stored[name] for name in _STORED})
+    def restored(cls, stored: dict[str, Any], hh: Any = None) -> Self:
+        moments = cls(len(stored["ht"]), len(stored["tt"]), hh=hh)
+        if hh is None:
+            moments.hh.packed[:] = stored["hh"]
+        vars(moments).update({name: stored[name] for name in _SUMS})
         return moments
 
     def add(self, H: Array, T: Array, weights: Array | None = None) -> None:

@@ -4,7 +4,7 @@ from itertools import islice
 
 import numpy as np
 
-from delm.maths.conjugate import conjugate_gradients
+from delm.maths.conjugate import Iterate, conjugate_gradients
 from delm.maths.moments import Moments
 from delm.maths.symmetric import Cholesky, Symmetric
 
@@ -43,8 +43,9 @@ class Tracker:
             return moments.hh @ V + self.alpha * V
 
         residual = moments.ht - multiply(self._coef)
-        steps = conjugate_gradients(multiply, self._inverse.__matmul__, self._coef, residual)
-        for coef, excess in islice(steps, _MOST_STEPS):
+        first = Iterate.first(self._inverse.__matmul__, self._coef, residual)
+        steps = conjugate_gradients(multiply, self._inverse.__matmul__, first)
+        for coef, _, _, excess in islice(steps, _MOST_STEPS):
             if ((excess >= 0) & (excess <= _TOLERANCE * moments.tt)).all():
                 self._coef = coef
                 return coef

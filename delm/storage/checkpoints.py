@@ -36,7 +36,7 @@ class Checkpoint(Journal):
         self._files = self._place.filesystem
         self._offered: dict[str, Any] = {}
         self._due = 0.0
-        self._scope, self._n_passes = "start", 0
+        self.enter("start")
 
     def _path(self, name: str) -> str:
         return f"{self._place.path}/{name}.npz"
@@ -96,7 +96,17 @@ class Checkpoint(Journal):
             self._files.rm_file(self._path(name))
 
     def enter(self, scope: str) -> None:
-        self._scope, self._n_passes = scope, 0
+        self._scope, self._n_passes, self._n_parts = scope, 0, 0
+
+    @contextmanager
+    def part(self) -> Iterator[str]:
+        self.flush()
+        outer = self._scope, self._n_passes, self._n_parts + 1
+        self.enter(f"{self._scope}.part-{self._n_parts}")
+        try:
+            yield f"pass.{self._scope}"
+        finally:
+            self._scope, self._n_passes, self._n_parts = outer
 
     def next_pass(self) -> str:
         self.flush()  # a pass is of use only together with the state that it began from

@@ -1,11 +1,13 @@
 """The readout by conjugate gradients: a sample's HᵀH preconditions passes that cost N·L."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Self
 
 import numpy as np
 
+from delm.engine.cache import cached
 from delm.engine.dataset import Block, Dataset
 from delm.engine.inputs import rows_in_memory
 from delm.engine.passes import Engine, Reduction
@@ -13,7 +15,7 @@ from delm.engine.plan import Cost
 from delm.engine.progress import progress_bar
 from delm.layers import Chain, Dense, Layer
 from delm.maths.activations import ACTIVATIONS
-from delm.maths.conjugate import conjugate_gradients
+from delm.maths.conjugate import Iterate, conjugate_gradients
 from delm.maths.devices import Portable, cast
 from delm.maths.hashing import scramble
 from delm.maths.ridge import DirectSystem, LostPrecision, noise_power
@@ -151,7 +153,7 @@ def solve(
         """Half that of the objective, and the objective, for each target."""
         coef = np.ascontiguousarray(x[:-1], last.dtype)
         errors = Errors(last, coef, x[-1] - centre @ coef, against)
-        sums, *others = (engine.reduce(rows.then(*layers[:-1]), errors, None) for rows in parts)
+        sums, *others = (engine.reduce(rows, errors, None) for rows in parts)
         for other in others:
             sums.merge(other)
         slopes = sums.products - np.outer(centre, sums.total) + alpha * x[:-1]
@@ -161,11 +163,28 @@ def solve(
         return np.vstack([factor.solve(residual[:-1]), residual[-1] / sample.weight])
 
     start = np.vstack([factor.solve(sample.rhs), sample.t_mean])
-    slopes, first = gradient(start, targets)
     power = sample.matrix.diagonal() + sample.weight * centre**2
-    steps = conjugate_gradients(lambda v: gradient(v, None)[0], precondition, start, -slopes)
-    with progress_bar(engine.verbose, "Conjugate gradients", None, "passes") as bar:
-        for x, excess in islice(steps, max_iter):
+    with ExitStack() as stack:
+        parts = [rows.then(*layers[:-1]) for rows in parts]
+        if engine.device.is_accelerator:  # for which reading them again would be most of the work
+            cache = cached(engine, parts[0], targets.row_bytes, "Caching", to_disk=False)
+            parts[0] = stack.enter_context(cache)
+        name = stack.enter_context(engine.journal.part())
+        bar = stack.enter_context(
+            progress_bar(engine.verbose, "Conjugate gradients", None, "passes")
+        )
+        if (saved := engine.journal.load(name)) is None:
+            slopes, first = gradient(start, targets)
+            now = Iterate.first(precondition, start, -slopes)
+            saved = {"slopes": slopes, "first": first, "n_steps": 0, "iterate": now._asdict()}
+        slopes, first, n_done = saved["slopes"], saved["first"], saved["n_steps"]
+        bar.update(n_done)
+        steps = conjugate_gradients(
+            lambda v: gradient(v, None)[0], precondition, Iterate(**saved["iterate"])
+        )
+        for n_steps, now in enumerate(islice(steps, max(1, max_iter - n_done)), n_done):
+            engine.journal.offer(name, saved | {"n_steps": n_steps, "iterate": now._asdict()})
+            x, excess = now.x, now.excess
             objective = np.maximum(first + column_dots(x - start, slopes), 1e-14 * sample.weight)
             if (
                 last.dtype != np.float64

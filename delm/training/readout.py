@@ -191,21 +191,38 @@ def _held_out_error(engine: Engine, data: TrainingData, hidden: Chain) -> HeldOu
     return partial(held_out_losses, engine, data.held_out.then(*hidden), targets=data.labelled)
 
 
+def _tuned_sample(
+    engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings, share: float
+) -> tuple[Moments, Curve | None] | None:
+    """Sum the moments of a share of the rows, and choose alpha on them. None if they are no use."""
+    targets, penalty, journal = data.labelled, settings.penalty, engine.journal
+    with journal.part() as name:
+        if saved := journal.load(name):
+            sample = Moments.restored(saved["moments"]).to(engine.driver_device).for_solving()
+            return sample, saved["curve"] and Curve(**saved["curve"])
+        if (rows := conjugate.thinned(engine, data.train, share, data.mean_row_weight)) is None:
+            return None
+        sample, curve = settings.moments_of(engine, rows, hidden, targets, "Preconditioning"), None
+        if (system := DirectSystem(sample, hidden[-1].dtype)).is_constant:
+            return None
+        if not penalty.is_fixed:
+            judge = share * data.n_effective, _held_out_error(engine, data, hidden)
+            curve = penalty.choose(system, targets.scale, *judge)
+        if journal.is_kept and sample.hh.is_whole:  # tiles are saved as they are summed
+            journal.save(name, {"moments": sample.stored(), "curve": curve and vars(curve)})
+        return sample, curve
+
+
 def _by_conjugate_gradients(
     engine: Engine, data: TrainingData, hidden: Chain, settings: ReadoutSettings
 ) -> FittedReadout | None:
     """Alpha is chosen on the sample. None if it turns out better to form the moments."""
     targets, penalty, n_units = data.labelled, settings.penalty, hidden[-1].shape[1]
     share = min(1, conjugate.sample_size(n_units) / min(data.n_effective, data.train.n_rows))
-    if (rows := conjugate.thinned(engine, data.train, share, data.mean_row_weight)) is None:
-        return None
     precise = tuple(layer.in_float64() for layer in hidden)
-    sample, curve = settings.moments_of(engine, rows, precise, targets, "Preconditioning"), None
-    if (system := DirectSystem(sample, precise[-1].dtype)).is_constant:
+    if (found := _tuned_sample(engine, data, precise, settings, share)) is None:
         return None
-    if not penalty.is_fixed:
-        judge = share * data.n_effective, _held_out_error(engine, data, precise)
-        curve = penalty.choose(system, targets.scale, *judge)
+    sample, curve = found
     alpha = float(curve.best if curve else penalty.alpha)  # type: ignore[arg-type]
     sample.decay(1 / share)
     system = DirectSystem(sample, precise[-1].dtype)

@@ -133,11 +133,13 @@ def readout_works(
 
 
 def in_tiles(work: Work, tiling: Tiling, n_rows: int, n_inputs: int) -> Work:
-    """The same moments as a pass for each tile, with the solves on the workers too."""
-    side, n_tiles = tiling.bands[0].stop, len(tiling.owners)
-    row_flops = work.row_flops * (1 + 2 * n_inputs / side) + 2 * work.driver_flops / n_rows
-    sizes = 8 * side**2, 8 * n_inputs * side
-    return Work(f"{work.name}, in tiles", work.n_passes * n_tiles, int(row_flops / n_tiles), *sizes)
+    """The same moments as a pass for each group of tiles, with the solves on the workers too."""
+    side, groups = tiling.bands[0].stop, [group for wave in tiling.waves for group in wave]
+    n_bands = sum(len({band for place in group for band in place}) for group in groups)
+    repeated = 2 * n_inputs * side * (n_bands - len(tiling.bands))
+    row_flops = (work.row_flops + repeated + 2 * work.driver_flops / n_rows) / len(groups)
+    sizes = 8 * side**2 * len(groups[0]), 4 * n_inputs * side * n_bands // len(groups)
+    return Work(f"{work.name}, in tiles", work.n_passes * len(groups), int(row_flops), *sizes)
 
 
 def _solving_bytes(size: int, by_eigenvectors: bool) -> int:

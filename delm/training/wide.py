@@ -1,33 +1,37 @@
 """The moments of a layer so wide that HᵀH must stay on the workers, in tiles."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, Self
 
 import numpy as np
 
 from delm.engine.calls import Call
-from delm.engine.dataset import Block, Dataset
-from delm.engine.passes import Engine, Reduction
+from delm.engine.dataset import Dataset
+from delm.engine.passes import Engine
 from delm.engine.plan import Cost
-from delm.engine.tiles import TiledSymmetric, Tiling
+from delm.engine.tiles import Place, TiledSymmetric, Tiles, Tiling
 from delm.layers import Chain, Layer
-from delm.layers.base import NumPyLayer
+from delm.maths.devices import HOST, Array, Device, Portable
 from delm.maths.moments import Moments
-from delm.maths.workspace import product
+from delm.maths.workspace import product, slices
 from delm.training.reductions import Gram
 from delm.training.targets import Targets
 
+_WHOLE_VALUES = 2**22
+
 
 @dataclass(frozen=True, eq=False)
-class _Columns(NumPyLayer):
+class _Columns(Layer):
     """Part of the output of a layer that can only compute all of it."""
 
     layer: Layer
-    band: slice
+    units: Array
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.layer.shape[0], self.band.stop - self.band.start
+        return self.layer.shape[0], self.units.shape[0]
 
     @property
     def dtype(self) -> np.dtype:
@@ -37,94 +41,108 @@ class _Columns(NumPyLayer):
     def flops(self) -> int:
         return self.layer.flops
 
-    def __call__(self, X: np.ndarray) -> np.ndarray:
-        pieces = np.array_split(X, -(-self.layer.shape[1] // self.shape[1]))
-        return np.concatenate([self.layer(rows)[:, self.band].copy() for rows in pieces])
+    def __call__(self, X: Array) -> Array:
+        out = self.device.empty((X.shape[0], self.shape[1]), self.dtype)
+        for rows in slices(X.shape[0], max(1, _WHOLE_VALUES // self.layer.shape[1])):
+            whole = self.device.put(self.layer(self.layer.device.put(X[rows, :])))
+            out[rows, :] = self.device.xp.take(whole, self.units, axis=1)
+        return out
 
 
-def _part(layer: Layer, band: slice) -> Layer:
-    try:
-        return layer.of_units(np.arange(band.start, band.stop))
-    except ValueError:
-        return _Columns(layer, band)
+class _SomeTiles(Portable):
+    """Stands in for the HᵀH of `Moments`, and keeps only the products of some pairs of bands."""
+
+    def __init__(self, pairs: list[tuple[slice, slice]], device: Device) -> None:
+        self.pairs, self.device = pairs, device
+        self.tiles = [device.zeros((a.stop - a.start, b.stop - b.start)) for a, b in pairs]
+
+    def add_product(self, H: Array) -> None:
+        for (a, b), tile in zip(self.pairs, self.tiles, strict=True):
+            self.device.into(tile, "add", tile, product("sum", H[:, a].T, H[:, b]))
+
+    def __iadd__(self, other: Self) -> Self:
+        for tile, more in zip(self.tiles, other.tiles, strict=True):
+            tile += more
+        return self
 
 
-@dataclass(frozen=True, eq=False)
-class Cross(Reduction[np.ndarray]):
-    """The product of two layers' outputs, each centred on its known mean."""
+@dataclass(frozen=True)
+class GramTiles(Gram):
+    """`Gram`, with only the tiles of HᵀH in these `pairs` of bands of the layer's output."""
 
-    layers: tuple[Layer, Layer]
-    means: tuple[np.ndarray, np.ndarray]
+    pairs: list[tuple[slice, slice]]
 
     def cost(self, width: int, itemsize: int) -> Cost:
-        height, length = map(len, self.means)
-        flops, itemsize = sum(layer.flops for layer in self.layers), self.layers[0].dtype.itemsize
+        (n_units, n_targets), itemsize = self._shape, self.layer.dtype.itemsize
+        sizes = [(a.stop - a.start) * (b.stop - b.start) for a, b in self.pairs]
         return Cost(
-            state_bytes=8 * height * length,
-            work_bytes=itemsize * (height * length + width * (height + length)),
-            row_bytes=itemsize * (height + length),
-            row_flops=flops + 2 * height * length,
+            state_bytes=8 * (sum(sizes) + n_units * n_targets),
+            work_bytes=itemsize * (max(sizes) + width * n_units),
+            row_bytes=itemsize * (n_units + width) + 24 * n_targets,
+            row_flops=self.layer.flops + 2 * sum(sizes),
             tile_rows=4096,
         )
 
-    def start(self) -> np.ndarray:
-        return np.zeros(tuple(map(len, self.means)))
+    def start(self) -> Moments:
+        return Moments(*self._shape, self.device, hh=_SomeTiles(self.pairs, self.device))
 
-    def fold(self, state: np.ndarray, block: Block) -> None:
-        with np.errstate(over="ignore", invalid="ignore"):  # the solver notices, and says why
-            left, right = (layer(block.X) for layer in self.layers)
-            left -= self.means[0].astype(left.dtype)
-            right -= self.means[1].astype(right.dtype)
-            if block.weights is not None:
-                left *= block.weights.astype(left.dtype)[:, None]
-            state += product("sum", left.T, right)
+    def stored(self, state: Any) -> Any:
+        return state.sums() | {"tiles": state.hh.tiles}
 
-    def merge(self, state: np.ndarray, other: np.ndarray) -> None:
-        state += other
+    def restored(self, stored: Any) -> Moments:
+        hh = _SomeTiles([], HOST)
+        hh.pairs, hh.tiles = self.pairs, stored["tiles"]
+        return Moments.restored(stored, hh)
+
+
+def _group(layer: Layer, targets: Targets, bands: list[slice], places: list[Place]) -> GramTiles:
+    used = _bands_of(places)
+    units = np.r_[*(bands[i] for i in used)]
+    try:
+        part = layer.of_units(units)
+    except ValueError:
+        part = _Columns(layer, units)
+    own = dict(zip(used, _side_by_side(bands, used), strict=True))
+    return GramTiles(layer.shape[0], part, targets, [(own[i], own[j]) for i, j in places])
+
+
+def _bands_of(places: list[Place]) -> list[int]:
+    return sorted({band for place in places for band in place})
+
+
+def _side_by_side(bands: list[slice], used: list[int]) -> list[slice]:
+    edges = accumulate((bands[i].stop - bands[i].start for i in used), initial=0)
+    return [slice(*ends) for ends in pairwise(edges)]
 
 
 def tiled_moments_of(
     engine: Engine, rows: Dataset, layers: Chain, targets: Targets, label: str | None
 ) -> Moments:
-    """A pass for each tile. Those on the diagonal come first, since they also give the means."""
-    rows, tiling = rows.then(*layers[:-1]), Tiling(engine, layers[-1].shape[1])
-    parts = [_part(layers[-1], band) for band in tiling.bands]
-
-    def passes(reductions: dict[tuple[int, int], Any], what: str) -> dict[tuple[int, int], Call]:
-        placed = [(reduction, tiling.owners[place]) for place, reduction in reductions.items()]
-        kept = engine.reduce_each(rows, placed, label and f"{label} ({what})")
-        return dict(zip(reductions, kept, strict=True))
-
-    grams = {(i, i): Gram(rows.width, part, targets) for i, part in enumerate(parts)}
-    corners = passes(grams, "diagonal tiles")
-    sums = engine.executor.run([_after(c, _all_but_hh) for c in corners.values()])
-    tiles = {place: _after(corner, _dense_hh) for place, corner in corners.items()}
-    engine.executor.keep(list(tiles.values()))
-    for corner in corners.values():
-        corner.kept = None
-
-    means = [each["h_mean"] for each in sums]
-    pairs = [(i, j) for i, j in tiling.owners if i < j]
-    crosses = {(i, j): Cross((parts[i], parts[j]), (means[i], means[j])) for i, j in pairs}
-    tiles |= passes(crosses, "other tiles")
-
-    moments = Moments(0, targets.width)
-    vars(moments).update(
-        sums[0],
-        h_mean=np.concatenate(means),
-        ht=np.concatenate([each["ht"] for each in sums]),
-        hh=TiledSymmetric(engine, tiling.bands, tiles),
-    )
-    return moments
+    """Sum the moments with a pass for each group of tiles, which also gives its bands' means."""
+    rows, n_units = rows.then(*layers[:-1]), layers[-1].shape[1]
+    tiling, tiles = Tiling(engine, n_units), Tiles()
+    h_mean, ht = np.zeros(n_units), np.zeros((n_units, targets.width))
+    for k, wave in enumerate(tiling.waves, 1):
+        groups: Any = [
+            (_group(layers[-1], targets, tiling.bands, places), tiling.owners[places[0]])
+            for places in wave
+        ]
+        states = engine.reduce_each(rows, groups, label and f"{label} ({k} of {len(tiling.waves)})")
+        found = engine.executor.run([_after(state, Moments.sums) for state in states])
+        for places, state, sums in zip(wave, states, found, strict=True):
+            units = np.r_[*(tiling.bands[i] for i in _bands_of(places))]
+            h_mean[units], ht[units] = sums["h_mean"], sums["ht"]
+            tiles |= {place: _after(state, partial(_tile, i)) for i, place in enumerate(places)}
+        engine.executor.keep([tiles[place] for places in wave for place in places])
+        for state in states:
+            state.kept = None
+    hh = TiledSymmetric(engine, tiling.bands, tiles)
+    return Moments.restored(sums | {"h_mean": h_mean, "ht": ht}, hh)
 
 
 def _after(call: Call, function: Any) -> Call:
     return Call(function, [call], "tile", call.lane)
 
 
-def _all_but_hh(moments: Moments) -> dict[str, Any]:
-    return {name: value for name, value in vars(moments).items() if name != "hh"}
-
-
-def _dense_hh(moments: Moments) -> np.ndarray:
-    return moments.hh.dense()
+def _tile(index: int, moments: Any) -> Array:
+    return moments.hh.tiles[index]

@@ -1,5 +1,6 @@
 """Arrays whose rows can be streamed inside a task."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
@@ -35,12 +36,51 @@ class Column(Protocol):
 
 
 class Packed(ABC):
-    """A matrix in memory that, like a sparse one, is expanded only a few rows at a time."""
+    """An array that, like a sparse one, is expanded or read only a few rows at a time."""
 
-    ndim = 2
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @abstractmethod
     def toarray(self) -> np.ndarray: ...
+
+
+class Unread(Packed):
+    """Some rows of an array in a file, such as an h5py dataset, that are read when they are due."""
+
+    def __init__(self, array: Any, rows: range | None = None) -> None:
+        self._array, self.dtype = array, array.dtype
+        self._rows = range(len(array)) if rows is None else rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self._rows), *self._array.shape[1:]
+
+    def __getitem__(self, rows: slice) -> "Unread":
+        return Unread(self._array, self._rows[rows])
+
+    def toarray(self) -> np.ndarray:
+        return to_numpy(self._array[self._rows.start : self._rows.stop])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not is_hdf5(self._array):
+            return Unread, (self._array, self._rows)
+        return _reopened, (os.path.abspath(self._array.file.filename), self._array.name, self._rows)
+
+
+def is_hdf5(data: Any) -> bool:
+    return type(data).__module__.startswith("h5py") and hasattr(data, "shape")
+
+
+def _reopened(path: str, name: str, rows: range) -> Unread:
+    import h5py
+
+    return Unread(h5py.File(path, "r", locking=False)[name], rows)
 
 
 def is_packed(array: Any) -> bool:

@@ -14,10 +14,11 @@ import dask.array as da
 import distributed
 import numpy as np
 import zarr
-from dask._task_spec import convert_legacy_graph
+from dask.array.utils import meta_from_array
 from dask.core import flatten
 from dask.task_spec import DataNode
 
+from delm.compat import convert_legacy_graph
 from delm.engine.calls import Span, Value, dependencies_first
 from delm.engine.cluster import Cluster
 from delm.engine.columns import to_numpy
@@ -52,7 +53,7 @@ class DaskColumn:
         )
         self.array = array
         if self.row_local:
-            self.array = da.Array(self._raw, array.name, array.chunks, meta=array._meta)
+            self.array = da.Array(self._raw, array.name, array.chunks, meta=meta_from_array(array))
         if np.isnan(array.shape).any():
             self.array = self.array.copy().compute_chunk_sizes()
         self.shape = self.array.shape

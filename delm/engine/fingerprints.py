@@ -32,8 +32,13 @@ class Fingerprint(Reduction[_Sum]):
 
     def fold(self, state: _Sum, block: Block) -> None:
         keys = np.arange(block.start, block.start + len(block), dtype=np.uint64)
-        for array in block.arrays().values():
-            keys = scramble(scramble(keys) ^ row_keys(_as_numbers(array.reshape(len(array), -1))))
+        for name, array in block.arrays().items():
+            array = array.reshape(len(array), -1)
+            keys = scramble(scramble(keys) ^ row_keys(_as_numbers(array)))
+            if name != "X" and array.dtype.kind in "iu" and array.dtype.itemsize == 8:
+                # X counts only as floats, but labels count in full, and floats drop their low bits.
+                low_bits = np.where(np.abs(array.astype(float)) >= 2**53, array % 2**12, 0)
+                keys = np.where(low_bits.any(axis=1), scramble(keys ^ row_keys(low_bits)), keys)
         state.merge(_Sum(int(keys.sum())))
 
 

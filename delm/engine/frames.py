@@ -14,6 +14,7 @@ import zarr
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
+from delm.compat import kinds_of_expression
 from delm.engine.columns import READ_BYTES, Packed, to_numpy
 from delm.engine.zarr_arrays import lazy_zarr
 
@@ -67,6 +68,12 @@ class Partitioned:
             is_whole = len(known) == len(self._lazy_parts)
             self._lengths = known if is_whole else [np.nan] * len(self._lazy_parts)
 
+    @property
+    def may_hold_converted_text(self) -> bool:
+        """Whether Dask may have turned objects into text. It does not in one of delm's tables."""
+        is_frame = self._lazy_parts is not None and not isinstance(self.rows, da.Array)
+        return is_frame and not _known_lengths(self.rows)
+
     def reduce(self, summarise: Callable[[Any], T], merge: Callable[[list[T]], T]) -> T:
         """One pass, which also finds the lengths of the parts."""
         if self._lazy_parts is None:
@@ -110,9 +117,9 @@ class Partitioned:
 def _known_lengths(frame: Any) -> Sequence[int]:
     """Dask does not track them, but a frame that only reads one of delm's tables can tell."""
     expression = frame.expr
-    if type(expression).__name__ == "ArrowStringConversion":
+    if "ArrowStringConversion" in kinds_of_expression(expression):
         expression = expression.frame
-    reads_only = type(expression).__name__.startswith("FromMap")
+    reads_only = "FromMap" in kinds_of_expression(expression)
     return getattr(expression.func, "partition_lengths", ()) if reads_only else ()
 
 

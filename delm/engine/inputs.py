@@ -13,8 +13,10 @@ import numpy as np
 import scipy.sparse
 import zarr
 
-from delm.engine.columns import Column, MemoryColumn, Packed, to_numpy
+from delm.compat import is_in_memory
+from delm.engine.columns import Column, MemoryColumn, Packed, Unread, is_hdf5, to_numpy
 from delm.engine.dataset import Block, Columns, Dataset
+from delm.engine.labels import is_data_array, is_lazy_query
 from delm.engine.packing import unpacked
 
 _USER_NAMES = {"X": "X", "y": "y", "weights": "sample_weight", "keys": "cv"}
@@ -30,8 +32,13 @@ def as_array(data: Any) -> Any:
         return unpacked(data)
     if isinstance(data, da.Array | Packed):
         return data
+    _refuse_lazy_query(data)
+    if is_data_array(data) and not is_in_memory(data):
+        return Unread(data.variable) if data.chunks is None else data.data
+    if is_hdf5(data) and data.ndim:
+        return Unread(data)
     if dask.is_dask_collection(data) and hasattr(data, "to_dask_array"):
-        return data.to_dask_array()
+        return _frame_values(data)
     if scipy.sparse.issparse(data):
         return data.tocsr()
     if isinstance(data, str | zarr.Group) or hasattr(data, "__fspath__"):
@@ -46,13 +53,41 @@ def as_array(data: Any) -> Any:
     return array
 
 
+def _refuse_lazy_query(data: Any) -> None:
+    if is_lazy_query(data):
+        raise TypeError(
+            f"A {type(data).__name__} cannot be read in parts. Call .collect() on it, or write it "
+            "to Parquet and open that with dask.dataframe.read_parquet."
+        )
+
+
+def _frame_values(frame: Any) -> da.Array:
+    """A Dask frame's values. Numbers of pandas' own types stay numbers, and not objects."""
+    own = list(frame.dtypes) if frame.ndim == 2 else [frame.dtype]
+    plain = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in own]
+    if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in plain):
+        return frame.to_dask_array()
+    dtype = np.result_type(*plain)
+    return frame.map_partitions(_plain_values, dtype, meta=np.empty((0,) * frame.ndim, dtype))
+
+
+def _plain_values(part: Any, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind == "f":
+        return np.asarray(part.to_numpy(dtype, na_value=np.nan))
+    if np.any(part.isna().to_numpy()):
+        name = f"Column {part.name!r}" if part.ndim == 1 else "A data frame"
+        raise ValueError(f"{name} contains NaN. Drop such rows, or fill the values in.")
+    return np.asarray(part.to_numpy(dtype))
+
+
 def is_lazy(array: Any) -> bool:
     return isinstance(array, zarr.Array | da.Array)
 
 
 def as_frame(X: Any) -> Any:
     """X as a pandas or Dask data frame, if it is a table."""
-    if not hasattr(X, "columns"):
+    _refuse_lazy_query(X)
+    if not hasattr(X, "columns") or is_data_array(X):
         return None
     if not len(X.columns):
         raise ValueError("X has 0 feature(s) while a minimum of 1 is required.")
@@ -61,7 +96,8 @@ def as_frame(X: Any) -> Any:
 
 def as_features(X: Any, any_type: bool = False) -> Any:
     """X as an array of numbers with at least two dimensions. Its values are checked when read."""
-    if hasattr(X, "columns") and not dask.is_dask_collection(X):
+    _refuse_lazy_query(X)
+    if hasattr(X, "select_dtypes") and not dask.is_dask_collection(X):
         X = _numeric_frame(X)
     X = as_array(X)
     if X.ndim < 2:
@@ -77,12 +113,11 @@ def as_features(X: Any, any_type: bool = False) -> Any:
         X = X.copy().compute_chunk_sizes()
     if prod(X.shape[1:]) == 0:
         raise ValueError(f"X has 0 feature(s) (shape={X.shape}) while a minimum of 1 is required.")
-    return X.astype(np.float64) if X.dtype.kind == "O" and not any_type else X
+    is_objects = X.dtype.kind == "O" and not isinstance(X, Packed)
+    return X.astype(np.float64) if is_objects and not any_type else X
 
 
 def _numeric_frame(frame: Any) -> Any:
-    if not hasattr(frame, "select_dtypes"):
-        return frame
     frame = frame.infer_objects()
     others = frame.select_dtypes(exclude=["number", "bool"]).columns
     if len(others):
@@ -102,7 +137,7 @@ def as_labels(y: Any) -> Any:
             DataConversionWarning,
             stacklevel=2,
         )
-        y = (da.from_zarr(y) if isinstance(y, zarr.Array) else y)[:, 0]
+        y = (da.asarray(y) if is_lazy(y) else to_numpy(y))[:, 0]
     if y.ndim != 1:
         raise ValueError(
             f"y should be a 1d array with one label per row, but has shape {y.shape}. "

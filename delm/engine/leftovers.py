@@ -25,13 +25,18 @@ def owned_name() -> str:
     return f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
 
 
+def is_orphan(name: str) -> bool:
+    """Whether it is the `owned_name` of a process of this machine that is gone."""
+    match = re.fullmatch(rf"{_machine()}-(\d+)-[0-9a-f]{{8}}", name)
+    return match is not None and not psutil.pid_exists(int(match[1]))
+
+
 def clear_orphans(prefix: str) -> None:
     """Remove the local paths made of `prefix` and the `owned_name` of a process that is gone."""
     folder, start = os.path.split(prefix)
-    pattern = re.compile(rf"{re.escape(start)}{_machine()}-(\d+)-[0-9a-f]{{8}}")
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            if (match := pattern.fullmatch(entry.name)) and not psutil.pid_exists(int(match[1])):
+            if entry.name.startswith(start) and is_orphan(entry.name.removeprefix(start)):
                 if entry.is_dir(follow_symlinks=False):
                     shutil.rmtree(entry.path, ignore_errors=True)
                 else:

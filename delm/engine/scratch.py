@@ -40,13 +40,18 @@ class Scratch:
     def _url(self) -> str:
         parent = self._chosen or dask.config.get("temporary-directory", None)
         filesystem, path = fsspec.url_to_fs(os.fspath(parent or tempfile.gettempdir()))
+        prefix, path = f"{path}/delm-", f"{path}/delm-{owned_name()}"
         if is_local(filesystem):
-            clear_orphans(f"{path}/delm-")
-        path = f"{path}/delm-{owned_name()}"
-        filesystem.makedirs(path)
+            clear_orphans(prefix)
+            os.makedirs(path, 0o700)  # it will hold the user's data, perhaps on a shared machine
+        elif (bucket := path.partition("/")[0]) and not filesystem.exists(bucket):
+            raise FileNotFoundError(
+                f"The scratch folder {parent} is in {bucket!r}, which does not exist. Check its "
+                "spelling, or create it."
+            )
+        elif not bucket:  # a file system with real folders
+            filesystem.makedirs(path)
         self._made = True
-        if is_local(filesystem):
-            os.chmod(path, 0o700)  # it will hold the user's data, perhaps on a shared machine
         return filesystem.unstrip_protocol(path)
 
     @cached_property

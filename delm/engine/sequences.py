@@ -6,7 +6,7 @@ import dask.array as da
 import numpy as np
 import zarr
 
-from delm.engine.columns import to_numpy
+from delm.engine.columns import is_packed, to_numpy
 from delm.engine.inputs import as_array
 from delm.engine.zarr_arrays import lazy_zarr
 
@@ -33,7 +33,7 @@ def as_padded(X: Any, name: str = "X") -> np.ndarray | da.Array:
         for row, item in zip(X, items, strict=True):
             row[: len(item)] = item
     X = as_array(X)
-    X = lazy_zarr(X) if isinstance(X, zarr.Array) else X
+    X = lazy_zarr(X) if isinstance(X, zarr.Array) else to_numpy(X) if is_packed(X) else X
     if X.ndim != 3 or X.dtype.kind not in "biuf" or 0 in X.shape[1:]:
         raise ValueError(
             f"{name} must be a list of sequences, or numbers of shape (n_sequences, n_steps, "

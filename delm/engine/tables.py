@@ -5,6 +5,8 @@ import reprlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from delm.engine.executors import is_on_worker
+from delm.engine.labels import find_columns, has_names, places_of
 
 Kind = Literal["number", "date", "category"]
 
@@ -35,6 +38,8 @@ class Feature:
         Those that get a column each, as keys. "" stands for a missing value.
     is_open
         Whether rare categories were left out, so that an unknown one is no news.
+    zone
+        The time zone of a column of times: "" for none, and None if it is not known.
     """
 
     name: Any
@@ -42,10 +47,20 @@ class Feature:
     fill: float = 0.0
     categories: tuple[str, ...] = ()
     is_open: bool = False
+    zone: str | None = None
 
     @property
     def width(self) -> int:
         return len(self.categories) if self.kind == "category" else 1
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "fill": self.fill,
+            "categories": self.categories,
+            "is_open": self.is_open,
+        } | ({} if self.zone is None else {"zone": self.zone})
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -74,11 +89,9 @@ class Encoding:
         return [(feature.name, feature.kind, feature.categories) for feature in self.features]
 
     def stored(self) -> dict[str, Any]:
-        names = Feature.__dataclass_fields__
-        features = [{name: getattr(f, name) for name in names} for f in self.features]
         return {
             "columns": self.columns,
-            "features": features,
+            "features": [feature.stored() for feature in self.features],
             "dtype": self.dtype,
             "fills_in": self.fills_in,
         }
@@ -90,19 +103,12 @@ class Encoding:
 
     def positions_in(self, columns: Sequence[Any] | None) -> list[int]:
         """Where each feature is, by name. Unless both tables have names, by its place at `fit`."""
-        if columns is None or not (has_names(columns) and has_names(self.columns)):
-            if columns is not None and set(columns) == set(self.columns):
-                places = {name: i for i, name in enumerate(columns)}
-            else:
-                places = {name: i for i, name in enumerate(self.columns)}
-            return [places[feature.name] for feature in self.features]
-        found = find_columns([feature.name for feature in self.features], columns)
-        if lacking := [f.name for f, i in zip(self.features, found, strict=True) if i is None]:
-            raise ValueError(
-                "The feature names should match those that were passed during fit, but X lacks "
-                f"{reprlib.repr(lacking)}. It has {reprlib.repr(list(columns))}. Add or rename."
-            )
-        return [i for i in found if i is not None]
+        names = [feature.name for feature in self.features]
+        if columns is not None and has_names(columns) and has_names(self.columns):
+            return places_of(names, list(columns), "X") or list(range(len(names)))
+        is_reordered = columns is not None and set(columns) == set(self.columns)
+        places = {name: i for i, name in enumerate(columns if is_reordered else self.columns)}  # type: ignore[arg-type]
+        return [places[name] for name in names]
 
     def __call__(self, rows: Any, positions: list[int]) -> np.ndarray:
         if not isinstance(rows, pd.DataFrame):
@@ -117,10 +123,24 @@ class Encoding:
                 places = self._places(feature, column)
                 encoded[np.flatnonzero(places >= 0), start + places[places >= 0]] = 1
             else:
+                self._check_zone(feature, column)
                 values = as_numbers(column, feature.kind)[:, None]
                 encoded[:, start : start + 1] = self._filled(values, [feature])
             start += feature.width
         return encoded
+
+    def _check_zone(self, feature: Feature, column: pd.Series) -> None:
+        if feature.zone is None or feature.name in self._reported:
+            return
+        zones = {feature.zone, zone_of(column)}
+        if "" in zones and zones - {"", "UTC", None}:
+            self._reported.add(feature.name)
+            then = f"the zone {feature.zone}" if feature.zone else "no time zone"
+            _warn(
+                f"Column {feature.name!r} had {then} at fit, and now has "
+                f"{zone_of(column) or 'none'}. Times without a zone count as UTC. If that is "
+                "wrong, give or remove the zone with .dt.tz_localize."
+            )
 
     def _filled(self, values: np.ndarray, features: list[Feature]) -> np.ndarray:
         if np.isfinite(values).all():
@@ -171,30 +191,6 @@ def is_named_id(name: Any) -> bool:
     return isinstance(name, str) and bool(_ID_NAME.fullmatch(name))
 
 
-def has_names(columns: Sequence[Any]) -> bool:
-    return any(isinstance(name, str) for name in columns)
-
-
-def find_columns(wanted: Sequence[Any], columns: Sequence[Any]) -> list[int | None]:
-    """The place of each name: as it is spelt or else, if only one fits, in any case or spacing."""
-
-    def loosely(name: Any) -> str:
-        return "_".join(str(name).casefold().replace("_", " ").split())
-
-    exact: dict[Any, list[int]] = {}
-    loose: dict[str, list[int]] = {}
-    taken = set(wanted)
-    for i, name in enumerate(columns):
-        exact.setdefault(name, []).append(i)
-        if name not in taken:
-            loose.setdefault(loosely(name), []).append(i)
-    found = [exact.get(name) or loose.get(loosely(name), []) for name in wanted]
-    for name, places in zip(wanted, found, strict=True):
-        if len(places) > 1:
-            raise ValueError(f"More than one column is named {name!r}. Rename all but one.")
-    return [places[0] if places else None for places in found]
-
-
 def kind_of(column: pd.Series) -> Kind | None:
     """None if the column's type leaves it open, and it holds no value to tell by."""
     dtype = column.dtype
@@ -202,6 +198,8 @@ def kind_of(column: pd.Series) -> Kind | None:
         return "category"
     if pd.api.types.is_complex_dtype(dtype):
         raise ValueError(f"Complex data not supported. Split column {column.name!r} in two.")
+    if isinstance(dtype, pd.ArrowDtype) and dtype.type is Decimal:
+        return "number"
     if dtype.kind in "biufm":
         return "number"
     if dtype.kind == "M":
@@ -212,6 +210,13 @@ def kind_of(column: pd.Series) -> Kind | None:
     if inferred in ("integer", "floating", "mixed-integer-float", "decimal", "boolean"):
         return "number"
     return "date" if inferred in ("date", "datetime", "datetime64") else "category"
+
+
+def zone_of(column: pd.Series) -> str | None:
+    """The zone of a column of times: "" for none, and None if it holds no times."""
+    present = column.notna().to_numpy()
+    first = column.iloc[present.argmax()] if present.any() else None
+    return str(first.tzinfo or "") if isinstance(first, datetime) else None
 
 
 def as_numbers(column: pd.Series, kind: Kind) -> np.ndarray:
@@ -244,18 +249,28 @@ def category_keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 
 def plain_columns(frame: pd.DataFrame) -> dict[Any, np.ndarray]:
-    """Arrays that hold no pandas object, from which an equivalent frame can be made."""
+    """Give the columns as floats, times in UTC or text, which an encoding reads as it does these."""
 
     def plain(column: pd.Series) -> np.ndarray:
         kind = kind_of(column)
         if kind == "number":
-            return column.to_numpy() if _is_plain(column.dtype) else as_numbers(column, kind)
+            return as_numbers(column, kind).astype(np.float32 if is_narrow(column) else np.float64)
         if kind == "date":
             return np.asarray(pd.to_datetime(column, utc=True).dt.tz_localize(None), "M8[us]")
-        codes, keys = category_keys(column)
-        return np.array([key or None for key in keys], object)[codes]
+        return as_text(column)
 
     return {name: plain(column) for name, column in frame.items()}
+
+
+def as_text(column: pd.Series) -> np.ndarray:
+    """Each row's category key, or None if it is missing."""
+    codes, keys = category_keys(column)
+    return np.array([key or None for key in keys], object)[codes]
+
+
+def is_narrow(column: pd.Series) -> bool:
+    """Whether its type fits in float32."""
+    return isinstance(column.dtype, np.dtype) and np.can_cast(column.dtype, np.float32)
 
 
 def joined_frames(parts: Sequence[Any]) -> pd.DataFrame:
@@ -270,10 +285,7 @@ def joined_frames(parts: Sequence[Any]) -> pd.DataFrame:
         places = zip(columns, find_columns(columns, part.columns), strict=True)
         return pd.DataFrame({name: part.iloc[:, i] for name, i in places if i is not None})
 
-    frames = list(map(aligned, parts))
-    # Categoricals with different categories would become plain numbers.
-    categorical = {name: "category" for frame in frames for name in frame.select_dtypes("category")}
-    return pd.concat(frames, ignore_index=True).infer_objects().astype(categorical)
+    return pd.concat(list(map(aligned, parts)), ignore_index=True).infer_objects()
 
 
 def _key(value: Any) -> str:

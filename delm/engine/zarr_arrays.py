@@ -21,17 +21,30 @@ from delm.engine.columns import READ_BYTES, bytes_per_row, to_numpy
 MARK = "delm"
 # Dask arrays with this name read a zarr array and do nothing else.
 ZARR_PREFIX = "from-zarr-"
+# The attribute that tells an array from one that later takes its place.
+_IDENTITY = "delm-id"
+_MEANINGS = (_IDENTITY, "scale_factor", "add_offset")
 _LARGEST_READ = 128 * 2**20
 
 
 class StrictStore(WrapperStore):
-    """Makes a missing chunk an error. zarr would read it as zeros."""
+    """Makes a missing chunk an error, under any codec pipeline. zarr would read it as zeros."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.inner = store
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        value = await self._store.get(key, prototype, byte_range)
-        if value is None:
-            raise FileNotFoundError(f"the chunk {key} is missing")
-        return value
+        return _required(key, await self.inner.get(key, prototype, byte_range))
+
+    def get_sync(self, key: str, **options: Any) -> Any:
+        return _required(key, self.inner.get_sync(key, **options))  # type: ignore[attr-defined]
+
+
+def _required(key: str, value: Any) -> Any:
+    if value is None:
+        raise FileNotFoundError(f"the chunk {key} is missing")
+    return value
 
 
 def open_store(url: str, storage_options: dict[str, Any] | None = None) -> Store:
@@ -39,6 +52,11 @@ def open_store(url: str, storage_options: dict[str, Any] | None = None) -> Store
     if is_local(filesystem):
         return LocalStore(path)
     return FsspecStore.from_mapper(filesystem.get_mapper(path))
+
+
+def usual_height(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """The rows in a chunk that delm writes, if the array has that many."""
+    return max(1, READ_BYTES // bytes_per_row(shape, dtype))
 
 
 def is_local(filesystem: fsspec.AbstractFileSystem) -> bool:
@@ -71,7 +89,7 @@ def create_array(
     store: Store, name: str, shape: tuple[int, ...], dtype: np.dtype, chunk_rows: int | None = None
 ) -> zarr.Array:
     """An empty array of whole-row chunks, compressed and checksummed."""
-    chunk_rows = chunk_rows or max(1, READ_BYTES // bytes_per_row(shape, dtype))
+    chunk_rows = chunk_rows or usual_height(shape, dtype)
     return zarr.create_array(
         store,
         name=name or None,
@@ -79,23 +97,39 @@ def create_array(
         dtype=str if dtype.kind in "OUT" else dtype,
         chunks=tuple(max(1, size) for size in (min(chunk_rows, shape[0]), *shape[1:])),
         compressors=[BloscCodec(cname="lz4"), Crc32cCodec()],
-        attributes={MARK: {}},
+        attributes={MARK: {}, _IDENTITY: uuid.uuid4().hex},
         config={"write_empty_chunks": True},
         zarr_format=3,
     )
 
 
+def _reopened(array: zarr.Array) -> zarr.Array | None:
+    """The array that this process now finds in its place."""
+    store = array.store.inner if isinstance(array.store, StrictStore) else array.store
+    try:
+        store = store if store.read_only else store.with_read_only(True)
+        return zarr.open_array(
+            store, path=array.path, mode="r", zarr_format=array.metadata.zarr_format
+        )
+    except FileNotFoundError:
+        return None
+    except NotImplementedError:  # a kind of store that cannot be asked
+        return array
+
+
 def is_reachable(array: zarr.Array) -> bool:
     """Whether this process sees the array. If not, its writes would land on the wrong disk."""
-    try:
-        store = array.store._store if isinstance(array.store, StrictStore) else array.store
-        store = store if store.read_only else store.with_read_only(True)
-        zarr.open_array(store, path=array.path, mode="r")
-    except FileNotFoundError:
-        return False
-    except NotImplementedError:  # a kind of store that cannot be asked
-        pass
-    return True
+    return _reopened(array) is not None
+
+
+def _is_replaced(array: zarr.Array, now: zarr.Array) -> bool:
+    """Whether the old metadata would misread the chunks. More rows may have been appended."""
+
+    def layout(each: zarr.Array) -> str:
+        metadata = each.metadata.to_dict() | {"shape": each.shape[1:]}
+        return repr(metadata | {"attributes": [each.attrs.get(name) for name in _MEANINGS]})
+
+    return now.shape[:1] < array.shape[:1] or layout(now) != layout(array)
 
 
 def _is_uniform(values: np.ndarray) -> bool:
@@ -105,22 +139,46 @@ def _is_uniform(values: np.ndarray) -> bool:
     )
 
 
-def read(array: zarr.Array, selection: Any) -> np.ndarray:
+def read(array: zarr.Array, selection: Any, is_fresh: bool = False) -> np.ndarray:
+    """Read some rows. Unless the array `is_fresh`, check that it is still the one in its place."""
     try:
-        values = to_numpy(array[selection])
-        # A store that is out of reach reads as all fill value, so that is when to look for it.
-        is_blank = not isinstance(array.store, StrictStore) and _is_uniform(values)
-        if is_blank and not is_reachable(array):
+        try:
+            values = to_numpy(array[selection])
+        finally:  # since its replacement would also explain an error
+            now = array if is_fresh else _reopened(array)
+            if now is not None and now is not array and _is_replaced(array, now):
+                raise _Replaced
+        # A store that is out of reach reads as all fill value.
+        if now is None and _is_uniform(values):
             raise FileNotFoundError("it is not there")
         return values
+    except _Replaced:
+        raise ValueError(
+            f"{_place_of(array)} was replaced after it was opened. Open it again."
+        ) from None
     except (OSError, ValueError, RuntimeError) as error:
         rows = selection[0] if isinstance(selection, tuple) else selection
         start, stop, _ = rows.indices(array.shape[0])
         raise OSError(
             f"Could not read rows {start} to {stop - 1} of "
-            f"{str(array.store_path).removeprefix('wrapping-')}: {error}. Check that this process "
+            f"{_place_of(array)}: {error}. Check that this process "
             "can reach the store. If it is damaged, restore it or write it again."
         ) from error
+
+
+class _Replaced(Exception):
+    pass
+
+
+def _place_of(array: zarr.Array) -> str:
+    return str(array.store_path).removeprefix("wrapping-")
+
+
+def _chunk_shape(array: zarr.Array) -> tuple[int, ...]:
+    try:
+        return tuple(array.chunks)
+    except NotImplementedError:  # rectilinear chunks, which differ in size
+        return tuple(max(sizes, default=1) for sizes in array.read_chunk_sizes)  # type: ignore[attr-defined]
 
 
 class ZarrColumn:
@@ -134,9 +192,12 @@ class ZarrColumn:
         self.dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
         self.chunk_rows = 1
         if array.ndim:
-            row_bytes, height = bytes_per_row(self.shape, self.dtype), array.chunks[0]
+            row_bytes, (height, *widths) = (
+                bytes_per_row(self.shape, self.dtype),
+                _chunk_shape(array),
+            )
             rows = height * max(1, READ_BYTES // (height * row_bytes))
-            if any(np.less(array.chunks[1:], array.shape[1:])):
+            if any(np.less(widths, array.shape[1:])):
                 # A band of column chunks can be the whole array. Decoding twice is the lesser evil.
                 rows = min(rows, _LARGEST_READ // row_bytes)
             self.chunk_rows = max(1, min(rows, self.shape[0]))

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils._param_validation import StrOptions
 
+from delm.compat import StrOptions
 from delm.engine.dataset import prepare
 from delm.estimators.docs import documented
 from delm.estimators.job import Fitted, Job

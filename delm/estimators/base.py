@@ -11,9 +11,9 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils._param_validation import HasMethods, Options, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
+from delm.compat import HasMethods, Options, StrOptions
 from delm.engine.dataset import Dataset
 from delm.engine.inputs import as_labels, as_targets, open_rows
 from delm.engine.mapping import RowMap, map_rows

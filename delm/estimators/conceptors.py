@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.utils import Tags
-from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 
+from delm.compat import StrOptions
 from delm.engine.inputs import as_labels
 from delm.engine.passes import Engine
 from delm.engine.sequences import is_ragged

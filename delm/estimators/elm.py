@@ -3,8 +3,8 @@
 from dataclasses import field
 
 import numpy as np
-from sklearn.utils._param_validation import StrOptions
 
+from delm.compat import StrOptions
 from delm.engine.plan import require_memory
 from delm.estimators.base import Estimator, Unsupervised
 from delm.estimators.docs import documented

@@ -4,9 +4,9 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from sklearn.utils._set_output import _get_output_config
 from sklearn.utils.validation import _check_feature_names_in, check_is_fitted
 
+from delm.compat import _get_output_config
 from delm.engine.inputs import is_lazy
 
 

@@ -6,8 +6,8 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils._param_validation import Interval, StrOptions
 
+from delm.compat import Interval, StrOptions
 from delm.engine.inputs import open_rows
 from delm.engine.passes import Engine
 from delm.estimators.base import Estimator, Unsupervised

@@ -5,9 +5,9 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted
 
+from delm.compat import StrOptions
 from delm.engine.sequences import as_padded
 from delm.estimators.docs import documented
 from delm.estimators.job import Fitted, Job

@@ -5,12 +5,12 @@ from numbers import Integral, Real
 from typing import Any, TypeVar, dataclass_transform
 
 from sklearn.base import BaseEstimator
-from sklearn.utils._param_validation import (
+
+from delm.compat import (
     Interval,
     StrOptions,
     validate_parameter_constraints,
 )
-
 from delm.maths.activations import ACTIVATIONS
 
 Class = TypeVar("Class", bound=type)

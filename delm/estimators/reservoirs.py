@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import dask.array as da
 import numpy as np
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
+from delm.compat import Interval, StrOptions
 from delm.engine.dataset import Block
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.plan import require_memory

@@ -4,8 +4,8 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils._param_validation import StrOptions
 
+from delm.compat import StrOptions
 from delm.engine.dataset import Dataset
 from delm.engine.inputs import open_rows
 from delm.engine.passes import Engine

@@ -6,8 +6,8 @@ from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.utils._param_validation import Interval, StrOptions
 
+from delm.compat import Interval, StrOptions
 from delm.engine.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.estimators.job import Fitted, Job

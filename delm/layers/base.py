@@ -15,6 +15,9 @@ class Layer(Portable, ABC):
     """Subclasses are dataclasses. Their array fields are weights; the others are settings."""
 
     kind: ClassVar[str]  # its name in saved models
+    # Its stored fields, which are released names. An array's axes are letters, and equal letters
+    # have equal lengths. A setting has None.
+    schema: ClassVar[dict[str, str | None]]
 
     @abstractmethod
     def __call__(self, X: Array) -> Array:
@@ -46,6 +49,26 @@ class Layer(Portable, ABC):
     def settings(self) -> dict[str, Any]:
         arrays = self.arrays()
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in arrays}
+
+    def stored(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.schema}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> Self:
+        """Rebuild a layer. Raises `ValueError` if its arrays do not fit each other."""
+        lengths: dict[str, int] = {}
+        for name, axes in cls.schema.items():
+            array = stored[name]
+            if axes is not None and not (
+                isinstance(array, np.ndarray)
+                and array.dtype.kind == "f"
+                and array.ndim == len(axes)
+                and all(
+                    lengths.setdefault(a, n) == n for a, n in zip(axes, array.shape, strict=True)
+                )
+            ):
+                raise ValueError(f"the {name} of a {cls.kind} layer has the wrong shape or type")
+        return cls(**stored)
 
     def of_units(self, units: np.ndarray) -> Self:
         """The layer that gives only those columns."""

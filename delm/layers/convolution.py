@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,6 +25,18 @@ class Convolution(Layer):
     """
 
     kind = "convolution"
+    schema: ClassVar = {
+        "image": None,
+        "padding": None,
+        "activation": None,
+        "pooling": None,
+        "pool_size": None,
+        "pool_stride": None,
+        "pool_padding": None,
+        "power": None,
+        "filters": "hwcu",
+        "bias": "u",
+    }
     filters: Array
     bias: Array
     image: tuple[int, int, int, bool]
@@ -38,6 +51,8 @@ class Convolution(Layer):
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS or self.pooling not in ("sqrt", "mean", "max"):
             raise ValueError(f"Unknown activation or pooling: {self.activation}, {self.pooling}.")
+        if self.filters.shape[2] != self.image[2]:
+            raise ValueError("The filters and the images have different numbers of channels.")
         if min(self.map_size) < 1:
             raise ValueError(
                 f"A filter of {self.filter_size} is larger than its input of {self.image[:2]}. "

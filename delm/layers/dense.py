@@ -1,7 +1,7 @@
 """Layers that are one matrix product."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class Dense(_Product):
     """g(X·weights + bias)."""
 
     kind = "dense"
+    schema: ClassVar = {"activation": None, "weights": "iu", "bias": "u"}
     bias: Array
     activation: str
 
@@ -61,6 +62,7 @@ class Radial(_Product):
     """exp(−γⱼ‖x − cⱼ‖²), where the centres cⱼ are the columns of `weights`."""
 
     kind = "radial"
+    schema: ClassVar = {"weights": "iu", "gamma": "u"}
     gamma: Array
 
     def __call__(self, X: Array) -> Array:
@@ -78,6 +80,7 @@ class Readout(_Product):
     """X·weights + intercept, added in float64 so that a large offset in the targets is harmless."""
 
     kind = "readout"
+    schema: ClassVar = {"weights": "iu", "intercept": "u"}
     intercept: Array
 
     @property

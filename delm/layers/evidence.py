@@ -1,6 +1,7 @@
 """How well a code fits each class's conceptor, and how badly it fits those of the others."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Evidence(NumPyLayer):
     """
 
     kind = "evidence"
+    schema: ClassVar = {"roots": "kcnn", "gains": "kc", "signs": "k"}
     roots: np.ndarray
     gains: np.ndarray
     signs: np.ndarray

@@ -1,6 +1,7 @@
 """A reservoir, which runs all the sequences of a block side by side."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -26,6 +27,19 @@ class Recurrent(NumPyLayer):
     """
 
     kind = "recurrent"
+    schema: ClassVar = {
+        "leak": None,
+        "washout": None,
+        "output": None,
+        "n_points": None,
+        "n_steps": None,
+        "weights": "uu",
+        "input_weights": "cu",
+        "bias": "u",
+        "start": "u",
+        "shift": "c",
+        "factor": "c",
+    }
     weights: np.ndarray
     input_weights: np.ndarray
     bias: np.ndarray

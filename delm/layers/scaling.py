@@ -1,6 +1,7 @@
 """Layers that shift and scale columns or rows."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class Scale(Layer):
     """
 
     kind = "scale"
+    schema: ClassVar = {"shift": "i", "factor": "i"}
     shift: Array
     factor: Array
 
@@ -40,6 +42,7 @@ class NormalizeRows(Layer):
     """Gives each row a mean of 0 and a variance of 1. A constant row becomes zeros."""
 
     kind = "normalize_rows"
+    schema: ClassVar = {"width": None, "precision": None}
     width: int
     precision: str
 

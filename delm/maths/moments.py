@@ -50,7 +50,13 @@ class Moments(Portable):
 
     @classmethod
     def restored(cls, stored: dict[str, Any], hh: Any = None) -> Self:
-        moments = cls(len(stored["ht"]), len(stored["tt"]), hh=hh)
+        n_features, n_targets = stored["ht"].shape
+        shapes = [stored[name].shape for name in ("h_mean", "t_mean", "tt")]
+        if shapes != [(n_features,), (n_targets,), (n_targets,)] or (
+            hh is None and stored["hh"].shape != (Symmetric.nbytes(n_features) // 8,)
+        ):
+            raise ValueError("the moments' shapes do not agree")
+        moments = cls(n_features, n_targets, hh=hh)
         if hh is None:
             moments.hh.packed[:] = stored["hh"]
         vars(moments).update({name: stored[name] for name in _SUMS})

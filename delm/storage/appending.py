@@ -6,8 +6,7 @@ import numpy as np
 import zarr
 from zarr.abc.store import Store
 
-from delm.engine.columns import READ_BYTES, bytes_per_row
-from delm.engine.zarr_arrays import create_array, for_reading, for_writing, read
+from delm.engine.zarr_arrays import create_array, for_reading, for_writing, read, usual_height
 
 
 class Appender:
@@ -17,14 +16,14 @@ class Appender:
         """Anything beyond `n_rows` is left from a failed append, and is written over."""
         self._array, self._height = for_writing(array), array.chunks[0]
         self._start = n_rows - n_rows % self._height
-        self._pending = [read(for_reading(array), slice(self._start, n_rows))]
+        self._pending = [read(for_reading(array), slice(self._start, n_rows), is_fresh=True)]
         self.n_rows = n_rows
 
     @classmethod
     def create(
         cls, store: Store, name: str, row_shape: tuple[int, ...], dtype: np.dtype, height: int = 0
     ) -> "Appender":
-        height = height or max(1, READ_BYTES // bytes_per_row((1, *row_shape), dtype))
+        height = height or usual_height((1, *row_shape), dtype)
         return cls(create_array(store, name, (height, *row_shape), dtype, height), 0)
 
     @property

@@ -17,7 +17,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from delm.engine.columns import to_numpy
-from delm.engine.inputs import as_array
 from delm.engine.progress import Verbosity, progress_bar
 from delm.storage.datasets import open_dataset
 from delm.storage.growing import Growing, growing
@@ -202,7 +201,12 @@ def write_files(
 
 
 def write_frame(
-    path: Path, X: Any, y: Any, overwrite: bool, storage_options: StorageOptions
+    path: Path,
+    X: Any,
+    y: Any,
+    y_names: list[Any] | None,
+    overwrite: bool,
+    storage_options: StorageOptions,
 ) -> None:
     names = list(map(str, X.columns))
     if len(set(names)) < len(names):
@@ -217,9 +221,9 @@ def write_frame(
         (selected(from_frame(frame), selection) for frame in frames if len(frame)), names
     )
     if y is not None:
-        source = with_labels(source, _blocks(as_array(y)), "X")
+        source = with_labels(source, _blocks(y), "X")
     with growing(path, False, overwrite, storage_options) as output:
-        for piece, targets in _with_targets(source):
+        for piece, targets in _with_targets(source, y_names):
             output.append(piece, names, targets, "X")
         if not output.n_rows:
             raise ValueError("X has no rows.")
@@ -266,7 +270,9 @@ def _blocks(array: Any) -> Iterator[np.ndarray]:
     return (to_numpy(block.compute()) for block in whole_rows.to_delayed().ravel())
 
 
-def _with_targets(source: Source) -> Iterator[tuple[Piece, Sequence[str]]]:
+def _with_targets(
+    source: Source, own_names: list[Any] | None = None
+) -> Iterator[tuple[Piece, Sequence[str]]]:
     """A table's separate labels become its last columns."""
     for piece in source.pieces:
         if piece.y is None or not isinstance(piece.X, pa.Table):
@@ -275,6 +281,8 @@ def _with_targets(source: Source) -> Iterator[tuple[Piece, Sequence[str]]]:
         labels = from_frame(pd.DataFrame(piece.y).infer_objects())
         stem = next(name for n in range(99) if (name := "y" + "_" * n) not in source.columns)
         names = [stem + suffix * (piece.y.ndim > 1) for suffix in labels.column_names]
+        if own_names and piece.y.ndim > 1 and not set(map(str, own_names)) & set(source.columns):
+            names = list(map(str, own_names))
         table = piece.X
         for name, column in zip(names, labels.columns, strict=True):
             table = table.append_column(name, storable(column, name, None))

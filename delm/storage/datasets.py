@@ -3,33 +3,39 @@
 import re
 import uuid
 from contextlib import ExitStack
+from datetime import date, time, timedelta
+from decimal import Decimal
 from functools import partial
 from math import prod
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 import zarr
 from dask.tokenize import tokenize
-from zarr.abc.store import Store
-from zarr.core.sync import sync
 from zarr.storage import LocalStore
 
 from delm.engine.columns import Column
 from delm.engine.dataset import Block, Columns, Dataset
 from delm.engine.fingerprints import digest_of_layers, fingerprint
 from delm.engine.inputs import as_array, as_frame, open_columns
+from delm.engine.labels import NamedArray, column_names
 from delm.engine.mapping import parts_of
 from delm.engine.packing import unpacked
+from delm.engine.pairing import paired
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.engine.progress import Verbosity
 from delm.engine.zarr_arrays import create_array, for_writing, is_reachable, lazy_zarr
 from delm.storage.checkpoints import checkpointing
+from delm.storage.encoding import decode, encode
 from delm.storage.stores import (
+    Location,
     Path,
     StorageOptions,
     check_destination,
+    create_root,
     mark_of,
     open_root,
     unfinished_mark,
@@ -44,7 +50,7 @@ def open_dataset(
 
     Parameters
     ----------
-    path : path or URL
+    path : path, URL or zarr store
         A zarr group (format 2 or 3, perhaps zipped), or a single array, which is taken as X.
         xarray's scale, offset and fill values are applied.
     x, y : str
@@ -56,6 +62,7 @@ def open_dataset(
     Returns
     -------
     X : dask.array.Array of shape (n_rows, ...), or dask.dataframe.DataFrame for a table
+        A frame of numbers opens as an array, which estimators still match by its columns' names.
     y : dask.array.Array, or None if there is no array named "y"
     """
     root = open_root(path, storage_options)
@@ -70,7 +77,8 @@ def open_dataset(
     def member(name: str, parameter: str) -> da.Array:
         array = root.get(name)
         if isinstance(array, zarr.Array):
-            return _lazy(array, path, mark.get("n_rows"))
+            rows, names = _lazy(array, path, mark.get("n_rows")), mark.get("names", {}).get(name)
+            return rows if names is None else NamedArray.of(rows, decode(names, _no_array))
         if name in mark.get("arrays", ()):
             raise ValueError(f"{path} has lost its array {name!r}. Restore it or write it again.")
         raise ValueError(
@@ -88,6 +96,10 @@ def open_dataset(
             "Write it again with one target per row."
         )
     return X, targets.astype(np.int64) if y == "y" and mark.get("labels_are_whole") else targets
+
+
+def _no_array(name: str, *_: Any) -> Any:
+    raise TypeError("A column's name cannot be an array.")
 
 
 def _lazy(array: zarr.Array, path: Path, n_rows: int | None = None) -> da.Array:
@@ -136,7 +148,7 @@ def write_dataset(
     ----------
     path : path or URL
     X : NumPy, zarr or Dask array of shape (n_rows, ...), or a data frame
-        A frame that mixes numbers with text or dates is stored as a table, any other as an array.
+        A frame is stored as an array if one dtype holds all its values, and otherwise as a table.
     y : array of shape (n_rows,) or (n_rows, n_targets), optional
         Labels or targets, chunked in any way.
     overwrite : bool, default=False
@@ -146,15 +158,29 @@ def write_dataset(
     verbose : bool or "auto", default="auto"
         Whether to show progress.
     """
-    if (frame := as_frame(X)) is not None and _is_mixed(frame):
-        from delm.storage.conversion import write_frame
+    check_destination(path, "dataset", overwrite, storage_options)
+    with Engine(verbose) as engine:
+        given = paired(engine, {"X": X, "y": y})
+        X, y = given["X"], given["y"]
+        if (frame := as_frame(X)) is not None and not _is_one_array(frame):
+            from delm.storage.conversion import write_frame
 
-        return write_frame(path, frame, y, overwrite, storage_options)
-    with writing(path, "dataset", overwrite, storage_options) as store, Engine(verbose) as engine:
-        columns = open_columns({"X": _storable(X), "y": _storable(y)}, engine.column).columns
-        zarr.create_group(store, attributes=unfinished_mark("dataset", arrays=list(columns)))
-        for name, column in columns.items():
-            _write(engine, column, store, name)
+            return write_frame(
+                path, frame, _storable(y), column_names(y), overwrite, storage_options
+            )
+        names = {name: column_names(part) for name, part in given.items()}
+        names = {name: encode(each, name, _no_array) for name, each in names.items() if each}
+        arrays = {"X": _storable(X if frame is None else frame), "y": _storable(y)}
+        with writing(path, "dataset", overwrite, storage_options) as draft:
+            columns = open_columns(arrays, engine.column).columns
+            create_root(
+                draft.store(),
+                "dataset",
+                arrays=list(columns),
+                **({"names": names} if names else {}),
+            )
+            for name, column in columns.items():
+                _write(engine, column, draft, name)
 
 
 def write_array(
@@ -190,9 +216,9 @@ def write_array(
             check_destination(path, "array", overwrite, storage_options)
             journal = stack.enter_context(checkpointing(checkpoint))
             name = journal.bind(engine, _identity(engine, array), draft=uuid.uuid4().hex)["draft"]
-        store = stack.enter_context(writing(path, "array", overwrite, storage_options, name))
+        draft = stack.enter_context(writing(path, "array", overwrite, storage_options, name))
         column = open_columns({"X": _storable(array)}, engine.column).columns["X"]
-        _write(engine, column, store, "", unfinished_mark("array"))
+        _write(engine, column, draft, "", unfinished_mark("array"))
 
 
 def _identity(engine: Engine, array: Any) -> dict[str, Any]:
@@ -210,26 +236,60 @@ def _identity(engine: Engine, array: Any) -> dict[str, Any]:
     }
 
 
-def _is_mixed(frame: Any) -> bool:
-    return len({"f" if dtype.kind in "biuf" else dtype.kind for dtype in frame.dtypes}) > 1
+def _is_one_array(frame: Any) -> bool:
+    """Whether one NumPy dtype holds all of a frame's values, exactly and with their meaning."""
+    import pandas as pd
+
+    dtypes = list(frame.dtypes)
+    if all(dtype.kind in "biuf" for dtype in dtypes):
+        long = [
+            i for i, d in enumerate(dtypes) if d.kind in "iu" and getattr(d, "itemsize", 8) == 8
+        ]
+        if not long or (len(set(dtypes)) == 1 and isinstance(dtypes[0], np.dtype)):
+            return True
+        integers = frame.iloc[:, long]
+        return not _any(integers > 2**53) and not _any(integers < -(2**53))
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "mM" for dtype in dtypes):
+        return len({dtype.kind for dtype in dtypes}) == 1
+    are_text = (
+        isinstance(column.dtype, pd.StringDtype)
+        or (
+            column.dtype == object
+            and isinstance(column, pd.Series)
+            and pd.api.types.infer_dtype(column) == "string"
+        )
+        for _, column in frame.items()
+    )
+    return all(are_text) and not _any(frame.isna())
+
+
+def _any(flags: Any) -> bool:
+    return bool(dask.compute(flags.fillna(False).any().any())[0])
 
 
 def _storable(data: Any) -> Any:
-    """Python objects become text, unless they are in memory and all numbers."""
+    """Give an array of numbers, if its values are in memory and all numbers, and else of text."""
     if data is None:
         return None
+    dtypes = list(data.dtypes) if hasattr(data, "select_dtypes") else []
+    if any(not isinstance(d, np.dtype) for d in dtypes) and all(d.kind in "biuf" for d in dtypes):
+        data = data.astype(np.float64)  # which turns pandas' NA into NaN
     array = as_array(data)
     if isinstance(array, np.ndarray) and array.dtype.kind == "O":
         inferred = np.array(array.tolist())
-        return inferred if inferred.dtype.kind in "biufS" else array
+        is_exact = inferred.dtype.kind != "f" or all(
+            a == b or a != a for a, b in zip(inferred.ravel().tolist(), array.flat, strict=True)
+        )
+        return inferred if inferred.dtype.kind in "biufS" and is_exact else array
     return array
 
 
 def _write(
-    engine: Engine, column: Column, store: Store, name: str, mark: dict[str, Any] | None = None
+    engine: Engine, column: Column, draft: Location, name: str, mark: dict[str, Any] | None = None
 ) -> None:
+    store = draft.store()
     try:
-        target = for_writing(zarr.open_array(store, path=name, mode="r+"))
+        target = for_writing(zarr.open_array(store, path=name, mode="r+", zarr_format=3))
     except FileNotFoundError:
         target = create_array(store, name, column.shape, column.dtype)
     target.attrs.update(mark or {})
@@ -240,20 +300,17 @@ def _write(
             "Not every worker can reach the folder being written. Use a shared folder or a URL."
         )
     dataset, label = Dataset(Columns({"X": column})), f"Writing {name}".strip()
-    for rows in _unwritten(target):
+    for rows in _unwritten(target, draft):
         engine.reduce(dataset, Write(target), label, exact_tiles=True, rows=rows)
     if isinstance(store, LocalStore):  # what killed writers left
         for leftover in (store.root / name).rglob("*.partial"):
             leftover.unlink(missing_ok=True)
 
 
-def _unwritten(array: zarr.Array) -> list[range]:
+def _unwritten(array: zarr.Array, place: Location) -> list[range]:
     """The runs of rows that have no chunk. A chunk appears only once it is whole."""
-
-    async def keys() -> list[str]:
-        return [key async for key in array.store.list_prefix(f"{array.path}/c".lstrip("/"))]
-
-    found = (re.search(r"(?:^|/)c/(\d+)(/0)*$", key) for key in sync(keys()))
+    keys = place.filesystem.find(f"{place.path}/{array.path}".rstrip("/") + "/c")
+    found = (re.search(r"/c/(\d+)(/0)*$", key) for key in keys)
     height, (n_rows, *_) = array.chunks[0], array.shape
     written = sorted(int(match[1]) * height for match in found if match)
     starts, stops = [0, *(start + height for start in written)], [*written, n_rows]
@@ -289,9 +346,13 @@ class Write(Reduction[None]):
 
 
 def _text(rows: np.ndarray, start: int) -> np.ndarray:
+    """Text, or labels that NumPy has no type for, such as intervals, as they print."""
     if rows.dtype.kind != "U":
+        import pandas as pd
+
+        printable = str, date, time, timedelta, Decimal, pd.Interval, pd.Period
         for index, value in np.ndenumerate(rows):
-            if not isinstance(value, str):
+            if not isinstance(value, printable) or value is pd.NaT:
                 raise TypeError(
                     f"An array of objects is stored as text, but row {start + index[0]} holds "
                     f"{value!r}. Fill it in, or convert the array to one type with astype."

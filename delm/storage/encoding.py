@@ -2,10 +2,13 @@
 
 A value is written as JSON if it is plain. Otherwise it becomes a one-key object that says what it
 is: an "array" stored beside the JSON, text "values", "bytes", a "float" that is not finite,
-a "tuple", a "dict", the "pairs" of a dict with any keys, or a "layer".
+a "tuple", a "dict", the "pairs" of a dict with any keys, a "layer", or a "scalar": a date,
+duration, decimal, period or interval.
 """
 
 from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,8 @@ def encode(value: Any, name: str, put: Callable[[str, np.ndarray], None]) -> Any
         return {key: encode(item, f"{name}.{key}", put) for key, item in values.items()}
 
     match value:
+        case np.datetime64() | np.timedelta64():
+            return {"scalar": ["numpy", int(value.view(np.int64)), value.dtype.str]}
         case np.generic():
             return encode(value.item(), name, put)
         case float() if not np.isfinite(value):
@@ -38,15 +43,17 @@ def encode(value: Any, name: str, put: Callable[[str, np.ndarray], None]) -> Any
         case dict():
             return {"pairs": each(value.items())}
         case Layer():
-            return {"layer": {"kind": value.kind, **by_name(value.settings() | value.arrays())}}
+            return {"layer": {"kind": value.kind, **by_name(value.stored())}}
         case np.ndarray() if value.dtype.kind in "OUS":
             return {"values": {"dtype": value.dtype.str, "items": each(value)}}
         case np.ndarray():
             put(name, value)
             return {"array": name}
+    if (parts := _scalar_parts(value)) is not None:
+        return {"scalar": each(parts)}
     raise TypeError(
         f"{name} holds a {type(value).__name__}, which cannot be saved without pickle. "
-        "Use numbers, text or NumPy dates."
+        "Use numbers, text or dates."
     )
 
 
@@ -68,11 +75,54 @@ def decode(value: Any, get: Callable[[str], np.ndarray]) -> Any:
         case {"pairs": items}:
             return dict(decode(items, get))
         case {"layer": {"kind": kind, **fields}}:
-            return KINDS[kind](**by_name(fields))
+            return KINDS[kind].restored(by_name(fields))
         case {"values": {"dtype": dtype, "items": items}}:
+            if np.dtype(dtype).itemsize * len(items) > 2**20 * (1 + len(str(items))):
+                raise ValueError(f"{dtype} is far wider than its text")
             return np.array(decode(items, get), dtype)
+        case {"scalar": [kind, *parts]}:
+            return _scalar(kind, *decode(parts, get))
         case {"array": name}:
             return get(name)
         case dict():
             raise ValueError(f"unknown entry {list(value)}")
     return value
+
+
+def _scalar_parts(value: Any) -> list[Any] | None:
+    import pandas as pd
+
+    match value:
+        case datetime():
+            return [
+                "timestamp",
+                pd.Timestamp(value).isoformat(),
+                getattr(value.tzinfo, "key", None),
+            ]
+        case date() | time():
+            return [type(value).__name__, value.isoformat()]
+        case timedelta():
+            return ["timedelta", pd.Timedelta(value).to_timedelta64()]
+        case Decimal():
+            return ["decimal", str(value)]
+        case pd.Period():
+            return ["period", value.ordinal, value.freqstr]
+        case pd.Interval():
+            return ["interval", value.left, value.right, value.closed]
+    return None
+
+
+def _scalar(kind: str, *parts: Any) -> Any:
+    import pandas as pd
+
+    makers: dict[str, Callable[..., Any]] = {
+        "numpy": lambda count, dtype: np.int64(count).view(dtype),
+        "timestamp": lambda text, zone: pd.Timestamp(text, tz=zone),
+        "date": date.fromisoformat,
+        "time": time.fromisoformat,
+        "timedelta": pd.Timedelta,
+        "decimal": Decimal,
+        "period": lambda ordinal, frequency: pd.Period(ordinal=ordinal, freq=frequency),
+        "interval": pd.Interval,
+    }
+    return makers[kind](*parts)

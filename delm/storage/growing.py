@@ -9,22 +9,26 @@ import pyarrow as pa
 import zarr
 from zarr.abc.store import Store
 
-from delm.engine.zarr_arrays import MARK
+from delm.engine.zarr_arrays import MARK, for_reading, read, usual_height
+from delm.maths.workspace import slices
 from delm.storage.appending import Appender
 from delm.storage.readers.base import Expected, Piece
 from delm.storage.stores import (
     Location,
     Path,
     StorageOptions,
+    create_root,
     mark_of,
     open_root,
-    unfinished_mark,
+    writable_root,
     writing,
 )
 from delm.storage.tables import TableWriter, are_whole, kinds_of
 
 # Earlier releases would not see a table, or would see the rows of a failed append.
 _FORMAT = 2
+# Chunks that are this many times too small, from a small first write, are written anew.
+_SMALL = 8
 
 
 class Growing:
@@ -36,10 +40,19 @@ class Growing:
         self._arrays: dict[str, Appender] = {}
         self.n_rows = self.n_rows_before = mark.get("n_rows", 0)
         if self.n_rows:
-            root: Any = zarr.open_group(store, mode="r+")
+            root: Any = writable_root(store)
             if "table" in mark:
                 self._table = TableWriter.resume(root, mark["table"]["columns"], self.n_rows)
             self._arrays = {name: Appender(root[name], self.n_rows) for name in mark["arrays"]}
+
+    def take_over(self, arrays: dict[str, zarr.Array], mark: dict[str, Any]) -> None:
+        """Begin with the rows of another dataset of arrays."""
+        self.n_rows = self.n_rows_before = mark["n_rows"]
+        self._mark |= {name: mark[name] for name in ("labels_are_whole", "names") if name in mark}
+        for name, array in arrays.items():
+            self._arrays[name] = Appender.create(self._store, name, array.shape[1:], array.dtype)
+            for rows in slices(self.n_rows, usual_height(array.shape, array.dtype)):
+                self._arrays[name].append(read(array, rows, is_fresh=True))
 
     @property
     def targets(self) -> list[str]:
@@ -103,14 +116,20 @@ class Growing:
             self._table.close()
             self._mark["table"]["columns"] = self._table.columns
         mark = self._mark | {"n_rows": self.n_rows, "arrays": list(self._arrays)}
-        zarr.open_group(self._store, mode="r+").attrs[MARK] = mark
+        writable_root(self._store).attrs[MARK] = mark
 
 
 def _fits(array: np.ndarray, dtype: np.dtype) -> bool:
     if dtype.kind == "T" or array.dtype.kind in "OUT":
         return dtype.kind == "T" and all(isinstance(value, str) for value in array.flat)
     with np.errstate(invalid="ignore"):
-        return array.dtype == dtype or np.array_equal(array.astype(dtype), array, equal_nan=True)
+        if array.dtype == dtype:
+            return True
+        # Both ways, since NumPy compares a large integer with a float as a float.
+        kept = array.astype(dtype)
+        return all(
+            np.array_equal(k, array, equal_nan=True) for k in (kept, kept.astype(array.dtype))
+        )
 
 
 @contextmanager
@@ -120,17 +139,35 @@ def growing(
     """A failure leaves what was at `path` as it was."""
     location = Location(path, storage_options)
     if not append or location.is_vacant():
-        with writing(path, "dataset", overwrite, storage_options) as store:
-            attributes = unfinished_mark("dataset", format=_FORMAT)
-            zarr.create_group(store, attributes=attributes)
-            yield (dataset := Growing(store, attributes[MARK]))
-            dataset.finish()
+        with _new(path, overwrite, storage_options) as dataset:
+            yield dataset
         return
-    root: Any = open_root(path, storage_options)
-    if (mark := dict(mark_of(root))).get("kind") != "dataset":
-        raise FileExistsError(f"{path} is not a dataset that delm wrote, so nothing is appended.")
-    if "n_rows" not in mark:
-        mark |= {"n_rows": root["X"].shape[0], "format": _FORMAT}
-        zarr.open_group(location.store(), mode="r+").attrs[MARK] = mark
-    yield (dataset := Growing(location.store(), mark))
-    dataset.finish()
+    if location.filesystem.isfile(location.path):
+        raise FileExistsError(f"{path} is a file, so nothing is appended. Unzip it first.")
+    with location.locked():
+        root: Any = open_root(path, storage_options)
+        if (mark := dict(mark_of(root))).get("kind") != "dataset":
+            raise FileExistsError(
+                f"{path} is not a dataset that delm wrote, so nothing is appended."
+            )
+        if "n_rows" not in mark:
+            mark |= {"n_rows": root["X"].shape[0], "format": _FORMAT}
+        arrays = {name: for_reading(root[name]) for name in mark["arrays"]}
+        if any(_SMALL * a.chunks[0] < usual_height(a.shape, a.dtype) for a in arrays.values()):
+            with _new(path, True, storage_options, has_lock=True) as dataset:
+                dataset.take_over(arrays, mark)
+                yield dataset
+            return
+        writable_root(location.store()).attrs[MARK] = mark
+        yield (dataset := Growing(location.store(), mark))
+        dataset.finish()
+
+
+@contextmanager
+def _new(
+    path: Path, overwrite: bool, storage_options: StorageOptions, has_lock: bool = False
+) -> Iterator[Growing]:
+    with writing(path, "dataset", overwrite, storage_options, has_lock=has_lock) as draft:
+        root = create_root(store := draft.store(), "dataset", format=_FORMAT)
+        yield (dataset := Growing(store, dict(mark_of(root))))
+        dataset.finish()

@@ -1,21 +1,30 @@
 """The model format: JSON for settings, zarr arrays for numbers, and no code."""
 
-from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 import zarr
 
+from delm.engine.executors import driver
+from delm.engine.plan import require_memory
 from delm.engine.zarr_arrays import create_array, for_reading, read
 from delm.storage.encoding import decode, encode
-from delm.storage.stores import Path, StorageOptions, mark_of, open_root, unfinished_mark, writing
+from delm.storage.stores import (
+    Path,
+    StorageOptions,
+    create_root,
+    mark_of,
+    open_root,
+    writing,
+)
 
 
 def write_model(
     path: Path, contents: dict[str, Any], overwrite: bool, storage_options: StorageOptions
 ) -> None:
-    with writing(path, "model", overwrite, storage_options) as store:
-        root = zarr.create_group(store, attributes=unfinished_mark("model"))
+    with writing(path, "model", overwrite, storage_options) as draft:
+        root = create_root(store := draft.store(), "model")
 
         def put(name: str, array: np.ndarray) -> None:
             create_array(store, name, array.shape, array.dtype)[:] = array
@@ -29,8 +38,13 @@ def read_model(path: Path, storage_options: StorageOptions) -> dict[str, Any]:
         raise ValueError(f"{path} is not a delm model. If it is data, open it with open_dataset.")
     try:
         encoded: Any = root.attrs["model"]
-        return {name: decode(value, partial(_array, root)) for name, value in encoded.items()}
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        arrays = {name: _array(root, name) for name in _array_names(encoded)}
+        _require_room(path, list(arrays.values()))
+        return {
+            key: decode(value, lambda name: read(arrays[name], slice(None), is_fresh=True))
+            for key, value in encoded.items()
+        }
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise unreadable_model(path, error) from error
 
 
@@ -41,9 +55,27 @@ def unreadable_model(path: Path, error: Exception) -> ValueError:
     )
 
 
-def _array(root: zarr.Group, name: str) -> np.ndarray:
+def _array_names(value: Any) -> list[str]:
+    if isinstance(value, dict) and isinstance(value.get("array"), str):
+        return [value["array"]]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [name for item in items for name in _array_names(item)]
+
+
+def _require_room(path: Path, arrays: list[zarr.Array]) -> None:
+    """Refuse, before any is allocated, arrays and chunks whose declared sizes would not fit."""
+    chunk_bytes = max((prod(a.chunks) * a.dtype.itemsize for a in arrays), default=0)
+    require_memory(
+        sum(array.nbytes for array in arrays) + chunk_bytes,
+        driver().memory,
+        f"Loading {path}",
+        "Use more memory. If the model cannot be that large, it is damaged: restore it.",
+    )
+
+
+def _array(root: zarr.Group, name: str) -> zarr.Array:
     # Format 3 only: format 2 can name a codec that unpickles.
     array = root[name]
     if not isinstance(array, zarr.Array) or array.metadata.zarr_format != 3:
         raise ValueError(f"{name} is not an array of zarr format 3")
-    return read(for_reading(array), slice(None))
+    return for_reading(array)

@@ -10,15 +10,15 @@ import os
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import fsspec
 import zarr
 from zarr.abc.store import Store
-from zarr.storage import ZipStore
+from zarr.storage import LocalStore, ZipStore
 
-from delm.engine.leftovers import clear_orphans, owned_name
+from delm.engine.leftovers import clear_orphans, is_orphan, owned_name
 from delm.engine.zarr_arrays import MARK, is_local, open_store
 
 Path = str | os.PathLike[str]
@@ -29,12 +29,16 @@ FORMAT_VERSION = 2
 _METADATA = "zarr.json"
 _DRAFT = ".delm-draft-"
 _REPLACED = ".delm-replaced"
+_LOCK = ".delm-lock"
 
 
 class Location:
     """A path or URL."""
 
     def __init__(self, path: Path, storage_options: StorageOptions) -> None:
+        if isinstance(path, Store) and not isinstance(path, LocalStore):
+            raise TypeError(f"delm can read a {type(path).__name__}, but writes to a path or URL.")
+        path = path.root if isinstance(path, LocalStore) else path
         self.url = os.fspath(path).rstrip("/") or "/"
         self._options = storage_options
         self.filesystem, self.path = fsspec.url_to_fs(self.url, **(storage_options or {}))
@@ -64,13 +68,19 @@ class Location:
             self.filesystem.isdir(self.path) and not self.filesystem.ls(self.path)
         )
 
+    @property
+    def is_zip(self) -> bool:
+        return self.url.lower().endswith(".zip")
+
     def node(self) -> zarr.Group | zarr.Array | None:
-        if not self.exists():
-            return None
+        """The root of the store that is here, if any."""
         try:
-            if self.filesystem.isfile(self.path):
+            if is_local(self.filesystem) and os.path.isfile(self.path):
                 return self._zipped()
-            return zarr.open(self.store().with_read_only(True), mode="r")
+            # A web server need not list folders, so only the metadata tells that one is there.
+            if "http" in self.filesystem.protocol or self.exists():
+                return _root_of(self.store())
+            return None
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError) as error:
@@ -80,14 +90,48 @@ class Location:
 
     def _zipped(self) -> zarr.Group | zarr.Array | None:
         """The store may be the archive's root, or a folder in it."""
-        if not is_local(self.filesystem) or not zipfile.is_zipfile(self.path):
+        if not zipfile.is_zipfile(self.path):
             return None
         with zipfile.ZipFile(self.path) as archive:
             splits = [name.rpartition("/") for name in archive.namelist()]
         roots = [folder for folder, _, name in splits if name in (_METADATA, ".zgroup", ".zarray")]
         if not roots:
             return None
-        return zarr.open(ZipStore(self.path, mode="r"), path=min(roots, key=len), mode="r")
+        return _root_of(ZipStore(self.path, mode="r"), min(roots, key=len))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out of the store. A second one is refused, and does not wait."""
+        lock, files = self.path + _LOCK, self.filesystem
+        with suppress(FileNotFoundError):
+            if is_orphan(files.cat_file(lock).decode()):
+                files.rm_file(lock)
+        try:
+            with files.open(lock, "xb") as file:
+                file.write(owned_name().encode())
+        except FileExistsError:
+            raise FileExistsError(
+                f"Another process is writing to {self.url}. Try again when it is done. If it was "
+                f"killed on another machine, remove {self.url}{_LOCK}."
+            ) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                files.rm_file(lock)
+
+    def zipped(self) -> "Location":
+        """Replace this local folder by an archive beside it. Its chunks are compressed already."""
+        archive = Location(self.path.rpartition(_DRAFT)[0], None).draft()
+        try:
+            with zipfile.ZipFile(archive.path, "w") as zipped:
+                for name in self.filesystem.find(self.path):
+                    zipped.write(name, os.path.relpath(name, self.path))
+        except BaseException:
+            archive.remove()
+            raise
+        self.remove()
+        return archive
 
     def remove(self) -> None:
         if self.exists():
@@ -106,6 +150,25 @@ class Location:
         self.remove()
 
 
+def _root_of(store: Store, path: str = "") -> zarr.Group | zarr.Array:
+    """Consolidated metadata is ignored in delm's own stores, where an append outdates it."""
+    store = store if store.read_only else store.with_read_only(True)
+    root = zarr.open(store, path=path, mode="r")
+    if isinstance(root, zarr.Group) and root.metadata.consolidated_metadata and mark_of(root):
+        return zarr.open_group(store, path=path, mode="r", use_consolidated=False)
+    return root
+
+
+def create_root(store: Store, kind: str, **contents: Any) -> zarr.Group:
+    """Begin a store. Its format does not follow `zarr.config`."""
+    return zarr.create_group(store, attributes=unfinished_mark(kind, **contents), zarr_format=3)
+
+
+def writable_root(store: Store) -> zarr.Group:
+    """Writing its attributes drops any consolidated metadata, which would be out of date."""
+    return zarr.open_group(store, mode="r+", use_consolidated=False, zarr_format=3)
+
+
 def mark_of(node: zarr.Group | zarr.Array | None) -> dict[str, Any]:
     """Empty unless `node` is the root of a store that delm wrote."""
     mark = None if node is None else node.attrs.get(MARK)
@@ -117,8 +180,10 @@ def is_store(path: Path, storage_options: StorageOptions) -> bool:
     return location.url.endswith(".zarr") or location.node() is not None
 
 
-def open_root(path: Path, storage_options: StorageOptions) -> zarr.Group | zarr.Array:
-    location = Location(path, storage_options)
+def open_root(path: Path | Store, storage_options: StorageOptions) -> zarr.Group | zarr.Array:
+    if isinstance(path, Store) and not isinstance(path, LocalStore):
+        return _checked(_root_of(path), str(path))
+    location = Location(path, storage_options)  # type: ignore[arg-type]
     node = location.node()
     if node is None and (node := location.beside(_REPLACED).node()) is not None:
         warnings.warn(
@@ -135,15 +200,19 @@ def open_root(path: Path, storage_options: StorageOptions) -> zarr.Group | zarr.
             f"{location.url} is not a zarr store, or was only half written: it has no zarr "
             "metadata. Write it with delm.write_dataset."
         )
+    return _checked(node, location.url)
+
+
+def _checked(node: zarr.Group | zarr.Array, url: str) -> zarr.Group | zarr.Array:
     mark = mark_of(node)
     if mark and not mark.get("complete"):
         raise ValueError(
-            f"{location.url} is incomplete: it is being written, or its writer stopped. "
+            f"{url} is incomplete: it is being written, or its writer stopped. "
             "Wait, or write it again."
         )
     if mark.get("format", FORMAT_VERSION) > FORMAT_VERSION:
         raise ValueError(
-            f"{location.url} has format {mark['format']}, and this delm reads up to format "
+            f"{url} has format {mark['format']}, and this delm reads up to format "
             f"{FORMAT_VERSION}. Upgrade delm."
         )
     return node
@@ -162,6 +231,8 @@ def check_destination(
             raise PermissionError(
                 f"Cannot write {location.url}: {folder} is not a writable folder."
             )
+    elif location.is_zip:
+        raise ValueError(f"A zip is written and read only on a local disk, not at {location.url}.")
     elif glob.has_magic(location.path):  # fsspec would match, and remove, other objects
         raise ValueError(f"Cannot write to {location.url}. Choose a name without *, ? or [.")
     existing = location.node()
@@ -170,7 +241,8 @@ def check_destination(
         existing = location.beside(_REPLACED).node()
         if existing is None and location.is_vacant():
             return
-    found = None if location.filesystem.isfile(location.path) else mark_of(existing).get("kind")
+    is_stray_file = location.filesystem.isfile(location.path) and not location.is_zip
+    found = None if is_stray_file else mark_of(existing).get("kind")
     if found != kind:
         what = f"is a delm {found}" if found else "was not written by delm"
         raise FileExistsError(
@@ -189,9 +261,14 @@ def unfinished_mark(kind: str, **contents: Any) -> dict[str, Any]:
 
 @contextmanager
 def writing(
-    path: Path, kind: str, overwrite: bool, storage_options: StorageOptions, resumable_as: str = ""
-) -> Iterator[Store]:
-    """A store that becomes `path` if the block succeeds. Give its root `unfinished_mark`.
+    path: Path,
+    kind: str,
+    overwrite: bool,
+    storage_options: StorageOptions,
+    resumable_as: str = "",
+    has_lock: bool = False,
+) -> Iterator[Location]:
+    """A place whose store becomes `path` if the block succeeds. Give its root `unfinished_mark`.
 
     It is empty, unless it is `resumable_as` a name under which an earlier attempt left it.
     """
@@ -202,14 +279,16 @@ def writing(
     in_place = is_free and not resumable_as
     draft = final if in_place else final.draft(resumable_as)
     try:
-        yield draft.store()
-        root = zarr.open(draft.store(), mode="r+")
+        yield draft
+        root = zarr.open(draft.store(), mode="r+", zarr_format=3)
         root.attrs[MARK] = {**mark_of(root), "complete": True}
+        draft = draft.zipped() if final.is_zip else draft
         if not in_place:
-            check_destination(path, kind, overwrite, storage_options)  # it may have appeared since
-            if final.node() is not None:
-                final.move_to(replaced)
-            draft.move_to(final)
+            with final.locked() if kind == "dataset" and not has_lock else nullcontext():
+                check_destination(path, kind, overwrite, storage_options)  # it may have appeared
+                if final.node() is not None:
+                    final.move_to(replaced)
+                draft.move_to(final)
     except BaseException:
         with suppress(OSError):
             if not resumable_as:

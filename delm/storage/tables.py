@@ -5,6 +5,7 @@ value in the column's array of UTF-8 bytes; a missing value has the end's comple
 """
 
 import uuid
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,8 @@ import zarr
 from zarr.abc.store import Store
 
 from delm.engine.columns import READ_BYTES
-from delm.engine.tables import Kind, find_columns
+from delm.engine.labels import NamedArray, find_columns
+from delm.engine.tables import Kind
 from delm.engine.zarr_arrays import for_reading, read
 from delm.storage.appending import Appender
 from delm.storage.readers.base import KEPT
@@ -42,6 +44,14 @@ def kinds_of(columns: list[ColumnRecord]) -> dict[str, Kind]:
     return {column["name"]: _KINDS.get(column["type"], "number") for column in columns}
 
 
+def _unzoned(given: pa.DataType) -> pa.DataType:
+    return _TYPES["time"] if pa.types.is_timestamp(given) else given
+
+
+def _type_of(column: ColumnRecord) -> pa.DataType:
+    return pa.timestamp("us", column["zone"]) if "zone" in column else _TYPES[column["type"]]
+
+
 def _stored_dtype(type_name: str) -> np.dtype:
     return np.dtype(type_name if type_name.startswith("float") else np.int64)
 
@@ -60,10 +70,14 @@ class TableWriter:
     def create(cls, store: Store, schema: pa.Schema, targets: list[str]) -> "TableWriter":
         columns, widths = [], dict[str, int]()
         for column in schema:
-            type_name = next(name for name, known in _TYPES.items() if known == column.type)
+            type_name = next(
+                name for name, known in _TYPES.items() if known == _unzoned(column.type)
+            )
             block = "target." * (column.name in targets) + type_name
             widths[block] = widths.get(block, 0) + 1
             record = {"name": column.name, "type": type_name, "block": block}
+            if zone := getattr(column.type, "tz", None):
+                record["zone"] = zone
             columns.append(
                 record | {"index": widths[block] - 1, "is_whole": True, "has_gaps": False}
             )
@@ -108,6 +122,10 @@ class TableWriter:
             numbers = values.to_numpy(zero_copy_only=False)
             column["is_whole"] = column["is_whole"] and are_whole(numbers)
             return np.asarray(numbers)
+        if column["type"] == "integer" and not are_whole(
+            np.asarray(values.fill_null(0)).astype(float)
+        ):
+            column["is_long"] = True  # so that it is never read as floats
         if column["type"] != "text":
             return np.asarray(values.cast(pa.int64()).fill_null(_MISSING_INTEGER))
         filled, appender = values.fill_null(""), self._appenders[_bytes_name(column)]
@@ -130,7 +148,16 @@ def are_whole(numbers: np.ndarray) -> bool:
 
 
 def _as_type(values: pa.Array, column: ColumnRecord) -> pa.Array:
-    wanted = _TYPES[column["type"]]
+    wanted = _type_of(column)
+    if column["type"] == "time" and pa.types.is_timestamp(values.type):
+        zones = {values.type.tz, wanted.tz}
+        if None in zones and zones - {None, "UTC"}:
+            warnings.warn(
+                f"Column {column['name']!r} has a time zone in only some of the rows. The others "
+                "count as UTC.",
+                stacklevel=2,
+            )
+        return values.cast(wanted)
     if values.type == wanted or values.null_count == len(values):
         return values if values.type == wanted else pa.nulls(len(values), wanted)
     try:
@@ -184,6 +211,13 @@ class TableReader:
 
     def _frame(self, table: pa.Table, start: int, stop: int) -> pd.DataFrame:
         frame = table.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
+        for name in table.column_names:
+            if (
+                self.records[name].get("is_long")
+                and self.records[name]["has_gaps"]
+                and not name.endswith(KEPT)
+            ):
+                frame[name] = table[name].to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
         return (
             frame.set_axis(pd.RangeIndex(start, stop))
             if table.num_columns
@@ -217,9 +251,10 @@ class TableReader:
             return pa.array(values.astype(np.int64) if is_count else values)
         column = pa.array(values, mask=values == _MISSING_INTEGER)
         if record["has_gaps"] and record["type"] != "time":
-            is_kept = record["name"].endswith(KEPT)  # as floats, long ids would lose digits
-            return column.cast(pa.string() if is_kept else pa.float64(), safe=False)
-        return column.cast(_TYPES[record["type"]])
+            if record["name"].endswith(KEPT):
+                return column.cast(pa.string())
+            return column if record.get("is_long") else column.cast(pa.float64(), safe=False)
+        return column.cast(_type_of(record))
 
     def lazy_frame(self) -> dd.DataFrame:
         meta = self._frame(self.table(0, 0), 0, 0)
@@ -233,7 +268,8 @@ class TableReader:
         meta = self._values(self._frame(self.table(0, 0), 0, 0))
         chunks = (tuple(self.partition_lengths), *((size,) for size in meta.shape[1:]))
         name = f"delm-column-{self.token}"
-        return da.map_blocks(self._block, name=name, chunks=chunks, dtype=meta.dtype, meta=meta)
+        array = da.map_blocks(self._block, name=name, chunks=chunks, dtype=meta.dtype, meta=meta)
+        return NamedArray.of(array, list(self.records)) if array.ndim == 2 else array
 
     def _block(self, block_id: tuple[int, ...]) -> np.ndarray:
         return self._values(self(block_id[0] * self.height))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from delm.engine.columns import is_packed, to_numpy
 from delm.engine.dataset import Block, Dataset
 from delm.engine.inputs import as_array
 from delm.engine.passes import Engine
@@ -38,6 +39,7 @@ class HashedFolds:
 
 def count_folds(folds: Any) -> int:
     folds = as_array(folds)
+    folds = to_numpy(folds) if is_packed(folds) else folds
     if folds.dtype.kind not in "iub":
         raise ValueError(f"cv must number each row's fold with an integer, not {folds.dtype}.")
     if (count := len(np.asarray(np.unique(folds[:])))) < 2:

@@ -69,9 +69,23 @@ class Progress:
         return len(lowest) > PATIENCE and lowest[-1] >= (1 - tol) * lowest[-1 - PATIENCE]
 
     def stored(self) -> dict[str, Any]:
-        return vars(self) | {
-            "head": self.head and vars(self.head),
-            "point": self.point and vars(self.point),
+        head, point = self.head, self.point
+        return {
+            "encoder": self.encoder,
+            "history": self.history,
+            "n_rounds": self.n_rounds,
+            "lowest": self.lowest,
+            "best": self.best,
+            "is_finished": self.is_finished,
+            "head": head and {"coef": head.coef, "intercept": head.intercept},
+            "point": point
+            and {
+                "x": point.x,
+                "loss": point.loss,
+                "gradient": point.gradient,
+                "details": point.details,
+            },
+            "n_steps": self.n_steps,
         }
 
     @classmethod

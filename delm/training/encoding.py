@@ -18,7 +18,9 @@ from delm.engine.tables import (
     as_numbers,
     category_keys,
     is_named_id,
+    is_narrow,
     kind_of,
+    zone_of,
 )
 
 MOST_CATEGORIES = 500
@@ -26,7 +28,8 @@ MOST_FEATURES = 100_000
 # Counting stops here, which bounds the memory, and the column is taken for ids or free text.
 _MOST_COUNTED = 50_000
 _FEW = 20
-_NUMERAL = re.compile(r"[-+]?[\d.]+")
+_NUMERAL = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 @dataclass
@@ -41,6 +44,8 @@ class _Tally:
     is_whole: bool = True
     is_narrow: bool = True
     counts: Counter[str] | None = field(default_factory=Counter)
+    zone: str | None = None
+    is_declared: bool = False
 
     @classmethod
     def of(cls, column: pd.Series) -> Self:
@@ -57,6 +62,7 @@ class _Tally:
                 kind,
                 len(column) - counts[""],
                 counts=counts if len(counts) <= _MOST_COUNTED else None,
+                is_declared=isinstance(column.dtype, pd.CategoricalDtype),
             )
         values = as_numbers(column, kind)
         values = values[np.isfinite(values)]
@@ -67,7 +73,8 @@ class _Tally:
             values.min(initial=np.inf),
             values.max(initial=-np.inf),
             is_whole=bool((values == np.rint(values)).all()),
-            is_narrow=isinstance(column.dtype, np.dtype) and np.can_cast(column.dtype, np.float32),
+            is_narrow=is_narrow(column),
+            zone=zone_of(column),
             counts=Counter({"": len(column) - len(values)}),
         )
 
@@ -87,6 +94,8 @@ class _Tally:
             self.is_whole and other.is_whole,
             self.is_narrow and other.is_narrow,
             counts if counts is not None and len(counts) <= _MOST_COUNTED else None,
+            self.zone if other.zone is None else other.zone,
+            self.is_declared or other.is_declared,
         )
 
 
@@ -115,6 +124,8 @@ def learn_encoding(rows: Partitioned, columns: list[Any], fills_in: bool) -> Enc
     if reasons:
         warnings.warn(f"Left out of the features: {_listed(reasons)}.", stacklevel=2)
     kept = {name: tally for name, tally in tallies.items() if name not in reasons}
+    for name, tally in kept.items():
+        _warn_if_miscast(name, tally, rows.may_hold_converted_text)
     dtype = "float32" if all(tally.is_narrow for tally in kept.values()) else "float64"
     if all(tally.kind == "category" for tally in kept.values()):
         dtype = "float32"
@@ -145,17 +156,35 @@ def _unusable(name: Any, tally: _Tally) -> str | None:
     return None
 
 
-def _feature(name: Any, tally: _Tally) -> Feature:
+def _warn_if_miscast(name: Any, tally: _Tally, may_be_converted: bool) -> None:
+    """Warn of text that holds numbers or dates, as Dask makes of decimals and of date objects."""
     if tally.kind != "category" or tally.counts is None:
-        return Feature(name, tally.kind or "number", tally.total / (tally.n_values or 1))
+        return
     counts = +tally.counts
     words = sorted(key for key in counts if key and not _NUMERAL.fullmatch(key))
+    are_numerals = not (words or tally.is_declared)
     if len(counts) > _FEW and 0 < sum(counts[word] for word in words) < 0.1 * tally.n_values:
-        warnings.warn(
-            f"Column {name!r} is text, so its values are categories, though nearly all are numbers "
-            f"and {words[0]!r} is not. If it is a quantity, convert it with pandas.to_numeric.",
-            stacklevel=2,
-        )
+        what, function = f"nearly all are numbers and {words[0]!r} is not", "to_numeric"
+    elif (
+        are_numerals and may_be_converted and (len(counts) > _FEW or any("." in k for k in counts))
+    ):
+        what, function = "all are numbers (Dask turns decimals into text)", "to_numeric"
+    elif words and may_be_converted and not tally.is_declared and all(map(_DATE.match, words)):
+        what, function = "all are dates (Dask turns date objects into text)", "to_datetime"
+    else:
+        return
+    warnings.warn(
+        f"Column {name!r} is text, so its values are categories, though {what}. If it is a "
+        f"quantity, convert it with pandas.{function}.",
+        stacklevel=2,
+    )
+
+
+def _feature(name: Any, tally: _Tally) -> Feature:
+    if tally.kind != "category" or tally.counts is None:
+        fill = tally.total / (tally.n_values or 1)
+        return Feature(name, tally.kind or "number", fill, zone=tally.zone)
+    counts = +tally.counts
     common = sorted(counts, key=lambda key: (-counts[key], key))[:MOST_CATEGORIES]
     if is_open := len(counts) > MOST_CATEGORIES:
         warnings.warn(

@@ -108,9 +108,15 @@ class Learner:
         scale = RealTargets.standardising(moments.t_mean, moments.tt / moments.weight).scale
         return moments.rescaled(1 / scale), scale
 
-    def stored(self) -> dict[str, Any]:
-        plain = {name: value for name, value in vars(self).items() if name != "_tracker"}
-        return plain | {"stream": self.stream.stored()}
+    def stored(self, with_rows: bool = False) -> dict[str, Any]:
+        return {
+            "stream": self.stream.stored(with_rows),
+            "alpha": self.alpha,
+            "tuned_at": self.tuned_at,
+            "solved_at": self.solved_at,
+            "calibrated_at": self.calibrated_at,
+            "has_declared_classes": self.has_declared_classes,
+        }
 
     @classmethod
     def restored(cls, stored: dict[str, Any], n_inputs: int) -> Self:

@@ -258,9 +258,12 @@ class Stream:
         places = np.arange(self.n_changes, self.n_changes + len(rows), dtype=np.uint64)
         return replace(rows, keys=_LAST_KEY - places)
 
-    def stored(self) -> dict[str, Any]:
-        """The sample is left out: it is the user's rows."""
-        return {
+    def stored(self, with_rows: bool = False) -> dict[str, Any]:
+        """The sample is the user's rows, so it is left out unless it is asked for."""
+        has_rows = with_rows and self.sample
+        return (
+            {"sample": self.sample.rows().arrays(), "rows_fade": self.rows_fade} if has_rows else {}
+        ) | {
             "task": self.task,
             "sums": self.moments.stored(),
             "classes": self.classes,
@@ -272,6 +275,8 @@ class Stream:
     def restored(cls, stored: dict[str, Any], n_inputs: int) -> Self:
         sums = Moments.restored(stored["sums"])
         rebuilt: dict[str, Any] = {"sums": sums, "sample": _new_sample(n_inputs)}
+        if "sample" in stored:
+            rebuilt["sample"].add(Block(**stored["sample"]))
         return cls(**stored | rebuilt)
 
 

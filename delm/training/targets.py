@@ -201,13 +201,19 @@ def check_classes(classes: list[Any]) -> None:
 
 
 def distinct_labels(labels: np.ndarray) -> np.ndarray:
+    """The labels, sorted. Numbers that were objects get their own dtype, as metrics expect."""
     try:
-        return np.unique(labels)
+        distinct = np.unique(labels)
     except TypeError:
         types = sorted({type(label).__name__ for label in labels})
         raise ValueError(
             f"Unknown label type: y mixes {' and '.join(types)}. Convert it to one type."
         ) from None
+    is_boxed = distinct.dtype == object and all(
+        isinstance(v, int | float | np.number | np.bool_) for v in distinct
+    )
+    plain = np.array(distinct.tolist()) if is_boxed and len(distinct) else distinct
+    return plain if not is_boxed or plain.tolist() == distinct.tolist() else distinct
 
 
 def class_codes(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:

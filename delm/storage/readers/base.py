@@ -13,7 +13,8 @@ from typing import IO, Any
 
 import fsspec
 
-from delm.engine.tables import Kind, find_columns
+from delm.engine.labels import find_columns
+from delm.engine.tables import Kind
 
 MOST_COLUMNS = 100_000
 MOST_ROW_VALUES = 2**26

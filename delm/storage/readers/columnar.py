@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from delm.engine.tables import Kind, category_keys, kind_of
+from delm.engine.tables import Kind, as_numbers, as_text, kind_of, zone_of
 from delm.storage.readers.base import PIECE_BYTES, File, Piece, Selection
 
 
@@ -41,9 +41,21 @@ def parquet_pieces(
 
 def from_frame(frame: pd.DataFrame) -> pa.Table:
     def converted(column: pd.Series) -> Any:
-        if kind_of(column) == "category" and column.dtype == object:
-            codes, keys = category_keys(column)  # it may mix types
-            return pa.array([*keys[:-1], None], pa.string()).take(codes % len(keys))
+        kind, dtype = kind_of(column), column.dtype
+        if kind is None or (kind == "category" and not isinstance(dtype, pd.StringDtype)):
+            return pa.array(as_text(column), pa.string())
+        if isinstance(dtype, pd.SparseDtype):
+            return converted(column.sparse.to_dense())
+        if kind == "date" and dtype.kind != "M":
+            return pa.array(pd.to_datetime(column, utc=bool(zone_of(column))), from_pandas=True)
+        inferred = pd.api.types.infer_dtype(column)
+        if kind == "number" and inferred == "integer" and (column.dropna() >= 2**63).any():
+            raise ValueError(
+                f"Column {column.name!r} holds integers of 2**63 or more, which a table cannot "
+                "store exactly. Convert it to text or to float."
+            )
+        if kind == "number" and inferred in ("decimal", "mixed-integer-float"):
+            return pa.array(as_numbers(column, kind), from_pandas=True)
         return pa.array(column, from_pandas=True)
 
     return pa.Table.from_arrays(
@@ -70,7 +82,7 @@ def storable(column: pa.ChunkedArray, name: str, kind: Kind | None) -> pa.Chunke
         if is_text or types.is_dictionary(given) or types.is_binary(given) or kind == "category":
             return pc.cast(column, pa.string())
         if types.is_timestamp(given) or types.is_date(given):
-            return pc.cast(column, pa.timestamp("us"), safe=False)
+            return pc.cast(column, pa.timestamp("us", getattr(given, "tz", None)), safe=False)
         if types.is_boolean(given) or types.is_float32(given):
             return column
         if types.is_duration(given):

@@ -18,7 +18,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from delm.engine.tables import find_columns, is_named_id
+from delm.engine.labels import find_columns
+from delm.engine.tables import is_named_id
 from delm.storage.readers import arrays, columnar, images, svmlight
 from delm.storage.readers.base import File, Options, Piece, Selection, find_named, peek
 from delm.storage.readers.delimited import DelimitedFile

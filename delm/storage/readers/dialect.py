@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from delm.engine.tables import find_columns
+from delm.engine.labels import find_columns
 from delm.storage.readers.base import File, Options
 from delm.storage.readers.values import MISSING_NUMBERS, looks_typed
 

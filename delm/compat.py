@@ -1,0 +1,50 @@
+"""The private names of other libraries that delm needs, gathered so that one file follows them.
+
+Each is imported on first use, because workers and `delm --help` must not load scikit-learn.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "HasMethods": "sklearn.utils._param_validation",
+    "Interval": "sklearn.utils._param_validation",
+    "Options": "sklearn.utils._param_validation",
+    "StrOptions": "sklearn.utils._param_validation",
+    "validate_parameter_constraints": "sklearn.utils._param_validation",
+    "_get_output_config": "sklearn.utils._set_output",
+    "convert_legacy_graph": "dask._task_spec",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(name)
+    try:
+        return getattr(import_module(_HOMES[name]), name)
+    except (ImportError, AttributeError) as error:
+        library = _HOMES[name].partition(".")[0]
+        raise ImportError(
+            f"This version of {library} has no {_HOMES[name]}.{name}, which delm uses. "
+            f"Upgrade delm, or install an earlier {library}."
+        ) from error
+
+
+def kinds_of_expression(expression: Any) -> set[str]:
+    """The class names of a Dask data frame's expression, such as {"SortValues", "Expr"}."""
+    return {cls.__name__ for cls in type(expression).__mro__}
+
+
+def row_sources(expression: Any) -> list[Any]:
+    """The operands that an expression takes its rows from, without those that it broadcasts."""
+    kinds, operands = kinds_of_expression(expression), list(expression.dependencies())
+    if "Map" in kinds:
+        return operands[:1]
+    if "Blockwise" in kinds:
+        return [each for each in operands if not expression._broadcast_dep(each)]
+    return operands
+
+
+def is_in_memory(data_array: Any) -> bool:
+    """Whether an xarray DataArray holds its values, and not a file or a graph."""
+    return bool(data_array.variable._in_memory)

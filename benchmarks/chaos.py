@@ -35,7 +35,7 @@ JOBS = {
 }
 # Drivers are forked from a process that has done the imports, so that kills land in the work.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["__main__", "delm.estimators.loading", "delm.storage.datasets"])
+FORKS.set_forkserver_preload(["__main__", "delm.loading", "delm.storage.datasets"])
 
 
 def drive(folder, job, output, address, is_ready):
@@ -66,7 +66,7 @@ def content(job, path):
         return None
     if job == "extraction":
         return X.compute(scheduler="threads")
-    arrays = [a for layer in model._layers() for a in layer.arrays().values()]
+    arrays = [a for layer in model._network.layers() for a in layer.arrays().values()]
     return np.concatenate([array.ravel() for array in (*arrays, model.coef_, model.intercept_)])
 
 

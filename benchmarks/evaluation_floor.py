@@ -9,14 +9,14 @@ from functools import partial
 import numpy as np
 from common import machine, report_ratio, two_workers
 
+from delm.data.dataset import Block
+from delm.data.inputs import rows_in_memory
 from delm.engine.cache import cached
-from delm.engine.dataset import Block
-from delm.engine.inputs import rows_in_memory
 from delm.engine.passes import Engine
+from delm.fitting.targets import ClassTargets
 from delm.layers import Dense, Scale
 from delm.maths.objective import Head
-from delm.training.objective import Objective, Weights
-from delm.training.targets import ClassTargets
+from delm.trainers.moelm.objective import Objective, Weights
 
 N_ROWS, N_INPUTS, N_UNITS, N_CLASSES = 42_152, 200, 3000, 26
 OBJECTIVES = {"labels": Weights(0, 0, 1, 1e-3, 0.1), "all terms": Weights(1, 1, 1, 1e-3, 0.1)}

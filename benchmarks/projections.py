@@ -2,15 +2,17 @@
 
 from dask.utils import format_bytes
 
-from delm.training.forecast import Machines, reading, rounds
-from delm.training.penalty import Penalty
-from delm.training.readout_settings import ReadoutSettings, readout_works
+from delm.fitting.forecast import Machines, reading, rounds
+from delm.solvers.base import Problem, RidgeSettings
+from delm.solvers.choice import preferred
+from delm.solvers.penalty import Penalty
 
 N_ROWS, THREADS, SPEED = 10**9, 8, 6e10
 
 
 def readout(n_inputs, n_units, n_targets):
-    return readout_works(ReadoutSettings(Penalty("auto")), N_ROWS, (n_inputs, n_units), n_targets)
+    shape = N_ROWS, n_units, n_targets, n_inputs, 2 * n_inputs * n_units
+    return preferred(Problem(RidgeSettings(Penalty("auto")), *shape)).works()
 
 
 JOBS = {

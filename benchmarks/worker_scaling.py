@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import delm
 from delm.cli.options import local_cluster, start_workers
-from delm.training.objective import Objective
+from delm.trainers.moelm.objective import Objective
 
 MODELS = {
     "ELM": delm.ELMClassifier(1500, alpha=1.0, random_state=0, verbose=False),

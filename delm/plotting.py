@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 from sklearn.metrics import ConfusionMatrixDisplay
+from sklearn.utils.validation import check_is_fitted
 
+from delm.evaluation.scores import Confusions
 from delm.layers import Convolution
 from delm.maths.images import Layout
 
@@ -36,7 +38,7 @@ def _axes(ax: Any) -> Any:
 
 
 def _attribute(model: Any, name: str, remedy: str) -> Any:
-    model._layers()
+    check_is_fitted(model)
     if not hasattr(model, name):
         raise ValueError(f"This {type(model).__name__} has no {name}. {remedy}")
     return getattr(model, name)
@@ -112,7 +114,7 @@ def weights(model: Any, *, n_units: int = 64, image_shape: Any = None, ax: Any =
         If the model was fitted on flat rows.
     ax : matplotlib axes, optional
     """
-    first = model._layers()[0]
+    first = model._network.layers()[0]
     if isinstance(first, Convolution):
         images = np.moveaxis(first.filters, -1, 0)
     else:
@@ -150,7 +152,7 @@ def reconstructions(
 
 
 def _layout(model: Any, image_shape: Any) -> Layout:
-    return Layout.of(model._network.input_shape, image_shape or model.image_shape, model.channels)
+    return Layout.of(model._network.intake.shape, image_shape or model.image_shape, model.channels)
 
 
 def _grid(ax: Any, images: np.ndarray, n_columns: int, colours: str) -> Any:
@@ -179,7 +181,9 @@ def confusion_matrix(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
     X, y : arrays
     ax : matplotlib axes, optional
     """
-    counts, ax = model._confusions(X, y), _axes(ax)
+    if model._scorer.task == "multilabel":
+        raise ValueError("A confusion matrix needs one label a row, and this y has several.")
+    counts, ax = model._scorer.reduce(model._labelled(X, y), Confusions(model.classes_)), _axes(ax)
     errors = np.zeros(len(model.classes_))
     for (actual, predicted), count in counts.items():
         errors[[actual, predicted]] += count * (actual != predicted)
@@ -212,7 +216,7 @@ def predicted_against_actual(
     n_rows : int, default=2000
     ax : matplotlib axes, optional
     """
-    sample, ax = model._sampled_outputs(X, y, None, n_rows), _axes(ax)
+    sample, ax = model._scorer.sample(model._labelled(X, y), n_rows), _axes(ax)
     ax.scatter(sample.y[:, target], sample.X[:, target], s=8, alpha=0.4, linewidths=0)
     ax.axline([sample.y[0, target]] * 2, slope=1, color="k", linestyle=":")
     ax.set(xlabel="Actual", ylabel="Predicted")

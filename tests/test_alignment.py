@@ -8,11 +8,11 @@ from sklearn.base import clone
 from sklearn.linear_model import RidgeClassifier
 
 import delm
+from delm.data.dataset import Block
+from delm.data.inputs import rows_in_memory
 from delm.engine import shuffling
-from delm.engine.dataset import Block
-from delm.engine.inputs import rows_in_memory
 from delm.maths.feedback import adam_step
-from delm.training import alignment
+from delm.trainers import alignment
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

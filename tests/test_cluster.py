@@ -10,9 +10,9 @@ from sklearn.base import clone
 
 import delm
 from delm.cli.options import local_cluster
+from delm.data.dataset import Block
+from delm.data.inputs import rows_in_memory
 from delm.engine import cluster as on_cluster
-from delm.engine.dataset import Block
-from delm.engine.inputs import rows_in_memory
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from helpers import assert_close
 from sklearn.base import clone
 from sklearn.linear_model import Ridge
+from stored import record
 
 import delm
 from delm.cli import commands
@@ -110,3 +112,73 @@ def test_a_stored_checkpoint_resumes(tmp_path, passes):
     model.fit(X, y := X[:, 0, 1] * 0.5 + X[:, 1, 1])
     assert sum(name == "evaluate" for name, _ in passes) < 11
     assert model.score(X, y) > 0.9
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """What e86ef0b stored, and its answers."""
+    shutil.unpack_archive(STORED / "e86ef0b.zip", folder := tmp_path_factory.mktemp("release"))
+    with delm.config(threads=1):
+        yield folder, dict(np.load(folder / "answers.npz"))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("name", "setting"), record.CASES)
+def test_a_fit_gives_the_released_answers(release, tmp_path, name, setting):
+    expected, found = release[1][f"{name}, {setting}"], record.answer_with(name, setting, tmp_path)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6)
+
+
+def schema(value):
+    """The names that a stored value uses, at any depth."""
+    items = (
+        value.items()
+        if isinstance(value, dict)
+        else (("", v) for v in value)
+        if isinstance(value, list)
+        else ()
+    )
+    return {f"{key}/{path}" for key, item in items for path in {"", *schema(item)}}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", record.MODELS)
+def test_each_released_model_opens_and_is_stored_under_the_same_names(release, tmp_path, name):
+    folder, answers = release
+    for model in (delm.load(folder / f"{name}.zarr"), record.fitted(name)):
+        assert_close(record.answer(model), answers[name], 1e-6)
+        assert_close(
+            record.answer(pickle.loads(pickled := pickle.dumps(model))), answers[name], 1e-6
+        )
+        assert b"delm." not in pickled
+    model.save(tmp_path / f"{name}.zarr")
+    then, now = (
+        schema(json.loads((place / f"{name}.zarr/zarr.json").read_text())["attributes"]["model"])
+        for place in (folder, tmp_path)
+    )
+    assert then <= now
+
+
+def test_released_models_of_a_table_go_on_learning(release):
+    (folder, answers), rows, y = release, record.TABLE, record.Y
+    model = delm.load(folder / "of-a-table.zarr")
+    assert_close(record.answer(model, rows), answers["of a table"])
+    assert_close(
+        model.partial_fit(rows[:500], y[:500]).predict(rows[:6]), answers["of a table, updated"]
+    )
+    X, targets = delm.open_dataset(folder / "table.zarr")
+    assert model.score(X, targets) == pytest.approx(model.score(rows, y))
+
+
+def test_a_released_warm_up_keeps_its_durations_and_booleans(release):
+    (folder, answers), rows, y = release, record.TABLE, record.Y
+    model = delm.load(folder / "warming-up.zarr").partial_fit(rows[100:400], y[100:400])
+    assert_close(model.predict(rows[:6]), answers["warmed up"], 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_released_checkpoint_finishes(release, tmp_path, passes):
+    folder = shutil.copytree(release[0] / "checkpoint", tmp_path / "checkpoint")
+    model = record.interrupted_model(folder).fit(record.IMAGES, record.Y)
+    assert 0 < sum(name == "evaluate" for name, _ in passes) < 15
+    assert_close(record.answer(model), release[1]["resumed"], 1e-6)

@@ -76,7 +76,7 @@ def test_a_layers_conceptor_is_ridge_onto_itself_and_filters_in_a_chain(tmp_path
     assert_close(delm.load(tmp_path / "model").features.features.transform(X), units.transform(X))
     with pytest.raises(ValueError, match="FrozenEstimator"):
         clone(negated).fit(X)
-    chain = delm.load(tmp_path / "model")._layers()
+    chain = delm.load(tmp_path / "model")._network.layers()
     assert_close(delm.layers.apply(chain[:3], X), H - ridge.predict(H))
 
 

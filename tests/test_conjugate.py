@@ -6,9 +6,10 @@ from helpers import excess, table
 from sklearn.exceptions import ConvergenceWarning
 
 import delm
-from delm.training import conjugate, readout
-from delm.training.penalty import Penalty
-from delm.training.readout_settings import ReadoutSettings
+from delm.solvers import conjugate
+from delm.solvers.base import Problem, RidgeSettings
+from delm.solvers.choice import preferred
+from delm.solvers.penalty import Penalty
 
 X, LABELS, Y = table(12_000, n_classes=12)
 ORDER = np.argsort(X[:, 0])
@@ -75,7 +76,7 @@ def test_it_resumes_without_repeating_a_pass(passes, monkeypatch, tmp_path):
 
 
 def test_stopping_short_warns(monkeypatch):
-    monkeypatch.setattr(readout, "_MOST_CG_PASSES", 2)
+    monkeypatch.setattr(conjugate, "_MOST_PASSES", 2)
     with pytest.warns(ConvergenceWarning, match="short of tol"):
         delm.ELMRegressor(120, solver="cg").fit(X, Y)
 
@@ -92,5 +93,6 @@ def test_stopping_short_warns(monkeypatch):
     ],
 )
 def test_auto_takes_it_only_for_a_large_gain(n_rows, n_inputs, n_units, settings, expected):
-    chooser = ReadoutSettings(Penalty("auto"), **settings)
-    assert chooser.solver_for(n_rows, n_units, 2 * n_inputs * n_units, 1) == expected
+    settings = RidgeSettings(Penalty("auto"), **settings)
+    problem = Problem(settings, n_rows, n_units, 1, n_inputs, 2 * n_inputs * n_units)
+    assert preferred(problem).name == expected

@@ -20,8 +20,8 @@ from PIL import Image
 from sklearn.datasets import dump_svmlight_file
 
 import delm
+from delm.files.readers import arrays as array_readers
 from delm.storage import appending
-from delm.storage.readers import arrays as array_readers
 
 X = np.random.default_rng(0).integers(1, 99, (30, 4)) / 4
 Y = np.arange(30) % 3

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import delm
-from delm.storage.readers import delimited
+from delm.files.readers import delimited
 
 HEADER = ["size", "price", "town", "sold", "label"]
 ROWS = [

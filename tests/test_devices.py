@@ -23,7 +23,7 @@ from delm.conceptors import ConceptorClassifier, Reservoir
 from delm.maths import symmetric
 from delm.maths.devices import HOST, Device
 from delm.maths.symmetric import Symmetric
-from delm.training.objective import Objective
+from delm.trainers.moelm.objective import Objective
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

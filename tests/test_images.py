@@ -15,8 +15,8 @@ from sklearn.linear_model import RidgeClassifier
 
 import delm
 from delm.cli import commands
+from delm.fitting import augmentation
 from delm.maths.images import warp
-from delm.training import augmentation
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -152,7 +152,7 @@ def test_features_go_ahead_of_any_model(tmp_path, is_fitted):
     )
     model.set_params(checkpoint=tmp_path / "progress").fit(DIGITS, LABELS).save(tmp_path / "model")
     loaded = delm.load(tmp_path / "model")
-    assert loaded._layers()[0].equals(alone._layers()[0])
+    assert loaded._network.layers()[0].equals(alone._network.layers()[0])
     assert loaded.score(DIGITS, LABELS) == model.score(DIGITS, LABELS) > 0.95
     assert loaded.features.n_filters == 8
     assert not features.__sklearn_is_fitted__()
@@ -160,7 +160,7 @@ def test_features_go_ahead_of_any_model(tmp_path, is_fitted):
 
 def test_masked_units_see_rectangles_and_differences_split_two_classes():
     model = delm.RandomFeatures(50, weights="masked", standardize=False).fit(IMAGES)
-    for seen in model._layers()[0].weights.T.reshape(-1, 9, 12, 3) != 0:
+    for seen in model._network.layers()[0].weights.T.reshape(-1, 9, 12, 3) != 0:
         height, width = seen.any(axis=(1, 2)).sum(), seen.any(axis=(0, 2)).sum()
         assert seen.sum() == 3 * height * width
         assert 2 <= height <= 6

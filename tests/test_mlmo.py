@@ -9,15 +9,15 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
 import delm
+from delm.data.dataset import Block
+from delm.data.inputs import rows_in_memory
 from delm.engine import cache
-from delm.engine.dataset import Block
-from delm.engine.inputs import rows_in_memory
 from delm.engine.passes import Engine
+from delm.fitting.targets import ClassTargets
 from delm.layers import Dense
 from delm.maths.objective import TERMS, Head
 from delm.maths.weights import orthonormal, unit_vector
-from delm.training.objective import Objective, Weights
-from delm.training.targets import ClassTargets
+from delm.trainers.moelm.objective import Objective, Weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

@@ -83,7 +83,7 @@ def test_a_forgetting_factor_follows_a_drift():
 
 @pytest.mark.parametrize("family", ["ELM", "MLELM", "HELM", "MLMOELM"])
 def test_one_row_and_sorted_labels_do_no_lasting_harm(monkeypatch, family):
-    monkeypatch.setattr("delm.training.sampling._SAMPLE_ROWS", 700)
+    monkeypatch.setattr("delm.fitting.sampling._SAMPLE_ROWS", 700)
     X, y = load_digits(return_X_y=True)
     order = np.argsort(y[::2], kind="stable") * 2
     options = {"max_iter": 3} if family == "MLMOELM" else {}
@@ -94,7 +94,7 @@ def test_one_row_and_sorted_labels_do_no_lasting_harm(monkeypatch, family):
         model.partial_fit(X[order[rows]], y[order[rows]])
         assert set(model.predict(X[:50])) <= set(model.classes_)
         alphas.add(model.alpha_)
-    assert model._warm_up is None
+    assert model._fitted.warm_up is None
     assert len(alphas) > 2
     assert (
         model.score(X[1::2], y[1::2])
@@ -106,7 +106,7 @@ def test_one_row_and_sorted_labels_do_no_lasting_harm(monkeypatch, family):
 
 
 def test_a_large_batch_ends_the_warm_up_and_keeps_its_rows(monkeypatch):
-    monkeypatch.setattr("delm.training.sampling._SAMPLE_ROWS", 300)
+    monkeypatch.setattr("delm.fitting.sampling._SAMPLE_ROWS", 300)
     X, _, y = table()
     model = delm.ELMRegressor(30, forgetting_factor=0.999).partial_fit(X[:40], y[:40])
     model.partial_fit(da.from_array(X[40:]), y[40:])
@@ -250,7 +250,7 @@ def test_fitted_features_survive_a_save_in_the_warm_up(tmp_path):
     model = delm.ELMClassifier(20, features=features)
     model.partial_fit(frame.iloc[:50, ::-1], y[:50]).save(tmp_path)
     model = delm.load(tmp_path).partial_fit(frame[50:], y[50:])
-    assert model._layers()[1].equals(features._layers()[1])
+    assert model._network.layers()[1].equals(features._network.layers()[1])
     assert list(model.feature_names_in_) == list(frame)
 
 
@@ -258,7 +258,7 @@ def test_categories_stay_categories_in_the_warm_up():
     model = delm.ELMRegressor(5)
     for codes in ([1, 2], [2, 7, 9]):
         model.partial_fit(pd.DataFrame({"store": pd.Categorical(codes)}), codes)
-    assert model._network.encoding.features[0].categories == ("1", "2", "7", "9")
+    assert model._network.intake.encoding.features[0].categories == ("1", "2", "7", "9")
 
 
 def test_a_copy_made_in_the_warm_up_merges_back_and_declared_classes_stay():

@@ -21,6 +21,7 @@ from sklearn.base import clone
 import delm
 from delm.cli import commands
 from delm.cli.options import local_cluster
+from delm.engine import folds as tasks
 from delm.engine import passes, plan
 from delm.storage import checkpoints, datasets
 
@@ -41,7 +42,7 @@ def folds(monkeypatch, many_tasks, tmp_path):
     monkeypatch.setattr(plan, "_SAVED_STAGE_FLOPS", 2e6)
     monkeypatch.setattr(plan, "_STAGE_FLOPS_PER_STATE_BYTE", 0)
     monkeypatch.setattr(plan, "_LINK_FLOPS", 2e6)
-    fold = passes._fold
+    fold = tasks._fold
 
     class Folds(list):
         stop_at = None
@@ -54,7 +55,7 @@ def folds(monkeypatch, many_tasks, tmp_path):
             raise Stop
         return fold(*arguments)
 
-    monkeypatch.setattr(passes, "_fold", counting)
+    monkeypatch.setattr(tasks, "_fold", counting)
     with delm.config(threads=2):
         yield made
 
@@ -108,7 +109,7 @@ def test_a_checkpoint_keeps_the_seed_and_refuses_other_work(folds):
 
 
 def test_extraction_resumes_at_the_unwritten_chunks(folds, monkeypatch):
-    monkeypatch.setattr("delm.engine.zarr_arrays.READ_BYTES", 8000)
+    monkeypatch.setattr("delm.data.zarr_arrays.READ_BYTES", 8000)
     lazy, model = da.from_array(X, 100), delm.RandomFeatures(10, random_state=0).fit(X)
     write, starts = datasets.Write.fold, []
 

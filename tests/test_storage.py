@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import delm
-from delm.engine import zarr_arrays
+from delm.data import zarr_arrays
 from delm.storage.stores import Location
 
 X, LABELS, Y = table(300)
@@ -215,7 +215,7 @@ def test_models_round_trip(path, model):
     loaded = delm.load(path)
     assert type(loaded) is type(model)
     assert loaded.get_params() == model.get_params() | {"dtype": model.dtype and "float32"}
-    np.testing.assert_equal(loaded._fitted_attributes(), model._fitted_attributes())
+    np.testing.assert_equal(loaded._fitted.attributes, model._fitted.attributes)
     for method in {"transform", "predict"} & set(dir(model)):
         np.testing.assert_array_equal(
             getattr(loaded, method)(X), getattr(model, method)(X), strict=True

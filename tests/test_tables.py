@@ -78,9 +78,9 @@ def test_ids_and_free_text_are_named_and_left_out():
 
 
 def test_only_common_categories_get_a_column(monkeypatch):
-    monkeypatch.setattr("delm.training.encoding.MOST_CATEGORIES", 2)
+    monkeypatch.setattr("delm.data.encoding.MOST_CATEGORIES", 2)
     with pytest.warns(UserWarning, match="Only the 2 most common"):
-        assert fit(FRAME)._layers()[0].shape[0] == 5
+        assert fit(FRAME)._network.layers()[0].shape[0] == 5
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import pytest
 from helpers import assert_close, excess, table
 
 import delm
+from delm.data.spans import Value
 from delm.engine import plan, tiles
-from delm.engine.calls import Call, Process, Value
+from delm.engine.calls import Call, Process
 from delm.engine.passes import Engine
 from delm.maths.symmetric import Symmetric
 from delm.storage.checkpoints import Checkpoint

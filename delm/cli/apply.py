@@ -44,12 +44,12 @@ def score(
             raise ValueError(f"{data[0]} has no targets to score against. Name them with --target.")
         with running:
             with warnings.catch_warnings(record=True) as caught:
-                metrics = predictor._metrics(rows.X, rows.y)
+                metrics = predictor._scorer.metrics(predictor._labelled(rows.X, rows.y))
             notes = list(dict.fromkeys(str(warning.message) for warning in caught))
             for note in notes:
                 warnings.warn(note, stacklevel=1)
             if report:
-                from delm.storage.exports import writing_file
+                from delm.files.exports import writing_file
 
                 facts = {"data": options.without_secrets(", ".join(data)), "rows": rows.n_rows}
                 with writing_file(report, overwrite) as file:
@@ -81,7 +81,7 @@ def predict(
     running: AbstractContextManager[Any],
 ) -> None:
     """Write MODEL's prediction for each row of DATA, in order, as .csv, .tsv, .parquet or zarr."""
-    from delm.storage.exports import SUFFIXES, check_file_destination, write_table
+    from delm.files.exports import SUFFIXES, check_file_destination, write_table
 
     predictor = options.load_predictor(model)
     if (proba and not hasattr(predictor, "predict_proba")) or (
@@ -112,7 +112,7 @@ def predict(
 def _image_names(inputs: tuple[str, ...]) -> dict[str, Any]:
     import numpy as np
 
-    from delm.storage.readers.detect import list_files, names_of_images
+    from delm.files.readers.detect import list_files, names_of_images
 
     names = [name for file in list_files(inputs, None) for name in names_of_images(file)]
     return {"file": np.array(names, object)} if names else {}
@@ -185,7 +185,7 @@ def transform(
 
 
 def _check_array_destination(output: str, overwrite: bool, remedy: str) -> None:
-    from delm.storage.exports import SUFFIXES
+    from delm.files.exports import SUFFIXES
     from delm.storage.stores import check_destination
 
     if output.lower().endswith((*SUFFIXES, ".npy", ".txt", ".json", ".xlsx")):

@@ -97,9 +97,8 @@ def opened(
 
 
 def _stored(path: str, x: str, y: str | None, is_converted: bool = False) -> Data:
-    from delm.storage.readers.base import KEPT
     from delm.storage.stores import mark_of, open_root
-    from delm.storage.tables import TableReader
+    from delm.storage.tables import KEPT, TableReader
 
     X, targets = delm.open_dataset(path, x, y)
     root = open_root(path, None)
@@ -131,10 +130,10 @@ def _convert(
     with_targets: bool,
     keep: Sequence[str],
 ) -> None:
-    from delm.storage.conversion import as_names, write_files
-    from delm.storage.growing import growing
-    from delm.storage.readers.base import Options
-    from delm.storage.readers.detect import list_files
+    from delm.files.conversion import as_names, write_files
+    from delm.files.growing import growing
+    from delm.files.readers.base import Options
+    from delm.files.readers.detect import list_files
 
     settings = dict(reading)
     options = Options(
@@ -157,15 +156,15 @@ def _convert(
 
 
 def _expected(model: Any) -> Any:
-    from delm.storage.readers.base import Expected
+    from delm.files.readers.base import Expected
 
-    network = model._network
-    if not hasattr(model, "feature_names_in_"):
-        return Expected(row_shape=network.input_shape)
-    origin, columns = network.origin or {}, network.encoding.columns
+    intake, origin = model._network.intake, model._network.origin or {}
+    if intake.names is None:
+        return Expected(row_shape=intake.shape)
+    columns = intake.names.tolist()
     source = origin.get("columns", [*columns, *origin.get("targets", ())])
     unlabelled = [name for name in source if name not in origin.get("targets", ())]
-    kinds = {feature.name: feature.kind for feature in network.encoding.features}
-    return Expected(
-        kinds, [source, unlabelled, columns], network.input_shape, origin.get("spelling", {})
-    )
+    kinds: Any = dict.fromkeys(columns, "number")
+    if intake.encoding:
+        kinds = {feature.name: feature.kind for feature in intake.encoding.features}
+    return Expected(kinds, [source, unlabelled, columns], intake.shape, origin.get("spelling", {}))

@@ -118,7 +118,7 @@ def fit(
         model = model if update else model.empty_copy()
         train = model.set_params(**parameters).partial_fit
 
-    is_unsupervised = _MODELS[family or "elm"] in delm.__all__ and family != "mo-elmae"
+    is_unsupervised = _MODELS[family or "elm"] in dir(delm) and family != "mo-elmae"
     with_targets = not is_unsupervised or "target" in reading
     with files.opened(data, reading, model, with_targets) as rows:
         if model is None:
@@ -132,7 +132,7 @@ def fit(
             started = time.perf_counter()
             train(rows.X, rows.y)
             seconds = time.perf_counter() - started
-    model._network = replace(model._network, origin=model._network.origin or rows.origin)
+    model._fitted.network = replace(model._network, origin=model._network.origin or rows.origin)
     model.save(output, overwrite=overwrite)
     name = type(model).__name__
     options.report(
@@ -144,7 +144,7 @@ def fit(
 
 def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> Any:
     name = _MODELS[family]
-    if name in delm.__all__:
+    if name in dir(delm):
         if task is not None:
             raise click.UsageError(f"--task does not apply to {family}.")
         return getattr(delm, name)
@@ -167,7 +167,7 @@ def _guess_task(y: Any) -> str:
     """Integers are labels, unless so many of them differ that they look like a quantity."""
     import numpy as np
 
-    from delm.training.survey import infer_task
+    from delm.data.inputs import infer_task
 
     if y.dtype.kind in "iu":
         blocks = np.unique(np.linspace(0, y.numblocks[0] - 1, _SAMPLED_BLOCKS).astype(int))

@@ -1,1 +1,1 @@
-"""Datasets, memory plans and passes: the only code that builds Dask graphs."""
+"""Reducing and mapping a dataset: partitions, their placement, and caches."""

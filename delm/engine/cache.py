@@ -8,12 +8,13 @@ from typing import Any
 
 import zarr
 
-from delm.engine.calls import Call, Span, Value
-from delm.engine.dataset import Block, Dataset, Step, prepare
+from delm.data.dataset import Block, Dataset, Step, prepare
+from delm.data.spans import Span, Value
+from delm.data.zarr_arrays import create_array, for_reading, open_store, read
+from delm.engine.calls import Call
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost, even_size
 from delm.engine.scratch import remove_folder
-from delm.engine.zarr_arrays import create_array, for_reading, open_store, read
 from delm.maths.devices import HOST, Device
 from delm.maths.workspace import slices
 

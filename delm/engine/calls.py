@@ -1,10 +1,10 @@
 """Work described apart from where it runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
 from typing import Any, TypeVar
+
+from delm.data.spans import Value
 
 T = TypeVar("T")
 Advance = Callable[[int], object]
@@ -21,13 +21,6 @@ class Process:
     threads: int
     memory: int
     address: str | None = None
-
-
-@dataclass(eq=False)
-class Value:
-    """Something the driver holds. It is sent once per run, however many calls use it."""
-
-    value: Any
 
 
 class Deferred(Value):
@@ -62,30 +55,6 @@ class Call:
     start: int = 0
     rows: int = 0
     kept: Any = None
-
-
-@dataclass(frozen=True)
-class Span:
-    """A range of rows, which a task streams with `read(*inputs)`."""
-
-    read: Callable[..., Iterator[Any]]
-    inputs: Sequence[Any] = ()
-
-    @classmethod
-    def combine(cls, function: Callable[..., Iterator[Any]], spans: Sequence["Span"]) -> "Span":
-        """The span that streams `function(*streams)`."""
-        readers = [(span.read, len(span.inputs)) for span in spans]
-        inputs = [item for span in spans for item in span.inputs]
-        return cls(partial(_read_combined, function, readers), inputs)
-
-
-def _read_combined(
-    function: Callable[..., Iterator[Any]],
-    readers: list[tuple[Callable[..., Iterator[Any]], int]],
-    *inputs: Any,
-) -> Iterator[Any]:
-    remaining = iter(inputs)
-    return function(*(read(*islice(remaining, count)) for read, count in readers))
 
 
 def dependencies_first(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:

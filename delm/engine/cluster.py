@@ -16,8 +16,9 @@ import numpy as np
 from distributed.comm import CommClosedError
 from distributed.system import MEMORY_LIMIT
 
-from delm.engine.calls import Advance, Call, Process, Value, dependencies_first, unwatched
-from delm.engine.settings import USABLE_SHARE, current_settings
+from delm.data.spans import Value
+from delm.engine.calls import Advance, Call, Process, dependencies_first, unwatched
+from delm.settings import USABLE_SHARE, current_settings
 
 # An idle worker already holds its imports.
 _IDLE_WORKER_BYTES = 200_000_000

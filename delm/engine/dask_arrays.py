@@ -19,11 +19,12 @@ from dask.core import flatten
 from dask.task_spec import DataNode
 
 from delm.compat import convert_legacy_graph
-from delm.engine.calls import Span, Value, dependencies_first
+from delm.data.columns import to_numpy
+from delm.data.spans import Span, Value
+from delm.data.zarr_arrays import ZARR_PREFIX, for_reading
+from delm.engine.calls import dependencies_first
 from delm.engine.cluster import Cluster
-from delm.engine.columns import to_numpy
 from delm.engine.executors import Threads
-from delm.engine.zarr_arrays import ZARR_PREFIX, for_reading
 
 Graph = dict[Any, Any]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 import dask.base
@@ -13,10 +12,11 @@ from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 from distributed.system import MEMORY_LIMIT
 
-from delm.engine.calls import Advance, Call, Process, Value, dependencies_first, unwatched
+from delm.data.spans import Value
+from delm.engine.calls import Advance, Call, Process, dependencies_first, unwatched
 from delm.engine.cluster import Cluster
-from delm.engine.settings import USABLE_SHARE, current_settings
 from delm.maths.devices import HOST, Device
+from delm.settings import USABLE_SHARE, current_settings, is_on_worker
 
 
 def driver() -> Process:
@@ -35,13 +35,6 @@ def driver_device() -> Device:
     """The device of this process. On a cluster only the workers need have the chosen one."""
     device = chosen_device()
     return HOST if device == HOST or _current_client() is not None else device
-
-
-def is_on_worker() -> bool:
-    with suppress(ValueError):
-        distributed.get_worker()
-        return True
-    return False
 
 
 def _current_client() -> distributed.Client | None:

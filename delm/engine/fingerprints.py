@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from delm.engine.dataset import Block, Dataset
+from delm.data.dataset import Block, Dataset
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.layers import Chain

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from delm.engine.calls import Call, Deferred, Span, Value
-from delm.engine.dataset import Block, Dataset, Step, prepare
+from delm.data.dataset import Block, Dataset, Step, prepare
+from delm.data.spans import Span, Value
+from delm.engine.calls import Call, Deferred
 from delm.engine.journal import Journal
 from delm.engine.plan import Plan
 from delm.maths.devices import (
@@ -22,7 +23,7 @@ Link = tuple[int, int, Span]
 
 
 @dataclass
-class Job:
+class SharedPart:
     """What every task of a pass shares. `repeats` says whether a task may run twice."""
 
     steps: tuple[Step, ...]
@@ -109,7 +110,12 @@ def with_spans(
 
 
 def _fold(
-    read: Callable[..., Iterator[Block]], start: int, stop: int, job: Job, state: Any, *inputs: Any
+    read: Callable[..., Iterator[Block]],
+    start: int,
+    stop: int,
+    job: SharedPart,
+    state: Any,
+    *inputs: Any,
 ) -> Any:
     (steps, reduction), device = job.placed, job.folds_on
     travels = device != HOST and not job.stays
@@ -134,7 +140,7 @@ def naming_rows(start: int, stop: int) -> Iterator[None]:
         raise
 
 
-def _merge(job: Job, state: Any, other: Any) -> Any:
+def _merge(job: SharedPart, state: Any, other: Any) -> Any:
     state = job.own(state)
     job.reduction.merge(state, other)
     return state

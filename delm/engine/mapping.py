@@ -17,16 +17,16 @@ import zarr
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from delm.engine.columns import bytes_per_row, to_numpy
+from delm.data.columns import bytes_per_row, to_numpy
+from delm.data.inputs import check_features, is_lazy
+from delm.data.zarr_arrays import lazy_zarr
 from delm.engine.dask_arrays import underlying_zarr
-from delm.engine.executors import chosen_device, driver, driver_device, is_on_worker
-from delm.engine.inputs import check_features, is_lazy
+from delm.engine.executors import chosen_device, driver, driver_device
 from delm.engine.passes import blas_threads
 from delm.engine.plan import even_size
-from delm.engine.settings import current_settings
-from delm.engine.zarr_arrays import lazy_zarr
 from delm.layers import Chain, apply
 from delm.maths.devices import HOST, Device
+from delm.settings import current_settings, is_on_worker
 
 _TILE_VALUES = 2**21
 # A tile is held as it was read, scaled and mapped, in float64 at worst.

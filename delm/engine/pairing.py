@@ -7,6 +7,7 @@ each graph gives the rows in its own order, and may give them in another every t
 import pickle
 import re
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import dask
@@ -16,6 +17,7 @@ from dask.highlevelgraph import MaterializedLayer
 from dask.utils import key_split
 
 from delm import compat
+from delm.data.batch import Batch
 from delm.engine.passes import Engine
 
 _REORDERING = {
@@ -44,15 +46,15 @@ def is_dask_frame(data: Any) -> bool:
     return dask.is_dask_collection(data) and hasattr(data, "npartitions") and hasattr(data, "expr")
 
 
-def paired(engine: Engine, parts: dict[str, Any]) -> dict[str, Any]:
+def paired(engine: Engine, batch: Batch) -> Batch:
     """Give the same inputs in one fixed order of rows, or raise if they have none in common.
 
     Each step that reorders rows is computed once, into the engine's scratch folder.
     """
-    given = {name: part for name, part in parts.items() if part is not None}
+    given = {name: part for name, part in vars(batch).items() if part is not None}
     steps = {name: _reordering_steps(part) for name, part in given.items()}
     if not any(steps.values()):
-        return parts
+        return batch
     expressions = {
         key: step for found in steps.values() for key, step in found.items() if step is not None
     }
@@ -81,7 +83,7 @@ def paired(engine: Engine, parts: dict[str, Any]) -> dict[str, Any]:
         digests = set(map(_sorted_index, given.values()))
         if len(digests) > 1 or None in digests:
             raise unvouched
-    return parts | given
+    return replace(batch, **given)
 
 
 def warn_if_unordered(X: Any) -> None:

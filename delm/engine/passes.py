@@ -1,33 +1,36 @@
 """The reduce verb: fold every block of a dataset into a state, wherever Dask runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, Generic, Self, TypeVar, cast
 
 import dask.array as da
+import numpy as np
 import zarr
 from dask.system import CPU_COUNT
 from threadpoolctl import ThreadpoolController
 
-from delm.engine.calls import Advance, Call, Process, Value
-from delm.engine.columns import Column, MemoryColumn, to_numpy
+from delm.data.columns import Column, MemoryColumn, to_numpy
+from delm.data.dataset import Block, Dataset
+from delm.data.spans import Value
+from delm.data.zarr_arrays import ZarrColumn, create_array, for_reading, is_reachable, open_store
+from delm.engine.calls import Advance, Call, Process
 from delm.engine.dask_arrays import DaskColumn, underlying_zarr
-from delm.engine.dataset import Block, Dataset
 from delm.engine.executors import Threads, chosen_device, current_executor, driver, driver_device
-from delm.engine.folds import Job, KeptLane, Link, chain, same, tree, with_spans
+from delm.engine.folds import KeptLane, Link, SharedPart, chain, same, tree, with_spans
 from delm.engine.journal import Journal
-from delm.engine.plan import Cost, Plan, make_plan, require_memory
+from delm.engine.partitioning import Partitioning
+from delm.engine.plan import Cost, Plan, require_memory
 from delm.engine.progress import Verbosity, progress_bar
 from delm.engine.scratch import Scratch
-from delm.engine.settings import current_settings
-from delm.engine.zarr_arrays import ZarrColumn, create_array, for_reading, is_reachable, open_store
 from delm.maths.devices import (
     HOST,
 )
+from delm.settings import current_settings
 
 State = TypeVar("State")
 
@@ -85,10 +88,11 @@ class Engine:
         self.verbose = verbose
         self.executor = current_executor()
         self.driver, self.device, self.driver_device = driver(), chosen_device(), driver_device()
-        self._is_accelerated = self.device.is_accelerator
         self.journal = Journal()
-        self.processes, self._copies_state = self.executor.processes, self.executor.repeats_tasks
-        self.cached_bytes = 0
+        self.partitioning = self._own_partitioning = Partitioning(
+            tuple(self.executor.processes), self.executor.repeats_tasks, self.device.is_accelerator
+        )
+        self.cached_bytes = self._held_bytes = 0
         self._cleanup = ExitStack()
         self.scratch = Scratch(self.executor)
 
@@ -107,20 +111,24 @@ class Engine:
         return isinstance(self.executor, Threads)
 
     @property
-    def layout(self) -> dict[str, Any]:
-        """All that a plan takes from the machines. A resumed job sets its first run's."""
-        processes = [[process.threads, process.memory] for process in self.processes]
-        return {
-            "processes": processes,
-            "copies_state": self._copies_state,
-            "is_accelerated": self._is_accelerated,
-        }
+    def processes(self) -> tuple[Process, ...]:
+        return self.partitioning.processes
 
-    @layout.setter
-    def layout(self, layout: dict[str, Any]) -> None:
-        self.processes = [Process(*process) for process in layout["processes"]]
-        self._copies_state = layout["copies_state"]
-        self._is_accelerated = layout.get("is_accelerated", False)
+    def hold(self, n_bytes: int) -> None:
+        """Count bytes that the driver keeps for the rest of the job."""
+        self._held_bytes += n_bytes
+
+    def require(
+        self, n_bytes: int, what: str, remedy: str = "Use fewer units, or more memory."
+    ) -> None:
+        """Refuse work that the driver's memory cannot take, beside what it holds."""
+        require_memory(n_bytes + self._held_bytes, self.driver.memory, what, remedy)
+
+    def first_rows(self, column: Column, count: int) -> np.ndarray:
+        span = column.span(0, min(count, column.shape[0]))
+        return np.concatenate(
+            self.executor.run([Call(partial(_listed, span.read), span.inputs)])[0]
+        )
 
     def reserve(self, n_bytes: int) -> None:
         """Count bytes that a cache holds in each process against what passes may use."""
@@ -161,13 +169,12 @@ class Engine:
         return ZarrColumn(target)
 
     def plan(self, dataset: Dataset, cost: Cost, **options: Any) -> Plan:
-        processes = [replace(p, memory=p.memory - self.cached_bytes) for p in self.processes]
-        options |= {"copies_state": self._copies_state, "is_accelerated": self._is_accelerated}
-        plan = make_plan(dataset, cost, processes, **options)
-        if self.processes is not self.executor.processes:
+        taken = self.cached_bytes + self._held_bytes * self.is_local
+        plan = self.partitioning.plan(dataset, cost, taken, **options)
+        if self.partitioning is not self._own_partitioning:
             require_memory(
                 plan.lane_bytes,
-                min(process.memory for process in self.executor.processes),
+                self._own_partitioning.memory,
                 "One task, cut as it was when the checkpoint began,",
                 "Resume with as much memory as then, or start again.",
             )
@@ -267,7 +274,7 @@ class Engine:
         return self.executor.run([Call(same, [call], "fetch", call.lane)])[0]
 
     def _job(self, dataset: Dataset, reduction: Reduction[Any]) -> Value:
-        job = Job(dataset.steps, reduction, self.device, self.executor.repeats_tasks)
+        job = SharedPart(dataset.steps, reduction, self.device, self.executor.repeats_tasks)
         if self.is_local:
             _ = job.placed  # now, or every lane would race to copy the weights
         return Value(job)
@@ -278,8 +285,8 @@ class Engine:
         for lane, links in enumerate(lanes):
             if links:
                 state = chain(job, Value(None), links, lane)
-                by_process.setdefault(lane % len(self.processes), []).append(state)
-        # Lanes that share a worker merge before anything is sent.
+                by_process.setdefault(self.partitioning.merge_group(lane), []).append(state)
+        # A group shares a worker, so it merges before anything is sent.
         return tree(job, [tree(job, states, 1)[0] for states in by_process.values()], 2)
 
     @contextmanager
@@ -293,3 +300,7 @@ class Engine:
             progress_bar(self.verbose, label, plan.n_rows) as bar,
         ):
             yield bar.update
+
+
+def _listed(read: Callable[..., Iterator[Any]], *inputs: Any) -> list[Any]:
+    return list(read(*inputs))

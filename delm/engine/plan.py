@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from delm.data.dataset import Dataset
 from delm.engine.calls import Process
-from delm.engine.dataset import Dataset
 
 SMALLEST_TILE = 64
 # A pass with less arithmetic than this per lane gains nothing from another lane.

@@ -11,11 +11,11 @@ import dask
 import fsspec
 import numpy as np
 
+from delm.data.zarr_arrays import create_array, is_local, is_reachable, open_store
 from delm.engine.cluster import Cluster
 from delm.engine.executors import Threads
 from delm.engine.leftovers import clear_orphans, owned_name
-from delm.engine.settings import current_settings
-from delm.engine.zarr_arrays import create_array, is_local, is_reachable, open_store
+from delm.settings import current_settings
 
 
 class Scratch:

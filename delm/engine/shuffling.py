@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from delm.engine.calls import Span
-from delm.engine.dataset import Block, Dataset, Step, prepare
+from delm.data.dataset import Block, Dataset, Step, prepare
+from delm.data.spans import Span
 
 _WINDOW_BYTES = 32 * 2**20
 _PIECES_PER_WINDOW = 32

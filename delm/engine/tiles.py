@@ -11,7 +11,8 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import scipy.linalg
 
-from delm.engine.calls import Call, Deferred, Value
+from delm.data.spans import Value
+from delm.engine.calls import Call, Deferred
 from delm.engine.folds import same
 from delm.engine.passes import Engine
 from delm.engine.plan import even_size, require_memory

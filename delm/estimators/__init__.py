@@ -1,1 +1,1 @@
-"""The scikit-learn faces of the training functions."""
+"""The scikit-learn faces: each declares parameters, builds a recipe and exposes the network."""

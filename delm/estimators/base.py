@@ -1,54 +1,90 @@
-"""What all estimators share: opening their input, mapping rows, and saving."""
+"""What all estimators share: the settings of a recipe, extracting features, and saving."""
 
 import os
-from contextlib import ExitStack
-from dataclasses import field, replace
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import field, fields, replace
 from functools import partial
 from math import prod
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils import Tags, check_random_state
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from delm.compat import HasMethods, Options, StrOptions
-from delm.engine.dataset import Dataset
-from delm.engine.inputs import as_labels, as_targets, open_rows
-from delm.engine.mapping import RowMap, map_rows
-from delm.engine.passes import Engine
-from delm.estimators.features import Features
-from delm.estimators.intake import Intake, by_name, check_shape
-from delm.estimators.job import Fitted, Job, Network, resumed
-from delm.estimators.parameters import AUTO, POSITIVE, parameter, with_parameters
-from delm.layers import Chain
-from delm.storage.checkpoints import checkpointing
+from delm.compat import HasMethods, Options, StrOptions, _get_output_config
+from delm.data.batch import Batch
+from delm.engine.mapping import RowMap
+from delm.estimators.parameters import AUTO, ESTIMATORS, POSITIVE, parameter, with_parameters
+from delm.estimators.persistence import (
+    comparable_settings,
+    is_fitted_attribute,
+    restored_fit,
+    stored_fit,
+)
+from delm.evaluation.outputs import framed, mapped
+from delm.fitting.fit import fit, forecast, partial_fit
+from delm.fitting.forecast import Forecast
+from delm.fitting.recipe import Fitted, Goal, Recipe
+from delm.model import Network
+from delm.storage.encoding import decode, encode
 from delm.storage.models import write_model
 from delm.storage.stores import Path, StorageOptions
-from delm.training.augmentation import Augmentation
-from delm.training.forecast import Forecast, Work, moments, reading
-from delm.training.survey import Task
-from delm.training.weighting import by_class
 
-_PLANNED_ROWS, _PLANNED_LABELS = 200, 100_000
 _PRECISIONS = (
     None,
     StrOptions({"float32", "float64"}),
     Options(type, {np.float32, np.float64}),
     np.dtype,
 )
+_RECIPE_SETTINGS = {each.name for each in fields(Recipe)} - {"features"}
+
+
+class _Transforming:
+    """The methods that `TransformerMixin` must not wrap, since it would compute a lazy output."""
+
+    def transform(self: Any, X: Any, layer: int = -1) -> Any:
+        """Compute a hidden layer's activations.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, ...)
+        layer : int, default=-1
+            The hidden layer's index, from 0. The default is the last.
+
+        Returns
+        -------
+        H : array of shape (n_rows, n_units)
+            A lazy Dask array for zarr or Dask input, and a NumPy array otherwise. After
+            `set_output(transform="pandas")`, a Dask or a pandas data frame.
+        """
+        widths, library = self._network.widths, _get_output_config("transform", self)["dense"]
+        if not isinstance(layer, Integral) or not -len(widths) <= layer < len(widths):
+            raise ValueError(
+                f"layer must be from 0 to {len(widths) - 1}, or negative, not {layer!r}."
+            )
+        activations = self._activations(layer % len(widths) + 1)
+        if library == "default":
+            return activations(X)
+        return framed(X, activations, self._names(widths[layer]), self._network.dtype, library)
+
+    def fit_transform(self: Any, X: Any, y: Any = None, **fit_params: Any) -> Any:
+        """Call `fit`, and then `transform` on the same rows."""
+        return self.fit(X, y, **fit_params).transform(X)
 
 
 @with_parameters
-class Estimator(Features, TransformerMixin, BaseEstimator):
-    """Subclasses declare their further parameters, and give `_train`."""
+class Estimator(_Transforming, TransformerMixin, BaseEstimator):
+    """A subclass declares its further parameters, and builds its `_recipe`."""
 
     weight_scale: float | str = parameter(AUTO, POSITIVE, default="auto")
     standardize: bool = parameter("boolean", default=True)
     normalize_rows: bool = parameter("boolean", default=False)
     whiten: bool = parameter("boolean", default=False)
-    features: Any = parameter(None, HasMethods("_layers"), default=None)
+    features: Any = parameter(None, HasMethods("_recipe"), default=None)
     image_shape: Any = parameter(None, "array-like", default=None)
     channels: str = parameter(StrOptions({"auto", "first", "last"}), default="auto")
     augment: dict[str, Any] | None = parameter(None, dict, default=None)
@@ -58,152 +94,124 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
     checkpoint: Path | None = parameter(None, str, os.PathLike, default=None)
     verbose: bool | str = parameter(AUTO, "verbose", default="auto")
 
-    _network: Network = field(init=False)
     n_features_in_: int = field(init=False)
     feature_names_in_: np.ndarray = field(init=False)
 
-    def _train(self, job: Job) -> Fitted:
+    _fitted: Fitted = field(init=False)
+    _goal: ClassVar[Goal] = None
+
+    def _recipe(self) -> Recipe:
+        """Give the trainers and the head. Parameters that a recipe shares are added to it."""
         raise NotImplementedError
 
-    def _task(self, y: Any) -> Task:
-        return None
+    def _unused(self) -> dict[str, str]:
+        """Name the parameters that have no effect with these settings, and say when they do."""
+        return {}
 
-    def _extractor(self, X: Any) -> "Estimator | None":
-        """The model's `features`."""
-        return getattr(self.features, "estimator", self.features)  # which may be frozen
-
-    def _takes_sequences(self, X: Any = None) -> bool:
-        return (features := self._extractor(X)) is not None and features._takes_sequences()
-
-    def _learn_intake(self, X: Any) -> tuple[Intake, Any]:
-        features = self._extractor(X)
-        if features is not None and features.__sklearn_is_fitted__() and features._network.encoding:
-            return features._intake, features._intake.open(X)
-        return Intake.learn(type(self).__name__, X, self.missing, self._takes_sequences(X))
-
-    def _weighted(self, engine: Engine | None, rows: Dataset, task: Task) -> Dataset:
-        """The rows with any weights that the parameters add."""
-        return rows
-
-    def _fit(
-        self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any, is_partial: bool = False
-    ) -> Self:
-        """The estimator changes only once training has succeeded."""
-        self._validate_params()
-        task = self._task(y)
-        features = self._extractor(X)
-        target_name = getattr(y, "name", None) if hasattr(y, "iloc") else None
-        y = as_y(y, task)
-        previous = getattr(self, "_network", None) if getattr(self, "warm_start", False) else None
-        if previous is not None and previous.encoding is not None:
-            intake, X = self._intake, self._checked(X)
-        else:
-            intake, X = self._learn_intake(X)
-        target_shape = () if y is None else tuple(y.shape[1:])
-        with Engine(self.verbose) as engine, ExitStack() as stack:
-            validation = None
-            if X_val is not None or y_val is not None:
-                if X_val is None or (task is not None and y_val is None):
-                    raise ValueError("X_val and y_val go together. Pass both, or neither.")
-                X_val, y_val = intake.open(X_val, "X_val"), as_y(y_val, task)
-                if y_val is not None:
-                    self._check_shape("y_val", y_val.shape[1:], target_shape)
-                validation = open_rows(X_val, y_val, None, engine.column, suffix="_val")
-            rows = self._weighted(engine, open_rows(X, y, sample_weight, engine.column), task)
-            if validation is not None:
-                validation = validation.then(*by_class(rows))
-            dtype, seed = self._precision(X.dtype), previous.seed if previous else self._seed()
-            n_targets = prod(target_shape)
-            job = Job(
-                self,
-                previous,
-                engine,
-                rows,
-                validation,
-                task,
-                n_targets,
-                dtype,
-                seed,
-                intake.shape,
-                is_partial,
+    def _whole_recipe(self, X: Any = None) -> Recipe:
+        features = getattr(self.features, "estimator", self.features)  # which may be frozen
+        if features is not None:
+            features = (
+                features._network
+                if features.__sklearn_is_fitted__()
+                else features._checked_recipe()
             )
-            if self.checkpoint is not None:
-                job = resumed(job, intake, stack.enter_context(checkpointing(self.checkpoint)))
-            fitted = self._train(job.with_features(features))
-
-        for name in (*self._fitted_attributes(), "_learner", "_warm_up"):
-            self.__dict__.pop(name, None)
-        if fitted.learner is not None:
-            self.__dict__["_learner"] = fitted.learner
-        self._network = Network(
-            fitted.preprocessing,
-            fitted.hidden,
-            fitted.readout,
-            fitted.decoder,
-            intake.shape,
-            target_shape,
-            dtype.name,
-            job.seed,
-            fitted.calibration,
-            intake.encoding,
-            {"targets": [target_name]} if isinstance(target_name, str) else None,
-            intake.takes_sequences,
+        settings = {
+            name: vars(self)[name] for name in _RECIPE_SETTINGS & self._parameter_constraints.keys()
+        }
+        return replace(
+            self._recipe(), goal=self._goal, features=features, name=type(self).__name__, **settings
         )
-        self.__dict__.update(fitted.attributes, n_features_in_=prod(intake.shape))
+
+    def _checked_recipe(self, X: Any = None) -> Recipe:
+        self._validate_params()
+        self._warn_of(self._unused())
+        return self._whole_recipe(X)
+
+    def _warn_of(self, unused: dict[str, str]) -> None:
+        defaults: dict[str, Any] = {each.name: each.default for each in fields(self)}
+        for name, when in unused.items():
+            if not np.array_equal(getattr(self, name), defaults[name]):
+                warnings.warn(f"{name} is ignored here. It applies only {when}.", stacklevel=2)
+
+    def _fit(self, rows: Batch, validation: Batch | None = None, is_warm: bool = False) -> Self:
+        """Fit the recipe. The estimator changes only once that has succeeded."""
+        recipe = self._checked_recipe(rows.X)
+        previous = self._fitted if is_warm and self.__sklearn_is_fitted__() else None
+        identity = self.checkpoint and comparable_settings(self) | {"estimator": recipe.name}
+        given = validation and (validation.X is not None or validation.y is not None)
+        return self._adopt(
+            fit(
+                recipe,
+                rows,
+                validation if given else None,
+                previous=previous,
+                checkpoint=self.checkpoint,
+                identity=identity or None,
+            )
+        )
+
+    def _partial_fit(self, recipe: Recipe, batch: Batch, classes: Any = None) -> Self:
+        return self._adopt(partial_fit(recipe, vars(self).get("_fitted"), batch, classes))
+
+    def _adopt(self, fitted: Fitted) -> Self:
+        """Expose a fit's attributes, but for those that properties work out when asked."""
+        for name in list(filter(is_fitted_attribute, vars(self))):
+            delattr(self, name)
+        intake, self._fitted = fitted.network.intake, fitted
+        fitted.attributes["n_features_in_"] = prod(intake.shape)
         if (names := intake.names) is not None:
-            self.feature_names_in_ = names
+            fitted.attributes["feature_names_in_"] = names
+        self.__dict__.update(
+            {k: v for k, v in fitted.attributes.items() if not hasattr(type(self), k)}
+        )
         return self
 
-    def _precision(self, input_dtype: np.dtype) -> np.dtype:
-        if self.dtype is None:
-            is_double = input_dtype.kind == "f" and input_dtype.itemsize >= 8
-            return np.dtype(np.float64 if is_double else np.float32)
-        if np.dtype(self.dtype) not in (np.float32, np.float64):
-            raise ValueError(f"dtype must be float32 or float64, not {self.dtype}.")
-        return np.dtype(self.dtype)
+    def _current(self, calibration: bool = False) -> Fitted:
+        """The fit, brought up to date if it learns lazily."""
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        return self._fitted
 
-    def _seed(self) -> int:
-        if isinstance(self.random_state, Integral):
-            return int(self.random_state)
-        return int(check_random_state(self.random_state).randint(2**31))
-
-    def _fitted_attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if is_fitted_attribute(name)}
+    @property
+    def _network(self) -> Network:
+        return Estimator._current(self).network
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_network")
+        return "_fitted" in vars(self)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse, tags.input_tags.allow_nan = True, self.missing == "impute"
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    @property
-    def _intake(self) -> Intake:
-        if not self.__sklearn_is_fitted__():
-            check_is_fitted(self)
+    def _activations(self, n_layers: int) -> Callable[[Any], Any]:
         network = self._network
-        return Intake(
-            type(self).__name__, network.input_shape, network.encoding, network.takes_sequences
-        )
+        function = RowMap(network.layers(n_layers), partial(np.asarray, dtype=network.dtype))
+        return partial(mapped, network.intake, function=function)
 
-    def _checked(self, X: Any) -> Any:
-        return self._intake.open(X)
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Name the columns of `transform`'s output by the class and the unit, as `elmregressor0`.
 
-    def _check_shape(self, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
-        check_shape(type(self).__name__, name, shape, expected)
+        Parameters
+        ----------
+        input_features : array of str, optional
+            Only compared with the names seen at `fit`.
 
-    def _layers(self, n_hidden: int | None = None) -> Chain:
-        check_is_fitted(self)
-        return sum(self._network.hidden[:n_hidden], start=self._network.preprocessing)
+        Returns
+        -------
+        names : ndarray of str
+        """
+        known, width = self._network.intake.names, self._network.widths[-1]
+        if input_features is not None and known is not None and list(input_features) != list(known):
+            raise ValueError("input_features is not equal to feature_names_in_. Leave it out.")
+        if input_features is not None and len(input_features) != self.n_features_in_:
+            raise ValueError(f"input_features should have length equal to {self.n_features_in_}.")
+        return self._names(width)
 
-    def _widths(self) -> list[int]:
-        return [chain[-1].shape[1] for chain in self._network.hidden]
-
-    def _activations(self, X: Any, n_layers: int) -> Any:
-        finish = partial(np.asarray, dtype=self._network.dtype)
-        return map_rows(self._checked(X), RowMap(self._layers(n_layers), finish))
+    def _names(self, width: int) -> np.ndarray:
+        return np.array([f"{type(self).__name__.lower()}{i}" for i in range(width)], object)
 
     def plan(self, X: Any, y: Any = None) -> Forecast:
         """Say what `fit` would cost here, or on the current cluster, without training.
@@ -221,33 +229,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
             It prints as a table. Its `totals` are the "passes", "flops", "memory_per_worker",
             "network_bytes" and "seconds", and its `stages` give the same for each stage.
         """
-        self._validate_params()
-        task = self._task(y) if y is not None else None
-        features = self._extractor(X)
-        y, (intake, X) = as_y(y, task), self._learn_intake(X)
-        n_targets = 0 if y is None else prod(y.shape[1:])
-        if task == "classification":
-            n_targets = len(np.unique(np.asarray(y[:_PLANNED_LABELS]))) if y.shape[0] >= 0 else 2
-        with Engine(self.verbose) as engine:
-            rows, dtype = open_rows(X, y, None, engine.column), self._precision(X.dtype)
-            job = Job(self, None, engine, rows, None, task, n_targets, dtype, 0, intake.shape)
-            if features is not None:  # a few rows are enough to tell their width and cost
-                few = open_rows(X[:_PLANNED_ROWS], None, None, engine.column)
-                job = replace(
-                    job, extracted=replace(job, rows=few).with_features(features).extracted
-                )
-            works = [reading("Survey", 1 + (self.normalize_rows or self.whiten), rows.width)]
-            if self.whiten:
-                works.append(moments("Whitening", 1, 0, job.width, 0, n_solves=17))
-            if job.extracted:
-                works.append(Work("Features", 3, sum(layer.flops for layer in job.extracted)))
-            if self.augment:
-                rows = Augmentation.of(self.augment, job.layout, 0).applied_to(rows)
-            return Forecast.of(engine, rows, works + self._works(job), dtype)
-
-    def _works(self, job: Job) -> list[Work]:
-        """The passes after the survey. Raises if `_train` would refuse the job."""
-        return []
+        return forecast(self._checked_recipe(X), Batch(X, y), self.checkpoint is not None)
 
     def save(
         self, path: Path, *, overwrite: bool = False, storage_options: StorageOptions = None
@@ -265,7 +247,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
             Passed to fsspec.
         """
         check_is_fitted(self)
-        if not type(self).__module__.startswith("delm."):
+        if ESTIMATORS.get(type(self).__name__) is not type(self):
             raise TypeError(
                 f"{type(self).__name__} is not one of delm's estimators, so delm.load could not "
                 "rebuild it without running code. Use pickle for a subclass."
@@ -273,7 +255,7 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         write_model(path, self._stored(), overwrite, storage_options)
 
     def _settings(self) -> dict[str, Any]:
-        """All that rebuilds the estimator as it was before any fit."""
+        """Give all that rebuilds the estimator as it was before any fit."""
         parameters = self.get_params(deep=False) | {"checkpoint": None}  # a URL may hold secrets
         if self.features is not None:
             parameters["features"] = self.features._settings()
@@ -286,32 +268,51 @@ class Estimator(Features, TransformerMixin, BaseEstimator):
         return {"estimator": type(self).__name__, "parameters": parameters}
 
     def _stored(self) -> dict[str, Any]:
-        return self._settings() | {
-            "features": self._stored_features(),
-            "network": self._network.stored(),
-            "attributes": self._fitted_attributes(),
-        }
+        """Give whatever is fitted, in it and in its features."""
+        features = {"features": self.features and self.features._stored()}
+        if not self.__sklearn_is_fitted__():
+            return features
+        fitted = self._current(calibration=True)
+        exposed = {name: value for name, value in vars(self).items() if is_fitted_attribute(name)}
+        return (
+            self._settings()
+            | features
+            | stored_fit(replace(fitted, attributes=fitted.attributes | exposed))
+        )
 
-    def _stored_features(self) -> dict[str, Any] | None:
-        """What is fitted among them, at any depth."""
-        if (features := self._extractor(None)) is None:
-            return None
-        is_fitted = features.__sklearn_is_fitted__()
-        return features._stored() if is_fitted else {"features": features._stored_features()}
+    def _restore(self, stored: dict[str, Any]) -> None:
+        if stored.get("features") and self.features is not None:
+            self.features._restore(stored["features"])
+        if "network" in stored:
+            self._adopt(fitted := restored_fit(stored, type(self).__name__))
+            if fitted.network.uses_labels is None:  # which earlier releases did not store
+                uses_labels = self._whole_recipe().has_seen_labels
+                fitted.network = replace(fitted.network, uses_labels=uses_labels)
 
-    def _restore_features(self, stored: dict[str, Any] | None) -> None:
-        if stored and "network" in stored:
-            self.features._restore(stored)
-        elif stored and self.features is not None:
-            self.features._restore_features(stored["features"])
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the fit in the stored format, which names no module that could later move."""
+        state = {k: v for k, v in vars(self).items() if k != "_fitted"}
+        if self.__sklearn_is_fitted__():
+            arrays: dict[str, np.ndarray] = {}
+            lazy = {k: v for k, v in self._fitted.attributes.items() if k not in state}
+            stored = stored_fit(replace(self._fitted, attributes=lazy), with_rows=True)
+            state["_fitted"] = encode(stored, "fit", arrays.__setitem__), arrays
+        name = type(self).__name__
+        kind = name if ESTIMATORS.get(name) is type(self) else type(self)
+        return vars(sys.modules["delm"])["_unpickled"], (kind,), state
 
-    def _restore(self, contents: dict[str, Any]) -> None:
-        self._network = Network.restored(contents["network"])
-        self._restore_features(contents.get("features"))
-        attributes = contents["attributes"]
-        self.__dict__.update({k: v for k, v in attributes.items() if is_fitted_attribute(k)})
-        if self._network.encoding is None and hasattr(self, "feature_names_in_"):
-            self._network = replace(self._network, encoding=by_name(self.feature_names_in_))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_fitted" in state:
+            encoded, arrays = state["_fitted"]
+            stored = decode(encoded, lambda name: np.require(arrays[name], requirements="W"))
+            stored["attributes"] |= {k: v for k, v in state.items() if is_fitted_attribute(k)}
+            self._adopt(restored_fit(stored, type(self).__name__))
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        other.__dict__.update(vars(self))
+        return other._adopt(self._fitted.copy()) if self.__sklearn_is_fitted__() else other
 
 
 class Unsupervised(Estimator):
@@ -330,14 +331,4 @@ class Unsupervised(Estimator):
         -------
         self
         """
-        return self._fit(X, None, sample_weight, None, None)
-
-
-def is_fitted_attribute(name: str) -> bool:
-    return name.endswith("_") and not name.startswith("_")
-
-
-def as_y(y: Any, task: Task) -> Any:
-    if task is None:
-        return None
-    return as_labels(y) if task == "classification" else as_targets(y)
+        return self._fit(Batch(X, None, sample_weight))

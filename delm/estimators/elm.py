@@ -5,25 +5,20 @@ from dataclasses import field
 import numpy as np
 
 from delm.compat import StrOptions
-from delm.engine.plan import require_memory
 from delm.estimators.base import Estimator, Unsupervised
-from delm.estimators.docs import documented
-from delm.estimators.job import Fitted, Job
-from delm.estimators.online import Online
 from delm.estimators.parameters import (
     ACTIVATION,
     AUTO,
     COUNT,
-    POSITIVE,
+    estimator,
     parameter,
     with_parameters,
 )
-from delm.estimators.ridge_models import Classifier, Regressor
+from delm.estimators.ridge import Classifier, ClosedFormModel, Regressor
+from delm.fitting.recipe import Recipe
 from delm.maths.weights import WEIGHTS
-from delm.training.forecast import Work
-from delm.training.random_layer import RandomTrainer, rows_to_sample
-from delm.training.shaping import SHAPED_WEIGHTS
-from delm.training.survey import Needs
+from delm.trainers.random_layer import RandomLayer
+from delm.trainers.shaping import SHAPED_WEIGHTS
 
 
 @with_parameters
@@ -31,28 +26,11 @@ class _WithRandomLayer(Estimator):
     activation: str = parameter(ACTIVATION, default="relu")
     weights: str = parameter(StrOptions({*WEIGHTS, *SHAPED_WEIGHTS}), default="auto")
 
-    def _sample_rows(self, job: Job) -> int:
-        if "masked" in self.weights and (self.features is not None or not job.layout):
-            raise ValueError(f"weights={self.weights!r} masks images, not the output of features.")
-        return rows_to_sample(self.weights, self.standardize, job.width)
-
-    def _trainer(self, job: Job, n_units: int) -> RandomTrainer:
-        return RandomTrainer(
-            job.engine,
-            n_units=n_units,
-            depth=0,
-            seed=job.seed,
-            activation=self.activation,
-            weights=self.weights,
-            weight_scale=self.weight_scale,
-            standardize=self.standardize,
-            dtype=job.dtype,
-            layout=job.layout if "masked" in self.weights else None,
-        )
+    def _layer(self, n_units: int) -> RandomLayer:
+        return RandomLayer(n_units, self.activation, self.weights, self.weight_scale)
 
 
-@documented
-@with_parameters
+@estimator
 class RandomFeatures(_WithRandomLayer, Unsupervised):
     """An ELM's hidden layer on its own: H = g(XA + b), with A and b random.
 
@@ -65,48 +43,29 @@ class RandomFeatures(_WithRandomLayer, Unsupervised):
 
     n_hidden: int = parameter(COUNT, default=1000, kw_only=False)
 
-    def _train(self, job: Job) -> Fitted:
-        require_memory(
-            (40 if self.weights == "orthogonal" else 16) * job.width * self.n_hidden,
-            job.engine.driver.memory,
-            f"Drawing {job.width:,} × {self.n_hidden:,} weights",
-            "Use fewer units.",
-        )
-        data = job.survey(Needs(sample_rows=self._sample_rows(job)))
-        return Fitted(data.preprocessing, [self._trainer(job, self.n_hidden)(data)], {})
+    def _recipe(self) -> Recipe:
+        return Recipe([self._layer(self.n_hidden)])
 
 
 @with_parameters
-class _ELM(_WithRandomLayer, Online):
+class _ELM(_WithRandomLayer, ClosedFormModel):
     n_hidden: int | str = parameter(AUTO, COUNT, default=1000, kw_only=False)
     max_hidden: int = parameter(COUNT, default=4000)
-    tol: float = parameter(POSITIVE, default=1e-4)
 
     width_curve_: dict[str, np.ndarray] = field(init=False)
 
-    @property
-    def _picks_width(self) -> bool:
-        return self.n_hidden == "auto"
+    def _recipe(self) -> Recipe:
+        picks = self.n_hidden == "auto"
+        layer = self._layer(self.max_hidden if picks else int(self.n_hidden))
+        return Recipe([layer], self._ridge(chooses_width=picks))
 
-    @property
-    def _layers_depend_on_rows(self) -> bool:
-        is_shaped = self.weights in SHAPED_WEIGHTS or self.features is not None
-        return self.standardize or self.whiten or self._picks_width or is_shaped
-
-    @property
-    def _n_units(self) -> int:
-        return self.max_hidden if self._picks_width else int(self.n_hidden)
-
-    def _works(self, job: Job) -> list[Work]:
-        return self._readout_works(job, [self._n_units])
-
-    def _train(self, job: Job) -> Fitted:
-        data = self._survey(job, sample_rows=self._sample_rows(job))
-        return self._train_stack(job, data, [self._trainer(job, self._n_units)])
+    def _unused(self) -> dict[str, str]:
+        return super()._unused() | (
+            {} if self.n_hidden == "auto" else {"max_hidden": "to n_hidden='auto'"}
+        )
 
 
-@documented
-@with_parameters
+@estimator
 class ELMClassifier(Classifier, _ELM):
     """An Extreme Learning Machine for labels: a random hidden layer, and ridge on ±1 targets.
 
@@ -123,8 +82,7 @@ class ELMClassifier(Classifier, _ELM):
     """
 
 
-@documented
-@with_parameters
+@estimator
 class ELMRegressor(Regressor, _ELM):
     """An Extreme Learning Machine for one or many real targets.
 

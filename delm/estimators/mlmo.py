@@ -1,35 +1,27 @@
 """The multi-objective auto-encoder, and the networks stacked from it."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import field
 from typing import Any, Self
 
-from sklearn.exceptions import ConvergenceWarning
-
+from delm.data.batch import Batch
 from delm.estimators.base import Estimator
-from delm.estimators.docs import documented
-from delm.estimators.job import Fitted, Job
-from delm.estimators.online import Online
 from delm.estimators.parameters import (
     ACTIVATION,
     AUTO,
     COUNT,
     FRACTION,
     NOT_NEGATIVE,
+    estimator,
     layer_sizes,
     parameter,
     per_layer,
     with_parameters,
 )
-from delm.estimators.ridge_models import Classifier, Regressor
-from delm.training.descent import LayerSettings
-from delm.training.forecast import Work, reading, rounds
-from delm.training.mlmo import MOELMTrainer
-from delm.training.moelm import check_layer_fits
-from delm.training.objective import Weights
-from delm.training.stack import trained_stack
-from delm.training.survey import FEWEST_TO_HOLD_OUT, HoldOut, Needs, Task, infer_task
+from delm.estimators.ridge import Classifier, Regressor, RidgeModel
+from delm.fitting.recipe import Recipe
+from delm.trainers.moelm.descent import Stopping
+from delm.trainers.moelm.trainer import MultiObjective
 
 PerLayer = float | Sequence[float]
 
@@ -39,7 +31,6 @@ _PER_LAYER = (
     "label_weight",
     "encoder_alpha",
     "label_alpha",
-    "max_iter",
 )
 
 
@@ -65,97 +56,21 @@ class _MultiObjective(Estimator):
     n_iter_: int = field(init=False)
     history_: Any = field(init=False)
 
-    def _trainers(self, job: Job, sizes: list[int]) -> list[MOELMTrainer]:
-        """Refuses, before any work, settings that cannot train."""
-        values = {name: per_layer(self, name, len(sizes)) for name in _PER_LAYER}
-        previous = self._previous_layers(job, sizes) if job.previous else [None] * len(sizes)
-        trainers = []
-        for depth, n_inputs in enumerate([job.width, *sizes[:-1]]):
-            own = {name: value[depth] for name, value in values.items()}
-            settings = LayerSettings(
-                n_units=sizes[depth],
-                depth=depth,
-                seed=job.seed,
-                activation=self.activation,
-                weight_scale=self.weight_scale,
-                weights=_weights(own, has_labels=job.task is not None),
-                has_bias=bool(self.encoder_bias),
-                max_iter=int(own["max_iter"]),
-                tol=self.tol,
-                early_stopping=self.early_stopping,
+    def _trainers(self, sizes: list[int]) -> list[MultiObjective]:
+        shared = self.activation, self.weight_scale, bool(self.encoder_bias)
+        columns = (per_layer(self, name, len(sizes)) for name in ("max_iter", *_PER_LAYER))
+        return [
+            MultiObjective(
+                n_units, *shared, Stopping(int(n_rounds), self.tol, self.early_stopping), *terms
             )
-            check_layer_fits(job.engine, job.rows, n_inputs, settings, job.dtype)
-            trainers.append(
-                MOELMTrainer(job.engine, settings, self.standardize, job.dtype, previous[depth])
-            )
-        return trainers
+            for n_units, n_rounds, *terms in zip(sizes, *columns, strict=True)
+        ]
 
-    def _layer_works(self, job: Job, sizes: list[int]) -> list[Work]:
-        works = []
-        for n_inputs, trainer in zip([job.width, *sizes], self._trainers(job, sizes), strict=False):
-            own = trainer.settings
-            name = f"Layer {own.depth + 1}"
-            works.append(reading(f"{name}: cache, scaling", 2 + bool(own.depth), n_inputs))
-            works += rounds(name, own.max_iter, n_inputs, own.n_units, job.n_targets)
-        return works
-
-    def _previous_layers(self, job: Job, sizes: list[int]) -> list[Any]:
-        chains = self._network.hidden
-        units: list[Any] = [chain[-1] for chain in chains]
-        preprocessing = {layer.kind for layer in self._network.preprocessing}
-        fitted = {
-            "input width": (self._network.hidden[0][0].shape[0], job.width),
-            "layer sizes": ([layer.shape[1] for layer in units], sizes),
-            "activation": (units[0].activation, self.activation),
-            "standardize": (len(chains[0]) > 1, self.standardize),
-            "normalize_rows": ("normalize_rows" in preprocessing, self.normalize_rows),
-            "whiten": ("dense" in preprocessing, self.whiten),
-        }
-        for name, (before, now) in fitted.items():
-            if before != now:
-                raise ValueError(
-                    f"warm_start cannot change the {name}, from {before} to {now}. "
-                    "Set warm_start=False to start afresh."
-                )
-        histories = self.history_ if isinstance(self.history_, list) else [self.history_]
-        return list(zip(chains, histories, strict=True))
-
-    def _hold_out(self, needed: bool) -> HoldOut | None:
-        return HoldOut(self.validation_fraction, FEWEST_TO_HOLD_OUT) if needed else None
-
-    def _report(self, trainers: list[MOELMTrainer]) -> dict[str, Any]:
-        for trainer in trainers:
-            if trainer.still_improving:
-                warnings.warn(
-                    f"Hidden layer {trainer.settings.depth + 1} was still improving after "
-                    f"max_iter={trainer.settings.max_iter} rounds. Raise max_iter, or fit again "
-                    "with warm_start=True.",
-                    ConvergenceWarning,
-                    stacklevel=5,
-                )
-        return {
-            "n_iter_": max(trainer.n_rounds for trainer in trainers),
-            "history_": [trainer.history for trainer in trainers],
-        }
+    def _fit(self, rows: Batch, validation: Batch | None = None, is_warm: bool = False) -> Self:
+        return super()._fit(rows, validation, self.warm_start)
 
 
-def _weights(values: dict[str, Any], has_labels: bool) -> Weights:
-    label = float(values["label_weight"]) if has_labels else 0.0
-    reconstruction, distance = (
-        float(not label) if values[name] == "auto" else float(values[name])
-        for name in ("reconstruction_weight", "distance_weight")
-    )
-    if not (reconstruction or distance or label):
-        raise ValueError(
-            "The objective has no term. Make reconstruction_weight or distance_weight positive, "
-            "or pass y with a positive label_weight."
-        )
-    alphas = float(values["encoder_alpha"]), float(values["label_alpha"])
-    return Weights(reconstruction, distance, label, *alphas)
-
-
-@documented
-@with_parameters
+@estimator
 class MOELMAutoencoder(_MultiObjective):
     """A hidden layer S = g(Xβ_Xᵀ), learned from up to three objectives.
 
@@ -176,6 +91,8 @@ class MOELMAutoencoder(_MultiObjective):
 
     n_hidden: int = parameter(COUNT, default=100, kw_only=False)
 
+    _goal = "any"
+
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, X_val: Any = None, y_val: Any = None
     ) -> Self:
@@ -194,47 +111,28 @@ class MOELMAutoencoder(_MultiObjective):
         -------
         self
         """
-        return self._fit(X, y, sample_weight, X_val, y_val)
+        return self._fit(Batch(X, y, sample_weight), Batch(X_val, y_val))
 
-    def _task(self, y: Any) -> Task:
-        return None if y is None else infer_task(y)
+    def _recipe(self) -> Recipe:
+        return Recipe(self._trainers([self.n_hidden]))
 
-    def _works(self, job: Job) -> list[Work]:
-        return self._layer_works(job, [self.n_hidden])
-
-    def _train(self, job: Job) -> Fitted:
-        trainers = self._trainers(job, [self.n_hidden])
-        data = job.survey(Needs(self._hold_out(self.early_stopping)))
-        with trained_stack(job.engine, data, trainers, iterates=True) as (chains, _):
-            report = self._report(trainers)
-        return Fitted(data.preprocessing, chains, {**report, "history_": report["history_"][0]})
+    def _unused(self) -> dict[str, str]:
+        return {} if self.early_stopping else {"validation_fraction": "with early_stopping=True"}
 
 
 @with_parameters
-class _MLMOELM(_MultiObjective, Online):
+class _MLMOELM(_MultiObjective, RidgeModel):
     hidden_layer_sizes: int | Sequence[int] = parameter(
         COUNT, "array-like", default=(100, 500), kw_only=False
     )
 
-    _has_supervised_layers = True
-
-    def _works(self, job: Job) -> list[Work]:
-        sizes = layer_sizes(self)
-        return self._layer_works(job, sizes) + self._readout_works(job, sizes)
-
-    def _train(self, job: Job) -> Fitted:
-        sizes = layer_sizes(self)
-        trainers = self._trainers(job, sizes)
-        data = self._survey(
-            job, self._hold_out(self.early_stopping or not self._penalty().is_fixed)
-        )
-        settings = self._settings_on_seen_rows(data, trainers[-1].settings.weights.label_alpha)
-        fitted = self._train_stack(job, data, trainers, settings, iterates=True)
-        return fitted.reporting(**self._report(trainers))
+    def _recipe(self) -> Recipe:
+        trainers = self._trainers(layer_sizes(self))
+        ridge = self._ridge(untuned_alpha=float(trainers[-1].label_alpha))
+        return Recipe(trainers, ridge, is_stack=True)
 
 
-@documented
-@with_parameters
+@estimator
 class MLMOELMClassifier(Classifier, _MLMOELM):
     """MLMO-ELM for labels: a stack of `MOELMAutoencoder` layers under a ridge readout.
 
@@ -251,8 +149,7 @@ class MLMOELMClassifier(Classifier, _MLMOELM):
     """
 
 
-@documented
-@with_parameters
+@estimator
 class MLMOELMRegressor(Regressor, _MLMOELM):
     """MLMO-ELM for real targets: a stack of `MOELMAutoencoder` layers under a ridge readout.
 

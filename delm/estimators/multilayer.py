@@ -7,28 +7,25 @@ from typing import Any
 import numpy as np
 
 from delm.estimators.autoencoders import WithAutoencoders
-from delm.estimators.docs import documented
-from delm.estimators.job import Fitted, Job
-from delm.estimators.online import Online
 from delm.estimators.parameters import (
     ACTIVATION,
     AUTO,
     COUNT,
     NOT_NEGATIVE,
-    POSITIVE,
+    estimator,
     layer_sizes,
     parameter,
     per_layer,
     with_parameters,
 )
-from delm.estimators.ridge_models import Classifier, Regressor
-from delm.training.autoencoder import Sparsity
-from delm.training.forecast import Work
-from delm.training.random_layer import RandomTrainer
+from delm.estimators.ridge import Classifier, ClosedFormModel, Regressor, RidgeModel
+from delm.fitting.recipe import Recipe
+from delm.trainers.autoencoder import Sparsity
+from delm.trainers.random_layer import RandomLayer
 
 
 @with_parameters
-class _MLELM(WithAutoencoders, Online):
+class _MLELM(WithAutoencoders, ClosedFormModel):
     hidden_layer_sizes: int | Sequence[int] = parameter(
         COUNT, "array-like", default=(100, 1000), kw_only=False
     )
@@ -36,21 +33,15 @@ class _MLELM(WithAutoencoders, Online):
     encoder_alpha: float | str | Sequence[float | str] = parameter(
         AUTO, NOT_NEGATIVE, "array-like", default="auto"
     )
-    tol: float = parameter(POSITIVE, default=1e-4)
 
-    def _works(self, job: Job) -> list[Work]:
-        sizes = layer_sizes(self)
-        return self._encoder_works(job, sizes) + self._readout_works(job, sizes)
-
-    def _train(self, job: Job) -> Fitted:
-        sizes = layer_sizes(self)
-        trainers = self._trainers(job, sizes)
-        fitted = self._train_stack(job, self._survey(job), trainers)
-        return fitted.reporting(**self._report(trainers))
+    def _recipe(self) -> Recipe:
+        return Recipe(
+            self._encoders(layer_sizes(self), self.activation), self._ridge(), is_stack=True
+        )
 
 
 @with_parameters
-class _HELM(WithAutoencoders, Online):
+class _HELM(WithAutoencoders, RidgeModel):
     hidden_layer_sizes: Any = parameter(
         AUTO, COUNT, "array-like", default=(100, 1000), kw_only=False
     )
@@ -65,11 +56,7 @@ class _HELM(WithAutoencoders, Online):
     n_iter_: int = field(init=False)
     width_curve_: dict[str, np.ndarray] = field(init=False)
 
-    @property
-    def _picks_width(self) -> bool:
-        return per_layer(self, "hidden_layer_sizes", None)[-1] == "auto"
-
-    def _sizes(self) -> list[int]:
+    def _recipe(self) -> Recipe:
         *lower, top = per_layer(self, "hidden_layer_sizes", None)
         if "auto" in lower:
             raise ValueError("Only the last of hidden_layer_sizes, which is random, can be 'auto'.")
@@ -78,34 +65,19 @@ class _HELM(WithAutoencoders, Online):
                 "hidden_layer_sizes needs two or more sizes: the auto-encoders', then the random "
                 "layer's. For a random layer alone, use ELMClassifier or ELMRegressor."
             )
-        return [*map(int, lower), self.max_hidden if top == "auto" else int(top)]
-
-    def _works(self, job: Job) -> list[Work]:
-        sizes = self._sizes()
-        return self._encoder_works(job, sizes[:-1]) + self._readout_works(job, sizes)
-
-    def _train(self, job: Job) -> Fitted:
-        *lower, top = self._sizes()
-        sparsity = Sparsity(self.max_iter, self.tol)
-        encoders = self._trainers(job, lower, activation="identity", sparsity=sparsity)
-        random = RandomTrainer(
-            job.engine,
-            n_units=top,
-            depth=len(lower),
-            seed=job.seed,
-            activation=self.activation,
-            weights="orthogonal",
-            weight_scale=self.weight_scale,
-            standardize=self.standardize,
-            dtype=job.dtype,
+        encoders = self._encoders(
+            list(map(int, lower)), "identity", sparsity=Sparsity(self.max_iter, self.tol)
         )
-        fitted = self._train_stack(job, self._survey(job), [*encoders, random])
-        n_steps = max(encoder.n_steps for encoder in encoders)
-        return fitted.reporting(**self._report(encoders), n_iter_=n_steps)
+        n_units = self.max_hidden if top == "auto" else int(top)
+        random = RandomLayer(n_units, self.activation, "orthogonal", self.weight_scale)
+        return Recipe([*encoders, random], self._ridge(chooses_width=top == "auto"), is_stack=True)
+
+    def _unused(self) -> dict[str, str]:
+        picks = per_layer(self, "hidden_layer_sizes", None)[-1] == "auto"
+        return super()._unused() | ({} if picks else {"max_hidden": "if the last size is 'auto'"})
 
 
-@documented
-@with_parameters
+@estimator
 class MLELMClassifier(Classifier, _MLELM):
     """ML-ELM for labels: a `StackedELMAutoencoder` under a ridge readout.
 
@@ -120,14 +92,12 @@ class MLELMClassifier(Classifier, _MLELM):
     """
 
 
-@documented
-@with_parameters
+@estimator
 class MLELMRegressor(Regressor, _MLELM):
     """ML-ELM for real targets: a `StackedELMAutoencoder` under a ridge readout."""
 
 
-@documented
-@with_parameters
+@estimator
 class HELMClassifier(Classifier, _HELM):
     """H-ELM for labels: linear `SparseELMAutoencoder` layers under an ELM with orthogonal weights.
 
@@ -145,7 +115,6 @@ class HELMClassifier(Classifier, _HELM):
     """
 
 
-@documented
-@with_parameters
+@estimator
 class HELMRegressor(Regressor, _HELM):
     """H-ELM for real targets. `HELMClassifier` describes the layers."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, TypeVar, dataclass_transform
 
+import numpy as np
 from sklearn.base import BaseEstimator
 
 from delm.compat import (
@@ -11,9 +12,12 @@ from delm.compat import (
     StrOptions,
     validate_parameter_constraints,
 )
+from delm.estimators.docs import documented
 from delm.maths.activations import ACTIVATIONS
 
 Class = TypeVar("Class", bound=type)
+# The only classes that a saved model can name.
+ESTIMATORS: dict[str, Any] = {}
 
 ACTIVATION = StrOptions(set(ACTIVATIONS))
 AUTO = StrOptions({"auto"})
@@ -24,7 +28,7 @@ FRACTION = Interval(Real, 0, 1, closed="neither")
 
 
 def parameter(*allowed: Any, default: Any, kw_only: bool = True) -> Any:
-    """`allowed` are scikit-learn's constraints. With "array-like", the rest hold for its items."""
+    """Declare a parameter by scikit-learn's constraints. With "array-like", they bind items."""
     return field(default=default, kw_only=kw_only, metadata={"allowed": list(allowed)})
 
 
@@ -36,8 +40,15 @@ def with_parameters(cls: Class) -> Class:
     return cls
 
 
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(parameter, field))
+def estimator(cls: Class) -> Class:
+    """Finish a public estimator: give it its parameters and their docs, and let it be saved."""
+    ESTIMATORS[cls.__name__] = documented(with_parameters(cls))
+    return cls
+
+
 def per_layer(model: BaseEstimator, name: str, n_layers: int | None) -> list[Any]:
-    """A parameter that is one value or one per layer, as a checked list."""
+    """Give a parameter that is one value, or one per layer, as a checked list."""
     value = getattr(model, name)
     values = [value] * (n_layers or 1) if isinstance(value, str | Real) else list(value)
     if not values or len(values) != (n_layers or len(values)):
@@ -50,3 +61,24 @@ def per_layer(model: BaseEstimator, name: str, n_layers: int | None) -> list[Any
 
 def layer_sizes(model: BaseEstimator) -> list[int]:
     return [int(size) for size in per_layer(model, "hidden_layer_sizes", None)]
+
+
+def per_stage(model: BaseEstimator, name: str, n_stages: int) -> list[Any]:
+    """Give a size in an image as a (height, width) for each stage, with None for "auto"."""
+    value = getattr(model, name)
+    is_one = isinstance(value, str | Integral) or (n_stages == 1 and len(value) == 2)
+    values = [value] * n_stages if is_one else list(value)
+    pairs: list[Any] = [(item, item) if isinstance(item, Integral) else item for item in values]
+    least = 0 if "padding" in name else 1
+    if len(pairs) != n_stages or not all(
+        pair == "auto" and name not in ("filter_size", "pool_padding")
+        if isinstance(pair, str)
+        else np.shape(pair) == (2,)
+        and all(isinstance(n, Integral) and int(n) >= least for n in pair)
+        for pair in pairs
+    ):
+        raise ValueError(
+            f"{name} must be a whole number from {least} or a (height, width), or one of those "
+            f"for each of the {n_stages} stages, but is {value!r}."
+        )
+    return [None if isinstance(pair, str) else (int(pair[0]), int(pair[1])) for pair in pairs]

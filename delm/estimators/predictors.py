@@ -1,44 +1,26 @@
 """Predicting and scoring, for any model that ends in a linear map."""
 
-import reprlib
 import warnings
-from collections import Counter
 from dataclasses import field, replace
 from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
-from delm.engine.dataset import Block, Dataset, prepare
-from delm.engine.inputs import as_array, open_rows, require_weight
-from delm.engine.mapping import RowMap, map_rows
-from delm.engine.passes import Engine, Reduction, State
-from delm.estimators.base import Estimator, as_y
+from delm.data.batch import Batch
+from delm.engine.mapping import RowMap
+from delm.estimators.base import Estimator
 from delm.estimators.parameters import with_parameters
+from delm.evaluation.outputs import Scorer, mapped
+from delm.evaluation.scores import as_bound, as_label_sets, as_probabilities, as_scores, as_winners
+from delm.fitting.recipe import Goal
 from delm.layers import Readout
-from delm.maths.calibration import USUAL_CURVE, Calibration, half_widths
-from delm.training.sampling import Sample, with_keys
-from delm.training.scores import (
-    Accuracy,
-    Confusions,
-    Residuals,
-    as_bound,
-    as_label_sets,
-    as_probabilities,
-    as_scores,
-    as_winners,
-    r2_and_rmse,
-)
-from delm.training.survey import Task, with_numbers
-from delm.training.targets import ClassTargets, LabelSets, OnlyKnown, RealTargets, Targets
-from delm.training.weighting import by_class
+from delm.maths.calibration import USUAL_CURVE, half_widths
 
-_MOST_CALIBRATION_ROWS = 100_000
 _UNCALIBRATED = (
     "This model has no calibration: it had no rows that its layers did not learn from, or it was "
     "pruned, or an earlier delm saved it. Call calibrate(X, y) with rows that it has not seen."
@@ -67,8 +49,7 @@ class Predictor(Estimator):
         -------
         self
         """
-        self._require_targets(y)
-        return self._fit(X, y, sample_weight, X_val, y_val)
+        return self._fit(self._labelled(X, y, sample_weight), Batch(X_val, y_val))
 
     def calibrate(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Calibrate `predict_proba` or `predict_interval` anew, in one pass.
@@ -83,103 +64,45 @@ class Predictor(Estimator):
         -------
         self
         """
-        targets = self._targets()
-        block = prepare(
-            self._sampled_outputs(X, y, sample_weight, _MOST_CALIBRATION_ROWS), (targets,)
-        )
-        self._set_calibration(targets.calibration(replace(block, X=targets.of_outputs(block.X))))
-        self._calibrated_by_user()
+        calibration = self._scorer.calibration(self._labelled(X, y, sample_weight))
+        self._fitted.network = replace(self._network, calibration=calibration)
+        if (learner := self._fitted.learner) is not None:
+            learner.calibrated_at = learner.stream.n_changes
         return self
 
-    def _calibrated_by_user(self) -> None:
-        pass
-
-    def _sampled_outputs(self, X: Any, y: Any, sample_weight: Any, size: int) -> Block:
-        with Engine(self.verbose) as engine:
-            rows = self._rows(engine, X, y, sample_weight)
-            rows = self._only_known(
-                rows.then(*by_class(self._weighted(engine, rows, self._fitted_task)))
-            )
-            rows = rows.then(with_keys, *self._layers(), self._readout)
-            sample = engine.reduce(rows, Sample(size), "Predicting")
-        require_weight(bool(sample))
-        return sample.rows()
-
-    def _set_calibration(self, calibration: Calibration | None) -> None:
-        self._network = replace(self._network, calibration=calibration)
-
-    def _require_targets(self, y: Any) -> None:
+    def _labelled(self, X: Any, y: Any, sample_weight: Any = None, cv: Any = None) -> Batch:
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-
-    @property
-    def _fitted_task(self) -> Task:
-        raise NotImplementedError
-
-    def _targets(self) -> Targets:
-        raise NotImplementedError
-
-    def _refresh(self, calibration: bool = False) -> None:
-        """Bring the readout up to date, if the model learns lazily."""
+        return Batch(X, y, sample_weight, cv)
 
     @property
     def _readout(self) -> Readout:
-        check_is_fitted(self)
-        self._refresh()
-        if self._network.readout is None:
+        readout: Readout | None = self._current().network.readout
+        if readout is None:
             raise NotFittedError("This model holds no rows yet. Call partial_fit or merge.")
-        return self._network.readout
+        return readout
 
-    def _calibration(self) -> Calibration | None:
+    @property
+    def _scorer(self) -> Scorer:
         _ = self._readout
-        self._refresh(calibration=True)
-        return self._network.calibration
+        return Scorer(self._whole_recipe(), self._network, vars(self).get("classes_"))
 
     def _outputs(self, X: Any, finish: Any) -> Any:
-        return map_rows(self._checked(X), RowMap((*self._layers(), self._readout), finish))
-
-    def _checked_y(self, y: Any) -> Any:
-        self._require_targets(y)
-        y = as_y(y, self._fitted_task)
-        self._check_shape("y", y.shape[1:], self._network.target_shape)
-        return y
-
-    def _rows(self, engine: Engine, X: Any, y: Any, sample_weight: Any) -> Dataset:
-        """Labelled rows like those of `fit`."""
-        return open_rows(self._checked(X), self._checked_y(y), sample_weight, engine.column)
-
-    def _only_known(self, rows: Dataset) -> Dataset:
-        if self._fitted_task == "classification":
-            return rows.then(OnlyKnown(self.classes_, "Correct it, or leave such rows out."))
-        return with_numbers(rows, self._fitted_task)
-
-    def _reduce_outputs(self, X: Any, y: Any, sample_weight: Any, score: Reduction[State]) -> State:
-        with Engine(self.verbose) as engine:
-            rows = with_numbers(self._rows(engine, X, y, sample_weight), self._fitted_task)
-            return engine.reduce(rows.then(*self._layers(), self._readout), score, "Scoring")
+        layers = *self._network.layers(), self._readout
+        return mapped(self._network.intake, X, RowMap(layers, finish))
 
 
 @with_parameters
 class Classifying(ClassifierMixin, Predictor):
     classes_: np.ndarray = field(init=False)
 
-    def _task(self, y: Any) -> Task:
-        shape = as_array(y).shape
-        return "multilabel" if len(shape) == 2 and shape[1] > 1 else "classification"
-
-    @property
-    def _fitted_task(self) -> Task:
-        return "multilabel" if self._network.target_shape else "classification"
-
-    def _targets(self) -> Targets:
-        is_multilabel = self._readout and self._network.target_shape
-        return LabelSets(len(self.classes_)) if is_multilabel else ClassTargets(self.classes_)
+    _goal: ClassVar[Goal] = "labels"
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
+        tags.classifier_tags.multi_label = self._goal == "labels"
         return tags
 
     @property
@@ -216,7 +139,7 @@ class Classifying(ClassifierMixin, Predictor):
         labels : array of shape (n_rows,), or (n_rows, n_labels) of 0 and 1 if y was multilabel
             A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
         """
-        if isinstance(self._targets(), LabelSets):
+        if self._readout and self._network.target_shape:
             return self._outputs(X, as_label_sets)
         return self._outputs(X, partial(as_winners, classes=self.classes_))
 
@@ -233,10 +156,11 @@ class Classifying(ClassifierMixin, Predictor):
             In the order of `classes_`. If y was multilabel, each label's own probability.
             A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
         """
-        if (calibration := self._calibration()) is None:
+        targets = self._scorer.targets
+        if (calibration := self._current(calibration=True).network.calibration) is None:
             warnings.warn(_UNCALIBRATED, stacklevel=2)
         curves = USUAL_CURVE[None] if calibration is None else calibration["values"]
-        return self._outputs(X, partial(as_probabilities, curves=curves, targets=self._targets()))
+        return self._outputs(X, partial(as_probabilities, curves=curves, targets=targets))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute the accuracy in one streaming pass.
@@ -254,34 +178,11 @@ class Classifying(ClassifierMixin, Predictor):
         -------
         accuracy : float
         """
-        return self._metrics(X, y, sample_weight)["accuracy"]
-
-    def _confusions(self, X: Any, y: Any) -> Counter[tuple[int, int]]:
-        if self._fitted_task == "multilabel":
-            raise ValueError("A confusion matrix needs one label a row, and this y has several.")
-        return self._reduce_outputs(X, y, None, Confusions(self.classes_))
-
-    def _metrics(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
-        tally = self._reduce_outputs(X, y, sample_weight, Accuracy(self._targets()))
-        if tally.unknown_labels:
-            warnings.warn(
-                "y holds labels that the model never saw, which count as errors: "
-                f"{reprlib.repr(sorted(tally.unknown_labels))}.",
-                stacklevel=3,
-            )
-        return {"accuracy": tally.accuracy()}
+        return self._scorer.metrics(self._labelled(X, y, sample_weight))["accuracy"]
 
 
 class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
-    def _task(self, y: Any) -> Task:
-        return "regression"
-
-    @property
-    def _fitted_task(self) -> Task:
-        return "regression"
-
-    def _targets(self) -> Targets:
-        return RealTargets.unscaled(self._readout.shape[1])
+    _goal = "regression"
 
     @property
     def coef_(self) -> np.ndarray:
@@ -305,7 +206,6 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         y : float64 array of shape (n_rows,) or (n_rows, n_targets), as y was at `fit`
             A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
         """
-        check_is_fitted(self)
         return self._outputs(X, partial(as_scores, flat=not self._network.target_shape))
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Any, Any]:
@@ -325,7 +225,8 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         """
         if not isinstance(coverage, Real) or not 0 < float(coverage) < 1:
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9, not {coverage!r}.")
-        if (calibration := self._calibration()) is None:
+        _ = self._readout
+        if (calibration := self._current(calibration=True).network.calibration) is None:
             raise ValueError(_UNCALIBRATED)
         bound = partial(as_bound, widths=half_widths(calibration, coverage))
         bounds = self._outputs(X, bound)
@@ -345,8 +246,4 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         -------
         r2 : float
         """
-        return self._metrics(X, y, sample_weight)["r2"]
-
-    def _metrics(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
-        residuals = Residuals(self._readout.shape[1])
-        return r2_and_rmse(self._reduce_outputs(X, y, sample_weight, residuals))
+        return self._scorer.metrics(self._labelled(X, y, sample_weight))["r2"]

@@ -5,6 +5,7 @@ where those are.
 """
 
 import copy
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.linalg
-from array_api_compat import array_namespace, is_array_api_obj, is_torch_array
+from array_api_compat import array_namespace, is_array_api_obj
 from numpy.lib.stride_tricks import as_strided
 
 Array = Any  # of NumPy, or of any other library that follows the array API
@@ -169,19 +170,15 @@ class Portable:
 
 
 _module = cache(import_module)
-
-
-def torch_device(name: str) -> Device:
-    from delm.maths.torch_device import TorchDevice
-
-    return TorchDevice("array_api_compat.torch", name)
+# For each library that has a subclass of `Device`: how to make it from the name of a place.
+KINDS: dict[str, Callable[[str], Device]] = {}
 
 
 def device_of(array: Array) -> Device:
     if isinstance(array, np.ndarray | np.generic):
         return HOST
-    if is_torch_array(array):
-        return torch_device(str(array.device))
+    if kind := KINDS.get(type(array).__module__):
+        return kind(str(array.device))
     return Device(array_namespace(array).__name__, array.device)
 
 

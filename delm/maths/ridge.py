@@ -15,7 +15,7 @@ _KRYLOV_STEPS = 8
 
 
 class LostPrecision(ArithmeticError):
-    """Float32 cannot resolve this problem. The caller must redo it in float64."""
+    """Float32 cannot resolve this problem. `with_float64_retry` redoes it."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,11 @@ def dot(A: Array, B: Array) -> float:
     return float(np.vdot(A, B) if isinstance(A, np.ndarray) else namespace(A).sum(A * B))
 
 
+def solving_bytes(size: int, by_eigenvectors: bool) -> int:
+    """The memory that solving takes, beside the matrix itself."""
+    return 24 * size**2 if by_eigenvectors else 8 * size * (size + min(size, CHOLESKY_TILE))
+
+
 class Symmetric(Portable):
     """A float64 symmetric matrix, kept as the row panels of its upper triangle."""
 

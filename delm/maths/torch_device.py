@@ -4,12 +4,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from delm.maths.devices import Array, Device, widely_supported
+from delm.maths.devices import KINDS, Array, Device, widely_supported
 
 # Below this, a copy is not worth a stream of its own.
 _SMALL_COPY_BYTES = 2**12
@@ -93,6 +93,9 @@ class TorchDevice(Device):
 
     def solve_triangular(self, L: Array, B: Array, transposed: bool = False) -> Array:
         return _torch().linalg.solve_triangular(L.T if transposed else L, B, upper=transposed)
+
+
+torch_device = KINDS["torch"] = partial(TorchDevice, "array_api_compat.torch")
 
 
 @cache

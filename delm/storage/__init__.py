@@ -1,1 +1,1 @@
-"""The stored formats: datasets, arrays and models, all in zarr."""
+"""The stored formats: datasets, arrays and models in zarr, and checkpoints."""

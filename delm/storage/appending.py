@@ -6,7 +6,7 @@ import numpy as np
 import zarr
 from zarr.abc.store import Store
 
-from delm.engine.zarr_arrays import create_array, for_reading, for_writing, read, usual_height
+from delm.data.zarr_arrays import create_array, for_reading, for_writing, read, usual_height
 
 
 class Appender:

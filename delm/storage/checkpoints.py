@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from delm.data.zarr_arrays import is_local
 from delm.engine.journal import Journal
+from delm.engine.partitioning import Partitioning
 from delm.engine.passes import Engine
-from delm.engine.settings import current_settings
-from delm.engine.zarr_arrays import is_local
 from delm.maths.devices import HOST
+from delm.settings import current_settings
 from delm.storage.encoding import decode, encode
 from delm.storage.stores import Location, Path
 
@@ -142,7 +143,7 @@ class Checkpoint(Journal):
             if is_local(self._files):
                 os.makedirs(self._place.path, exist_ok=True)
             manifest = {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
-            self.save(_MANIFEST, manifest | {"layout": engine.layout})
+            self.save(_MANIFEST, manifest | {"layout": engine.partitioning.stored()})
         else:
             for name, then in manifest["identity"].items():
                 if (now := identity.get(name)) != then:
@@ -151,7 +152,7 @@ class Checkpoint(Journal):
                         f"{then}, and is now {now}. Restore that to resume; or choose another "
                         "folder, or delete this one, to start again."
                     )
-            engine.layout = manifest["layout"]
+            engine.partitioning = Partitioning.restored(manifest["layout"])
         engine.journal = self
         return dict(manifest["chosen"])
 

@@ -9,25 +9,23 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 import zarr
 from dask.tokenize import tokenize
 from zarr.storage import LocalStore
 
-from delm.engine.columns import Column
-from delm.engine.dataset import Block, Columns, Dataset
+from delm.data.columns import Column
+from delm.data.dataset import Block, Columns, Dataset
+from delm.data.inputs import as_array, open_columns
+from delm.data.labels import NamedArray, find_named
+from delm.data.packing import unpacked
+from delm.data.zarr_arrays import create_array, for_writing, is_reachable, lazy_zarr
 from delm.engine.fingerprints import digest_of_layers, fingerprint
-from delm.engine.inputs import as_array, as_frame, open_columns
-from delm.engine.labels import NamedArray, column_names
 from delm.engine.mapping import parts_of
-from delm.engine.packing import unpacked
-from delm.engine.pairing import paired
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.engine.progress import Verbosity
-from delm.engine.zarr_arrays import create_array, for_writing, is_reachable, lazy_zarr
 from delm.storage.checkpoints import checkpointing
 from delm.storage.encoding import decode, encode
 from delm.storage.stores import (
@@ -115,7 +113,6 @@ def _lazy(array: zarr.Array, path: Path, n_rows: int | None = None) -> da.Array:
 def _open_table(
     root: zarr.Group, mark: dict[str, Any], y: str | None, path: Path
 ) -> tuple[Any, da.Array | None]:
-    from delm.storage.readers.base import find_named
     from delm.storage.tables import TableReader
 
     columns, targets = mark["table"]["columns"], mark["table"]["targets"]
@@ -131,56 +128,17 @@ def _open_table(
     return X, reader(targets).lazy_array() if targets and y is not None else None
 
 
-def write_dataset(
-    path: Path,
-    X: Any,
-    y: Any = None,
-    *,
-    overwrite: bool = False,
-    storage_options: StorageOptions = None,
-    verbose: Verbosity = "auto",
+def write_arrays(
+    engine: Engine, draft: Location, given: dict[str, Any], names: dict[str, Any]
 ) -> None:
-    """Stream rows into a compressed, checksummed zarr group that `open_dataset` reads.
-
-    Nothing opens at `path` until all is written, and a failure leaves an older dataset as it was.
-
-    Parameters
-    ----------
-    path : path or URL
-    X : NumPy, zarr or Dask array of shape (n_rows, ...), or a data frame
-        A frame is stored as an array if one dtype holds all its values, and otherwise as a table.
-    y : array of shape (n_rows,) or (n_rows, n_targets), optional
-        Labels or targets, chunked in any way.
-    overwrite : bool, default=False
-        Whether to replace a dataset that delm wrote. Nothing else is ever replaced.
-    storage_options : dict, optional
-        Passed to fsspec.
-    verbose : bool or "auto", default="auto"
-        Whether to show progress.
-    """
-    check_destination(path, "dataset", overwrite, storage_options)
-    with Engine(verbose) as engine:
-        given = paired(engine, {"X": X, "y": y})
-        X, y = given["X"], given["y"]
-        if (frame := as_frame(X)) is not None and not _is_one_array(frame):
-            from delm.storage.conversion import write_frame
-
-            return write_frame(
-                path, frame, _storable(y), column_names(y), overwrite, storage_options
-            )
-        names = {name: column_names(part) for name, part in given.items()}
-        names = {name: encode(each, name, _no_array) for name, each in names.items() if each}
-        arrays = {"X": _storable(X if frame is None else frame), "y": _storable(y)}
-        with writing(path, "dataset", overwrite, storage_options) as draft:
-            columns = open_columns(arrays, engine.column).columns
-            create_root(
-                draft.store(),
-                "dataset",
-                arrays=list(columns),
-                **({"names": names} if names else {}),
-            )
-            for name, column in columns.items():
-                _write(engine, column, draft, name)
+    """Write a dataset of arrays, with the names of any that were frames' columns."""
+    names = {name: encode(each, name, _no_array) for name, each in names.items() if each}
+    columns = open_columns({k: storable(v) for k, v in given.items()}, engine.column).columns
+    create_root(
+        draft.store(), "dataset", arrays=list(columns), **({"names": names} if names else {})
+    )
+    for name, column in columns.items():
+        _write(engine, column, draft, name)
 
 
 def write_array(
@@ -217,7 +175,7 @@ def write_array(
             journal = stack.enter_context(checkpointing(checkpoint))
             name = journal.bind(engine, _identity(engine, array), draft=uuid.uuid4().hex)["draft"]
         draft = stack.enter_context(writing(path, "array", overwrite, storage_options, name))
-        column = open_columns({"X": _storable(array)}, engine.column).columns["X"]
+        column = open_columns({"X": storable(array)}, engine.column).columns["X"]
         _write(engine, column, draft, "", unfinished_mark("array"))
 
 
@@ -236,38 +194,7 @@ def _identity(engine: Engine, array: Any) -> dict[str, Any]:
     }
 
 
-def _is_one_array(frame: Any) -> bool:
-    """Whether one NumPy dtype holds all of a frame's values, exactly and with their meaning."""
-    import pandas as pd
-
-    dtypes = list(frame.dtypes)
-    if all(dtype.kind in "biuf" for dtype in dtypes):
-        long = [
-            i for i, d in enumerate(dtypes) if d.kind in "iu" and getattr(d, "itemsize", 8) == 8
-        ]
-        if not long or (len(set(dtypes)) == 1 and isinstance(dtypes[0], np.dtype)):
-            return True
-        integers = frame.iloc[:, long]
-        return not _any(integers > 2**53) and not _any(integers < -(2**53))
-    if all(isinstance(dtype, np.dtype) and dtype.kind in "mM" for dtype in dtypes):
-        return len({dtype.kind for dtype in dtypes}) == 1
-    are_text = (
-        isinstance(column.dtype, pd.StringDtype)
-        or (
-            column.dtype == object
-            and isinstance(column, pd.Series)
-            and pd.api.types.infer_dtype(column) == "string"
-        )
-        for _, column in frame.items()
-    )
-    return all(are_text) and not _any(frame.isna())
-
-
-def _any(flags: Any) -> bool:
-    return bool(dask.compute(flags.fillna(False).any().any())[0])
-
-
-def _storable(data: Any) -> Any:
+def storable(data: Any) -> Any:
     """Give an array of numbers, if its values are in memory and all numbers, and else of text."""
     if data is None:
         return None

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import zarr
 
+from delm.data.zarr_arrays import create_array, for_reading, read
 from delm.engine.executors import driver
 from delm.engine.plan import require_memory
-from delm.engine.zarr_arrays import create_array, for_reading, read
 from delm.storage.encoding import decode, encode
 from delm.storage.stores import (
     Path,

@@ -18,8 +18,8 @@ import zarr
 from zarr.abc.store import Store
 from zarr.storage import LocalStore, ZipStore
 
+from delm.data.zarr_arrays import MARK, is_local, open_store
 from delm.engine.leftovers import clear_orphans, is_orphan, owned_name
-from delm.engine.zarr_arrays import MARK, is_local, open_store
 
 Path = str | os.PathLike[str]
 StorageOptions = dict[str, Any] | None

@@ -18,14 +18,15 @@ import pyarrow.compute as pc
 import zarr
 from zarr.abc.store import Store
 
-from delm.engine.columns import READ_BYTES
-from delm.engine.labels import NamedArray, find_columns
-from delm.engine.tables import Kind
-from delm.engine.zarr_arrays import for_reading, read
+from delm.data.columns import READ_BYTES
+from delm.data.labels import NamedArray, find_columns
+from delm.data.tables import Kind
+from delm.data.zarr_arrays import for_reading, read
 from delm.storage.appending import Appender
-from delm.storage.readers.base import KEPT
 
 ColumnRecord = dict[str, Any]
+# Ends the name of a column that is only copied through to the predictions.
+KEPT = " (as written)"
 
 _MISSING_INTEGER = np.iinfo(np.int64).min  # which is also NumPy's NaT
 _TYPES = {

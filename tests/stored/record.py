@@ -19,6 +19,7 @@ from sklearn.base import clone, is_classifier
 
 import delm
 from delm import conceptors
+from delm.maths.lbfgs import LBFGS
 
 _rng = np.random.default_rng(0)
 IMAGES = _rng.standard_normal((2400, 3, 3))
@@ -148,8 +149,6 @@ def interrupted_model(folder):
 
 
 def record(folder, scratch):
-    from delm.training.objective import Objective
-
     answers = {f"{name}, {s}": answer_with(name, s, scratch) for name, s in CASES}
     for name in MODELS:
         (model := fitted(name)).save(folder / f"{name}.zarr")
@@ -165,8 +164,8 @@ def record(folder, scratch):
     answers["warmed up"] = model.partial_fit(TABLE[100:400], Y[100:400]).predict(TABLE[:6])
 
     answers["resumed"] = answer(interrupted_model(None).fit(IMAGES, Y))
-    evaluate, budget = Objective.evaluate, [None] * 38
-    Objective.evaluate = lambda *given, **options: budget.pop() or evaluate(*given, **options)
+    step, budget = LBFGS.step, [None] * 33
+    LBFGS.step = lambda *given: budget.pop() or step(*given)
     with suppress(IndexError):
         interrupted_model(folder / "checkpoint").fit(IMAGES, Y)
     np.savez_compressed(folder / "answers.npz", **answers)

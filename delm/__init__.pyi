@@ -1,0 +1,31 @@
+from . import conceptors as conceptors
+from . import datasets as datasets
+from . import plotting as plotting
+from .conceptors import ConceptorClassifier as ConceptorClassifier
+from .estimators.alignment import FeedbackAlignmentClassifier as FeedbackAlignmentClassifier
+from .estimators.alignment import FeedbackAlignmentRegressor as FeedbackAlignmentRegressor
+from .estimators.autoencoders import ELMAutoencoder as ELMAutoencoder
+from .estimators.autoencoders import SparseELMAutoencoder as SparseELMAutoencoder
+from .estimators.autoencoders import StackedELMAutoencoder as StackedELMAutoencoder
+from .estimators.elm import ELMClassifier as ELMClassifier
+from .estimators.elm import ELMRegressor as ELMRegressor
+from .estimators.elm import RandomFeatures as RandomFeatures
+from .estimators.lrf import LRFAutoencoder as LRFAutoencoder
+from .estimators.lrf import LRFELMClassifier as LRFELMClassifier
+from .estimators.lrf import LRFELMRegressor as LRFELMRegressor
+from .estimators.lrf import LRFFeatures as LRFFeatures
+from .estimators.mlmo import MLMOELMClassifier as MLMOELMClassifier
+from .estimators.mlmo import MLMOELMRegressor as MLMOELMRegressor
+from .estimators.mlmo import MOELMAutoencoder as MOELMAutoencoder
+from .estimators.multilayer import HELMClassifier as HELMClassifier
+from .estimators.multilayer import HELMRegressor as HELMRegressor
+from .estimators.multilayer import MLELMClassifier as MLELMClassifier
+from .estimators.multilayer import MLELMRegressor as MLELMRegressor
+from .files.conversion import convert as convert
+from .files.writing import write_dataset as write_dataset
+from .loading import load as load
+from .settings import config as config
+from .storage.datasets import open_dataset as open_dataset
+from .storage.datasets import write_array as write_array
+
+__version__: str

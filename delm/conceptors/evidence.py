@@ -1,0 +1,150 @@
+"""Conceptors as steps of a recipe: a filter of the rows, and the evidence for each class."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from delm.conceptors.algebra import Conceptor, best_aperture
+from delm.data.batch import Batch
+from delm.data.dataset import Block, Dataset
+from delm.engine.passes import Engine
+from delm.fitting.fit import fit
+from delm.fitting.forecast import Work, moments
+from delm.fitting.opening import open_batch
+from delm.fitting.recipe import Finished, Fitted, Head, Job, Outline, Recipe, Trained, Trainer
+from delm.fitting.reductions import ByKey, PerKey, Scatter
+from delm.fitting.survey import Survey, TrainingData
+from delm.fitting.targets import ClassTargets, class_codes, distinct_labels
+from delm.layers import Chain, Dense, Evidence
+from delm.maths.moments import Moments
+
+_SIGNS = {"positive": [-1], "negative": [1], "combined": [-1, 1], "refined": [-1, 1]}
+
+
+def correlation(moments: Moments) -> np.ndarray:
+    """E[zzᵀ]."""
+    R = moments.hh.dense() / moments.weight + np.outer(moments.h_mean, moments.h_mean)
+    if not np.isfinite(R).all():
+        raise OverflowError("The rows are too large to square. Rescale X.")
+    return R
+
+
+def class_moments(engine: Engine, rows: Dataset, n_classes: int) -> PerKey:
+    """Sum each class's moments in one pass, over rows whose y is their class's code."""
+    what = f"{n_classes:,} conceptors of size {rows.width:,}"
+    engine.require(72 * n_classes * rows.width**2, what, "Use fewer units.")
+    return engine.reduce(
+        rows.then(_by_class), ByKey(Scatter(rows.width), n_classes), "Correlations"
+    )
+
+
+def _by_class(block: Block) -> Block:
+    return replace(block, keys=block.y)
+
+
+def evidence_layer(
+    classes: list[Moments], evidence: str, aperture: float | str
+) -> tuple[Evidence, list[float]]:
+    """Make the layer. Also give the apertures of the positive and the negative evidence."""
+    own, counts = np.array(list(map(correlation, classes))), np.array([m.weight for m in classes])
+    others = (own.sum(axis=0) - own) / max(1, len(own) - 1)
+    kinds = {-1: (own, counts), 1: (others, counts.sum() - counts)}
+    roots, gains, apertures = {}, {}, []
+    for sign, (matrices, n_rows) in kinds.items():
+        values, vectors = np.linalg.eigh(matrices)
+        values = values.clip(min=0)
+        apertures.append(
+            float(np.mean(list(map(best_aperture, values))) if aperture == "auto" else aperture)
+        )
+        gains[sign] = (evidence == "refined") / (n_rows + 1)
+        shrunk = values * (1 - gains[sign][:, None])
+        roots[sign] = vectors / np.sqrt(shrunk + apertures[-1] ** -2)[:, None]
+    signs = _SIGNS[evidence]
+    layer = Evidence(
+        np.array([roots[s] for s in signs]),
+        np.array([gains[s] for s in signs]),
+        np.array(signs, float),
+    )
+    return layer, apertures
+
+
+@dataclass(frozen=True)
+class Filter(Trainer):
+    """Multiplies each row by a conceptor: the given one, or else that of the rows."""
+
+    aperture: float | str
+    conceptor: Any
+
+    def outline(self, job: Job) -> Outline:
+        return Outline.dense(job.width, job.width)
+
+    def works(self, job: Job) -> list[Work]:
+        if self.conceptor is None:
+            return [moments("Correlation", 1, 0, job.width, 0, n_solves=17)]
+        if isinstance(job.recipe.features, Recipe):
+            raise ValueError(
+                "A conceptor belongs to the units that it was measured on, so features must be "
+                "fitted. If a clone unfitted them, wrap them in sklearn.frozen.FrozenEstimator."
+            )
+        if len((C := Conceptor(self.conceptor)).eigenvalues) != job.width:
+            raise ValueError(f"conceptor is {C!r}, but it would filter {job.width} values a row.")
+        return []
+
+    def train(self, job: Job, data: TrainingData) -> Trained:
+        if self.conceptor is None:
+            R = correlation(job.engine.reduce(data.train, Scatter(job.width), "Correlation"))
+            aperture = (
+                best_aperture(np.linalg.eigvalsh(R)) if self.aperture == "auto" else self.aperture
+            )
+            C, findings = Conceptor.from_correlation(R, aperture), {"aperture_": aperture}
+        else:
+            C, findings = Conceptor(self.conceptor), {}
+        return Trained([(Dense(C.matrix, np.zeros(job.width), "identity"),)], findings)
+
+    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
+        return findings
+
+
+@dataclass(frozen=True)
+class ByEvidence(Head):
+    """Scores each class by its conceptor. The classes' moments stay, so that rows can be added."""
+
+    evidence: str
+    aperture: float | str
+
+    def works(self, job: Job) -> list[Work]:
+        if job.recipe.augment:
+            raise ValueError(f"{job.recipe.name} does not augment rows. Set augment=None.")
+        work = moments("Correlations", 1, job.below.fan_in, job.width, 0, 40 * job.n_targets)
+        return [replace(work, state_bytes=job.n_targets * work.state_bytes)]
+
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
+        found = class_moments(job.engine, data.train.then(*hidden), job.n_targets)
+        return Finished(hidden, *self._solved(found))
+
+    def _solved(self, found: PerKey) -> tuple[Evidence, dict[str, Any]]:
+        in_order = [found[code] for code in range(len(found))]
+        layer, apertures = evidence_layer(in_order, self.evidence, self.aperture)
+        return layer, {"apertures_": apertures, "class_moments_": [m.stored() for m in in_order]}
+
+    def updated(self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
+        if fitted is None:
+            return fit(recipe, batch, is_partial=True)
+        network, known = fitted.network, fitted.attributes["classes_"]
+        with Engine(recipe.verbose) as engine:
+            rows = open_batch(engine, network, "classification", batch)
+            survey = Survey(rows.width, "classification", measures_columns=False)
+            labels = np.concatenate([*engine.reduce(rows, survey, None).classes, known[:0]])
+            class_codes(known, labels)  # which refuses labels of another type
+            classes = distinct_labels(np.concatenate([known, labels]))
+            found = class_moments(
+                engine, rows.then(ClassTargets(classes), *network.layers()), len(classes)
+            )
+        old = zip(
+            class_codes(classes, known).tolist(), fitted.attributes["class_moments_"], strict=True
+        )
+        found.merge({code: Moments.restored(stored) for code, stored in old})
+        layer, attributes = self._solved(found)
+        network = replace(network, readout=layer, calibration=None)
+        return Fitted(network, fitted.attributes | attributes | {"classes_": classes})

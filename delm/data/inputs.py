@@ -1,0 +1,285 @@
+"""From what users pass to a dataset: the only code that knows the input types."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any, Literal
+
+import dask
+import dask.array as da
+import numpy as np
+import scipy.sparse
+import zarr
+
+from delm.compat import is_in_memory
+from delm.data.columns import Column, MemoryColumn, Packed, Unread, is_hdf5, to_numpy
+from delm.data.dataset import Block, Columns, Dataset
+from delm.data.labels import is_data_array, is_lazy_query
+from delm.data.packing import unpacked
+
+_USER_NAMES = {"X": "X", "y": "y", "weights": "sample_weight", "keys": "cv"}
+_USE_CLASSIFIER = "For labels, use a classifier."
+_COMPLEX = "Complex data not supported. Pass real and imaginary parts as columns."
+
+Task = Literal["classification", "multilabel", "regression"] | None
+OpenColumn = Callable[[Any, str], Column]
+
+
+def as_array(data: Any) -> Any:
+    """A NumPy, CSR, zarr or Dask array. Nothing lazy is read."""
+    if isinstance(data, zarr.Array):
+        return unpacked(data)
+    if isinstance(data, da.Array | Packed):
+        return data
+    _refuse_lazy_query(data)
+    if is_data_array(data) and not is_in_memory(data):
+        return Unread(data.variable) if data.chunks is None else data.data
+    if is_hdf5(data) and data.ndim:
+        return Unread(data)
+    if dask.is_dask_collection(data) and hasattr(data, "to_dask_array"):
+        return _frame_values(data)
+    if scipy.sparse.issparse(data):
+        return data.tocsr()
+    if isinstance(data, str | zarr.Group) or hasattr(data, "__fspath__"):
+        raise TypeError(
+            f"Expected an array, not {data!r}. Open a store with X, y = delm.open_dataset(path)."
+        )
+    array = to_numpy(data)
+    if isinstance(data, list | tuple) and array.dtype.kind == "U":
+        objects = np.array(data, object)
+        if not all(isinstance(item, str) for item in objects.flat):
+            return objects  # NumPy would have made a NaN the label "nan"
+    return array
+
+
+def _refuse_lazy_query(data: Any) -> None:
+    if is_lazy_query(data):
+        raise TypeError(
+            f"A {type(data).__name__} cannot be read in parts. Call .collect() on it, or write it "
+            "to Parquet and open that with dask.dataframe.read_parquet."
+        )
+
+
+def _frame_values(frame: Any) -> da.Array:
+    """A Dask frame's values. Numbers of pandas' own types stay numbers, and not objects."""
+    own = list(frame.dtypes) if frame.ndim == 2 else [frame.dtype]
+    plain = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in own]
+    if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in plain):
+        return frame.to_dask_array()
+    dtype = np.result_type(*plain)
+    return frame.map_partitions(_plain_values, dtype, meta=np.empty((0,) * frame.ndim, dtype))
+
+
+def _plain_values(part: Any, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind == "f":
+        return np.asarray(part.to_numpy(dtype, na_value=np.nan))
+    if np.any(part.isna().to_numpy()):
+        name = f"Column {part.name!r}" if part.ndim == 1 else "A data frame"
+        raise ValueError(f"{name} contains NaN. Drop such rows, or fill the values in.")
+    return np.asarray(part.to_numpy(dtype))
+
+
+def is_lazy(array: Any) -> bool:
+    return isinstance(array, zarr.Array | da.Array)
+
+
+def as_frame(X: Any) -> Any:
+    """X as a pandas or Dask data frame, if it is a table."""
+    _refuse_lazy_query(X)
+    if not hasattr(X, "columns") or is_data_array(X):
+        return None
+    if not len(X.columns):
+        raise ValueError("X has 0 feature(s) while a minimum of 1 is required.")
+    return X if hasattr(X, "iloc") else X.to_pandas() if hasattr(X, "to_pandas") else None
+
+
+def as_features(X: Any, any_type: bool = False) -> Any:
+    """X as an array of numbers with at least two dimensions. Its values are checked when read."""
+    _refuse_lazy_query(X)
+    if hasattr(X, "select_dtypes") and not dask.is_dask_collection(X):
+        X = _numeric_frame(X)
+    X = as_array(X)
+    if X.ndim < 2:
+        raise ValueError(
+            f"Expected a 2D array of rows, but X has shape {X.shape}. Reshape your data with "
+            "X.reshape(-1, 1) if it is one column, or X.reshape(1, -1) if it is one row."
+        )
+    if X.dtype.kind == "c":
+        raise ValueError(_COMPLEX)
+    if X.dtype.kind not in "biufO" and not any_type:
+        raise ValueError(f"X must hold numbers, not {X.dtype}. Pass text in a data frame.")
+    if isinstance(X, da.Array) and np.isnan(X.shape[1:]).any():
+        X = X.copy().compute_chunk_sizes()
+    if prod(X.shape[1:]) == 0:
+        raise ValueError(f"X has 0 feature(s) (shape={X.shape}) while a minimum of 1 is required.")
+    is_objects = X.dtype.kind == "O" and not isinstance(X, Packed)
+    return X.astype(np.float64) if is_objects and not any_type else X
+
+
+def _numeric_frame(frame: Any) -> Any:
+    frame = frame.infer_objects()
+    others = frame.select_dtypes(exclude=["number", "bool"]).columns
+    if len(others):
+        raise ValueError(f"X must hold numbers, but the columns {list(others)} do not. Drop them.")
+    if frame.dtypes.nunique() == 1 and isinstance(frame.dtypes.iloc[0], np.dtype):
+        return frame
+    return frame.to_numpy(dtype=np.float64, na_value=np.nan)
+
+
+def as_labels(y: Any) -> Any:
+    y = as_array(y)
+    if y.ndim == 2 and y.shape[1] == 1:
+        from sklearn.exceptions import DataConversionWarning  # workers need not import it
+
+        warnings.warn(
+            "A column-vector y was passed when a 1d array was expected. Pass y[:, 0].",
+            DataConversionWarning,
+            stacklevel=2,
+        )
+        y = (da.asarray(y) if is_lazy(y) else to_numpy(y))[:, 0]
+    if y.ndim != 1:
+        raise ValueError(
+            f"y should be a 1d array with one label per row, but has shape {y.shape}. "
+            "If it is one-hot, pass y.argmax(axis=1)."
+        )
+    return y
+
+
+def as_targets(y: Any) -> Any:
+    y = as_array(y)
+    if y.ndim not in (1, 2) or 0 in y.shape[1:]:
+        raise ValueError(f"y must have shape (n_rows,) or (n_rows, n_targets), not {y.shape}.")
+    if y.dtype.kind == "c":
+        raise ValueError(_COMPLEX)
+    if y.dtype.kind not in "biufO":
+        raise ValueError(
+            f"A regressor's y must hold real numbers, not {y.dtype}. {_USE_CLASSIFIER}"
+        )
+    return y
+
+
+def infer_task(y: Any) -> Task:
+    """Floats, or several columns, are real targets. Anything else is labels."""
+    y = as_array(y)
+    return "regression" if y.dtype.kind == "f" or prod(y.shape[1:]) > 1 else "classification"
+
+
+def as_y(y: Any, task: Task) -> Any:
+    if task is None:
+        return None
+    return as_labels(y) if task == "classification" else as_targets(y)
+
+
+def open_columns(arrays: dict[str, Any], open_column: OpenColumn, suffix: str = "") -> Columns:
+    """Line up arrays named as the fields of `Block`. Those that are None are left out."""
+    columns = {}
+    for field, array in arrays.items():
+        if array is not None:
+            name, array = _USER_NAMES[field] + suffix, as_array(array)
+            if array.ndim == 0:
+                raise ValueError(f"{name} must have one entry per row, but is a scalar.")
+            columns[field] = open_column(array, name)
+    lengths = {_USER_NAMES[field] + suffix: column.shape[0] for field, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        counts = ", ".join(f"{name} has {length} rows" for name, length in lengths.items())
+        raise ValueError(f"Found inconsistent numbers of samples: {counts}. They must be equal.")
+    return Columns(columns)
+
+
+def open_rows(
+    X: Any, y: Any, sample_weight: Any, open_column: OpenColumn, suffix: str = "", keys: Any = None
+) -> Dataset:
+    """The dataset of a fit or a score, in which every value is checked as it is read."""
+    arrays = {"X": X, "y": y, "weights": sample_weight, "keys": keys}
+    source = open_columns(arrays, open_column, suffix)
+    if source.n_rows == 0:
+        raise ValueError(
+            f"X{suffix} has no rows: 0 sample(s) (shape={source.columns['X'].shape}) while a "
+            "minimum of 1 is required. Check any filter or slice that made it."
+        )
+    if sample_weight is not None and len(shape := source.columns["weights"].shape) != 1:
+        raise ValueError(f"sample_weight must have one number per row, but has shape {shape}.")
+    return Dataset(source, (partial(check_block, suffix=suffix),))
+
+
+def small_column(array: Any, name: str) -> Column:
+    """Opens a few rows in memory, for `read_whole`."""
+    return MemoryColumn(to_numpy(array))
+
+
+def read_whole(dataset: Dataset) -> Block:
+    """The source of a dataset that is in memory, before its steps."""
+    span = dataset.source.span(0, dataset.n_rows, dataset.n_rows)
+    (block,) = span.read(*(item.value for item in span.inputs))
+    return block
+
+
+def rows_in_memory(block: Block) -> Dataset:
+    return Dataset(Columns({name: MemoryColumn(array) for name, array in block.arrays().items()}))
+
+
+def check_features(X: np.ndarray, start: int, name: str = "X") -> np.ndarray:
+    """Rows of any shape as flat rows of finite numbers."""
+    X = X.reshape(len(X), prod(X.shape[1:]))
+    if X.dtype.kind == "O":
+        X = X.astype(np.float64)
+    _require_finite(X, name, start)
+    return X
+
+
+def check_block(block: Block, suffix: str) -> Block:
+    """Check every value, and drop the rows of zero weight."""
+    block = replace(block, X=check_features(block.X, block.start, f"X{suffix}"))
+    if block.y is not None:
+        _require_finite(block.y, f"y{suffix}", block.start)
+    if block.weights is None:
+        return block
+    weights = block.weights.astype(np.float64, copy=False)
+    _require_finite(weights, "sample_weight", block.start)
+    if weights.min() < 0:
+        raise ValueError(
+            f"sample_weight is negative at row {block.start + weights.argmin()}. "
+            "Weights must be zero or more."
+        )
+    return replace(block, weights=weights).where(weights > 0)
+
+
+def require_weight(total: float) -> None:
+    if total == 0:
+        raise ValueError("Every sample_weight is zero. At least one row must have weight.")
+
+
+def numeric_targets(block: Block) -> Block:
+    """y as a float64 matrix."""
+    try:
+        y = block.y.astype(np.float64, copy=False)
+    except ValueError as error:
+        raise ValueError(f"A regressor's y must hold numbers: {error}. {_USE_CLASSIFIER}") from None
+    if block.y.dtype.kind == "O" and not np.isfinite(y).all():
+        raise ValueError("Input y contains infinity or NaN. Convert it to float to find the row.")
+    return replace(block, y=y[:, None] if y.ndim == 1 else y)
+
+
+def _require_finite(array: np.ndarray, name: str, start: int) -> None:
+    if array.dtype.kind in "fmM":
+        present = np.isfinite(array)
+    elif array.dtype.kind == "O":
+        present = np.fromiter(map(_is_present, array.flat), bool, array.size)
+    else:
+        return
+    if not present.all():
+        index = np.unravel_index(present.argmin(), array.shape)
+        what = "infinity" if array.dtype.kind == "f" and np.isinf(array[index]) else "NaN"
+        place = f"row {start + index[0]}" + "".join(f", column {j}" for j in index[1:])
+        raise ValueError(
+            f"Input {name} contains {what} at {place} (counting from 0). "
+            "Drop such rows, or fill the values in"
+            + (", as missing='impute' does." if (name[0], what) == ("X", "NaN") else ".")
+        )
+
+
+def _is_present(value: Any) -> bool:
+    # NaN differs from itself, and pandas' NA compares as neither True nor False.
+    return value is not None and isinstance(same := value == value, bool | np.bool_) and bool(same)

@@ -1,0 +1,104 @@
+"""The form of a model's input, and opening X to match it."""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from delm.data.frames import Partitioned
+from delm.data.inputs import as_features, as_frame
+from delm.data.labels import Labels, column_names, has_names
+from delm.data.sequences import as_marked, as_padded
+
+if TYPE_CHECKING:  # pandas is slow to import, and arrays do not need it
+    from delm.data.tables import Encoding
+
+
+@dataclass(frozen=True)
+class Intake:
+    """`shape` is that of one of the user's rows, and `owner` is for messages.
+
+    A table has an `encoding`, which knows its columns. An array may have `labels` instead.
+    """
+
+    owner: str
+    shape: tuple[int, ...]
+    encoding: "Encoding | None"
+    labels: Labels | None = None
+    takes_sequences: bool = False
+
+    @classmethod
+    def learn(cls, owner: str, X: Any, missing: str, takes_sequences: bool) -> tuple["Intake", Any]:
+        """Learn the form of X, and open it. A table takes a pass, as does imputing an array."""
+        if takes_sequences:
+            return cls(owner, (X := as_padded(X)).shape[2:], None, None, True), as_marked(X)
+        frame, names = as_frame(X), column_names(X)
+        labels = Labels.of(X) if frame is None else None
+        X = as_features(X, any_type=names is not None) if frame is None else frame
+        shape = X.shape[1:] if frame is None else (len(frame.columns),)
+        if frame is None and missing != "impute" and X.dtype.kind in "biuf" + "O" * (not names):
+            return cls(owner, tuple(shape), None, labels), X
+        from delm.data.encoding import learn_encoding
+
+        rows, columns = Partitioned(X), names or list(range(prod(shape)))
+        intake = cls(
+            owner,
+            tuple(shape),
+            learn_encoding(rows, columns, missing != "raise"),
+            None if names else labels,
+        )
+        return intake, intake._encoded(rows, None)
+
+    @property
+    def names(self) -> np.ndarray | None:
+        columns = self.encoding.columns if self.encoding else self.labels and self.labels.columns
+        is_named = columns and all(isinstance(name, str) for name in columns)
+        return np.array(columns, object) if is_named else None
+
+    def open(self, X: Any, name: str = "X") -> Any:
+        """New rows, compared with those of `fit`. Nothing lazy is read."""
+        if self.takes_sequences:
+            check_shape(self.owner, name, (X := as_padded(X, name)).shape[2:], self.shape)
+            return as_marked(X)
+        X = self.labels.matched(X, name) if self.labels else X
+        frame, columns = as_frame(X), column_names(X)
+        if self.encoding is None:
+            if columns and len(columns) > 1 and has_names(columns) and not self.labels:
+                warnings.warn(
+                    f"{name} has feature names, but {self.owner} was fitted without feature "
+                    "names, so its columns are taken in the order that they have.",
+                    stacklevel=2,
+                )
+            check_shape(self.owner, name, (X := as_features(X)).shape[1:], self.shape)
+            return X
+        if frame is None:
+            is_mixed = self.encoding.width != len(self.encoding.columns) or self.names is not None
+            X = as_features(X, any_type=is_mixed)
+        if not (columns and has_names(columns) and has_names(self.encoding.columns)):
+            shape = X.shape[1:] if frame is None else (len(frame.columns),)
+            check_shape(self.owner, name, shape, self.shape)
+        return self._encoded(Partitioned(X if frame is None else frame), columns)
+
+    def _encoded(self, rows: Partitioned, columns: list[Any] | None) -> Any:
+        assert self.encoding is not None
+        encoding = replace(self.encoding)  # which has yet to report any unseen category
+        encode = partial(encoding, positions=encoding.positions_in(columns))
+        return rows.encoded(encode, encoding.width, np.dtype(encoding.dtype))
+
+
+def check_shape(owner: str, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    noun = "features" if name.startswith("X") else "targets"
+    if prod(shape) != prod(expected):
+        raise ValueError(
+            f"{name} has {prod(shape)} {noun}, but {owner} is expecting "
+            f"{prod(expected)} {noun} as input. Pass the columns that it was fitted on."
+        )
+    axes = [[size for size in sizes if size > 1] for sizes in (shape, expected)]
+    if min(map(len, axes)) > 1 and axes[0] != axes[1]:
+        raise ValueError(
+            f"The rows of {name} have shape {shape}, but those at fit had shape {expected}. "
+            "Transpose or reshape them to match."
+        )

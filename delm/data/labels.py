@@ -1,0 +1,168 @@
+"""The names along a row's axes, such as columns, targets or bands, and matching data to them."""
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import dask.array as da
+import numpy as np
+
+
+class NamedArray(da.Array):
+    """A Dask matrix that knows the names of its columns, and keeps them when rows are taken."""
+
+    column_names: list[Any]
+
+    @classmethod
+    def of(cls, array: da.Array, names: list[Any]) -> Self:
+        named = cls(array.dask, array.name, array.chunks, meta=np.empty((0, 0), array.dtype))
+        named.column_names = names
+        return named
+
+    def __getitem__(self, index: Any) -> da.Array:
+        taken = super().__getitem__(index)
+        rows, *columns = index if isinstance(index, tuple) and index else (index,)
+        keeps_columns = all(
+            each is ... or (isinstance(each, slice) and each == slice(None)) for each in columns
+        )
+        is_matrix = rows is not None and taken.ndim == 2
+        return self.of(taken, self.column_names) if keeps_columns and is_matrix else taken
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).of, (da.Array(*super().__reduce__()[1]), self.column_names)
+
+
+def is_data_array(data: Any) -> bool:
+    """Whether it is one of xarray's."""
+    return hasattr(data, "dims") and hasattr(data, "variable")
+
+
+def column_names(data: Any) -> list[Any] | None:
+    """Those of a data frame, a stored numeric frame, or a matrix of xarray's."""
+    if is_data_array(data):
+        return _coordinate(data, data.dims[1]) if data.ndim == 2 else None
+    if hasattr(data, "column_names"):  # as an Arrow table and a `NamedArray` have
+        return list(data.column_names)
+    return list(data.columns) if not is_lazy_query(data) and hasattr(data, "columns") else None
+
+
+def is_lazy_query(data: Any) -> bool:
+    """Whether it is a polars LazyFrame, or the like."""
+    return hasattr(type(data), "collect_schema") and hasattr(type(data), "collect")
+
+
+def _coordinate(data: Any, dimension: Any) -> list[Any] | None:
+    return data.indexes[dimension].tolist() if dimension in data.indexes else None
+
+
+@dataclass(frozen=True)
+class Labels:
+    """For each axis of a row: its dimension, if xarray names it, and its entries' names."""
+
+    dimensions: list[Any]
+    names: list[list[Any] | None]
+
+    @classmethod
+    def of(cls, data: Any) -> Self | None:
+        if is_data_array(data) and data.ndim > 2:
+            return cls(list(data.dims[1:]), [_coordinate(data, each) for each in data.dims[1:]])
+        names = column_names(data)
+        return cls([None], [names]) if names is not None and len(names) > 1 else None
+
+    @property
+    def columns(self) -> list[Any] | None:
+        return self.names[0] if len(self.names) == 1 else None
+
+    def stored(self) -> dict[str, Any]:
+        return {"dimensions": self.dimensions, "names": self.names}
+
+    def matched(self, data: Any, name: str) -> Any:
+        """Put the axes and entries of `data` in this order. Without names, it stays as it is."""
+        if self.columns is not None:
+            places = places_of(self.columns, column_names(data), name)
+            return data if places is None else _columns_at(data, places)
+        if not is_data_array(data) or set(data.dims[1:]) != set(self.dimensions):
+            return data
+        data = data.transpose(data.dims[0], *self.dimensions)
+        for dimension, wanted in zip(self.dimensions, self.names, strict=True):
+            # Positions in space or time differ from scene to scene, and say nothing of the order.
+            is_named = wanted is not None and (has_names(wanted) or dimension == "band")
+            if (
+                wanted
+                and is_named
+                and (places := places_of(wanted, _coordinate(data, dimension), name))
+            ):
+                data = data.isel({dimension: places})
+        return data
+
+
+def places_of(wanted: list[Any], found: list[Any] | None, name: str) -> list[int] | None:
+    """Where each wanted name is among those found. None if they are to be taken as they stand."""
+    if found is None or found == wanted:
+        return None
+    if not (has_names(wanted) and has_names(found)) and set(found) != set(wanted):
+        return None
+    places = find_columns(wanted, found)
+    if lacking := [each for each, i in zip(wanted, places, strict=True) if i is None]:
+        raise ValueError(
+            f"The {'feature' if name.startswith('X') else 'target'} names should match those that "
+            f"were passed during fit, but {name} lacks {reprlib.repr(lacking)}. It has "
+            f"{reprlib.repr(found)}. Add or rename."
+        )
+    return [i for i in places if i is not None]
+
+
+def _columns_at(data: Any, places: list[int]) -> Any:
+    if hasattr(data, "iloc"):
+        return data.iloc[:, places]
+    if isinstance(data, NamedArray):
+        return NamedArray.of(data[:, places], [data.column_names[i] for i in places])
+    return data[:, places] if is_data_array(data) else data.to_pandas().iloc[:, places]
+
+
+def has_names(columns: Sequence[Any]) -> bool:
+    """Whether they are more than numbers or dates, which may only count the columns."""
+    return any(
+        has_names(name) if isinstance(name, tuple) else isinstance(name, str) for name in columns
+    )
+
+
+def find_columns(wanted: Sequence[Any], columns: Sequence[Any]) -> list[int | None]:
+    """The place of each name: as it is spelt or else, if only one fits, in any case or spacing."""
+
+    def loosely(name: Any) -> str:
+        return "_".join(str(name).casefold().replace("_", " ").split())
+
+    exact: dict[Any, list[int]] = {}
+    loose: dict[str, list[int]] = {}
+    taken = set(wanted)
+    for i, name in enumerate(columns):
+        exact.setdefault(name, []).append(i)
+        if name not in taken:
+            loose.setdefault(loosely(name), []).append(i)
+    found = [exact.get(name) or loose.get(loosely(name), []) for name in wanted]
+    for name, places in zip(wanted, found, strict=True):
+        if len(places) > 1:
+            raise ValueError(f"More than one column is named {name!r}. Rename all but one.")
+    return [places[0] if places else None for places in found]
+
+
+def find_named(wanted: Sequence[str], columns: Sequence[str], flag: str, file: object) -> list[str]:
+    """Columns by name, in any case; or by number, from 0 or from the end. "a,b" may name two."""
+    names = []
+    for name, place in zip(wanted, find_columns(wanted, columns), strict=True):
+        if place is not None:
+            names.append(columns[place])
+        elif "," in name:
+            names += find_named([part.strip() for part in name.split(",")], columns, flag, file)
+        elif name.removeprefix("-").isdecimal() and -len(columns) <= int(name) < len(columns):
+            names.append(columns[int(name)])
+        else:
+            listed = reprlib.Repr()
+            listed.maxlist = 30
+            raise ValueError(
+                f"{file} has no column {name!r} for {flag}. Its columns are "
+                f"{listed.repr(list(columns))}; a number counts them from 0, and -1 is the last."
+            )
+    return names

@@ -1,0 +1,228 @@
+"""Reading and creating zarr arrays, with the traps of each closed."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import fsspec
+import numpy as np
+import zarr
+from zarr.abc.store import Store
+from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
+
+from delm.data.columns import READ_BYTES, bytes_per_row, to_numpy
+from delm.data.spans import Span
+
+# The attribute that marks a group or array as written by delm, which leaves out no chunk.
+MARK = "delm"
+# Dask arrays with this name read a zarr array and do nothing else.
+ZARR_PREFIX = "from-zarr-"
+# The attribute that tells an array from one that later takes its place.
+_IDENTITY = "delm-id"
+_MEANINGS = (_IDENTITY, "scale_factor", "add_offset")
+_LARGEST_READ = 128 * 2**20
+
+
+class StrictStore(WrapperStore):
+    """Makes a missing chunk an error, under any codec pipeline. zarr would read it as zeros."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.inner = store
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        return _required(key, await self.inner.get(key, prototype, byte_range))
+
+    def get_sync(self, key: str, **options: Any) -> Any:
+        return _required(key, self.inner.get_sync(key, **options))  # type: ignore[attr-defined]
+
+
+def _required(key: str, value: Any) -> Any:
+    if value is None:
+        raise FileNotFoundError(f"the chunk {key} is missing")
+    return value
+
+
+def open_store(url: str, storage_options: dict[str, Any] | None = None) -> Store:
+    filesystem, path = fsspec.url_to_fs(url, **(storage_options or {}))
+    if is_local(filesystem):
+        return LocalStore(path)
+    return FsspecStore.from_mapper(filesystem.get_mapper(path))
+
+
+def usual_height(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """The rows in a chunk that delm writes, if the array has that many."""
+    return max(1, READ_BYTES // bytes_per_row(shape, dtype))
+
+
+def is_local(filesystem: fsspec.AbstractFileSystem) -> bool:
+    return "local" in filesystem.protocol
+
+
+def for_reading(array: zarr.Array) -> zarr.Array:
+    """The same array, safe to send to a worker, and checked for gaps if delm wrote it."""
+    store = array.store
+    if isinstance(store, StrictStore):
+        return array
+    if isinstance(store, ZipStore) and not store.read_only:
+        raise ValueError(
+            f"{store} is open for writing, and a worker that reopened it could truncate it. "
+            "Close it, and open it again with mode='r'."
+        )
+    if isinstance(store, LocalStore):
+        store = LocalStore(os.path.abspath(store.root), read_only=True)
+    if MARK in array.attrs:
+        store = StrictStore(store)
+    return zarr.Array(zarr.AsyncArray(array.metadata, zarr.storage.StorePath(store, array.path)))
+
+
+def for_writing(array: zarr.Array) -> zarr.Array:
+    """The same array, set to write chunks of zeros too. A store does not remember that."""
+    return array.with_config({"write_empty_chunks": True})
+
+
+def create_array(
+    store: Store, name: str, shape: tuple[int, ...], dtype: np.dtype, chunk_rows: int | None = None
+) -> zarr.Array:
+    """An empty array of whole-row chunks, compressed and checksummed."""
+    chunk_rows = chunk_rows or usual_height(shape, dtype)
+    return zarr.create_array(
+        store,
+        name=name or None,
+        shape=shape,
+        dtype=str if dtype.kind in "OUT" else dtype,
+        chunks=tuple(max(1, size) for size in (min(chunk_rows, shape[0]), *shape[1:])),
+        compressors=[BloscCodec(cname="lz4"), Crc32cCodec()],
+        attributes={MARK: {}, _IDENTITY: uuid.uuid4().hex},
+        config={"write_empty_chunks": True},
+        zarr_format=3,
+    )
+
+
+def _reopened(array: zarr.Array) -> zarr.Array | None:
+    """The array that this process now finds in its place."""
+    store = array.store.inner if isinstance(array.store, StrictStore) else array.store
+    try:
+        store = store if store.read_only else store.with_read_only(True)
+        return zarr.open_array(
+            store, path=array.path, mode="r", zarr_format=array.metadata.zarr_format
+        )
+    except FileNotFoundError:
+        return None
+    except NotImplementedError:  # a kind of store that cannot be asked
+        return array
+
+
+def is_reachable(array: zarr.Array) -> bool:
+    """Whether this process sees the array. If not, its writes would land on the wrong disk."""
+    return _reopened(array) is not None
+
+
+def _is_replaced(array: zarr.Array, now: zarr.Array) -> bool:
+    """Whether the old metadata would misread the chunks. More rows may have been appended."""
+
+    def layout(each: zarr.Array) -> str:
+        metadata = each.metadata.to_dict() | {"shape": each.shape[1:]}
+        return repr(metadata | {"attributes": [each.attrs.get(name) for name in _MEANINGS]})
+
+    return now.shape[:1] < array.shape[:1] or layout(now) != layout(array)
+
+
+def _is_uniform(values: np.ndarray) -> bool:
+    flat = values.reshape(-1)
+    return bool(flat.size) and all(
+        ((part == flat[0]) | (part != part)).all() for part in (flat[::997], flat)
+    )
+
+
+def read(array: zarr.Array, selection: Any, is_fresh: bool = False) -> np.ndarray:
+    """Read some rows. Unless the array `is_fresh`, check that it is still the one in its place."""
+    try:
+        try:
+            values = to_numpy(array[selection])
+        finally:  # since its replacement would also explain an error
+            now = array if is_fresh else _reopened(array)
+            if now is not None and now is not array and _is_replaced(array, now):
+                raise _Replaced
+        # A store that is out of reach reads as all fill value.
+        if now is None and _is_uniform(values):
+            raise FileNotFoundError("it is not there")
+        return values
+    except _Replaced:
+        raise ValueError(
+            f"{_place_of(array)} was replaced after it was opened. Open it again."
+        ) from None
+    except (OSError, ValueError, RuntimeError) as error:
+        rows = selection[0] if isinstance(selection, tuple) else selection
+        start, stop, _ = rows.indices(array.shape[0])
+        raise OSError(
+            f"Could not read rows {start} to {stop - 1} of "
+            f"{_place_of(array)}: {error}. Check that this process "
+            "can reach the store. If it is damaged, restore it or write it again."
+        ) from error
+
+
+class _Replaced(Exception):
+    pass
+
+
+def _place_of(array: zarr.Array) -> str:
+    return str(array.store_path).removeprefix("wrapping-")
+
+
+def _chunk_shape(array: zarr.Array) -> tuple[int, ...]:
+    try:
+        return tuple(array.chunks)
+    except NotImplementedError:  # rectilinear chunks, which differ in size
+        return tuple(max(sizes, default=1) for sizes in array.read_chunk_sizes)  # type: ignore[attr-defined]
+
+
+class ZarrColumn:
+    """Each task reads its own rows, so none pass through the driver or the scheduler."""
+
+    travels = False
+
+    def __init__(self, array: zarr.Array) -> None:
+        self.array = for_reading(array)
+        self.shape = array.shape
+        self.dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
+        self.chunk_rows = 1
+        if array.ndim:
+            row_bytes, (height, *widths) = (
+                bytes_per_row(self.shape, self.dtype),
+                _chunk_shape(array),
+            )
+            rows = height * max(1, READ_BYTES // (height * row_bytes))
+            if any(np.less(widths, array.shape[1:])):
+                # A band of column chunks can be the whole array. Decoding twice is the lesser evil.
+                rows = min(rows, _LARGEST_READ // row_bytes)
+            self.chunk_rows = max(1, min(rows, self.shape[0]))
+
+    def span(self, start: int, stop: int) -> Span:
+        return Span(partial(_read_rows, self.array, start, stop, self.chunk_rows))
+
+
+def _read_rows(array: zarr.Array, start: int, stop: int, chunk_rows: int) -> Iterator[np.ndarray]:
+    for edge in range(start - start % chunk_rows, stop, chunk_rows):
+        yield read(array, slice(max(edge, start), min(edge + chunk_rows, stop)))
+
+
+def lazy_zarr(array: zarr.Array, heights: tuple[int, ...] | None = None) -> da.Array:
+    """A Dask array of whole rows. Its name is new, because the store may have been rewritten."""
+    column = ZarrColumn(array)
+    return da.from_array(
+        column.array,
+        chunks=(heights or column.chunk_rows, *column.shape[1:]),
+        name=ZARR_PREFIX + uuid.uuid4().hex,
+        getitem=_get_rows,
+        fancy=False,
+        meta=np.empty((0,) * array.ndim, column.dtype),
+    )
+
+
+def _get_rows(array: zarr.Array, selection: Any, *_: Any, **__: Any) -> np.ndarray:
+    return read(array, selection)

@@ -1,0 +1,87 @@
+"""An estimator as the plain values that `save` and `pickle` both store."""
+
+from dataclasses import replace
+from math import prod
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+from delm.data.labels import Labels
+from delm.engine.fingerprints import digest, digest_of_layers
+from delm.fitting.recipe import Fitted
+from delm.model import Network
+from delm.solvers.learner import Learner
+from delm.solvers.warm_up import WarmUp
+
+
+def stored_fit(fitted: Fitted, with_rows: bool = False) -> dict[str, Any]:
+    """`with_rows` adds the sample that a learner calibrates on."""
+    stored = {"network": fitted.network.stored(), "attributes": fitted.attributes}
+    if fitted.learner:
+        stored["learner"] = fitted.learner.stored(with_rows)
+    return stored | ({"warm_up": fitted.warm_up.stored()} if fitted.warm_up else {})
+
+
+def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
+    """Rebuild a fit. Raises `ValueError` if its parts do not agree."""
+    network = Network.restored(stored["network"], owner)
+    attributes = {k: v for k, v in stored["attributes"].items() if is_fitted_attribute(k)}
+    if network.intake.names is None and "feature_names_in_" in attributes:  # as in format 1
+        labels = Labels([None], [attributes["feature_names_in_"].tolist()])
+        network = replace(network, intake=replace(network.intake, labels=labels))
+    fitted = Fitted(network, attributes)
+    if "learner" in stored:
+        fitted.learner = Learner.restored(stored["learner"], prod(network.intake.shape))
+        _agree("units", len(fitted.learner.stream.sums.ht), network.widths[-1])
+    if "warm_up" in stored:
+        fitted.warm_up = WarmUp.restored(stored["warm_up"])
+    has_step_outputs = getattr(network.layers()[-1], "output", None) == "states"
+    if network.readout is not None and not has_step_outputs:
+        n_outputs = prod(network.target_shape)
+        if "classes_" in attributes:
+            n_classes = len(attributes["classes_"])
+            n_outputs = n_classes if n_classes > 2 or network.target_shape else 1
+        _agree("outputs", network.readout.shape[1], n_outputs)
+        if network.calibration:
+            values = network.calibration["values"]
+            expected = (
+                (prod(network.target_shape), 2)
+                if "classes_" in attributes
+                else (len(values), n_outputs)
+            )
+            _agree("calibration values", values.shape, expected)
+    return fitted
+
+
+def _agree(what: str, found: Any, expected: Any) -> None:
+    if found != expected:
+        raise ValueError(f"it has {found} {what} in one place, and {expected} in another")
+
+
+def is_fitted_attribute(name: str) -> bool:
+    return name.endswith("_") and not name.startswith("_")
+
+
+def comparable_settings(model: BaseEstimator) -> dict[str, str]:
+    """Describe the parameters that a checkpoint must find unchanged."""
+    settings = model.get_params(deep=False).items()
+    return {k: _comparable(v) for k, v in settings if k not in ("checkpoint", "verbose")}
+
+
+def _comparable(value: Any) -> str:
+    """Give text that is the same for equal settings, however they were spelt."""
+    if isinstance(value, np.random.RandomState):
+        return "a RandomState"
+    if isinstance(value, BaseEstimator):
+        settings = comparable_settings(value)
+        layers = value._network.layers() if value.__sklearn_is_fitted__() else ()
+        return f"{type(value).__name__}({settings}) {digest_of_layers(layers)}"
+    if hasattr(value, "__array__") and np.ndim(value) > 1:
+        return digest(np.asarray(value))
+    if isinstance(value, list | tuple | np.ndarray):
+        return f"({', '.join(map(_comparable, value))})"
+    return (
+        f"{value:.17g}" if isinstance(value, Real) and not isinstance(value, bool) else str(value)
+    )

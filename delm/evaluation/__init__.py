@@ -1,0 +1,1 @@
+"""Predictions, streaming scores and cross-validation."""

@@ -1,0 +1,1 @@
+"""Users' own files: reading them into datasets, and writing predictions."""

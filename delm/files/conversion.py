@@ -1,0 +1,304 @@
+"""From users' files to a dataset."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from functools import reduce
+from numbers import Real
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from delm.data.columns import to_numpy
+from delm.engine.progress import Verbosity, progress_bar
+from delm.files.growing import Growing, growing
+from delm.files.readers.base import (
+    PIECE_BYTES,
+    SPELLINGS,
+    Expected,
+    File,
+    Options,
+    Piece,
+    Selection,
+)
+from delm.files.readers.columnar import from_frame, selected, storable
+from delm.files.readers.detect import (
+    Source,
+    is_svmlight,
+    list_files,
+    open_source,
+    refuse_columns,
+    with_labels,
+)
+from delm.files.readers.svmlight import svmlight_width
+from delm.storage.datasets import open_dataset
+from delm.storage.stores import Location, Path, StorageOptions, is_store, mark_of, open_root
+from delm.storage.tables import TableReader
+
+Names = str | int | Sequence[str | int] | None
+
+
+def convert(
+    inputs: Path | Sequence[Path],
+    path: Path,
+    *,
+    target: Names = None,
+    x: str | None = None,
+    labels: Path | None = None,
+    drop: Names = None,
+    text: Names = None,
+    na: Names = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    date_order: str | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
+    image_size: tuple[int, int] | None = None,
+    test_path: Path | None = None,
+    test_fraction: float = 0.2,
+    random_state: int = 0,
+    append: bool = False,
+    overwrite: bool = False,
+    storage_options: StorageOptions = None,
+    verbose: Verbosity = "auto",
+) -> dict[str, int]:
+    """Stream files into a compressed, checksummed zarr dataset that `open_dataset` reads.
+
+    The format is told from the content: CSV and its kin, Parquet, .npy, .npz, HDF5, MATLAB, idx,
+    svmlight, zarr, or a folder of images with a subfolder for each class. Files may be compressed.
+    A failure leaves an older dataset as it was.
+
+    Parameters
+    ----------
+    inputs : path, URL or pattern, or a list of them
+    path : path or URL
+    target : str, int or list, optional
+        The column or array of targets. A number counts the columns from 0, or from the end if
+        negative. Rows with no target are left out, and counted.
+    x : str, optional
+        The array of features, in a file that has several.
+    labels : path, optional
+        A file of its own that holds the targets.
+    drop, text : str or list, optional
+        Columns to leave out, and columns of numerals that are really categories.
+    na : str or list, optional
+        Further words that mark a missing value.
+    delimiter, decimal, date_order, header, encoding : optional
+        How a text file was saved, if that cannot be told from it. `decimal` is "." or ",", and
+        `date_order` is "day-first" or "month-first".
+    image_size : (height, width), optional
+        Resize images to this.
+    test_path : path or URL, optional
+        Send a random `test_fraction` of the rows here instead, drawn with `random_state`.
+    test_fraction : float, default=0.2
+    random_state : int, default=0
+    append : bool, default=False
+        Add the rows to the dataset, if there is one.
+    overwrite : bool, default=False
+        Whether to replace a dataset that delm wrote. Nothing else is ever replaced.
+    storage_options : dict, optional
+        Passed to fsspec, for the inputs and the outputs.
+    verbose : bool or "auto", default="auto"
+        Whether to show progress.
+
+    Returns
+    -------
+    counts : dict
+        Of the "rows" and "test_rows" written, and the "rows_without_target".
+    """
+    options = Options(
+        targets=as_names(target),
+        x=x,
+        labels=None if labels is None else os.fspath(labels),
+        drop=as_names(drop),
+        text=as_names(text),
+        na=as_names(na),
+        delimiter=delimiter,
+        decimal=decimal,
+        date_order=date_order,
+        header=header,
+        encoding=encoding,
+        image_size=image_size,
+        storage_options=storage_options,
+    )
+    if append and overwrite:
+        raise ValueError("append and overwrite contradict each other. Pass one.")
+    if not isinstance(test_fraction, Real) or not 0 < float(test_fraction) < 1:
+        raise ValueError(f"test_fraction must be between 0 and 1, not {test_fraction!r}.")
+    paths = [path] if test_path is None else [path, test_path]
+    if len({Location(each, storage_options).path for each in paths}) < len(paths):
+        raise ValueError("The test rows need a path of their own.")
+    files = list_files(
+        [inputs] if isinstance(inputs, str | os.PathLike) else inputs, storage_options
+    )
+    with ExitStack() as stack:
+        outputs = [
+            stack.enter_context(growing(p, append, overwrite, storage_options)) for p in paths
+        ]
+        return write_files(files, options, outputs, verbose, test_fraction, random_state)
+
+
+def as_names(names: Names) -> list[str]:
+    return (
+        [] if names is None else list(map(str, [names] if isinstance(names, str | int) else names))
+    )
+
+
+def write_files(
+    files: list[File],
+    options: Options,
+    outputs: list[Growing],
+    verbose: Verbosity,
+    test_fraction: float = 0,
+    seed: int = 0,
+) -> dict[str, int]:
+    """Any second output takes the test rows."""
+    options = _checked(options, files)
+    if files[1:] and not outputs[0].expected and all(map(is_svmlight, files)):
+        width = max(map(svmlight_width, files))
+        options = replace(
+            options, expected=Expected(row_shape=options.expected.row_shape or (width,))
+        )
+    rng, n_unlabelled = np.random.default_rng([seed, outputs[0].n_rows]), 0
+    given = options.expected
+    with progress_bar(verbose, "Converting", None) as bar:
+        for file in files:
+            if not options.keep and (expected := outputs[0].expected):
+                expected = replace(expected, spelling={**given.spelling, **expected.spelling})
+                options = replace(
+                    options, expected=expected, targets=outputs[0].targets or options.targets
+                )
+            with _opened(file, options) as source:
+                for piece, targets in _with_targets(source):
+                    labelled = _where(piece, _has_targets(piece, targets))
+                    n_unlabelled += len(piece) - len(labelled)
+                    is_test = rng.random(len(labelled)) < test_fraction * (len(outputs) - 1)
+                    for output, rows in zip(outputs, (~is_test, is_test), strict=False):
+                        output.append(_where(labelled, rows), source.columns, targets, file)
+                    bar.update(len(piece))
+            for output in outputs:
+                output.note_spelling(source.spelling)
+    written = [output.n_rows - output.n_rows_before for output in outputs]
+    if not all(output.n_rows for output in outputs):
+        lack = (
+            "no rows with a target"
+            if n_unlabelled
+            else "too few rows"
+            if any(written)
+            else "no rows"
+        )
+        raise ValueError(f"{files[0]} holds {lack}.")
+    if n_unlabelled:
+        warnings.warn(f"Left out {n_unlabelled:,} rows that have no target.", stacklevel=3)
+    return {"rows": written[0], "test_rows": sum(written[1:]), "rows_without_target": n_unlabelled}
+
+
+def write_frame(
+    path: Path,
+    X: Any,
+    y: Any,
+    y_names: list[Any] | None,
+    overwrite: bool,
+    storage_options: StorageOptions,
+) -> None:
+    names = list(map(str, X.columns))
+    if len(set(names)) < len(names):
+        raise ValueError("Some columns of X share a name. Rename all but one of each.")
+    step = max(1, PIECE_BYTES // (16 * len(names)))
+    if dask.is_dask_collection(X):
+        frames = (part.compute() for part in X.to_delayed())
+    else:
+        frames = (X.iloc[start : start + step] for start in range(0, len(X), step))
+    selection = Selection.of(names, Options(), "X")
+    source = Source(
+        (selected(from_frame(frame), selection) for frame in frames if len(frame)), names
+    )
+    if y is not None:
+        source = with_labels(source, _blocks(y), "X")
+    with growing(path, False, overwrite, storage_options) as output:
+        for piece, targets in _with_targets(source, y_names):
+            output.append(piece, names, targets, "X")
+        if not output.n_rows:
+            raise ValueError("X has no rows.")
+
+
+def _checked(options: Options, files: list[File]) -> Options:
+    for name, *choices in SPELLINGS.values():
+        if (value := getattr(options, name)) not in (None, *choices):
+            raise ValueError(f"{name} must be one of {tuple(choices)}, not {value!r}.")
+    delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(
+        options.delimiter or "", options.delimiter
+    )
+    if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
+        raise ValueError(f"delimiter must be one character, 'tab' or 'space', not {delimiter!r}.")
+    if options.labels and (files[1:] or options.targets):
+        raise ValueError("A file of labels goes with one input, and without a target column.")
+    if not files:
+        raise ValueError("There are no inputs to convert.")
+    return replace(options, delimiter=delimiter)
+
+
+def _opened(file: File, options: Options) -> AbstractContextManager[Source]:
+    if not is_store(file.url, file.storage_options):
+        return open_source(file, options)
+    root = open_root(file.url, file.storage_options)
+    if table := (mark := mark_of(root)).get("table"):
+        reader = TableReader.open(root, table["columns"], mark["n_rows"])
+        targets = options.targets or ([] if options.expected.kinds else table["targets"])
+        selection = Selection.of(list(reader.records), replace(options, targets=targets), file)
+        tables = (reader.table(i, min(i + reader.height, reader.n_rows)) for i in reader.starts)
+        pieces = (selected(rows, selection) for rows in tables)
+        return nullcontext(Source(pieces, table["source_columns"], selection.targets))
+    refuse_columns(file, "a zarr array", options.drop)
+    name = options.targets[0] if options.targets else None if options.ignores_targets else "y"
+    X, y = open_dataset(file.url, options.x or "X", name, storage_options=file.storage_options)
+    source = Source(map(Piece, _blocks(X)))
+    return nullcontext(source if y is None else with_labels(source, _blocks(y), file))
+
+
+def _blocks(array: Any) -> Iterator[np.ndarray]:
+    if not isinstance(array, da.Array):
+        return iter([to_numpy(array[:])])
+    whole_rows = array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
+    return (to_numpy(block.compute()) for block in whole_rows.to_delayed().ravel())
+
+
+def _with_targets(
+    source: Source, own_names: list[Any] | None = None
+) -> Iterator[tuple[Piece, Sequence[str]]]:
+    """A table's separate labels become its last columns."""
+    for piece in source.pieces:
+        if piece.y is None or not isinstance(piece.X, pa.Table):
+            yield piece, source.targets
+            continue
+        labels = from_frame(pd.DataFrame(piece.y).infer_objects())
+        stem = next(name for n in range(99) if (name := "y" + "_" * n) not in source.columns)
+        names = [stem + suffix * (piece.y.ndim > 1) for suffix in labels.column_names]
+        if own_names and piece.y.ndim > 1 and not set(map(str, own_names)) & set(source.columns):
+            names = list(map(str, own_names))
+        table = piece.X
+        for name, column in zip(names, labels.columns, strict=True):
+            table = table.append_column(name, storable(column, name, None))
+        yield Piece(table), names
+
+
+def _has_targets(piece: Piece, targets: Sequence[str]) -> np.ndarray:
+    if piece.y is not None:
+        return np.asarray(pd.notna(piece.y).reshape(len(piece), -1).all(axis=1))
+    gaps = [np.asarray(pc.is_null(piece.X[name], nan_is_null=True)) for name in targets]
+    return ~reduce(np.logical_or, gaps, np.zeros(len(piece), bool))
+
+
+def _where(piece: Piece, rows: np.ndarray) -> Piece:
+    if rows.all():
+        return piece
+    if isinstance(piece.X, pa.Table):
+        return Piece(piece.X.filter(rows))
+    return Piece(piece.X[rows], None if piece.y is None else piece.y[rows])

@@ -1,0 +1,191 @@
+"""Files of arrays: .npy, .npz, idx, HDF5 and MATLAB."""
+
+import io
+import struct
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import IO, Any
+
+import numpy as np
+import scipy.io
+from numpy.lib import format as npy
+
+from delm.data.columns import to_numpy
+from delm.engine.executors import driver
+from delm.engine.plan import require_memory
+from delm.files.readers.base import MOST_ROW_VALUES, PIECE_BYTES, File
+
+IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array in a file. `chunks(n)` streams its rows, n at a time."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    chunks: Callable[[int], Iterator[np.ndarray]]
+
+    def rows(self, file: File) -> Iterator[np.ndarray]:
+        if not self.shape or min(self.shape) < 0 or prod(self.shape[1:]) > MOST_ROW_VALUES:
+            raise ValueError(
+                f"{file} claims an array of shape {self.shape}, but it must have rows, of at most "
+                f"{MOST_ROW_VALUES:,} values each. The file may be damaged."
+            )
+        if not prod(self.shape):
+            raise ValueError(f"{file} holds an empty array, of shape {self.shape}.")
+        for chunk in self.chunks(max(1, PIECE_BYTES // (prod(self.shape[1:]) * self.itemsize))):
+            yield chunk.astype(chunk.dtype.newbyteorder("="), copy=False)
+
+
+Arrays = Mapping[str, Callable[[], Stored]]
+
+
+def _sequential(file: File, stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> Stored:
+    def chunks(n_rows: int) -> Iterator[np.ndarray]:
+        for start in range(0, shape[0], n_rows):
+            size = (min(n_rows, shape[0] - start), *shape[1:])
+            content = stream.read(n_bytes := prod(size) * dtype.itemsize)
+            if len(content) < n_bytes:
+                raise file.damaged(f"its header promises {shape[0]:,} rows")
+            yield np.frombuffer(content, dtype).reshape(size)
+        if stream.read(1):  # which also makes a compressed stream check its sum
+            raise file.damaged("it is longer than its header says")
+
+    return Stored(shape, dtype.itemsize, chunks)
+
+
+def _sliced(array: Any, read: Callable[[slice], Any] | None = None, shape: Any = None) -> Stored:
+    shape = tuple(array.shape if shape is None else shape)
+
+    def chunks(n_rows: int) -> Iterator[np.ndarray]:
+        for start in range(0, shape[0], n_rows):
+            yield to_numpy((read or array.__getitem__)(slice(start, start + n_rows)))
+
+    return Stored(shape, array.dtype.itemsize, chunks)
+
+
+def read_npy(file: File, stream: IO[bytes]) -> Stored:
+    try:
+        is_old = npy.read_magic(stream) == (1, 0)
+        header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+        shape, is_fortran, dtype = header(stream)
+    except Exception as error:  # the header is Python syntax, and fails in many ways
+        raise file.damaged(error) from error
+    if dtype.hasobject:
+        raise ValueError(
+            f"{file} holds Python objects, which only pickle could load. Save numbers, or text "
+            "made with astype(str)."
+        )
+    if not is_fortran or len(shape) < 2:
+        return _sequential(file, stream, shape, dtype)
+    start = stream.tell()
+    if not hasattr(stream, "fs"):  # compressed, so that a seek would read it again
+        _require_room(prod(shape) * dtype.itemsize, file)
+        stream, start = io.BytesIO(stream.read()), 0
+    if stream.seek(0, io.SEEK_END) - start != prod(shape) * dtype.itemsize:
+        raise file.damaged(f"its header promises the shape {shape}")
+
+    def read(rows: slice) -> np.ndarray:
+        columns = np.empty((prod(shape[1:]), min(rows.stop, shape[0]) - rows.start), dtype)
+        for j, column in enumerate(columns):
+            stream.seek(start + (j * shape[0] + rows.start) * dtype.itemsize)
+            column[:] = np.frombuffer(stream.read(column.nbytes), dtype)
+        return columns.reshape(*shape[:0:-1], -1).T
+
+    return _sliced(np.empty(0, dtype), read, shape)
+
+
+def read_idx(file: File, stream: IO[bytes]) -> Stored:
+    _, _, code, n_axes = stream.read(4)
+    if len(sizes := stream.read(4 * n_axes)) < 4 * n_axes:
+        raise file.damaged("it ends in its header")
+    return _sequential(file, stream, struct.unpack(f">{n_axes}I", sizes), np.dtype(IDX_TYPES[code]))
+
+
+@contextmanager
+def open_npz(file: File, stream: IO[bytes]) -> Iterator[Arrays]:
+    with zipfile.ZipFile(stream) as archive, ExitStack() as members:
+        yield {
+            name.removesuffix(".npy"): partial(
+                lambda name: read_npy(file, members.enter_context(archive.open(name))), name
+            )
+            for name in archive.namelist()
+            if name.endswith(".npy")
+        }
+
+
+@contextmanager
+def open_hdf5(file: File, stream: IO[bytes], is_matlab: bool = False) -> Iterator[Arrays]:
+    try:
+        import h5py
+    except ImportError as error:
+        raise ImportError(f"Reading {file} needs h5py. Install it: pip install h5py") from error
+
+    def stored(dataset: Any) -> Stored:
+        if dataset.is_virtual or dataset.external:
+            raise ValueError(f"{dataset.name} in {file} points to other files. Convert those.")
+        if is_matlab:  # which stores the transpose
+            return _vector_or(dataset.shape[::-1], lambda: dataset[:].ravel()) or _sliced(
+                dataset, lambda rows: dataset[..., rows].T, dataset.shape[::-1]
+            )
+        if dataset.shape and prod(dataset.shape) and not dataset.id.get_storage_size():
+            raise file.damaged(f"nothing was written to {dataset.name}")
+        is_text = h5py.check_string_dtype(dataset.dtype) is not None
+        return _sliced(dataset, dataset.asstr("utf-8").__getitem__ if is_text else None)
+
+    arrays: dict[str, Callable[[], Stored]] = {}
+
+    def note(name: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset) and not name.startswith("#"):
+            arrays[name] = partial(stored, node)
+
+    try:
+        with h5py.File(stream, "r") as root:
+            root.visititems(note)
+            yield arrays
+    except (OSError, RuntimeError, KeyError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise file.damaged(error) from error
+
+
+@contextmanager
+def open_mat(file: File, stream: IO[bytes]) -> Iterator[Arrays]:
+    """Before version 7.3, a variable can only be loaded whole."""
+
+    def attempt(function: Callable[..., Any], **options: Any) -> Any:
+        stream.seek(0)
+        try:
+            return function(stream, **options)
+        except Exception as error:  # SciPy raises many kinds
+            raise file.damaged(error) from error
+
+    def stored(name: str, shape: tuple[int, ...], kind: str) -> Stored:
+        if kind != "sparse":
+            _require_room(8 * prod(shape), file)
+        array = attempt(scipy.io.loadmat, variable_names=[name])[name]
+        if kind == "cell" and all(cell.dtype.kind == "U" for cell in array.flat):
+            array = np.array(["".join(cell) for cell in array.flat])
+        elif kind in ("cell", "struct", "object", "opaque"):
+            raise ValueError(f"{name} in {file} is a MATLAB {kind}. Save it as a matrix.")
+        if kind == "sparse":
+            return _sliced(array.tocsr())
+        array = np.char.rstrip(array) if kind == "char" else array
+        return _vector_or(array.shape, array.ravel) or _sliced(array)
+
+    yield {entry[0]: partial(stored, *entry) for entry in attempt(scipy.io.whosmat)}
+
+
+def _vector_or(shape: tuple[int, ...], load: Callable[[], np.ndarray]) -> Stored | None:
+    """MATLAB has no vectors, only matrices of one row or column."""
+    return _sliced(load()) if len(shape) == 2 and min(shape) == 1 else None
+
+
+def _require_room(n_bytes: int, file: File) -> None:
+    remedy = "Its format can only be read whole: save it as HDF5, or as .npy in C order."
+    require_memory(n_bytes, driver().memory, f"Reading {file}", remedy)

@@ -1,0 +1,175 @@
+"""What the readers share: their options, their output, and files that may be compressed."""
+
+import bz2
+import gzip
+import lzma
+import reprlib
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import fsspec
+
+from delm.data.labels import find_columns, find_named
+from delm.data.tables import Kind
+from delm.storage.tables import KEPT
+
+MOST_COLUMNS = 100_000
+MOST_ROW_VALUES = 2**26
+PIECE_BYTES = 8 * 2**20
+# Follows the name of a column that is copied exactly as it was written.
+# For a kind of column: the option that names its spelling, and the choices.
+SPELLINGS = {"number": ("decimal", ".", ","), "date": ("date_order", "day-first", "month-first")}
+
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh9": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a model, or a dataset that is being extended, already knows of the rows.
+
+    Attributes
+    ----------
+    kinds
+        The columns that are needed. Others are not parsed.
+    layouts
+        The lists of columns that a file without a header may have.
+    row_shape
+        For formats that do not state it.
+    spelling
+        The earlier text files' "na" words, and their "decimal" and "date_order" if they had any.
+    """
+
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    layouts: Sequence[Sequence[str]] = ()
+    row_shape: tuple[int, ...] | None = None
+    spelling: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Options:
+    """`delm.convert` describes them. `keep` columns are also read as text, under `KEPT`."""
+
+    targets: Sequence[str] = ()
+    x: str | None = None
+    labels: str | None = None
+    drop: Sequence[str] = ()
+    text: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    na: Sequence[str] = ()
+    delimiter: str | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    image_size: tuple[int, int] | None = None
+    storage_options: dict[str, Any] | None = None
+    expected: Expected = field(default_factory=Expected)
+    ignores_targets: bool = False
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows: an Arrow table, with any targets among its columns, or arrays."""
+
+    X: Any
+    y: Any = None
+
+    def __len__(self) -> int:
+        return len(self.X)
+
+
+@dataclass(frozen=True)
+class File:
+    url: str
+    storage_options: dict[str, Any] | None = None
+
+    def __str__(self) -> str:
+        return self.url.removeprefix("file://")
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The content, decompressed if its first bytes say so, whatever its name."""
+        filesystem, path = fsspec.url_to_fs(self.url, **(self.storage_options or {}))
+        try:
+            with ExitStack() as stack:
+                stream = stack.enter_context(filesystem.open(path, "rb"))
+                start = peek(stream, 8)
+                for magic, decompressor in _DECOMPRESSORS.items():
+                    if start.startswith(magic):
+                        stream = stack.enter_context(decompressor(stream))
+                if start.startswith(b"PK\x03\x04"):
+                    archive = zipfile.ZipFile(stream)
+                    names = [n for n in archive.namelist() if not n.startswith("__MACOSX")]
+                    if len(names) == 1 and not names[0].endswith(".npy"):
+                        stream = stack.enter_context(self._member(archive, names[0]))
+                    stream.seek(0)
+                yield stream
+        except _DAMAGE as error:
+            raise self.damaged(error) from error
+
+    def _member(self, archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+        try:
+            return archive.open(name)
+        except RuntimeError as error:
+            raise ValueError(
+                f"{self} has a password, or a compression that Python cannot read. Unpack it first."
+            ) from error
+
+    def damaged(self, cause: object) -> ValueError:
+        return ValueError(f"{self} is damaged or cut short ({cause}). Copy or export it again.")
+
+
+def peek(stream: IO[bytes], n_bytes: int) -> bytes:
+    start = stream.read(n_bytes)
+    stream.seek(0)
+    return start
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The columns of one table to read, each under the name that it is known by."""
+
+    names: dict[str, str]
+    kinds: dict[str, Kind]
+    kept: dict[str, str]
+    targets: list[str]
+
+    @classmethod
+    def of(cls, columns: Sequence[str], options: Options, file: object) -> "Selection":
+        if len(columns) > MOST_COLUMNS:
+            raise ValueError(
+                f"{file} has {len(columns):,} columns, and the limit for a table is "
+                f"{MOST_COLUMNS:,}. Save it as an array, such as .npy."
+            )
+        targets = find_named(options.targets, columns, "--target", file)
+        kept = {name: name + KEPT for name in find_named(options.keep, columns, "--keep", file)}
+        kinds: dict[str, Kind] = dict.fromkeys(
+            find_named(options.text, columns, "--text", file), "category"
+        )
+        if expected := options.expected.kinds:
+            places = dict(zip(expected, find_columns(list(expected), columns), strict=True))
+            if lacking := [name for name, place in places.items() if place is None]:
+                raise ValueError(
+                    f"{file} lacks the columns {reprlib.repr(lacking)}. It has "
+                    f"{reprlib.repr(list(columns))}. Add or rename them."
+                )
+            names = {columns[i]: name for name, i in places.items() if i is not None}
+            kinds |= {source: expected[name] for source, name in names.items()}
+            names |= {name: name for name in targets if name not in names}
+        else:
+            dropped = set(find_named(options.drop, columns, "--drop", file)) - set(targets)
+            names = {name: name for name in columns if name not in dropped}
+        if len(names) == len(targets):
+            raise ValueError(
+                f"{file} has no column left to be a feature. Check --delimiter and --drop."
+            )
+        return cls(names, kinds, kept, [names[name] for name in targets])

@@ -1,0 +1,89 @@
+"""A folder of images, with a subfolder for each class."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import fsspec
+import numpy as np
+
+from delm.files.readers.base import MOST_ROW_VALUES, PIECE_BYTES, File, Options, Piece
+
+_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_GREY_MODES = {"1", "L", "LA"}
+
+
+def image_names(folder: File) -> list[str]:
+    """Sorted paths within the folder. Hidden files and folders are left out."""
+    filesystem, root = fsspec.url_to_fs(folder.url, **(folder.storage_options or {}))
+    names = [path.removeprefix(root).lstrip("/") for path in filesystem.find(root)]
+    visible = [name for name in names if "/." not in f"/{name}" and "__MACOSX" not in name]
+    return sorted(name for name in visible if name.lower().endswith(_SUFFIXES))
+
+
+def image_pieces(folder: File, options: Options) -> Iterator[Piece]:
+    names = image_names(folder)
+    labels = [name.partition("/")[0] for name in names if "/" in name]
+    if 0 < len(labels) < len(names):
+        stray = next(name for name in names if "/" not in name)
+        raise ValueError(f"{stray} in {folder} is in no class's subfolder. Move it into one.")
+    files = [File(f"{folder.url}/{name}", folder.storage_options) for name in names]
+    shape, is_deep = _common_shape(files, options)
+    step = max(1, PIECE_BYTES // int(np.prod(shape)))
+    for start in range(0, len(files), step):
+        X = np.stack([_pixels(file, shape, is_deep) for file in files[start : start + step]])
+        yield Piece(X, np.array(labels[start : start + step]) if labels else None)
+
+
+def _common_shape(files: list[File], options: Options) -> tuple[tuple[int, ...], bool]:
+    """Also says whether the pixels have more than 8 bits."""
+    sizes, modes = {}, set()
+    for file in files:
+        with _opened(file) as image:
+            is_turned = image.getexif().get(0x0112, 1) > 4
+            sizes[image.size if is_turned else image.size[::-1]] = file
+            modes.add(
+                "deep"
+                if image.mode[0] in "IF"
+                else "grey"
+                if image.mode in _GREY_MODES
+                else "colour"
+            )
+    if "deep" in modes and len(modes) > 1:
+        raise ValueError("Some images have 8 bits a pixel and some have more. Save them all alike.")
+    expected = options.expected.row_shape
+    if expected and len(expected) > 1:
+        if set(sizes) != {expected[:2]}:
+            warnings.warn(f"Images are resized to {expected[0]}×{expected[1]}.", stacklevel=2)
+        return expected, "deep" in modes
+    if options.image_size is None and len(sizes) > 1:
+        found = " but ".join(f"{file} is {h}×{w}" for (h, w), file in list(sizes.items())[:2])
+        raise ValueError(f"The images differ in size: {found}. Pass --image-size HEIGHT,WIDTH.")
+    shape = (*(options.image_size or next(iter(sizes))), *[3] * ("colour" in modes))
+    if np.prod(shape) > MOST_ROW_VALUES:
+        raise ValueError(f"Images of shape {shape} are too large. Pass a smaller --image-size.")
+    return shape, "deep" in modes
+
+
+def _pixels(file: File, shape: tuple[int, ...], is_deep: bool) -> np.ndarray:
+    from PIL import ImageOps
+
+    with _opened(file) as image:
+        mode = "F" if is_deep else "RGB" if shape[2:] == (3,) else "L"
+        upright = ImageOps.exif_transpose(image).convert(mode)
+        return np.asarray(upright.resize((shape[1], shape[0]))).reshape(shape)
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[Any]:
+    try:
+        from PIL import Image
+    except ImportError as error:
+        raise ImportError("Reading images needs Pillow. Install it: pip install pillow") from error
+    with file.open() as stream:
+        try:
+            yield Image.open(stream, formats=_FORMATS)
+        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            raise file.damaged(error) from error

@@ -1,0 +1,87 @@
+"""Storing a user's arrays or data frame as a dataset."""
+
+from typing import Any
+
+import dask
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.inputs import as_frame
+from delm.data.labels import column_names
+from delm.engine.pairing import paired
+from delm.engine.passes import Engine
+from delm.engine.progress import Verbosity
+from delm.storage.datasets import storable, write_arrays
+from delm.storage.stores import Path, StorageOptions, check_destination, writing
+
+
+def write_dataset(
+    path: Path,
+    X: Any,
+    y: Any = None,
+    *,
+    overwrite: bool = False,
+    storage_options: StorageOptions = None,
+    verbose: Verbosity = "auto",
+) -> None:
+    """Stream rows into a compressed, checksummed zarr group that `open_dataset` reads.
+
+    Nothing opens at `path` until all is written, and a failure leaves an older dataset as it was.
+
+    Parameters
+    ----------
+    path : path or URL
+    X : NumPy, zarr or Dask array of shape (n_rows, ...), or a data frame
+        A frame is stored as an array if one dtype holds all its values, and otherwise as a table.
+    y : array of shape (n_rows,) or (n_rows, n_targets), optional
+        Labels or targets, chunked in any way.
+    overwrite : bool, default=False
+        Whether to replace a dataset that delm wrote. Nothing else is ever replaced.
+    storage_options : dict, optional
+        Passed to fsspec.
+    verbose : bool or "auto", default="auto"
+        Whether to show progress.
+    """
+    check_destination(path, "dataset", overwrite, storage_options)
+    with Engine(verbose) as engine:
+        batch = paired(engine, Batch(X, y))
+        frame, names = as_frame(batch.X), {"X": column_names(X), "y": column_names(y)}
+        if frame is not None and not _is_one_array(frame):
+            from delm.files.conversion import write_frame  # pandas and Arrow are slow to import
+
+            write_frame(path, frame, storable(batch.y), names["y"], overwrite, storage_options)
+        else:
+            with writing(path, "dataset", overwrite, storage_options) as draft:
+                arrays = {"X": batch.X if frame is None else frame, "y": batch.y}
+                write_arrays(engine, draft, arrays, names)
+
+
+def _is_one_array(frame: Any) -> bool:
+    """Whether one NumPy dtype holds all of a frame's values, exactly and with their meaning."""
+    import pandas as pd
+
+    dtypes = list(frame.dtypes)
+    if all(dtype.kind in "biuf" for dtype in dtypes):
+        long = [
+            i for i, d in enumerate(dtypes) if d.kind in "iu" and getattr(d, "itemsize", 8) == 8
+        ]
+        if not long or (len(set(dtypes)) == 1 and isinstance(dtypes[0], np.dtype)):
+            return True
+        integers = frame.iloc[:, long]
+        return not _any(integers > 2**53) and not _any(integers < -(2**53))
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "mM" for dtype in dtypes):
+        return len({dtype.kind for dtype in dtypes}) == 1
+    are_text = (
+        isinstance(column.dtype, pd.StringDtype)
+        or (
+            column.dtype == object
+            and isinstance(column, pd.Series)
+            and pd.api.types.infer_dtype(column) == "string"
+        )
+        for _, column in frame.items()
+    )
+    return all(are_text) and not _any(frame.isna())
+
+
+def _any(flags: Any) -> bool:
+    return bool(dask.compute(flags.fillna(False).any().any())[0])

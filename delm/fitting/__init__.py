@@ -1,0 +1,1 @@
+"""What every fit shares: its recipe, the first pass, held-out rows and the forecast."""

@@ -1,0 +1,87 @@
+"""Training on shifted, turned and mirrored copies of images, which are never stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from delm.data.dataset import Block, Dataset, Source
+from delm.data.spans import Span
+from delm.maths.hashing import row_keys, scramble
+from delm.maths.images import Layout, warp
+
+_CACHED_VALUES = 2**16
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The step that alters each row, by a hash of its content, its copy's number and the seed."""
+
+    layout: Layout
+    seed: int
+    copies: int = 1
+    shift: int = 0
+    rotation: float = 0.0
+    flip: bool = False
+
+    @classmethod
+    def of(cls, settings: dict[str, Any], layout: Layout, seed: int) -> "Augmentation":
+        kinds = {"copies": Integral, "shift": Integral, "rotation": Real, "flip": Integral}
+        is_valid = all(
+            isinstance(value, kinds.get(name, ())) and 0 <= float(settings[name]) < np.inf
+            for name, value in settings.items()
+        )
+        if not is_valid or not any(settings.get(name) for name in ("shift", "rotation", "flip")):
+            raise ValueError(
+                "augment takes 'copies', and one or more of 'shift' (whole pixels), 'rotation' "
+                f"(degrees) and 'flip', none negative. It is {settings!r}."
+            )
+        return cls(layout, seed, **settings)
+
+    def applied_to(self, rows: Dataset) -> Dataset:
+        """The rows themselves, and then each copy. Steps that drop a row drop its copies too."""
+        return Dataset(_Repeated(rows.source, self.copies + 1), (*rows.steps, self))
+
+    def __call__(self, block: Block) -> Block:
+        if not block.keys.any():
+            return replace(block, keys=None)
+        X, step = np.empty_like(block.X), max(1, _CACHED_VALUES // self.layout.size)
+        keys = row_keys(block.X) ^ scramble(block.keys + np.uint64(self.seed << 20))
+        draws = scramble(keys[:, None] + np.arange(4, dtype=np.uint64)) / 2.0**64
+        shifts = np.floor(draws[:, :2] * (2 * self.shift + 1)) - self.shift
+        angles = np.radians(self.rotation) * (2 * draws[:, 2] - 1)
+        flips = (draws[:, 3] < 0.5) & bool(self.flip)
+        for rows in (slice(start, start + step) for start in range(0, len(X), step)):
+            images = warp(
+                self.layout.images(block.X[rows]), shifts[rows], angles[rows], flips[rows]
+            )
+            X[rows] = self.layout.rows(images if X.dtype.kind == "f" else np.rint(images))
+        return replace(block, X=X, keys=None)
+
+
+class _Repeated:
+    """A source several times over. A block's keys are its copy's number."""
+
+    def __init__(self, source: Source, times: int) -> None:
+        self._source, self.n_rows = source, times * source.n_rows
+        self.width, self.dtype, self.row_bytes = source.width, source.dtype, source.row_bytes
+        self.chunk_rows, self.chunk_bytes = source.chunk_rows, source.chunk_bytes
+        self.travels = source.travels
+
+    def span(self, start: int, stop: int, tile_rows: int) -> Span:
+        length = self._source.n_rows
+        copies = range(start // length, (stop - 1) // length + 1)
+        spans = [
+            self._source.span(max(0, start - i * length), min(length, stop - i * length), tile_rows)
+            for i in copies
+        ]
+        return Span.combine(partial(_numbered, copies), spans)
+
+
+def _numbered(copies: range, *streams: Iterator[Block]) -> Iterator[Block]:
+    for copy, stream in zip(copies, streams, strict=True):
+        for block in stream:
+            yield replace(block, keys=np.full(len(block), copy, np.uint64))

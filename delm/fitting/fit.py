@@ -1,0 +1,286 @@
+"""Carrying out a recipe: `fit` gives its network, and `forecast` its cost."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.dataset import Block
+from delm.data.intake import check_shape
+from delm.engine.cache import cached
+from delm.engine.fingerprints import digest, fingerprint
+from delm.engine.journal import Journal
+from delm.engine.pairing import paired
+from delm.engine.passes import Engine
+from delm.fitting.augmentation import Augmentation
+from delm.fitting.forecast import Forecast, Work, moments, reading
+from delm.fitting.opening import open_job, seed_of
+from delm.fitting.preprocessing import check_whitening_fits, preprocess
+from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Step, Trained, Trainer
+from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData, survey
+from delm.fitting.targets import ClassTargets, RealTargets
+from delm.fitting.weighting import ByClass
+from delm.layers import Chain
+from delm.model import Network
+from delm.storage.checkpoints import checkpointing
+from delm.storage.stores import Path
+
+_PLANNED_LABELS = 100_000
+
+
+def fit(
+    recipe: Recipe,
+    rows: Batch,
+    validation: Batch | None = None,
+    *,
+    previous: Fitted | None = None,
+    is_partial: bool = False,
+    checkpoint: Path | None = None,
+    identity: dict[str, Any] | None = None,
+) -> Fitted:
+    """Train a network, afresh or from a `previous` one.
+
+    A `checkpoint` resumes only work of the same `identity`, on the same rows.
+    """
+    with Engine(recipe.verbose) as engine, ExitStack() as stack:
+        job, blank = open_job(engine, recipe, rows, validation, previous, is_partial)
+        if checkpoint is not None:
+            if previous is not None:
+                raise ValueError(
+                    "A checkpoint cannot vouch for a warm start. Set one of the two off."
+                )
+            journal, encoding = (
+                stack.enter_context(checkpointing(checkpoint)),
+                blank.intake.encoding,
+            )
+            identity = (identity or {}) | {
+                "columns": digest(blank.intake.shape, encoding and encoding.layout),
+                "data": fingerprint(engine, job.rows),
+                "validation data": job.validation and fingerprint(engine, job.validation),
+            }
+            job = replace(job, **journal.bind(engine, identity, seed=job.seed))
+        return _trained(job, replace(blank, seed=job.seed))
+
+
+def forecast(recipe: Recipe, rows: Batch, is_saved: bool = False) -> Forecast:
+    """Say what `fit` would cost, and make the checks that it begins with."""
+    with Engine(recipe.verbose) as engine:
+        unweighted = replace(recipe, class_weight=None, random_state=0)
+        job, blank = open_job(engine, unweighted, rows)
+        if job.task == "classification":
+            job = replace(job, n_targets=_count_classes(job))
+        n_before = bool(blank.intake.encoding) + is_saved + (recipe.class_weight == "balanced")
+        works = [reading("Identifying", n_before, job.rows.width), *_works(job)]
+        augmented = recipe.augment and _augmentation(job).applied_to(job.rows)
+        works = [work for work in works if work.n_passes]
+        return Forecast.of(engine, augmented or job.rows, works, job.dtype)
+
+
+def _count_classes(job: Job) -> int:
+    """Estimate them from the first labels."""
+    labels = job.rows.source.columns["y"]  # type: ignore[attr-defined]
+    return len(np.unique(job.engine.first_rows(labels, _PLANNED_LABELS)))
+
+
+def _features_job(job: Job, features: Recipe) -> Job:
+    if features.goal is not None:
+        raise ValueError("features that learn from labels must be fitted first, on other rows.")
+    if features.image_shape is None and features.channels == "auto":
+        features = replace(
+            features, image_shape=job.recipe.image_shape, channels=job.recipe.channels
+        )
+    seed = job.seed + 1 if features.random_state is None else seed_of(features.random_state)
+    unlabelled: dict[str, Any] = {"task": None, "validation": None, "n_targets": 0}
+    return replace(
+        job, recipe=features, rows=job.rows.then(_without_targets), seed=seed, **unlabelled
+    )
+
+
+def _without_targets(block: Block) -> Block:
+    return replace(block, y=None)
+
+
+def _first_job(job: Job) -> Job:
+    """The job of the first trainer, whose input is the output of any features."""
+    features = job.recipe.features
+    if job.previous is not None and features is not None:
+        return replace(job, below=_outline_of(job.previous.network.preprocessing))
+    if isinstance(features, Recipe):
+        inner = _first_job(_features_job(job, replace(features, random_state=0)))
+        return replace(job, below=reduce(Job.above, features.trainers, inner).below)
+    if features is not None:
+        check_shape(features.intake.owner, "X", job.row_shape, features.intake.shape)
+    return job if features is None else replace(job, below=_outline_of(features.layers()))
+
+
+def _outline_of(layers: Chain) -> Outline:
+    return Outline(layers[-1].shape[1], row_flops=sum(layer.flops for layer in layers))
+
+
+def _steps(job: Job) -> Iterator[tuple[Any, Job, bool]]:
+    """Each step with its job, and whether its input is cached first."""
+    job, is_computed = _first_job(job), False
+    for trainer in job.recipe.trainers:
+        yield trainer, job, is_computed or trainer.iterates
+        job, is_computed = job.above(trainer), trainer.caches_output
+    if job.recipe.head is not None:
+        yield job.recipe.head, job, False
+
+
+def _works(job: Job) -> list[Work]:
+    """List the passes. Each also pays for the layers between it and the last cache."""
+    recipe, first = job.recipe, _first_job(job)
+    works = [reading("Survey", 1, job.rows.width)]
+    if isinstance(recipe.features, Recipe) and job.previous is None:
+        inner = _works(_features_job(job, replace(recipe.features, random_state=0)))
+        works = [replace(work, name=f"Features: {work.name}") for work in inner] + works
+    if recipe.whiten:
+        check_whitening_fits(job.engine, first.width)
+        works.append(moments("Whitening", 1, 0, first.width, 0, n_solves=17))
+    lower_flops = 0
+    for step, own, is_cached in _steps(job):
+        lower_flops += own.below.row_flops * isinstance(step, Trainer)
+        if is_cached:
+            cache = reading(f"Layer {own.depth + 1}: cache", 1, own.width)
+            works.append(replace(cache, row_flops=cache.row_flops + lower_flops))
+            lower_flops = 0
+        works += [replace(w, row_flops=w.row_flops + lower_flops) for w in step.works(own)]
+    return works
+
+
+def _augmentation(job: Job) -> Augmentation:
+    return Augmentation.of(job.recipe.augment or {}, job.layout, job.seed)
+
+
+def _extracted(job: Job) -> Chain:
+    """The layers of the features. Fitted ones stay as they are, and others are fitted here."""
+    engine, features = job.engine, job.recipe.features
+
+    def fitted(recipe: Recipe) -> Chain:
+        journal, engine.journal = engine.journal, Journal()  # whose entries are the model's
+        try:
+            data, chains, *_ = _layers_and_head(_features_job(job, recipe))
+        finally:
+            engine.journal = journal
+        return sum(chains, start=data.preprocessing)
+
+    if isinstance(features, Recipe):
+        layers = tuple(engine.journal.remembered("features", lambda: fitted(features)))
+    else:
+        layers = () if features is None else features.layers()
+    if layers and getattr(layers[-1], "output", None) == "states":
+        raise ValueError("features must give one row a sequence. Set the reservoir's output.")
+    return layers
+
+
+def _surveyed(job: Job) -> tuple[Job, TrainingData]:
+    """Make the first pass, and any preprocessing. Only then is the number of classes known."""
+    recipe, augmentation = job.recipe, job.recipe.augment and _augmentation(job)
+    _works(job)
+    extracted = _extracted(job) if job.previous is None else ()
+    needs = reduce(Needs.joined, (step.needs(own) for step, own, _ in _steps(job)))
+    if augmentation and recipe.head:  # a row's copies would flatter any cross-validation
+        needs = needs.joined(Needs(fewest_to_hold_out=FEWEST_TO_HOLD_OUT))
+    needs = replace(
+        needs,
+        hold_out_fraction=recipe.validation_fraction,
+        layers_are_supervised=recipe.uses_labels or bool(augmentation),
+        measures_columns=recipe.standardize and not job.is_preprocessed,
+        is_partial=job.is_partial,
+    )
+    data = survey(job.engine, job.rows, job.task, job.n_targets, needs, job.validation)
+    if isinstance(data.targets, ClassTargets):
+        _works(job := replace(job, n_targets=data.targets.width))
+        if isinstance(recipe.class_weight, dict) and not job.is_partial:
+            ByClass(recipe.class_weight).check_labels(data.targets.classes)
+    data = data.augmented(augmentation) if augmentation else data
+    if job.previous is not None:
+        return job, data.preprocessed(job.previous.network.preprocessing)
+    data = data.preprocessed(extracted)
+    return job, preprocess(job.engine, data, recipe.normalize_rows, recipe.whiten, job.dtype)
+
+
+def _layers_and_head(job: Job) -> tuple[TrainingData, list[Chain], list[Any], Any]:
+    """Train each step on the output of those below. Also give their findings, and the head's."""
+    job, data = _surveyed(job)
+    engine, chains, results, finished = job.engine, list[Chain](), list[Any](), None
+    target_bytes, n_applied = 0 if data.targets is None else data.targets.row_bytes, 0
+    with ExitStack() as current:
+        for step, own, is_cached in _steps(job):
+            # A head computes the last hidden layer itself, so that it may change its precision.
+            lower = chains if isinstance(step, Trainer) else chains[:-1]
+            data, n_applied = data.then(*sum(lower[n_applied:], start=())), len(lower)
+            if is_cached:  # the user's own rows are stored already, so they never go to disk
+                cache = cached(
+                    engine, data.train, target_bytes, "Caching", to_disk=bool(data.train.layers)
+                )
+                with current.pop_all():  # frees the layer below, once this one is cached
+                    data = replace(data, train=current.enter_context(cache))
+            if isinstance(step, Trainer):
+                trained = _remembered(step, own, data)
+                chains += trained.chains
+                results.append((step, own, trained.findings))
+            else:
+                engine.journal.enter("readout")
+                finished = step.fit(own, data, chains[-1], results[-1][2])
+                chains[-1] = finished.hidden
+    return data, chains, results, finished
+
+
+def _remembered(trainer: Trainer, job: Job, data: TrainingData) -> Trained:
+    if not trainer.is_remembered:
+        return trainer.train(job, data)
+
+    def entry() -> dict[str, Any]:
+        trained = trainer.train(job, data)
+        return {"chain": trained.chains[0], "findings": trained.findings}
+
+    stored = job.engine.journal.remembered(f"layer-{job.depth}", entry)
+    job.engine.journal.discard(f"progress-{job.depth}")
+    return Trained([tuple(stored["chain"])], stored["findings"])
+
+
+def _trained(job: Job, blank: Network) -> Fitted:
+    data, chains, results, finished = _layers_and_head(job)
+    recipe, attributes = job.recipe, dict[str, Any]()
+    for trainer, own, findings in results:
+        for name, value in trainer.report(own, findings).items():
+            if name == "n_iter_":
+                attributes[name] = max(value, attributes.get(name, 0))
+            else:
+                attributes[name] = [*attributes.get(name, ()), value] if recipe.is_stack else value
+    labelled = recipe if job.task else replace(recipe, trainers=())
+    network = replace(
+        blank,
+        preprocessing=data.preprocessing,
+        hidden=chains,
+        decoder=tuple(found["decoder"] for *_, found in results[::-1] if "decoder" in found),
+        uses_labels=labelled.has_seen_labels,
+    )
+    if finished is None:
+        return Fitted(network, attributes)
+    if not isinstance(data.labelled, RealTargets):
+        attributes["classes_"] = data.labelled.classes
+    network = replace(network, readout=finished.readout, calibration=finished.calibration)
+    return Fitted(network, attributes | finished.attributes, finished.learner)
+
+
+def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any = None) -> Fitted:
+    """Learn from one more batch, as the recipe's last step knows how to."""
+    if recipe.augment:
+        raise ValueError("partial_fit does not augment rows. Use fit, or set augment=None.")
+    if fitted is not None:  # now, since a warm-up keeps the values without their names
+        network = fitted.network
+        named = {"X": network.intake.labels, "y": network.target_labels}
+        batch = replace(
+            batch, **{k: v.matched(getattr(batch, k), k) for k, v in named.items() if v}
+        )
+    last: Step = recipe.steps[-1]
+    if not batch.is_lazy:
+        return last.updated(recipe, fitted, batch, classes)
+    with Engine(recipe.verbose) as engine:
+        return last.updated(recipe, fitted, paired(engine, batch), classes)

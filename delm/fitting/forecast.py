@@ -1,0 +1,192 @@
+"""What a fit will cost, from the shapes alone. docs/scaling.md explains the model."""
+
+import html
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from dask.utils import format_bytes, format_time
+
+from delm.data.dataset import Dataset
+from delm.engine.passes import Engine, blas_threads
+from delm.engine.plan import Cost
+from delm.maths.symmetric import Symmetric
+
+# In arithmetic of the same duration: reading and checking a value, and an activation.
+_FLOPS_PER_VALUE_READ, _FLOPS_PER_UNIT = 500, 150
+_BYTES_PER_SECOND = 3e8
+_SECONDS_PER_PASS, _SECONDS_PER_TASK = 0.02, 0.002
+_PASSES_PER_ROUND = 11
+# A pass runs at about this share of the best speed of one small product.
+_EFFICIENCY = 0.7
+
+
+@dataclass(frozen=True)
+class Work:
+    """Passes of one kind. `sent_bytes` go to every worker for each, and `state_bytes` come back."""
+
+    name: str
+    n_passes: int
+    row_flops: int
+    state_bytes: int = 0
+    sent_bytes: int = 0
+    driver_flops: float = 0
+    is_upper_bound: bool = False
+
+
+def reading(name: str, n_passes: int, width: int) -> Work:
+    return Work(name, n_passes, _FLOPS_PER_VALUE_READ * width, 32 * width)
+
+
+def mapping(name: str, n_passes: int, n_inputs: int, n_units: int) -> Work:
+    row_flops = n_units * (2 * n_inputs + _FLOPS_PER_UNIT) + _FLOPS_PER_VALUE_READ * n_inputs // 2
+    return Work(name, n_passes, row_flops, sent_bytes=4 * n_inputs * n_units)
+
+
+def moments(
+    name: str, n_passes: int, n_inputs: int, n_units: int, n_targets: int, n_solves: float = 1
+) -> Work:
+    layer = mapping(name, n_passes, n_inputs, n_units)
+    return replace(
+        layer,
+        row_flops=layer.row_flops + n_units * (n_units + 2 * n_targets),
+        state_bytes=Symmetric.nbytes(n_units) + 8 * n_units * n_targets,
+        driver_flops=n_solves * n_units**3 / 3,
+    )
+
+
+def rounds(name: str, n_rounds: int, n_inputs: int, n_units: int, n_targets: int) -> list[Work]:
+    """List the passes of an MO-ELMAE's rounds, if it never stops early."""
+    heads = moments(f"{name}: β_T", n_rounds * bool(n_targets), n_inputs, n_units, n_targets)
+    row_flops = n_units * (4 * n_inputs + 4 * n_targets + 2 * _FLOPS_PER_UNIT)
+    size = heads.sent_bytes
+    steps = Work(f"{name}: L-BFGS", _PASSES_PER_ROUND * n_rounds, row_flops, size, size, 100 * size)
+    return [replace(work, is_upper_bound=True) for work in (heads, steps)]
+
+
+@dataclass(frozen=True)
+class Machines:
+    """`speed` is one lane's arithmetic in a second, and `driver_speed` the driver's in float64."""
+
+    n_workers: int
+    threads: int
+    speed: float
+    driver_speed: float
+    is_cluster: bool
+
+    def seconds(self, work: Work, n_rows: int) -> float:
+        n_lanes = self.n_workers * self.threads
+        each = (
+            n_rows * work.row_flops / (n_lanes * self.speed) + work.driver_flops / self.driver_speed
+        )
+        if self.is_cluster:
+            hops = 1 + math.ceil(math.log2(self.n_workers))
+            each += _SECONDS_PER_PASS + 2 * n_lanes * _SECONDS_PER_TASK
+            each += hops * (work.state_bytes + work.sent_bytes) / _BYTES_PER_SECOND
+        return work.n_passes * each
+
+    def network_bytes(self, work: Work) -> int:
+        return (
+            work.n_passes * self.n_workers * (work.state_bytes + work.sent_bytes) * self.is_cluster
+        )
+
+
+def measure_speed(dtype: str) -> float:
+    """The arithmetic that a pass does in a second, on the threads that BLAS has here."""
+    A = np.ones((768, 768), dtype)
+    product, times = A.copy(), []
+    for _ in range(5):
+        started = time.perf_counter()
+        np.matmul(A, A, out=product)
+        times.append(time.perf_counter() - started)
+    return _EFFICIENCY * 2 * len(A) ** 3 / min(times)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What `fit` would do. Print it, or read `totals` and `stages`.
+
+    Attributes
+    ----------
+    stages : list of dict
+        The "stage", and its "passes", "flops", "memory_per_worker", "network_bytes" and "seconds".
+    """
+
+    heading: str
+    stages: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, engine: Engine, rows: Dataset, works: list[Work], dtype: np.dtype) -> "Forecast":
+        """Raises, as `fit` would, if a stage does not fit the workers' memory."""
+        with blas_threads(1):
+            speed = min(engine.executor.everywhere(lambda: measure_speed(dtype.name)))
+        n_workers, stages = len(engine.processes), []
+        threads = min(process.threads for process in engine.processes)
+        machines = Machines(
+            n_workers, threads, speed, measure_speed("float64"), not engine.is_local
+        )
+        for work in works:
+            width = work.sent_bytes // (4 * rows.width) if work.sent_bytes else 0
+            cost = Cost(
+                work.state_bytes, 3 * work.sent_bytes, dtype.itemsize * width, work.row_flops, 4096
+            )
+            plan = engine.plan(rows, cost)
+            used = replace(machines, threads=-(-len(plan.lanes) // n_workers))
+            stage: dict[str, Any] = {
+                "stage": work.name + " (at most)" * work.is_upper_bound,
+                "passes": work.n_passes,
+                "flops": work.n_passes * (rows.n_rows * work.row_flops + work.driver_flops),
+                "memory_per_worker": used.threads * plan.lane_bytes,
+                "network_bytes": used.network_bytes(work),
+                "seconds": used.seconds(work, rows.n_rows),
+            }
+            stages.append(stage)
+        where = f"{n_workers} workers" if machines.is_cluster else "this process"
+        return cls(
+            f"{rows.n_rows:,} × {rows.width:,} in {dtype}, on {where} of {threads} threads", stages
+        )
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """Over the stages: their sums, and the most memory."""
+        names = [name for name in self.stages[0] if name != "stage"]
+        return {
+            name: (max if name == "memory_per_worker" else sum)(float(s[name]) for s in self.stages)
+            for name in names
+        }
+
+    def _cells(self) -> list[list[str]]:
+        total: dict[str, Any] = {"stage": "In all", **self.totals}
+        rows = [
+            [
+                str(stage["stage"]),
+                f"{stage['passes']:,.0f}",
+                f"{stage['flops']:.1e}",
+                format_bytes(int(stage["memory_per_worker"])),
+                format_bytes(int(stage["network_bytes"])),
+                format_time(float(stage["seconds"])),
+            ]
+            for stage in [*self.stages, total]
+        ]
+        return [
+            ["Stage", "Passes", "Arithmetic", "Memory per worker", "Network", "Estimated time"],
+            *rows,
+        ]
+
+    def __repr__(self) -> str:
+        cells = self._cells()
+        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        lines = [
+            "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells
+        ]
+        return "\n".join([self.heading, *lines])
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
+            for i, row in enumerate(self._cells())
+            for tag in ["td" if i else "th"]
+        )
+        return f"<table><caption>{html.escape(self.heading)}</caption>{rows}</table>"

@@ -1,0 +1,117 @@
+"""From the rows that a user passes to a dataset: for a new fit, or for a fitted network."""
+
+from dataclasses import replace
+from math import prod
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.dataset import Dataset
+from delm.data.inputs import Task, as_array, as_y, infer_task, open_rows, small_column
+from delm.data.intake import Intake
+from delm.data.labels import Labels
+from delm.engine.pairing import paired
+from delm.engine.passes import Engine
+from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe
+from delm.fitting.weighting import ByAge, ByClass, balanced, by_class
+from delm.model import Network
+
+
+def open_job(
+    engine: Engine,
+    recipe: Recipe,
+    batch: Batch,
+    validation: Batch | None = None,
+    previous: Fitted | None = None,
+    is_partial: bool = False,
+) -> tuple[Job, Network]:
+    """Open the rows of a fit. Also give its network, as yet without layers."""
+    batch = paired(engine, batch)
+    task = None if batch.y is None else _task(recipe.goal, batch.y)
+    intake, X = _intake(recipe, batch.X, previous)
+    labels = previous.network.target_labels if previous else None
+    y = labels.matched(batch.y, "y") if labels else batch.y
+    name = getattr(y, "name", None) if hasattr(y, "iloc") else None
+    labels, y = Labels.of(y) if task else None, as_y(y, task)
+    dtype = _precision(recipe.dtype, X.dtype)
+    seed = previous.network.seed if previous else seed_of(recipe.random_state)
+    target_shape = () if y is None else tuple(y.shape[1:])
+    origin = {"targets": [name]} if isinstance(name, str) else None
+    blank = Network(intake, (), [], None, (), target_shape, labels, dtype.name, seed, origin=origin)
+
+    held_out = None
+    if validation is not None:
+        if validation.X is None or (task is not None and validation.y is None):
+            raise ValueError("X_val and y_val go together. Pass both, or neither.")
+        held_out = open_batch(engine, blank, task, validation, "_val")
+    rows = weighted(engine, recipe, open_rows(X, y, batch.sample_weight, engine.column), task)
+    held_out = held_out and held_out.then(*by_class(rows))
+    shapes = task, prod(target_shape), dtype, seed, intake.shape, Outline(rows.width)
+    job = Job(recipe, engine, rows, held_out, *shapes, is_partial=is_partial, previous=previous)
+    return job, blank
+
+
+def open_batch(
+    engine: Engine | None, network: Network, task: Task, batch: Batch, suffix: str = ""
+) -> Dataset:
+    """Open rows like those that a network was fitted on. Without an engine they must be few."""
+    batch = paired(engine, batch) if engine else batch
+    X = network.intake.open(batch.X, f"X{suffix}")
+    y = network.open_targets(batch.y, task, f"y{suffix}")
+    open_column = engine.column if engine else small_column
+    return open_rows(X, y, batch.sample_weight, open_column, suffix, batch.cv)
+
+
+def weighted(engine: Engine | None, recipe: Recipe, rows: Dataset, task: Task) -> Dataset:
+    """Add the weights that a recipe gives rows for their age and their class."""
+    if recipe.forgetting_factor < 1:
+        rows = replace(rows, steps=(ByAge(recipe.forgetting_factor, rows.n_rows), *rows.steps))
+    if recipe.class_weight is None:
+        return rows
+    if task == "multilabel":
+        raise ValueError("class_weight does not apply to multilabel y. Use sample_weight.")
+    if isinstance(recipe.class_weight, dict):
+        return rows.then(ByClass(recipe.class_weight))
+    assert engine is not None
+    return rows.then(balanced(engine, rows))
+
+
+def fitted_task(recipe: Recipe, network: Network) -> Task:
+    if recipe.goal == "regression":
+        return "regression"
+    return "multilabel" if network.target_shape else "classification"
+
+
+def seed_of(random_state: Any) -> int:
+    if isinstance(random_state, Integral):
+        return int(random_state)
+    return int((random_state or np.random).randint(2**31))
+
+
+def _task(goal: Goal, y: Any) -> Task:
+    if goal == "labels":
+        shape = as_array(y).shape
+        return "multilabel" if len(shape) == 2 and shape[1] > 1 else "classification"
+    return infer_task(y) if goal == "any" else goal
+
+
+def _intake(recipe: Recipe, X: Any, previous: Fitted | None) -> tuple[Intake, Any]:
+    """Learn the form of X, unless fitted layers already expect its columns in some order."""
+    known = previous.network if previous else recipe.features
+    while isinstance(known, Recipe):
+        known = known.features
+    if known is not None and (known.intake.encoding or known.intake.labels):
+        return replace(known.intake, owner=recipe.name), known.intake.open(X)
+    return Intake.learn(recipe.name, X, recipe.missing, recipe.takes_sequences)
+
+
+def _precision(chosen: Any, of_input: np.dtype) -> np.dtype:
+    if chosen is None:
+        return np.dtype(
+            np.float64 if of_input.kind == "f" and of_input.itemsize >= 8 else np.float32
+        )
+    if np.dtype(chosen) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, not {chosen}.")
+    return np.dtype(chosen)

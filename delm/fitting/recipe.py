@@ -1,0 +1,256 @@
+"""What a fit is to do, as a value, and what its steps must say of themselves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.dataset import Dataset
+from delm.data.inputs import Task
+from delm.engine.passes import Engine
+from delm.engine.progress import Verbosity
+from delm.fitting.forecast import Work
+from delm.fitting.survey import Needs, TrainingData
+from delm.layers import Chain, Layer
+from delm.maths.calibration import Calibration
+from delm.maths.images import Layout
+from delm.model import Network
+
+# "labels" are classes, or label sets if y has several columns. "any" is whatever y holds.
+Goal = Literal["labels", "classification", "regression", "any"] | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that one fit is to do. The settings are those of the estimators' parameters.
+
+    Attributes
+    ----------
+    features
+        A fitted network, or the recipe of one, whose layers go ahead of the trainers'.
+    is_stack
+        Whether what the trainers report is listed layer by layer.
+    name
+        What messages call the model.
+    """
+
+    trainers: Sequence["Trainer"]
+    head: "Head | None" = None
+    goal: Goal = None
+    features: "Network | Recipe | None" = None
+    standardize: bool = True
+    normalize_rows: bool = False
+    whiten: bool = False
+    augment: dict[str, Any] | None = None
+    image_shape: Any = None
+    channels: str = "auto"
+    missing: str = "auto"
+    class_weight: Any = None
+    forgetting_factor: float = 1.0
+    validation_fraction: float = 0.1
+    dtype: Any = None
+    random_state: Any = None
+    verbose: Verbosity = "auto"
+    is_stack: bool = False
+    name: str = "the model"
+
+    @property
+    def steps(self) -> list["Step"]:
+        return [*self.trainers, *filter(None, [self.head])]
+
+    @property
+    def uses_labels(self) -> bool:
+        """Whether its own hidden layers learn from the labels."""
+        return any(trainer.uses_labels for trainer in self.trainers)
+
+    @property
+    def has_seen_labels(self) -> bool:
+        """Whether its hidden layers, or any of its features, learn from labels."""
+        features = self.features
+        inherited = (
+            features.has_seen_labels
+            if isinstance(features, Recipe)
+            else features and features.uses_labels
+        )
+        return self.uses_labels or bool(inherited)
+
+    @property
+    def takes_sequences(self) -> bool:
+        if isinstance(self.features, Network):
+            return self.features.intake.takes_sequences
+        return (self.features or self.trainers[0]).takes_sequences
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a layer's output before any row is read.
+
+    Attributes
+    ----------
+    fan_in, row_flops
+        The inputs of one unit, and the arithmetic for one row.
+    image
+        How a row holds an image, if it is one that the layer made.
+    """
+
+    width: int
+    fan_in: int = 0
+    row_flops: int = 0
+    image: Layout | None = None
+
+    @classmethod
+    def dense(cls, n_inputs: int, n_units: int) -> "Outline":
+        return cls(n_units, n_inputs, 2 * (n_inputs + 1) * n_units)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One fit, as one of its steps sees it. The rows are opened, but may not have been read.
+
+    Attributes
+    ----------
+    below, depth
+        The step's input, and how many hidden layers lie under it.
+    row_shape
+        One of the user's rows.
+    is_partial
+        Whether more rows will follow.
+    previous
+        The model to continue from, in a warm start.
+    """
+
+    recipe: Recipe
+    engine: Engine
+    rows: Dataset
+    validation: Dataset | None
+    task: Task
+    n_targets: int
+    dtype: np.dtype
+    seed: int
+    row_shape: tuple[int, ...]
+    below: Outline
+    depth: int = 0
+    is_partial: bool = False
+    previous: "Fitted | None" = None
+
+    @property
+    def width(self) -> int:
+        """The number of columns that enter the step."""
+        return self.below.width
+
+    @property
+    def layout(self) -> Layout:
+        """How the user's rows hold images. Raises if they hold none."""
+        return Layout.of(self.row_shape, self.recipe.image_shape, self.recipe.channels)
+
+    @property
+    def is_preprocessed(self) -> bool:
+        """Whether any layer stands between the user's columns and the first hidden layer."""
+        recipe = self.recipe
+        return recipe.normalize_rows or recipe.whiten or recipe.features is not None
+
+    def above(self, trainer: "Trainer") -> "Job":
+        return replace(self, below=trainer.outline(self), depth=self.depth + trainer.n_layers)
+
+
+@dataclass
+class Fitted:
+    """A network, what was reported of it, and what it keeps in order to go on learning."""
+
+    network: Network
+    attributes: dict[str, Any]
+    learner: Any = None
+    warm_up: Any = None
+
+    def copy(self) -> "Fitted":
+        return replace(self, attributes=dict(self.attributes))
+
+
+class Step(ABC):
+    """A frozen value that makes one part of a network."""
+
+    def needs(self, job: Job) -> Needs:
+        """Say what it needs of the first pass."""
+        return Needs()
+
+    @abstractmethod
+    def works(self, job: Job) -> list[Work]:
+        """List its passes. Raises, before any work, for a job that it cannot do or hold."""
+
+    def updated(self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
+        """As a recipe's last step, learn from one more batch. A failure changes nothing."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A trainer's result: a chain for each of its hidden layers, and what else it found.
+
+    A checkpoint stores `findings`, so their names are released. A "decoder" joins the network.
+    """
+
+    chains: list[Chain]
+    findings: dict[str, Any] = field(default_factory=dict)
+
+
+class Trainer(Step):
+    """Turns a layer's input into hidden layers.
+
+    Attributes
+    ----------
+    uses_labels
+        Whether the layers learn from the labels, so that their own rows flatter them.
+    iterates
+        Whether it makes so many passes that even the user's rows are worth caching.
+    caches_output
+        Whether the next trainer should read its output from a cache.
+    is_remembered
+        Whether a checkpoint stores its one chain. If not, it resumes from entries of its own.
+    """
+
+    uses_labels: ClassVar[bool] = False
+    takes_sequences: ClassVar[bool] = False
+    iterates: ClassVar[bool] = False
+    caches_output: ClassVar[bool] = True
+    is_remembered: ClassVar[bool] = True
+
+    @property
+    def n_layers(self) -> int:
+        return 1
+
+    def depends_on_rows(self, recipe: Recipe) -> bool:
+        """Whether other rows would give other layers."""
+        return True
+
+    @abstractmethod
+    def outline(self, job: Job) -> Outline:
+        """Describe its last layer."""
+
+    @abstractmethod
+    def train(self, job: Job, data: TrainingData) -> Trained: ...
+
+    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
+        """Name the findings as fitted attributes, and warn of any that call for it."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A head's result. `hidden` is the last chain: narrower or in float64, if it was made so."""
+
+    hidden: Chain
+    readout: Layer
+    attributes: dict[str, Any]
+    calibration: Calibration | None = None
+    learner: Any = None
+
+
+class Head(Step):
+    """Turns the last hidden layer's output into predictions."""
+
+    @abstractmethod
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
+        """Fit on the output of `hidden`, whose input is `data` and whose trainer found these."""

@@ -1,0 +1,196 @@
+"""The reductions behind closed-form fits."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from delm.data.dataset import Block, Dataset
+from delm.engine.passes import Engine, Reduction, Resumable
+from delm.engine.plan import Cost
+from delm.fitting.targets import Targets
+from delm.layers import Chain, Layer
+from delm.maths.devices import Portable, cast
+from delm.maths.moments import ColumnStatistics, Moments
+from delm.maths.ridge import LostPrecision
+from delm.maths.symmetric import PANEL_ROWS, Symmetric
+from delm.maths.workspace import temporary
+
+Result = TypeVar("Result")
+_FLOAT64 = np.dtype(np.float64)
+
+
+class OfMoments(Resumable[Moments], Portable):
+    @property
+    @abstractmethod
+    def _shape(self) -> tuple[int, int]:
+        """The widths of H and T."""
+
+    def start(self) -> Moments:
+        return Moments(*self._shape, self.device)
+
+    def stored(self, state: Moments) -> Any:
+        return state.stored()
+
+    def restored(self, stored: Any) -> Moments:
+        return Moments.restored(stored)
+
+
+@dataclass(frozen=True)
+class Gram(OfMoments):
+    """The moments of (H, T). H is `layer`'s output. T stands for `targets`, or is its input."""
+
+    n_inputs: int
+    layer: Layer
+    targets: Targets | None
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        n_units = self.layer.shape[1]
+        return n_units, self.n_inputs if self.targets is None else self.targets.width
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        n_units, n_targets = self._shape
+        flops = self.layer.flops
+        itemsize = self.layer.dtype.itemsize
+        return Cost(
+            state_bytes=Symmetric.nbytes(n_units) + 8 * n_units * n_targets,
+            work_bytes=itemsize * (flops // 2 + n_units * (min(n_units, PANEL_ROWS) + n_targets)),
+            row_bytes=itemsize * (n_units + width) + 24 * n_targets,
+            row_flops=flops + n_units * (n_units + 2 * n_targets + 100),
+            tile_rows=4096,
+        )
+
+    def fold(self, state: Moments, block: Block) -> None:
+        T = block.X if self.targets is None else self.targets.matrix(block.y, _FLOAT64)
+        with np.errstate(over="ignore", invalid="ignore"):  # the solver notices, and says why
+            shape = len(block), self.layer.shape[1]
+            out = temporary("units", shape, self.layer.dtype, self.layer.device)
+            H = self.layer.into(self.layer.device.put(block.X), out)
+            state.add(self.device.put(H), T, block.weights)
+
+
+@dataclass(frozen=True)
+class Scatter(OfMoments):
+    """The moments of X alone, in float64."""
+
+    width: int
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.width, 0
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        work_bytes = 8 * width * min(width, PANEL_ROWS)
+        return Cost(Symmetric.nbytes(width), work_bytes, 8 * width, width * (width + 100), 4096)
+
+    def fold(self, state: Moments, block: Block) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            state.add(cast(block.X, _FLOAT64, copy=True), block.X[:, :0], block.weights)
+
+
+def moments_of(
+    engine: Engine, rows: Dataset, layers: Chain, targets: Targets | None, label: str | None
+) -> Moments:
+    """Sum the moments of the layers' output and the targets, in one pass, ready for solving."""
+    gram = Gram(layers[-1].shape[0], layers[-1], targets)
+    return engine.reduce(rows.then(*layers[:-1]), gram, label, stays=True).for_solving()
+
+
+def with_float64_retry(
+    solve: Callable[[Chain], Result], layers: Chain, skips_float32: bool = False
+) -> Result:
+    """Solve for these layers, and again with them in float64 if rounding would show."""
+    if not skips_float32:
+        try:
+            return solve(layers)
+        except LostPrecision:
+            pass  # the retry stands outside, so that the traceback lets go of the first matrix
+    return solve(tuple(layer.in_float64() for layer in layers))
+
+
+class Blocks(list[Block]):
+    def merge(self, other: Self) -> None:
+        self.extend(other)
+
+    def joined(self) -> Block:
+        """It lets go of each block once that is copied, since two copies may not fit in memory."""
+        rest = Block.concatenate([replace(block, X=block.X[:, :0]) for block in self])
+        X, stop = np.empty((len(rest), self[0].X.shape[1]), self[0].X.dtype), len(rest)
+        while self:
+            X[stop - len(self[-1]) : stop] = self[-1].X
+            stop -= len(self.pop())
+        self.append(replace(rest, X=X))
+        return self[0]
+
+
+@dataclass(frozen=True)
+class Collect(Reduction[Blocks]):
+    """The rows themselves, for the dual solver."""
+
+    n_rows: int
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        return Cost(state_bytes=self.n_rows * width * itemsize // 2)
+
+    def start(self) -> Blocks:
+        return Blocks()
+
+    def fold(self, state: Blocks, block: Block) -> None:
+        state.append(Block(block.X, block.y, block.weights_or_ones()))
+
+
+@dataclass(frozen=True)
+class Measure(Reduction[ColumnStatistics], Portable):
+    """The statistics of each column of X."""
+
+    width: int
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        return Cost(state_bytes=32 * width, row_bytes=8 * width, row_flops=100 * width)
+
+    def start(self) -> ColumnStatistics:
+        return ColumnStatistics(self.width, self.device)
+
+    def fold(self, state: ColumnStatistics, block: Block) -> None:
+        state.add(block.X, block.weights)
+
+
+class PerKey(dict[Any, Any]):
+    def merge(self, other: dict[Any, Any]) -> None:
+        for key, state in other.items():
+            if self.setdefault(key, state) is not state:
+                self[key].merge(state)
+
+
+@dataclass(frozen=True)
+class ByKey(Resumable[PerKey], Portable):
+    """One state of `inner` for each value of the rows' keys."""
+
+    inner: Any  # a portable reduction, which must be resumable if there is a checkpoint
+    n_keys: int
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        cost: Cost = self.inner.cost(width, itemsize)
+        return replace(
+            cost,
+            state_bytes=self.n_keys * cost.state_bytes,
+            tile_rows=self.n_keys * cost.tile_rows,
+        )
+
+    def start(self) -> PerKey:
+        return PerKey()
+
+    def stored(self, state: PerKey) -> Any:
+        return {key: self.inner.stored(each) for key, each in state.items()}
+
+    def restored(self, stored: Any) -> PerKey:
+        return PerKey({key: self.inner.restored(each) for key, each in stored.items()})
+
+    def fold(self, state: PerKey, block: Block) -> None:
+        for key in np.unique(block.keys).tolist():
+            if key not in state:
+                state[key] = self.inner.start()
+            self.inner.fold(state[key], block.where(block.keys == key))

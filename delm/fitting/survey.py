@@ -1,0 +1,296 @@
+"""The first pass of every fit: it checks the rows, and learns all that is needed to start."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from delm.data.dataset import Block, Dataset, Step, prepare
+from delm.data.inputs import Task, numeric_targets, require_weight, rows_in_memory
+from delm.engine.executors import driver_device
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost
+from delm.fitting.augmentation import Augmentation
+from delm.fitting.sampling import KeysAbove, LowestKeys, Sample, most_sampled_rows, with_keys
+from delm.fitting.targets import (
+    ClassTargets,
+    LabelSets,
+    RealTargets,
+    Targets,
+    check_classes,
+    distinct_labels,
+    label_sets,
+)
+from delm.layers import Chain, Layer
+from delm.maths.devices import HOST
+from delm.maths.moments import ColumnStatistics
+
+# Rows that repeat this often, and are few, cover their domain: new rows will be among them.
+_COVERING_REPEATS, _FEW_ROWS = 10, 2000
+# With fewer distinct rows than this, none can be spared.
+FEWEST_TO_HOLD_OUT = 50
+CALIBRATION_ROWS = 2000
+_CACHED_VALUES = 2**17
+
+
+@dataclass
+class Findings:
+    features: ColumnStatistics
+    targets: ColumnStatistics
+    sample: LowestKeys
+    n_rows: int = 0
+    classes: list[np.ndarray] = field(default_factory=list)
+
+    def add_labels(self, labels: np.ndarray) -> None:
+        classes = distinct_labels(np.concatenate([*self.classes, distinct_labels(labels)]))
+        check_classes(classes.tolist())
+        self.classes = [classes]
+
+    def merge(self, other: Self) -> None:
+        for classes in other.classes:
+            self.add_labels(classes)
+        self.n_rows += other.n_rows
+        self.features.merge(other.features)
+        self.targets.merge(other.targets)
+        self.sample.merge(other.sample)
+
+
+@dataclass(frozen=True)
+class Survey(Reduction[Findings]):
+    width: int
+    task: Task = None
+    n_targets: int = 0
+    measures_columns: bool = True
+    sample_size: int = 0
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        sample_bytes = self.sample_size * (width * itemsize + 8 * self.n_targets)
+        return Cost(
+            state_bytes=96 * width + 2 * sample_bytes,
+            work_bytes=4 * sample_bytes + 24 * max(_CACHED_VALUES, width),
+            row_bytes=width * (1 + itemsize) + 24 * self.n_targets,
+            row_flops=200 * width,
+            tile_rows=max(64, 8 * _CACHED_VALUES // width),
+        )
+
+    def start(self) -> Findings:
+        return Findings(
+            ColumnStatistics(self.width if self.measures_columns else 0),
+            ColumnStatistics(self.n_targets),
+            LowestKeys(self.sample_size),
+        )
+
+    def fold(self, state: Findings, block: Block) -> None:
+        state.n_rows += len(block)
+        if self.task == "classification":
+            state.add_labels(block.y)
+        elif self.task is not None:
+            state.targets.add(block.y, block.weights)
+        X = block.X if self.measures_columns else block.X[:, :0]
+        step = max(1, _CACHED_VALUES // max(1, X.shape[1]))
+        for rows in (slice(i, i + step) for i in range(0, len(X), step)):
+            state.features.add(X[rows], None if block.weights is None else block.weights[rows])
+        if self.sample_size:
+            state.sample.add(with_keys(block))
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """Rows ready to train on.
+
+    Attributes
+    ----------
+    train, held_out
+        Their y is encoded for `targets`.
+    rejoining
+        `held_out`, if it was taken from the training rows and so belongs in the final ridge.
+    columns
+        Statistics of X as the user gave it, held-out rows included.
+    n_effective
+        How many independent rows they amount to: repeats count for little.
+    sample
+        Some of the rows, if they were asked for. Like `probe`, it goes through every layer.
+    probe
+        Rows to calibrate on: none that a supervised layer learns from.
+    unseen_sample
+        The probe as the user gave it, if it is among the training rows.
+    preprocessing
+        The layers between the user's X and that of `train`.
+    """
+
+    train: Dataset
+    held_out: Dataset | None
+    rejoining: Dataset | None
+    targets: Targets | None
+    columns: ColumnStatistics
+    n_effective: float
+    input_width: int
+    n_rows: int
+    sample: Block | None
+    probe: Block | None
+    probe_is_trained_on: bool
+    unseen_sample: Block | None
+    is_partial: bool
+    preprocessing: Chain = ()
+
+    @property
+    def labelled(self) -> Targets:
+        assert self.targets is not None
+        return self.targets
+
+    @property
+    def probe_is_about_to_rejoin(self) -> bool:
+        return self.rejoining is not None and not self.probe_is_trained_on
+
+    @property
+    def mean_row_weight(self) -> float:
+        return self.columns.weight / self.n_rows
+
+    @property
+    def dimension(self) -> int:
+        """How many ways the rows of `train` can vary: layers widen them, but add no freedom."""
+        return min(self.input_width, self.train.width)
+
+    def then(self, *layers: Layer) -> Self:
+        placed = driver_device().put(layers)
+        sample, probe = (
+            rows and prepare(rows, placed).on(HOST) for rows in (self.sample, self.probe)
+        )
+        return replace(self.reweighted(*layers), sample=sample, probe=probe)
+
+    def preprocessed(self, layers: Chain) -> Self:
+        return replace(self.then(*layers), preprocessing=self.preprocessing + layers)
+
+    def reweighted(self, *steps: Step) -> Self:
+        held_out, rejoining = (
+            rows and rows.then(*steps) for rows in (self.held_out, self.rejoining)
+        )
+        return replace(self, train=self.train.then(*steps), held_out=held_out, rejoining=rejoining)
+
+    def augmented(self, augmentation: Augmentation) -> Self:
+        """Leaving a row out would leave its copies in, so the probe serves until it rejoins."""
+        return replace(
+            self,
+            train=augmentation.applied_to(self.train),
+            rejoining=self.rejoining and augmentation.applied_to(self.rejoining),
+            probe=self.probe if self.held_out else None,
+            probe_is_trained_on=False,
+        )
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a fit wants of its survey.
+
+    Attributes
+    ----------
+    fewest_to_hold_out, hold_out_fraction
+        Without validation rows, hold out that share of the distinct rows, if there are that many.
+    sample_rows, probe_rows
+        The sizes of `TrainingData.sample` and `TrainingData.probe`.
+    layers_are_supervised
+        If so, only held-out rows can be the probe.
+    is_partial
+        Whether more rows will follow, so that one class is enough.
+    """
+
+    fewest_to_hold_out: float | None = None
+    hold_out_fraction: float = 0.1
+    sample_rows: int = 0
+    probe_rows: int = 0
+    layers_are_supervised: bool = False
+    measures_columns: bool = True
+    is_partial: bool = False
+
+    def joined(self, above: "Needs") -> "Needs":
+        """Combine a step's needs with those of a later one."""
+        fewest = filter(None, (self.fewest_to_hold_out, above.fewest_to_hold_out))
+        return Needs(
+            min(fewest, default=None),
+            sample_rows=self.sample_rows or above.sample_rows,
+            probe_rows=self.probe_rows or above.probe_rows,
+        )
+
+
+def with_numbers(rows: Dataset, task: Task) -> Dataset:
+    """Targets and label sets as checked float64 matrices."""
+    return rows.then(
+        *{"regression": [numeric_targets], "multilabel": [label_sets]}.get(task or "", [])
+    )
+
+
+def survey(
+    engine: Engine,
+    rows: Dataset,
+    task: Task,
+    n_targets: int,
+    needs: Needs,
+    validation: Dataset | None = None,
+) -> TrainingData:
+    """Check and measure the rows, and choose those to hold out, in one pass."""
+    rows, validation = with_numbers(rows, task), validation and with_numbers(validation, task)
+    hold_out = needs.fewest_to_hold_out if validation is None else None
+    most = most_sampled_rows(rows.width)
+    size = most if hold_out else min(most, max(needs.sample_rows, needs.probe_rows))
+    size = min(size, rows.n_rows + 1)  # which tells a sample of all the rows from a full one
+    n_targets *= task in ("regression", "multilabel")
+    found = engine.reduce(
+        rows, Survey(rows.width, task, n_targets, needs.measures_columns, size), "Surveying"
+    )
+    require_weight(found.features.weight)
+    targets = _targets(task, found, needs.is_partial)
+    encoding = () if targets is None else (targets,)
+
+    n_distinct = found.sample.n_distinct() if hold_out else rows.n_rows
+    n_effective = max(n_distinct, found.n_rows / _COVERING_REPEATS)
+    covers_domain = n_distinct < min(n_effective, _FEW_ROWS)
+    held_out, candidates, n_probed = validation, found.sample, needs.probe_rows
+    if hold_out and n_distinct >= hold_out and not covers_domain:
+        count = max(1, min(round(needs.hold_out_fraction * n_distinct), int(n_distinct) - 2))
+        chosen = found.sample.lowest(count)
+        rows, held_out = rows.then(KeysAbove(chosen.keys[-1])), rows_in_memory(chosen)
+        n_probed = min(n_probed, count) if needs.layers_are_supervised else n_probed
+    elif validation is not None and n_probed:
+        candidates = engine.reduce(validation.then(with_keys), Sample(min(most, n_probed)), None)
+    elif needs.layers_are_supervised and not covers_domain:
+        n_probed = 0
+
+    def encoded(sample: Block | None) -> Block | None:
+        return (sample and prepare(sample, encoding)) or None
+
+    probe = candidates.lowest(n_probed) if n_probed and candidates else None
+    # The sample, and the held-out rows as they are and as they were scaled, stay with the driver.
+    engine.hold(
+        3 * min(size, rows.n_rows) * (rows.width * max(4, rows.dtype.itemsize) + 8 * n_targets)
+    )
+    return TrainingData(
+        train=rows.then(*encoding),
+        held_out=held_out and held_out.then(*encoding),
+        rejoining=held_out.then(*encoding) if held_out and validation is None else None,
+        targets=targets,
+        columns=found.features,
+        n_effective=n_effective,
+        input_width=rows.width,
+        n_rows=found.n_rows,
+        sample=encoded(found.sample.lowest(needs.sample_rows)) if needs.sample_rows else None,
+        probe=encoded(probe),
+        unseen_sample=probe if validation is None else None,
+        is_partial=needs.is_partial,
+        probe_is_trained_on=validation is None,
+    )
+
+
+def _targets(task: Task, found: Findings, is_partial: bool) -> Targets | None:
+    if task == "regression":
+        return RealTargets.standardising(found.targets.mean, found.targets.variance)
+    if task == "multilabel":
+        return LabelSets(len(found.targets.mean))
+    if task is None:
+        return None
+    (classes,) = found.classes
+    if len(classes) < 2 and not is_partial:
+        raise ValueError(
+            f"y has only one class, {classes.tolist()[0]!r}, in the rows that have weight. "
+            "A classifier needs two or more."
+        )
+    return ClassTargets(classes)

@@ -1,0 +1,248 @@
+"""The matrix T that stands for the user's labels or targets while training."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from delm.data.dataset import Block
+from delm.data.inputs import numeric_targets
+from delm.layers import Readout
+from delm.maths.calibration import (
+    Calibration,
+    best_curve,
+    both_sides,
+    equivalent_rows,
+    error_quantiles,
+)
+from delm.maths.devices import Array, cast, device_of, dtype_of, namespace
+
+MOST_CLASSES = 10_000
+# Multipliers for one-hot scores before a softmax. The best for ridge is usually near 10.
+_SHARPNESS = (2 ** np.arange(0, 5.1, 0.25)).tolist()
+
+
+@dataclass(frozen=True, eq=False)
+class ClassTargets:
+    """One-hot rows. As a step, it turns labels into codes, which are cheap to cache."""
+
+    classes: np.ndarray
+    row_bytes = 4
+    n_losses = len(_SHARPNESS)
+
+    @property
+    def width(self) -> int:
+        return len(self.classes)
+
+    @property
+    def scale(self) -> np.ndarray:
+        return np.full(self.width, 2.0)
+
+    def __call__(self, block: Block) -> Block:
+        codes = class_codes(self.classes, block.y)
+        return replace(block, y=codes).where(codes >= 0)  # only y_val can hold other labels
+
+    def matrix(self, codes: Array, dtype: np.dtype) -> Array:
+        return cast(codes[:, None] == device_of(codes).arange(self.width), dtype)
+
+    def losses(self, scores: Array, codes: Array) -> Array:
+        """The log loss of (n_rows, k, width) scores at each sharpness. Its best mean is the loss.
+
+        This follows accuracy. Squared error does not: it also punishes rows that are safely right.
+        """
+        xp = namespace(scores)
+        scores = scores - xp.max(scores, axis=2, keepdims=True)
+        own = xp.sum(scores * self.matrix(codes, dtype_of(scores))[:, None, :], axis=2)
+        losses = [xp.log(xp.sum(xp.exp(s * scores), axis=2)) - s * own for s in _SHARPNESS]
+        return xp.stack(losses, axis=2)
+
+    def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
+        """The scores of scikit-learn's RidgeClassifier: ±1 targets, one column for two classes."""
+        if self.width == 1:  # a stream whose second class has yet to come
+            return Readout(np.zeros_like(coef, dtype), -np.ones(1))
+        columns = slice(1, None) if self.width == 2 else slice(None)
+        return Readout(
+            np.ascontiguousarray(2 * coef[:, columns], dtype), 2 * intercept[columns] - 1
+        )
+
+    def of_outputs(self, outputs: np.ndarray) -> np.ndarray:
+        """The T that the readout's outputs stand for."""
+        return ((both_sides(outputs[:, 0]) if self.width == 2 else outputs) + 1) / 2
+
+    def calibration(self, rows: Block) -> Calibration:
+        """From rows whose X predicts their T."""
+        truth = self.matrix(rows.y, rows.X.dtype)
+        curve = best_curve(2 * rows.X - 1, truth, rows.weights)
+        return {"values": curve[None], "n_rows": equivalent_rows(rows.weights)}
+
+
+@dataclass(frozen=True, eq=False)
+class LabelSets:
+    """A column of 0 and 1 for each label, of which a row may have any number."""
+
+    width: int
+    n_losses = len(_SHARPNESS)
+
+    @property
+    def row_bytes(self) -> int:
+        return 8 * self.width
+
+    @property
+    def classes(self) -> np.ndarray:
+        return np.arange(self.width)
+
+    @property
+    def scale(self) -> np.ndarray:
+        return np.full(self.width, 2.0)
+
+    def __call__(self, block: Block) -> Block:
+        return block
+
+    def matrix(self, values: Array, dtype: np.dtype) -> Array:
+        return cast(values, dtype)
+
+    def losses(self, scores: Array, values: Array) -> Array:
+        xp, margins = namespace(scores), (2 * scores - 1) * (2 * values - 1)[:, None, :]
+        zeros = xp.zeros_like(margins)
+        losses = [xp.mean(xp.logaddexp(zeros, -s * margins), axis=2) for s in _SHARPNESS]
+        return xp.stack(losses, axis=2)
+
+    def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
+        return Readout(np.ascontiguousarray(2 * coef, dtype), 2 * intercept - 1)
+
+    def of_outputs(self, outputs: np.ndarray) -> np.ndarray:
+        return (outputs + 1) / 2
+
+    def calibration(self, rows: Block) -> Calibration:
+        scores, truth = both_sides(2 * rows.X.T - 1), np.stack([1 - rows.y.T, rows.y.T], axis=-1)
+        values = [best_curve(*pair, rows.weights) for pair in zip(scores, truth, strict=True)]
+        return {"values": np.array(values), "n_rows": equivalent_rows(rows.weights)}
+
+
+@dataclass(frozen=True, eq=False)
+class RealTargets:
+    """Standardised columns, so that no target outweighs another by its units."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+    n_losses = 1
+
+    @classmethod
+    def standardising(cls, mean: np.ndarray, variance: np.ndarray) -> Self:
+        if not np.isfinite(variance).all():
+            raise OverflowError("The values of y are too large to square. Rescale y.")
+        return cls(mean, np.sqrt(np.where(variance > 0, variance, 1)))
+
+    @classmethod
+    def unscaled(cls, width: int) -> Self:
+        return cls(np.zeros(width), np.ones(width))
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    @property
+    def row_bytes(self) -> int:
+        return 8 * self.width
+
+    def __call__(self, block: Block) -> Block:
+        return replace(block, y=(block.y - self.mean) / self.scale)
+
+    def matrix(self, values: Array, dtype: np.dtype) -> Array:
+        return cast(values, dtype)
+
+    def losses(self, scores: Array, values: Array) -> Array:
+        """The squared error of (n_rows, k, width) scores."""
+        xp = namespace(scores)
+        return xp.mean(xp.square(scores - values[:, None, :]), axis=2, keepdims=True)
+
+    def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
+        if np.abs(np.log10(self.scale)).max() > 20:  # float32 would overflow or underflow
+            dtype = self.scale.dtype
+        return Readout(
+            np.ascontiguousarray(coef * self.scale, dtype), intercept * self.scale + self.mean
+        )
+
+    def of_outputs(self, outputs: np.ndarray) -> np.ndarray:
+        return (outputs - self.mean) / self.scale
+
+    def calibration(self, rows: Block) -> Calibration:
+        quantiles = error_quantiles((rows.X - rows.y) * self.scale, rows.weights)
+        return {"values": quantiles, "n_rows": equivalent_rows(rows.weights)}
+
+
+Targets = ClassTargets | LabelSets | RealTargets
+
+
+def label_sets(block: Block) -> Block:
+    """y as a float64 matrix of 0 and 1."""
+    others = block.y[(block.y != 0) & (block.y != 1)]
+    if len(others):
+        raise ValueError(
+            f"A y with several columns is multilabel and must hold only 0 and 1, not "
+            f"{others.tolist()[0]!r}. For one label a row, pass a flat y; for quantities, use a "
+            "regressor."
+        )
+    return numeric_targets(block)
+
+
+def check_classes(classes: list[Any]) -> None:
+    fractions = [label for label in classes if isinstance(label, float) and not label.is_integer()]
+    if fractions:
+        raise ValueError(
+            f"Unknown label type: continuous. y holds {fractions[0]}, which is no class. "
+            "Use a regressor, or convert the labels to text."
+        )
+    if len(classes) > MOST_CLASSES:
+        raise ValueError(
+            f"y has more than {MOST_CLASSES:,} classes, which is the limit. "
+            "If it is a quantity, use a regressor."
+        )
+
+
+def distinct_labels(labels: np.ndarray) -> np.ndarray:
+    """The labels, sorted. Numbers that were objects get their own dtype, as metrics expect."""
+    try:
+        distinct = np.unique(labels)
+    except TypeError:
+        types = sorted({type(label).__name__ for label in labels})
+        raise ValueError(
+            f"Unknown label type: y mixes {' and '.join(types)}. Convert it to one type."
+        ) from None
+    is_boxed = distinct.dtype == object and all(
+        isinstance(v, int | float | np.number | np.bool_) for v in distinct
+    )
+    plain = np.array(distinct.tolist()) if is_boxed and len(distinct) else distinct
+    return plain if not is_boxed or plain.tolist() == distinct.tolist() else distinct
+
+
+def class_codes(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each label's index in `classes`, or −1."""
+    distinct = distinct_labels(labels)
+    if len(distinct) and _family(classes) != _family(distinct):
+        raise ValueError(
+            f"y holds labels such as {distinct[:1].tolist()[0]!r}, but the model's classes are "
+            f"such as {classes[:1].tolist()[0]!r}. Convert y to their type."
+        )
+    codes = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
+    return np.where(classes[codes] == labels, codes, -1).astype(np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class OnlyKnown:
+    """The step that refuses labels outside `classes`."""
+
+    classes: np.ndarray
+    remedy: str
+
+    def __call__(self, block: Block) -> Block:
+        if len(unknown := block.y[class_codes(self.classes, block.y) < 0]):
+            raise ValueError(
+                f"y holds {unknown.tolist()[0]!r}, which is not one of the model's classes. "
+                + self.remedy
+            )
+        return block
+
+
+def _family(labels: np.ndarray) -> tuple[bool, bool]:
+    return isinstance(labels[0], str), isinstance(labels[0], bytes)

@@ -1,0 +1,138 @@
+"""Steps that multiply the rows' weights: by class, by age, and by the size of their errors."""
+
+import reprlib
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from delm.data.columns import MemoryColumn
+from delm.data.dataset import Block, Columns, Dataset
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost
+from delm.fitting.targets import Targets, check_classes, distinct_labels
+from delm.layers import Chain, apply
+from delm.maths.devices import HOST, Portable
+
+# Huber's 1.345σ, where σ is 1.483 times the median absolute error.
+_THRESHOLD_IN_MEDIANS = 2.0
+# Old rows keep their classes alive, and stay clear of subnormal numbers.
+_LEAST_FACTOR = 1e-30
+
+
+def _scaled(block: Block, factors: np.ndarray) -> Block:
+    weights = block.weights_or_ones() * factors
+    return replace(block, weights=weights).where(weights > 0)
+
+
+@dataclass(frozen=True)
+class ByClass:
+    """A label that is not listed keeps its weight."""
+
+    factors: dict[Any, float]
+
+    def __post_init__(self) -> None:
+        for label, factor in self.factors.items():
+            if not isinstance(factor, Real) or not 0 <= float(factor) < np.inf:
+                raise ValueError(f"class_weight[{label!r}] must be 0 or more, not {factor!r}.")
+
+    def check_labels(self, classes: np.ndarray) -> None:
+        """Catch a misspelt label: one that is no class, while some class is not listed."""
+        known = set(classes.tolist())
+        strays = [label for label, factor in self.factors.items() if factor and label not in known]
+        if strays and known - set(self.factors):
+            raise ValueError(
+                f"class_weight lists {strays[0]!r}, which is not among the classes "
+                f"{reprlib.repr(classes.tolist())}. Spell the labels as they are in y."
+            )
+
+    def __call__(self, block: Block) -> Block:
+        labels = distinct_labels(block.y)
+        factors = np.array([self.factors.get(label, 1.0) for label in labels.tolist()], float)
+        return _scaled(block, factors[np.searchsorted(labels, block.y)])
+
+
+@dataclass(frozen=True)
+class ByAge:
+    """Each row counts `factor` times as much as the next. It must come before rows are dropped."""
+
+    factor: float
+    n_rows: int
+
+    @property
+    def total(self) -> float:
+        """The sum of all the rows' factors."""
+        if self.factor == 1:
+            return self.n_rows
+        return (1 - self.factor**self.n_rows) / (1 - self.factor)
+
+    def __call__(self, block: Block) -> Block:
+        ages = self.n_rows - 1 - np.arange(block.start, block.start + len(block))
+        weights = block.weights_or_ones() * np.maximum(self.factor**ages, _LEAST_FACTOR)
+        return replace(block, weights=weights)
+
+
+@dataclass(frozen=True)
+class ByError(Portable):
+    """With a `power` of 1, the weights with which least squares takes a step on Huber's loss.
+
+    With 2, no row adds more than the threshold's square to the error, which suits tuning.
+    """
+
+    layers: Chain
+    targets: Targets
+    power: int
+    threshold: float = 0.0
+
+    def errors(self, block: Block) -> np.ndarray:
+        return HOST.put(apply(self.layers, block.X)) - self.targets.matrix(
+            block.y, np.dtype(np.float64)
+        )
+
+    def suited_to(self, sample: Block) -> Self:
+        sizes = np.linalg.norm(self.errors(sample), axis=1)
+        median = np.quantile(sizes, 0.5, weights=sample.weights, method="inverted_cdf")
+        return replace(self, threshold=_THRESHOLD_IN_MEDIANS * max(float(median), 1e-12))
+
+    def factors(self, block: Block) -> np.ndarray:
+        sizes = np.linalg.norm(self.errors(block), axis=1)
+        return (self.threshold / np.maximum(sizes, self.threshold)) ** self.power
+
+    def __call__(self, block: Block) -> Block:
+        return _scaled(block, self.factors(block))
+
+
+def by_class(rows: Dataset) -> list[ByClass]:
+    """The steps that also apply to rows outside the training set."""
+    return [step for step in rows.steps if isinstance(step, ByClass)]
+
+
+class ClassTotals(dict[Any, float]):
+    def merge(self, other: dict[Any, float]) -> None:
+        for label, weight in other.items():
+            self[label] = self.get(label, 0) + weight
+
+
+class WeighClasses(Reduction[ClassTotals]):
+    def cost(self, width: int, itemsize: int) -> Cost:
+        return Cost(row_bytes=32, row_flops=1000, tile_rows=2**16)
+
+    def start(self) -> ClassTotals:
+        return ClassTotals()
+
+    def fold(self, state: ClassTotals, block: Block) -> None:
+        labels = distinct_labels(block.y)
+        totals = np.bincount(np.searchsorted(labels, block.y), block.weights_or_ones())
+        state.merge(dict(zip(labels.tolist(), totals, strict=True)))
+        check_classes(list(state))
+
+
+def balanced(engine: Engine, rows: Dataset) -> ByClass:
+    """Equal weight for every class, and the same in all. One pass, which does not read X."""
+    assert isinstance(rows.source, Columns)
+    no_features = {"X": MemoryColumn(np.empty((rows.n_rows, 0)))}
+    labels = replace(rows, source=Columns(rows.source.columns | no_features))
+    totals = engine.reduce(labels, WeighClasses(), "Counting the classes")
+    total = sum(totals.values())
+    return ByClass({label: total / len(totals) / weight for label, weight in totals.items()})

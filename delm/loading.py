@@ -1,0 +1,42 @@
+"""Rebuilding a saved estimator."""
+
+from typing import Any
+
+import delm
+from delm.estimators.parameters import ESTIMATORS
+from delm.storage.models import read_model, unreadable_model
+from delm.storage.stores import Path, StorageOptions
+
+
+def load(path: Path, *, storage_options: StorageOptions = None) -> Any:
+    """Read a model that `save` wrote. No code in the file is run.
+
+    Parameters
+    ----------
+    path : path, URL or zarr store
+    storage_options : dict, optional
+        Passed to fsspec.
+
+    Returns
+    -------
+    model : a fitted estimator, which predicts exactly as the saved one did
+    """
+    contents = read_model(path, storage_options)
+    try:
+        model = _unfitted(contents)
+        model._restore(contents)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise unreadable_model(path, error) from error
+    return model
+
+
+def estimator_class(name: str) -> Any:
+    """Find a class that a saved model may name. Importing the public ones registers them."""
+    if name not in ESTIMATORS:
+        getattr(delm, name if name in dir(delm) else "conceptors")
+    return ESTIMATORS[name]
+
+
+def _unfitted(settings: dict[str, Any]) -> Any:
+    model = estimator_class(settings["estimator"])(**settings["parameters"])
+    return model.set_params(features=model.features and _unfitted(model.features))

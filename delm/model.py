@@ -1,0 +1,137 @@
+"""A fitted network: its layers and the form of its rows, and nothing of how they were found."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import prod
+from typing import Any, Self
+
+from delm.data.inputs import Task, as_y
+from delm.data.intake import Intake, check_shape
+from delm.data.labels import Labels
+from delm.layers import Chain, Layer, Recurrent
+from delm.maths.calibration import Calibration
+
+
+@dataclass(frozen=True)
+class Network:
+    """The layers from a user's row to the model's output.
+
+    Attributes
+    ----------
+    preprocessing
+        The layers ahead of the first hidden layer.
+    hidden
+        One chain per hidden layer: its scaling, then its units.
+    readout, decoder
+        From the last hidden layer to the targets, and back to the input, if the model has them.
+    target_shape, target_labels
+        One row of y as it was at `fit`, and the names of its columns.
+    dtype
+        The precision of `transform`'s output.
+    seed
+        What `random_state` came to.
+    calibration
+        For probabilities or intervals.
+    origin
+        If known, the training file's "targets", all its "columns", and its "spelling".
+    uses_labels
+        Whether any hidden layer or feature learned from labels. None if that was not stored.
+    """
+
+    intake: Intake
+    preprocessing: Chain
+    hidden: list[Chain]
+    readout: Any
+    decoder: Chain
+    target_shape: tuple[int, ...]
+    target_labels: Labels | None
+    dtype: str
+    seed: int
+    calibration: Calibration | None = None
+    origin: dict[str, Any] | None = None
+    uses_labels: bool | None = None
+
+    def layers(self, n_hidden: int | None = None) -> Chain:
+        """The layers up to a hidden layer, by default the last."""
+        return sum(self.hidden[:n_hidden], start=self.preprocessing)
+
+    @property
+    def widths(self) -> list[int]:
+        return [chain[-1].shape[1] for chain in self.hidden]
+
+    def open_targets(self, y: Any, task: Task, name: str = "y") -> Any:
+        """Give new targets in the order and shape of those at `fit`."""
+        y = as_y(self.target_labels.matched(y, name) if self.target_labels else y, task)
+        if y is not None:
+            check_shape(self.intake.owner, name, y.shape[1:], self.target_shape)
+        return y
+
+    def names(self) -> tuple[Any, ...]:
+        """What gives the columns of X and y their meaning. Each part is None if it is not known."""
+        encoding = self.intake.encoding
+        return encoding and encoding.layout, self.intake.labels, self.target_labels
+
+    def named_as(self, earlier: Self) -> Self:
+        """Take the names and time zones of an earlier fit, which copies of its rows have lost."""
+        encoding, before = self.intake.encoding, earlier.intake.encoding
+        if encoding and before:
+            zones = {feature.name: feature.zone for feature in before.features}
+            features = [replace(each, zone=zones.get(each.name)) for each in encoding.features]
+            encoding = replace(encoding, features=features)
+        intake = replace(self.intake, encoding=encoding, labels=earlier.intake.labels)
+        return replace(
+            self, intake=intake, target_labels=earlier.target_labels, origin=earlier.origin
+        )
+
+    def stored(self) -> dict[str, Any]:
+        intake = self.intake
+        return {
+            "preprocessing": self.preprocessing,
+            "hidden": self.hidden,
+            "readout": self.readout,
+            "decoder": self.decoder,
+            "input_shape": intake.shape,
+            "target_shape": self.target_shape,
+            "dtype": self.dtype,
+            "seed": self.seed,
+            "calibration": self.calibration,
+            "encoding": intake.encoding and intake.encoding.stored(),
+            "origin": self.origin,
+            "takes_sequences": intake.takes_sequences,
+            "input_labels": intake.labels and intake.labels.stored(),
+            "target_labels": self.target_labels and self.target_labels.stored(),
+            "uses_labels": self.uses_labels,
+        }
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any], owner: str) -> Self:
+        """Rebuild a network. Raises `ValueError` if its parts do not fit each other."""
+        rest = dict(stored)
+        if encoding := rest.pop("encoding", None):
+            from delm.data.tables import Encoding  # pandas is slow to import
+
+            encoding = Encoding.restored(encoding)
+        inputs, targets = (rest.pop(f"{part}_labels", None) for part in ("input", "target"))
+        shape, takes_sequences = rest.pop("input_shape"), rest.pop("takes_sequences", False)
+        intake = Intake(owner, shape, encoding, inputs and Labels(**inputs), takes_sequences)
+        network = cls(intake, target_labels=targets and Labels(**targets), **rest)
+        network._check_widths()
+        return network
+
+    def _check_widths(self) -> None:
+        first, *_ = layers = self.layers()
+        width = self.intake.encoding.width if self.intake.encoding else prod(self.intake.shape)
+        if isinstance(first, Recurrent):  # whose own width depends on the sequences' length
+            ends = [(width, len(first.shift))]
+            layers = layers[1:] if first.output == "states" else layers
+            ends += (
+                [(len(first.bias), self.readout.shape[0])] if self.readout and not layers else []
+            )
+        else:
+            ends = [(width, first.shape[0])]
+        for chain in ((*layers, self.readout), (*layers[-1:], *self.decoder)):
+            present: list[Layer] = list(filter(None, chain))
+            ends += [(lower.shape[1], upper.shape[0]) for lower, upper in pairwise(present)]
+        for given, taken in ends:
+            if given != taken:
+                raise ValueError(f"a layer takes {taken} columns, but is given {given}")

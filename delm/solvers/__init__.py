@@ -1,0 +1,1 @@
+"""The ridge readout: its solvers, penalties, reweighting and online updates."""

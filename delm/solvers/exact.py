@@ -1,0 +1,132 @@
+"""The solvers that form their whole matrix in one process: direct, and dual."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from delm.data.dataset import Dataset
+from delm.engine.passes import Engine
+from delm.engine.plan import Cost
+from delm.fitting.forecast import Work, mapping, moments
+from delm.fitting.reductions import Collect, moments_of
+from delm.fitting.survey import TrainingData
+from delm.fitting.targets import Targets
+from delm.layers import Chain
+from delm.maths.ridge import DirectSystem, DualSystem
+from delm.maths.symmetric import Symmetric, solving_bytes
+from delm.maths.units import choose_width
+from delm.solvers.base import Solution, Solver, held_out_error
+from delm.solvers.calibration import calibration_of
+
+
+class Exact(Solver):
+    """Gathers the rows in one pass, then tunes and solves without another."""
+
+    @abstractmethod
+    def gather(
+        self, engine: Engine, rows: Dataset, hidden: Chain, targets: Targets, label: str | None
+    ) -> Any:
+        """Reduce the rows to something that merges, and that `system` takes."""
+
+    @abstractmethod
+    def system(self, engine: Engine, gathered: Any, hidden: Chain, targets: Targets) -> Any: ...
+
+    def solve(self, engine: Engine, data: TrainingData, hidden: Chain) -> Solution:
+        settings, targets = self.problem.settings, data.labelled
+        penalty, gathered = (
+            settings.penalty,
+            self.gather(engine, data.train, hidden, targets, "Fitting the readout"),
+        )
+
+        def system() -> Any:
+            return self.system(engine, gathered, hidden, targets)
+
+        def solved() -> Solution:
+            coef = penalty.solve(equations := system(), alpha, targets.scale)
+            return Solution(hidden, equations, coef, alpha, self.name, alpha_curve, width_curve)
+
+        judge = data.n_effective, held_out_error(engine, data, hidden)
+        alpha_curve = None if penalty.is_fixed else penalty.choose(system(), targets.scale, *judge)
+        alpha = penalty.chosen(alpha_curve)
+        if width_curve := choose_width(system(), alpha, *judge) if settings.chooses_width else None:
+            units = np.arange(width_curve.best)
+            gathered, hidden = gathered.of_units(units), (*hidden[:-1], hidden[-1].of_units(units))
+        calibration = None
+        if data.probe_is_about_to_rejoin:
+            calibration = calibration_of(solved(), replace(data, rejoining=None), penalty.l1_ratio)
+        if data.rejoining is not None:
+            gathered.merge(self.gather(engine, data.rejoining, hidden, targets, None))
+        return replace(solved(), calibration=calibration)
+
+    def _require(self, engine: Engine, size: int, gathered_bytes: int, remedy: str) -> None:
+        problem = self.problem
+        solving = Symmetric.nbytes(size) + solving_bytes(
+            size, problem.settings.penalty.alpha == 0 or size <= 1000
+        )
+        needed = problem.side_bytes + gathered_bytes + max(gathered_bytes, solving)
+        engine.require(
+            needed, f"The {self.name} solve for {problem.n_units:,} hidden units", remedy
+        )
+
+
+class Direct(Exact):
+    """Solves a system as large as the last hidden layer, from the moments."""
+
+    name = "direct"
+
+    def objection(self) -> str | None:
+        return None
+
+    def effort(self) -> float:
+        return self.problem.n_units**2 + self.problem.row_flops
+
+    def check(self, engine: Engine, rows: Dataset) -> None:
+        problem, n_bytes = self.problem, Symmetric.nbytes(self.problem.n_units)
+        self._require(engine, problem.n_units, n_bytes, "Use fewer units, or more memory.")
+        state_bytes = n_bytes + 8 * problem.n_units * problem.n_targets
+        engine.plan(rows, Cost(state_bytes, 4 * problem.fan_in * problem.n_units))
+
+    def works(self) -> list[Work]:
+        p = self.problem
+        work = moments("Readout", 1, p.fan_in, p.n_units, p.n_targets, p.n_solves)
+        return [replace(work, row_flops=work.row_flops + p.row_flops - 2 * p.fan_in * p.n_units)]
+
+    def gather(
+        self, engine: Engine, rows: Dataset, hidden: Chain, targets: Targets, label: str | None
+    ) -> Any:
+        return moments_of(engine, rows, hidden, targets, label)
+
+    def system(self, engine: Engine, gathered: Any, hidden: Chain, targets: Targets) -> Any:
+        return DirectSystem(gathered, hidden[-1].dtype)
+
+
+class Dual(Exact):
+    """Solves a system as large as the number of rows, from H itself."""
+
+    name = "dual"
+
+    def effort(self) -> float:
+        return self.problem.n_rows * self.problem.n_units + self.problem.row_flops
+
+    def check(self, engine: Engine, rows: Dataset) -> None:
+        n_rows, n_units = self.problem.n_rows, self.problem.n_units
+        is_smaller = n_rows <= n_units and engine.is_local
+        remedy = "Use fewer units, or more memory." if is_smaller else "Use solver='direct'."
+        self._require(engine, n_rows, 8 * n_rows * (n_units + 3 * self.problem.n_targets), remedy)
+
+    def works(self) -> list[Work]:
+        p = self.problem
+        work, solving = mapping("Readout (dual)", 1, p.fan_in, p.n_units), p.n_solves * p.n_rows / 3
+        state_bytes, driver_flops = 2 * p.n_rows * p.n_units, p.n_rows**2 * (p.n_units + solving)
+        return [replace(work, state_bytes=state_bytes, driver_flops=driver_flops)]
+
+    def gather(
+        self, engine: Engine, rows: Dataset, hidden: Chain, targets: Targets, label: str | None
+    ) -> Any:
+        return engine.reduce(rows.then(*hidden), Collect(rows.n_rows), label)
+
+    def system(self, engine: Engine, gathered: Any, hidden: Chain, targets: Targets) -> Any:
+        T = targets.matrix((rows := gathered.joined()).y, np.dtype(np.float64))
+        return DualSystem(rows.X, T, rows.weights, engine.driver_device)

@@ -1,0 +1,126 @@
+"""The readout's penalty: choosing its size, and solving with it."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from delm.fitting.validation import warn_unconverged
+from delm.maths.alpha import Curve, HeldOutError, by_gcv, by_held_out_error, gcv_scores
+from delm.maths.lasso import ElasticNet
+from delm.maths.ridge import DirectSystem, RidgeSystem
+
+# Duality gaps and budgets for the sparse readout, and for the trials that choose its alpha.
+_FINAL = {"tol": 1e-6, "max_iter": 20_000}
+_TRIAL = {"tol": 1e-3, "max_iter": 2000}
+_ACCEPTABLE_GAP = 1e-3
+# From the alpha at which every weight is zero, downwards.
+_SPARSE_PATH = 10 ** -np.arange(0.25, 6.1, 0.25)
+_PATIENCE = 3
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """α·((1 − l1_ratio)·‖β‖² + 2·l1_ratio·‖β‖₁), where α may be "auto" or candidates.
+
+    Its methods take `scale`, which turns each column of T into the model's output: unlike ridge,
+    an L1 penalty depends on the targets' units.
+    """
+
+    alpha: float | str | tuple[float, ...]
+    l1_ratio: float = 0.0
+
+    @classmethod
+    def of(cls, alpha: Any, l1_ratio: float) -> "Penalty":
+        """Check a user's alpha: "auto", a number, or a list of them."""
+        if isinstance(alpha, str) or not (alphas := np.asarray(alpha)).ndim:
+            return cls(alpha if isinstance(alpha, str) else float(alpha), l1_ratio)
+        is_valid = alphas.dtype.kind in "iuf" and ((alphas > 0) & (alphas < np.inf)).all()
+        if not is_valid or alphas.ndim > 1 or not alphas.size:
+            raise ValueError(f"A list for alpha must hold positive numbers, not {alpha!r}.")
+        return cls(tuple(map(float, alphas)), l1_ratio)
+
+    @property
+    def is_fixed(self) -> bool:
+        return not isinstance(self.alpha, str | tuple)
+
+    def chosen(self, curve: Curve | None) -> float:
+        """The alpha that `choose` found, or else the fixed one."""
+        return float(curve.best if curve else self.alpha)  # type: ignore[arg-type]
+
+    def nearest(self, alpha: float) -> "Penalty":
+        """Fix it at this alpha, or at the nearest of its candidates."""
+        listed = self.alpha if isinstance(self.alpha, tuple) else [alpha]
+        return replace(self, alpha=min(listed, key=lambda value: abs(value - alpha)))
+
+    def choose(
+        self,
+        system: RidgeSystem,
+        scale: np.ndarray,
+        n_rows: float,
+        held_out_error: HeldOutError | None,
+    ) -> Curve:
+        """Choose alpha by the error on held-out rows, or else by generalised cross-validation."""
+        alphas = np.unique(self.alpha) if isinstance(self.alpha, tuple) else None
+        if system.is_constant:
+            return Curve.of_alphas(dict.fromkeys([1.0] if alphas is None else alphas, 0.0))
+        if self.l1_ratio:
+            assert isinstance(system, DirectSystem)
+            curve = self._sparse_path(system, scale, n_rows, held_out_error, alphas)
+        elif held_out_error is None:
+            curve = by_gcv(system, n_rows, alphas)
+        else:
+            curve = by_held_out_error(system, held_out_error, alphas)
+        if alphas is not None and len(alphas) > 1 and curve.best in (alphas[0], alphas[-1]):
+            end = "smallest" if curve.best == alphas[0] else "largest"
+            warnings.warn(
+                f"The best alpha, {curve.best:g}, is the {end} in the list, so a better one may "
+                "lie beyond it. Extend the list, or use alpha='auto'.",
+                stacklevel=2,
+            )
+        return curve
+
+    def solve(self, system: RidgeSystem, alpha: float, scale: np.ndarray) -> np.ndarray:
+        if not self.l1_ratio * alpha or system.is_constant:
+            return system.solve(alpha)
+        assert isinstance(system, DirectSystem)
+        coef, gap = self._sparse(ElasticNet(system.moments), alpha, scale, _FINAL)
+        if gap > _ACCEPTABLE_GAP:
+            warn_unconverged(
+                f"The sparse readout stopped with a duality gap of {gap:.1e}. "
+                "Raise alpha, or lower l1_ratio."
+            )
+        return coef
+
+    def _sparse(
+        self, solver: ElasticNet, alpha: float, scale: np.ndarray, budget: dict[str, float]
+    ) -> tuple[np.ndarray, float]:
+        l1, l2 = alpha * self.l1_ratio / scale, alpha * (1 - self.l1_ratio)
+        return solver.solve(l1, l2, budget["tol"], int(budget["max_iter"]))
+
+    def _sparse_path(
+        self,
+        system: DirectSystem,
+        scale: np.ndarray,
+        n_rows: float,
+        held_out_error: HeldOutError | None,
+        alphas: np.ndarray | None,
+    ) -> Curve:
+        """Try alphas from sparse to dense, so that each solution starts the next."""
+        solver, errors = ElasticNet(system.moments), {}
+        largest = np.abs(system.rhs * scale).max() / self.l1_ratio or 1.0
+        for alpha in largest * _SPARSE_PATH if alphas is None else alphas[::-1]:
+            coef, _ = self._sparse(solver, alpha, scale, _TRIAL)
+            intercept = system.intercept(coef)
+            if held_out_error is None:
+                residual = system.moments.squared_errors(coef, intercept).sum(keepdims=True)
+                n_parameters = np.count_nonzero(coef, axis=0).mean(keepdims=True)
+                (errors[alpha],) = gcv_scores(residual, n_parameters, n_rows, system.weight)
+            else:
+                (errors[alpha],) = held_out_error(coef[None], intercept[None])
+            # Labels are told apart before they are fitted, so their loss can stall at first.
+            is_past_best = np.argmin(list(errors.values())) < len(errors) - _PATIENCE
+            if alphas is None and is_past_best and alpha < 0.02 * largest:
+                break
+        return Curve.of_alphas(errors)

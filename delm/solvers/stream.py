@@ -1,0 +1,292 @@
+"""What a model keeps in order to go on learning: its rows' moments, in the targets' own units."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from delm.data.dataset import Block, Dataset
+from delm.data.inputs import Task
+from delm.engine.passes import Engine
+from delm.fitting.reductions import moments_of
+from delm.fitting.sampling import LowestKeys, most_sampled_rows, with_keys
+from delm.fitting.survey import CALIBRATION_ROWS, Findings, Survey, TrainingData, with_numbers
+from delm.fitting.targets import (
+    ClassTargets,
+    LabelSets,
+    RealTargets,
+    Targets,
+    check_classes,
+    class_codes,
+    distinct_labels,
+)
+from delm.fitting.weighting import ByAge
+from delm.layers import Chain, apply
+from delm.maths.devices import HOST
+from delm.maths.moments import Moments
+from delm.maths.symmetric import Cholesky
+
+# Rows wait to be multiplied together, since one costs as much memory traffic as hundreds.
+SMALL_BATCH = 256
+_FLOAT64 = np.dtype(np.float64)
+_LARGEST_VALUE = 1e140
+_LAST_KEY = np.uint64(2**64 - 1)
+# A sum that a removal shrinks to this share of itself has lost half its digits.
+_CANCELLED = 1e-8
+
+
+@dataclass
+class Stream:
+    """Every change is checked before it is made, so one that fails leaves all as it was.
+
+    Attributes
+    ----------
+    count
+        The rows that the moments hold, each by what a forgetting factor has left of it.
+    n_changes
+        The rows that were ever added or removed.
+    sample
+        Some of the user's rows: by hash or, if rows fade, the latest.
+    increments
+        How `hh` changed since this was last emptied, as (decay, U): it became decay·hh + UᵀU.
+        None after a change that is too large to follow.
+    """
+
+    task: Task
+    sums: Moments
+    classes: np.ndarray | None
+    sample: LowestKeys
+    count: float = 0.0
+    n_changes: int = 0
+    rows_fade: bool = False
+    increments: list[tuple[float, np.ndarray]] | None = None
+    _waiting: list[tuple[float, Block]] = field(default_factory=list)
+
+    @classmethod
+    def empty(cls, task: Task, n_inputs: int, n_units: int, n_targets: int) -> Self:
+        sums = Moments(n_units, 0 if task == "classification" else n_targets)
+        return cls(task, sums, None, _new_sample(n_inputs))
+
+    @classmethod
+    def after_fit(cls, task: Task, data: TrainingData, moments: Moments, ageing: ByAge) -> Self:
+        targets, moments = data.labelled, moments.to(HOST)
+        if isinstance(targets, RealTargets):
+            moments = moments.rescaled(targets.scale, targets.mean)
+        classes = targets.classes if isinstance(targets, ClassTargets) else None
+        stream = cls(task, moments, classes, _new_sample(data.input_width))
+        stream._note(data.unseen_sample, data.n_rows, ageing)
+        return stream
+
+    @classmethod
+    def of_rows(
+        cls, engine: Engine, rows: Dataset, layers: Chain, task: Task, n_targets: int, ageing: ByAge
+    ) -> Self:
+        """A light pass for the classes and the sample, and one for the moments."""
+        stream = cls.empty(task, rows.width, layers[-1].shape[1], n_targets)
+        found = stream.check(engine, rows)
+        if found.n_rows:
+            stream.declare(found.classes[0] if found.classes else None)
+            rows = with_numbers(rows, task).then(stream.targets)
+            stream.sums = moments_of(engine, rows, layers, stream.targets, "Adding rows").to(HOST)
+            _require_moderate(np.sqrt(stream.sums.hh.diagonal()), np.sqrt(stream.sums.tt))
+            stream._note(found.sample.rows(), found.n_rows, ageing)
+        return stream
+
+    def check(self, engine: Engine, rows: Dataset) -> Findings:
+        """One pass, which raises if the rows could not be added."""
+        n_targets = 0 if self.task == "classification" else len(self.sums.tt)
+        survey = Survey(rows.width, self.task, n_targets, False, self.sample.size)
+        found = engine.reduce(with_numbers(rows, self.task), survey, "Surveying")
+        self.all_classes(found.classes[0] if found.classes else None)
+        return found
+
+    @property
+    def targets(self) -> Targets:
+        width = len(self.sums.tt)
+        if self.task == "classification":
+            return ClassTargets(np.array([]) if self.classes is None else self.classes)
+        return LabelSets(width) if self.task == "multilabel" else RealTargets.unscaled(width)
+
+    @property
+    def moments(self) -> Moments:
+        """`sums`, with the waiting rows added."""
+        if self._waiting:
+            decay, blocks = 1.0, []
+            for factor, block in reversed(self._waiting):
+                blocks.append(replace(block, weights=block.weights * decay))
+                decay *= factor
+            rows, self._waiting = Block.concatenate(blocks), []
+            if decay != 1:
+                self.sums.decay(decay)
+            if len(rows):
+                targets = self.targets
+                self.sums.add(rows.X, targets.matrix(targets(rows).y, _FLOAT64), rows.weights)
+            if self.increments is not None:
+                self.increments.append((decay, rows.X))
+                if sum(len(U) for _, U in self.increments) > max(1, len(self.sums.ht) // 16):
+                    self.increments = None
+        return self.sums
+
+    def all_classes(self, labels: np.ndarray | None) -> np.ndarray | None:
+        """The classes that there would be with these labels too."""
+        if labels is None or self.task != "classification":
+            return self.classes
+        if self.classes is not None:
+            labels = labels[class_codes(self.classes, labels) < 0]
+            if not len(labels):
+                return self.classes
+            labels = np.concatenate([self.classes, labels])
+        classes = distinct_labels(labels)
+        check_classes(classes.tolist())
+        return classes
+
+    def declare(self, labels: np.ndarray | None) -> None:
+        self._set_classes(self.all_classes(labels))
+
+    def _set_classes(self, classes: np.ndarray | None) -> None:
+        if classes is self.classes or classes is None:
+            return
+        if self.classes is None:
+            self.sums = Moments(len(self.sums.ht), len(classes))
+        else:
+            self.moments.rearrange_targets(class_codes(self.classes, classes))
+        self.classes, self.increments = classes, None
+
+    def add_block(self, rows: Block, layers: Chain, ageing: ByAge) -> None:
+        """Add a few rows, which `ageing` has weighed."""
+        rows = replace(rows, y=rows.y.copy(), weights=rows.weights_or_ones().copy())
+        with np.errstate(over="ignore", invalid="ignore"):
+            H, roots = apply(layers, rows.X), np.sqrt(rows.weights)[:, None]
+            _require_moderate(H * roots, *([rows.y * roots] if rows.y.ndim == 2 else []))
+        self.declare(rows.y if len(rows) else None)
+        decay = ageing.factor**ageing.n_rows
+        self._fade_counts(decay)
+        self._note(rows, len(rows), ageing)
+        self._waiting.append((decay, replace(rows, X=H)))
+        if sum(len(block) + 1 for _, block in self._waiting) > 2 * SMALL_BATCH:
+            _ = self.moments
+
+    def fade(self, decay: float) -> None:
+        """Multiply the weight of every row so far."""
+        if decay != 1:
+            self.moments.decay(decay)
+            self._fade_counts(decay)
+            self.increments = None
+
+    def merge(self, other: Self) -> None:
+        """`other` is left as it was."""
+        self.declare(other.classes)
+        self.moments.merge(self._aligned(other))
+        if other.sample:
+            rows = other.sample.rows()
+            self.sample.add(self._as_latest(rows[::-1]) if other.rows_fade else rows)
+        self.count += other.count
+        self.n_changes += max(other.n_changes, 1)
+        self.increments = None
+
+    def remove(self, other: Self) -> None:
+        """Raises if the rows cannot all have been added."""
+        if not other.count:
+            return
+        before, rest = self.moments, self._without(other)
+        sample = copy.deepcopy(self.sample)
+        sample.remove(other.sample)
+        self.sums, self.sample, self.increments = rest, sample, None
+        self.count = max(self.count - other.count, 1) if rest.weight else 0
+        self.n_changes += other.n_changes
+        if self.classes is not None and rest.weight:
+            had, has = before.t_mean * before.weight, rest.t_mean * rest.weight
+            self._set_classes(self.classes[(had == 0) | (has > 1e-9 * had)])
+
+    def _without(self, other: Self) -> Moments:
+        never_added = ValueError(
+            "These rows are not all in the model, or not with these targets and weights. "
+            "Pass them exactly as they were when it learned them, and only once."
+        )
+        if self.all_classes(other.classes) is not self.classes:
+            raise never_added
+        before, gone = self.moments, self._aligned(other)
+        left = before.weight - gone.weight
+        if left <= 1e-12 * before.weight:
+            if left < -1e-12 * before.weight or not np.allclose(before.h_mean, gone.h_mean):
+                raise never_added
+            return Moments(*before.ht.shape)
+        rest = copy.deepcopy(before)
+        rest.remove(gone)
+        trace = before.hh.diagonal().sum() + 1e-12 * before.weight * before.h_mean @ before.h_mean
+        try:
+            Cholesky(rest.hh, 1e-11 * trace * before.weight / left + 1e-300)
+        except np.linalg.LinAlgError:
+            raise never_added from None
+        if self.task != "regression" and rest.t_mean.min() < -1e-9:
+            raise never_added
+        is_lost = rest.hh.diagonal().sum() < _CANCELLED * before.hh.diagonal().sum()
+        is_lost |= self.task == "regression" and (rest.tt < 1e-13 * before.tt).any()
+        if is_lost and self.count - other.count > 1:
+            raise ValueError(
+                "These rows are so much larger than the others that subtracting them would leave "
+                "mostly rounding. Fit again without them."
+            )
+        return rest
+
+    def _aligned(self, other: Self) -> Moments:
+        """Its moments, with the columns of these classes."""
+        if not other.count:
+            return Moments(*self.sums.ht.shape)
+        moments = copy.copy(other.moments)
+        if self.classes is not None and other.classes is not None:
+            moments.rearrange_targets(class_codes(other.classes, self.classes))
+        return moments
+
+    def _fade_counts(self, decay: float) -> None:
+        if decay != 1:
+            self.count *= decay
+            self.sample.decay(decay)
+
+    def _note(self, sample: Block | None, n_rows: int, ageing: ByAge) -> None:
+        """Count new rows, and keep some of `sample`."""
+        self.rows_fade = ageing.factor < 1
+        if sample and self.rows_fade:
+            self.sample.add(self._as_latest(sample))
+        elif sample:
+            self.sample.add(sample if sample.keys is not None else with_keys(sample))
+        self.count += min(n_rows, ageing.total)
+        self.n_changes += max(n_rows, 1)
+
+    def _as_latest(self, rows: Block) -> Block:
+        places = np.arange(self.n_changes, self.n_changes + len(rows), dtype=np.uint64)
+        return replace(rows, keys=_LAST_KEY - places)
+
+    def stored(self, with_rows: bool = False) -> dict[str, Any]:
+        """The sample is the user's rows, so it is left out unless it is asked for."""
+        has_rows = with_rows and self.sample
+        return (
+            {"sample": self.sample.rows().arrays(), "rows_fade": self.rows_fade} if has_rows else {}
+        ) | {
+            "task": self.task,
+            "sums": self.moments.stored(),
+            "classes": self.classes,
+            "count": self.count,
+            "n_changes": self.n_changes,
+        }
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any], n_inputs: int) -> Self:
+        sums = Moments.restored(stored["sums"])
+        rebuilt: dict[str, Any] = {"sums": sums, "sample": _new_sample(n_inputs)}
+        if "sample" in stored:
+            rebuilt["sample"].add(Block(**stored["sample"]))
+        return cls(**stored | rebuilt)
+
+
+def _new_sample(n_inputs: int) -> LowestKeys:
+    return LowestKeys(min(CALIBRATION_ROWS, most_sampled_rows(n_inputs)))
+
+
+def _require_moderate(*arrays: np.ndarray) -> None:
+    if not all((np.abs(array) < _LARGEST_VALUE).all() for array in arrays):
+        raise OverflowError(
+            "The batch holds values so large that their squares would overflow. Check X, y and "
+            "sample_weight. The model is as it was."
+        )

@@ -1,0 +1,335 @@
+"""Feedback alignment by minibatches. An epoch is a reduction whose states merge by averaging."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from delm.data.dataset import Block, Dataset, prepare
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost
+from delm.engine.progress import progress_bar
+from delm.engine.shuffling import Shuffled
+from delm.fitting.forecast import Work
+from delm.fitting.recipe import Finished, Head, Job, Outline, Trained, Trainer
+from delm.fitting.scaling import input_scaling, scaling_works
+from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs, TrainingData
+from delm.fitting.targets import ClassTargets, RealTargets, Targets
+from delm.fitting.validation import held_out_losses, warn_unconverged
+from delm.layers import Chain, Dense, Readout
+from delm.maths.devices import HOST, Array, Portable, cast, dtype_of
+from delm.maths.feedback import Net, adam_step
+
+SAMPLE_ROWS = 500
+# A replica takes at least this many steps in an epoch, and at most this many between averagings.
+_FEWEST_STEPS, _MOST_STEPS = 100, 500
+# A small set is gone through several times in an epoch, so that an epoch is some progress.
+_LEAST_STEPS = 30
+_PATIENCE = 6
+_DIVERGED = 20
+# The held-out loss tries multiples of scores that span about 1, and logits span about this.
+_LOGIT_SPAN = 8
+
+
+@dataclass(frozen=True)
+class Schedule:
+    learning_rate: float
+    batch_size: int
+    max_iter: int
+    tol: float
+    early_stopping: bool
+
+
+@dataclass
+class Replica(Portable):
+    """`state` is that of `adam_step`. `loss` is summed over rows of this `weight`."""
+
+    state: Array
+    n_steps: int
+    weight: float = 0.0
+    loss: float = 0.0
+
+    def merge(self, other: Self) -> None:
+        if other.weight:
+            self.state += other.weight / (self.weight + other.weight) * (other.state - self.state)
+            self.weight, self.loss = self.weight + other.weight, self.loss + other.loss
+            self.n_steps = max(self.n_steps, other.n_steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Steps(Reduction[Replica], Portable):
+    net: Net
+    origin: Replica
+    targets: Targets
+    rate: float
+    batch_size: int
+    row_weight: float
+    repeats: int
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        n_bytes = self.origin.state.nbytes
+        work_bytes = 2 * n_bytes + 4 * self.batch_size * sum(self.net.widths) * itemsize
+        return Cost(n_bytes, work_bytes, row_flops=6 * self.net.size)
+
+    def start(self) -> Replica:
+        return Replica(cast(self.origin.state, self.origin.state.dtype, True), self.origin.n_steps)
+
+    def fold(self, state: Replica, block: Block) -> None:
+        xp, dtype, parameters = self.device.xp, dtype_of(state.state), state.state[0, :]
+        gradient, losses = xp.empty_like(parameters), []
+        layers, gradients = self.net.layers(parameters), self.net.layers(gradient)
+        weights, total = block.weights_or_ones(), float(self.row_weight * self.batch_size)
+        shares, n_batches = cast(weights / total, dtype), -(-len(block) // self.batch_size)
+        edges = [len(block) * i // n_batches for i in range(n_batches + 1)]
+        for start, stop in list(pairwise(edges)) * self.repeats:
+            batch = block[start:stop]
+            X, T = cast(batch.X, dtype), self.targets.matrix(batch.y, dtype)
+            with np.errstate(over="ignore", invalid="ignore"):  # the driver notices
+                losses.append(self.net.gradient(layers, X, T, shares[start:stop], gradients))
+                state.n_steps += 1
+                adam_step(state.state, gradient, state.n_steps, self.rate)
+        # Read once, since asking a GPU for a number waits for all that it has been given.
+        state.loss += total * sum(HOST.put(xp.stack(losses)).tolist())
+        state.weight += self.repeats * float(xp.sum(weights))
+
+
+def draw_net(
+    rng: np.random.Generator,
+    widths: tuple[int, ...],
+    activation: str,
+    task: str,
+    feedback: str,
+    gain: float,
+    dtype: np.dtype,
+) -> tuple[Net, np.ndarray]:
+    """The output weights start at zero, where they can align with the feedback at once."""
+    forward_rng, backward_rng = rng.spawn(2)
+    backward = tuple(
+        (
+            backward_rng.standard_normal((widths[-1] if feedback == "direct" else above, width))
+            / width**0.5
+        ).astype(dtype)
+        for width, above in pairwise(widths[1:])
+    )
+    net = Net(widths, activation, task, feedback, backward)
+    state = np.zeros((3, net.size), dtype)
+    for layer in net.layers(state[0])[:-1]:
+        layer[:] = gain * forward_rng.standard_normal(layer.shape) / len(layer) ** 0.5
+    return net, state
+
+
+@dataclass
+class Training:
+    """`data` is the scaled input. Its history has one entry for each epoch."""
+
+    engine: Engine
+    data: TrainingData
+    net: Net
+    schedule: Schedule
+    seed: int
+
+    def run(self, state: np.ndarray) -> tuple[np.ndarray, dict[str, list[Any]], bool]:
+        """Train. Give the parameters to keep, the history, and whether the loss levelled off."""
+        schedule, journal = self.schedule, self.engine.journal
+        stops_early = schedule.early_stopping and self.data.held_out is not None
+        history: dict[str, list[Any]] = {
+            name: [] for name in ("loss", "validation", "learning_rate", "alignment")
+        }
+        now = journal.load("epochs") or {
+            "state": state,
+            "n_steps": 0,
+            "history": history,
+            "rate": schedule.learning_rate,
+            "best": state[0],
+            "lowest": np.inf,
+            "n_stalled": 0,
+        }
+        first_loss = self._sample_errors(self.net, state[0])[0]
+        with progress_bar(self.engine.verbose, "Training", schedule.max_iter, "epochs") as bar:
+            bar.update(len(now["history"]["loss"]))
+            while (epoch := len(now["history"]["loss"])) < schedule.max_iter and now[
+                "n_stalled"
+            ] < _PATIENCE:
+                replica = self._epoch(Replica(now["state"], now["n_steps"]), epoch, now["rate"])
+                parameters, loss = replica.state[0], replica.loss / replica.weight
+                if not (loss <= _DIVERGED * max(first_loss, 0.5) and np.isfinite(parameters).all()):
+                    raise ValueError(
+                        f"Training diverged in epoch {epoch + 1}, with a loss of {loss:.3g}. "
+                        f"Lower learning_rate from {schedule.learning_rate:g}, or standardise X."
+                    )
+                figures = {"loss": loss, "validation": self._validate(parameters)}
+                bar.set_postfix(figures, refresh=False)
+                entry: dict[str, Any] = figures | {
+                    "learning_rate": now["rate"],
+                    "alignment": self._angles(parameters),
+                }
+                watched = figures["validation" if stops_early else "loss"]
+                n_stalled = (
+                    0 if watched < (1 - schedule.tol) * now["lowest"] else now["n_stalled"] + 1
+                )
+                now = {
+                    "state": replica.state,
+                    "n_steps": replica.n_steps,
+                    "history": {
+                        name: [*past, entry[name]] for name, past in now["history"].items()
+                    },
+                    "rate": now["rate"] / (2 if n_stalled in (2, 4) else 1),
+                    "best": parameters
+                    if watched < now["lowest"] or not stops_early
+                    else now["best"],
+                    "lowest": min(watched, now["lowest"]),
+                    "n_stalled": n_stalled,
+                }
+                journal.offer("epochs", now)
+                bar.update()
+            bar.total = bar.n
+        return np.asarray(now["best"]), now["history"], now["n_stalled"] > 0
+
+    def _epoch(self, replica: Replica, epoch: int, rate: float) -> Replica:
+        rows, batch_size = (
+            Dataset(Shuffled(self.data.train, [self.seed, epoch])),
+            self.schedule.batch_size,
+        )
+        n_replicas = int(
+            np.clip(rows.n_rows // (_FEWEST_STEPS * batch_size), 1, len(self.engine.processes))
+        )
+        repeats = max(1, _LEAST_STEPS // -(-rows.n_rows // batch_size))
+        n_parts = -(-rows.n_rows // (n_replicas * _MOST_STEPS * batch_size))
+        weight = loss = 0.0
+        for start, stop in pairwise(rows.n_rows * i // n_parts for i in range(n_parts + 1)):
+            steps = Steps(
+                self.net,
+                replica,
+                self.data.labelled,
+                rate,
+                batch_size,
+                self.data.mean_row_weight,
+                repeats,
+            )
+            replica = self.engine.reduce(
+                rows, steps, None, rows=range(start, stop), most_lanes=n_replicas
+            )
+            weight, loss = weight + replica.weight, loss + replica.loss
+        return replace(replica, weight=weight, loss=loss)
+
+    def hidden(self, parameters: np.ndarray) -> Chain:
+        layers = self.net.layers(parameters)[:-1]
+        return tuple(Dense(w[:-1].copy(), w[-1].copy(), self.net.activation) for w in layers)
+
+    def head(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The output layer, as a map to something like T."""
+        last, targets = self.net.layers(parameters)[-1].astype(np.float64), self.data.labelled
+        if isinstance(targets, RealTargets):
+            return last[:-1], last[-1]
+        if isinstance(targets, ClassTargets):
+            last -= last.mean(axis=1, keepdims=True)
+        return last[:-1] / _LOGIT_SPAN, last[-1] / _LOGIT_SPAN + 0.5
+
+    def _validate(self, parameters: np.ndarray) -> float:
+        if self.data.held_out is None:
+            return np.nan
+        rows, (coef, intercept) = (
+            self.data.held_out.then(*self.hidden(parameters)),
+            self.head(parameters),
+        )
+        return float(
+            held_out_losses(self.engine, rows, coef[None], intercept[None], self.data.labelled)[0]
+        )
+
+    def _sample_errors(self, net: Net, parameters: np.ndarray) -> tuple[float, list[np.ndarray]]:
+        sample, dtype = self.data.sample, parameters.dtype
+        assert sample is not None
+        X, T = sample.X.astype(dtype), self.data.labelled.matrix(sample.y, dtype)
+        shares = (sample.weights / sample.weights.sum()).astype(dtype)
+        loss, _, errors = net.errors(net.layers(parameters), X, T, shares)
+        return float(loss), errors[:-1]
+
+    def _angles(self, parameters: np.ndarray) -> list[float]:
+        """In degrees, between each hidden layer's error and what back-propagation would send it."""
+        nets = self.net, replace(self.net, feedback="backprop")
+        angles = []
+        for sent, true in zip(
+            *(self._sample_errors(net, parameters)[1] for net in nets), strict=True
+        ):
+            sent, true = sent.astype(np.float64), true.astype(np.float64)
+            cosine = np.vdot(sent, true) / (np.linalg.norm(sent) * np.linalg.norm(true) or 1)
+            angles.append(float(np.degrees(np.arccos(np.clip(cosine, -1, 1)))))
+        return angles
+
+
+@dataclass(frozen=True)
+class FeedbackAlignment(Trainer):
+    """Trains all the hidden layers together. Its findings hold the output layer, for `OwnHead`."""
+
+    sizes: tuple[int, ...]
+    activation: str
+    feedback: str
+    weight_scale: float | str
+    schedule: Schedule
+
+    uses_labels = True
+    is_remembered = False
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.sizes)
+
+    def outline(self, job: Job) -> Outline:
+        return Outline.dense(*(job.width, *self.sizes)[-2:])
+
+    def needs(self, job: Job) -> Needs:
+        fewest = FEWEST_TO_HOLD_OUT if self.schedule.early_stopping else np.inf
+        return Needs(fewest, sample_rows=SAMPLE_ROWS)
+
+    def works(self, job: Job) -> list[Work]:
+        widths = job.width, *self.sizes, job.n_targets
+        size = sum((n_in + 1) * n_out for n_in, n_out in pairwise(widths))
+        job.engine.require(16 * size * job.dtype.itemsize, f"Training {size:,} weights")
+        flops = 6 * size + 200 * size // self.schedule.batch_size
+        epochs = Work(
+            "Epochs", self.schedule.max_iter, flops, 12 * size, 12 * size, is_upper_bound=True
+        )
+        return [*scaling_works(job), epochs]
+
+    def train(self, job: Job, data: TrainingData) -> Trained:
+        scaling = input_scaling(job, data, total_variance=min(job.width, 100))
+        widths, rng = (job.width, *self.sizes, job.n_targets), np.random.default_rng(job.seed)
+        gain = 1.0 if self.weight_scale == "auto" else float(self.weight_scale)
+        net, state = draw_net(
+            rng, widths, self.activation, str(job.task), self.feedback, gain, job.dtype
+        )
+        training = Training(job.engine, data.then(*scaling), net, self.schedule, job.seed)
+        parameters, history, has_converged = training.run(state)
+        first, *upper = training.hidden(parameters)
+        findings = {
+            "history": history,
+            "has_converged": has_converged,
+            "head": training.head(parameters),
+        }
+        return Trained([(*scaling, first), *((layer,) for layer in upper)], findings)
+
+    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
+        if not findings["has_converged"]:
+            warn_unconverged(
+                f"The network was still improving after max_iter={self.schedule.max_iter} "
+                "epochs. Raise it."
+            )
+        return {"history_": findings["history"], "n_iter_": len(findings["history"]["loss"])}
+
+
+@dataclass(frozen=True)
+class OwnHead(Head):
+    """Keeps the output layer that feedback alignment trained, and calibrates it."""
+
+    def needs(self, job: Job) -> Needs:
+        return Needs(probe_rows=CALIBRATION_ROWS)
+
+    def works(self, job: Job) -> list[Work]:
+        return []
+
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
+        targets, (coef, intercept) = data.labelled, findings["head"]
+        predicted = data.probe and prepare(data.probe, (*hidden, Readout(coef, intercept)))
+        readout = targets.readout(coef, intercept, hidden[-1].dtype)
+        return Finished(hidden, readout, {}, targets.calibration(predicted) if predicted else None)

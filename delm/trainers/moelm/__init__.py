@@ -1,0 +1,1 @@
+"""The multi-objective ELM auto-encoder, of which MLMO-ELM is a stack."""

@@ -1,0 +1,133 @@
+"""The MO-ELMAE objective over a dataset: the rows' terms on the workers, the rest on the driver."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from delm.data.dataset import Block, Dataset
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost
+from delm.fitting.reductions import Gram, moments_of, with_float64_retry
+from delm.fitting.targets import Targets
+from delm.layers import Chain, Dense
+from delm.maths.devices import HOST, Array, Portable, cast, dtype_of, namespace
+from delm.maths.moments import Moments
+from delm.maths.objective import Evaluation, Head, RowTerms, add_penalties, add_reconstruction
+from delm.maths.ridge import DirectSystem
+from delm.maths.workspace import temporary
+
+_TILE_VALUES = 2**20
+# β_T only steers the encoder, so it may be rougher than a readout.
+_HEAD_TOLERANCE = 1e-2
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The constants of the objective."""
+
+    reconstruction: float
+    distance: float
+    label: float
+    encoder_alpha: float
+    label_alpha: float
+
+
+@dataclass(frozen=True)
+class Evaluate(Reduction[Evaluation], Portable):
+    terms: RowTerms
+    targets: Targets | None
+    has_bias: bool
+    with_gradient: bool
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        encoder = self.terms.encoder
+        n_units, n_targets = encoder.shape[1], 0 if self.targets is None else self.targets.width
+        size, itemsize = prod(encoder.shape), dtype_of(encoder).itemsize
+        products = 2 + (self.terms.projection is not None)
+        return Cost(
+            state_bytes=size * itemsize,
+            work_bytes=3 * size * itemsize,
+            row_bytes=itemsize * (4 * n_units + 3 * width + 3 * n_targets),
+            row_flops=2 * products * size + n_units * (4 * n_targets + 100),
+            # Small enough to stay in cache, but long enough to pay for adding up the gradient.
+            tile_rows=int(np.clip(_TILE_VALUES // (n_units + width), min(width + 128, 1024), 2048)),
+        )
+
+    def start(self) -> Evaluation:
+        encoder = self.terms.encoder
+        return Evaluation(namespace(encoder).zeros_like(encoder) if self.with_gradient else None)
+
+    def fold(self, state: Evaluation, block: Block) -> None:
+        dtype = dtype_of(self.terms.encoder)
+        X = temporary("input", (len(block), self.terms.encoder.shape[0]), dtype, self.device)
+        X[:, :-1], X[:, -1] = cast(block.X, dtype), float(self.has_bias)
+        T = None if self.targets is None else self.targets.matrix(block.y, dtype)
+        with np.errstate(over="ignore", invalid="ignore"):  # the line search backs away
+            self.terms.add(state, X, T, block.weights)
+
+
+def as_layer(encoder: Array, activation: str) -> Dense:
+    encoder = HOST.put(encoder)
+    return Dense(encoder[:-1], encoder[-1], activation)
+
+
+@dataclass
+class Objective:
+    """`rows` gives the layer's input as X, and `random` is the layer g(XA + b).
+
+    Encoders and their gradients are on the driver's device.
+    """
+
+    engine: Engine
+    rows: Dataset
+    targets: Targets | None
+    random: Dense
+    weights: Weights
+    has_bias: bool
+    needs_float64: bool = False
+
+    def evaluate(self, encoder: Array, head: Head | None, with_gradient: bool = True) -> Evaluation:
+        """Compute the objective and its gradient, in one pass."""
+        w = self.weights
+        projection = self._projection if w.distance else None
+        terms = RowTerms(encoder, self.random.activation, projection, w.distance, head, w.label)
+        reduction = Evaluate(terms, self.targets, self.has_bias, with_gradient)
+        if projection is None and head is None:
+            total = reduction.start()
+        else:
+            total = self.engine.reduce(self.rows, reduction, None, stays=True)
+        if w.reconstruction:
+            add_reconstruction(total, encoder, self._random_moments, w.reconstruction)
+        add_penalties(total, encoder, w.encoder_alpha, head, w.label_alpha)
+        return total
+
+    @cached_property
+    def _projection(self) -> Array:
+        return self.engine.driver_device.put(self.random.weights)
+
+    @cached_property
+    def _random_moments(self) -> Moments:
+        # In float64, because the term is a small difference of these large sums.
+        gram = Gram(self.rows.width, self.random.in_float64(), None)
+        moments = self.engine.reduce(self.rows, gram, None, saves=False, stays=True)
+        moments.uncentre()
+        return moments
+
+    def best_head(self, encoder: Array) -> Head | None:
+        """Solve for β_T by ridge, in one pass. None if there is no label term."""
+        if self.targets is None or not self.weights.label:
+            return None
+        dtype, alpha = dtype_of(encoder), self.weights.label_alpha / self.weights.label
+
+        def solve(layers: Chain) -> Head:
+            self.needs_float64 = layers[0].dtype != dtype  # so that later rounds do not try again
+            moments = moments_of(self.engine, self.rows, layers, self.targets, None)
+            if not self.has_bias:
+                moments.uncentre()
+            coef = (system := DirectSystem(moments, layers[0].dtype)).solve(alpha, _HEAD_TOLERANCE)
+            return Head(coef.astype(dtype), system.intercept(coef).astype(dtype))
+
+        layer = as_layer(encoder, self.random.activation)
+        return with_float64_retry(solve, (layer,), self.needs_float64)

@@ -1,0 +1,209 @@
+"""Training one MO-ELMAE: its starting point, its preconditioner and its result."""
+
+import operator
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from delm.data.dataset import Dataset
+from delm.engine.passes import Engine
+from delm.engine.plan import Cost
+from delm.fitting.forecast import Work, moments, rounds
+from delm.fitting.recipe import Job, Outline, Trained, Trainer
+from delm.fitting.reductions import Measure, Scatter
+from delm.fitting.scaling import input_scaling, scaling_works
+from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData
+from delm.fitting.validation import warn_unconverged
+from delm.layers import Dense
+from delm.maths.devices import Array
+from delm.maths.lbfgs import LBFGS
+from delm.maths.moments import Moments
+from delm.maths.objective import TERMS
+from delm.maths.symmetric import Symmetric
+from delm.trainers.moelm.descent import PATIENCE, Descent, History, Progress, Stopping
+from delm.trainers.moelm.objective import Objective, Weights, as_layer
+from delm.trainers.random_layer import orthonormal_layer
+
+_LBFGS_MEMORY = 10
+_WIDEST_WHITENING = 5000
+_WHITENING_DAMPING = 0.3
+_GAINS = {"sigmoid": 2.0, "relu": 2.0}
+
+
+@dataclass(frozen=True)
+class MultiObjective(Trainer):
+    """Trains one MO-ELMAE. A weight of "auto" is 0 with labels and 1 without."""
+
+    n_units: int
+    activation: str
+    weight_scale: float | str
+    has_bias: bool
+    stopping: Stopping
+    reconstruction_weight: float | str
+    distance_weight: float | str
+    label_weight: float
+    encoder_alpha: float
+    label_alpha: float
+
+    uses_labels = True
+    iterates = True
+
+    def outline(self, job: Job) -> Outline:
+        return Outline.dense(job.width, self.n_units)
+
+    def needs(self, job: Job) -> Needs:
+        return Needs(FEWEST_TO_HOLD_OUT if self.stopping.is_early else None)
+
+    def works(self, job: Job) -> list[Work]:
+        weights, shape, name = (
+            self._weights(job),
+            (job.width, self.n_units),
+            f"Layer {job.depth + 1}",
+        )
+        if job.previous is not None:
+            self._check_warm_start(job, job.previous.network)
+        encoder_bytes = (job.width + 1) * self.n_units * job.dtype.itemsize
+        gram_bytes = Symmetric.nbytes(self.n_units)
+        needed = (2 * _LBFGS_MEMORY + 14) * encoder_bytes + 4 * gram_bytes + 12 * self.n_units**2
+        needed += 48 * min(job.width, _WIDEST_WHITENING) ** 2
+        job.engine.require(needed, "Training a layer of {:,} × {:,} weights".format(*shape))
+        job.engine.plan(job.rows, Cost(max(gram_bytes, encoder_bytes), 3 * encoder_bytes))
+        return [
+            *([] if job.previous else scaling_works(job)),
+            moments(f"{name}: covariance", 1, 0, min(job.width, _WIDEST_WHITENING), 0),
+            moments(f"{name}: reconstruction", bool(weights.reconstruction), *shape, job.width, 0),
+            *rounds(name, self.stopping.max_iter, *shape, job.n_targets * bool(weights.label)),
+        ]
+
+    def _weights(self, job: Job) -> Weights:
+        label = float(self.label_weight) if job.task is not None else 0.0
+        reconstruction, distance = (
+            float(not label) if weight == "auto" else float(weight)
+            for weight in (self.reconstruction_weight, self.distance_weight)
+        )
+        if not (reconstruction or distance or label):
+            raise ValueError(
+                "The objective has no term. Make reconstruction_weight or distance_weight "
+                "positive, or pass y with a positive label_weight."
+            )
+        return Weights(
+            reconstruction, distance, label, float(self.encoder_alpha), float(self.label_alpha)
+        )
+
+    def _check_warm_start(self, job: Job, network: Any) -> None:
+        recipe, first = job.recipe, network.hidden[0]
+        fitted = {
+            "layer sizes": (network.widths, [t.outline(job).width for t in recipe.trainers]),
+            "activation": (first[-1].activation, self.activation),
+            "standardize": (len(first) > 1, recipe.standardize),
+        }
+        if job.depth == 0:
+            fitted = {"input width": (first[0].shape[0], job.width)} | fitted
+        if recipe.features is None:  # whose own layers would be among these
+            kinds = {layer.kind for layer in network.preprocessing}
+            fitted["normalize_rows"] = "normalize_rows" in kinds, recipe.normalize_rows
+            fitted["whiten"] = "dense" in kinds, recipe.whiten
+        for name, (before, now) in fitted.items():
+            if before != now:
+                raise ValueError(
+                    f"warm_start cannot change the {name}, from {before} to {now}. "
+                    "Set warm_start=False to start afresh."
+                )
+
+    def train(self, job: Job, data: TrainingData) -> Trained:
+        if job.depth == 0 and data.columns.weight < 0.05 * data.n_effective:
+            warnings.warn(
+                f"sample_weight sums to only {data.columns.weight:.3g}, so encoder_alpha and "
+                "label_alpha may swamp the data. Scale it to a mean of 1.",
+                stacklevel=2,
+            )
+        earlier: Any = job.previous and job.previous.network.hidden[job.depth]
+        data = data.then(*(scaling := earlier[:-1] if earlier else input_scaling(job, data)))
+        engine, rng = job.engine, np.random.default_rng([job.seed, job.depth])
+        random = orthonormal_layer(rng, job.width, self.n_units, self.activation, job.dtype)
+        inputs = _InputShape(engine, data.train, job.dtype)
+        history: History = {name: [] for name in (*TERMS, "objective", "validation")}
+        if job.previous is None:
+            encoder = self._first_encoder(rng, random, inputs.rms_norm, job.depth)
+        else:
+            encoder = np.vstack([earlier[-1].weights, earlier[-1].bias], dtype=job.dtype)
+            histories = job.previous.attributes["history_"]
+            history = histories[job.depth] if job.recipe.is_stack else histories
+
+        objective = Objective(
+            engine, data.train, data.targets, random, self._weights(job), self.has_bias
+        )
+        optimiser = LBFGS(_LBFGS_MEMORY, inputs.whitening(self.has_bias))
+        start = Progress(engine.driver_device.put(encoder), history)
+        descent = Descent(objective, optimiser, data.held_out, self.stopping, job.depth, start)
+        done = descent.run()
+        losses = done.history["objective" if data.held_out is None else "validation"]
+        layer = as_layer(done.best if descent.stops_early else done.encoder, self.activation)
+        findings = {
+            "history": done.history,
+            "n_rounds": done.n_rounds,
+            "still_improving": not done.is_finished and _is_falling(losses, self.stopping.tol),
+        }
+        return Trained([(*scaling, layer)], findings)
+
+    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
+        if findings["still_improving"]:
+            warn_unconverged(
+                f"Hidden layer {job.depth + 1} was still improving after max_iter="
+                f"{self.stopping.max_iter} rounds. Raise max_iter, or fit again with "
+                "warm_start=True."
+            )
+        return {"n_iter_": findings["n_rounds"], "history_": findings["history"]}
+
+    def _first_encoder(
+        self, rng: np.random.Generator, random: Dense, rms_norm: float, depth: int
+    ) -> np.ndarray:
+        """Start from Aᵀ, scaled so that the pre-activations spread by `weight_scale`."""
+        scale = self.weight_scale
+        gain = _GAINS.get(self.activation, 1.0) if scale == "auto" else float(scale)
+        weights = random.weights * (gain * max(random.shape) ** 0.5 / rms_norm)
+        bias = gain * rng.standard_normal(self.n_units) / random.shape[0] ** 0.5
+        if depth and self.activation in ("sigmoid", "relu"):
+            bias -= 1  # start upper units mostly off, where they are selective
+        return np.vstack([weights, bias * self.has_bias], dtype=random.dtype)
+
+
+def _is_falling(losses: list[float], tol: float) -> bool:
+    """Whether the last loss is the lowest, at a pace that would not end the training."""
+    before = losses[:-1]
+    return not before or losses[-1] < (1 - tol / PATIENCE) * min(before)
+
+
+class _InputShape:
+    """What one pass tells of a layer's input: its size and, if not too wide, its covariance."""
+
+    def __init__(self, engine: Engine, rows: Dataset, dtype: np.dtype) -> None:
+        self._dtype, self._device = dtype, engine.driver_device
+        self._moments: Moments | None = None
+        if rows.width <= _WIDEST_WHITENING:
+            self._moments = m = engine.reduce(rows, Scatter(rows.width), None)
+            mean, variance = m.h_mean, m.hh.diagonal() / m.weight
+        else:
+            columns = engine.reduce(rows, Measure(rows.width), None)
+            mean, variance = columns.mean, columns.variance
+        self.deviation = float(np.sqrt(variance.mean()))
+        self.rms_norm = float(np.sqrt(variance.sum() + mean @ mean)) or 1.0
+
+    def whitening(self, has_bias: bool) -> Callable[[Array], Array] | None:
+        """Multiplication by the damped inverse of E[xxᵀ], where x ends in the bias's one."""
+        m = self._moments
+        if m is None or not self.deviation:
+            return None
+        identity = np.eye(m.hh.size)
+        covariance = m.hh.dense() / m.weight + _WHITENING_DAMPING * self.deviation**2 * identity
+        if not has_bias:
+            covariance += np.outer(m.h_mean, m.h_mean)
+        # By blocks, because the whole matrix is near singular when the mean is large.
+        centre = np.vstack([identity, -m.h_mean * has_bias])
+        inverse = centre @ np.linalg.solve(covariance, centre.T)
+        inverse[-1, -1] += has_bias
+        return partial(operator.matmul, self._device.put(inverse.astype(self._dtype)))

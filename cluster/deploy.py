@@ -6,11 +6,14 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 import dask
+from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Security, SSHCluster
+from distributed.system import MEMORY_LIMIT
 
 import delm
 
 ROLES = ("client", "scheduler", "worker")
+ONE_GPU = {"slurm": "--gres=gpu:1", "pbs": "-l ngpus=1"}
 
 
 def parser(description):
@@ -26,6 +29,7 @@ def parser(description):
     group.add_argument("--workers", type=int, default=2, help="how many to start or wait for")
     group.add_argument("--cores", type=int, default=1, help="for each batch or SSH worker")
     group.add_argument("--memory", default="4GB", help="for each batch or SSH worker")
+    group.add_argument("--gpus", action="store_true", help="give each worker a GPU of its own")
     group.add_argument("--queue", help="the batch queue or partition")
     group.add_argument("--walltime", default="04:00:00", help="for each batch worker")
     group.add_argument("--interface", help="the network interface of batch jobs, such as ib0")
@@ -52,6 +56,7 @@ def batch_cluster(arguments):
         queue=arguments.queue,
         walltime=arguments.walltime,
         interface=arguments.interface,
+        job_extra_directives=[ONE_GPU[arguments.batch]] * arguments.gpus,
         security=security(arguments.tls),
         protocol="tls://",
         scheduler_options={"dashboard_address": "127.0.0.1:0"},
@@ -75,6 +80,23 @@ def ssh_cluster(arguments):
     )
 
 
+def local_cluster(count, gpus):
+    cluster = LocalCluster(
+        n_workers=0,
+        threads_per_worker=max(1, CPU_COUNT // count),
+        memory_limit=MEMORY_LIMIT // count,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+    )
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    for i in range(count):
+        variables = {"CUDA_VISIBLE_DEVICES": cards[i % len(cards)]} if gpus else {}
+        options = cluster.new_spec["options"] | {"env": variables}
+        cluster.worker_spec[i] = cluster.new_spec | {"options": options}
+    cluster.scale(count)
+    return cluster
+
+
 @contextmanager
 def workers(arguments):
     """Inside the block, delm's work goes to them."""
@@ -92,11 +114,11 @@ def workers(arguments):
             cluster = stack.enter_context(ssh_cluster(arguments))
         else:
             cluster = arguments.scheduler or stack.enter_context(
-                LocalCluster(n_workers=count, host="127.0.0.1", dashboard_address="127.0.0.1:0")
+                local_cluster(count, arguments.gpus)
             )
         is_remote = arguments.scheduler or arguments.batch or arguments.ssh
         tls = security(arguments.tls) if is_remote and arguments.tls else None
         client = stack.enter_context(Client(cluster, security=tls))
         client.wait_for_workers(count)  # a job is planned for the workers that it finds
-        with delm.config(scratch=arguments.scratch):
+        with delm.config(scratch=arguments.scratch, device="cuda" if arguments.gpus else None):
             yield client

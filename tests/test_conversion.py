@@ -21,7 +21,6 @@ from sklearn.datasets import dump_svmlight_file
 
 import delm
 from delm.files.readers import arrays as array_readers
-from delm.storage import appending
 
 X = np.random.default_rng(0).integers(1, 99, (30, 4)) / 4
 Y = np.arange(30) % 3
@@ -31,7 +30,7 @@ Y = np.arange(30) % 3
 def small_pieces(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(array_readers, "PIECE_BYTES", 200)
-    monkeypatch.setattr(appending, "READ_BYTES", 230)
+    monkeypatch.setattr("delm.data.zarr_arrays.READ_BYTES", 230)
 
 
 def converted(inputs, **options):

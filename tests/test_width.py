@@ -19,9 +19,10 @@ N_UNITS = 500
 
 @pytest.fixture
 def factors(client, monkeypatch):
-    """Leaves the driver too little memory for the matrix, and lists the tiled factors made."""
+    """Makes the matrix too large for the driver, and lists the tiled factors made."""
     made, factor = [], tiles.TiledSymmetric.factor
-    monkeypatch.setattr("delm.engine.passes.driver", lambda: Process(threads=1, memory=2_000_000))
+    monkeypatch.setattr("delm.engine.passes.driver", lambda: Process(threads=1, memory=10**9))
+    monkeypatch.setattr("delm.solvers.exact.solving_bytes", lambda *_: 10**9)
     monkeypatch.setattr(tiles, "CHOLESKY_TILE", 170)
     monkeypatch.setattr(
         tiles.TiledSymmetric, "factor", lambda *given: made.append(given[1]) or factor(*given)

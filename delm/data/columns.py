@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any, Protocol
@@ -68,19 +69,30 @@ class Unread(Packed):
         return to_numpy(self._array[self._rows.start : self._rows.stop])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not is_hdf5(self._array):
-            return Unread, (self._array, self._rows)
-        return _reopened, (os.path.abspath(self._array.file.filename), self._array.name, self._rows)
+        array = self._array
+        if is_hdf5(array):  # whose open file cannot travel
+            array = _Hdf5(
+                os.path.abspath(array.file.filename), array.name, array.shape, array.dtype
+            )
+        return Unread, (array, self._rows)
 
 
 def is_hdf5(data: Any) -> bool:
     return type(data).__module__.startswith("h5py") and hasattr(data, "shape")
 
 
-def _reopened(path: str, name: str, rows: range) -> Unread:
-    import h5py
+@dataclass(frozen=True)
+class _Hdf5:
+    path: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
 
-    return Unread(h5py.File(path, "r", locking=False)[name], rows)
+    def __getitem__(self, rows: slice) -> Any:
+        import h5py
+
+        with h5py.File(self.path, "r") as file:
+            return file[self.name][rows]
 
 
 def is_packed(array: Any) -> bool:

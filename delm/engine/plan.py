@@ -142,7 +142,8 @@ def make_plan(
         row_flops = reading + (row_flops - reading) // _ACCELERATION
 
     memory = min(process.memory for process in processes)
-    smallest_tile = min(n_rows, cost.tile_rows if exact_tiles else SMALLEST_TILE)
+    fewest = max(1, min(SMALLEST_TILE, _TILE_BYTES // 16 // row_bytes))  # for very wide rows
+    smallest_tile = min(n_rows, cost.tile_rows if exact_tiles else fewest)
     require_memory(
         fixed_bytes + smallest_tile * row_bytes,
         memory,

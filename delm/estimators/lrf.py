@@ -50,10 +50,10 @@ class _WithFilters(Estimator):
         sizes: Any = zip(
             counts, *(per_stage(self, name, len(counts)) for name in names), strict=True
         )
-        shared: Any = self.activation, self.pooling, float(self.pool_power), self.weight_scale
+        shared = self.activation, self.pooling, float(self.pool_power), self.weight_scale
         banks = [weights] + [weights if isinstance(weights, str) else "auto"] * (len(counts) - 1)
         return [
-            Filters(*own, *shared, bank, depth == len(counts), **settings)
+            Filters(*own, *shared, bank, depth == len(counts), **settings)  # type: ignore[call-arg]
             for depth, (own, bank) in enumerate(zip(sizes, banks, strict=True), 1)
         ]
 

@@ -35,6 +35,8 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
     if "learner" in stored:
         fitted.learner = Learner.restored(stored["learner"], prod(network.intake.shape))
         _agree("units", len(fitted.learner.stream.sums.ht), network.widths[-1])
+        if (classes := fitted.learner.stream.classes) is not None:
+            _agree("classes", len(classes), len(fitted.learner.stream.sums.tt))
     if "warm_up" in stored:
         fitted.warm_up = WarmUp.restored(stored["warm_up"])
     has_step_outputs = getattr(network.layers()[-1], "output", None) == "states"

@@ -109,6 +109,10 @@ class Device:
         L = self.xp.tril(L)
         return self.xp.linalg.solve(L.T if transposed else L, B)
 
+    def solve_cholesky(self, L: Array, B: Array) -> Array:
+        """(LLᵀ)⁻¹B."""
+        return self.solve_triangular(L, self.solve_triangular(L, B), transposed=True)
+
     def eigh(self, A: Array) -> tuple[Array, Array]:
         """Ascending eigenvalues and their vectors, from A's lower triangle, which may be lost."""
         values, vectors = self.xp.linalg.eigh(A)
@@ -148,6 +152,9 @@ class _Host(Device):
         self, L: np.ndarray, B: np.ndarray, transposed: bool = False
     ) -> np.ndarray:
         return scipy.linalg.solve_triangular(L, B, int(transposed), lower=True, check_finite=False)
+
+    def solve_cholesky(self, L: np.ndarray, B: np.ndarray) -> np.ndarray:
+        return scipy.linalg.cho_solve((L, True), B, check_finite=False)
 
     def eigh(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, vectors = scipy.linalg.eigh(A, overwrite_a=True, check_finite=False, driver="evd")

@@ -6,7 +6,8 @@ around 24,000 columns. Products go through NumPy, which releases the GIL; SciPy'
 A matrix stays on its device. Operands may come from any, and results go back to theirs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -155,18 +156,15 @@ class Cholesky:
         self._factor, self._device = A, device
 
     def solve(self, B: Array) -> Array:
-        return self._substituted(B, False, True)
+        return self._solved(self._device.solve_cholesky, B)
 
     def forward(self, B: Array) -> Array:
         """R⁻¹B, where RRᵀ is the matrix."""
-        return self._substituted(B, False)
+        return self._solved(self._device.solve_triangular, B)
 
     def backward(self, B: Array) -> Array:
         """R⁻ᵀB."""
-        return self._substituted(B, True)
+        return self._solved(partial(self._device.solve_triangular, transposed=True), B)
 
-    def _substituted(self, B: Array, *transposes: bool) -> Array:
-        origin, B = device_of(B), cast(self._device.put(B), self._factor.dtype)
-        for transposed in transposes:
-            B = self._device.solve_triangular(self._factor, B, transposed)
-        return origin.put(B)
+    def _solved(self, solve: Callable[[Array, Array], Array], B: Array) -> Array:
+        return device_of(B).put(solve(self._factor, cast(self._device.put(B), self._factor.dtype)))

@@ -49,7 +49,12 @@ def from_frame(frame: pd.DataFrame) -> pa.Table:
         if kind == "date" and dtype.kind != "M":
             return pa.array(pd.to_datetime(column, utc=bool(zone_of(column))), from_pandas=True)
         inferred = pd.api.types.infer_dtype(column)
-        if kind == "number" and inferred == "integer" and (column.dropna() >= 2**63).any():
+        if (
+            kind == "number"
+            and inferred == "integer"
+            and column.notna().any()
+            and int(column.max()) >= 2**63
+        ):
             raise ValueError(
                 f"Column {column.name!r} holds integers of 2**63 or more, which a table cannot "
                 "store exactly. Convert it to text or to float."

@@ -1,0 +1,161 @@
+"""delm beside LightGBM and a small MLP on public tables, as the table of docs/tables.md.
+
+    python benchmarks/tables.py [--validation] [--seeds 3] [--models NAME ...] [--tables NAME ...]
+
+Rows are shuffled once. Three quarters, or at most 30,000, train, and up to 20,000 test. With
+--validation the last quarter of the training rows stands in for the test rows, which is how every
+default was chosen. Each fit has one thread, and is timed by the processor's clock.
+"""
+
+import argparse
+import os
+import time
+import warnings
+from pathlib import Path
+
+import lightgbm
+import numpy as np
+import pandas as pd
+from common import machine
+from sklearn.compose import (
+    TransformedTargetRegressor,
+    make_column_selector,
+    make_column_transformer,
+)
+from sklearn.impute import SimpleImputer
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from threadpoolctl import threadpool_limits
+
+import delm
+
+HOME = Path(os.environ["DELM_DATA"])
+TABLES = [*sorted(path.stem for path in HOME.glob("tables/*.parquet")), "adult", "housing"]
+
+
+def load(name, validates=False):
+    """The training rows and their targets, then the test rows and theirs."""
+    if name == "adult":
+        options = {"skipinitialspace": True, "na_values": "?"}
+        rows = pd.concat(
+            pd.read_csv(HOME / f"adult/adult.{n}", **options) for n in ("data", "test")
+        )
+        rows["target"] = rows.target.str.rstrip(".")
+    elif name == "housing":
+        rows = pd.read_csv(HOME / "california_housing/housing.csv")
+        rows = rows.rename(columns={"median_house_value": "target"}).astype({"target": float})
+    else:
+        rows = pd.read_parquet(HOME / f"tables/{name}.parquet")
+    rows = rows.iloc[np.random.default_rng(0).permutation(len(rows))].reset_index(drop=True)
+    n_train = min(30_000, 3 * len(rows) // 4)
+    train, test = rows[:n_train], rows[n_train : n_train + 20_000]
+    if validates:
+        train, test = train[: 3 * n_train // 4], train[3 * n_train // 4 :]
+    return [part for each in (train, test) for part in (each.drop(columns="target"), each.target)]
+
+
+def for_peers(X):
+    """Dates as numbers, and text as categories."""
+    dates, texts = (
+        X.select_dtypes("datetime"),
+        X.select_dtypes(exclude=["number", "bool", "datetime"]),
+    )
+    return X.astype(dict.fromkeys(dates, "int64") | dict.fromkeys(texts, "category"))
+
+
+def boosted(X, y, seed, stops_early=False):
+    kind = lightgbm.LGBMRegressor if y.dtype.kind == "f" else lightgbm.LGBMClassifier
+    model, X = kind(n_jobs=1, verbose=-1, random_state=seed), for_peers(X)
+    if stops_early:
+        n = len(X) // 10
+        stop = lightgbm.early_stopping(50, verbose=False)
+        model.set_params(n_estimators=5000, learning_rate=0.05)
+        model.fit(X[n:], y[n:], eval_set=[(X[:n], y[:n])], callbacks=[stop])
+    else:
+        model.fit(X, y)
+    return lambda rows: model.predict(for_peers(rows))
+
+
+def perceptron(X, y, seed):
+    encoder = make_column_transformer(
+        (
+            OneHotEncoder(handle_unknown="ignore", max_categories=100, sparse_output=False),
+            make_column_selector(dtype_include="category"),
+        ),
+        remainder=make_pipeline(SimpleImputer(), StandardScaler()),
+    )
+    if y.dtype.kind == "f":
+        network = MLPRegressor(early_stopping=True, random_state=seed)
+        network = TransformedTargetRegressor(network, transformer=StandardScaler())
+    else:
+        network = MLPClassifier(early_stopping=True, random_state=seed)
+    labels, codes = (None, y) if y.dtype.kind == "f" else np.unique(y, return_inverse=True)
+    model = make_pipeline(encoder, network).fit(for_peers(X), codes)
+    finish = np.asarray if labels is None else labels.take
+    return lambda rows: finish(model.predict(for_peers(rows)))
+
+
+def own(stem, **settings):
+    def fit(X, y, seed):
+        kind = getattr(delm, stem + ("Regressor" if y.dtype.kind == "f" else "Classifier"))
+        with delm.config(threads=1):
+            return kind(random_state=seed, verbose=False, **settings).fit(X, y).predict
+
+    return fit
+
+
+MODELS = {
+    "LightGBM": boosted,
+    "LightGBM, early-stopped": lambda X, y, seed: boosted(X, y, seed, stops_early=True),
+    "MLP": perceptron,
+    "ELM": own("ELM"),
+    "MLMO-ELM": own("MLMOELM"),
+}
+
+
+def measure(fit, data, seed):
+    """The error rate or RMSE, and the fit's seconds."""
+    X, y, X_test, y_test = data
+    with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
+        started = time.process_time()
+        predict = fit(X, y, seed)
+        seconds = time.process_time() - started
+        predicted, actual = np.asarray(predict(X_test)), y_test.to_numpy()
+    is_real = y.dtype.kind == "f"
+    return np.sqrt(np.mean((predicted - actual) ** 2)) if is_real else np.mean(
+        predicted != actual
+    ), seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--validation", action="store_true")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--models", nargs="+", default=list(MODELS)[1:], choices=list(MODELS)[1:])
+    parser.add_argument("--tables", nargs="+", default=TABLES)
+    arguments = parser.parse_args()
+    names, ratios = ["LightGBM", *arguments.models], []
+    print(f"{machine()}\n\n| Table | {' | '.join(names)} |\n{'| --- ' * (len(names) + 1)}|")
+    for name in names:  # imports are not timed
+        measure(MODELS[name], [part[:300] for part in load("magic")], 0)
+    for table in arguments.tables:
+        data, seeds = load(table, arguments.validation), range(arguments.seeds)
+        found = np.mean([[measure(MODELS[n], data, seed) for n in names] for seed in seeds], axis=0)
+        ratios.append(found[1:] / found[0])
+        cells = [f"{error:.2f} ({seconds:.1f}×)" for error, seconds in ratios[-1]]
+        print(
+            f"| {table} | {found[0, 0]:.4g} in {found[0, 1]:.2f} s | {' | '.join(cells)} |",
+            flush=True,
+        )
+    summaries = {
+        "Geometric mean": np.exp(np.log(ratios).mean(axis=0)),
+        "Median": np.median(ratios, axis=0),
+    }
+    for name, summary in summaries.items():
+        cells = [f"**{error:.3f}** ({seconds:.1f}×)" for error, seconds in summary]
+        print(f"| **{name}** | | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

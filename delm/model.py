@@ -36,6 +36,8 @@ class Network:
         If known, the training file's "targets", all its "columns", and its "spelling".
     uses_labels
         Whether any hidden layer or feature learned from labels. None if that was not stored.
+    edition
+        That of the recipe.
     """
 
     intake: Intake
@@ -50,6 +52,7 @@ class Network:
     calibration: Calibration | None = None
     origin: dict[str, Any] | None = None
     uses_labels: bool | None = None
+    edition: int = 1
 
     def layers(self, n_hidden: int | None = None) -> Chain:
         """The layers up to a hidden layer, by default the last."""
@@ -72,13 +75,8 @@ class Network:
         return encoding and encoding.layout, self.intake.labels, self.target_labels
 
     def named_as(self, earlier: Self) -> Self:
-        """Take the names and time zones of an earlier fit, which copies of its rows have lost."""
-        encoding, before = self.intake.encoding, earlier.intake.encoding
-        if encoding and before:
-            zones = {feature.name: feature.zone for feature in before.features}
-            features = [replace(each, zone=zones.get(each.name)) for each in encoding.features]
-            encoding = replace(encoding, features=features)
-        intake = replace(self.intake, encoding=encoding, labels=earlier.intake.labels)
+        """Take the names of an earlier fit, which copies of its rows have lost."""
+        intake = replace(self.intake, labels=earlier.intake.labels)
         return replace(
             self, intake=intake, target_labels=earlier.target_labels, origin=earlier.origin
         )
@@ -101,6 +99,7 @@ class Network:
             "input_labels": intake.labels and intake.labels.stored(),
             "target_labels": self.target_labels and self.target_labels.stored(),
             "uses_labels": self.uses_labels,
+            "edition": self.edition,
         }
 
     @classmethod

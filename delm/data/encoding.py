@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, Self
 
@@ -25,16 +25,41 @@ from delm.data.tables import (
 
 MOST_CATEGORIES = 500
 MOST_FEATURES = 100_000
-# Counting stops here, which bounds the memory, and the column is taken for ids or free text.
-_MOST_COUNTED = 50_000
+# Beyond this many categories, the rarest of a column count as unknown, which bounds the memory.
+MOST_COUNTED = 250_000
+# Where target means tell the categories apart, only this many get a column each.
+_ONE_HOT_BESIDE_MEANS = 16
+# Float32 holds every whole number up to this.
+_MOST_CODES = 2**24
 _FEW = 20
 _NUMERAL = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
+@dataclass(frozen=True)
+class Style:
+    """How to encode a table.
+
+    Attributes
+    ----------
+    is_rich
+        Whether to flag gaps, split dates and count categories. If not, each column stays one number
+        or becomes one-hot.
+    has_targets
+        Whether target means can stand for many categories.
+    is_partial
+        Whether more rows will follow, and so later dates.
+    """
+
+    fills_in: bool
+    is_rich: bool = False
+    has_targets: bool = False
+    is_partial: bool = False
+
+
 @dataclass
 class _Tally:
-    """What a column holds. `counts` is None once it has too many categories."""
+    """What a column holds. `counts` has the commonest categories, and "" for the gaps."""
 
     kind: Kind | None = None
     n_values: int = 0
@@ -43,7 +68,7 @@ class _Tally:
     highest: float = -np.inf
     is_whole: bool = True
     is_narrow: bool = True
-    counts: Counter[str] | None = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)
     zone: str | None = None
     is_declared: bool = False
 
@@ -61,7 +86,7 @@ class _Tally:
             return cls(
                 kind,
                 len(column) - counts[""],
-                counts=counts if len(counts) <= _MOST_COUNTED else None,
+                counts=_commonest(counts),
                 is_declared=isinstance(column.dtype, pd.CategoricalDtype),
             )
         values = as_numbers(column, kind)
@@ -72,7 +97,7 @@ class _Tally:
             values.sum(),
             values.min(initial=np.inf),
             values.max(initial=-np.inf),
-            is_whole=bool((values == np.rint(values)).all()),
+            is_whole=_are_whole(values, column),
             is_narrow=is_narrow(column),
             zone=zone_of(column),
             counts=Counter({"": len(column) - len(values)}),
@@ -84,7 +109,6 @@ class _Tally:
             raise ValueError(
                 f"Column {name!r} mixes kinds: {sorted(map(str, kinds))}. Give it one type."
             )
-        counts = None if self.counts is None or other.counts is None else self.counts + other.counts
         return _Tally(
             kinds.pop() if kinds else None,
             self.n_values + other.n_values,
@@ -93,13 +117,26 @@ class _Tally:
             max(self.highest, other.highest),
             self.is_whole and other.is_whole,
             self.is_narrow and other.is_narrow,
-            counts if counts is not None and len(counts) <= _MOST_COUNTED else None,
+            _commonest(self.counts + other.counts),
             self.zone if other.zone is None else other.zone,
             self.is_declared or other.is_declared,
         )
 
 
-def learn_encoding(rows: Partitioned, columns: list[Any], fills_in: bool) -> Encoding:
+def _are_whole(values: np.ndarray, column: pd.Series) -> bool:
+    """Whether it holds whole numbers, or times that are all midnight on their own clock."""
+    if getattr(column.dtype, "tz", None):
+        return bool((column.dt.normalize() == column)[column.notna()].all())
+    return bool((values == np.rint(values)).all())
+
+
+def _commonest(counts: Counter[str]) -> Counter[str]:
+    return (
+        counts if len(counts) <= MOST_COUNTED else Counter(dict(counts.most_common(MOST_COUNTED)))
+    )
+
+
+def learn_encoding(rows: Partitioned, columns: list[Any], style: Style) -> Encoding:
     if len(set(columns)) < len(columns):
         repeated = next(name for name, count in Counter(columns).items() if count > 1)
         raise ValueError(f"More than one column is named {repeated!r}. Rename all but one.")
@@ -129,7 +166,11 @@ def learn_encoding(rows: Partitioned, columns: list[Any], fills_in: bool) -> Enc
     dtype = "float32" if all(tally.is_narrow for tally in kept.values()) else "float64"
     if all(tally.kind == "category" for tally in kept.values()):
         dtype = "float32"
-    encoding = Encoding(columns, [_feature(*item) for item in kept.items()], dtype, fills_in)
+    encoding = Encoding(
+        columns, [_feature(*item, style) for item in kept.items()], dtype, style.fills_in
+    )
+    if encoding.code_starts[-1] > _MOST_CODES:
+        encoding = replace(encoding, dtype="float64")
     if encoding.width > max(MOST_FEATURES, len(columns)):
         raise ValueError(
             f"One-hot encoding would give {encoding.width:,} features, and the limit is "
@@ -147,8 +188,8 @@ def _unusable(name: Any, tally: _Tally) -> str | None:
     if not tally.n_values:
         return "is empty"
     if tally.kind == "category":
-        n_distinct = _MOST_COUNTED if tally.counts is None else len(+tally.counts)
-        if tally.counts is None or n_distinct > max(_FEW, tally.n_values / 2):
+        n_uncounted = tally.n_values - tally.counts.total() + tally.counts[""]
+        if len(+tally.counts) + n_uncounted > max(_FEW, tally.n_values / 2):
             return "looks like row ids or free text"
     may_be_id = tally.kind == "number" and is_named_id(name)
     if may_be_id and tally.is_whole and tally.highest - tally.lowest + 1 >= tally.n_values > _FEW:
@@ -158,7 +199,7 @@ def _unusable(name: Any, tally: _Tally) -> str | None:
 
 def _warn_if_miscast(name: Any, tally: _Tally, may_be_converted: bool) -> None:
     """Warn of text that holds numbers or dates, as Dask makes of decimals and of date objects."""
-    if tally.kind != "category" or tally.counts is None:
+    if tally.kind != "category":
         return
     counts = +tally.counts
     words = sorted(key for key in counts if key and not _NUMERAL.fullmatch(key))
@@ -180,12 +221,40 @@ def _warn_if_miscast(name: Any, tally: _Tally, may_be_converted: bool) -> None:
     )
 
 
-def _feature(name: Any, tally: _Tally) -> Feature:
-    if tally.kind != "category" or tally.counts is None:
-        fill = tally.total / (tally.n_values or 1)
-        return Feature(name, tally.kind or "number", fill, zone=tally.zone)
+def _quantity(name: Any, tally: _Tally, style: Style) -> Feature:
+    feature = Feature(
+        name, tally.kind or "number", tally.total / (tally.n_values or 1), zone=tally.zone
+    )
+    if not style.is_rich:
+        return feature
+    n_days = (tally.highest - tally.lowest) * (tally.kind == "date") if tally.n_values else 0
+    # A part that has not yet come round again would only restate the trend.
+    wanted = {
+        "gap": tally.counts[""] > 0 and style.fills_in,
+        "hour": n_days > 2 and not tally.is_whole,
+        "weekday": n_days >= 14,
+        "sine": n_days >= 350,
+        "cosine": n_days >= 350,
+    }
+    span = (float(tally.lowest), float(tally.highest)) if n_days and not style.is_partial else None
+    return replace(feature, parts=tuple(part for part in wanted if wanted[part]), span=span)
+
+
+def _feature(name: Any, tally: _Tally, style: Style) -> Feature:
+    if tally.kind != "category":
+        return _quantity(name, tally, style)
     counts = +tally.counts
-    common = sorted(counts, key=lambda key: (-counts[key], key))[:MOST_CATEGORIES]
+    by_count = sorted(counts, key=lambda key: (-counts[key], key))
+    if style.is_rich and style.has_targets and len(counts) > _ONE_HOT_BESIDE_MEANS:
+        return Feature(
+            name,
+            "category",
+            categories=tuple(sorted(by_count[:_ONE_HOT_BESIDE_MEANS])),
+            is_open=len(counts) > MOST_CATEGORIES,
+            counts={key: counts[key] for key in sorted(counts)},
+            is_coded=True,
+        )
+    common = by_count[:MOST_CATEGORIES]
     if is_open := len(counts) > MOST_CATEGORIES:
         warnings.warn(
             f"Column {name!r} has {len(counts):,} categories. Only the {MOST_CATEGORIES} most "

@@ -31,7 +31,9 @@ class Intake:
     takes_sequences: bool = False
 
     @classmethod
-    def learn(cls, owner: str, X: Any, missing: str, takes_sequences: bool) -> tuple["Intake", Any]:
+    def learn(
+        cls, owner: str, X: Any, missing: str, takes_sequences: bool, **style: bool
+    ) -> tuple["Intake", Any]:
         """Learn the form of X, and open it. A table takes a pass, as does imputing an array."""
         if takes_sequences:
             return cls(owner, (X := as_padded(X)).shape[2:], None, None, True), as_marked(X)
@@ -41,13 +43,13 @@ class Intake:
         shape = X.shape[1:] if frame is None else (len(frame.columns),)
         if frame is None and missing != "impute" and X.dtype.kind in "biuf" + "O" * (not names):
             return cls(owner, tuple(shape), None, labels), X
-        from delm.data.encoding import learn_encoding
+        from delm.data.encoding import Style, learn_encoding
 
         rows, columns = Partitioned(X), names or list(range(prod(shape)))
         intake = cls(
             owner,
             tuple(shape),
-            learn_encoding(rows, columns, missing != "raise"),
+            learn_encoding(rows, columns, Style(missing != "raise", **style)),
             None if names else labels,
         )
         return intake, intake._encoded(rows, None)
@@ -75,7 +77,10 @@ class Intake:
             check_shape(self.owner, name, (X := as_features(X)).shape[1:], self.shape)
             return X
         if frame is None:
-            is_mixed = self.encoding.width != len(self.encoding.columns) or self.names is not None
+            is_mixed = (
+                any(feature.kind != "number" for feature in self.encoding.features)
+                or self.names is not None
+            )
             X = as_features(X, any_type=is_mixed)
         if not (columns and has_names(columns) and has_names(self.encoding.columns)):
             shape = X.shape[1:] if frame is None else (len(frame.columns),)

@@ -1,13 +1,14 @@
-"""A table's columns as numbers: one-hot text, dates as days, and missing values filled in."""
+"""A table's columns as numbers: categories, the parts of dates, and gaps filled in and flagged."""
 
 import re
 import reprlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timezone
 from decimal import Decimal
 from functools import cached_property
+from itertools import accumulate
 from math import prod
 from typing import Any, Literal
 
@@ -16,6 +17,8 @@ import numpy as np
 import pandas as pd
 
 from delm.data.labels import find_columns, has_names, places_of
+from delm.layers.columns import N_FOLDS
+from delm.maths.hashing import row_keys
 from delm.settings import is_on_worker
 
 Kind = Literal["number", "date", "category"]
@@ -23,8 +26,12 @@ Kind = Literal["number", "date", "category"]
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 _WHOLE = re.compile(r"(-?\d+)\.0")
 _ID_NAME = re.compile(
-    r"(?i:(|.*[_ .-])id|index|row|row[_ ]?(no|num|number)|#|unnamed: \d+|)|.*[a-z]I[dD]"
+    r"(?i:(|.*[_ .-])(id|idx|uid)|index|key|#|n[ro°º]?\.?|num(ber)?|level_0|unnamed: \d+|\.\.\.\d+|"
+    r"__index_level_\d+__|instant|(row|record|rec|case|obs|observation|sample|serial|sl|sr|s|seq|"
+    r"sequence|line|entry|instance)[_ .-]*(|no|nr|num|number|index|idx|id|names?|#)\.?|)"
+    r"|.*[a-z]I[dD]"
 )
+_DAYS_IN_A_YEAR = 365.2425
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,14 @@ class Feature:
         Those that get a column each, as keys. "" stands for a missing value.
     is_open
         Whether rare categories were left out, so that an unknown one is no news.
+    parts
+        The further columns of a number or a date: "gap", "hour", "weekday", "sine" and "cosine".
+    span
+        The days that a date is held within, since a trend must not run on into the future.
+    counts
+        For a column of many categories: how often each was seen. It then gives a log count too.
+    is_coded
+        Whether it also gives a code of the category and the row's fold, for `TargetMeans`.
     zone
         The time zone of a column of times: "" for none, and None if it is not known.
     """
@@ -49,10 +64,19 @@ class Feature:
     categories: tuple[str, ...] = ()
     is_open: bool = False
     zone: str | None = None
+    parts: tuple[str, ...] = ()
+    span: tuple[float, float] | None = None
+    counts: dict[str, int] | None = None
+    is_coded: bool = False
 
     @property
     def width(self) -> int:
-        return len(self.categories) if self.kind == "category" else 1
+        """The number of its columns, without any code."""
+        return (
+            len(self.categories) + bool(self.counts)
+            if self.kind == "category"
+            else 1 + len(self.parts)
+        )
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -61,18 +85,45 @@ class Feature:
             "fill": self.fill,
             "categories": self.categories,
             "is_open": self.is_open,
-        } | ({} if self.zone is None else {"zone": self.zone})
+            "zone": self.zone,
+            "parts": self.parts,
+            "span": self.span,
+            "counts": self.counts and [list(self.counts), np.array([*self.counts.values()])],
+            "is_coded": self.is_coded,
+        }
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Feature":
+        if counts := stored.get("counts"):
+            stored = stored | {"counts": dict(zip(counts[0], counts[1].tolist(), strict=True))}
+        return cls(**stored)
+
+    @cached_property
+    def ranks(self) -> dict[str, int]:
+        """Each counted category's number, from 1. An unknown one has 0."""
+        return _with_gaps({key: i for i, key in enumerate(self.counts or self.categories, 1)})
+
+    @cached_property
+    def log_counts(self) -> np.ndarray:
+        """By rank. An unknown category counts as one that was seen once."""
+        return np.log(np.array([1, *(self.counts or {}).values()]))
 
     @cached_property
     def places(self) -> dict[str, int]:
-        places = {key: i for i, key in enumerate(self.categories)}
-        # A text file cannot tell the category "NA" from a missing value.
-        return {"": places["NA"]} | places if "NA" in places else places
+        return _with_gaps({key: i for i, key in enumerate(self.categories)})
+
+
+def _with_gaps(places: dict[str, int]) -> dict[str, int]:
+    # A text file cannot tell the category "NA" from a missing value.
+    return {"": places["NA"]} | places if "NA" in places else places
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """`columns` are those of the table at `fit`, some of which may be no features."""
+    """`columns` are those of the table at `fit`, some of which may be no features.
+
+    The output has each feature's columns in turn, and then the codes.
+    """
 
     columns: list[Any]
     features: list[Feature]
@@ -82,7 +133,19 @@ class Encoding:
 
     @property
     def width(self) -> int:
-        return sum(feature.width for feature in self.features)
+        return sum(feature.width + feature.is_coded for feature in self.features)
+
+    @property
+    def code_starts(self) -> list[int]:
+        """The first code of each coded feature, and then the number of all the codes."""
+        sizes = (N_FOLDS * (1 + len(f.counts or f.categories)) for f in self.features if f.is_coded)
+        return list(accumulate(sizes, initial=0))
+
+    @property
+    def groups(self) -> list[int]:
+        """A number for each output column, which the one-hot columns of a feature share."""
+        is_first = [not 0 < i < len(f.categories) for f in self.features for i in range(f.width)]
+        return [group - 1 for group in accumulate(is_first)]
 
     @property
     def layout(self) -> list[Any]:
@@ -99,8 +162,17 @@ class Encoding:
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Encoding":
-        rebuilt: dict[str, Any] = {"features": [Feature(**f) for f in stored["features"]]}
+        rebuilt: dict[str, Any] = {"features": list(map(Feature.restored, stored["features"]))}
         return cls(**stored | rebuilt)
+
+    def in_own_zones(self, frame: Any) -> Any:
+        """Give times that `plain_columns` left in UTC the zones that they had."""
+        for feature in self.features:
+            if feature.zone and feature.name in frame and frame[feature.name].dtype.kind == "M":
+                frame[feature.name] = (
+                    frame[feature.name].dt.tz_localize("UTC").dt.tz_convert(feature.zone)
+                )
+        return frame
 
     def positions_in(self, columns: Sequence[Any] | None) -> list[int]:
         """Where each feature is, by name. Unless both tables have names, by its place at `fit`."""
@@ -114,21 +186,42 @@ class Encoding:
     def __call__(self, rows: Any, positions: list[int]) -> np.ndarray:
         if not isinstance(rows, pd.DataFrame):
             rows = pd.DataFrame(rows.reshape(len(rows), prod(rows.shape[1:])), copy=False)
-        is_numeric = all(feature.kind == "number" for feature in self.features)
+        is_numeric = all(
+            feature.kind == "number" and not feature.parts for feature in self.features
+        )
         if is_numeric and all(map(_is_plain, set(rows.dtypes))):
             return self._filled(rows.iloc[:, positions].to_numpy(self.dtype), self.features)
         encoded, start = np.zeros((len(rows), self.width), self.dtype), 0
+        ranks = []
         for feature, position in zip(self.features, positions, strict=True):
-            column = rows.iloc[:, position]
+            column, own = rows.iloc[:, position], encoded[:, start : start + feature.width]
             if feature.kind == "category":
-                places = self._places(feature, column)
-                encoded[np.flatnonzero(places >= 0), start + places[places >= 0]] = 1
+                rank = self._categories(feature, column, own)
+                ranks += [rank] * feature.is_coded
             else:
-                self._check_zone(feature, column)
-                values = as_numbers(column, feature.kind)[:, None]
-                encoded[:, start : start + 1] = self._filled(values, [feature])
+                self._quantities(feature, column, own)
             start += feature.width
+        if ranks:  # by the row's content, so that it has the same fold whenever it is encoded
+            encoded[:, start:] = np.transpose(ranks)
+            folds = (row_keys(encoded.astype(np.float32)) % np.uint64(N_FOLDS)).astype(int)
+            encoded[:, start:] = (
+                N_FOLDS * encoded[:, start:] + folds[:, None] + self.code_starts[:-1]
+            )
         return encoded
+
+    def _quantities(self, feature: Feature, column: pd.Series, out: np.ndarray) -> None:
+        self._check_zone(feature, column)
+        values = as_numbers(column, feature.kind)
+        days = self._filled(values[:, None], [feature])[:, 0]
+        out[:, 0] = days if feature.span is None else days.clip(*feature.span)
+        if feature.zone and feature.parts:  # people keep the local clock
+            moments = pd.DatetimeIndex(np.rint(days * 86_400).astype("M8[s]"), tz="UTC")
+            days = (
+                moments.tz_convert(feature.zone).tz_localize(None).to_numpy("M8[s]").astype(float)
+                / 86_400
+            )
+        for i, part in enumerate(feature.parts, 1):
+            out[:, i] = np.isnan(values) if part == "gap" else _PARTS_OF_A_DATE[part](days)
 
     def _check_zone(self, feature: Feature, column: pd.Series) -> None:
         if feature.zone is None or feature.name in self._reported:
@@ -154,19 +247,32 @@ class Encoding:
             np.isnan(values), np.array([f.fill for f in features], values.dtype), values
         )
 
-    def _places(self, feature: Feature, column: pd.Series) -> np.ndarray:
+    def _categories(self, feature: Feature, column: pd.Series, out: np.ndarray) -> np.ndarray:
+        """Fill in its columns, and give each row's rank."""
         codes, keys = category_keys(column)
         places = np.array([feature.places.get(key, -1) for key in keys])[codes]
+        out[np.flatnonzero(places >= 0), places[places >= 0]] = 1
+        ranks = np.array([feature.ranks.get(key, 0) for key in keys])[codes]
+        if feature.counts:
+            out[:, -1] = feature.log_counts[ranks]
         if not self.fills_in and (np.array(keys, object) == "")[codes].any():
             raise _bad_value(feature.name, is_infinite=False)
-        unseen = [key for key in keys if key and key not in feature.places]
+        unseen = [key for key in keys if key and key not in feature.ranks]
         if unseen and not feature.is_open and feature.name not in self._reported:
             self._reported.add(feature.name)
             _warn(
                 f"Column {feature.name!r} holds categories that the model never saw, such as "
                 f"{reprlib.repr(unseen)}. They count as none of the known ones."
             )
-        return places
+        return ranks
+
+
+_PARTS_OF_A_DATE = {
+    "hour": lambda days: (days + 1e-9) % 1 * 24,
+    "weekday": lambda days: (np.floor(days + 1e-9) + 3) % 7,
+    "sine": lambda days: np.sin(2 * np.pi * days / _DAYS_IN_A_YEAR),
+    "cosine": lambda days: np.cos(2 * np.pi * days / _DAYS_IN_A_YEAR),
+}
 
 
 def _is_plain(dtype: Any) -> bool:
@@ -217,7 +323,13 @@ def zone_of(column: pd.Series) -> str | None:
     """The zone of a column of times: "" for none, and None if it holds no times."""
     present = column.notna().to_numpy()
     first = column.iloc[present.argmax()] if present.any() else None
-    return str(first.tzinfo or "") if isinstance(first, datetime) else None
+    if not isinstance(first, datetime):
+        return None
+    if (offset := first.utcoffset()) is None:
+        return ""
+    return str(
+        getattr(first.tzinfo, "key", None) or getattr(first.tzinfo, "zone", timezone(offset))
+    )
 
 
 def as_numbers(column: pd.Series, kind: Kind) -> np.ndarray:

@@ -48,15 +48,22 @@ class Parts:
 
 @contextmanager
 def cached(
-    engine: Engine, dataset: Dataset, target_bytes: int, label: str, *, to_disk: bool = True
+    engine: Engine,
+    dataset: Dataset,
+    target_bytes: int,
+    label: str,
+    *,
+    to_disk: bool = True,
+    kept_share: float = 1,
 ) -> Iterator[Dataset]:
     """The dataset with its steps done: in memory if it fits, else in zarr, if `to_disk` allows.
 
-    In memory means on the chosen device. `target_bytes` is the size of one row's y after the steps.
+    In memory means on the chosen device. `target_bytes` is the size of one row's y after the
+    steps, which keep about `kept_share` of the rows.
     """
     row_bytes = dataset.width * dataset.dtype.itemsize + target_bytes + _WEIGHT_BYTES
     processes = engine.processes
-    share = dataset.n_rows * row_bytes // len(processes)
+    share = int(kept_share * dataset.n_rows * row_bytes) // len(processes)
     fits = engine.cached_bytes + share <= _SHARE_OF_MEMORY * min(p.memory for p in processes)
     if not fits and not to_disk:
         yield dataset
@@ -66,7 +73,7 @@ def cached(
 
     part_rows = max(1, _PART_BYTES // row_bytes)
     cost = Cost(work_bytes=2 * min(part_rows, dataset.n_rows) * row_bytes)
-    plan = engine.plan(dataset, cost, link_rows=part_rows)
+    plan = engine.plan(dataset, cost, link_rows=int(part_rows / kept_share))
     steps = Value(dataset.steps)
     # A worker also keeps a copy that it can send, which would double rows that are in its memory.
     is_resident = fits and (engine.is_local or engine.device.is_accelerator)

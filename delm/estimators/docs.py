@@ -33,7 +33,8 @@ _ENTRIES = {
     "activation": (
         '{"sigmoid", "tanh", "relu", "sine", "rbf", "identity"}',
         'The function g. "rbf" is exp(−γ‖x − c‖²) about a random centre c in a random layer,\n'
-        "and exp(−z²) of the pre-activation z in a trained one.",
+        "and exp(−z²) of the pre-activation z in a trained one. Where it is the default,\n"
+        '"auto" is "relu" for layers that start together by minibatches, and else "sigmoid".',
     ),
     "weights": (
         "str",
@@ -157,6 +158,12 @@ _ENTRIES = {
         'float or "auto"',
         f'w_d. "auto" is 0 with labels and 1 without. {_PER_LAYER}',
     ),
+    "start": (
+        '{"auto", "random", "minibatch"}',
+        'Where L-BFGS begins. "random" trains layer by layer on all the rows. "minibatch" first\n'
+        "takes up to 100·max_iter steps of Adam on a sample, and is many times quicker.\n"
+        '"auto" takes it from 2,000 rows, with the default terms, penalties and stopping.',
+    ),
     "label_weight": ("float", f"w_l. {_PER_LAYER}"),
     "encoder_alpha": (
         "float",
@@ -225,6 +232,7 @@ _ENTRIES = {
     ),
     "gain_": ("float; in a stack, a list", "The factor on Xβᵀ. It is 1 without `standardize`."),
     "encoder_alpha_": ("float; in a stack, a list", "The penalty on β that was used."),
+    "start_": ("str", "The start that was used."),
     "n_iter_": ("int", "The steps or rounds of the last `fit`; in a stack, the most for a layer."),
     "history_": (
         "dict of lists; in a stack, one dict per layer",

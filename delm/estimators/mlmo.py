@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import field
 from typing import Any, Self
 
+from delm.compat import StrOptions
 from delm.data.batch import Batch
 from delm.estimators.base import Estimator
 from delm.estimators.parameters import (
@@ -21,7 +22,8 @@ from delm.estimators.parameters import (
 from delm.estimators.ridge import Classifier, Regressor, RidgeModel
 from delm.fitting.recipe import Recipe
 from delm.trainers.moelm.descent import Stopping
-from delm.trainers.moelm.trainer import MultiObjective
+from delm.trainers.moelm.stack import Stack
+from delm.trainers.moelm.trainer import USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA, MultiObjective
 
 PerLayer = float | Sequence[float]
 
@@ -38,14 +40,15 @@ _PER_LAYER = (
 class _MultiObjective(Estimator):
     """Turns the parameters into one trainer per layer."""
 
-    activation: str = parameter(ACTIVATION, default="sigmoid")
+    activation: str = parameter(AUTO, ACTIVATION, default="auto")
+    start: str = parameter(StrOptions({"auto", "random", "minibatch"}), default="auto")
     reconstruction_weight: PerLayer | str = parameter(
         AUTO, NOT_NEGATIVE, "array-like", default="auto"
     )
     distance_weight: PerLayer | str = parameter(AUTO, NOT_NEGATIVE, "array-like", default="auto")
     label_weight: PerLayer = parameter(NOT_NEGATIVE, "array-like", default=1.0)
-    encoder_alpha: PerLayer = parameter(NOT_NEGATIVE, "array-like", default=0.01)
-    label_alpha: PerLayer = parameter(NOT_NEGATIVE, "array-like", default=0.1)
+    encoder_alpha: PerLayer = parameter(NOT_NEGATIVE, "array-like", default=USUAL_ENCODER_ALPHA)
+    label_alpha: PerLayer = parameter(NOT_NEGATIVE, "array-like", default=USUAL_LABEL_ALPHA)
     encoder_bias: bool = parameter("boolean", default=True)
     max_iter: int | Sequence[int] = parameter(COUNT, "array-like", default=100)
     tol: float = parameter(NOT_NEGATIVE, default=3e-3)
@@ -53,6 +56,7 @@ class _MultiObjective(Estimator):
     validation_fraction: float = parameter(FRACTION, default=0.1)
     warm_start: bool = parameter("boolean", default=False)
 
+    start_: str = field(init=False)
     n_iter_: int = field(init=False)
     history_: Any = field(init=False)
 
@@ -114,7 +118,7 @@ class MOELMAutoencoder(_MultiObjective):
         return self._fit(Batch(X, y, sample_weight), Batch(X_val, y_val))
 
     def _recipe(self) -> Recipe:
-        return Recipe(self._trainers([self.n_hidden]))
+        return Recipe([Stack(self._trainers([self.n_hidden]), self.start)])
 
     def _unused(self) -> dict[str, str]:
         return {} if self.early_stopping else {"validation_fraction": "with early_stopping=True"}
@@ -129,7 +133,7 @@ class _MLMOELM(_MultiObjective, RidgeModel):
     def _recipe(self) -> Recipe:
         trainers = self._trainers(layer_sizes(self))
         ridge = self._ridge(untuned_alpha=float(trainers[-1].label_alpha))
-        return Recipe(trainers, ridge, is_stack=True)
+        return Recipe([Stack(trainers, self.start)], ridge, is_stack=True)
 
 
 @estimator

@@ -69,7 +69,13 @@ def is_fitted_attribute(name: str) -> bool:
 def comparable_settings(model: BaseEstimator) -> dict[str, str]:
     """Describe the parameters that a checkpoint must find unchanged."""
     settings = model.get_params(deep=False).items()
-    return {k: _comparable(v) for k, v in settings if k not in ("checkpoint", "verbose")}
+    described = {k: _comparable(v) for k, v in settings if k not in ("checkpoint", "verbose")}
+    if described.get("activation") == "auto":  # which was spelt so in checkpoints of edition 1
+        described |= {
+            "activation": "sigmoid",
+            "start": f"{described['start']}, with its own activation",
+        }
+    return described
 
 
 def _comparable(value: Any) -> str:

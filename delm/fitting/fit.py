@@ -17,10 +17,12 @@ from delm.engine.journal import Journal
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.fitting.augmentation import Augmentation
+from delm.fitting.categories import Codes, n_means
 from delm.fitting.forecast import Forecast, Work, moments, reading
 from delm.fitting.opening import open_job, seed_of
 from delm.fitting.preprocessing import check_whitening_fits, preprocess
 from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Step, Trained, Trainer
+from delm.fitting.scaling import REFERENCE_ROWS
 from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData, survey
 from delm.fitting.targets import ClassTargets, RealTargets
 from delm.fitting.weighting import ByClass
@@ -47,22 +49,26 @@ def fit(
     A `checkpoint` resumes only work of the same `identity`, on the same rows.
     """
     with Engine(recipe.verbose) as engine, ExitStack() as stack:
+        if checkpoint is not None and previous is not None:
+            raise ValueError("A checkpoint cannot vouch for a warm start. Set one of the two off.")
+        journal = checkpoint and stack.enter_context(checkpointing(checkpoint))
+        # Work that an earlier release began goes on with that release's defaults.
+        if journal and (manifest := journal.manifest()):
+            recipe = recipe.of_edition(manifest["chosen"].get("edition", 1))
+        elif previous is not None:
+            recipe = recipe.of_edition(previous.network.edition)
         job, blank = open_job(engine, recipe, rows, validation, previous, is_partial)
-        if checkpoint is not None:
-            if previous is not None:
-                raise ValueError(
-                    "A checkpoint cannot vouch for a warm start. Set one of the two off."
-                )
-            journal, encoding = (
-                stack.enter_context(checkpointing(checkpoint)),
-                blank.intake.encoding,
-            )
+        if journal:
+            encoding = blank.intake.encoding
             identity = (identity or {}) | {
                 "columns": digest(blank.intake.shape, encoding and encoding.layout),
                 "data": fingerprint(engine, job.rows),
                 "validation data": job.validation and fingerprint(engine, job.validation),
             }
-            job = replace(job, **journal.bind(engine, identity, seed=job.seed))
+            job = replace(
+                job,
+                seed=journal.bind(engine, identity, seed=job.seed, edition=recipe.edition)["seed"],
+            )
         return _trained(job, replace(blank, seed=job.seed))
 
 
@@ -107,14 +113,24 @@ def _without_targets(block: Block) -> Block:
 def _first_job(job: Job) -> Job:
     """The job of the first trainer, whose input is the output of any features."""
     features = job.recipe.features
-    if job.previous is not None and features is not None:
+    if job.previous is not None and job.previous.network.preprocessing:
         return replace(job, below=_outline_of(job.previous.network.preprocessing))
     if isinstance(features, Recipe):
         inner = _first_job(_features_job(job, replace(features, random_state=0)))
         return replace(job, below=reduce(Job.above, features.trainers, inner).below)
     if features is not None:
         check_shape(features.intake.owner, "X", job.row_shape, features.intake.shape)
-    return job if features is None else replace(job, below=_outline_of(features.layers()))
+        return replace(job, below=_outline_of(features.layers()))
+    n_coded = codes.n_columns if (codes := _codes(job)) else 0
+    return replace(
+        job, below=Outline(job.rows.width + n_coded * (n_means(job.task, job.n_targets) - 1))
+    )
+
+
+def _codes(job: Job) -> Codes | None:
+    """The codes whose target means this fit is to find."""
+    is_new = job.encoding and job.previous is None and job.recipe.features is None
+    return Codes(tuple(starts)) if is_new and (starts := job.encoding.code_starts)[-1] else None
 
 
 def _outline_of(layers: Chain) -> Outline:
@@ -191,6 +207,8 @@ def _surveyed(job: Job) -> tuple[Job, TrainingData]:
         layers_are_supervised=recipe.uses_labels or bool(augmentation),
         measures_columns=recipe.standardize and not job.is_preprocessed,
         is_partial=job.is_partial,
+        reference_rows=REFERENCE_ROWS * _first_job(job).may_be_table,
+        codes=_codes(job),
     )
     data = survey(job.engine, job.rows, job.task, job.n_targets, needs, job.validation)
     if isinstance(data.targets, ClassTargets):
@@ -248,17 +266,23 @@ def _trained(job: Job, blank: Network) -> Fitted:
     data, chains, results, finished = _layers_and_head(job)
     recipe, attributes = job.recipe, dict[str, Any]()
     for trainer, own, findings in results:
-        for name, value in trainer.report(own, findings).items():
-            if name == "n_iter_":
-                attributes[name] = max(value, attributes.get(name, 0))
-            else:
-                attributes[name] = [*attributes.get(name, ()), value] if recipe.is_stack else value
+        reports = trainer.report(own, findings)
+        for report in reports if isinstance(reports, list) else [reports]:
+            for name, value in report.items():
+                if name in ("n_iter_", "start_"):  # which describe a stack as a whole
+                    attributes[name] = max(value, attributes.get(name, value))
+                else:
+                    attributes[name] = (
+                        [*attributes.get(name, ()), value] if recipe.is_stack else value
+                    )
     labelled = recipe if job.task else replace(recipe, trainers=())
     network = replace(
         blank,
         preprocessing=data.preprocessing,
         hidden=chains,
-        decoder=tuple(found["decoder"] for *_, found in results[::-1] if "decoder" in found),
+        decoder=tuple(
+            found[k] for *_, found in results[::-1] for k in ("decoder", "expander") if k in found
+        ),
         uses_labels=labelled.has_seen_labels,
     )
     if finished is None:

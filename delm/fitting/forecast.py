@@ -25,10 +25,13 @@ _EFFICIENCY = 0.7
 
 @dataclass(frozen=True)
 class Work:
-    """Passes of one kind. `sent_bytes` go to every worker for each, and `state_bytes` come back."""
+    """Passes of one kind. `sent_bytes` go to every worker for each, and `state_bytes` come back.
+
+    A pass over a sample counts as its share of one.
+    """
 
     name: str
-    n_passes: int
+    n_passes: float
     row_flops: int
     state_bytes: int = 0
     sent_bytes: int = 0
@@ -88,7 +91,7 @@ class Machines:
         return work.n_passes * each
 
     def network_bytes(self, work: Work) -> int:
-        return (
+        return int(
             work.n_passes * self.n_workers * (work.state_bytes + work.sent_bytes) * self.is_cluster
         )
 

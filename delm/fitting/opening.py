@@ -30,7 +30,7 @@ def open_job(
     """Open the rows of a fit. Also give its network, as yet without layers."""
     batch = paired(engine, batch)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
-    intake, X = _intake(recipe, batch.X, previous)
+    intake, X = _intake(recipe, batch.X, previous, task, is_partial)
     labels = previous.network.target_labels if previous else None
     y = labels.matched(batch.y, "y") if labels else batch.y
     name = getattr(y, "name", None) if hasattr(y, "iloc") else None
@@ -39,7 +39,19 @@ def open_job(
     seed = previous.network.seed if previous else seed_of(recipe.random_state)
     target_shape = () if y is None else tuple(y.shape[1:])
     origin = {"targets": [name]} if isinstance(name, str) else None
-    blank = Network(intake, (), [], None, (), target_shape, labels, dtype.name, seed, origin=origin)
+    blank = Network(
+        intake,
+        (),
+        [],
+        None,
+        (),
+        target_shape,
+        labels,
+        dtype.name,
+        seed,
+        origin=origin,
+        edition=recipe.edition,
+    )
 
     held_out = None
     if validation is not None:
@@ -48,9 +60,18 @@ def open_job(
         held_out = open_batch(engine, blank, task, validation, "_val")
     rows = weighted(engine, recipe, open_rows(X, y, batch.sample_weight, engine.column), task)
     held_out = held_out and held_out.then(*by_class(rows))
-    shapes = task, prod(target_shape), dtype, seed, intake.shape, Outline(rows.width)
+    shapes = (
+        task,
+        prod(target_shape),
+        dtype,
+        seed,
+        intake.shape,
+        Outline(rows.width),
+        intake.encoding,
+    )
     job = Job(recipe, engine, rows, held_out, *shapes, is_partial=is_partial, previous=previous)
-    return job, blank
+    trainers = [chosen for trainer in recipe.trainers for chosen in trainer.for_job(job)]
+    return replace(job, recipe=replace(recipe, trainers=trainers)), blank
 
 
 def open_batch(
@@ -97,14 +118,24 @@ def _task(goal: Goal, y: Any) -> Task:
     return infer_task(y) if goal == "any" else goal
 
 
-def _intake(recipe: Recipe, X: Any, previous: Fitted | None) -> tuple[Intake, Any]:
+def _intake(
+    recipe: Recipe, X: Any, previous: Fitted | None, task: Task, is_partial: bool
+) -> tuple[Intake, Any]:
     """Learn the form of X, unless fitted layers already expect its columns in some order."""
     known = previous.network if previous else recipe.features
     while isinstance(known, Recipe):
         known = known.features
     if known is not None and (known.intake.encoding or known.intake.labels):
         return replace(known.intake, owner=recipe.name), known.intake.open(X)
-    return Intake.learn(recipe.name, X, recipe.missing, recipe.takes_sequences)
+    style = {
+        "is_rich": recipe.suits_tables
+        and known is None
+        and not recipe.trainers[0].decodes
+        and getattr(X, "ndim", 2) == 2,
+        "has_targets": task is not None and recipe.features is None,
+        "is_partial": is_partial,
+    }
+    return Intake.learn(recipe.name, X, recipe.missing, recipe.takes_sequences, **style)
 
 
 def _precision(chosen: Any, of_input: np.dtype) -> np.dtype:

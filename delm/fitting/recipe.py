@@ -19,6 +19,7 @@ from delm.maths.calibration import Calibration
 from delm.maths.images import Layout
 from delm.model import Network
 
+_WIDEST_TABLE = 2048
 # "labels" are classes, or label sets if y has several columns. "any" is whatever y holds.
 Goal = Literal["labels", "classification", "regression", "any"] | None
 
@@ -31,6 +32,8 @@ class Recipe:
     ----------
     features
         A fitted network, or the recipe of one, whose layers go ahead of the trainers'.
+    edition
+        That of the default encodings and units. A model in its warm-up keeps the one it began with.
     is_stack
         Whether what the trainers report is listed layer by layer.
     name
@@ -54,12 +57,27 @@ class Recipe:
     dtype: Any = None
     random_state: Any = None
     verbose: Verbosity = "auto"
+    edition: int = 2
     is_stack: bool = False
     name: str = "the model"
 
     @property
     def steps(self) -> list["Step"]:
         return [*self.trainers, *filter(None, [self.head])]
+
+    def of_edition(self, edition: int) -> "Recipe":
+        features = (
+            self.features.of_edition(edition)
+            if isinstance(self.features, Recipe)
+            else self.features
+        )
+        return replace(self, edition=edition, features=features)
+
+    @property
+    def suits_tables(self) -> bool:
+        """Whether the columns, if they are a table's, are to be encoded and scaled as such."""
+        is_plain = self.normalize_rows or self.whiten or self.image_shape is not None
+        return self.edition > 1 and self.standardize and not is_plain
 
     @property
     def uses_labels(self) -> bool:
@@ -116,6 +134,8 @@ class Job:
         The step's input, and how many hidden layers lie under it.
     row_shape
         One of the user's rows.
+    encoding
+        That of a table.
     is_partial
         Whether more rows will follow.
     previous
@@ -132,6 +152,7 @@ class Job:
     seed: int
     row_shape: tuple[int, ...]
     below: Outline
+    encoding: Any = None
     depth: int = 0
     is_partial: bool = False
     previous: "Fitted | None" = None
@@ -151,6 +172,20 @@ class Job:
         """Whether any layer stands between the user's columns and the first hidden layer."""
         recipe = self.recipe
         return recipe.normalize_rows or recipe.whiten or recipe.features is not None
+
+    @property
+    def may_be_table(self) -> bool:
+        """Whether the step's input is the user's own flat columns, and they are not too many."""
+        is_flat = len(self.row_shape) == 1 and not self.recipe.takes_sequences
+        is_first = self.depth == 0 and self.recipe.features is None
+        return (
+            self.recipe.suits_tables
+            and is_first
+            and is_flat
+            and (
+                self.width <= _WIDEST_TABLE or bool(self.encoding and self.encoding.code_starts[-1])
+            )
+        )
 
     def above(self, trainer: "Trainer") -> "Job":
         return replace(self, below=trainer.outline(self), depth=self.depth + trainer.n_layers)
@@ -189,7 +224,8 @@ class Step(ABC):
 class Trained:
     """A trainer's result: a chain for each of its hidden layers, and what else it found.
 
-    A checkpoint stores `findings`, so their names are released. A "decoder" joins the network.
+    A checkpoint stores `findings`, so their names are released. A "decoder", and an "expander"
+    after it, join the network.
     """
 
     chains: list[Chain]
@@ -218,8 +254,17 @@ class Trainer(Step):
     is_remembered: ClassVar[bool] = True
 
     @property
+    def decodes(self) -> bool:
+        """Whether it also finds the way back to its input, whose columns must then stay plain."""
+        return False
+
+    @property
     def n_layers(self) -> int:
         return 1
+
+    def for_job(self, job: Job) -> Sequence["Trainer"]:
+        """Give the trainers that are to do its work, now that the shape of the data is known."""
+        return [self]
 
     def depends_on_rows(self, recipe: Recipe) -> bool:
         """Whether other rows would give other layers."""
@@ -232,8 +277,8 @@ class Trainer(Step):
     @abstractmethod
     def train(self, job: Job, data: TrainingData) -> Trained: ...
 
-    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
-        """Name the findings as fitted attributes, and warn of any that call for it."""
+    def report(self, job: Job, findings: dict[str, Any]) -> Any:
+        """Name the findings as fitted attributes, in a dict or one for each layer, and warn."""
         return {}
 
 

@@ -12,6 +12,7 @@ from delm.maths.hashing import row_keys, scramble
 
 _SAMPLE_ROWS = 10_000
 _SAMPLE_VALUES = 2**23
+_LARGEST_SHARE = 0.02
 
 
 def most_sampled_rows(width: int) -> int:
@@ -27,6 +28,7 @@ class LowestKeys:
     def __init__(self, size: int) -> None:
         self.size = size
         self._blocks: list[Block] = []
+        self._settled: Block | None = None
         self._bound = np.uint64(2**64 - 1)
 
     def add(self, block: Block) -> None:
@@ -61,6 +63,8 @@ class LowestKeys:
 
     def rows(self) -> Block:
         """The sample, in order of key."""
+        if len(self._blocks) == 1 and self._blocks[0] is self._settled:
+            return self._settled
         rows = Block.concatenate(self._blocks)
         identity = [rows.keys]
         if rows.y is not None and rows.y.ndim == 1:  # labels, unlike targets, are not in the key
@@ -76,8 +80,9 @@ class LowestKeys:
         if len(keys) >= self.size:
             self._bound = keys[self.size - 1]
         kept = rows.keys[order[firsts]] <= self._bound
-        self._blocks = [replace(rows[order[firsts[kept]]], weights=weights[kept])]
-        return self._blocks[0]
+        self._settled = replace(rows[order[firsts[kept]]], weights=weights[kept])
+        self._blocks = [self._settled]
+        return self._settled
 
     def lowest(self, count: int) -> Block:
         """The rows with the `count` lowest keys."""
@@ -88,6 +93,16 @@ class LowestKeys:
         """Exact up to the sample's size. Beyond it, estimated from how low the keys are."""
         count = len(np.unique(self.rows().keys))
         return count if count < self.size else count * 2.0**64 / float(self._bound)
+
+
+def tempered(weights: np.ndarray) -> np.ndarray:
+    """Lower the few weights that would decide an average almost alone."""
+    most = max(_LARGEST_SHARE, 4 / len(weights))
+    ordered = np.sort(weights)
+    # With the k largest at the cap, the cap is that share of them and the rest together.
+    rests, n_capped = np.cumsum(ordered)[::-1], np.arange(len(weights))
+    caps = most * rests / np.maximum(1 - most * n_capped, 1e-12)
+    return np.minimum(weights, caps[np.argmax(ordered[::-1] <= caps)])
 
 
 def with_keys(block: Block) -> Block:
@@ -110,6 +125,24 @@ class KeysAbove:
 
     def __call__(self, block: Block) -> Block:
         return block.where(with_keys(block).keys > self.bound)
+
+
+@dataclass(frozen=True)
+class Thin:
+    """The step that keeps about `share` of the rows, heavy ones more often.
+
+    Their weights then add up to that share of the whole, times `scale`.
+    """
+
+    share: float
+    mean_weight: float
+    scale: float = 1.0
+
+    def __call__(self, block: Block) -> Block:
+        weights = block.weights_or_ones()
+        chances = np.minimum(1, self.share * weights / self.mean_weight)
+        is_kept = scramble(with_keys(block).keys) / 2.0**64 < chances
+        return replace(block, weights=weights / chances * (self.share * self.scale)).where(is_kept)
 
 
 @dataclass(frozen=True)

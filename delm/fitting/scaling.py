@@ -1,16 +1,25 @@
 """The scaling ahead of a hidden layer, from column statistics."""
 
-import numpy as np
+from typing import Any
 
+import numpy as np
+from scipy.special import ndtri
+
+from delm.data.dataset import Block
 from delm.fitting.forecast import Work, reading
 from delm.fitting.recipe import Job
 from delm.fitting.reductions import Measure
+from delm.fitting.sampling import tempered
 from delm.fitting.survey import TrainingData
-from delm.layers import Chain, Scale
+from delm.layers import Chain, Compress, Scale
 from delm.maths.moments import ColumnStatistics
 
+REFERENCE_ROWS = 4096
 _FEW_QUANTITIES = 48
 _WIDEST_SWING = 30
+# A column that stays within this many spreads of its median is left linear.
+_LINEAR_SPREADS = 6
+_FEWEST_PIXELS = 36
 
 
 def scaling_works(job: Job) -> list[Work]:
@@ -19,7 +28,102 @@ def scaling_works(job: Job) -> list[Work]:
     return [reading(f"Layer {job.depth + 1}: scaling", int(measures), job.width)]
 
 
-def input_scaling(job: Job, data: TrainingData, total_variance: float = 1) -> Chain:
+def is_table(job: Job, data: TrainingData) -> bool:
+    """Whether the columns are separate quantities, and not pixels or the steps of a signal.
+
+    Those share one unit, and each resembles the next.
+    """
+    if not job.may_be_table or data.reference is None:
+        return False
+    if job.width < _FEWEST_PIXELS or (
+        job.encoding and job.encoding.width != len(job.encoding.features)
+    ):
+        return True
+    X = data.reference.X[:1000].astype(np.float64)
+    X = (X - X.mean(axis=0))[:, np.ptp(X, axis=0) > 0]
+    spreads = np.sqrt(np.mean(X**2, axis=0))
+    if len(spreads) < 2:
+        return True
+    likeness = np.median(np.mean(X[:, 1:] * X[:, :-1], axis=0) / spreads[1:] / spreads[:-1])
+    return not (likeness > 0.3 and np.median(np.abs(np.diff(np.log(spreads)))) < 0.3)
+
+
+def constant_columns(job: Job, data: TrainingData) -> dict[int, float]:
+    """The value of each of a table's columns that has not varied. Edges of images never do."""
+    columns = data.columns
+    is_flat = len(job.row_shape) == 1 and job.recipe.suits_tables
+    places = np.flatnonzero((columns.minimum == columns.maximum) & is_flat)
+    is_image = len(places) > _FEWEST_PIXELS // 12 and len(columns.mean) >= 64
+    return {} if is_image else {int(i): float(columns.minimum[i]) for i in places}
+
+
+def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: Any) -> np.ndarray:
+    order = np.argsort(values)
+    totals = np.cumsum(weights[order])
+    places = np.searchsorted(totals, (np.asarray(levels) - 1e-9) * totals[-1])
+    return np.asarray(values[order[np.minimum(places, len(values) - 1)]])
+
+
+def _table_scaling(
+    job: Job, data: TrainingData, rows: Block
+) -> tuple[Chain, np.ndarray, np.ndarray, np.ndarray]:
+    """Compress the columns that have long tails. Also give the means, variances and factors."""
+    weights, stats = tempered(rows.weights), data.columns
+    n_measured = len(stats.mean) - (data.preprocessing[0].n_coded if data.preprocessing else 0)  # type: ignore[attr-defined]
+    sampled = ColumnStatistics(job.width)
+    sampled.add(rows.X, weights)
+    mean, variance, low, high = (
+        np.concatenate([getattr(stats, name)[:n_measured], getattr(sampled, name)[n_measured:]])
+        for name in ("mean", "variance", "minimum", "maximum")
+    )
+    rounding = 8 * np.finfo(np.result_type(rows.X.dtype, np.float32)).eps * np.abs(mean)
+    variance[high - low <= rounding * (rows.X.dtype.kind == "f")] = 0
+    is_flag = (low == 0) & (high == 1) & ((rows.X == 0) | (rows.X == 1)).all(axis=0)
+    shift, bend = np.zeros((2, job.width))
+    for j in np.flatnonzero((variance > 0) & ~is_flag):
+        values = rows.X[:, j].astype(np.float64)
+        shift[j], bend[j] = _compression(values, weights, low[j], high[j])
+        if bend[j]:
+            mean[j] = np.average(
+                values := np.arcsinh((values - shift[j]) * bend[j]), weights=weights
+            )
+            variance[j] = np.average(np.square(values - mean[j]), weights=weights)
+    # A rare value is not inflated so far that it would drown the other columns.
+    span = np.where(
+        bend > 0, np.arcsinh((high - shift) * bend) - np.arcsinh((low - shift) * bend), high - low
+    )
+    spread = np.maximum(np.sqrt(variance), span / _WIDEST_SWING)
+    factor = np.where(
+        is_flag, 1, np.divide(1, spread, out=np.zeros_like(spread), where=variance > 0)
+    )
+    precision = np.result_type(data.train.dtype, job.dtype).name
+    return (Compress(shift, bend, precision),) if bend.any() else (), mean, variance, factor
+
+
+def _compression(
+    values: np.ndarray, weights: np.ndarray, low: float, high: float
+) -> tuple[float, float]:
+    """Choose a column's shift and factor for `Compress`, by how near to normal they bring it."""
+    levels = (np.arange(32) + 0.5) / 32
+    quantiles = weighted_quantiles(values, weights, levels)
+    median = quantiles[16]
+    if not (others := values != median).any():
+        return 0, 0
+    spread = 1.5 * weighted_quantiles(np.abs(values - median)[others], weights[others], 0.5)
+    if max(high - median, median - low) <= _LINEAR_SPREADS * spread:
+        return 0, 0
+    candidates = [(median, 1 / (3 * spread)), (median, 1 / spread)]
+    for end in (quantiles[0], quantiles[-1]):
+        candidates += [
+            (end, 1 / (width * abs(median - end))) for width in (1, 0.1) if end != median
+        ]
+    if len(np.unique(quantiles)) < 8:  # mostly one value, so only its tail is to be tamed
+        return candidates[0]
+    bent = [np.arcsinh((quantiles - shift) * factor) for shift, factor in candidates]
+    return candidates[np.corrcoef(ndtri(levels), bent)[0, 1:].round(3).argmax()]
+
+
+def input_scaling(job: Job, data: TrainingData, total_variance: float | None = 1) -> Chain:
     """Centre a layer's input, and scale it to `total_variance`, if the recipe standardises.
 
     The user's columns each lose their own units. The output of a layer has one unit throughout, and
@@ -27,23 +131,30 @@ def input_scaling(job: Job, data: TrainingData, total_variance: float = 1) -> Ch
     """
     if not job.recipe.standardize:
         return ()
-    engine, dtype = job.engine, job.dtype
-    if job.depth == 0 and not data.preprocessing:
-        columns, factor = data.columns, _unit_factors(data.columns)
-        if data.is_partial and factor.any():
-            # A column that is constant so far may vary later, in units that are not known yet.
-            cautious = 1 / np.maximum(1 / factor[factor > 0].min(), np.abs(columns.mean))
-            factor = np.where(factor > 0, factor, cautious)
-    else:
-        columns = engine.reduce(data.train, Measure(data.train.width), None)
-        factor = np.ones_like(columns.mean)
-    total = (columns.variance * factor) @ factor
-    if total > 0:
+    compression: Chain = ()
+    if is_own := job.depth == 0 and not job.is_preprocessed:
+        if data.reference is not None and is_table(job, data):
+            compression, mean, variance, factor = _table_scaling(job, data, data.reference)
+        elif is_own := not data.preprocessing:
+            mean, variance, factor = (
+                data.columns.mean,
+                data.columns.variance,
+                _unit_factors(data.columns),
+            )
+    if not is_own:
+        columns = job.engine.reduce(data.train, Measure(data.train.width), None)
+        mean, variance, factor = columns.mean, columns.variance, np.ones_like(columns.mean)
+    elif data.is_partial and factor.any():
+        # A column that is constant so far may vary later, in units that are not known yet.
+        cautious = 1 / np.maximum(1 / factor[factor > 0].min(), np.abs(mean))
+        factor = np.where(factor > 0, factor, cautious)
+    total = (variance * factor) @ factor
+    if total > 0 and total_variance is not None:
         factor *= np.sqrt(total_variance / total)
-    if not np.isfinite(total) or factor.max() > np.finfo(dtype).max:
-        raise OverflowError(f"The values of X are too extreme to scale in {dtype}. Rescale X.")
-    shift = columns.mean.astype(np.result_type(data.train.dtype, dtype))
-    return (Scale(shift, factor.astype(dtype)),)
+    if not np.isfinite(total) or factor.max() > np.finfo(job.dtype).max:
+        raise OverflowError(f"The values of X are too extreme to scale in {job.dtype}. Rescale X.")
+    shift = mean.astype(np.result_type(data.train.dtype, job.dtype))
+    return (*compression, Scale(shift, factor.astype(job.dtype)))
 
 
 def _unit_factors(columns: ColumnStatistics) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The first pass of every fit: it checks the rows, and learns all that is needed to start."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,7 +11,15 @@ from delm.engine.executors import driver_device
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.fitting.augmentation import Augmentation
-from delm.fitting.sampling import KeysAbove, LowestKeys, Sample, most_sampled_rows, with_keys
+from delm.fitting.categories import MOST_MEANS, Codes, CodeSums, n_means
+from delm.fitting.sampling import (
+    KeysAbove,
+    LowestKeys,
+    Sample,
+    most_sampled_rows,
+    tempered,
+    with_keys,
+)
 from delm.fitting.targets import (
     ClassTargets,
     LabelSets,
@@ -40,6 +48,7 @@ class Findings:
     sample: LowestKeys
     n_rows: int = 0
     classes: list[np.ndarray] = field(default_factory=list)
+    code_sums: CodeSums | None = None
 
     def add_labels(self, labels: np.ndarray) -> None:
         classes = distinct_labels(np.concatenate([*self.classes, distinct_labels(labels)]))
@@ -53,6 +62,8 @@ class Findings:
         self.features.merge(other.features)
         self.targets.merge(other.targets)
         self.sample.merge(other.sample)
+        if self.code_sums and other.code_sums:
+            self.code_sums.merge(other.code_sums)
 
 
 @dataclass(frozen=True)
@@ -62,11 +73,15 @@ class Survey(Reduction[Findings]):
     n_targets: int = 0
     measures_columns: bool = True
     sample_size: int = 0
+    codes: Codes | None = None
 
     def cost(self, width: int, itemsize: int) -> Cost:
         sample_bytes = self.sample_size * (width * itemsize + 8 * self.n_targets)
+        n_sums = 1 + min(self.n_targets or MOST_MEANS + 1, MOST_MEANS + 1)
         return Cost(
-            state_bytes=96 * width + 2 * sample_bytes,
+            state_bytes=(self.codes.sums_bytes * n_sums if self.codes else 0)
+            + 96 * width
+            + 2 * sample_bytes,
             work_bytes=4 * sample_bytes + 24 * max(_CACHED_VALUES, width),
             row_bytes=width * (1 + itemsize) + 24 * self.n_targets,
             row_flops=200 * width,
@@ -78,6 +93,7 @@ class Survey(Reduction[Findings]):
             ColumnStatistics(self.width if self.measures_columns else 0),
             ColumnStatistics(self.n_targets),
             LowestKeys(self.sample_size),
+            code_sums=CodeSums(self.codes) if self.codes else None,
         )
 
     def fold(self, state: Findings, block: Block) -> None:
@@ -90,6 +106,8 @@ class Survey(Reduction[Findings]):
         step = max(1, _CACHED_VALUES // max(1, X.shape[1]))
         for rows in (slice(i, i + step) for i in range(0, len(X), step)):
             state.features.add(X[rows], None if block.weights is None else block.weights[rows])
+        if state.code_sums:
+            state.code_sums.add(block)
         if self.sample_size:
             state.sample.add(with_keys(block))
 
@@ -110,6 +128,11 @@ class TrainingData:
         How many independent rows they amount to: repeats count for little.
     sample
         Some of the rows, if they were asked for. Like `probe`, it goes through every layer.
+    reference
+        A sample like that, from which a table's scaling and units are made.
+    n_independent
+        The same for cross-validation, in which a row's copies are one row unless new rows will
+        repeat it too.
     probe
         Rows to calibrate on: none that a supervised layer learns from.
     unseen_sample
@@ -126,7 +149,9 @@ class TrainingData:
     n_effective: float
     input_width: int
     n_rows: int
+    n_independent: float
     sample: Block | None
+    reference: Block | None
     probe: Block | None
     probe_is_trained_on: bool
     unseen_sample: Block | None
@@ -143,6 +168,11 @@ class TrainingData:
         return self.rejoining is not None and not self.probe_is_trained_on
 
     @property
+    def typical_weight(self) -> float:
+        """The mean weight of an independent row, with its copies."""
+        return self.columns.weight / min(self.n_independent, self.n_rows)
+
+    @property
     def mean_row_weight(self) -> float:
         return self.columns.weight / self.n_rows
 
@@ -153,10 +183,13 @@ class TrainingData:
 
     def then(self, *layers: Layer) -> Self:
         placed = driver_device().put(layers)
-        sample, probe = (
-            rows and prepare(rows, placed).on(HOST) for rows in (self.sample, self.probe)
-        )
-        return replace(self.reweighted(*layers), sample=sample, probe=probe)
+        samples: dict[str, Any] = {
+            "sample": self.sample,
+            "reference": self.reference,
+            "probe": self.probe,
+        }
+        samples = {name: rows and prepare(rows, placed).on(HOST) for name, rows in samples.items()}
+        return replace(self.reweighted(*layers), **samples)
 
     def preprocessed(self, layers: Chain) -> Self:
         return replace(self.then(*layers), preprocessing=self.preprocessing + layers)
@@ -186,8 +219,10 @@ class Needs:
     ----------
     fewest_to_hold_out, hold_out_fraction
         Without validation rows, hold out that share of the distinct rows, if there are that many.
-    sample_rows, probe_rows
-        The sizes of `TrainingData.sample` and `TrainingData.probe`.
+    sample_rows, reference_rows, probe_rows
+        The sizes of those samples in `TrainingData`.
+    codes
+        Those of a table, whose target means are to be found.
     layers_are_supervised
         If so, only held-out rows can be the probe.
     is_partial
@@ -197,7 +232,9 @@ class Needs:
     fewest_to_hold_out: float | None = None
     hold_out_fraction: float = 0.1
     sample_rows: int = 0
+    reference_rows: int = 0
     probe_rows: int = 0
+    codes: Codes | None = None
     layers_are_supervised: bool = False
     measures_columns: bool = True
     is_partial: bool = False
@@ -231,11 +268,17 @@ def survey(
     rows, validation = with_numbers(rows, task), validation and with_numbers(validation, task)
     hold_out = needs.fewest_to_hold_out if validation is None else None
     most = most_sampled_rows(rows.width)
-    size = most if hold_out else min(most, max(needs.sample_rows, needs.probe_rows))
+    size = (
+        most
+        if hold_out
+        else min(most, max(needs.sample_rows, needs.reference_rows, needs.probe_rows))
+    )
     size = min(size, rows.n_rows + 1)  # which tells a sample of all the rows from a full one
     n_targets *= task in ("regression", "multilabel")
     found = engine.reduce(
-        rows, Survey(rows.width, task, n_targets, needs.measures_columns, size), "Surveying"
+        rows,
+        Survey(rows.width, task, n_targets, needs.measures_columns, size, needs.codes),
+        "Surveying",
     )
     require_weight(found.features.weight)
     targets = _targets(task, found, needs.is_partial)
@@ -243,7 +286,12 @@ def survey(
 
     n_distinct = found.sample.n_distinct() if hold_out else rows.n_rows
     n_effective = max(n_distinct, found.n_rows / _COVERING_REPEATS)
-    covers_domain = n_distinct < min(n_effective, _FEW_ROWS)
+    covers_domain = n_distinct < min(n_effective, _FEW_ROWS) and _fill_their_grid(
+        found.sample.rows().X
+    )
+    n_independent = (
+        n_effective if covers_domain else found.sample.n_distinct() if size else n_distinct
+    )
     held_out, candidates, n_probed = validation, found.sample, needs.probe_rows
     if hold_out and n_distinct >= hold_out and not covers_domain:
         count = max(1, min(round(needs.hold_out_fraction * n_distinct), int(n_distinct) - 2))
@@ -263,21 +311,43 @@ def survey(
     engine.hold(
         3 * min(size, rows.n_rows) * (rows.width * max(4, rows.dtype.itemsize) + 8 * n_targets)
     )
-    return TrainingData(
+    judging = held_out
+    if held_out and validation is None:
+        judging = rows_in_memory(replace(chosen, weights=tempered(chosen.weights)))
+    data = TrainingData(
         train=rows.then(*encoding),
-        held_out=held_out and held_out.then(*encoding),
+        held_out=judging and judging.then(*encoding),
         rejoining=held_out.then(*encoding) if held_out and validation is None else None,
         targets=targets,
         columns=found.features,
         n_effective=n_effective,
+        n_independent=n_independent,
         input_width=rows.width,
         n_rows=found.n_rows,
         sample=encoded(found.sample.lowest(needs.sample_rows)) if needs.sample_rows else None,
+        reference=encoded(found.sample.lowest(needs.reference_rows))
+        if needs.reference_rows
+        else None,
         probe=encoded(probe),
         unseen_sample=probe if validation is None else None,
         is_partial=needs.is_partial,
         probe_is_trained_on=validation is None,
     )
+    if found.code_sums is None or targets is None:
+        return data
+    count, dtype = n_means(task, targets.width), np.result_type(rows.dtype, np.float32)
+    return data.preprocessed(
+        (found.code_sums.layer(targets, count, rows.width, dtype, data.mean_row_weight),)
+    )
+
+
+def _fill_their_grid(X: np.ndarray) -> bool:
+    """Whether these rows are a good share of all that their columns' values could make."""
+    n_values = 1 + np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0)
+    is_flag = n_values == 2
+    # The flags of one category exclude each other, so they count by the patterns that occur.
+    n_patterns = len(np.unique(X[:, is_flag], axis=0)) if is_flag.any() else 1
+    return bool(np.log(n_values[~is_flag]).sum() + np.log(n_patterns) <= np.log(4 * len(X)))
 
 
 def _targets(task: Task, found: Findings, is_partial: bool) -> Targets | None:

@@ -58,6 +58,28 @@ class Dense(_Product):
 
 
 @dataclass(frozen=True, eq=False)
+class Ramps(_Product):
+    """X·weights + bias, held between each unit's `low` and `high`, which may be infinite."""
+
+    kind = "ramps"
+    schema: ClassVar = {"weights": "iu", "bias": "u", "low": "u", "high": "u"}
+    bias: Array
+    low: Array
+    high: Array
+
+    def __call__(self, X: Array) -> Array:
+        return self.into(X, self.device.empty((X.shape[0], self.shape[1]), self.dtype))
+
+    def into(self, X: Array, out: Array) -> Array:
+        Z = overwrite(out, "matmul", cast(X, out.dtype), self.weights)
+        for rows in cached_rows(Z):
+            part = Z[rows, :]
+            part += self.bias
+            overwrite(overwrite(part, "maximum", part, self.low), "minimum", part, self.high)
+        return Z
+
+
+@dataclass(frozen=True, eq=False)
 class Radial(_Product):
     """exp(−γⱼ‖x − cⱼ‖²), where the centres cⱼ are the columns of `weights`."""
 

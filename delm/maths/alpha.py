@@ -56,9 +56,12 @@ class _Search:
 
 
 def by_held_out_error(
-    system: RidgeSystem, held_out_error: HeldOutError, alphas: np.ndarray | None = None
+    system: RidgeSystem,
+    held_out_error: HeldOutError,
+    alphas: np.ndarray | None = None,
+    least: float = 0,
 ) -> Curve:
-    """Try ascending `alphas`, or search outwards from a typical one until the error turns."""
+    """Try ascending `alphas`, or search outwards until the error turns, no lower than `least`."""
     search = _Search(system, held_out_error)
     errors = search.errors
     if alphas is not None:
@@ -67,12 +70,12 @@ def by_held_out_error(
             search.score(window)
         return Curve.of_alphas(errors)
 
-    start = centre = 1e-2 * system.trace / len(system.h_mean)
+    start = centre = max(1e-2 * system.trace / len(system.h_mean), least / _WINDOW[0])
     try:
         while (
             search.score(centre * _WINDOW)
             and errors[min(errors)] <= _CLEARLY_WORSE * errors[search.best]
-            and centre * _WINDOW[0] > 1e3 * system.cutoff
+            and centre * _WINDOW[0] > max(1e3 * system.cutoff, 1.01 * least)
         ):
             centre /= 1e3
     except LostPrecision:
@@ -81,7 +84,7 @@ def by_held_out_error(
     while search.best == max(errors) < system.trace:
         start *= 1e3
         search.score(start * _WINDOW)
-    return Curve.of_alphas(errors)
+    return Curve.of_alphas({alpha: errors[alpha] for alpha in errors if alpha >= 0.99 * least})
 
 
 def by_gcv(system: RidgeSystem, n_rows: float, alphas: np.ndarray | None = None) -> Curve:
@@ -95,6 +98,25 @@ def by_gcv(system: RidgeSystem, n_rows: float, alphas: np.ndarray | None = None)
     residuals = unexplained + shrinkage**2 @ explained
     scores = gcv_scores(residuals, (1 - shrinkage).sum(axis=1), n_rows, system.weight)
     return Curve.of_alphas(dict(zip(alphas, scores, strict=True)))
+
+
+def by_leave_one_out(
+    H: np.ndarray, T: np.ndarray, weights: np.ndarray, votes: np.ndarray, alphas: np.ndarray | None
+) -> Curve:
+    """Minimise the exact leave-one-out error of weighted rows, averaged by their `votes`."""
+    shares, roots = weights / weights.sum(), np.sqrt(weights)[:, None]
+    H, T = (H - shares @ H) * roots, (T - shares @ T) * roots
+    U, singular_values, _ = np.linalg.svd(H, full_matrices=False)
+    values, along, squares = singular_values**2, U.T @ T, U**2
+    alphas = values.sum() * 10 ** np.arange(-10, 1.1, 0.25) if alphas is None else alphas
+    errors = {}
+    for alpha in alphas:
+        kept = values / (values + max(alpha, 1e-13 * values[0]))
+        slack = np.maximum(1 - shares - squares @ kept, 1e-9)[:, None]
+        errors[alpha] = np.average(
+            np.square((T - U * kept @ along) / slack / roots).sum(axis=1), weights=votes
+        )
+    return Curve.of_alphas(errors)
 
 
 def gcv_scores(

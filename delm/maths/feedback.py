@@ -1,11 +1,14 @@
 """A dense network's gradient, with the backward weights of one's choice, and Adam."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from delm.maths.activations import ACTIVATIONS, clip
 from delm.maths.devices import Array, Portable, cast, device_of, namespace, overwrite
-from delm.maths.workspace import slices
+from delm.maths.workspace import product, slices
 
 _MOMENTUM, _SMOOTHING, _EPSILON = 0.9, 0.999, 1e-8
 _CACHED_VALUES = 2**16
@@ -35,7 +38,7 @@ class Net(Portable):
         return sum((n_in + 1) * n_out for n_in, n_out in pairwise(self.widths))
 
     def layers(self, flat: Array) -> list[Array]:
-        """Views."""
+        """Give each layer as a view of the parameters."""
         shapes = [(n_in + 1, n_out) for n_in, n_out in pairwise(self.widths)]
         edges = pairwise(accumulate((rows * columns for rows, columns in shapes), initial=0))
         reshape = namespace(flat).reshape
@@ -43,39 +46,40 @@ class Net(Portable):
 
     def errors(
         self, layers: list[Array], X: Array, T: Array, shares: Array
-    ) -> tuple[Array, list[Array], list[Array]]:
-        """The loss, with each row counted by its share; and each layer's input and error."""
+    ) -> Iterator[tuple[Array, Array, Array]]:
+        """From the top down, yield the loss, and a layer's input and error. Rows count by shares.
+
+        An input is valid only until the next is asked for.
+        """
         g, inputs, slopes = ACTIVATIONS[self.activation], [X], []
-        for layer in layers[:-1]:
-            Z = inputs[-1] @ layer[:-1, :]
+        for depth, layer in enumerate(layers[:-1]):
+            Z = product(f"layer {depth}", inputs[-1], layer[:-1, :])
             Z += layer[-1, :]
-            before = cast(Z, Z.dtype, copy=True) if g.slope_needs_input else None
+            slopes.append(cast(Z, Z.dtype, copy=True) if g.slope_needs_input else Z)
             g.apply(Z)
             inputs.append(Z)
-            slopes.append(cast(Z, Z.dtype, copy=True) if before is None else before)
         losses, error = self._loss(inputs[-1] @ layers[-1][:-1, :] + layers[-1][-1, :], T)
-        errors = [error * shares[:, None]]
+        loss = shares @ self.device.xp.sum(losses, axis=1)
+        error = top = error * shares[:, None]
         for depth in reversed(range(len(slopes))):
+            yield loss, inputs[depth + 1], error
             back = (
                 layers[depth + 1][:-1, :].T if self.feedback == "backprop" else self.backward[depth]
             )
-            errors.insert(0, errors[-1 if self.feedback == "direct" else 0] @ back)
-            g.backpropagate(errors[0], slopes[depth])
-        return shares @ self.device.xp.sum(losses, axis=1), inputs, errors
+            error = product(f"error {depth}", top if self.feedback == "direct" else error, back)
+            g.backpropagate(error, slopes[depth])
+        yield loss, X, error
 
     def gradient(
-        self,
-        layers: list[Array],
-        X: Array,
-        T: Array,
-        shares: Array,
-        out: list[Array],
+        self, layers: list[Array], X: Array, T: Array, shares: Array, out: list[Array]
     ) -> Array:
-        """Fills `out`, and gives the loss."""
-        loss, inputs, errors = self.errors(layers, X, T, shares)
-        for rows, error, gradient in zip(inputs, errors, out, strict=True):
+        """Fill `out` with each layer's gradient, and give the loss."""
+        ones = self.device.xp.ones_like(shares)
+        errors = self.errors(layers, X, T, shares)
+        for gradient in out[::-1]:
+            loss, rows, error = next(errors)
             overwrite(gradient[:-1, :], "matmul", rows.T, error)
-            gradient[-1, :] = self.device.xp.sum(error, axis=0)
+            gradient[-1, :] = ones @ error
         return loss
 
     def _loss(self, Z: Array, T: Array) -> tuple[Array, Array]:
@@ -91,23 +95,61 @@ class Net(Portable):
         return -T * log_p, xp.exp(clip(log_p, -25)) - T
 
 
-def adam_step(state: Array, gradient: Array, n_steps: int, rate: float) -> None:
-    """`state` has three rows: the parameters and Adam's two averages. `gradient` is destroyed."""
+def draw_net(
+    rng: np.random.Generator,
+    widths: tuple[int, ...],
+    activation: str,
+    task: str,
+    feedback: str,
+    gain: float,
+    dtype: np.dtype,
+) -> tuple[Net, np.ndarray]:
+    """Draw a network and Adam's state. The output weights start at zero, free to align at once."""
+    forward_rng, backward_rng = rng.spawn(2)
+    backward = tuple(
+        (
+            backward_rng.standard_normal((widths[-1] if feedback == "direct" else above, width))
+            / width**0.5
+        ).astype(dtype)
+        for width, above in pairwise(widths[1:])
+    )
+    net = Net(widths, activation, task, feedback, backward)
+    state = np.zeros((3, net.size), dtype)
+    for layer in net.layers(state[0])[:-1]:
+        layer[:] = gain * forward_rng.standard_normal(layer.shape) / len(layer) ** 0.5
+    return net, state
+
+
+def adam_step(
+    state: Array,
+    gradient: Array,
+    n_steps: int,
+    rate: float,
+    smoothing: float = _SMOOTHING,
+    decay: float = 0,
+) -> None:
+    """Take a step of Adam, with decoupled weight `decay`. The gradient is destroyed.
+
+    `state` has three rows: the parameters, and the averages of the gradient and of its square.
+    """
+    shrinkage = 1 - rate * decay
     rate *= (
-        (1 - _SMOOTHING**n_steps) ** 0.5
+        (1 - smoothing**n_steps) ** 0.5
         / (1 - _MOMENTUM**n_steps)
         * (1 - _MOMENTUM)
-        / (1 - _SMOOTHING) ** 0.5
+        / (1 - smoothing) ** 0.5
     )
     for block in slices(gradient.shape[0], device_of(gradient).block_size(_CACHED_VALUES)):
         x, mean, square, g = *(state[row, block] for row in range(3)), gradient[block]
         g += 1e-15  # so that the averages of a dead unit stop short of subnormal numbers
         mean *= _MOMENTUM
         mean += g
-        square *= _SMOOTHING
+        square *= smoothing
         square += overwrite(g, "square")
         overwrite(g, "sqrt", square)
         g += _EPSILON
         overwrite(g, "divide", mean, g)
         g *= rate
+        if decay:
+            x *= shrinkage
         x -= g

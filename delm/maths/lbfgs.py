@@ -34,14 +34,19 @@ class LBFGS:
         How many steps to remember.
     precondition
         Multiplies by a guess at the inverse Hessian, up to scale, into a new array.
+    first_gain
+        The share of the loss that a step aims to remove, while there is no curvature to go by.
     """
 
     def __init__(
-        self, memory: int = 10, precondition: Callable[[Array], Array] | None = None
+        self,
+        memory: int = 10,
+        precondition: Callable[[Array], Array] | None = None,
+        first_gain: float = 0.1,
     ) -> None:
         self._pairs: deque[tuple[Array, Array, float]] = deque(maxlen=memory)
         self._precondition = precondition or (lambda v: cast(v, v.dtype, copy=True))
-        self._scale = 1.0
+        self._scale, self._first_gain = 1.0, first_gain
 
     def stored(self) -> dict[str, Any]:
         """A snapshot: no array in it is ever changed."""
@@ -70,10 +75,13 @@ class LBFGS:
     def _direction(self, point: Point) -> Array:
         direction = -point.gradient
         if not self._pairs:
-            # With no curvature to go by, aim to remove a tenth of the loss.
             direction = self._precondition(direction)
             slope = dot(direction, point.gradient)
-            return direction * (0.1 * (abs(point.loss) or 1) / -slope) if slope < 0 else direction
+            return (
+                direction * (self._first_gain * (abs(point.loss) or 1) / -slope)
+                if slope < 0
+                else direction
+            )
         shares = []
         for step, change, curvature in reversed(self._pairs):
             shares.append(dot(step, direction) / curvature)

@@ -137,7 +137,7 @@ class RidgeSystem(ABC):
     @property
     def prefers_full_spectrum(self) -> bool:
         """Whether `spectrum` costs less than a few calls of `spectrum_near`."""
-        largest = max(1000, 4 * _KRYLOV_STEPS * self.rhs.shape[1])
+        largest = max(600, 4 * _KRYLOV_STEPS * self.rhs.shape[1])
         return self.matrix.is_whole and self.matrix.size <= largest
 
     def _truncated(self, values: np.ndarray, vectors: np.ndarray) -> Spectrum:

@@ -43,7 +43,7 @@ class RidgeSettings:
     @property
     def needs_float64(self) -> bool:
         """Whether float32's rounding could not be caught, and undone, within this fit."""
-        return self.penalty.alpha == 0 or self.keeps_moments or self.penalty.l1_ratio > 0
+        return self.penalty.may_be_zero or self.keeps_moments or self.penalty.l1_ratio > 0
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from delm.data.dataset import Block
 from delm.data.inputs import Task
+from delm.fitting.sampling import tempered
 from delm.fitting.survey import CALIBRATION_ROWS, TrainingData
 from delm.fitting.targets import Targets
 from delm.layers import Chain, Readout, apply
@@ -32,7 +33,7 @@ def calibration_of(fit: Solution, data: TrainingData, l1_ratio: float) -> Calibr
     """Calibrate on the probe, unless the solver had to before those rows rejoined."""
     if (rows := data.probe) is None or data.probe_is_about_to_rejoin:
         return fit.calibration
-    left_out = weights_to_leave_out(rows.weights, data.mean_row_weight) * data.probe_is_trained_on
+    left_out = weights_to_leave_out(rows.weights, data.typical_weight) * data.probe_is_trained_on
     if fit.robust_weights is not None:
         left_out *= fit.robust_weights.factors(rows)
     ridge_alpha = fit.alpha * (1 - l1_ratio)
@@ -77,7 +78,7 @@ def calibrate(
         else:
             leverage = np.minimum(usual * left_out[tile], _SLIGHT_LEVERAGE)
         predicted[tile] += errors / np.maximum(1 - leverage, 1e-9)[:, None]
-    return targets.calibration(replace(rows, X=predicted))
+    return targets.calibration(replace(rows, X=predicted, weights=tempered(rows.weights)))
 
 
 def _floor(system: RidgeSystem, left_out: np.ndarray) -> float:

@@ -15,7 +15,7 @@ from delm.engine.plan import Cost
 from delm.engine.progress import progress_bar
 from delm.fitting.forecast import Work, mapping
 from delm.fitting.reductions import Collect, with_float64_retry
-from delm.fitting.sampling import with_keys
+from delm.fitting.sampling import Thin, with_keys
 from delm.fitting.survey import TrainingData
 from delm.fitting.targets import Targets
 from delm.fitting.validation import warn_unconverged
@@ -24,7 +24,6 @@ from delm.maths.activations import ACTIVATIONS
 from delm.maths.alpha import Curve
 from delm.maths.conjugate import Iterate, conjugate_gradients
 from delm.maths.devices import Portable, cast
-from delm.maths.hashing import scramble
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem, LostPrecision, noise_power
 from delm.maths.symmetric import column_dots
@@ -43,20 +42,6 @@ _CACHED_BYTES = 2_600_000
 def pass_flops(layer_flops: int, n_units: int, n_targets: int) -> int:
     """Estimate a step's time for one row, as the arithmetic of a large product."""
     return 3 * layer_flops // 2 + n_units * (40 + 8 * n_targets)
-
-
-@dataclass(frozen=True)
-class Thin:
-    """The step that keeps about `share` of the rows, heavy ones more often, at the same scale."""
-
-    share: float
-    mean_weight: float
-
-    def __call__(self, block: Block) -> Block:
-        weights = block.weights_or_ones()
-        chances = np.minimum(1, self.share * weights / self.mean_weight)
-        is_kept = scramble(with_keys(block).keys) / 2.0**64 < chances
-        return replace(block, weights=weights / chances * self.share).where(is_kept)
 
 
 def thinned(engine: Engine, rows: Dataset, share: float, mean_weight: float) -> Dataset | None:

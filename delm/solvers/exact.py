@@ -6,19 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from delm.data.dataset import Dataset
+from delm.data.dataset import Block, Dataset
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, mapping, moments
 from delm.fitting.reductions import Collect, moments_of
 from delm.fitting.survey import TrainingData
 from delm.fitting.targets import Targets
-from delm.layers import Chain
+from delm.layers import Chain, apply
+from delm.maths.calibration import equivalent_rows
 from delm.maths.ridge import DirectSystem, DualSystem
 from delm.maths.symmetric import Symmetric, solving_bytes
 from delm.maths.units import choose_width
 from delm.solvers.base import Solution, Solver, held_out_error
 from delm.solvers.calibration import calibration_of
+
+_EVEN_ENOUGH = 0.5
 
 
 class Exact(Solver):
@@ -47,8 +50,12 @@ class Exact(Solver):
             coef = penalty.solve(equations := system(), alpha, targets.scale)
             return Solution(hidden, equations, coef, alpha, self.name, alpha_curve, width_curve)
 
-        judge = data.n_effective, held_out_error(engine, data, hidden)
-        alpha_curve = None if penalty.is_fixed else penalty.choose(system(), targets.scale, *judge)
+        judge = data.n_independent, held_out_error(engine, data, hidden)
+        alpha_curve = None
+        if not penalty.is_fixed:
+            alpha_curve = penalty.choose(
+                system(), targets.scale, *judge, _uneven_rows(data, hidden)
+            )
         alpha = penalty.chosen(alpha_curve)
         if width_curve := choose_width(system(), alpha, *judge) if settings.chooses_width else None:
             units = np.arange(width_curve.best)
@@ -63,12 +70,23 @@ class Exact(Solver):
     def _require(self, engine: Engine, size: int, gathered_bytes: int, remedy: str) -> None:
         problem = self.problem
         solving = Symmetric.nbytes(size) + solving_bytes(
-            size, problem.settings.penalty.alpha == 0 or size <= 1000
+            size, problem.settings.penalty.may_be_zero or size <= 600
         )
         needed = problem.side_bytes + gathered_bytes + max(gathered_bytes, solving)
         engine.require(
             needed, f"The {self.name} solve for {problem.n_units:,} hidden units", remedy
         )
+
+
+def _uneven_rows(data: TrainingData, hidden: Chain) -> Block | None:
+    """All the distinct rows' H, T and weights, if they are few and weigh too unevenly for GCV."""
+    rows = data.probe
+    if rows is None or data.held_out is not None or len(rows) < data.n_independent:
+        return None
+    if equivalent_rows(rows.weights) > _EVEN_ENOUGH * len(rows):
+        return None
+    T = data.labelled.matrix(rows.y, np.dtype(np.float64))
+    return Block(apply(hidden, rows.X), T, rows.weights)
 
 
 class Direct(Exact):

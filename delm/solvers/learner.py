@@ -26,7 +26,10 @@ _ENOUGH_TO_CALIBRATE = 500
 
 @dataclass
 class Learner:
-    """`tuned_at`, `solved_at` and `calibrated_at` are values of `stream.n_changes`."""
+    """`tuned_at`, `solved_at` and `calibrated_at` are values of `stream.n_changes`.
+
+    `constants` has the value of each of a table's columns that has never varied.
+    """
 
     stream: Stream
     alpha: float
@@ -34,6 +37,7 @@ class Learner:
     solved_at: int = 0
     calibrated_at: int = 0
     has_declared_classes: bool = False
+    constants: dict[int, float] = field(default_factory=dict)
     _tracker: Tracker | None = field(default=None, repr=False)
 
     @property
@@ -116,6 +120,7 @@ class Learner:
             "solved_at": self.solved_at,
             "calibrated_at": self.calibrated_at,
             "has_declared_classes": self.has_declared_classes,
+            "constants": self.constants,
         }
 
     @classmethod

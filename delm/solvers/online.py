@@ -1,5 +1,6 @@
 """Changing a ridge readout after its fit: adding rows, merging, forgetting and pruning."""
 
+import reprlib
 import threading
 import warnings
 from dataclasses import dataclass, replace
@@ -64,6 +65,8 @@ def learn_from(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
         return _refitted(recipe, online, batch, declared)
     kept = warm_up and copied(batch)
     online.add(batch, declared)
+    if not warm_up:
+        online.report_late_columns()
     if warm_up:
         warm_up.append(kept)
     return online.changed(warm_up)
@@ -75,7 +78,10 @@ def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: A
     ridge, warm_up = replace(ridge, keeps_moments=True, solver="auto"), WarmUp()
     if before is not None:
         recipe, warm_up = (
-            replace(recipe, random_state=before.fitted.network.seed),
+            replace(
+                recipe.of_edition(before.fitted.network.edition),
+                random_state=before.fitted.network.seed,
+            ),
             before.fitted.warm_up,
         )
         with Engine(recipe.verbose) as engine:  # so that errors count rows within the batch
@@ -86,6 +92,8 @@ def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: A
     is_unread = batch.is_lazy or (as_frame(batch.X) is None and is_packed(as_array(batch.X)))
     joins = len(batch) < limit or not is_unread
     rows = warm_up.joined(copied(batch)) if joins and warm_up.n_rows else batch
+    if rows is not batch and before and (encoding := before.fitted.network.intake.encoding):
+        rows = replace(rows, X=encoding.in_own_zones(rows.X))
     is_last = len(rows) >= limit
     if tunes_later := not (is_last or recipe.uses_labels or ridge.chooses_width):
         ridge = replace(ridge, penalty=Penalty(1.0))  # the learner tunes when it is first asked
@@ -159,6 +167,24 @@ class Online:
         if declared is not None and stream.task == "classification":
             stream.declare(declared)
             self.learner.has_declared_classes = True
+
+    def report_late_columns(self) -> None:
+        """Warn, once for each, of columns that were constant when the layers were made."""
+        learner, encoding = self.learner, self.fitted.network.intake.encoding
+        if not learner.constants or not learner.stream.sample:
+            return
+        X = learner.stream.sample.rows().X
+        if late := [
+            column for column, value in learner.constants.items() if (X[:, column] != value).any()
+        ]:
+            learner.constants = {k: v for k, v in learner.constants.items() if k not in late}
+            names = encoding and [f.name for f in encoding.features for _ in range(f.width)]
+            warnings.warn(
+                f"The columns {reprlib.repr([names[i] if names else i for i in late])} were "
+                "constant when the hidden layers were made, and now vary, so the model can make "
+                "little use of them. Fit it again, beginning with rows in which they vary.",
+                stacklevel=2,
+            )
 
     def merge(self, other: Fitted) -> None:
         mine, theirs = self.fitted.network, other.network

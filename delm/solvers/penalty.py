@@ -6,8 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from delm.data.dataset import Block
+from delm.fitting.sampling import tempered
 from delm.fitting.validation import warn_unconverged
-from delm.maths.alpha import Curve, HeldOutError, by_gcv, by_held_out_error, gcv_scores
+from delm.maths.alpha import (
+    Curve,
+    HeldOutError,
+    by_gcv,
+    by_held_out_error,
+    by_leave_one_out,
+    gcv_scores,
+)
 from delm.maths.lasso import ElasticNet
 from delm.maths.ridge import DirectSystem, RidgeSystem
 
@@ -25,25 +34,30 @@ class Penalty:
     """α·((1 − l1_ratio)·‖β‖² + 2·l1_ratio·‖β‖₁), where α may be "auto" or candidates.
 
     Its methods take `scale`, which turns each column of T into the model's output: unlike ridge,
-    an L1 penalty depends on the targets' units.
+    an L1 penalty depends on the targets' units. The automatic alpha of ridge is at least `least`.
     """
 
     alpha: float | str | tuple[float, ...]
     l1_ratio: float = 0.0
+    least: float = 0.0
 
     @classmethod
     def of(cls, alpha: Any, l1_ratio: float) -> "Penalty":
         """Check a user's alpha: "auto", a number, or a list of them."""
         if isinstance(alpha, str) or not (alphas := np.asarray(alpha)).ndim:
             return cls(alpha if isinstance(alpha, str) else float(alpha), l1_ratio)
-        is_valid = alphas.dtype.kind in "iuf" and ((alphas > 0) & (alphas < np.inf)).all()
+        is_valid = alphas.dtype.kind in "iuf" and ((alphas >= 0) & (alphas < np.inf)).all()
         if not is_valid or alphas.ndim > 1 or not alphas.size:
-            raise ValueError(f"A list for alpha must hold positive numbers, not {alpha!r}.")
+            raise ValueError(f"A list for alpha must hold numbers of 0 or more, not {alpha!r}.")
         return cls(tuple(map(float, alphas)), l1_ratio)
 
     @property
     def is_fixed(self) -> bool:
         return not isinstance(self.alpha, str | tuple)
+
+    @property
+    def may_be_zero(self) -> bool:
+        return 0 in (self.alpha if isinstance(self.alpha, tuple) else (self.alpha,))
 
     def chosen(self, curve: Curve | None) -> float:
         """The alpha that `choose` found, or else the fixed one."""
@@ -60,19 +74,22 @@ class Penalty:
         scale: np.ndarray,
         n_rows: float,
         held_out_error: HeldOutError | None,
+        rows: Block | None = None,
     ) -> Curve:
-        """Choose alpha by the error on held-out rows, or else by generalised cross-validation."""
+        """Choose alpha by held-out rows, or by leaving out each of `rows`, or else by GCV."""
         alphas = np.unique(self.alpha) if isinstance(self.alpha, tuple) else None
         if system.is_constant:
             return Curve.of_alphas(dict.fromkeys([1.0] if alphas is None else alphas, 0.0))
         if self.l1_ratio:
             assert isinstance(system, DirectSystem)
             curve = self._sparse_path(system, scale, n_rows, held_out_error, alphas)
+        elif rows is not None:
+            curve = by_leave_one_out(rows.X, rows.y, rows.weights, tempered(rows.weights), alphas)
         elif held_out_error is None:
             curve = by_gcv(system, n_rows, alphas)
         else:
-            curve = by_held_out_error(system, held_out_error, alphas)
-        if alphas is not None and len(alphas) > 1 and curve.best in (alphas[0], alphas[-1]):
+            curve = by_held_out_error(system, held_out_error, alphas, self.least)
+        if alphas is not None and len(alphas) > 1 and 0 < curve.best in (alphas[0], alphas[-1]):
             end = "smallest" if curve.best == alphas[0] else "largest"
             warnings.warn(
                 f"The best alpha, {curve.best:g}, is the {end} in the list, so a better one may "

@@ -10,6 +10,7 @@ from delm.data.batch import Batch
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Finished, Fitted, Head, Job, Recipe
 from delm.fitting.reductions import with_float64_retry
+from delm.fitting.scaling import constant_columns
 from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs, TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.fitting.weighting import ByAge, ByError
@@ -65,6 +66,8 @@ class Ridge(RidgeSettings, Head):
         if job.recipe.uses_labels and data.held_out is None and not penalty.is_fixed:
             # Cross-validation would flatter the layers, which have learned from every row.
             ridge = replace(self, penalty=penalty.nearest(self.untuned_alpha))
+        elif "least_alpha" in (findings or {}):
+            ridge = replace(self, penalty=replace(penalty, least=findings["least_alpha"]))
         fit = (ridge._huber if self.is_robust else ridge._least_squares)(job, data, hidden)
         attributes: dict[str, Any] = {"alpha_": fit.alpha, "solver_": fit.solver}
         if fit.alpha_curve:
@@ -78,6 +81,7 @@ class Ridge(RidgeSettings, Head):
             stream = Stream.after_fit(job.task, data, fit.system.moments, ageing)
             now = stream.n_changes
             learner = Learner(stream, fit.alpha, tuned_at=now, solved_at=now, calibrated_at=now)
+            learner.constants = constant_columns(job, data)
         readout = data.labelled.readout(fit.coef, fit.intercept, fit.hidden[-1].dtype)
         return Finished(fit.hidden, readout, attributes, calibration, learner)
 

@@ -127,7 +127,7 @@ class Tiled(Direct):
     @staticmethod
     def objection_to(settings: RidgeSettings) -> bool:
         """Whether the settings need the whole matrix in one process."""
-        return settings.needs_moments or settings.penalty.alpha == 0
+        return settings.needs_moments or settings.penalty.may_be_zero
 
     def check(self, engine: Engine, rows: Dataset) -> None:
         what = f"The direct solve for {self.problem.n_units:,} hidden units"

@@ -19,7 +19,7 @@ from delm.fitting.targets import ClassTargets, RealTargets, Targets
 from delm.fitting.validation import held_out_losses, warn_unconverged
 from delm.layers import Chain, Dense, Readout
 from delm.maths.devices import HOST, Array, Portable, cast, dtype_of
-from delm.maths.feedback import Net, adam_step
+from delm.maths.feedback import Net, adam_step, draw_net
 
 SAMPLE_ROWS = 500
 # A replica takes at least this many steps in an epoch, and at most this many between averagings.
@@ -92,31 +92,6 @@ class Steps(Reduction[Replica], Portable):
         # Read once, since asking a GPU for a number waits for all that it has been given.
         state.loss += total * sum(HOST.put(xp.stack(losses)).tolist())
         state.weight += self.repeats * float(xp.sum(weights))
-
-
-def draw_net(
-    rng: np.random.Generator,
-    widths: tuple[int, ...],
-    activation: str,
-    task: str,
-    feedback: str,
-    gain: float,
-    dtype: np.dtype,
-) -> tuple[Net, np.ndarray]:
-    """The output weights start at zero, where they can align with the feedback at once."""
-    forward_rng, backward_rng = rng.spawn(2)
-    backward = tuple(
-        (
-            backward_rng.standard_normal((widths[-1] if feedback == "direct" else above, width))
-            / width**0.5
-        ).astype(dtype)
-        for width, above in pairwise(widths[1:])
-    )
-    net = Net(widths, activation, task, feedback, backward)
-    state = np.zeros((3, net.size), dtype)
-    for layer in net.layers(state[0])[:-1]:
-        layer[:] = gain * forward_rng.standard_normal(layer.shape) / len(layer) ** 0.5
-    return net, state
 
 
 @dataclass
@@ -242,8 +217,11 @@ class Training:
         assert sample is not None
         X, T = sample.X.astype(dtype), self.data.labelled.matrix(sample.y, dtype)
         shares = (sample.weights / sample.weights.sum()).astype(dtype)
-        loss, _, errors = net.errors(net.layers(parameters), X, T, shares)
-        return float(loss), errors[:-1]
+        found = [
+            (loss, error.copy())
+            for loss, _, error in net.errors(net.layers(parameters), X, T, shares)
+        ]
+        return float(found[0][0]), [error for _, error in found[:0:-1]]
 
     def _angles(self, parameters: np.ndarray) -> list[float]:
         """In degrees, between each hidden layer's error and what back-propagation would send it."""

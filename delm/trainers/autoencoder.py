@@ -1,6 +1,6 @@
 """The closed-form auto-encoders: solve Hβ ≈ X for a random H, and pass on g(Xβᵀ)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from delm.fitting.reductions import Measure, moments_of, with_float64_retry
 from delm.fitting.scaling import input_scaling, scaling_works
 from delm.fitting.survey import TrainingData
 from delm.fitting.validation import warn_unconverged
-from delm.layers import Chain, Dense, Readout, Scale
+from delm.layers import Chain, Compress, Dense, Readout, Scale
 from delm.maths.lasso import lasso
 from delm.maths.procrustes import procrustes
 from delm.maths.ridge import DirectSystem
@@ -98,6 +98,8 @@ class Autoencoder(Trainer):
         )
         if self.decodes:
             findings["decoder"] = _decoder(job.engine, rows, layer, scaling)
+            if isinstance(first := (*scaling, None)[0], Compress):
+                findings["expander"] = replace(first, precision="float64", is_inverse=True)
         return Trained([(*scaling, layer)], findings | {"gain": gain})
 
     def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
@@ -163,9 +165,10 @@ def _decoder(engine: Engine, rows: Dataset, layer: Dense, scaling: Chain) -> Rea
     system = DirectSystem(moments, np.dtype(np.float64))
     coef = system.solve(_DECODER_PENALTY * system.trace / layer.shape[1])
     decoder = Readout(coef, system.intercept(coef))
-    for scale in scaling:
-        assert isinstance(scale, Scale)
-        factor = scale.factor.astype(np.float64)
-        undo = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
-        decoder = Readout(decoder.weights * undo, decoder.intercept * undo + scale.shift)
-    return decoder
+    if not scaling:
+        return decoder
+    scale = scaling[-1]
+    assert isinstance(scale, Scale)
+    factor = scale.factor.astype(np.float64)
+    undo = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
+    return Readout(decoder.weights * undo, decoder.intercept * undo + scale.shift)

@@ -4,21 +4,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from delm.data.dataset import Block
+from delm.data.dataset import Block, prepare
 from delm.data.inputs import rows_in_memory
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Job, Outline, Recipe, Trained, Trainer
-from delm.fitting.scaling import input_scaling, scaling_works
+from delm.fitting.scaling import input_scaling, is_table, scaling_works
 from delm.fitting.survey import Needs, TrainingData
-from delm.layers import Chain, Dense, Layer, Radial, Scale, apply
+from delm.layers import Chain, Dense, Layer, Radial, Ramps, Scale, apply
 from delm.maths.weights import WEIGHTS, orthonormal, tilt, unit_vector
 from delm.trainers.shaping import SHAPED_WEIGHTS, shaped_directions
+from delm.trainers.table_units import Columns
 
 _GAINS = {"sigmoid": 1.3, "tanh": 0.65, "sine": 0.8}
 # Among many columns, most directions hold only noise, so "auto" leans towards the strong ones.
 _TILTED_WIDTHS = range(128, 5001)
 _TILT = 0.8
 _SAMPLE_ROWS = 4096
+_MOST_GUIDING_TARGETS = 100
 
 
 def _follows_filters(job: Job) -> bool:
@@ -97,11 +99,29 @@ class RandomLayer(Trainer):
             data = replace(data, train=rows_in_memory(sample))
         if self.weights in SHAPED_WEIGHTS and sample is not None:
             return Trained([self._shaped(job, data, sample)])
+        if (self.weights, self.activation, self.weight_scale) == (
+            "auto",
+            "relu",
+            "auto",
+        ) and is_table(job, data):
+            return Trained([self._for_a_table(job, data)])
         scaling, layer = input_scaling(job, data, job.width), self._draw(job, data.dimension)
         if self._tilts(job) and sample and isinstance(layer, Dense):
             rows = apply(scaling, sample.X)
             layer = replace(layer, weights=tilt(layer.weights, rows, sample.weights, _TILT))
         return Trained([(*scaling, layer)])
+
+    def _for_a_table(self, job: Job, data: TrainingData) -> Chain:
+        scaling, rng = input_scaling(job, data, None), np.random.default_rng([job.seed, 0])
+        rows = prepare(data.reference, scaling)  # type: ignore[arg-type]
+        columns = Columns.of(rows, job.encoding.groups if job.encoding else [])
+        if data.targets is not None and data.targets.width <= _MOST_GUIDING_TARGETS:
+            columns = columns.guided(rng, data.targets.matrix(rows.y, np.dtype(np.float64)))
+        units = columns.units(rng, self.n_units)
+        return (
+            *scaling,
+            Ramps(*(np.ascontiguousarray(a, job.dtype) for a in units.arrays().values())),
+        )
 
     def _gain(self, automatic: float) -> float:
         return automatic if self.weight_scale == "auto" else float(self.weight_scale)

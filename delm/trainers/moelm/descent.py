@@ -14,7 +14,7 @@ from delm.fitting.validation import held_out_losses
 from delm.maths.devices import Array
 from delm.maths.lbfgs import LBFGS, Point
 from delm.maths.objective import Head
-from delm.trainers.moelm.objective import Objective, as_layer
+from delm.trainers.moelm.objective import Objective
 
 STEPS_PER_ROUND = 10
 PATIENCE = 4
@@ -28,6 +28,9 @@ class Stopping:
     max_iter: int
     tol: float
     is_early: bool
+    patience: int = PATIENCE
+    # After this many steps, a round ends unless the held-out loss is falling at the pace of `tol`.
+    trial_steps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,9 @@ class Progress:
             return replace(self, lowest=(*self.lowest, self.lowest[-1]))
         return replace(self, lowest=(*self.lowest, loss), best=self.encoder)
 
-    def has_levelled_off(self, tol: float) -> bool:
-        lowest = self.lowest
-        return len(lowest) > PATIENCE and lowest[-1] >= (1 - tol) * lowest[-1 - PATIENCE]
+    def has_levelled_off(self, stopping: Stopping) -> bool:
+        lowest, patience = self.lowest, stopping.patience
+        return len(lowest) > patience and lowest[-1] >= (1 - stopping.tol) * lowest[-1 - patience]
 
     def stored(self) -> dict[str, Any]:
         head, point = self.head, self.point
@@ -96,10 +99,11 @@ class Descent:
         held_out: Dataset | None,
         stopping: Stopping,
         depth: int,
+        label: str,
         start: Progress,
     ) -> None:
         self._objective, self._optimiser, self._stopping = objective, optimiser, stopping
-        self._label = f"Layer {depth + 1} ({start.encoder.shape[1]} units)"
+        self._label = label
         self._validate = _validator(objective, held_out)
         self.stops_early = stopping.is_early and held_out is not None
         self._journal, self._entry = objective.engine.journal, f"progress-{depth}"
@@ -124,13 +128,17 @@ class Descent:
         return now
 
     def _round(self, now: Progress) -> Progress:
+        self._objective.begin_round(now.n_rounds)
         if now.point is None:
             self._journal.enter(f"{self._entry}-round-{now.n_rounds}")
             now = replace(now, head=self._objective.best_head(now.encoder))
             if self.stops_early and not now.n_rounds:
                 now = now.watching(self._validate(now.encoder, now.head))
         # BLAS threads spin after each call, and would take the cores from the pass that follows.
-        is_small = 2 * now.encoder.shape[0] * prod(now.encoder.shape) < _SINGLE_THREAD_FLOPS
+        is_small = (
+            now.encoder.ndim == 1
+            or 2 * now.encoder.shape[0] * prod(now.encoder.shape) < _SINGLE_THREAD_FLOPS
+        )
         with blas_threads(1 if is_small else None):
             now, point = self._steps(now)
         figures = point.details | {
@@ -144,7 +152,7 @@ class Descent:
             now.n_rounds + 1,
             now.lowest,
             now.best,
-            is_finished=not now.n_steps or now.has_levelled_off(self._stopping.tol),
+            is_finished=not now.n_steps or now.has_levelled_off(self._stopping),
         )
 
     def _steps(self, now: Progress) -> tuple[Progress, Point]:
@@ -157,10 +165,20 @@ class Descent:
         if not np.isfinite(point.loss):
             raise OverflowError("The objective overflows. Set standardize=True, or rescale X.")
         now = self._noted(replace(now, point=point))
-        while now.n_steps < STEPS_PER_ROUND and (lower := self._optimiser.step(evaluate, point)):
+        while (
+            now.n_steps < STEPS_PER_ROUND
+            and not self._is_in_vain(now)
+            and (lower := self._optimiser.step(evaluate, point))
+        ):
             point = lower
             now = self._noted(replace(now, encoder=point.x, point=point, n_steps=now.n_steps + 1))
         return now, point
+
+    def _is_in_vain(self, now: Progress) -> bool:
+        if now.n_steps != self._stopping.trial_steps:
+            return False
+        wanted = self._stopping.tol * now.n_steps / STEPS_PER_ROUND
+        return self._validate(now.encoder, now.head) > (1 - wanted) * now.lowest[-1]
 
     def _noted(self, now: Progress) -> Progress:
         state = {
@@ -177,13 +195,12 @@ def _validator(
     """How well the held-out rows' labels are predicted or, without labels, their two terms."""
     if held_out is None:
         return lambda encoder, head: np.nan
-    unpenalised = replace(objective.weights, encoder_alpha=0)
-    unseen = replace(objective, rows=held_out, weights=unpenalised)
+    unseen = replace(objective, rows=held_out, weights=replace(objective.weights, encoder_alpha=0))
 
     def validate(encoder: Array, head: Head | None) -> float:
         if head is None or objective.targets is None:
             return unseen.evaluate(encoder, None, with_gradient=False).total
-        features = held_out.then(as_layer(encoder, objective.random.activation))
+        features = held_out.then(*objective.layers(encoder))
         readout = head.coef[None], head.intercept[None]
         return float(held_out_losses(objective.engine, features, *readout, objective.targets)[0])
 

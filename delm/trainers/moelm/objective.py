@@ -61,11 +61,15 @@ class Evaluate(Reduction[Evaluation], Portable):
 
     def fold(self, state: Evaluation, block: Block) -> None:
         dtype = dtype_of(self.terms.encoder)
-        X = temporary("input", (len(block), self.terms.encoder.shape[0]), dtype, self.device)
-        X[:, :-1], X[:, -1] = cast(block.X, dtype), float(self.has_bias)
         T = None if self.targets is None else self.targets.matrix(block.y, dtype)
+        self.add(state, block.X, T, block.weights)
+
+    def add(self, state: Evaluation, rows: Array, T: Array, weights: Array) -> None:
+        dtype = dtype_of(self.terms.encoder)
+        X = temporary("input", (rows.shape[0], self.terms.encoder.shape[0]), dtype, self.device)
+        X[:, :-1], X[:, -1] = cast(rows, dtype), float(self.has_bias)
         with np.errstate(over="ignore", invalid="ignore"):  # the line search backs away
-            self.terms.add(state, X, T, block.weights)
+            self.terms.add(state, X, T, weights)
 
 
 def as_layer(encoder: Array, activation: str) -> Dense:
@@ -90,14 +94,30 @@ class Objective:
 
     def evaluate(self, encoder: Array, head: Head | None, with_gradient: bool = True) -> Evaluation:
         """Compute the objective and its gradient, in one pass."""
+        reduction = self._reduction(encoder, head, with_gradient)
+        if not self.weights.distance and head is None:
+            return self._completed(reduction.start(), encoder, head)
+        return self._completed(
+            self.engine.reduce(self.rows, reduction, None, stays=True), encoder, head
+        )
+
+    def on_batch(
+        self, encoder: Array, head: Head | None, X: Array, T: Array, weights: Array
+    ) -> Evaluation:
+        """Estimate the same from a few rows on the driver, whose weights stand for all."""
+        reduction = self.engine.driver_device.put(self._reduction(encoder, head, True))
+        reduction.add(total := reduction.start(), X, T, weights)
+        return self._completed(total, encoder, head)
+
+    def _reduction(self, encoder: Array, head: Head | None, with_gradient: bool) -> Evaluate:
         w = self.weights
         projection = self._projection if w.distance else None
         terms = RowTerms(encoder, self.random.activation, projection, w.distance, head, w.label)
-        reduction = Evaluate(terms, self.targets, self.has_bias, with_gradient)
-        if projection is None and head is None:
-            total = reduction.start()
-        else:
-            total = self.engine.reduce(self.rows, reduction, None, stays=True)
+        return Evaluate(terms, self.targets, self.has_bias, with_gradient)
+
+    def _completed(self, total: Evaluation, encoder: Array, head: Head | None) -> Evaluation:
+        """Add the terms that need no rows."""
+        w = self.weights
         if w.reconstruction:
             add_reconstruction(total, encoder, self._random_moments, w.reconstruction)
         add_penalties(total, encoder, w.encoder_alpha, head, w.label_alpha)
@@ -115,6 +135,12 @@ class Objective:
         moments.uncentre()
         return moments
 
+    def layers(self, encoder: Array) -> Chain:
+        return (as_layer(encoder, self.random.activation),)
+
+    def begin_round(self, index: int) -> None:
+        """Choose the rows of a round. Here they are always all of them."""
+
     def best_head(self, encoder: Array) -> Head | None:
         """Solve for β_T by ridge, in one pass. None if there is no label term."""
         if self.targets is None or not self.weights.label:
@@ -129,5 +155,4 @@ class Objective:
             coef = (system := DirectSystem(moments, layers[0].dtype)).solve(alpha, _HEAD_TOLERANCE)
             return Head(coef.astype(dtype), system.intercept(coef).astype(dtype))
 
-        layer = as_layer(encoder, self.random.activation)
-        return with_float64_retry(solve, (layer,), self.needs_float64)
+        return with_float64_retry(solve, self.layers(encoder), self.needs_float64)

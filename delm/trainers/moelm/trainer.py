@@ -2,14 +2,15 @@
 
 import operator
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from delm.data.dataset import Dataset
+from delm.data.inputs import rows_in_memory
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, moments, rounds
@@ -19,18 +20,23 @@ from delm.fitting.scaling import input_scaling, scaling_works
 from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Dense
-from delm.maths.devices import Array
+from delm.maths.devices import HOST, Array
 from delm.maths.lbfgs import LBFGS
 from delm.maths.moments import Moments
 from delm.maths.objective import TERMS
 from delm.maths.symmetric import Symmetric
 from delm.trainers.moelm.descent import PATIENCE, Descent, History, Progress, Stopping
 from delm.trainers.moelm.objective import Objective, Weights, as_layer
+from delm.trainers.moelm.start import BATCH_ROWS, Start, count_steps, draw_sample, start_works
 from delm.trainers.random_layer import orthonormal_layer
 
-_LBFGS_MEMORY = 10
+LBFGS_MEMORY = 10
 _WIDEST_WHITENING = 5000
 _WHITENING_DAMPING = 0.3
+USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA = 0.01, 0.1
+_START_RATE = 0.02
+# It divides a window of the start, so that a resumed one solves at the same steps.
+_STEPS_PER_HEAD = 20
 _GAINS = {"sigmoid": 2.0, "relu": 2.0}
 
 
@@ -48,6 +54,7 @@ class MultiObjective(Trainer):
     label_weight: float
     encoder_alpha: float
     label_alpha: float
+    start: str = "random"
 
     uses_labels = True
     iterates = True
@@ -56,30 +63,46 @@ class MultiObjective(Trainer):
         return Outline.dense(job.width, self.n_units)
 
     def needs(self, job: Job) -> Needs:
-        return Needs(FEWEST_TO_HOLD_OUT if self.stopping.is_early else None)
+        fewest = FEWEST_TO_HOLD_OUT if self.stopping.is_early else None
+        return Needs(fewest, sample_rows=BATCH_ROWS * (self.start == "minibatch"))
 
-    def works(self, job: Job) -> list[Work]:
-        weights, shape, name = (
-            self._weights(job),
-            (job.width, self.n_units),
-            f"Layer {job.depth + 1}",
-        )
+    @property
+    def has_usual_penalties(self) -> bool:
+        return (self.encoder_alpha, self.label_alpha) == (USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA)
+
+    def check(self, job: Job, stack: Sequence[Any]) -> None:
+        """Refuse a layer that memory cannot hold, or a warm start that changes the network."""
+        shape = job.width, self.n_units
         if job.previous is not None:
-            self._check_warm_start(job, job.previous.network)
+            self._check_warm_start(job, job.previous.network, [each.n_units for each in stack])
         encoder_bytes = (job.width + 1) * self.n_units * job.dtype.itemsize
         gram_bytes = Symmetric.nbytes(self.n_units)
-        needed = (2 * _LBFGS_MEMORY + 14) * encoder_bytes + 4 * gram_bytes + 12 * self.n_units**2
+        needed = (2 * LBFGS_MEMORY + 14) * encoder_bytes + 4 * gram_bytes + 12 * self.n_units**2
         needed += 48 * min(job.width, _WIDEST_WHITENING) ** 2
         job.engine.require(needed, "Training a layer of {:,} × {:,} weights".format(*shape))
         job.engine.plan(job.rows, Cost(max(gram_bytes, encoder_bytes), 3 * encoder_bytes))
+
+    def works(self, job: Job) -> list[Work]:
+        self.check(job, job.recipe.trainers)
+        weights, shape, name = (
+            self.weights(job),
+            (job.width, self.n_units),
+            f"Layer {job.depth + 1}",
+        )
+        starts = self.start == "minibatch" and job.previous is None
         return [
             *([] if job.previous else scaling_works(job)),
+            *(
+                start_works(job, name, job.width * self.n_units, self.stopping.max_iter)
+                if starts
+                else ()
+            ),
             moments(f"{name}: covariance", 1, 0, min(job.width, _WIDEST_WHITENING), 0),
             moments(f"{name}: reconstruction", bool(weights.reconstruction), *shape, job.width, 0),
             *rounds(name, self.stopping.max_iter, *shape, job.n_targets * bool(weights.label)),
         ]
 
-    def _weights(self, job: Job) -> Weights:
+    def weights(self, job: Job) -> Weights:
         label = float(self.label_weight) if job.task is not None else 0.0
         reconstruction, distance = (
             float(not label) if weight == "auto" else float(weight)
@@ -94,10 +117,10 @@ class MultiObjective(Trainer):
             reconstruction, distance, label, float(self.encoder_alpha), float(self.label_alpha)
         )
 
-    def _check_warm_start(self, job: Job, network: Any) -> None:
+    def _check_warm_start(self, job: Job, network: Any, sizes: list[int]) -> None:
         recipe, first = job.recipe, network.hidden[0]
         fitted = {
-            "layer sizes": (network.widths, [t.outline(job).width for t in recipe.trainers]),
+            "layer sizes": (network.widths, sizes),
             "activation": (first[-1].activation, self.activation),
             "standardize": (len(first) > 1, recipe.standardize),
         }
@@ -135,20 +158,57 @@ class MultiObjective(Trainer):
             history = histories[job.depth] if job.recipe.is_stack else histories
 
         objective = Objective(
-            engine, data.train, data.targets, random, self._weights(job), self.has_bias
+            engine, data.train, data.targets, random, self.weights(job), self.has_bias
         )
-        optimiser = LBFGS(_LBFGS_MEMORY, inputs.whitening(self.has_bias))
+        if self.start == "minibatch" and job.previous is None:
+            encoder = self._started(job, data, objective, encoder)
+        optimiser = LBFGS(LBFGS_MEMORY, inputs.whitening(self.has_bias))
         start = Progress(engine.driver_device.put(encoder), history)
-        descent = Descent(objective, optimiser, data.held_out, self.stopping, job.depth, start)
+        descent = Descent(
+            objective,
+            optimiser,
+            data.held_out,
+            self.stopping,
+            job.depth,
+            f"Layer {job.depth + 1} ({self.n_units} units)",
+            start,
+        )
         done = descent.run()
-        losses = done.history["objective" if data.held_out is None else "validation"]
         layer = as_layer(done.best if descent.stops_early else done.encoder, self.activation)
-        findings = {
-            "history": done.history,
-            "n_rounds": done.n_rounds,
-            "still_improving": not done.is_finished and _is_falling(losses, self.stopping.tol),
-        }
-        return Trained([(*scaling, layer)], findings)
+        return Trained([(*scaling, layer)], findings_of(done, data.held_out, self.stopping))
+
+    def _started(
+        self, job: Job, data: TrainingData, objective: Objective, encoder: np.ndarray
+    ) -> np.ndarray:
+        """Alternate as the rounds do, with β_T from the sample and Adam's steps in between."""
+        sample, xp = draw_sample(job, data), job.engine.driver_device.xp
+        on_sample, total = (
+            replace(objective, rows=rows_in_memory(sample)),
+            float(sample.weights.sum()),
+        )
+        heads, weights = (
+            list[Any](),
+            job.engine.driver_device.ones(BATCH_ROWS) * (total / BATCH_ROWS),
+        )
+
+        def gradient(parameters: Array, X: Array, T: Array, out: Array) -> None:
+            current = xp.reshape(parameters, encoder.shape)
+            if len(heads) % _STEPS_PER_HEAD == 0:
+                heads.append(on_sample.best_head(current))
+            else:
+                heads.append(heads[-1])
+            out[:] = (
+                xp.reshape(objective.on_batch(current, heads[-1], X, T, weights).gradient, (-1,))
+                / total
+            )
+
+        state = np.stack([encoder.ravel(), *np.zeros((2, encoder.size), encoder.dtype)])
+        rate, n_steps = (
+            _START_RATE * float(encoder.std()),
+            count_steps(data.train.n_rows, self.stopping.max_iter),
+        )
+        started = Start(job, data, sample, (), n_steps, rate).run(state, gradient, lambda _: 0.0)
+        return np.reshape(HOST.put(started["best"]), encoder.shape)
 
     def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
         if findings["still_improving"]:
@@ -157,7 +217,11 @@ class MultiObjective(Trainer):
                 f"{self.stopping.max_iter} rounds. Raise max_iter, or fit again with "
                 "warm_start=True."
             )
-        return {"n_iter_": findings["n_rounds"], "history_": findings["history"]}
+        return {
+            "n_iter_": findings["n_rounds"],
+            "history_": findings["history"],
+            "start_": self.start,
+        }
 
     def _first_encoder(
         self, rng: np.random.Generator, random: Dense, rms_norm: float, depth: int
@@ -170,6 +234,12 @@ class MultiObjective(Trainer):
         if depth and self.activation in ("sigmoid", "relu"):
             bias -= 1  # start upper units mostly off, where they are selective
         return np.vstack([weights, bias * self.has_bias], dtype=random.dtype)
+
+
+def findings_of(done: Progress, held_out: Dataset | None, stopping: Stopping) -> dict[str, Any]:
+    losses = done.history["objective" if held_out is None else "validation"]
+    still_improving = not done.is_finished and _is_falling(losses, stopping.tol)
+    return {"history": done.history, "n_rounds": done.n_rounds, "still_improving": still_improving}
 
 
 def _is_falling(losses: list[float], tol: float) -> bool:

@@ -28,7 +28,7 @@ on_gpu = partial(delm.config, device="cuda")
 
 
 def tests():
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_devices.py", "-k", "cuda"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/engine/test_devices.py", "-k", "cuda"]
     subprocess.run([*command, "--numprocesses=4"], cwd=Path(__file__).parent.parent, check=True)
 
 

@@ -18,7 +18,7 @@ import delm
 
 ROOT = Path(__file__).parent.parent
 
-MLMO = delm.MLMOELMClassifier((200, 3000))
+MLMO = delm.MLMOELMClassifier((200, 3000), start="random")
 IMAGES = {"normalize_rows": True, "whiten": True}
 # Nearly linear units span the strongest products of the inputs, but only float64 resolves those.
 GENTLE = {"normalize_rows": True, "weight_scale": 0.25, "dtype": "float64"}
@@ -94,7 +94,10 @@ TERM_WEIGHTS = (1e-6, 1e-5, 1e-4)
 SIZES = {
     "ELM": [delm.ELMClassifier(n, weights="gaussian") for n in (250, 1000, 3000, 6000)],
     "ML-ELM": [delm.MLELMClassifier((100, 100, n)) for n in (250, 1000, 3000, 6000)],
-    "MLMO-ELM": [delm.MLMOELMClassifier(sizes) for sizes in ((50, 100), (100, 500), (200, 3000))],
+    "MLMO-ELM": [
+        delm.MLMOELMClassifier(sizes, start="random")
+        for sizes in ((50, 100), (100, 500), (200, 3000))
+    ],
 }
 
 

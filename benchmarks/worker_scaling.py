@@ -18,7 +18,9 @@ from delm.trainers.moelm.objective import Objective
 
 MODELS = {
     "ELM": delm.ELMClassifier(1500, alpha=1.0, random_state=0, verbose=False),
-    "MO-ELMAE": delm.MOELMAutoencoder(500, max_iter=1, random_state=0, verbose=False),
+    "MO-ELMAE": delm.MOELMAutoencoder(
+        500, start="random", max_iter=1, random_state=0, verbose=False
+    ),
 }
 N_ROWS = 400_000
 

@@ -81,6 +81,8 @@ def ssh_cluster(arguments):
 
 
 def local_cluster(count, gpus):
+    # Dask would give up for good on a worker that takes over 15 s to restart on a busy machine.
+    dask.config.set({"distributed.deploy.lost-worker-timeout": "1 hour"})
     cluster = LocalCluster(
         n_workers=0,
         threads_per_worker=max(1, CPU_COUNT // count),

@@ -108,10 +108,13 @@ def start_workers(
     n_workers: int, threads: int | None, memory_limit: str | None, device: str | None = None
 ) -> Any:
     """Start worker processes that listen on loopback only. With "cuda", they take GPUs in turn."""
+    import dask
     from dask.system import CPU_COUNT
     from distributed import LocalCluster
     from distributed.system import MEMORY_LIMIT
 
+    # Dask would give up for good on a worker that takes over 15 s to restart on a busy machine.
+    dask.config.set({"distributed.deploy.lost-worker-timeout": "1 hour"})
     cards = _visible_cards() if device == "cuda" else []
     cluster = LocalCluster(
         n_workers=0,

@@ -39,7 +39,8 @@ _ENTRIES = {
     "weights": (
         "str",
         'How the weights are drawn: "gaussian", "orthogonal" or "auto", which leans towards the\n'
-        "directions in which standardised rows of 128 to 5,000 columns, or patches, vary most.\n"
+        "directions in which standardised rows of 128 to 5,000 columns, or patches, vary most,\n"
+        "and gives an ELM on a table units that see one column or a few.\n"
         'A plain ELM also takes "masked" (each unit sees a rectangle of the image), "differences"\n'
         '(of two rows of different classes) and "masked-differences". Filters may also be\n'
         '"autoencoder", or an array of shape (n_filters, height, width, channels).',
@@ -52,7 +53,8 @@ _ENTRIES = {
     "standardize": (
         "bool",
         "Centre the columns and remove their units, without inflating those that are\n"
-        "nearly always zero.",
+        "nearly always zero. In a table, also compress long tails, flag gaps, split dates, and\n"
+        "give many categories their target means.",
     ),
     "features": (
         "estimator or None",

@@ -45,7 +45,8 @@ def is_table(job: Job, data: TrainingData) -> bool:
     if len(spreads) < 2:
         return True
     likeness = np.median(np.mean(X[:, 1:] * X[:, :-1], axis=0) / spreads[1:] / spreads[:-1])
-    return not (likeness > 0.3 and np.median(np.abs(np.diff(np.log(spreads)))) < 0.3)
+    steps = (np.median(np.abs(np.diff(np.log(size)))) for size in (spreads, np.ptp(X, axis=0)))
+    return not (likeness > 0.3 and (next(steps) < 0.3 or next(steps) < 0.1))
 
 
 def constant_columns(job: Job, data: TrainingData) -> dict[int, float]:

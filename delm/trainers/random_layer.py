@@ -99,11 +99,7 @@ class RandomLayer(Trainer):
             data = replace(data, train=rows_in_memory(sample))
         if self.weights in SHAPED_WEIGHTS and sample is not None:
             return Trained([self._shaped(job, data, sample)])
-        if (self.weights, self.activation, self.weight_scale) == (
-            "auto",
-            "relu",
-            "auto",
-        ) and is_table(job, data):
+        if self._draws_for_tables(job) and is_table(job, data):
             return Trained([self._for_a_table(job, data)])
         scaling, layer = input_scaling(job, data, job.width), self._draw(job, data.dimension)
         if self._tilts(job) and sample and isinstance(layer, Dense):
@@ -111,12 +107,18 @@ class RandomLayer(Trainer):
             layer = replace(layer, weights=tilt(layer.weights, rows, sample.weights, _TILT))
         return Trained([(*scaling, layer)])
 
+    def _draws_for_tables(self, job: Job) -> bool:
+        """Among many columns, as of an embedding, each says little, and a tilt does better."""
+        n_columns = len(job.encoding.features) if job.encoding else job.width
+        is_usual = (self.weights, self.activation, self.weight_scale) == ("auto", "relu", "auto")
+        return is_usual and n_columns < _TILTED_WIDTHS.start
+
     def _for_a_table(self, job: Job, data: TrainingData) -> Chain:
         scaling, rng = input_scaling(job, data, None), np.random.default_rng([job.seed, 0])
         rows = prepare(data.reference, scaling)  # type: ignore[arg-type]
         columns = Columns.of(rows, job.encoding.groups if job.encoding else [])
         if data.targets is not None and data.targets.width <= _MOST_GUIDING_TARGETS:
-            columns = columns.guided(rng, data.targets.matrix(rows.y, np.dtype(np.float64)))
+            columns = columns.guided(rng, data.targets.matrix(columns.rows.y, np.dtype(np.float64)))
         units = columns.units(rng, self.n_units)
         return (
             *scaling,

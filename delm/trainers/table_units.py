@@ -8,6 +8,7 @@ import numpy as np
 
 from delm.data.dataset import Block
 from delm.fitting.sampling import tempered
+from delm.fitting.scaling import weighted_quantiles
 from delm.layers import Ramps
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem
@@ -17,7 +18,7 @@ _FAN_INS = np.array([1, 2, 3, 5, 10**6])
 _USUAL_MIX = np.array([0.2, 0.15, 0.15, 0.15, 0.35])
 _RAMP_COUNTS = (4, 16, 64)
 _PILOT_UNITS, _PILOT_ROWS_PER_COLUMN = 150, 30
-_PILOT_ALPHA = 1e-4
+_PILOT_ALPHA, _MARGIN = 1e-4, 1e-4
 # The pilot is rough, so every column and kind keeps about this much of an even share.
 _EVEN_SHARE = 0.12
 # Ramps only add up the columns' own effects, and more than this many for each ReLU gain nothing.
@@ -42,6 +43,7 @@ class Columns:
         For each column that is no flag of a category: its quantiles, at each of `_RAMP_COUNTS`.
     """
 
+    rows: Block
     X: np.ndarray
     shares: np.ndarray
     groups: np.ndarray
@@ -51,7 +53,10 @@ class Columns:
 
     @classmethod
     def of(cls, rows: Block, groups: list[int]) -> "Columns":
-        weights, width = tempered(rows.weights), rows.X.shape[1]
+        width = rows.X.shape[1]
+        # The sample comes in the order of a hash, which any rounding would change.
+        rows = rows[np.argsort(rows.X @ np.sqrt(np.arange(2, width + 2)), kind="stable")]
+        weights = tempered(rows.weights)
         numbered = np.r_[
             groups, max(groups, default=-1) + 1 + np.arange(width - len(groups))
         ].astype(int)
@@ -61,7 +66,9 @@ class Columns:
             j: quantile_knots(X[:, j], shares, _RAMP_COUNTS)
             for j in np.flatnonzero(varies & is_alone).tolist()
         }
-        return cls(X, shares, numbered, (varies | ~varies.any()).astype(float), _USUAL_MIX, knots)
+        return cls(
+            rows, X, shares, numbered, (varies | ~varies.any()).astype(float), _USUAL_MIX, knots
+        )
 
     def guided(self, rng: np.random.Generator, T: np.ndarray) -> "Columns":
         """Learn from a small first model which columns and kinds of unit matter.
@@ -73,8 +80,10 @@ class Columns:
             return self
         pilot, kinds = self._draw(rng, _PILOT_UNITS)
         H = pilot(self.X)
-        is_sloped, moments = (H > 0) & (pilot.high > H), Moments(H.shape[1], T.shape[1])
-        moments.add(H, T, self.shares)
+        # Some rows lie right on a bend, and rounding must not say on which side.
+        is_sloped = (H > _MARGIN) & (pilot.high - _MARGIN > H)
+        moments = Moments(H.shape[1], T.shape[1])
+        moments.add(H, self._without_outliers(T), self.shares)
         system = DirectSystem(moments, H.dtype)
         coef = system.solve(_PILOT_ALPHA * system.trace)
         left, strengths, _ = np.linalg.svd(coef, full_matrices=False)
@@ -103,6 +112,11 @@ class Columns:
             importance=importance + even,
             mix=(1 - _EVEN_SHARE) * mix / mix.sum() + _EVEN_SHARE * _USUAL_MIX,
         )
+
+    def _without_outliers(self, T: np.ndarray) -> np.ndarray:
+        low, high = np.transpose([weighted_quantiles(t, self.shares, [0.1, 0.9]) for t in T.T])
+        reach = np.where(high > low, high - low, np.inf)
+        return np.clip(T, low - reach, high + reach)
 
     def units(self, rng: np.random.Generator, n_units: int) -> Ramps:
         """Draw a hidden layer, in any order, so that its first k units are a fair draw too."""
@@ -148,8 +162,9 @@ class Columns:
         ]
         emphasis = (importance / importance.max())[self.groups, None] ** (fan_ins == _FAN_INS[-1])
         weights = rng.standard_normal(is_seen.shape) * is_seen * emphasis
-        shares = self.shares[:500] / self.shares[:500].sum()
-        spread = np.sqrt(shares @ np.square((self.X[:500] - shares @ self.X[:500]) @ weights))
+        some = slice(None, None, 1 + len(self.X) // 600)
+        X, shares = self.X[some], self.shares[some] / self.shares[some].sum()
+        spread = np.sqrt(shares @ np.square((X - shares @ X) @ weights))
         least = 0.25 * np.sqrt(
             np.square(weights).sum(axis=0) / is_seen.sum(axis=0)
         )  # for rare flags

@@ -71,6 +71,8 @@ MODELS = {
         *_OTHERS,
     ]
 }
+for _model in MODELS.values():  # the schedule that was recorded
+    _model.set_params(**({"start": "random"} if hasattr(_model, "start") else {}))
 SETTINGS = {
     "weights": {},
     "validation rows": {},

@@ -31,13 +31,18 @@ def test_back_propagation_is_the_gradient(activation, task):
     net, x = network(activation, task, "backprop")
     batch, gradient = (X[:9], np.eye(3)[LABELS[:9]], np.arange(9) / 36), np.empty_like(x)
     net.gradient(net.layers(x), *batch, net.layers(gradient))
-    assert_close(gradient, approx_fprime(x, lambda x: net.errors(net.layers(x), *batch)[0]), 1e-5)
+    assert_close(
+        gradient, approx_fprime(x, lambda x: next(net.errors(net.layers(x), *batch))[0]), 1e-5
+    )
 
 
 @pytest.mark.parametrize("feedback", ["plain", "direct"])
 def test_errors_travel_through_the_fixed_weights(feedback):
     net, x = network("tanh", "regression", feedback)
-    _, (_, first, second), errors = net.errors(net.layers(x), X[:9], X[:9, :3], np.ones(9))
+    downwards = net.errors(net.layers(x), X[:9], X[:9, :3], np.ones(9))
+    (_, first, second), errors = zip(
+        *[(a.copy(), e.copy()) for _, a, e in downwards][::-1], strict=True
+    )
     assert_close(errors[1], errors[2] @ net.backward[1] * (1 - second**2))
     assert_close(
         errors[0], errors[1 if feedback == "plain" else 2] @ net.backward[0] * (1 - first**2)

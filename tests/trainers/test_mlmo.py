@@ -186,7 +186,7 @@ def test_held_out_rows_never_train_a_layer():
 def test_a_short_budget_warns():
     X, y, _ = table(2000)
     with pytest.warns(ConvergenceWarning, match="layer 1 was still improving after max_iter=1"):
-        delm.MLMOELMClassifier((5,), max_iter=1, random_state=0).fit(X, y)
+        delm.MLMOELMClassifier((5,), start="random", max_iter=1, random_state=0).fit(X, y)
 
 
 def test_weights_that_the_penalties_would_swamp_warn():

@@ -67,9 +67,11 @@ CLOSED_FORM = [
 ]
 ITERATIVE = [
     *(
-        ("targets", delm.MLMOELMRegressor((8, 8), activation=name, max_iter=1))
+        ("targets", delm.MLMOELMRegressor((8, 8), start="random", activation=name, max_iter=1))
         for name in ("relu", "sigmoid", "tanh", "sine", "rbf")
     ),
+    ("targets", delm.MLMOELMRegressor((8, 8), max_iter=1, dtype="float64")),
+    ("labels", delm.MOELMAutoencoder(8, start="minibatch", distance_weight=0.1, max_iter=1)),
     ("labels", delm.MLMOELMClassifier(8, distance_weight=0.1, reconstruction_weight=1, max_iter=1)),
     ("labels", delm.MOELMAutoencoder(8, label_weight=0, distance_weight=0, max_iter=1)),
     ("labels", delm.FeedbackAlignmentClassifier((8, 8), max_iter=2)),
@@ -159,8 +161,12 @@ def test_lanes_links_and_lazy_rows(device, many_tasks):
     assert_close(predictions.compute(), expected)
 
 
-def test_on_a_cluster(device, client, many_tasks):
-    for model in (delm.ELMRegressor(60), delm.MLMOELMRegressor((8, 8), max_iter=1)):
+@pytest.mark.slow
+def test_on_a_cluster(device, client):
+    for model in (
+        delm.ELMRegressor(60),
+        delm.MLMOELMRegressor((8, 8), max_iter=1, dtype="float64"),
+    ):
         expected = model.set_params(random_state=0).fit(X, Y).predict(X)
         with delm.config(device=device):
             found = model.fit(X, Y).predict(da.from_array(X, (1000, 6))).compute()
@@ -183,7 +189,10 @@ def test_updates_and_cross_validation(device, tmp_path):
 
 
 def test_a_checkpoint_resumes_bit_for_bit(device, tmp_path, monkeypatch):
-    model, evaluate = delm.MLMOELMRegressor(8, max_iter=2, random_state=0), Objective.evaluate
+    model, evaluate = (
+        delm.MLMOELMRegressor(8, start="random", max_iter=2, random_state=0),
+        Objective.evaluate,
+    )
     calls = itertools.count()
 
     def interrupted(*arguments, **options):

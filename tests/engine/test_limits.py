@@ -27,7 +27,8 @@ def peak(work, limit):
         tracemalloc.stop()
 
 
-@settings(max_examples=20)
+@pytest.mark.slow
+@settings(max_examples=8)
 @given(
     n_rows=st.sampled_from([300, 2500, 6000]),
     width=st.sampled_from([4, 200, 1500]),

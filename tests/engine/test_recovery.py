@@ -27,7 +27,7 @@ from delm.storage import checkpoints, datasets
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 X, LABELS, Y = table(3000)
 
 
@@ -237,7 +237,7 @@ def test_workers_are_checked_before_any_work(client, tmp_path, monkeypatch):
 def test_a_dry_run_forecasts_the_passes(tmp_path, passes, family):
     delm.write_dataset(tmp_path / "data", X, LABELS)
     line = f"fit {tmp_path}/data -o {tmp_path}/model --model {family}"
-    line += " --set max_iter=1" * ("mo-" in family)
+    line += " --set max_iter=1 --set start=random" * ("mo-" in family)
     passes.clear()
     forecast = json.loads(CliRunner().invoke(commands, line + " --dry-run --json").stdout)
     assert "Estimated time" in CliRunner().invoke(commands, line + " --dry-run").stdout

@@ -36,9 +36,9 @@ def test_a_winner_at_the_end_of_a_list_warns(alphas, end):
         delm.ELMClassifier(150, alpha=alphas, random_state=0).fit(X, y)
 
 
-@pytest.mark.parametrize("alpha", [[], [0, 1], [1, -1], ["a"], [[1, 2]]])
+@pytest.mark.parametrize("alpha", [[], [np.inf, 1], [1, -1], ["a"], [[1, 2]]])
 def test_a_bad_list_is_refused(alpha):
-    with pytest.raises(ValueError, match="positive numbers"):
+    with pytest.raises(ValueError, match="numbers of 0 or more"):
         delm.ELMClassifier(alpha=alpha).fit(*table(20)[:2])
 
 
@@ -46,7 +46,7 @@ def test_a_bad_list_is_refused(alpha):
 def test_each_width_scores_as_a_model_of_that_width(held_out):
     X, _, y = table(500)
     X, y, X_val, y_val = X[:150], y[:150, 0], X[150:], y[150:, 0]
-    options = {"alpha": 0.01, "random_state": 0}
+    options = {"alpha": 0.01, "weights": "gaussian", "random_state": 0}
     model = delm.ELMRegressor("auto", max_hidden=140, **options)
     model.fit(X, y, None, *((X_val, y_val) if held_out else ()))
     for width, error in zip(*model.width_curve_.values(), strict=True):

@@ -86,7 +86,7 @@ def test_groups_cover_the_tiles_in_waves(factors):
     with delm.config(memory_limit="2MB"):
         with Engine() as engine:
             tiling = tiles.Tiling(engine, N_UNITS)
-        model = delm.ELMRegressor(N_UNITS, alpha=0.5).fit(X, Y, WEIGHTS)
+        model = delm.ELMRegressor(N_UNITS, alpha=0.5, standardize=False).fit(X, Y, WEIGHTS)
     groups = [group for wave in tiling.waves for group in wave]
     assert len(tiling.waves) > 1
     assert len(groups) <= len(tiling.owners) / 2

@@ -226,7 +226,7 @@ def test_models_round_trip(path, model):
     ("old", "new", "message"),
     [
         ('"ELMRegressor"', '"os.system"', "damaged, or needs a newer delm"),
-        ('"kind": "dense"', '"kind": "eval"', "damaged, or needs a newer delm"),
+        ('"kind": "scale"', '"kind": "eval"', "damaged, or needs a newer delm"),
         ('"format": 1', '"format": 99', "Upgrade delm"),
         ('"complete": true', '"complete": false', "incomplete"),
         ('"kind": "model"', '"kind": "dataset"', "not a delm model"),

@@ -72,7 +72,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("on_cluster", [False, True])
 def test_any_form(tmp_path, request, many_tasks, form, on_cluster):
-    expected = fit(X).predict(X)
+    rows = X.reshape(-1, 3, 2) if form == "images" else X
+    expected = fit(rows).predict(rows)
     if on_cluster:
         request.getfixturevalue("client")
     data = FORMS[form](tmp_path / "X")

@@ -36,7 +36,9 @@ def test_a_sparse_readout_is_the_elastic_net(l1_ratio):
 def test_a_sparse_readout_tunes_itself(n_rows):
     X, _, y = table(n_rows + 1000)
     dense, sparse = (
-        delm.ELMRegressor(150, l1_ratio=ratio, random_state=0).fit(X[1000:], y[1000:, 1])
+        delm.ELMRegressor(150, weights="gaussian", l1_ratio=ratio, random_state=0).fit(
+            X[1000:], y[1000:, 1]
+        )
         for ratio in (0, 1)
     )
     assert sparse.score(X[:1000], y[:1000, 1]) > dense.score(X[:1000], y[:1000, 1]) - 0.02

@@ -25,11 +25,12 @@ FRAME = pd.DataFrame(
 def by_hand(frame):
     numbers = SimpleImputer().fit_transform(frame[["gappy", "count"]].astype(float))
     one_hot = OneHotEncoder(sparse_output=False).fit_transform(frame[["colour"]].fillna(""))
-    return np.c_[numbers[:, 0], one_hot, numbers[:, 1], np.arange(300) % 50]
+    gaps, dates = frame.isna(), np.c_[np.arange(300) % 50, frame.day.dt.weekday]
+    return np.c_[numbers[:, 0], gaps.gappy, one_hot, numbers[:, 1], gaps["count"], dates]
 
 
 def fit(X, y=Y, **options):
-    return delm.ELMRegressor(30, alpha=0.1, random_state=0, **options).fit(X, y)
+    return delm.ELMRegressor(30, weights="gaussian", alpha=0.1, random_state=0, **options).fit(X, y)
 
 
 def stored(path):
@@ -80,7 +81,7 @@ def test_ids_and_free_text_are_named_and_left_out():
 def test_only_common_categories_get_a_column(monkeypatch):
     monkeypatch.setattr("delm.data.encoding.MOST_CATEGORIES", 2)
     with pytest.warns(UserWarning, match="Only the 2 most common"):
-        assert fit(FRAME)._network.layers()[0].shape[0] == 5
+        assert fit(FRAME)._network.layers()[0].shape[0] == 8
 
 
 @pytest.mark.parametrize(
@@ -102,10 +103,11 @@ def test_missing_overrides_the_default():
         fit(FRAME, missing="raise")
     gappy = np.where(X > 1.5, np.nan, X)
     filled = SimpleImputer().fit_transform(gappy)
-    for rows in (gappy, da.from_array(gappy.reshape(-1, 2, 3), (70, 1, 2))):
-        assert_close(
-            np.asarray(fit(rows, missing="impute").predict(rows)), fit(filled).predict(filled)
-        )
+    flagged = np.stack([filled, np.isnan(gappy)], axis=2).reshape(300, -1)
+    images = da.from_array(gappy.reshape(-1, 2, 3), (70, 1, 2))
+    for rows, plain in ((gappy, flagged), (images, filled.reshape(-1, 2, 3))):
+        found = np.asarray(fit(rows, missing="impute").predict(rows))
+        assert_close(found, fit(plain).predict(plain))
 
 
 @pytest.mark.filterwarnings("ignore:Column 'colour' holds")

@@ -140,7 +140,15 @@ def test_weights_lean_towards_the_strong_directions_of_wide_data(many_tasks):
     assert_close(reordered.transform(X), leaning.transform(X))
 
 
-@pytest.mark.parametrize("model", [delm.ELMRegressor(300), delm.MLMOELMRegressor((20,))], ids=repr)
+@pytest.mark.parametrize(
+    "model",
+    [
+        delm.ELMRegressor(300),
+        delm.MLMOELMRegressor((20,), start="random"),
+        delm.MLMOELMRegressor((20, 20)),
+    ],
+    ids=repr,
+)
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_a_few_rows_repeated_many_times_are_learned(model):
     bits = np.random.default_rng(0).integers(2, size=(3000, 6))
@@ -167,9 +175,9 @@ def test_standardising_removes_units_and_ignores_constant_columns():
 
 
 def test_a_rare_pixel_is_neither_inflated_nor_lost():
-    X = (np.random.default_rng(0).random((5000, 2)) < [0.5, 0.001]).astype(np.uint8) * 255
+    X = (np.random.default_rng(0).random((5000, 1, 2)) < [0.5, 0.001]).astype(np.uint8) * 255
     features = delm.RandomFeatures(2000, activation="identity", random_state=0).fit(X)
-    none, common, rare = features.transform([[0, 0], [255, 0], [0, 255]])
+    none, common, rare = features.transform([[[0, 0]], [[255, 0]], [[0, 255]]])
     assert np.std(rare - none) == pytest.approx(np.std(common - none) / 4, rel=0.1)
 
 

@@ -1,0 +1,118 @@
+"""What the defaults make of real tables: wild values, gaps, dates, many categories, repeats."""
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_close
+from sklearn.base import clone
+
+import delm
+from delm.layers.columns import N_FOLDS
+
+MODELS = [
+    delm.ELMRegressor(200, random_state=0),
+    delm.MLELMRegressor((20, 200), random_state=0),
+    delm.MLMOELMRegressor((16, 32), random_state=0),
+]
+every_model = pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
+
+
+def score(model, X, y):
+    n = 3 * len(X) // 4
+    return clone(model).fit(X[:n], y[:n]).score(X[n:], y[n:])
+
+
+def postcodes(n_rows=12_000, n_codes=1200):
+    rng = np.random.default_rng(0)
+    codes, size = rng.integers(n_codes, size=n_rows), rng.standard_normal(n_rows)
+    y = rng.standard_normal(n_codes)[codes] + 0.5 * size + 0.1 * rng.standard_normal(n_rows)
+    return pd.DataFrame({"postcode": [f"P{code}" for code in codes], "size": size}), y
+
+
+@every_model
+def test_a_sentinel_does_not_erase_its_column(model):
+    X = np.random.default_rng(0).standard_normal((3000, 3))
+    y = np.sin(2 * X[:, 0])
+    X[5, 0] = 9999
+    assert score(model, X, y) > 0.95
+
+
+@every_model
+def test_a_gap_is_information(model):
+    rng = np.random.default_rng(0)
+    is_gap, income = rng.random(3000) < 0.3, rng.standard_normal(3000)
+    X = pd.DataFrame({"income": np.where(is_gap, np.nan, income), "age": rng.random(3000)})
+    assert score(model, X, np.where(is_gap, 3, income)) > 0.99
+
+
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+def test_hours_and_weekdays_carry_over_to_later_months(zone):
+    times = pd.date_range("2021-01-01", periods=6000, freq="h", tz=zone)
+    y = np.sin(times.hour.to_numpy() / 4) + (times.weekday >= 5)
+    assert score(MODELS[0], pd.DataFrame({"time": times}), y) > 0.97
+
+
+@every_model
+def test_many_categories_are_told_apart(model):
+    assert score(model, *postcodes()) > 0.85
+
+
+def test_a_target_mean_never_holds_its_own_row():
+    X, y = postcodes(2000, 50)
+    fits = [clone(MODELS[0]).fit(X, target)._network for target in (y, y + 100 * (X.index == 0))]
+    codes = fits[0].intake.encoding(X, [0, 1])[:, -1].astype(int)
+    before, after = (
+        network.preprocessing[0].table[codes, 0] * target.std()
+        for network, target in zip(fits, (y, y + 100 * (X.index == 0)), strict=True)
+    )
+    others = (codes // N_FOLDS == codes[0] // N_FOLDS) & (codes != codes[0])
+    assert abs(after - before)[0] < 0.06  # the overall mean moves by 0.05
+    assert (after - before)[others].min() > 1
+
+
+@pytest.mark.parametrize("n_codes", [30, 1500])
+def test_scores_read_chance_on_random_labels(n_codes):
+    X, _ = postcodes(6000, n_codes)
+    rng = np.random.default_rng(1)
+    X, y = X.join(pd.DataFrame(rng.random((6000, 8))).add_prefix("x")), rng.integers(2, size=6000)
+    model = delm.ELMClassifier(300, random_state=0).fit(X, y)
+    assert model.loo_score(X, y) == pytest.approx(0.5, abs=0.03)
+    assert np.mean(model.kfold_scores(X, y)) == pytest.approx(0.5, abs=0.03)
+
+
+def test_the_encoding_is_saved_and_goes_on_learning(tmp_path):
+    X, y = postcodes(3000, 100)
+    X["sold"] = pd.date_range("2020-01-01", periods=3000, freq="7h")
+    model = clone(MODELS[0]).set_params(alpha=1.0, keep_moments=True).fit(X[:2000], y[:2000])
+    expected = model.predict(X)
+    model.save(tmp_path / "model")
+    joblib.dump(model, tmp_path / "pickle")
+    for copy in (delm.load(tmp_path / "model"), joblib.load(tmp_path / "pickle")):
+        np.testing.assert_array_equal(copy.predict(X), expected)
+    other = model.empty_copy().partial_fit(X[2000:], y[2000:])
+    assert model.merge(other).score(X[2000:], y[2000:]) > 0.9
+    assert_close(model.forget(X[2000:], y[2000:]).predict(X), expected, 1e-6)
+    assert model.transform(X).shape == (3000, 200)
+
+
+@pytest.mark.parametrize(
+    "name", ["id", "customerID", "Unnamed: 0", "row_number", "S.No", "instant"]
+)
+def test_a_row_counter_is_left_out(name):
+    X = pd.DataFrame({name: np.arange(100), "day": np.arange(100), "x": np.arange(100) % 7})
+    with pytest.warns(UserWarning, match=f"{name}', which looks like row ids\\.$"):
+        delm.ELMRegressor(5).fit(X, X.x * 1.0)
+
+
+@pytest.mark.parametrize("how", ["repeated", "one common row", "uneven weights"])
+def test_the_automatic_alpha_holds(how):
+    rng = np.random.default_rng(0)
+    X, unseen = rng.standard_normal((2, 1500, 5))
+    y, rows, weights = X[:, 0] + rng.standard_normal(1500), np.arange(1500), None
+    if how == "uneven weights":
+        weights = rng.lognormal(0, 2, 1500)
+    else:
+        rows = np.tile(rows, 8) if how == "repeated" else np.r_[rows, np.zeros(20_000, int)]
+    model = delm.ELMRegressor(500, random_state=0).fit(X[rows], y[rows], weights)
+    assert model.score(unseen, unseen[:, 0]) > 0.8

@@ -1,0 +1,168 @@
+"""The minibatch start of MLMO-ELM, and L-BFGS on all its layers together."""
+
+import numpy as np
+import pytest
+from helpers import assert_close, in_zarr, table
+from sklearn.base import clone
+from sklearn.datasets import make_friedman1
+from sklearn.linear_model import Ridge
+
+import delm
+from delm.storage import checkpoints
+from delm.trainers.moelm import joint, start
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+X, Y = make_friedman1(4000, 6, noise=0.5, random_state=0)
+TEST, TRUTH = make_friedman1(2000, 6, noise=0, random_state=1)
+MODEL = delm.MLMOELMRegressor((16, 24), max_iter=4, random_state=0)
+
+
+def model(**settings):
+    return clone(MODEL).set_params(**settings)
+
+
+def error(fitted):
+    return np.sqrt(np.mean(np.square(fitted.predict(TEST) - TRUTH)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "n_rows", "expected"),
+    [
+        ({}, 2000, "minibatch"),
+        ({}, 1999, "random"),
+        ({"start": "minibatch"}, 300, "minibatch"),
+        ({"start": "random"}, 2000, "random"),
+        ({"label_alpha": 1}, 2000, "random"),
+        ({"max_iter": (2, 1)}, 2000, "random"),
+        ({"early_stopping": False}, 2000, "random"),
+        ({"distance_weight": 1}, 2000, "random"),
+    ],
+)
+def test_auto_keeps_the_old_schedule_for_what_was_tuned_on_it(settings, n_rows, expected):
+    assert model(**{"max_iter": 1} | settings).fit(X[:n_rows], Y[:n_rows]).start_ == expected
+
+
+def test_it_beats_the_random_start_in_fewer_passes(passes):
+    quick = model().fit(X, Y)
+    n_read = sum(n for _, n in passes)
+    passes.clear()
+    assert error(quick) < error(model(start="random").fit(X, Y))
+    assert n_read < sum(n for _, n in passes) / 2
+    assert quick.n_iter_ == len(quick.history_[-1]["objective"]) <= 4
+
+
+def test_the_readout_is_ridge_on_every_row():
+    fitted = model(alpha=0.3, dtype="float64").fit(X, Y)
+    H = fitted.transform(X)
+    assert_close(fitted.predict(X), Ridge(0.3).fit(H, Y).predict(H), 1e-7)
+
+
+def test_the_automatic_alpha_is_no_less_than_the_objectives():
+    assert model(start="minibatch", label_alpha=5).fit(X, Y).alpha_ >= 4.9
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_the_joint_gradient_matches_finite_differences(monkeypatch, activation):
+    evaluate, slopes = joint.JointObjective.evaluate, []
+
+    def checked(self, encoder, head):
+        direction = np.random.default_rng(0).standard_normal(encoder.shape)
+        up, down = (evaluate(self, encoder + h * direction, head).total for h in (1e-8, -1e-8))
+        result = evaluate(self, encoder, head)
+        slopes.append(((up - down) / 2e-8, result.gradient @ direction))
+        return result
+
+    monkeypatch.setattr(joint.JointObjective, "evaluate", checked)
+    settings = {"encoder_alpha": (3, 0.5), "label_weight": 2, "dtype": "float64", "max_iter": 1}
+    weights = np.random.default_rng(0).uniform(0.5, 2, 500)
+    model(start="minibatch", activation=activation, **settings).fit(X[:500], Y[:500], weights)
+    assert_close(*np.transpose(slopes), 1e-4)
+
+
+def test_the_recorded_label_term_is_the_slides():
+    settings = {"start": "minibatch", "early_stopping": False, "dtype": "float64"}
+    fitted = model(**settings, max_iter=3, alpha=0.1).fit(X, Y)
+    history, residuals = fitted.history_[-1], (fitted.predict(X) - Y) / Y.std()
+    assert np.all(np.diff(history["objective"]) < 0)
+    # The readout is one more step of the alternation.
+    assert 0.95 * history["label"][-1] < residuals @ residuals / 2 < 1.001 * history["label"][-1]
+
+
+@pytest.fixture
+def small_sample(monkeypatch):
+    monkeypatch.setattr(start, "_MOST_ROWS", 1000)
+
+
+def test_sorted_rows_are_sampled_from_end_to_end(small_sample, tmp_path):
+    order = np.argsort(Y)
+    fitted = model().fit(in_zarr(tmp_path / "X", X[order], (250, 6)), Y[order])
+    assert error(fitted) < 1.2 * error(model().fit(X, Y)) < 1
+
+
+def test_a_rare_class_with_a_large_weight_is_learned(small_sample):
+    is_rare = np.quantile(Y, 0.99) < Y
+    classifier = delm.MLMOELMClassifier(
+        (16, 24), max_iter=4, class_weight="balanced", random_state=0
+    )
+    assert classifier.fit(X, is_rare).predict(TEST[Y[is_rare].min() < TRUTH]).mean() > 0.9
+
+
+def test_rows_without_weight_teach_nothing():
+    spoilt = np.where(np.arange(4000) % 2, 1e3, Y)
+    assert error(model().fit(X, spoilt, spoilt < 1e3)) < 1.3 * error(model().fit(X[::2], Y[::2]))
+
+
+def test_a_warm_start_goes_on_from_the_saved_layers(tmp_path):
+    first = model(start="minibatch", early_stopping=False, max_iter=1, warm_start=True).fit(X, Y)
+    first.save(tmp_path / "model")
+    objective = delm.load(tmp_path / "model").fit(X, Y).history_[0]["objective"]
+    assert objective[0] == first.history_[0]["objective"][0]
+    assert objective[1] < objective[0]
+
+
+def test_the_three_terms_start_by_minibatches_too():
+    settings = {"reconstruction_weight": 1e-2, "distance_weight": 1e-3, "max_iter": 1}
+    quick, slow = (
+        model(start=each, early_stopping=False, **settings).fit(X, Y).history_[0]["objective"][0]
+        for each in ("minibatch", "random")
+    )
+    assert quick < slow
+
+
+class Stop(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("settings", [{}, {"distance_weight": 1e-3}], ids=["joint", "by layer"])
+@pytest.mark.parametrize("stop_at", [3, 13])
+def test_it_resumes_bit_for_bit(tmp_path, monkeypatch, small_sample, settings, stop_at):
+    settings = settings | {"start": "minibatch", "max_iter": 2}
+    expected = model(**settings, checkpoint=tmp_path / "whole").fit(X, Y)
+    offers = []
+
+    def stopping(self, name, values):
+        self.save(name, values)
+        offers.append(name)
+        if len(offers) == stop_at:
+            raise Stop
+
+    monkeypatch.setattr(checkpoints.Checkpoint, "offer", stopping)
+    stopped = model(**settings, checkpoint=tmp_path / "stopped")
+    with pytest.raises(Stop):
+        stopped.fit(X, Y)
+    np.testing.assert_array_equal(stopped.fit(X, Y).predict(TEST), expected.predict(TEST))
+
+
+def test_a_cluster_gives_the_same_model(request, small_sample, tmp_path):
+    stored, settings = in_zarr(tmp_path / "X", X, (500, 6)), {"dtype": "float64", "max_iter": 2}
+    expected = model(**settings).fit(stored, Y).predict(TEST)
+    request.getfixturevalue("client")
+    assert_close(model(**settings).fit(stored, Y).predict(TEST), expected, 1e-4)
+
+
+def test_a_table_of_classes_is_learned():
+    rows, labels, _ = table(3000)
+    classifier = delm.MLMOELMClassifier((16, 24), random_state=0).fit(rows[:2500], labels[:2500])
+    assert classifier.start_ == "minibatch"
+    assert classifier.score(rows[2500:], labels[2500:]) > 0.8

@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import dask.array as da
@@ -214,8 +215,15 @@ def _read_rows(array: zarr.Array, start: int, stop: int, chunk_rows: int) -> Ite
 def lazy_zarr(array: zarr.Array, heights: tuple[int, ...] | None = None) -> da.Array:
     """A Dask array of whole rows. Its name is new, because the store may have been rewritten."""
     column = ZarrColumn(array)
+    source: Any
+    try:
+        source = array.chunks and column.array
+    except NotImplementedError:  # Dask asks for them, but rectilinear chunks have no one shape
+        source = SimpleNamespace(
+            array=column.array, shape=array.shape, dtype=array.dtype, ndim=array.ndim
+        )
     return da.from_array(
-        column.array,
+        source,
         chunks=(heights or column.chunk_rows, *column.shape[1:]),
         name=ZARR_PREFIX + uuid.uuid4().hex,
         getitem=_get_rows,
@@ -224,5 +232,5 @@ def lazy_zarr(array: zarr.Array, heights: tuple[int, ...] | None = None) -> da.A
     )
 
 
-def _get_rows(array: zarr.Array, selection: Any, *_: Any, **__: Any) -> np.ndarray:
-    return read(array, selection)
+def _get_rows(source: Any, selection: Any, *_: Any, **__: Any) -> np.ndarray:
+    return read(source.array if isinstance(source, SimpleNamespace) else source, selection)

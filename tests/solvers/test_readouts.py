@@ -114,11 +114,11 @@ def streamed(model, X, y):
 WAYS = {
     "tuned": lambda role, X, y: getattr(delm, "ELM" + role)(200, random_state=0).fit(X, y),
     "overfitted": lambda role, X, y: getattr(delm, "ELM" + role)(
-        900, alpha=1e-3, random_state=0
+        900, weights="gaussian", alpha=1e-3, random_state=0
     ).fit(X[:1500], y[:1500]),
-    "dual": lambda role, X, y: getattr(delm, "ELM" + role)(1200, alpha=1e-9, random_state=0).fit(
-        X[:800], y[:800]
-    ),
+    "dual": lambda role, X, y: getattr(delm, "ELM" + role)(
+        1200, weights="gaussian", alpha=1e-9, random_state=0
+    ).fit(X[:800], y[:800]),
     "streamed": lambda role, X, y: streamed(getattr(delm, "ELM" + role)(200, random_state=0), X, y),
     "supervised": lambda role, X, y: getattr(delm, "MLMOELM" + role)(
         100, max_iter=5, validation_fraction=0.3, random_state=0

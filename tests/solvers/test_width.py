@@ -83,10 +83,10 @@ def test_lost_tiles_are_computed_again(factors, client, monkeypatch):
 
 
 def test_groups_cover_the_tiles_in_waves(factors):
-    with delm.config(memory_limit="2MB"):
+    with delm.config(memory_limit="8MB"):
         with Engine() as engine:
-            tiling = tiles.Tiling(engine, N_UNITS)
-        model = delm.ELMRegressor(N_UNITS, alpha=0.5, standardize=False).fit(X, Y, WEIGHTS)
+            tiling = tiles.Tiling(engine, 1200)
+        model = delm.ELMRegressor(1200, alpha=0.5).fit(X, Y, WEIGHTS)
     groups = [group for wave in tiling.waves for group in wave]
     assert len(tiling.waves) > 1
     assert len(groups) <= len(tiling.owners) / 2

@@ -105,7 +105,10 @@ def test_a_rare_class_with_a_large_weight_is_learned(small_sample):
     classifier = delm.MLMOELMClassifier(
         (16, 24), max_iter=4, class_weight="balanced", random_state=0
     )
-    assert classifier.fit(X, is_rare).predict(TEST[Y[is_rare].min() < TRUTH]).mean() > 0.9
+    unseen, truth = make_friedman1(20_000, 6, noise=0, random_state=1)
+    found = classifier.fit(X, is_rare).predict(unseen)
+    assert found[truth > Y[is_rare].min()].mean() > 0.85
+    assert found.mean() < 0.05
 
 
 def test_rows_without_weight_teach_nothing():

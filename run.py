@@ -60,7 +60,9 @@ def main():
         call(*PYTEST)
     elif COMMAND == "lowest":
         # The oldest that have a wheel for this Python.
-        install(".[test]", "--resolution=lowest-direct", "--only-binary=:all:")
+        install(
+            ".[test]", "--resolution=lowest-direct", "--only-binary=:all:", "--no-binary=dask-elm"
+        )
         call(*PYTEST)
     else:
         sys.exit(__doc__)

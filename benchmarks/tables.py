@@ -4,13 +4,17 @@
 
 Rows are shuffled once. Three quarters, or at most 30,000, train, and up to 20,000 test. With
 --validation the last quarter of the training rows stands in for the test rows, which is how every
-default was chosen. Each fit has one thread, and is timed by the processor's clock.
+default was chosen. Each fit has one thread, and is timed by the processor's clock. Each core takes
+one table at a time, and fits every model on it in turn.
 """
 
 import argparse
+import multiprocessing
 import os
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import lightgbm
@@ -128,6 +132,13 @@ def measure(fit, data, seed):
     ), seconds
 
 
+def measure_all(names, arguments, table):
+    for name in names:  # imports are not timed
+        measure(MODELS[name], [part[:100] for part in load("magic")], 0)
+    data, seeds = load(table, arguments.validation), range(arguments.seeds)
+    return np.mean([[measure(MODELS[n], data, seed) for n in names] for seed in seeds], axis=0)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--validation", action="store_true")
@@ -137,11 +148,9 @@ def main():
     arguments = parser.parse_args()
     names, ratios = ["LightGBM", *arguments.models], []
     print(f"{machine()}\n\n| Table | {' | '.join(names)} |\n{'| --- ' * (len(names) + 1)}|")
-    for name in names:  # imports are not timed
-        measure(MODELS[name], [part[:300] for part in load("magic")], 0)
-    for table in arguments.tables:
-        data, seeds = load(table, arguments.validation), range(arguments.seeds)
-        found = np.mean([[measure(MODELS[n], data, seed) for n in names] for seed in seeds], axis=0)
+    pool = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
+    results = pool.map(partial(measure_all, names, arguments), arguments.tables)
+    for table, found in zip(arguments.tables, results, strict=True):
         ratios.append(found[1:] / found[0])
         cells = [f"{error:.2f} ({seconds:.1f}×)" for error, seconds in ratios[-1]]
         print(

@@ -29,7 +29,7 @@ class Stopping:
     tol: float
     is_early: bool
     patience: int = PATIENCE
-    # After this many steps, a round ends unless the held-out loss is falling at the pace of `tol`.
+    # After each so many steps, a round ends unless they lowered the held-out loss by `tol` a time.
     trial_steps: int | None = None
 
 
@@ -175,9 +175,10 @@ class Descent:
         return now, point
 
     def _is_in_vain(self, now: Progress) -> bool:
-        if now.n_steps != self._stopping.trial_steps:
+        every = self._stopping.trial_steps
+        if every is None or not now.n_steps or now.n_steps % every:
             return False
-        wanted = self._stopping.tol * now.n_steps / STEPS_PER_ROUND
+        wanted = self._stopping.tol * now.n_steps / every
         return self._validate(now.encoder, now.head) > (1 - wanted) * now.lowest[-1]
 
     def _noted(self, now: Progress) -> Progress:

@@ -36,12 +36,12 @@ from delm.trainers.moelm.trainer import LBFGS_MEMORY, MultiObjective, findings_o
 from delm.trainers.table_units import quantile_knots
 
 _FEWEST_ROWS = 2000
-_RATE, _DECAY = 0.01, 0.15
+_RATE, _DECAY = 0.013, 0.15
 _RAMP_HEIGHT, _RAMPS_PER_COLUMN, _MOST_RAMPS = 0.3, 16, 600
 _TABLE_VARIANCE, _IMAGE_VARIANCE = 200, 30
 _IMAGE_NOISE = 0.5
-# Near a minimum, L-BFGS has little to remove, and three steps show whether it will.
-_FIRST_GAIN, _TRIAL_STEPS = 0.003, 3
+# Near a minimum, L-BFGS has little to remove, and two steps show whether it will.
+_FIRST_GAIN, _TRIAL_STEPS = 0.003, 2
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def mnist():
 def friedman():
     train, test = (make_friedman1(n, noise=1, random_state=n) for n in (2_000_000, 200_000))
     peer = MLPRegressor(hidden_layer_sizes=(256,), max_iter=1, random_state=0)
-    model = delm.MLMOELMRegressor((32, 64), random_state=0)
+    model = delm.MLMOELMRegressor((32, 64), max_iter=15, random_state=0)
     own, took = timed(model, *train), timed(peer, *train)
     print(
         f"Friedman #1: RMSE {rmse(model, *test):.4f} in {own:.1f} s, which is {own / took:.2f}× "

@@ -39,7 +39,8 @@ _FEWEST_ROWS = 2000
 _RATE, _DECAY = 0.013, 0.15
 _RAMP_HEIGHT, _RAMPS_PER_COLUMN, _MOST_RAMPS = 0.3, 16, 600
 _TABLE_VARIANCE, _IMAGE_VARIANCE = 200, 30
-_IMAGE_NOISE = 0.5
+# Noise keeps images from being overfitted, so they gain from a longer, gentler start.
+_IMAGE_NOISE, _IMAGE_RATE, _IMAGE_EPOCHS = 0.5, 0.006, 30
 # Near a minimum, L-BFGS has little to remove, and two steps show whether it will.
 _FIRST_GAIN, _TRIAL_STEPS = 0.003, 2
 
@@ -205,11 +206,12 @@ class Stack(Trainer):
                 held_out_losses(job.engine, rows, head[None, :-1], head[None, -1], data.labelled)[0]
             )
 
-        noise = None
+        noise, rate, n_steps = None, _RATE, count_steps(data.train.n_rows, self._max_iter)
         if inputs and not is_table(job, data) and not job.is_preprocessed:
             noise = _IMAGE_NOISE * apply(inputs, (data.reference or sample).X).std(axis=0)
-        n_steps = count_steps(data.train.n_rows, self._max_iter)
-        done = Start(job, data, sample, inputs, n_steps, _RATE, _DECAY, noise).run(
+            rate = _IMAGE_RATE
+            n_steps = count_steps(data.train.n_rows, self._max_iter, _IMAGE_EPOCHS)
+        done = Start(job, data, sample, inputs, n_steps, rate, _DECAY, noise).run(
             state, gradient, judge
         )
         hidden = slice(net.size - (net.widths[-2] + 1) * net.widths[-1])

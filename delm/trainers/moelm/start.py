@@ -31,8 +31,8 @@ _NOISE_STRIDE = 7919  # a prime, so that no two windows take the same run
 Gradient = Callable[[Array, Array, Array, Array], object]
 
 
-def count_steps(n_rows: int, max_iter: int) -> int:
-    wanted = np.clip(_EPOCHS * n_rows // BATCH_ROWS, _FEWEST_STEPS, _MOST_STEPS)
+def count_steps(n_rows: int, max_iter: int, n_epochs: int = _EPOCHS) -> int:
+    wanted = np.clip(n_epochs * n_rows // BATCH_ROWS, _FEWEST_STEPS, _MOST_STEPS)
     return int(min(wanted, STEPS_PER_ROUND * max_iter))
 
 

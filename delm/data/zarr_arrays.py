@@ -179,7 +179,7 @@ def _chunk_shape(array: zarr.Array) -> tuple[int, ...]:
     try:
         return tuple(array.chunks)
     except NotImplementedError:  # rectilinear chunks, which differ in size
-        return tuple(max(sizes, default=1) for sizes in array.read_chunk_sizes)  # type: ignore[attr-defined]
+        return tuple(max(sizes, default=1) for sizes in array.read_chunk_sizes)  # type: ignore[attr-defined, unused-ignore]
 
 
 class ZarrColumn:

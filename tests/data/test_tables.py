@@ -112,7 +112,7 @@ def test_missing_overrides_the_default():
 
 @pytest.mark.filterwarnings("ignore:Column 'colour' holds")
 def test_a_stream_of_frames_learns_categories_during_its_warm_up(tmp_path):
-    model = delm.ELMRegressor(30, alpha=0.1, random_state=0)
+    model = delm.ELMRegressor(30, weights="gaussian", alpha=0.1, random_state=0)
     for rows in np.split(np.arange(300), [1, 3, 4, 100]):
         model.partial_fit(FRAME.iloc[rows], Y[rows]).save(tmp_path / "model", overwrite=True)
         model = delm.load(tmp_path / "model")

@@ -62,7 +62,7 @@ def test_a_fit_inside_a_task_does_not_wait_for_the_cluster(client):
 def test_worker_deaths_change_nothing(monkeypatch):
     monkeypatch.setattr("delm.engine.plan._LANE_FLOPS", 1)
     monkeypatch.setattr(on_cluster, "_INLINE_BYTES", 2000)  # so that rows and weights are scattered
-    model = delm.MLMOELMClassifier((8, 40), max_iter=2, random_state=0)
+    model = delm.MLMOELMClassifier((8, 40), start="random", max_iter=2, random_state=0)
     with delm.config(threads=2):
         expected = clone(model).fit(X, LABELS)
 

@@ -201,7 +201,7 @@ def test_a_task_that_keeps_failing_names_its_rows():
 
 @pytest.mark.slow
 def test_workers_may_come_and_go(many_tasks, monkeypatch):
-    model = delm.MLMOELMClassifier((8, 20), max_iter=1, random_state=0)
+    model = delm.MLMOELMClassifier((8, 20), start="random", max_iter=1, random_state=0)
     options = {"threads_per_worker": 1, "processes": False, "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=2, host="127.0.0.1", protocol="tcp://", **options) as cluster,

@@ -168,4 +168,6 @@ def test_a_table_of_classes_is_learned():
     rows, labels, _ = table(3000)
     classifier = delm.MLMOELMClassifier((16, 24), random_state=0).fit(rows[:2500], labels[:2500])
     assert classifier.start_ == "minibatch"
-    assert classifier.score(rows[2500:], labels[2500:]) > 0.8
+    unseen, truth, _ = table(10_000, seed=1)
+    signal = np.tanh(unseen @ np.random.default_rng(0).standard_normal((6, 3)))
+    assert classifier.score(unseen, truth) > np.mean(signal.argmax(axis=1) == truth) - 0.03

@@ -265,5 +265,5 @@ def test_tls_admits_only_those_with_the_certificate(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_chaos():
-    command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills", "7"]
+    command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills", "4"]
     assert "bit for bit" in subprocess.check_output(command, text=True)

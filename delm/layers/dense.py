@@ -1,5 +1,6 @@
 """Layers that are one matrix product."""
 
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -33,50 +34,53 @@ class _Product(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Dense(_Product):
+class _Activated(_Product):
+    """A product whose bias and activation are applied to a cache's worth of rows at a time."""
+
+    bias: Array
+
+    def __call__(self, X: Array) -> Array:
+        return self.into(X, self.device.empty((X.shape[0], self.shape[1]), self.dtype))
+
+    def into(self, X: Array, out: Array) -> Array:
+        Z = overwrite(out, "matmul", cast(X, out.dtype), self.weights)
+        for rows in cached_rows(Z):
+            part = Z[rows, :]
+            part += self.bias
+            self._activate(part)
+        return Z
+
+    @abstractmethod
+    def _activate(self, Z: Array) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(_Activated):
     """g(X·weights + bias)."""
 
     kind = "dense"
     schema: ClassVar = {"activation": None, "weights": "iu", "bias": "u"}
-    bias: Array
     activation: str
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
             raise ValueError(f"Unknown activation {self.activation!r}.")
 
-    def __call__(self, X: Array) -> Array:
-        return self.into(X, self.device.empty((X.shape[0], self.shape[1]), self.dtype))
-
-    def into(self, X: Array, out: Array) -> Array:
-        Z = overwrite(out, "matmul", cast(X, out.dtype), self.weights)
-        for rows in cached_rows(Z):
-            part = Z[rows, :]
-            part += self.bias
-            ACTIVATIONS[self.activation].apply(part)
-        return Z
+    def _activate(self, Z: Array) -> None:
+        ACTIVATIONS[self.activation].apply(Z)
 
 
 @dataclass(frozen=True, eq=False)
-class Ramps(_Product):
+class Ramps(_Activated):
     """X·weights + bias, held between each unit's `low` and `high`, which may be infinite."""
 
     kind = "ramps"
     schema: ClassVar = {"weights": "iu", "bias": "u", "low": "u", "high": "u"}
-    bias: Array
     low: Array
     high: Array
 
-    def __call__(self, X: Array) -> Array:
-        return self.into(X, self.device.empty((X.shape[0], self.shape[1]), self.dtype))
-
-    def into(self, X: Array, out: Array) -> Array:
-        Z = overwrite(out, "matmul", cast(X, out.dtype), self.weights)
-        for rows in cached_rows(Z):
-            part = Z[rows, :]
-            part += self.bias
-            overwrite(overwrite(part, "maximum", part, self.low), "minimum", part, self.high)
-        return Z
+    def _activate(self, Z: Array) -> None:
+        overwrite(overwrite(Z, "maximum", Z, self.low), "minimum", Z, self.high)
 
 
 @dataclass(frozen=True, eq=False)

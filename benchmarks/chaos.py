@@ -1,4 +1,4 @@
-"""SIGKILL workers and drivers at seeded random moments, and compare with an unbroken run.
+"""Kill, pause and add workers, and kill drivers, at random. Compare with an unbroken run.
 
     python benchmarks/chaos.py --kills 50
 
@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from distributed import Client
+from distributed import Client, Status
 
 import delm
 from delm.cli import commands
@@ -43,6 +43,7 @@ def drive(folder, job, output, address, is_ready):
     os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     # Cut these short passes into stages, as long ones are.
     plan._LINK_FLOPS, plan._SAVED_STAGE_FLOPS, plan._STAGE_FLOPS_PER_STATE_BYTE = 3e8, 2e9, 0
+    plan._LANE_FLOPS_PER_STATE_BYTE, plan._LANE_FLOPS_PER_CHUNK_BYTE = 200, 0
     checkpoints._LEAST_SECONDS = 0.1
     if job == "save":
         model = delm.load("ELM.unbroken")
@@ -85,8 +86,19 @@ def finish(driver):
         raise AssertionError(f"A run failed:\n{Path('log').read_text()[-3000:]}")
 
 
-def is_planned(output):
-    return Path(f"{output}.checkpoint/delm-checkpoint.npz").exists()
+def pause_briefly(dask_worker):
+    dask_worker.memory_manager.memory_pause_fraction = False  # or Dask would undo it
+    dask_worker.status = Status.paused
+    dask_worker.loop.call_later(1, setattr, dask_worker, "status", Status.running)
+
+
+def disturb(cluster, client, rng):
+    """Pause a worker for a second, or add one. Gives which."""
+    if rng.random() < 0.25:
+        cluster.scale(3)
+        return "join"
+    client.run(pause_briefly, workers=list(client.nthreads())[:1], on_error="ignore")
+    return "pause"
 
 
 def two_live_workers(cluster, client):
@@ -100,8 +112,8 @@ def two_live_workers(cluster, client):
 
 
 def run(n_kills, seed=0):
-    """Returns how often each job's workers and driver were killed while it ran."""
-    rng, kills = random.Random(seed), Counter()
+    """Returns how often each job's workers and driver were killed, and the joins and pauses."""
+    rng, kills, others = random.Random(seed), Counter(), Counter()
     with (
         tempfile.TemporaryDirectory() as folder,
         chdir(folder),
@@ -123,10 +135,10 @@ def run(n_kills, seed=0):
             driver = start(job, output, address)
             victims = ["driver"] * 2 if job == "save" else rng.sample(["worker", "driver"], 2)
             for victim in victims:
-                driver.join(rng.uniform(0.1, 0.7) * seconds[job])
-                # A job that began on one worker would have another plan, and round differently.
-                while victim == "worker" and driver.is_alive() and not is_planned(output):
-                    time.sleep(0.01)
+                driver.join(rng.uniform(0.05, 0.35) * seconds[job])
+                if job != "save" and driver.is_alive():
+                    others[disturb(cluster, client, rng)] += 1
+                driver.join(rng.uniform(0.05, 0.35) * seconds[job])
                 if not driver.is_alive():
                     break
                 kills[job, victim] += 1
@@ -140,12 +152,10 @@ def run(n_kills, seed=0):
                     assert found is None or np.array_equal(found, expected[job]), "half written"
                     driver = start(job, output, address)
             finish(driver)
-            manifest = checkpoints.Checkpoint(f"{output}.checkpoint").manifest()
-            assert not manifest or len(manifest["layout"]["processes"]) == 2, "another plan"
             assert np.array_equal(content(job, output), expected[job]), f"{job} ended otherwise"
             assert not [*Path().glob("*.delm-*"), *Path().glob("scratch/*")], "something was left"
             if kills.total() >= n_kills:
-                return kills
+                return kills, others
     raise AssertionError("The jobs end too soon to be killed.")
 
 
@@ -185,7 +195,10 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     damage()
-    counts = run(arguments.kills, arguments.seed)
+    counts, others = run(arguments.kills, arguments.seed)
     for (name, killed), count in sorted(counts.items()):
         print(f"{name}: {count} kills of a {killed}")
-    print(f"After {counts.total()} kills, every run ended bit for bit as the unbroken one.")
+    print(
+        f"With those {counts.total()} kills, {others['join']} joins and {others['pause']} pauses,"
+    )
+    print("every run ended bit for bit as the unbroken one.")

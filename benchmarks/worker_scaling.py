@@ -1,7 +1,6 @@
-"""What a cluster costs: speed-up, traffic, many chunks, memory over time, and the forecast."""
+"""What a cluster costs: traffic, many chunks, memory over time, and the forecast."""
 
 import gc
-import statistics
 import tempfile
 import warnings
 
@@ -9,11 +8,10 @@ import dask.array as da
 import numpy as np
 import psutil
 from common import machine, seconds
-from distributed import Client
 from sklearn.exceptions import ConvergenceWarning
 
 import delm
-from delm.cli.options import local_cluster, start_workers
+from delm.cli.options import local_cluster
 from delm.trainers.moelm.objective import Objective
 
 MODELS = {
@@ -25,32 +23,13 @@ MODELS = {
 N_ROWS = 400_000
 
 
-def products(count):
-    A = np.ones((1500, 1500), "f4")
-    for _ in range(count):
-        A @ (A + 1)
-
-
-def on_each(client, count):
-    return seconds(lambda: client.run(products, count))
-
-
-def speed_up(data):
-    with start_workers(1, 1, None) as one, start_workers(2, 1, None) as two:
-        with Client(one) as first, Client(two) as second:
-            gains = [on_each(first, 60) / on_each(second, 30) for _ in range(3)]
-        print(f"Bare matrix products: {statistics.median(gains):.2f}x")
-        for name, model in MODELS.items():
-            times, forecasts = {one: [], two: []}, {}
-            for cluster in (one, two) * 3:
-                with Client(cluster):
-                    times[cluster].append(seconds(lambda model=model: model.fit(*data)))
-                    forecasts[cluster] = model.plan(*data).totals["seconds"]
-            slow, fast = map(statistics.median, times.values())
-            print(
-                f"{name}: {slow:.1f} s on one worker, {fast:.1f} s on two: {slow / fast:.2f}x "
-                f"(target 1.8x). Forecast: {forecasts[one]:.1f} s and {forecasts[two]:.1f} s."
-            )
+def forecasts(data):
+    for n_workers in (1, 2):
+        with local_cluster(n_workers, threads=1):
+            for name, model in MODELS.items():
+                took = seconds(lambda model=model: model.fit(*data))
+                forecast = model.plan(*data).totals["seconds"]
+                print(f"{name} on {n_workers} workers: {took:.1f} s; forecast {forecast:.1f} s")
 
 
 def traffic(X, y):
@@ -88,7 +67,9 @@ def memory_over_time(client, X, y):
         return evaluate(*arguments, **options)
 
     Objective.evaluate = measuring
-    model = delm.MOELMAutoencoder(300, max_iter=100, tol=0, early_stopping=False, verbose=False)
+    model = delm.MOELMAutoencoder(
+        300, start="random", max_iter=100, tol=0, early_stopping=False, verbose=False
+    )
     model.fit(X[:4000], y[:4000])
     Objective.evaluate = evaluate
     for count, (driver, worker) in zip((100, 1100), filter(None, sizes), strict=True):
@@ -108,7 +89,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         delm.write_dataset(f"{folder}/data", X, (X[:, :5] * X[:, 5:10]).argmax(axis=1))
         data = delm.open_dataset(f"{folder}/data")
-        speed_up(data)
+        forecasts(data)
         traffic(*data)
         with local_cluster(2, threads=1) as client:
             memory_over_time(client, *data)

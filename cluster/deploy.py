@@ -25,8 +25,11 @@ def parser(description):
     where.add_argument("--scheduler", help="the address of a running Dask scheduler")
     where.add_argument("--batch", choices=["slurm", "pbs"], help="ask this system for workers")
     where.add_argument("--ssh", nargs="+", metavar="HOST", help="the first also runs the scheduler")
+    group.add_argument("--ssh-config", metavar="FILE", help="in place of ~/.ssh/config")
+    group.add_argument("--listen", metavar="ADDRESS", help="of the SSH scheduler; by default, all")
     group.add_argument("--tls", metavar="FOLDER", help="from `delm certificates`, on every host")
-    group.add_argument("--workers", type=int, default=2, help="how many to start or wait for")
+    group.add_argument("--workers", type=int, default=2, help="how many to start or ask for")
+    group.add_argument("--wait-for", type=int, help="begin with this many; by default, with all")
     group.add_argument("--cores", type=int, default=1, help="for each batch or SSH worker")
     group.add_argument("--memory", default="4GB", help="for each batch or SSH worker")
     group.add_argument("--gpus", action="store_true", help="give each worker a GPU of its own")
@@ -66,15 +69,17 @@ def batch_cluster(arguments):
 
 def ssh_cluster(arguments):
     # The hosts get Dask's configuration from this process, and the files' paths with it.
-    files = {kind: os.path.abspath(f"{arguments.tls}/{kind}.pem") for kind in ("ca", "cert", "key")}
-    tls = {role: {"cert": files["cert"], "key": files["key"]} for role in ROLES}
-    dask.config.set(
-        {"distributed.comm": {"require-encryption": True, "tls": {"ca-file": files["ca"], **tls}}}
-    )
+    folder = os.path.abspath(arguments.tls)
+    files = {f"{role}.{kind}": f"{folder}/{kind}.pem" for role in ROLES for kind in ("cert", "key")}
+    files["ca-file"] = f"{folder}/ca.pem"
+    # Key by key, since a dictionary would replace all of Dask's other settings for connections.
+    dask.config.set({f"distributed.comm.tls.{key}": path for key, path in files.items()})
+    dask.config.set({"distributed.comm.require-encryption": True})
     private = {"protocol": "tls", "dashboard_address": "127.0.0.1:0"}
     return SSHCluster(
         [arguments.ssh[0], *arguments.ssh],
-        scheduler_options=private,
+        connect_options={"config": [arguments.ssh_config]} if arguments.ssh_config else {},
+        scheduler_options={"host": arguments.listen, "port": 0, **private},
         worker_options={"nthreads": arguments.cores, "memory_limit": arguments.memory, **private},
         remote_python=sys.executable,
     )
@@ -121,6 +126,6 @@ def workers(arguments):
         is_remote = arguments.scheduler or arguments.batch or arguments.ssh
         tls = security(arguments.tls) if is_remote and arguments.tls else None
         client = stack.enter_context(Client(cluster, security=tls))
-        client.wait_for_workers(count)  # a job is planned for the workers that it finds
+        client.wait_for_workers(arguments.wait_for or count)
         with delm.config(scratch=arguments.scratch, device="cuda" if arguments.gpus else None):
             yield client

@@ -7,7 +7,8 @@ metadata:
 spec:
   job:
     spec:
-      restartPolicy: OnFailure # and the checkpoint lets it resume
+      # A failed job ends and frees its workers. Apply it again, and it resumes from its checkpoint.
+      restartPolicy: Never
       volumes: &volumes
         - name: tls
           secret: { secretName: delm-tls }
@@ -24,6 +25,9 @@ spec:
             - --checkpoint=s3://BUCKET/checkpoint
             - --scheduler=tls://delm-scheduler:8786
             - --tls=/tls
+            - --wait-for=8 # the replicas below
+          env: # the scheduler's pod may start later than this one
+            - { name: DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT, value: 15min }
           volumeMounts: &mounts
             - { name: tls, mountPath: /tls, readOnly: true }
   cluster:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from dask.utils import parse_bytes
+from dask.utils import parse_bytes, parse_timedelta
 
 # Dask pauses a worker at this share of its memory limit.
 USABLE_SHARE = 0.8
@@ -21,6 +21,7 @@ class Settings:
     threads: int | None = None
     scratch: str | None = None
     device: Any = None
+    worker_timeout: float = 3600
     storage_options: dict[str, Any] | None = field(default=None, repr=False)
 
 
@@ -39,6 +40,7 @@ def config(
     scratch: str | os.PathLike[str] | None = None,
     storage_options: dict[str, Any] | None = None,
     device: Any = None,
+    worker_timeout: float | str | None = None,
 ) -> Iterator[None]:
     """Choose the resources that delm uses inside a ``with`` block.
 
@@ -59,6 +61,9 @@ def config(
     device : str or torch.device, optional
         The PyTorch device that does the arithmetic: ``"cuda"``, ``"cuda:1"`` or ``"cpu"``. On a
         cluster it is each worker's. By default NumPy does it. Models and outputs are always NumPy.
+    worker_timeout : float or str, optional
+        How long to wait while a cluster has no running worker, in seconds or such as ``"10min"``.
+        By default, an hour. With ``math.inf``, for ever.
 
     Examples
     --------
@@ -75,6 +80,9 @@ def config(
             scratch=outer.scratch if scratch is None else os.fspath(scratch),
             storage_options=storage_options or outer.storage_options,
             device=outer.device if device is None else _as_device(device),
+            worker_timeout=_as_seconds(
+                outer.worker_timeout if worker_timeout is None else worker_timeout
+            ),
         )
     )
     try:
@@ -100,6 +108,17 @@ def as_bytes(size: int | str) -> int:
     if n_bytes <= 1:
         raise ValueError(f"memory_limit must be a size such as '4GB' or 4e9, not {size!r}.")
     return n_bytes
+
+
+def _as_seconds(duration: float | str) -> float:
+    with suppress(KeyError, ValueError, TypeError, IndexError):
+        if (
+            seconds := parse_timedelta(duration)
+            if isinstance(duration, str) and duration != "inf"
+            else float(duration)
+        ) >= 0:
+            return float(seconds)
+    raise ValueError(f"worker_timeout must be a time such as 600 or '10min', not {duration!r}.")
 
 
 def _as_device(device: Any) -> Any:

@@ -38,6 +38,15 @@ _RESOURCE_OPTIONS = [
     click.option(
         "--workers", type=click.IntRange(1), metavar="N", help="Start N worker processes."
     ),
+    click.option(
+        "--wait-for",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Begin once the scheduler has N workers.",
+    ),
+    click.option(
+        "--worker-timeout", metavar="TIME", help="Give up after this long with no worker."
+    ),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="Threads per process."),
     click.option("--memory-limit", metavar="SIZE", help="Memory per process, such as 4GB."),
     click.option("--scratch", metavar="PATH", help="A folder for caches too large for memory."),
@@ -53,6 +62,8 @@ def resources(command: Command) -> Command:
         scheduler: str | None,
         tls: str | None,
         workers: int | None,
+        wait_for: int | None,
+        worker_timeout: str | None,
         threads: int | None,
         memory_limit: str | None,
         scratch: str | None,
@@ -61,15 +72,19 @@ def resources(command: Command) -> Command:
     ) -> Any:
         if scheduler and workers:
             raise click.UsageError("Give --scheduler or --workers, not both.")
-        if tls and not scheduler:
-            raise click.UsageError("--tls goes with --scheduler.")
+        if (tls or wait_for) and not scheduler:
+            raise click.UsageError(f"{'--tls' if tls else '--wait-for'} goes with --scheduler.")
         running: AbstractContextManager[Any] = nullcontext()
         if scheduler:
-            running = _connection(scheduler, tls)
+            running = _connection(scheduler, tls, wait_for)
         elif workers:
             running = local_cluster(workers, threads, memory_limit, device)
         with delm.config(
-            memory_limit=memory_limit, threads=threads, scratch=scratch, device=device
+            memory_limit=memory_limit,
+            threads=threads,
+            scratch=scratch,
+            device=device,
+            worker_timeout=worker_timeout,
         ):
             return command(running=running, **arguments)
 
@@ -77,8 +92,12 @@ def resources(command: Command) -> Command:
 
 
 @contextmanager
-def _connection(scheduler: Any, tls: str | None = None) -> Iterator[Any]:
+def _connection(
+    scheduler: Any, tls: str | None = None, n_workers: int | None = None
+) -> Iterator[Any]:
     from distributed import Client, Security
+
+    from delm.engine.workers import Workers
 
     security = tls and Security(
         require_encryption=True,
@@ -87,6 +106,8 @@ def _connection(scheduler: Any, tls: str | None = None) -> Iterator[Any]:
         tls_client_key=f"{tls}/key.pem",
     )
     with Client(scheduler, security=security) as client:
+        if n_workers:
+            Workers(client).wait(count=n_workers)
         yield client
 
 

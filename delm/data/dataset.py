@@ -85,6 +85,8 @@ class Source(Protocol):
         One row, as stored.
     chunk_rows, chunk_bytes
         The unit of reading, and the memory that it takes.
+    n_pieces
+        How many spans it can be cut into.
     travels
         Whether a span's rows are all in memory while its task runs.
     """
@@ -95,6 +97,7 @@ class Source(Protocol):
     row_bytes: int
     chunk_rows: int
     chunk_bytes: int
+    n_pieces: int
     travels: bool
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
@@ -110,7 +113,7 @@ class Columns:
         self.n_rows, self.width, self.dtype = X.shape[0], prod(X.shape[1:]), X.dtype
         sizes = [(bytes_per_row(c.shape, c.dtype), c.chunk_rows) for c in columns.values()]
         self.row_bytes = sum(size for size, _ in sizes)
-        self.chunk_rows = X.chunk_rows
+        self.chunk_rows, self.n_pieces = X.chunk_rows, self.n_rows
         self.chunk_bytes = sum(size * rows for size, rows in sizes)
         self.travels = any(column.travels for column in columns.values())
 

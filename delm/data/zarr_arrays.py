@@ -16,6 +16,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
 from delm.data.columns import READ_BYTES, bytes_per_row, to_numpy
+from delm.data.retrying import OutOfReach, retrying
 from delm.data.spans import Span
 
 # The attribute that marks a group or array as written by delm, which leaves out no chunk.
@@ -143,16 +144,7 @@ def _is_uniform(values: np.ndarray) -> bool:
 def read(array: zarr.Array, selection: Any, is_fresh: bool = False) -> np.ndarray:
     """Read some rows. Unless the array `is_fresh`, check that it is still the one in its place."""
     try:
-        try:
-            values = to_numpy(array[selection])
-        finally:  # since its replacement would also explain an error
-            now = array if is_fresh else _reopened(array)
-            if now is not None and now is not array and _is_replaced(array, now):
-                raise _Replaced
-        # A store that is out of reach reads as all fill value.
-        if now is None and _is_uniform(values):
-            raise FileNotFoundError("it is not there")
-        return values
+        return retrying(_read_once, array, selection, is_fresh)
     except _Replaced:
         raise ValueError(
             f"{_place_of(array)} was replaced after it was opened. Open it again."
@@ -160,11 +152,23 @@ def read(array: zarr.Array, selection: Any, is_fresh: bool = False) -> np.ndarra
     except (OSError, ValueError, RuntimeError) as error:
         rows = selection[0] if isinstance(selection, tuple) else selection
         start, stop, _ = rows.indices(array.shape[0])
-        raise OSError(
-            f"Could not read rows {start} to {stop - 1} of "
-            f"{_place_of(array)}: {error}. Check that this process "
-            "can reach the store. If it is damaged, restore it or write it again."
+        raise (OutOfReach if isinstance(error, OutOfReach) else OSError)(
+            f"Could not read rows {start} to {stop - 1} of {_place_of(array)}: {error}. Check that "
+            "this process can reach the store. If it is damaged, restore it or write it again."
         ) from error
+
+
+def _read_once(array: zarr.Array, selection: Any, is_fresh: bool) -> np.ndarray:
+    try:
+        values = to_numpy(array[selection])
+    finally:  # since its replacement would also explain an error
+        now = array if is_fresh else _reopened(array)
+        if now is not None and now is not array and _is_replaced(array, now):
+            raise _Replaced
+    # A store that is out of reach reads as all fill value.
+    if now is None and _is_uniform(values):
+        raise FileNotFoundError("it is not there")
+    return values
 
 
 class _Replaced(Exception):

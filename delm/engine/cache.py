@@ -1,6 +1,7 @@
 """Computing a dataset's steps once, for work that makes many passes."""
 
 import uuid
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -39,11 +40,12 @@ class Parts:
         self.chunk_rows = 1
         self.chunk_bytes = 0 if in_memory else min(_PART_BYTES, self.n_rows * row_bytes) // 2
         self.travels = False
-        self._parts = parts  # by their middle rows
+        self._middles, self._parts, self.n_pieces = list(parts), list(parts.values()), len(parts)
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
-        parts = [part for middle, part in self._parts.items() if start <= middle < stop]
-        return Span(partial(_read_parts, tile_rows), parts)
+        """Stream the parts whose middle rows are in this range."""
+        first, last = bisect_left(self._middles, start), bisect_left(self._middles, stop)
+        return Span(partial(_read_parts, tile_rows), self._parts[first:last])
 
 
 @contextmanager
@@ -79,7 +81,8 @@ def cached(
     is_resident = fits and (engine.is_local or engine.device.is_accelerator)
     places = engine.device, engine.device if is_resident else HOST
     parts = {}
-    for lane, links in enumerate(plan.lanes):
+    lanes = engine.executor.homes(plan) if plan.is_elastic else range(len(plan.lanes))
+    for lane, links in zip(lanes, plan.lanes, strict=True):
         for start, stop in links:
             span = dataset.source.span(start, stop, plan.tile_rows)
             make = partial(_make_part, span.read, *places, folder and f"{folder}/{start}")

@@ -20,6 +20,7 @@ from dask.task_spec import DataNode
 
 from delm.compat import convert_legacy_graph
 from delm.data.columns import to_numpy
+from delm.data.retrying import retrying
 from delm.data.spans import Span, Value
 from delm.data.zarr_arrays import ZARR_PREFIX, for_reading
 from delm.engine.calls import dependencies_first
@@ -48,7 +49,7 @@ class DaskColumn:
         self.name, self.dtype = name, array.dtype
         self._keys = array.__dask_keys__()
         self._raw = dict(array.__dask_graph__())
-        self._split_graph()
+        self._split_graph(executor)
         self.row_local = self._is_row_local() or (
             self._persist_hubs(executor) and self._is_row_local()
         )
@@ -84,10 +85,11 @@ class DaskColumn:
             [self._inputs[key] for key in given],
         )
 
-    def _split_graph(self) -> None:
+    def _split_graph(self, executor: Threads | Cluster) -> None:
         graph = convert_legacy_graph(self._raw)
         reached = _subgraph(graph, self._keys)
         futures = {future.key: future for future in distributed.futures_of(self._raw)}
+        executor.await_futures(list(futures.values()))
         self._tasks: Graph = {}
         self._inputs: Graph = {}
         for key in reached:
@@ -123,7 +125,7 @@ class DaskColumn:
         for key, result in zip(hubs, executor.persist(graph, hubs), strict=True):
             is_future = isinstance(result, distributed.Future)
             self._raw[key] = result if is_future else DataNode(key, result)
-        self._split_graph()
+        self._split_graph(executor)
         return True
 
 
@@ -150,7 +152,7 @@ def _read_blocks(
         results = {key: results[key] for key in order if key in results}
         for key in order:
             if key not in results:
-                results[key] = known[key] if key in known else tasks[key](results)
+                results[key] = known[key] if key in known else retrying(tasks[key], results)
         rows = _assemble(keys, results)
         if len(rows) != end - first:
             raise ValueError(

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import dask.base
@@ -15,6 +17,8 @@ from distributed.system import MEMORY_LIMIT
 from delm.data.spans import Value
 from delm.engine.calls import Advance, Call, Process, dependencies_first, unwatched
 from delm.engine.cluster import Cluster
+from delm.engine.plan import Plan
+from delm.engine.subtotals import Lanes, Sum, fold_run
 from delm.maths.devices import HOST, Device
 from delm.settings import USABLE_SHARE, current_settings, is_on_worker
 
@@ -53,6 +57,16 @@ def _calls_needed(call: Call) -> list[Call]:
     return [item for item in call.inputs if isinstance(item, Call) and item.kept is None]
 
 
+class _Fetching:
+    """Fetches a block of a persisted array when it is due. Dask would take a future for a key."""
+
+    def __init__(self, future: distributed.Future) -> None:
+        self._future = future
+
+    def __call__(self) -> Any:
+        return self._future.result()
+
+
 class Threads:
     """Dask's local schedulers. A task runs once, so it may change its inputs."""
 
@@ -60,15 +74,29 @@ class Threads:
 
     def __init__(self, scheduler: Callable[..., Any] | None) -> None:
         self.processes = [driver()]
-        self._scheduler = scheduler
+        self.n_threads, self._scheduler = self.processes[0].threads, scheduler
+
+    def fold(self, job: Value, lanes: Lanes, stage: range, total: Sum, advance: Advance) -> None:
+        """Add some lanes of an elastic pass, which began on a cluster, to `total`."""
+        n_threads = lanes.plan.threads(self.processes[0])
+        for start in range(0, len(stage), n_threads):
+            span = lanes.span(run := stage[start : start + n_threads])
+            fold = partial(fold_run, span.read, run, n_threads)
+            total.update(self.run([Call(fold, [job, Value(None), *span.inputs])])[0])
+            advance(len(lanes.rows(run)))
+
+    def homes(self, plan: Plan) -> list[int]:
+        return [lane % plan.threads(self.processes[0]) for lane in range(len(plan.lanes))]
 
     def run(self, wanted: Sequence[Call], advance: Advance = unwatched) -> list[Any]:
         calls = dependencies_first(wanted, _calls_needed)
         keys = {call: (call.name, i) for i, call in enumerate(calls)}
 
-        def argument(item: Value | Call) -> Any:
+        def argument(item: Value | Call | distributed.Future) -> Any:
             if isinstance(item, Value):
                 return item.value
+            if isinstance(item, distributed.Future):
+                return Task(None, _Fetching(item))
             return TaskRef(keys[item]) if item.kept is None else item.kept
 
         graph = {
@@ -89,7 +117,14 @@ class Threads:
             call.kept, call.inputs = result, ()
 
     def persist(self, graph: dict[Any, Any], keys: list[Any]) -> list[Any]:
-        return list((self._scheduler or dask.threaded.get)(graph, keys))
+        fetching = {f.key: Task(f.key, _Fetching(f)) for f in distributed.futures_of(graph)}
+        return list((self._scheduler or dask.threaded.get)(graph | fetching, keys))
+
+    def await_futures(self, futures: list[Any]) -> None:
+        """Wait for a persisted array. A task gives up its thread meanwhile, which that may need."""
+        if unfinished := [future for future in futures if not future.done()]:
+            with distributed.worker_client() if is_on_worker() else nullcontext():
+                distributed.wait(unfinished)
 
     def everywhere(self, function: Callable[[], Any]) -> list[Any]:
         return [function()]

@@ -13,11 +13,7 @@ from delm.data.spans import Span, Value
 from delm.engine.calls import Call, Deferred
 from delm.engine.journal import Journal
 from delm.engine.plan import Plan
-from delm.maths.devices import (
-    HOST,
-    Device,
-    Portable,
-)
+from delm.maths.devices import HOST, Device, Portable
 
 Link = tuple[int, int, Span]
 
@@ -98,7 +94,7 @@ def same(value: Any) -> Any:
 def chain(job: Value, state: Any, links: list[Link], lane: int) -> Any:
     name = type(job.value.reduction).__name__.lower()
     for start, stop, span in links:
-        fold = partial(_fold, span.read, start, stop)
+        fold = partial(fold_rows, span.read, start, stop)
         state = Call(fold, [job, state, *span.inputs], name, lane, start, stop - start)
     return state
 
@@ -109,7 +105,7 @@ def with_spans(
     return [[(a, b, dataset.source.span(a, b, tile_rows)) for a, b in links] for links in lanes]
 
 
-def _fold(
+def fold_rows(
     read: Callable[..., Iterator[Block]],
     start: int,
     stop: int,

@@ -1,6 +1,6 @@
 """How a job's rows are partitioned. That fixes its result. Executors only place the parts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from delm.data.dataset import Dataset
@@ -18,11 +18,14 @@ class Partitioning:
         Whether a task works on a copy of its accumulator, because it may run twice.
     is_accelerated
         Whether each process does its arithmetic on an accelerator.
+    is_elastic
+        Whether lanes are cut from the data's shape alone, where memory allows.
     """
 
     processes: tuple[Process, ...]
     copies_state: bool
     is_accelerated: bool = False
+    is_elastic: bool = False
 
     @property
     def memory(self) -> int:
@@ -31,9 +34,10 @@ class Partitioning:
 
     def plan(self, dataset: Dataset, cost: Cost, taken_bytes: int, **options: Any) -> Plan:
         """Cut a pass, for processes that each hold `taken_bytes` already."""
-        processes = [replace(each, memory=each.memory - taken_bytes) for each in self.processes]
         options |= {"copies_state": self.copies_state, "is_accelerated": self.is_accelerated}
-        return make_plan(dataset, cost, processes, **options)
+        return make_plan(
+            dataset, cost, self.processes, taken_bytes, is_elastic=self.is_elastic, **options
+        )
 
     def merge_group(self, lane: int) -> int:
         """Lanes of one group merge first. Executors keep them together, but need not."""
@@ -44,6 +48,7 @@ class Partitioning:
             "processes": [[process.threads, process.memory] for process in self.processes],
             "copies_state": self.copies_state,
             "is_accelerated": self.is_accelerated,
+            "is_elastic": self.is_elastic,
         }
 
     @classmethod

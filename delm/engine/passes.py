@@ -24,12 +24,11 @@ from delm.engine.executors import Threads, chosen_device, current_executor, driv
 from delm.engine.folds import KeptLane, Link, SharedPart, chain, same, tree, with_spans
 from delm.engine.journal import Journal
 from delm.engine.partitioning import Partitioning
-from delm.engine.plan import Cost, Plan, require_memory
+from delm.engine.plan import Cost, Plan, power_of_two, require_memory
 from delm.engine.progress import Verbosity, progress_bar
 from delm.engine.scratch import Scratch
-from delm.maths.devices import (
-    HOST,
-)
+from delm.engine.subtotals import Lanes, Sum
+from delm.maths.devices import HOST
 from delm.settings import current_settings
 
 State = TypeVar("State")
@@ -52,7 +51,7 @@ class Reduction(ABC, Generic[State]):
     def fold(self, state: State, block: Block) -> None: ...
 
     def merge(self, state: Any, other: State) -> None:
-        """Add the rows of `other`. Lanes merge in a fixed order, but not in that of their rows."""
+        """Add the rows of `other`. Lanes merge in a fixed order, which may not be their rows'."""
         state.merge(other)
 
 
@@ -81,7 +80,7 @@ def blas_threads(count: int | None) -> AbstractContextManager[Any]:
 class Engine:
     """One job's view of its resources. Leaving its `with` block frees all that it cached.
 
-    The workers are counted once, so that every pass of a job is cut the same way.
+    The partitioning is fixed at the start, so workers that come and go change only the time.
     """
 
     def __init__(self, verbose: Verbosity = "auto") -> None:
@@ -90,7 +89,10 @@ class Engine:
         self.driver, self.device, self.driver_device = driver(), chosen_device(), driver_device()
         self.journal = Journal()
         self.partitioning = self._own_partitioning = Partitioning(
-            tuple(self.executor.processes), self.executor.repeats_tasks, self.device.is_accelerator
+            tuple(self.executor.processes),
+            self.executor.repeats_tasks,
+            self.device.is_accelerator,
+            not self.is_local,
         )
         self.cached_bytes = self._held_bytes = 0
         self._cleanup = ExitStack()
@@ -189,7 +191,7 @@ class Engine:
         stays: bool = False,
         **options: Any,
     ) -> State:
-        """One pass. Each lane folds its links in order, and the lanes merge up a fixed tree.
+        """Make one pass. Each lane is folded in order, and the lanes merge up a fixed tree.
 
         A checkpoint knows a pass by its place in the work, so one that is made on demand must not
         be among those that it `saves`. The result is in NumPy, unless it `stays` on the driver's
@@ -202,29 +204,75 @@ class Engine:
         )
         cost = reduction.cost(dataset.width, dataset.dtype.itemsize)
         plan = self.plan(dataset, cost, is_saved=saved is not None, **options)
-        stages, job = plan.stages, self._job(dataset, reduction)
-        total: Any = None
-        n_done, saved = 0, saved if stages[1:] else None
+        job = self._job(dataset, reduction)
+        with self.running(plan, label) as advance:
+            passing = self._elastic_pass if plan.is_elastic else self._fixed_pass
+            total = passing(dataset, job, plan, saved, advance)
+        return cast(State, HOST.put(total) if job.value.stays and not stays else total)
+
+    def _fixed_pass(
+        self,
+        dataset: Dataset,
+        job: Value,
+        plan: Plan,
+        saved: Resumable[Any] | None,
+        advance: Advance,
+    ) -> Any:
+        stages, total, n_done = plan.stages, None, 0
+        saved = saved if stages[1:] else None
         # An entry that another release cut differently is of no use.
         cuts = [links[-1][1] for links in stages[0] if links] + [len(stages)]
         name = self.journal.next_pass() if saved else ""
         if saved and (entry := self.journal.load(name)) and entry["cuts"] == cuts:
-            total, n_done = saved.restored(entry["state"]), entry["n_done"]
-            total = self.device.put(total) if job.value.stays else total
-        with self.running(plan, label) as advance:
-            advance(sum(b - a for stage in stages[:n_done] for links in stage for a, b in links))
-            for i, lanes in enumerate(stages[n_done:], n_done):
-                calls = self._calls(job, with_spans(dataset, lanes, plan.tile_rows))
-                for j, state in enumerate(self.executor.run(calls, advance)):
-                    if i or j:
-                        reduction.merge(total, state)
-                    else:
-                        total = state
-                del state
-                if saved:
-                    entry = {"cuts": cuts, "n_done": i + 1}
-                    self.journal.save(name, entry | {"state": saved.stored(total)})
-        return cast(State, HOST.put(total) if job.value.stays and not stays else total)
+            total, n_done = self._restored(job, entry["state"]), entry["n_done"]
+        advance(sum(b - a for stage in stages[:n_done] for links in stage for a, b in links))
+        for i, lanes in enumerate(stages[n_done:], n_done):
+            calls = self._calls(job, with_spans(dataset, lanes, plan.tile_rows))
+            for j, state in enumerate(self.executor.run(calls, advance)):
+                if i or j:
+                    job.value.reduction.merge(total, state)
+                else:
+                    total = state
+            del state
+            if saved:
+                entry = {"cuts": cuts, "n_done": i + 1}
+                self.journal.save(name, entry | {"state": saved.stored(total)})
+        return total
+
+    def _elastic_pass(
+        self,
+        dataset: Dataset,
+        job: Value,
+        plan: Plan,
+        saved: Resumable[Any] | None,
+        advance: Advance,
+    ) -> Any:
+        """Fold stages as long as the workers of the moment can take, into the same tree."""
+        lanes, n_lanes, n_done = Lanes(plan, dataset.source), len(plan.lanes), 0
+        total = Sum(job.value.reduction.merge, {}, set())
+        saved = saved if n_lanes > plan.stage_links else None
+        cuts = [n_lanes, plan.tile_rows, plan.n_rows]
+        name = self.journal.next_pass() if saved else ""
+        if saved and (entry := self.journal.load(name)) and entry["cuts"] == cuts:
+            for start, size, state in entry["subtotals"]:
+                total.add(start, size, self._restored(job, state))
+                n_done += size
+            advance(len(lanes.rows(range(n_done))))
+        while n_done < n_lanes:
+            size = power_of_two(2 * max(2, plan.stage_links) * self.executor.n_threads)
+            stage = range(n_done, min(n_lanes, (n_done // size + 1) * size))
+            self.executor.fold(job, lanes, stage, total, advance)
+            n_done = stage.stop
+            if saved:
+                subtotals = [
+                    [*node, saved.stored(state)] for node, state in total.subtotals.items()
+                ]
+                self.journal.save(name, {"cuts": cuts, "subtotals": subtotals})
+        return total.subtotals[0, n_lanes]
+
+    def _restored(self, job: Value, stored: Any) -> Any:
+        state = job.value.reduction.restored(stored)
+        return self.device.put(state) if job.value.stays else state
 
     def reduce_each(
         self, dataset: Dataset, reductions: list[tuple[Resumable[Any], int]], label: str | None

@@ -3,13 +3,17 @@
 A *lane* is a contiguous range of rows with one accumulator. Lanes run side by side.
 A *link* is the part of a lane that one task folds. A *tile* is the rows multiplied at once.
 A long pass runs in *stages* of some links a lane, and the driver adds up their results.
+
+On threads there is a lane for each. On a cluster a plan is *elastic*: it has many lanes of one link
+each, cut from the data's shape alone, and a stage is a run of them.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from math import ceil, log2, sqrt
 
-from delm.data.dataset import Dataset
+from delm.data.dataset import Dataset, Source
 from delm.engine.calls import Process
 
 SMALLEST_TILE = 64
@@ -22,6 +26,9 @@ _STAGE_FLOPS = 3e13
 _SAVED_STAGE_FLOPS = 6e11
 _STAGE_FLOPS_PER_STATE_BYTE = 1e4
 _MOST_LINKS = 100
+# An elastic lane must pay for a state of its own, and for reading the chunk at its edge again.
+_LANE_FLOPS_PER_STATE_BYTE, _LANE_FLOPS_PER_CHUNK_BYTE = 1000, 2500
+_LEAST_CACHED_ROWS = 512
 _TRAVELLING_BYTES = 64 * 2**20
 _TILE_BYTES = 256 * 2**20
 _FLOPS_PER_BYTE_READ = 50
@@ -56,13 +63,35 @@ class Cost:
 
 @dataclass(frozen=True)
 class Plan:
-    """`lanes[i]` lists lane i's links as row ranges. `lane_bytes` is one lane's peak."""
+    """`lanes[i]` lists lane i's links as row ranges.
+
+    Attributes
+    ----------
+    lane_bytes, waiting_bytes
+        One lane's peak, and what a process holds beside its lanes, such as states yet to merge.
+    stage_links
+        The links that a thread folds in a stage.
+    most_threads, task_lanes, lane_flops, state_bytes
+        For an elastic plan: the threads that a process may use, the most lanes that each folds in
+        one task, a lane's arithmetic, and its state.
+    """
 
     lanes: list[list[tuple[int, int]]]
     tile_rows: int
     lane_bytes: int
     is_light: bool
     stage_links: int
+    is_elastic: bool = False
+    waiting_bytes: int = 0
+    most_threads: int | None = None
+    task_lanes: int = 1
+    lane_flops: float = 1
+    state_bytes: int = 0
+
+    def threads(self, process: Process) -> int:
+        """Count the lanes that a process can fold at once."""
+        fitting = (process.memory - self.waiting_bytes) // self.lane_bytes
+        return max(1, min(fitting, process.threads, self.most_threads or fitting))
 
     @property
     def stages(self) -> list[list[list[tuple[int, int]]]]:
@@ -91,16 +120,18 @@ def make_plan(
     dataset: Dataset,
     cost: Cost,
     processes: Sequence[Process],
+    taken_bytes: int = 0,
     *,
     copies_state: bool,
     is_accelerated: bool = False,
+    is_elastic: bool = False,
     exact_tiles: bool = False,
     link_rows: int | None = None,
     is_saved: bool = False,
     rows: range | None = None,
     most_lanes: int | None = None,
 ) -> Plan:
-    """Use as many lanes as threads and memory allow.
+    """Cut a pass, for processes that each hold `taken_bytes` already.
 
     Parameters
     ----------
@@ -108,6 +139,8 @@ def make_plan(
         Whether a link works on a copy of the accumulator, and a merge on a third.
     is_accelerated
         Whether each process does its arithmetic on an accelerator.
+    is_elastic
+        Whether to make an elastic plan, if there is room for the states that wait to merge.
     exact_tiles
         Cut only at multiples of `cost.tile_rows`, as writing whole chunks requires.
     link_rows
@@ -117,7 +150,7 @@ def make_plan(
     rows
         Only these rows.
     most_lanes
-        For work that loses something by being split.
+        For work that loses something by being split. It is never elastic.
     """
     rows = range(dataset.n_rows) if rows is None else rows
     source, layers, n_rows = dataset.source, dataset.layers, len(rows)
@@ -132,7 +165,7 @@ def make_plan(
         + 3 * source.chunk_bytes  # the last chunk, and the next both packed and unpacked
     )
 
-    tile_bytes = _TILE_BYTES
+    tile_bytes, most_threads = _TILE_BYTES, None
     if is_accelerated and not exact_tiles:
         tile_bytes = _LONGER_TILES * _TILE_BYTES
         cost = replace(cost, tile_rows=_LONGER_TILES * cost.tile_rows)
@@ -141,7 +174,7 @@ def make_plan(
         reading = _FLOPS_PER_BYTE_READ * source.width
         row_flops = reading + (row_flops - reading) // _ACCELERATION
 
-    memory = min(process.memory for process in processes)
+    memory = min(process.memory for process in processes) - taken_bytes
     fewest = max(1, min(SMALLEST_TILE, _TILE_BYTES // 16 // row_bytes))  # for very wide rows
     smallest_tile = min(n_rows, cost.tile_rows if exact_tiles else fewest)
     require_memory(
@@ -151,15 +184,36 @@ def make_plan(
         "Use fewer hidden units, more memory, or smaller chunks: "
         f"reading them now takes {_size(source.chunk_bytes)} at a time.",
     )
-    # Lanes are dealt to the processes in turn, so each takes as many as the smallest can.
-    fitting = memory // (fixed_bytes + min(cost.tile_rows, 4 * smallest_tile) * row_bytes)
-    per_process = max(1, min(fitting, *(process.threads for process in processes)))
-    worthwhile = n_rows // 256 if link_rows else int(n_rows * row_flops / _LANE_FLOPS)
-    if is_accelerated:  # every accelerator gets a lane, and none gets short tiles
-        worthwhile = max(len(processes), min(worthwhile, n_rows // (link_rows or 4096)))
-    n_lanes = max(1, min(per_process * len(processes), worthwhile, n_rows // SMALLEST_TILE))
+    least_lane_bytes = fixed_bytes + min(cost.tile_rows, 4 * smallest_tile) * row_bytes
 
-    n_lanes = min(n_lanes, most_lanes or n_lanes)
+    stage_flops = _SAVED_STAGE_FLOPS if is_saved else _STAGE_FLOPS
+    stage_rows = max(stage_flops, _STAGE_FLOPS_PER_STATE_BYTE * cost.state_bytes) / row_flops
+    longest = link_rows
+    if longest is None:
+        link_flops = _LINK_FLOPS * (3 if copies_state else 1)  # to pay for the copy
+        longest = int(min(link_flops / row_flops, stage_rows))
+        longest = max(longest, 4 * source.chunk_rows)  # a chunk on a boundary is read twice
+    if source.travels:
+        longest = min(longest, _TRAVELLING_BYTES // source.row_bytes)
+
+    most_pieces = _ceil(n_rows, cost.tile_rows) if exact_tiles else n_rows // SMALLEST_TILE
+    wanted = _elastic_lanes(source, n_rows, row_flops, cost.state_bytes, link_rows is not None)
+    wanted = max(wanted, 2 * _ceil(n_rows, max(1, longest)) - 1)
+    n_lanes = power_of_two(min(wanted, most_pieces, source.n_pieces))
+    # A run of lanes leaves at most two subtrees of each size.
+    waiting_bytes = 2 * max(0, int(log2(n_lanes)) - 1) * cost.state_bytes
+    is_elastic &= most_lanes is None and (
+        n_lanes == 1 or waiting_bytes <= (memory - least_lane_bytes) // 2
+    )
+    memory -= waiting_bytes * is_elastic
+    # Lanes are dealt to the processes in turn, so each takes as many as the smallest can.
+    per_process = max(1, min(memory // least_lane_bytes, *(p.threads for p in processes)))
+    if not is_elastic:
+        worthwhile = n_rows // 256 if link_rows else int(n_rows * row_flops / _LANE_FLOPS)
+        if is_accelerated:  # every accelerator gets a lane, and none gets short tiles
+            worthwhile = max(len(processes), min(worthwhile, n_rows // (link_rows or 4096)))
+        n_lanes = max(1, min(per_process * len(processes), worthwhile, n_rows // SMALLEST_TILE))
+        n_lanes = min(n_lanes, most_lanes or n_lanes)
 
     if exact_tiles:
         tile_rows, n_tiles = cost.tile_rows, _ceil(n_rows, cost.tile_rows)
@@ -172,22 +226,49 @@ def make_plan(
         edges = [n_rows * i // n_lanes for i in range(n_lanes + 1)]
 
     edges = [rows.start + edge for edge in edges]
-    stage_flops = _SAVED_STAGE_FLOPS if is_saved else _STAGE_FLOPS
-    stage_rows = max(stage_flops, _STAGE_FLOPS_PER_STATE_BYTE * cost.state_bytes) / row_flops
-    if link_rows is None:
-        link_flops = _LINK_FLOPS * (3 if copies_state else 1)  # to pay for the copy
-        link_rows = int(min(link_flops / row_flops, stage_rows))
-        link_rows = max(link_rows, 4 * source.chunk_rows)  # a chunk on a boundary is read twice
-    if source.travels:
-        link_rows = min(link_rows, _TRAVELLING_BYTES // source.row_bytes)
-    step = tile_rows * max(1, link_rows // tile_rows)
-    return Plan(
+    lane_rows = max(1, _ceil(n_rows, n_lanes))
+    step = n_rows + 1 if is_elastic else tile_rows * max(1, longest // tile_rows)
+    plan = Plan(
         lanes=[list(pairwise([*range(a, b, step), b])) for a, b in pairwise(edges) if a < b],
         tile_rows=tile_rows,
         lane_bytes=fixed_bytes + tile_rows * row_bytes,
         is_light=n_rows * row_flops < 2 * _LANE_FLOPS,
         stage_links=max(1, min(round(stage_rows / step), _MOST_LINKS)),
     )
+    if not is_elastic:
+        return plan
+    return replace(
+        plan,
+        stage_links=ceil(stage_rows / lane_rows),
+        is_elastic=True,
+        waiting_bytes=waiting_bytes + taken_bytes,
+        most_threads=most_threads,
+        task_lanes=max(1, longest // lane_rows),
+        lane_flops=lane_rows * row_flops,
+        state_bytes=cost.state_bytes,
+    )
+
+
+def _elastic_lanes(
+    source: Source, n_rows: int, row_flops: int, state_bytes: int, is_cached: bool
+) -> float:
+    """Count the lanes that the work is worth, whatever the workers.
+
+    More lanes can use more threads, but each costs the driver a moment. Square roots balance that.
+    """
+    if is_cached:  # for passes whose work is not known yet
+        return min(n_rows / _LEAST_CACHED_ROWS, sqrt(n_rows) / 4)
+    flops = n_rows * row_flops
+    reading = min(
+        _LANE_FLOPS_PER_CHUNK_BYTE * source.chunk_bytes, 4 * source.chunk_rows * row_flops
+    )
+    worthwhile = flops / max(1, _LANE_FLOPS_PER_STATE_BYTE * state_bytes, reading)
+    return min(max(2, worthwhile), flops / _LANE_FLOPS, 8 * sqrt(flops / _LANE_FLOPS))
+
+
+def power_of_two(most: float) -> int:
+    """Give the largest that is not above `most`, or 1."""
+    return 1 << max(1, int(most)).bit_length() - 1
 
 
 def even_size(total: int, most: int) -> int:

@@ -33,6 +33,7 @@ class Shuffled:
         self._starts = np.random.default_rng(seed).permutation(
             np.arange(0, self.n_rows, piece_rows)
         )
+        self.n_pieces = len(self._starts)
         self._lengths = np.minimum(piece_rows, self.n_rows - self._starts)
         self._places = np.cumsum(self._lengths) - self._lengths
 

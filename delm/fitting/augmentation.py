@@ -69,7 +69,7 @@ class _Repeated:
         self._source, self.n_rows = source, times * source.n_rows
         self.width, self.dtype, self.row_bytes = source.width, source.dtype, source.row_bytes
         self.chunk_rows, self.chunk_bytes = source.chunk_rows, source.chunk_bytes
-        self.travels = source.travels
+        self.travels, self.n_pieces = source.travels, times * source.n_pieces
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
         length = self._source.n_rows

@@ -136,12 +136,12 @@ class Forecast:
                 work.state_bytes, 3 * work.sent_bytes, dtype.itemsize * width, work.row_flops, 4096
             )
             plan = engine.plan(rows, cost)
-            used = replace(machines, threads=-(-len(plan.lanes) // n_workers))
+            used = replace(machines, threads=min(threads, -(-len(plan.lanes) // n_workers)))
             stage: dict[str, Any] = {
                 "stage": work.name + " (at most)" * work.is_upper_bound,
                 "passes": work.n_passes,
                 "flops": work.n_passes * (rows.n_rows * work.row_flops + work.driver_flops),
-                "memory_per_worker": used.threads * plan.lane_bytes,
+                "memory_per_worker": used.threads * plan.lane_bytes + plan.waiting_bytes,
                 "network_bytes": used.network_bytes(work),
                 "seconds": used.seconds(work, rows.n_rows),
             }

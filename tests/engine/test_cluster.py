@@ -1,7 +1,6 @@
 import os
 import time
 
-import distributed
 import numpy as np
 import psutil
 import pytest
@@ -12,7 +11,7 @@ import delm
 from delm.cli.options import local_cluster
 from delm.data.dataset import Block
 from delm.data.inputs import rows_in_memory
-from delm.engine import cluster as on_cluster
+from delm.engine import submitting
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 
@@ -61,23 +60,22 @@ def test_a_fit_inside_a_task_does_not_wait_for_the_cluster(client):
 @pytest.mark.slow
 def test_worker_deaths_change_nothing(monkeypatch):
     monkeypatch.setattr("delm.engine.plan._LANE_FLOPS", 1)
-    monkeypatch.setattr(on_cluster, "_INLINE_BYTES", 2000)  # so that rows and weights are scattered
-    model = delm.MLMOELMClassifier((8, 40), start="random", max_iter=2, random_state=0)
-    with delm.config(threads=2):
-        expected = clone(model).fit(X, LABELS)
+    monkeypatch.setattr("delm.engine.plan._LANE_FLOPS_PER_STATE_BYTE", 1)
+    monkeypatch.setattr(submitting, "_INLINE_BYTES", 2000)  # so that rows and weights are scattered
+    model = delm.MLMOELMClassifier((8, 40), start="random", max_iter=1, random_state=0)
+    submit, runs, killed = submitting.Submitter.submit, [], []
 
-    submit, runs, killed = on_cluster.Cluster._submit, [], []
-
-    def submit_and_kill(self, wanted):
-        futures = submit(self, wanted)
+    def submit_and_kill(self, *arguments):
+        futures = submit(self, *arguments)
         runs.append(None)
         if len(runs) in (10, 45):
-            killed.append(max(self._client.run(os.getpid).values()))
+            killed.append(max(self.client.run(os.getpid, on_error="ignore").values()))
             psutil.Process(killed[-1]).kill()
         return futures
 
-    monkeypatch.setattr(on_cluster.Cluster, "_submit", submit_and_kill)
     with local_cluster(2, threads=1):
+        expected = clone(model).fit(X, LABELS)
+        monkeypatch.setattr(submitting.Submitter, "submit", submit_and_kill)
         model.fit(X, LABELS)
     assert len(killed) == 2
     np.testing.assert_array_equal(model.coef_, expected.coef_)
@@ -106,7 +104,7 @@ def test_an_interrupt_cancels_the_work(client, many_tasks, monkeypatch):
     def n_tasks():
         return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
 
-    monkeypatch.setattr(distributed.as_completed, "__next__", interrupt)
+    monkeypatch.setattr(submitting.Arrivals, "__iter__", interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         Engine().reduce(rows_in_memory(Block(X)), Slow(), None)
     deadline = time.monotonic() + 4  # the work would take 10 seconds

@@ -42,7 +42,7 @@ def folds(monkeypatch, many_tasks, tmp_path):
     monkeypatch.setattr(plan, "_SAVED_STAGE_FLOPS", 2e6)
     monkeypatch.setattr(plan, "_STAGE_FLOPS_PER_STATE_BYTE", 0)
     monkeypatch.setattr(plan, "_LINK_FLOPS", 2e6)
-    fold = tasks._fold
+    fold = tasks.fold_rows
 
     class Folds(list):
         stop_at = None
@@ -55,7 +55,7 @@ def folds(monkeypatch, many_tasks, tmp_path):
             raise Stop
         return fold(*arguments)
 
-    monkeypatch.setattr(tasks, "_fold", counting)
+    monkeypatch.setattr(tasks, "fold_rows", counting)
     with delm.config(threads=2):
         yield made
 

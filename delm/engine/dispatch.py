@@ -1,0 +1,269 @@
+"""Running the lanes of an elastic pass on whichever workers are free.
+
+Each worker begins with a share of consecutive lanes, which it folds in a few tasks that use all
+its threads. One that runs out, or joins, takes the end of the share that would finish last. So
+few states travel, and cached rows stay where they are.
+"""
+
+import time
+import uuid
+from collections import Counter
+from concurrent.futures import CancelledError
+from functools import partial
+from math import ceil, sqrt
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from delm.data.spans import Value
+from delm.engine.calls import Advance, Call
+from delm.engine.shares import Share, divided
+from delm.engine.submitting import Arrivals, Setbacks, Submitter
+from delm.engine.subtotals import Lanes, Sum, fold_run, joined
+
+# What a task costs the driver and the scheduler, and a thread's arithmetic until it is measured.
+SECONDS_PER_TASK, _FLOPS_PER_SECOND = 0.004, 3e10
+# A task takes this part of what is left of its share, so that the rest can still change hands.
+_PART_OF_SHARE = 1 / 4
+_LEAST_TASK_SECONDS, _MOST_SHARE_OF_OVERHEAD = 0.4, 0.2
+# Lanes change hands only to save this much of the pass.
+_LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.02, 0.05
+# The states that one merge takes in, and the shares that the driver would rather fetch itself.
+_MERGED_BYTES, _MOST_MERGED, _FEW_SHARES = 2**25, 32, 4
+
+
+class Dispatch:
+    """One stage of an elastic pass."""
+
+    def __init__(
+        self, submitter: Submitter, job: Value, lanes: Lanes, stage: range, advance: Advance
+    ) -> None:
+        self._submitter, self._workers = submitter, submitter.workers
+        self._job, self._lanes, self._plan, self._advance = job, lanes, lanes.plan, advance
+        self._name = type(job.value.reduction).__name__.lower()
+        self._sent, self._seen = WeakKeyDictionary[Value, Any](), WeakSet[Value]()
+        self._arrivals, self._setbacks = Arrivals(), Setbacks()
+        self._tasks: dict[Any, Share] = {}
+        self._demand: list[Any] = []
+        self._n_later = len(self._plan.lanes) - stage.stop
+        # For each worker, the lanes that one of its threads has folded, and the seconds that took.
+        self._rounds, self._seconds = Counter[str](), dict[str, float]()
+        self._started, self._n_done = time.monotonic(), 0
+        self._workers.wait()
+        speeds = self._speeds()
+        seconds_alone = len(stage) * len(speeds) / sum(speeds.values())
+        runs = divided(stage, speeds, max(2, sqrt(seconds_alone / SECONDS_PER_TASK)))
+        self._shares = [Share(address, run) for address, run in runs.items() if run]
+
+    def run(self, total: Sum) -> None:
+        try:
+            while self._shares:
+                while self._tasks or any(share.rest for share in self._shares):
+                    self._assign()
+                    for future in self._arrivals if self._tasks else ():
+                        self._settle(future)
+                    if self._workers.refresh():
+                        self._reclaim()
+                        self._show_demand()
+                self._collect(total)
+        finally:
+            for future in self._demand:
+                future.release()
+            self._submitter.cancel(self._tasks)
+            self._shares.clear()
+            self._sent.clear()
+        usual = self._usual_speed()
+        for address, seconds in self._seconds.items():
+            self._workers.paces[address].observe(self._rounds[address] / seconds / usual, seconds)
+
+    def _usual_speed(self) -> float:
+        """Estimate the lanes that a thread of pace 1 folds in a second."""
+        paces = self._workers.paces
+        effort = sum(seconds * paces[a].recent for a, seconds in self._seconds.items())
+        return (
+            self._rounds.total() / effort if effort else _FLOPS_PER_SECOND / self._plan.lane_flops
+        )
+
+    def _speeds(self) -> dict[str, float]:
+        """Estimate the lanes that each running worker folds in a second."""
+        usual, paces = self._usual_speed(), self._workers.paces
+        return {
+            a: self._plan.threads(process)
+            * (
+                self._rounds[a] / self._seconds[a]
+                if a in self._seconds
+                else usual * paces[a].settled
+            )
+            for a, process in self._workers.running.items()
+        }
+
+    def _assign(self) -> None:
+        """Give every free worker a task, if any is worth it."""
+        speeds = self._speeds()
+        own = {share.address: share for share in self._shares if share.rest or share.run}
+        for address in sorted(speeds, key=lambda address: (address not in own, -speeds[address])):
+            share = own.get(address) or self._taken_by(address, speeds)
+            if share is None:  # so none is left for a slower worker either
+                break
+            if not share.run:
+                self._begin(share, address, speeds[address])
+
+    def _taken_by(self, address: str, speeds: dict[str, float]) -> Share | None:
+        now, unfinished = time.monotonic(), [share for share in self._shares if share.rest]
+        for share in unfinished:
+            if share.address is None:
+                share.address = address
+                return share
+        owned = [(share, speeds[share.address]) for share in unfinished if share.address in speeds]
+        if not owned:
+            return None
+        last, speed = max(owned, key=lambda pair: pair[0].seconds_left(pair[1], now))
+        least_gain = max(_LEAST_GAIN_SECONDS, _LEAST_GAIN * (now - self._started))
+        if not (taken := last.split(speed, speeds[address], now, least_gain)):
+            return None
+        self._shares.append(Share(address, taken))
+        return self._shares[-1]
+
+    def _begin(self, share: Share, address: str, speed: float) -> None:
+        if address not in self._workers.running:  # which an earlier failure has just shown
+            return
+        n_threads = self._plan.threads(self._workers.running[address])
+        overhead = SECONDS_PER_TASK * len(self._workers.running)
+        least = speed * max(_LEAST_TASK_SECONDS, overhead / _MOST_SHARE_OF_OVERHEAD)
+        left = len(share.rest)
+        n_lanes = left if left < 2 * least else max(least, _PART_OF_SHARE * left)
+        run = share.begin(n_threads * min(ceil(n_lanes / n_threads), self._plan.task_lanes))
+        try:
+            call = self._call(run, n_threads, share.result, address)
+            share.task = self._submitter.submit([call], self._sent, address)[call]
+        except Setbacks.ERRORS as error:
+            self._fail(share, error)
+            return
+        share.started, self._tasks[share.task] = time.monotonic(), share
+        self._arrivals.watch(share.task)
+
+    def _call(self, run: range, n_threads: int, earlier: Any, address: str) -> Call:
+        """Make the task. Values that are new travel as one, since most are slices of the rows."""
+        span = self._lanes.span(run)
+        packed, apart = {}, []
+        for i, item in enumerate(span.inputs):
+            if isinstance(item, Value) and item not in self._seen:
+                packed[i] = item.value
+            else:
+                apart.append(item)
+            if isinstance(item, Call):
+                self._submitter.draw(item, address)
+        self._seen.update(span.inputs[i] for i in packed)
+        fold = partial(fold_run, partial(_unpacked, span.read, packed), run, n_threads)
+        return Call(fold, [self._job, earlier, *apart], self._name)
+
+    def _settle(self, future: Any) -> None:
+        if (share := self._tasks.pop(future, None)) is None:
+            return
+        try:
+            if future.status in ("error", "cancelled"):
+                future.result()
+        except Setbacks.ERRORS as error:
+            self._fail(share, error)
+            return
+        if process := self._workers.running.get(address := share.address or ""):
+            self._rounds[address] += ceil(len(share.run) / self._plan.threads(process))
+            self._seconds[address] = (
+                self._seconds.get(address, 0) + time.monotonic() - share.started
+            )
+        self._n_done += len(share.run)
+        self._advance(len(self._lanes.rows(share.run)))
+        if share.result is not None:
+            share.result.release()
+        share.finish()
+
+    def _fail(self, share: Share, error: BaseException) -> None:
+        self._setbacks.note(error, self._n_done, self._culprits(share))
+        self._abandon(share)
+        self._workers.refresh(is_urgent=True)
+        self._reclaim()
+
+    def _culprits(self, share: Share) -> list[range]:
+        return [self._lanes.rows(range(lane, lane + 1)) for lane in share.run]
+
+    def _abandon(self, share: Share) -> None:
+        if self._tasks.pop(share.task, None):
+            self._submitter.cancel([share.task])
+        if share.run or share.rest:
+            self._shares.append(share.abandon())
+        if not share.done:
+            self._shares.remove(share)
+
+    def _reclaim(self) -> None:
+        """Take back the lanes of workers that have paused or gone, and any whose sum is lost."""
+        for share in self._shares[:]:
+            is_lost = bool(share.done) and share.result.status != "finished"
+            if share.address and not self._workers.is_alive(share.address):
+                self._setbacks.blame(self._culprits(share))
+            if is_lost:
+                self._submitter.cancel([share.result])
+                self._advance(-len(self._lanes.rows(share.done)))
+                self._shares.append(Share(None, share.done))
+                share.done = range(0)
+            if is_lost or (share.address and share.address not in self._workers.running):
+                self._abandon(share)
+        if any(share.rest for share in self._shares):
+            self._workers.wait()
+
+    def _show_demand(self) -> None:
+        """Show `adapt()` the lanes that wait, by tasks that never run."""
+        n_waiting = self._n_later + sum(len(share.rest) for share in self._shares)
+        threads = sum(process.threads for process in self._workers.running.values())
+        count = min(n_waiting, max(32, 2 * threads), 1000)
+        while len(self._demand) > count:
+            self._demand.pop().release()
+        if not self._demand and count:
+            # They share the name of the real ones, by which Dask guesses how long they take.
+            keys = [f"{self._name}-{uuid.uuid4().hex}" for _ in range(count)]
+            unmet = {"delm-next-worker": 1}
+            self._demand = self._submitter.client.map(int, range(count), key=keys, resources=unmet)
+
+    def _collect(self, total: Sum) -> None:
+        """Merge the shares' results, and move them to `total`. Any that is lost is left to redo."""
+        self._shares.sort(key=lambda share: share.done.start)
+        groups = [(share.result, [share]) for share in self._shares]
+        n_merged = min(max(2, _MERGED_BYTES // max(1, self._plan.state_bytes) // 4), _MOST_MERGED)
+        try:
+            while len(groups) > max(n_merged, _FEW_SHARES):
+                groups = [
+                    self._merged(groups[i : i + n_merged]) for i in range(0, len(groups), n_merged)
+                ]
+            while not all(future.done() for future, _ in groups):
+                for _ in self._arrivals:
+                    pass
+                if any(share.result.status != "finished" for share in self._shares):
+                    raise CancelledError("Workers keep leaving with their results.")
+                if self._workers.refresh():
+                    self._workers.wait()
+            for i in range(0, len(groups), n_merged):
+                futures, members = zip(*groups[i : i + n_merged], strict=True)
+                for subtotals in self._submitter.fetch(list(futures)):
+                    total.update(subtotals)
+                fetched = {share for shares in members for share in shares}
+                self._shares = [share for share in self._shares if share not in fetched]
+        except Setbacks.ERRORS as error:
+            self._submitter.cancel(future for future, _ in groups)
+            self._setbacks.note(error, self._n_done, [range(0)])
+            self._workers.wait(is_urgent=True)
+            self._reclaim()
+
+    def _merged(self, groups: list[tuple[Any, list[Share]]]) -> tuple[Any, list[Share]]:
+        if len(groups) == 1:
+            return groups[0]
+        shares = [share for _, members in groups for share in members]
+        running = (s.address for s in shares if s.address in self._workers.running)
+        call = Call(joined, [self._job, *(future for future, _ in groups)], "merge")
+        future = self._submitter.submit([call], self._sent, next(running, None))[call]
+        self._arrivals.watch(future)
+        return future, shares
+
+
+def _unpacked(read: Any, packed: dict[int, Any], *apart: Any) -> Any:
+    others = iter(apart)
+    return read(
+        *(packed[i] if i in packed else next(others) for i in range(len(packed) + len(apart)))
+    )

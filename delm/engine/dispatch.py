@@ -28,7 +28,7 @@ _LEAST_TASK_SECONDS, _MOST_SHARE_OF_OVERHEAD = 0.4, 0.2
 # Lanes change hands only to save this much of the pass.
 _LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.02, 0.05
 # The states that one merge takes in, and the shares that the driver would rather fetch itself.
-_MERGED_BYTES, _MOST_MERGED, _FEW_SHARES = 2**25, 32, 4
+_MERGED_BYTES, _MOST_MERGED, _FEW_SHARES = 2**25, 32, 6
 
 
 class Dispatch:
@@ -98,14 +98,26 @@ class Dispatch:
 
     def _assign(self) -> None:
         """Give every free worker a task, if any is worth it."""
-        speeds = self._speeds()
+        speeds, calls = self._speeds(), {}
         own = {share.address: share for share in self._shares if share.rest or share.run}
         for address in sorted(speeds, key=lambda address: (address not in own, -speeds[address])):
             share = own.get(address) or self._taken_by(address, speeds)
             if share is None:  # so none is left for a slower worker either
                 break
             if not share.run:
-                self._begin(share, address, speeds[address])
+                calls[self._begun(share, address, speeds[address])] = address, share
+        if not calls:
+            return
+        try:
+            addresses = {call: address for call, (address, _) in calls.items()}
+            futures = self._submitter.submit(list(calls), self._sent, addresses)
+        except Setbacks.ERRORS as error:
+            self._fail([share for _, share in calls.values()], error)
+            return
+        for call, (_, share) in calls.items():
+            share.task, share.started = futures[call], time.monotonic()
+            self._tasks[share.task] = share
+            self._arrivals.watch(share.task)
 
     def _taken_by(self, address: str, speeds: dict[str, float]) -> Share | None:
         now, unfinished = time.monotonic(), [share for share in self._shares if share.rest]
@@ -123,23 +135,16 @@ class Dispatch:
         self._shares.append(Share(address, taken))
         return self._shares[-1]
 
-    def _begin(self, share: Share, address: str, speed: float) -> None:
-        if address not in self._workers.running:  # which an earlier failure has just shown
-            return
+    def _begun(self, share: Share, address: str, speed: float) -> Call:
+        """Begin the share's next run."""
         n_threads = self._plan.threads(self._workers.running[address])
         overhead = SECONDS_PER_TASK * len(self._workers.running)
         least = speed * max(_LEAST_TASK_SECONDS, overhead / _MOST_SHARE_OF_OVERHEAD)
         left = len(share.rest)
         n_lanes = left if left < 2 * least else max(least, _PART_OF_SHARE * left)
         run = share.begin(n_threads * min(ceil(n_lanes / n_threads), self._plan.task_lanes))
-        try:
-            call = self._call(run, n_threads, share.result, address)
-            share.task = self._submitter.submit([call], self._sent, address)[call]
-        except Setbacks.ERRORS as error:
-            self._fail(share, error)
-            return
-        share.started, self._tasks[share.task] = time.monotonic(), share
-        self._arrivals.watch(share.task)
+        share.started = time.monotonic()
+        return self._call(run, n_threads, share.result, address)
 
     def _call(self, run: range, n_threads: int, earlier: Any, address: str) -> Call:
         """Make the task. Values that are new travel as one, since most are slices of the rows."""
@@ -163,7 +168,7 @@ class Dispatch:
             if future.status in ("error", "cancelled"):
                 future.result()
         except Setbacks.ERRORS as error:
-            self._fail(share, error)
+            self._fail([share], error)
             return
         if process := self._workers.running.get(address := share.address or ""):
             self._rounds[address] += ceil(len(share.run) / self._plan.threads(process))
@@ -176,9 +181,10 @@ class Dispatch:
             share.result.release()
         share.finish()
 
-    def _fail(self, share: Share, error: BaseException) -> None:
-        self._setbacks.note(error, self._n_done, self._culprits(share))
-        self._abandon(share)
+    def _fail(self, shares: list[Share], error: BaseException) -> None:
+        self._setbacks.note(error, self._n_done, self._culprits(shares[0]))
+        for share in shares:
+            self._abandon(share)
         self._workers.refresh(is_urgent=True)
         self._reclaim()
 
@@ -228,7 +234,7 @@ class Dispatch:
         groups = [(share.result, [share]) for share in self._shares]
         n_merged = min(max(2, _MERGED_BYTES // max(1, self._plan.state_bytes) // 4), _MOST_MERGED)
         try:
-            while len(groups) > max(n_merged, _FEW_SHARES):
+            while len(groups) > _FEW_SHARES:
                 groups = [
                     self._merged(groups[i : i + n_merged]) for i in range(0, len(groups), n_merged)
                 ]
@@ -255,9 +261,9 @@ class Dispatch:
         if len(groups) == 1:
             return groups[0]
         shares = [share for _, members in groups for share in members]
-        running = (s.address for s in shares if s.address in self._workers.running)
+        running = (a for share in shares if (a := share.address or "") in self._workers.running)
         call = Call(joined, [self._job, *(future for future, _ in groups)], "merge")
-        future = self._submitter.submit([call], self._sent, next(running, None))[call]
+        future = self._submitter.submit([call], self._sent, {call: next(running, "")})[call]
         self._arrivals.watch(future)
         return future, shares
 

@@ -3,14 +3,16 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import dask
 import distributed
+from dask.task_spec import Task, TaskRef
 from distributed.comm import CommClosedError
 
 from delm.data.spans import Value
@@ -45,9 +47,9 @@ class Submitter:
         self._direct = is_here or None
 
     def submit(
-        self, wanted: Sequence[Call], sent: Sent, address: str | None = None
+        self, wanted: Sequence[Call], sent: Sent, addresses: Mapping[Call, str] | None = None
     ) -> dict[Call, Any]:
-        """Submit the calls and all that they need: to `address`, or else each to its lane's worker.
+        """Submit the calls and all that they need, each to its address or else its lane's worker.
 
         `sent` remembers the values that are on the cluster already.
         """
@@ -58,21 +60,22 @@ class Submitter:
 
         calls = dependencies_first(wanted, needs)
         uses = Counter(item for call in calls for item in call.inputs if isinstance(item, Value))
-        futures: dict[Call, Any] = {}
-        for call in calls:
-            worker = address or self.workers.at_slot(call.lane)
+        keys = {call: f"{call.name}-{uuid.uuid4().hex}" for call in calls}
+        tasks, places = [], {}
+
+        def argument(item: Any) -> Any:
+            if isinstance(item, Call):
+                return TaskRef(keys[item]) if item in keys else item.kept
+            return sent[item] if isinstance(item, Value) else item
+
+        for call, key in keys.items():
+            worker = (addresses or {}).get(call) or self.workers.at_slot(call.lane)
             items = [Value(call.function), *call.inputs]
             self._send([item for item in items if isinstance(item, Value)], uses, sent, worker)
-            arguments = [
-                futures.get(item, item.kept)
-                if isinstance(item, Call)
-                else sent[item]
-                if isinstance(item, Value)
-                else item
-                for item in items
-            ]
-            futures[call] = self._task(call.name, worker, run_on_worker, *arguments)
-            self._homes[call] = worker, worker
+            tasks.append(Task(key, run_on_worker, *map(argument, items)))
+            places[key], self._homes[call] = [worker], (worker, worker)
+        futures = dict(zip(calls, self._submitted(tasks, places), strict=True))
+        for call in calls:
             if call.kept is not None:
                 call.kept = futures[call]
         return futures
@@ -81,7 +84,8 @@ class Submitter:
         """Note that a worker uses a kept result. It moves there at the second use in a row."""
         home, last_user = self._homes[call]
         if home != address == last_user and call.kept.status == "finished":
-            call.kept, home = self._task("move", address, same, call.kept), address
+            task, home = Task(f"move-{uuid.uuid4().hex}", same, call.kept), address
+            (call.kept,) = self._submitted([task], {task.key: [address]})
         self._homes[call] = home, address
 
     def home(self, call: Call) -> str:
@@ -104,11 +108,13 @@ class Submitter:
             self.cancel(list(self._futures))
             raise
 
-    def _task(self, name: str, worker: str, *task: Any) -> Any:
-        key = f"{name}-{uuid.uuid4().hex}"
-        future = self.client.submit(*task, key=key, workers=[worker], allow_other_workers=True)
-        self._futures.add(future)
-        return future
+    def _submitted(self, tasks: list[Task], places: dict[Any, list[str]]) -> list[Any]:
+        """Send them as one graph, which costs the scheduler far less than one for each."""
+        graph = {task.key: task for task in tasks}
+        with dask.annotate(workers=places.get, allow_other_workers=True):
+            futures = self.client.get(graph, list(graph), sync=False)
+        self._futures.update(futures)
+        return list(futures)
 
     def _send(self, values: list[Value], uses: Counter[Value], sent: Sent, worker: str) -> None:
         """Let small values travel inside their task. Large ones would clog the scheduler."""

@@ -175,7 +175,7 @@ def light_workers(count):
             process.kill()
 
 
-def overhead(repeats=10):
+def overhead(repeats=5):
     def spent(client):
         return np.array([time.process_time(), client.run_on_scheduler(time.process_time)])
 
@@ -190,10 +190,13 @@ def overhead(repeats=10):
         ):
             for _ in range(2):
                 engine.reduce(kept, evaluation, None)
-            before = spent(client)
+            resting = spent(client)
+            time.sleep(5)  # to learn what heartbeats take, which go on whatever the work
+            before, started = spent(client), time.perf_counter()
             for _ in range(repeats):
                 assert engine.reduce(kept, evaluation, None)[0, 0] == rows.n_rows
-            driver, scheduler = (spent(client) - before) / repeats * 1000
+            idling = (before - resting) / 5 * (time.perf_counter() - started)
+            driver, scheduler = (spent(client) - before - idling) / repeats * 1000
         totals.append(driver + scheduler)
         print(f"{count} workers: driver {driver:.0f} ms, scheduler {scheduler:.0f} ms", flush=True)
     slope, intercept = np.polyfit(counts, totals, 1, w=1 / np.array(totals))

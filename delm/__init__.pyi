@@ -21,6 +21,7 @@ from .estimators.multilayer import HELMClassifier as HELMClassifier
 from .estimators.multilayer import HELMRegressor as HELMRegressor
 from .estimators.multilayer import MLELMClassifier as MLELMClassifier
 from .estimators.multilayer import MLELMRegressor as MLELMRegressor
+from .evaluation.splitting import train_test_split as train_test_split
 from .files.conversion import convert as convert
 from .files.writing import write_dataset as write_dataset
 from .loading import load as load

@@ -3,6 +3,8 @@
 Each is imported on first use, because workers and `delm --help` must not load scikit-learn.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +30,15 @@ def __getattr__(name: str) -> Any:
             f"This version of {library} has no {_HOMES[name]}.{name}, which delm uses. "
             f"Upgrade delm, or install an earlier {library}."
         ) from error
+
+
+@contextmanager
+def needing(package: str, action: str) -> Iterator[None]:
+    """Name the optional package to install, if an import in the block fails."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(f"{action} needs {package}. Install it: pip install {package}") from error
 
 
 def kinds_of_expression(expression: Any) -> set[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.metrics import ConfusionMatrixDisplay
 from sklearn.utils.validation import check_is_fitted
 
+from delm.compat import needing
 from delm.evaluation.scores import Confusions
 from delm.layers import Convolution
 from delm.maths.images import Layout
@@ -17,8 +18,11 @@ from delm.maths.images import Layout
 __all__ = [
     "alpha_curve",
     "confusion_matrix",
+    "feature_importance",
+    "precision_recall_curve",
     "predicted_against_actual",
     "reconstructions",
+    "roc_curve",
     "training_curves",
     "weights",
     "width_curve",
@@ -30,10 +34,8 @@ _MOST_CLASSES_SHOWN, _MOST_CLASSES_COUNTED = 60, 12
 def _axes(ax: Any) -> Any:
     if ax is not None:
         return ax
-    try:
+    with needing("matplotlib", "Plotting"):
         import matplotlib.pyplot as plt
-    except ImportError as error:
-        raise ImportError("Plots need matplotlib. Install it: pip install matplotlib") from error
     return plt.subplots(layout="constrained")[1]
 
 
@@ -189,8 +191,7 @@ def confusion_matrix(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
         errors[[actual, predicted]] += count * (actual != predicted)
     shown = np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES_SHOWN]).tolist()
     matrix = np.array([[counts[actual, predicted] for predicted in shown] for actual in shown])
-    # A dollar sign would begin a formula.
-    labels = [str(label)[:30].replace("$", r"\$") for label in model.classes_[shown]]
+    labels = list(map(_plain, model.classes_[shown]))
     ConfusionMatrixDisplay(matrix, display_labels=labels).plot(
         ax=ax,
         cmap="Blues",
@@ -221,3 +222,77 @@ def predicted_against_actual(
     ax.axline([sample.y[0, target]] * 2, slope=1, color="k", linestyle=":")
     ax.set(xlabel="Actual", ylabel="Predicted")
     return ax
+
+
+def roc_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
+    """Draw each class's share of rows found against that of false alarms, from one pass.
+
+    Parameters
+    ----------
+    model : a fitted classifier
+    X, y : arrays
+    ax : matplotlib axes, optional
+    """
+    return _roc(_verdicts(model, X, y), _axes(ax))
+
+
+def precision_recall_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
+    """Draw each class's precision against its recall, from one pass.
+
+    Parameters
+    ----------
+    model : a fitted classifier
+    X, y : arrays
+    ax : matplotlib axes, optional
+    """
+    return _precision_recall(_verdicts(model, X, y), _axes(ax))
+
+
+def _verdicts(model: Any, X: Any, y: Any) -> Any:
+    _attribute(model, "classes_", "Such curves are for classifiers.")
+    return model._calibrated_scorer.judged(model._labelled(X, y), True)
+
+
+def _curves(verdicts: Any) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    """Give those of the second of two classes, or of the commonest ones."""
+    shown = [1] if verdicts.is_binary else np.argsort(-verdicts.counts[0])[:_MOST_CLASSES_COUNTED]
+    curves: list[Any] = [(_plain(verdicts.classes[i]), *verdicts.curve(i)) for i in sorted(shown)]
+    return [(label, hits, alarms) for label, hits, alarms in curves if hits[-1] and alarms[-1]]
+
+
+def _roc(verdicts: Any, ax: Any) -> Any:
+    for label, hits, alarms in _curves(verdicts):
+        ax.plot(np.r_[0, alarms / alarms[-1]], np.r_[0, hits / hits[-1]], label=f" {label}")
+    ax.plot([0, 1], [0, 1], "k:", label="chance")
+    ax.set(xlabel="False positive rate", ylabel="True positive rate")
+    ax.legend()
+    return ax
+
+
+def _precision_recall(verdicts: Any, ax: Any) -> Any:
+    for label, hits, alarms in (curves := _curves(verdicts)):
+        ax.step(hits / hits[-1], hits / (hits + alarms), label=f" {label}")
+    ax.set(xlabel="Recall", ylabel="Precision", ylim=(0, 1.02))
+    if curves:
+        ax.legend()
+    return ax
+
+
+def feature_importance(model: Any, X: Any, y: Any, *, n_columns: int = 20, ax: Any = None) -> Any:
+    """Draw the rise in loss when each of the most important columns is shuffled.
+
+    Parameters
+    ----------
+    model : a fitted classifier or regressor
+    X, y : arrays
+    n_columns : int, default=20
+    ax : matplotlib axes, optional
+    """
+    rises, ax = model.feature_importance(X, y).nlargest(n_columns)[::-1], _axes(ax)
+    ax.barh(range(len(rises)), rises, tick_label=list(map(_plain, rises.index)))
+    ax.set_xlabel("Rise in loss when shuffled")
+    return ax
+
+
+def _plain(name: Any) -> str:
+    return str(name)[:30].replace("$", r"\$")  # which would begin a formula

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import delm
-from delm.cli import apply, certificates, convert, demo, fit, info, merge, options
+from delm.cli import apply, certificates, convert, demo, export, fit, info, merge, options
 
 # What bad input raises. Anything else is a bug, and keeps its traceback.
 _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, OverflowError, ImportError)
@@ -45,6 +45,7 @@ def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -
         apply.score,
         apply.predict,
         apply.transform,
+        export.export,
         info.info,
         certificates.certificates,
     ],

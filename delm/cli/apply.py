@@ -35,7 +35,10 @@ def score(
     reading: dict[str, Any],
     running: AbstractContextManager[Any],
 ) -> None:
-    """Report MODEL's accuracy on DATA, or its R² and RMSE."""
+    """Report MODEL's metrics on DATA, each beside that of a trivial baseline.
+
+    The baseline always predicts the commonest class, or the mean.
+    """
     if report and not report.lower().endswith((".html", ".htm")):
         raise click.UsageError(f"The report is a page, so end {report} in .html.")
     predictor = options.load_predictor(model)
@@ -44,7 +47,11 @@ def score(
             raise ValueError(f"{data[0]} has no targets to score against. Name them with --target.")
         with running:
             with warnings.catch_warnings(record=True) as caught:
-                metrics = predictor._scorer.metrics(predictor._labelled(rows.X, rows.y))
+                judged = predictor._calibrated_scorer.judged(
+                    predictor._labelled(rows.X, rows.y), True
+                )
+            metrics, baseline = judged.metrics(), judged.baseline()
+            figures = _beside(metrics, baseline)
             notes = list(dict.fromkeys(str(warning.message) for warning in caught))
             for note in notes:
                 warnings.warn(note, stacklevel=1)
@@ -53,9 +60,26 @@ def score(
 
                 facts = {"data": options.without_secrets(", ".join(data)), "rows": rows.n_rows}
                 with writing_file(report, overwrite) as file:
-                    file.write(page(predictor, rows.X, rows.y, facts | metrics, notes).encode())
-    lines = "\n".join(f"{name}: {value:.6g}" for name, value in metrics.items())
-    click.echo(json.dumps(metrics) if as_json else lines)
+                    file.write(
+                        page(predictor, rows.X, rows.y, judged, facts | figures, notes).encode()
+                    )
+    lines = "\n".join(f"{name}: {value:.6g}" for name, value in figures.items())
+    click.echo(json.dumps(_for_json(metrics | {"baseline": baseline})) if as_json else lines)
+
+
+def _beside(metrics: dict[str, Any], baseline: dict[str, float]) -> dict[str, float]:
+    figures = {}
+    for name in (name for name in metrics if name != "per_class"):
+        figures[name] = metrics[name]
+        if name in baseline:
+            figures[f"  baseline {name}"] = baseline[name]
+    return figures
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _for_json(item) for key, item in value.items()}
+    return value if value == value else None
 
 
 @click.command(epilog="Example: delm predict model.zarr new.csv -o predictions.csv --keep id")

@@ -14,12 +14,14 @@ from delm.cli import data, options
 @click.argument("inputs", nargs=-1, required=True)
 @options.output
 @click.option("--append", is_flag=True, help="Add the rows to an existing dataset.")
-@click.option("--test-output", metavar="PATH", help="Send a random share of the rows here instead.")
+@click.option("--test-output", metavar="PATH", help="Send a share of the rows here instead.")
 @click.option(
     "--test-fraction",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     help="That share.  [default: 0.2]",
 )
+@click.option("--groups", metavar="COLUMN", help="Split so that each group is on one side.")
+@click.option("--order-by", metavar="COLUMN", help="Test on the latest rows by this column.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed the split.")
 @data.reading(targets=True, shaping=True)
 @options.as_json
@@ -30,6 +32,8 @@ def convert(
     append: bool,
     test_output: str | None,
     test_fraction: float | None,
+    groups: str | None,
+    order_by: str | None,
     seed: int,
     reading: dict[str, Any],
     as_json: bool,
@@ -46,6 +50,8 @@ def convert(
         output,
         test_path=test_output,
         test_fraction=test_fraction or 0.2,
+        groups=groups,
+        order_by=order_by,
         random_state=seed,
         append=append,
         overwrite=overwrite,

@@ -8,6 +8,7 @@ from html import escape
 from typing import Any
 
 from delm.cli import options
+from delm.compat import needing
 
 # Nothing on the page may run, or load from elsewhere.
 _HEAD = """<!doctype html>
@@ -17,10 +18,10 @@ _HEAD = """<!doctype html>
 <style>body {font: 16px system-ui; max-width: 46rem; margin: 2rem auto; padding: 0 1rem}
 img {max-width: 100%} td, th {padding: .2rem 1.5rem .2rem 0; text-align: left}</style>
 """  # noqa: E501
-_MOST_LISTED = 200
+_MOST_LISTED, _MOST_SHUFFLED = 200, 1000
 
 
-def page(model: Any, X: Any, y: Any, facts: dict[str, Any], notes: list[str]) -> str:
+def page(model: Any, X: Any, y: Any, judged: Any, facts: dict[str, Any], notes: list[str]) -> str:
     from delm import plotting
 
     title = escape(f"{type(model).__name__} on {facts['data']}")
@@ -31,6 +32,12 @@ def page(model: Any, X: Any, y: Any, facts: dict[str, Any], notes: list[str]) ->
         parts.append(_picture("Predicted against actual", draw))
     elif not model._network.target_shape:
         parts.append(_picture("Confusions", partial(plotting.confusion_matrix, model, X, y)))
+    if hasattr(model, "classes_"):
+        parts.append(_picture("ROC", partial(plotting._roc, judged)))
+        parts.append(_picture("Precision and recall", partial(plotting._precision_recall, judged)))
+    intake = model._network.intake
+    if len(intake.shape) == 1 and not intake.takes_sequences and intake.shape[0] <= _MOST_SHUFFLED:
+        parts.append(_picture("Columns", partial(plotting.feature_importance, model, X, y)))
     for name, heading, draw_model in [
         ("history_", "Training", plotting.training_curves),
         ("alpha_curve_", "Choosing alpha", plotting.alpha_curve),
@@ -55,12 +62,8 @@ def _table(rows: list[tuple[str, Any]]) -> str:
 
 
 def _picture(heading: str, draw: Callable[..., Any]) -> str:
-    try:
+    with needing("matplotlib", "--report"):
         from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError(
-            "--report needs matplotlib. Install it: pip install matplotlib"
-        ) from error
     figure, png = Figure(figsize=(7, 5), layout="constrained"), io.BytesIO()
     draw(ax=figure.subplots())
     figure.savefig(png, format="png", dpi=110)

@@ -74,6 +74,12 @@ class Partitioned:
         is_frame = self._lazy_parts is not None and not isinstance(self.rows, da.Array)
         return is_frame and not _known_lengths(self.rows)
 
+    def lengths(self) -> list[int]:
+        """Give those of the lazy parts. It takes a pass, unless they are known."""
+        if np.isnan(self._lengths).any():
+            self.reduce(lambda part: None, lambda parts: None)
+        return list(map(int, self._lengths))
+
     def reduce(self, summarise: Callable[[Any], T], merge: Callable[[list[T]], T]) -> T:
         """One pass, which also finds the lengths of the parts."""
         if self._lazy_parts is None:
@@ -116,6 +122,8 @@ class Partitioned:
 
 def _known_lengths(frame: Any) -> Sequence[int]:
     """Dask does not track them, but a frame that only reads one of delm's tables can tell."""
+    if lengths := vars(frame).get("partition_lengths"):
+        return list(lengths)
     expression = frame.expr
     if "ArrowStringConversion" in kinds_of_expression(expression):
         expression = expression.frame

@@ -31,7 +31,7 @@ _ID_NAME = re.compile(
     r"sequence|line|entry|instance)[_ .-]*(|no|nr|num|number|index|idx|id|names?|#)\.?|)"
     r"|.*[a-z]I[dD]"
 )
-_DAYS_IN_A_YEAR = 365.2425
+DAYS_IN_A_YEAR = 365.2425
 
 
 @dataclass(frozen=True)
@@ -270,8 +270,8 @@ class Encoding:
 _PARTS_OF_A_DATE = {
     "hour": lambda days: (days + 1e-9) % 1 * 24,
     "weekday": lambda days: (np.floor(days + 1e-9) + 3) % 7,
-    "sine": lambda days: np.sin(2 * np.pi * days / _DAYS_IN_A_YEAR),
-    "cosine": lambda days: np.cos(2 * np.pi * days / _DAYS_IN_A_YEAR),
+    "sine": lambda days: np.sin(2 * np.pi * days / DAYS_IN_A_YEAR),
+    "cosine": lambda days: np.cos(2 * np.pi * days / DAYS_IN_A_YEAR),
 }
 
 

@@ -15,7 +15,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from delm.compat import HasMethods, Options, StrOptions, _get_output_config
+from delm.compat import HasMethods, Options, StrOptions, _get_output_config, needing
 from delm.data.batch import Batch
 from delm.engine.mapping import RowMap
 from delm.estimators.parameters import AUTO, ESTIMATORS, POSITIVE, parameter, with_parameters
@@ -253,6 +253,32 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
                 "rebuild it without running code. Use pickle for a subclass."
             )
         write_model(path, self._stored(), overwrite, storage_options)
+
+    def to_onnx(self, path: Path, *, overwrite: bool = False) -> None:
+        """Write the model as one ONNX file, which onnxruntime runs without delm.
+
+        A model of arrays has one input, "X". A model of tables has an input of shape (n_rows, 1)
+        for each column that it uses: float64 for numbers, with NaN for a gap, and text for
+        categories and ISO 8601 dates. The first output is that of `predict`, or else `transform`.
+        A classifier's second is that of `predict_proba`. This needs the `onnx` extra.
+
+        Parameters
+        ----------
+        path : path or URL
+        overwrite : bool, default=False
+        """
+        from delm.files.exports import writing_file
+
+        with needing("onnx", "Exporting"):
+            from delm.files.onnx.export import as_onnx
+        layers, *outputs = self._exported()
+        content = as_onnx(self._network, layers, *outputs)
+        with writing_file(path, overwrite) as file:
+            file.write(content)
+
+    def _exported(self) -> tuple[Any, ...]:
+        """Give the layers to export, and any shape of the targets, classes and their curves."""
+        return self._network.layers(), None, None, None
 
     def _settings(self) -> dict[str, Any]:
         """Give all that rebuilds the estimator as it was before any fit."""

@@ -92,9 +92,10 @@ _ENTRIES = {
         "scikit-learn's ElasticNet, with alpha not divided by the number of rows.",
     ),
     "loss": (
-        '{"squared_error", "huber"}',
+        '{"squared_error", "huber", "poisson"}',
         '"huber" counts errors beyond twice the median linearly, so that outliers in y matter\n'
-        "little. It takes a pass for each reweighting, usually 5 to 15.",
+        'little. "poisson" predicts counts or amounts as the exponential of the readout, so that\n'
+        "they are positive and add up. Each takes a pass for each reweighting, usually 5 to 15.",
     ),
     "class_weight": (
         'dict, "balanced" or None',

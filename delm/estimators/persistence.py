@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator
 from delm.data.labels import Labels
 from delm.engine.fingerprints import digest, digest_of_layers
 from delm.fitting.recipe import Fitted
+from delm.maths.intervals import Spread
 from delm.model import Network
 from delm.solvers.learner import Learner
 from delm.solvers.warm_up import WarmUp
@@ -54,6 +55,14 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
                 else (len(values), n_outputs)
             )
             _agree("calibration values", values.shape, expected)
+            if "spread" in network.calibration:
+                spread = Spread(**network.calibration["spread"])
+                _agree("intervals", len(spread.intercept), n_outputs)
+                _agree(
+                    "units",
+                    max(network.widths[-1], spread.units.max(initial=0) + 1),
+                    network.widths[-1],
+                )
     return fitted
 
 

@@ -15,11 +15,11 @@ from delm.data.batch import Batch
 from delm.engine.mapping import RowMap
 from delm.estimators.base import Estimator
 from delm.estimators.parameters import with_parameters
-from delm.evaluation.outputs import Scorer, mapped
-from delm.evaluation.scores import as_bound, as_label_sets, as_probabilities, as_scores, as_winners
+from delm.evaluation.importance import permutation_importance
+from delm.evaluation.outputs import Scorer, mapped, with_units
+from delm.evaluation.scores import as_label_sets, as_scores, as_winners
 from delm.fitting.recipe import Goal
 from delm.layers import Readout
-from delm.maths.calibration import USUAL_CURVE, half_widths
 
 _UNCALIBRATED = (
     "This model has no calibration: it had no rows that its layers did not learn from, or it was "
@@ -70,6 +70,54 @@ class Predictor(Estimator):
             learner.calibrated_at = learner.stream.n_changes
         return self
 
+    def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, Any]:
+        """Compute the usual metrics in one streaming pass, as scikit-learn defines them.
+
+        Parameters
+        ----------
+        X, y : arrays
+        sample_weight : array of shape (n_rows,), optional
+
+        Returns
+        -------
+        metrics : dict
+            A regressor gives "r2", "rmse" and "mae", and if it is calibrated the "coverage" of its
+            90% intervals. A classifier gives "accuracy", "balanced_accuracy", "f1_macro",
+            "log_loss", "roc_auc" and "average_precision". The last two are those of the second of
+            two classes, or else the mean of each class against the rest. Its "per_class" maps each
+            label to its "precision", "recall", "f1", "support", "roc_auc" and "average_precision".
+        """
+        return self._calibrated_scorer.judged(self._labelled(X, y, sample_weight), True).metrics()
+
+    def feature_importance(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+        """Measure how much the loss rises when each column is shuffled.
+
+        One pass draws a sample of up to 10,000 rows. The loss is the mean squared error, or the log
+        loss. A category or a date is one column. Columns that repeat each other share their credit.
+
+        Parameters
+        ----------
+        X, y : arrays
+            Rows that the model did not learn from show what it needs in order to generalise.
+        sample_weight : array of shape (n_rows,), optional
+
+        Returns
+        -------
+        importance : pandas.Series
+            Indexed by the columns of X, in their order at `fit`.
+        """
+        return permutation_importance(self._calibrated_scorer, self._labelled(X, y, sample_weight))
+
+    @property
+    def _calibrated_scorer(self) -> Scorer:
+        self._current(calibration=True)
+        return self._scorer
+
+    def _exported(self) -> tuple[Any, ...]:
+        scorer = self._calibrated_scorer
+        curves = scorer.curves if hasattr(self, "predict_proba") else None
+        return scorer.layers(), self._network.target_shape, scorer.classes, curves
+
     def _labelled(self, X: Any, y: Any, sample_weight: Any = None, cv: Any = None) -> Batch:
         if y is None:
             raise ValueError(
@@ -89,8 +137,8 @@ class Predictor(Estimator):
         _ = self._readout
         return Scorer(self._whole_recipe(), self._network, vars(self).get("classes_"))
 
-    def _outputs(self, X: Any, finish: Any) -> Any:
-        layers = *self._network.layers(), self._readout
+    def _outputs(self, X: Any, finish: Any, units: Any = ()) -> Any:
+        layers = *self._network.layers(), with_units(self._readout, units)
         return mapped(self._network.intake, X, RowMap(layers, finish))
 
 
@@ -156,11 +204,9 @@ class Classifying(ClassifierMixin, Predictor):
             In the order of `classes_`. If y was multilabel, each label's own probability.
             A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
         """
-        targets = self._scorer.targets
-        if (calibration := self._current(calibration=True).network.calibration) is None:
+        if (scorer := self._calibrated_scorer).network.calibration is None:
             warnings.warn(_UNCALIBRATED, stacklevel=2)
-        curves = USUAL_CURVE[None] if calibration is None else calibration["values"]
-        return self._outputs(X, partial(as_probabilities, curves=curves, targets=targets))
+        return self._outputs(X, scorer.probabilities)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute the accuracy in one streaming pass.
@@ -178,7 +224,7 @@ class Classifying(ClassifierMixin, Predictor):
         -------
         accuracy : float
         """
-        return self._scorer.metrics(self._labelled(X, y, sample_weight))["accuracy"]
+        return float(self._scorer.judged(self._labelled(X, y, sample_weight)).metrics()["accuracy"])
 
 
 class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
@@ -211,7 +257,7 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Any, Any]:
         """Bound each row's targets, by a quantile of the model's errors on held-out rows.
 
-        The width is the same for every row, so the coverage holds on average, not for each row.
+        The width follows the prediction and the row. The coverage holds on average over the rows.
 
         Parameters
         ----------
@@ -225,11 +271,9 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         """
         if not isinstance(coverage, Real) or not 0 < float(coverage) < 1:
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9, not {coverage!r}.")
-        _ = self._readout
-        if (calibration := self._current(calibration=True).network.calibration) is None:
+        if (scorer := self._calibrated_scorer).network.calibration is None:
             raise ValueError(_UNCALIBRATED)
-        bound = partial(as_bound, widths=half_widths(calibration, coverage))
-        bounds = self._outputs(X, bound)
+        bounds = self._outputs(X, finish := scorer.bounds(coverage), finish.units)
         bounds = bounds if self._network.target_shape else bounds[..., 0]
         return bounds[:, 0], bounds[:, 1]
 
@@ -246,4 +290,4 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         -------
         r2 : float
         """
-        return self._scorer.metrics(self._labelled(X, y, sample_weight))["r2"]
+        return float(self._scorer.judged(self._labelled(X, y, sample_weight)).metrics()["r2"])

@@ -66,7 +66,9 @@ class RidgeModel(Predictor):
         AUTO, NOT_NEGATIVE, "array-like", default="auto"
     )
     l1_ratio: float = parameter(Interval(Real, 0, 1, closed="both"), default=0.0)
-    loss: str = parameter(StrOptions({"squared_error", "huber"}), default="squared_error")
+    loss: str = parameter(
+        StrOptions({"squared_error", "huber", "poisson"}), default="squared_error"
+    )
     solver: str = parameter(StrOptions({"auto", "direct", "dual", "cg"}), default="auto")
     keep_moments: bool = parameter("boolean", default=False)
     forgetting_factor: float = parameter(Interval(Real, 0, 1, closed="right"), default=1.0)
@@ -76,7 +78,7 @@ class RidgeModel(Predictor):
 
     def _ridge(self, **settings: Any) -> Ridge:
         penalty = Penalty.of(self.alpha, self.l1_ratio)
-        return Ridge(penalty, self.solver, self.loss == "huber", self.keep_moments, **settings)
+        return Ridge(penalty, self.solver, self.loss, self.keep_moments, **settings)
 
     def _ridge_recipe(self, recipe: Recipe) -> Recipe:
         """Give the recipe a ridge readout, which updates need, if it has another head."""

@@ -1,8 +1,7 @@
 """Running a fitted network on new rows: its activations, predictions and scores."""
 
-import reprlib
-import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,17 +15,22 @@ from delm.data.intake import Intake
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.pairing import is_dask_frame, warn_if_unordered
 from delm.engine.passes import Engine, Reduction, State
-from delm.evaluation.scores import Accuracy, Residuals, r2_and_rmse
+from delm.evaluation.metrics import Errors, Judge, Residuals, Verdicts
+from delm.evaluation.scores import as_probabilities
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Recipe
 from delm.fitting.sampling import Sample, with_keys
 from delm.fitting.survey import with_numbers
 from delm.fitting.targets import ClassTargets, LabelSets, OnlyKnown, RealTargets, Targets
 from delm.fitting.weighting import by_class
-from delm.maths.calibration import Calibration
+from delm.layers import Chain, Layer, LogReadout
+from delm.layers.base import NumPyLayer
+from delm.maths.calibration import USUAL_CURVE, Calibration
+from delm.maths.intervals import Bounds, telling_units
 from delm.model import Network
 
 _MOST_CALIBRATION_ROWS = 100_000
+_JUDGED_COVERAGE = 0.9
 
 
 def mapped(intake: Intake, X: Any, function: RowMap) -> Any:
@@ -62,6 +66,29 @@ def framed(
     return pd.DataFrame(H, X.index if isinstance(X, pd.DataFrame) else None, names, copy=False)
 
 
+@dataclass(frozen=True, eq=False)
+class _WithUnits(NumPyLayer):
+    """A readout's output, and then some of its input's columns."""
+
+    readout: Layer
+    units: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.readout.shape[0], self.readout.shape[1] + len(self.units)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.readout.dtype
+
+    def __call__(self, X: np.ndarray) -> np.ndarray:
+        return np.hstack([self.readout(X), X[:, self.units]])
+
+
+def with_units(readout: Layer, units: Any) -> Layer:
+    return _WithUnits(readout, units) if len(units) else readout
+
+
 @dataclass(frozen=True)
 class Scorer:
     """Compares a network's outputs with labelled rows, in one streaming pass for each call."""
@@ -89,39 +116,66 @@ class Scorer:
             return rows.then(OnlyKnown(self.classes, "Correct it, or leave such rows out."))
         return with_numbers(rows, self.task)
 
-    def reduce(self, batch: Batch, score: Reduction[State]) -> State:
+    def layers(self, units: Any = ()) -> Chain:
+        """Give the layers up to the output, beside which stand these units' activations."""
+        return *self.network.layers(), with_units(self.network.readout, units)
+
+    @property
+    def curves(self) -> np.ndarray:
+        calibration = self.network.calibration
+        return USUAL_CURVE[None] if calibration is None else calibration["values"]
+
+    @property
+    def probabilities(self) -> Callable[[np.ndarray], np.ndarray]:
+        return partial(as_probabilities, curves=self.curves, targets=self.targets)
+
+    def bounds(self, coverage: float) -> Bounds:
+        assert self.network.calibration is not None
+        lowest = 0 if isinstance(self.network.readout, LogReadout) else -np.inf
+        return Bounds.of(self.network.calibration, coverage, lowest)
+
+    def reduce(self, batch: Batch, score: Reduction[State], units: Any = ()) -> State:
         with Engine(self.recipe.verbose) as engine:
             rows = with_numbers(open_batch(engine, self.network, self.task, batch), self.task)
-            return engine.reduce(
-                rows.then(*self.network.layers(), self.network.readout), score, "Scoring"
-            )
+            return engine.reduce(rows.then(*self.layers(units)), score, "Scoring")
 
-    def metrics(self, batch: Batch) -> dict[str, float]:
-        if self.task == "regression":
-            return r2_and_rmse(self.reduce(batch, Residuals(self.targets.width)))
-        if (tally := self.reduce(batch, Accuracy(self.targets))).unknown_labels:
-            warnings.warn(
-                "y holds labels that the model never saw, which count as errors: "
-                f"{reprlib.repr(sorted(tally.unknown_labels))}.",
-                stacklevel=3,
+    def judged(self, batch: Batch, uses_calibration: bool = False) -> Verdicts | Errors:
+        """Sum what the metrics need, and warn of what they would hide."""
+        targets, is_calibrated = self.targets, uses_calibration and self.network.calibration
+        if isinstance(targets, RealTargets):
+            bounds = None
+            with suppress(ValueError):  # of too few rows to calibrate on
+                bounds = self.bounds(_JUDGED_COVERAGE) if is_calibrated else None
+            return self.reduce(
+                batch, Residuals(targets.width, bounds), bounds.units if bounds else ()
             )
-        return {"accuracy": tally.accuracy()}
+        verdicts = self.reduce(
+            batch, Judge(targets, self.probabilities if uses_calibration else None)
+        )
+        verdicts.warn()
+        return verdicts
 
-    def sample(self, batch: Batch, size: int) -> Block:
-        """Draw some of the rows, with the network's outputs as their X."""
+    def sample(self, batch: Batch, size: int, layers: Chain | None = None) -> Block:
+        """Draw some of the rows, with the output of `layers` or of the network as their X."""
+        layers = self.layers() if layers is None else layers
         with Engine(self.recipe.verbose) as engine:
             rows = open_batch(engine, self.network, self.task, batch)
             rows = rows.then(*by_class(weighted(engine, self.recipe, rows, self.task)))
-            rows = self.only_known(rows).then(
-                with_keys, *self.network.layers(), self.network.readout
+            rows = (self.only_known(rows) if layers else with_numbers(rows, self.task)).then(
+                with_keys, *layers
             )
             size = min(size, rows.n_rows)
             what = f"Sampling {size:,} rows of {self.targets.width:,} outputs"
-            engine.require(128 * size * self.targets.width, what, "Pass fewer rows.")
+            engine.require(
+                size * (128 * self.targets.width + 24 * rows.width), what, "Pass fewer rows."
+            )
             sample = engine.reduce(rows, Sample(size), "Predicting")
         require_weight(bool(sample))
         return sample.rows()
 
     def calibration(self, batch: Batch) -> Calibration:
-        block = prepare(self.sample(batch, _MOST_CALIBRATION_ROWS), (targets := self.targets,))
-        return targets.calibration(replace(block, X=targets.of_outputs(block.X)))
+        targets, (n_units, n_outputs) = self.targets, self.network.readout.shape
+        units = telling_units(n_units, _MOST_CALIBRATION_ROWS * (self.task == "regression"))
+        rows = prepare(self.sample(batch, _MOST_CALIBRATION_ROWS, self.layers(units)), (targets,))
+        outputs, H = np.split(rows.X, [n_outputs], axis=1)
+        return targets.calibration(replace(rows, X=targets.of_outputs(outputs)), units, H)

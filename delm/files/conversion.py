@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from delm.data.columns import to_numpy
+from delm.data.splits import ByColumn
 from delm.engine.progress import Verbosity, progress_bar
 from delm.files.growing import Growing, growing
 from delm.files.readers.base import (
@@ -38,6 +39,7 @@ from delm.files.readers.detect import (
     with_labels,
 )
 from delm.files.readers.svmlight import svmlight_width
+from delm.files.splitting import Chooser, at_random, by_column
 from delm.storage.datasets import open_dataset
 from delm.storage.stores import Location, Path, StorageOptions, is_store, mark_of, open_root
 from delm.storage.tables import TableReader
@@ -63,6 +65,8 @@ def convert(
     image_size: tuple[int, int] | None = None,
     test_path: Path | None = None,
     test_fraction: float = 0.2,
+    groups: str | None = None,
+    order_by: str | None = None,
     random_state: int = 0,
     append: bool = False,
     overwrite: bool = False,
@@ -98,6 +102,9 @@ def convert(
     test_path : path or URL, optional
         Send a random `test_fraction` of the rows here instead, drawn with `random_state`.
     test_fraction : float, default=0.2
+    groups, order_by : str, optional
+        A column to split by instead, as in `train_test_split`. It takes one more pass over the
+        files. An append keeps the boundary that the first conversion found.
     random_state : int, default=0
     append : bool, default=False
         Add the rows to the dataset, if there is one.
@@ -132,6 +139,10 @@ def convert(
         raise ValueError("append and overwrite contradict each other. Pass one.")
     if not isinstance(test_fraction, Real) or not 0 < float(test_fraction) < 1:
         raise ValueError(f"test_fraction must be between 0 and 1, not {test_fraction!r}.")
+    if (groups or order_by) and (test_path is None or (groups and order_by)):
+        raise ValueError(
+            "Give one of groups and order_by, together with test_path (--test-output)."
+        )
     paths = [path] if test_path is None else [path, test_path]
     if len({Location(each, storage_options).path for each in paths}) < len(paths):
         raise ValueError("The test rows need a path of their own.")
@@ -142,7 +153,24 @@ def convert(
         outputs = [
             stack.enter_context(growing(p, append, overwrite, storage_options)) for p in paths
         ]
-        return write_files(files, options, outputs, verbose, test_fraction, random_state)
+        is_test = at_random(
+            test_fraction * (test_path is not None), [random_state, outputs[0].n_rows]
+        )
+        if column := groups or order_by:
+            rule = ByColumn("groups" if groups else "order_by", random_state)
+            pieces = _pieces(files, _checked(replace(options, drop=()), files))
+            is_test = stack.enter_context(
+                by_column(rule, column, pieces, test_fraction, outputs[0])
+            )
+        return write_files(files, options, outputs, verbose, is_test)
+
+
+def _pieces(files: list[File], options: Options) -> Iterator[Piece]:
+    """Stream the rows that have targets."""
+    for file in files:
+        with warnings.catch_warnings(action="ignore"), _opened(file, options) as source:
+            for piece, targets in _with_targets(source):
+                yield _where(piece, _has_targets(piece, targets))
 
 
 def as_names(names: Names) -> list[str]:
@@ -156,8 +184,7 @@ def write_files(
     options: Options,
     outputs: list[Growing],
     verbose: Verbosity,
-    test_fraction: float = 0,
-    seed: int = 0,
+    is_test: Chooser = lambda n_rows: np.zeros(n_rows, bool),
 ) -> dict[str, int]:
     """Any second output takes the test rows."""
     options = _checked(options, files)
@@ -166,7 +193,7 @@ def write_files(
         options = replace(
             options, expected=Expected(row_shape=options.expected.row_shape or (width,))
         )
-    rng, n_unlabelled = np.random.default_rng([seed, outputs[0].n_rows]), 0
+    n_unlabelled = 0
     given = options.expected
     with progress_bar(verbose, "Converting", None) as bar:
         for file in files:
@@ -179,8 +206,8 @@ def write_files(
                 for piece, targets in _with_targets(source):
                     labelled = _where(piece, _has_targets(piece, targets))
                     n_unlabelled += len(piece) - len(labelled)
-                    is_test = rng.random(len(labelled)) < test_fraction * (len(outputs) - 1)
-                    for output, rows in zip(outputs, (~is_test, is_test), strict=False):
+                    tested = is_test(len(labelled))
+                    for output, rows in zip(outputs, (~tested, tested), strict=False):
                         output.append(_where(labelled, rows), source.columns, targets, file)
                     bar.update(len(piece))
             for output in outputs:

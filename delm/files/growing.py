@@ -1,6 +1,6 @@
 """A dataset that is written from a stream of pieces: a new one, or one that is extended."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -82,6 +82,17 @@ class Growing:
                 self._mark["table"] = {"targets": list(targets), "source_columns": list(columns)}
             self._table.append(piece.X)
         self.n_rows += len(piece)
+
+    def threshold(self, split: dict[str, Any], find: Callable[[], float]) -> float:
+        """Give the key from which rows are for testing: the earlier rows', or else a new one."""
+        if not self.n_rows:
+            self._mark["split"] = [split, find()]
+        if (known := self._mark.get("split", [None]))[0] != split:
+            raise ValueError(
+                "The earlier rows were split in another way, so test rows would leak into "
+                "training. Append with the same column and seed, or convert all the files again."
+            )
+        return float(known[1])
 
     def note_spelling(self, spelling: dict[str, Any]) -> None:
         if self._table is not None:

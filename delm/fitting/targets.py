@@ -7,15 +7,15 @@ import numpy as np
 
 from delm.data.dataset import Block
 from delm.data.inputs import numeric_targets
-from delm.layers import Readout
+from delm.layers import LogReadout, Readout
 from delm.maths.calibration import (
     Calibration,
     best_curve,
     both_sides,
     equivalent_rows,
-    error_quantiles,
 )
 from delm.maths.devices import Array, cast, device_of, dtype_of, namespace
+from delm.maths.intervals import interval_calibration
 
 MOST_CLASSES = 10_000
 # Multipliers for one-hot scores before a softmax. The best for ridge is usually near 10.
@@ -69,8 +69,8 @@ class ClassTargets:
         """The T that the readout's outputs stand for."""
         return ((both_sides(outputs[:, 0]) if self.width == 2 else outputs) + 1) / 2
 
-    def calibration(self, rows: Block) -> Calibration:
-        """From rows whose X predicts their T."""
+    def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
+        """Calibrate on rows whose X predicts their T. Intervals also use H, of some `units`."""
         truth = self.matrix(rows.y, rows.X.dtype)
         curve = best_curve(2 * rows.X - 1, truth, rows.weights)
         return {"values": curve[None], "n_rows": equivalent_rows(rows.weights)}
@@ -113,7 +113,7 @@ class LabelSets:
     def of_outputs(self, outputs: np.ndarray) -> np.ndarray:
         return (outputs + 1) / 2
 
-    def calibration(self, rows: Block) -> Calibration:
+    def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
         scores, truth = both_sides(2 * rows.X.T - 1), np.stack([1 - rows.y.T, rows.y.T], axis=-1)
         values = [best_curve(*pair, rows.weights) for pair in zip(scores, truth, strict=True)]
         return {"values": np.array(values), "n_rows": equivalent_rows(rows.weights)}
@@ -166,9 +166,24 @@ class RealTargets:
     def of_outputs(self, outputs: np.ndarray) -> np.ndarray:
         return (outputs - self.mean) / self.scale
 
-    def calibration(self, rows: Block) -> Calibration:
-        quantiles = error_quantiles((rows.X - rows.y) * self.scale, rows.weights)
-        return {"values": quantiles, "n_rows": equivalent_rows(rows.weights)}
+    def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
+        predicted, actual = (T * self.scale + self.mean for T in (rows.X, rows.y))
+        return interval_calibration(predicted, actual, rows.weights, units, H)
+
+
+@dataclass(frozen=True, eq=False)
+class LogTargets(RealTargets):
+    """Logarithms of the means of `amounts`, none of which exceeds exp(`highest`)."""
+
+    amounts: RealTargets
+    highest: float
+
+    def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
+        return LogReadout(np.ascontiguousarray(coef, dtype), intercept, (-700.0, self.highest))
+
+    def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
+        predicted = self.amounts.of_outputs(np.exp(np.minimum(rows.X, self.highest)))
+        return self.amounts.calibration(replace(rows, X=predicted), units, H)
 
 
 Targets = ClassTargets | LabelSets | RealTargets

@@ -95,12 +95,10 @@ class ByError(Portable):
         median = np.quantile(sizes, 0.5, weights=sample.weights, method="inverted_cdf")
         return replace(self, threshold=_THRESHOLD_IN_MEDIANS * max(float(median), 1e-12))
 
-    def factors(self, block: Block) -> np.ndarray:
-        sizes = np.linalg.norm(self.errors(block), axis=1)
-        return (self.threshold / np.maximum(sizes, self.threshold)) ** self.power
-
     def __call__(self, block: Block) -> Block:
-        return _scaled(block, self.factors(block))
+        sizes = np.linalg.norm(self.errors(block), axis=1)
+        factors = (self.threshold / np.maximum(sizes, self.threshold)) ** self.power
+        return replace(block, weights=block.weights_or_ones() * np.maximum(factors, _LEAST_FACTOR))
 
 
 def by_class(rows: Dataset) -> list[ByClass]:

@@ -3,7 +3,7 @@
 from delm.layers.base import Chain, Layer, apply
 from delm.layers.columns import Compress, TargetMeans
 from delm.layers.convolution import Convolution
-from delm.layers.dense import Dense, Radial, Ramps, Readout
+from delm.layers.dense import Dense, LogReadout, Radial, Ramps, Readout
 from delm.layers.evidence import Evidence
 from delm.layers.recurrent import Recurrent
 from delm.layers.scaling import NormalizeRows, Scale
@@ -18,6 +18,7 @@ KINDS: dict[str, type[Layer]] = {
         Convolution,
         Dense,
         Evidence,
+        LogReadout,
         NormalizeRows,
         Radial,
         Readout,
@@ -34,6 +35,7 @@ __all__ = [
     "Dense",
     "Evidence",
     "Layer",
+    "LogReadout",
     "NormalizeRows",
     "Radial",
     "Ramps",

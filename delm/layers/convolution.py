@@ -47,6 +47,7 @@ class Convolution(Layer):
     pool_stride: Pair
     pool_padding: Pair
     power: float
+    contrast_floor: float | None = None
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS or self.pooling not in ("sqrt", "mean", "max"):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from delm.layers.base import Layer
-from delm.maths.activations import ACTIVATIONS, decay
+from delm.maths.activations import ACTIVATIONS, clip, decay
 from delm.maths.devices import Array, cast, dtype_of, overwrite
 from delm.maths.symmetric import column_dots, row_dots
 from delm.maths.workspace import cached_rows
@@ -106,7 +106,7 @@ class Readout(_Product):
     """X·weights + intercept, added in float64 so that a large offset in the targets is harmless."""
 
     kind = "readout"
-    schema: ClassVar = {"weights": "iu", "intercept": "u"}
+    schema: ClassVar[dict[str, str | None]] = {"weights": "iu", "intercept": "u"}
     intercept: Array
 
     @property
@@ -115,3 +115,15 @@ class Readout(_Product):
 
     def __call__(self, X: Array) -> Array:
         return self._multiply(X) + self.intercept
+
+
+@dataclass(frozen=True, eq=False)
+class LogReadout(Readout):
+    """exp(X·weights + intercept), whose exponent is held within `limits`."""
+
+    kind = "log_readout"
+    schema: ClassVar = Readout.schema | {"limits": None}
+    limits: tuple[float, float]
+
+    def __call__(self, X: Array) -> Array:
+        return overwrite(clip(super().__call__(X), *self.limits), "exp")

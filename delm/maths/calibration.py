@@ -1,6 +1,6 @@
-"""Probabilities and intervals, from a model's errors on rows that it did not learn from."""
+"""Probabilities, from a model's errors on rows that it did not learn from."""
 
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from scipy.optimize import minimize
@@ -10,14 +10,17 @@ from scipy.special import log_softmax
 USUAL_CURVE = np.array([5.0, 2.0])
 # A fraction of a row that counts as wrong, so that flawless rows do not lead to certainty.
 _DOUBT = 0.1
-_N_QUANTILES = 1000
 
 
 class Calibration(TypedDict):
-    """`values` are curves or quantiles, estimated from the equivalent of `n_rows` rows."""
+    """`values` are curves or quantiles, estimated from the equivalent of `n_rows` rows.
+
+    A regressor's may have a stored `intervals.Spread`.
+    """
 
     values: np.ndarray
     n_rows: float
+    spread: NotRequired[dict[str, Any]]
 
 
 def equivalent_rows(weights: np.ndarray) -> float:
@@ -57,21 +60,3 @@ def best_curve(scores: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np
 def both_sides(scores: np.ndarray) -> np.ndarray:
     """The scores of "no" and "yes" along a new last axis, given those of "yes"."""
     return np.stack([-scores, scores], axis=-1)
-
-
-def error_quantiles(errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Of each column's absolute errors, at equal steps up to the largest."""
-    levels = np.arange(1, _N_QUANTILES + 1) / _N_QUANTILES
-    return np.quantile(np.abs(errors), levels, axis=0, weights=weights, method="inverted_cdf")
-
-
-def half_widths(calibration: Calibration, coverage: float) -> np.ndarray:
-    """Split conformal prediction: the errors that a new row stays within, this often."""
-    quantiles, n_rows = calibration["values"], calibration["n_rows"]
-    level = coverage * (n_rows + 1) / n_rows
-    if level > 1 + 1e-9:
-        raise ValueError(
-            f"coverage={coverage} needs {coverage / (1 - coverage):,.0f} rows to calibrate on, "
-            f"and this model had {n_rows:,.0f}. Ask for less, or call calibrate with more rows."
-        )
-    return quantiles[min(int(np.ceil(level * len(quantiles))), len(quantiles)) - 1]

@@ -13,7 +13,7 @@ from delm.maths.workspace import slices, temporary
 Pair = tuple[int, int]
 
 _MOST_CHANNELS = 4
-_EPSILON = 1e-12
+EPSILON = 1e-12
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def pool(maps: Array, kind: str, size: Pair, stride: Pair, padding: Pair) -> Arr
     if kind == "mean":
         maps /= prod(size)
     elif kind == "sqrt":
-        maps += _EPSILON
+        maps += EPSILON
         overwrite(maps, "sqrt")
     return maps
 

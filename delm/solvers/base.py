@@ -1,18 +1,18 @@
 """What a ridge readout is asked to be, and what each way of solving it must say of itself."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from delm.data.dataset import Dataset
+from delm.data.dataset import Block, Dataset
 from delm.engine.passes import Engine
 from delm.fitting.forecast import Work
 from delm.fitting.survey import TrainingData
 from delm.fitting.validation import held_out_losses
-from delm.fitting.weighting import ByError
 from delm.layers import Chain
 from delm.maths.alpha import Curve, HeldOutError
 from delm.maths.calibration import Calibration
@@ -26,11 +26,16 @@ class RidgeSettings:
 
     penalty: Penalty
     solver: str = "auto"
-    is_robust: bool = False
+    loss: str = "squared_error"
     keeps_moments: bool = False
     chooses_width: bool = False
     tol: float = 1e-4
     untuned_alpha: float = 1.0
+
+    @property
+    def reweights(self) -> bool:
+        """Whether its loss takes a series of weighted least-squares problems."""
+        return self.loss != "squared_error"
 
     @property
     def tunes(self) -> bool:
@@ -83,7 +88,7 @@ class Solution:
     alpha_curve: Curve | None = None
     width_curve: Curve | None = None
     calibration: Calibration | None = None
-    robust_weights: ByError | None = None
+    reweighting: Callable[[Block], Block] | None = None
 
     @property
     def intercept(self) -> np.ndarray:

@@ -12,6 +12,7 @@ from delm.fitting.targets import Targets
 from delm.layers import Chain, Readout, apply
 from delm.maths.calibration import Calibration
 from delm.maths.devices import HOST
+from delm.maths.intervals import telling_units
 from delm.maths.ridge import DirectSystem, RidgeSystem
 from delm.solvers.base import Problem, Solution
 
@@ -34,11 +35,12 @@ def calibration_of(fit: Solution, data: TrainingData, l1_ratio: float) -> Calibr
     if (rows := data.probe) is None or data.probe_is_about_to_rejoin:
         return fit.calibration
     left_out = weights_to_leave_out(rows.weights, data.typical_weight) * data.probe_is_trained_on
-    if fit.robust_weights is not None:
-        left_out *= fit.robust_weights.factors(rows)
+    solved_for = replace(rows, weights=left_out)
+    if fit.reweighting is not None and left_out.any():
+        solved_for = fit.reweighting(solved_for)
     ridge_alpha = fit.alpha * (1 - l1_ratio)
     return calibrate(
-        fit.system, ridge_alpha, fit.coef, fit.hidden, data.labelled, rows, left_out, l1_ratio > 0
+        fit.system, ridge_alpha, fit.coef, fit.hidden, data.labelled, rows, solved_for, l1_ratio > 0
     )
 
 
@@ -49,10 +51,12 @@ def calibrate(
     layers: Chain,
     targets: Targets,
     rows: Block,
-    left_out: np.ndarray,
+    solved_for: Block,
     is_sparse: bool,
 ) -> Calibration:
-    """Calibrate on rows. `left_out` is the weight to take from each, before predicting it."""
+    """Calibrate on rows. `solved_for` has their T, and the weight to leave out of each."""
+    left_out, telling = solved_for.weights, telling_units(len(coef), len(rows))
+    activations = np.empty((len(rows), len(telling)))
     leverage_system, units = system, np.arange(len(coef))
     if is_sparse:  # to first order, it is least squares on the units in use
         assert isinstance(system, DirectSystem)
@@ -62,7 +66,7 @@ def calibrate(
         alpha = floor
         coef = system.coefficients(system.safe_factor(alpha).solve(system.rhs))
 
-    predicted = T = targets.matrix(rows.y, np.dtype(np.float64)).copy()
+    predicted = T = targets.matrix(solved_for.y, np.dtype(np.float64)).copy()
     usual = None if left_out.any() else 0.0  # leverage for each unit of weight
     *layers_there, readout = system.matrix.device.put(
         (*layers, Readout(coef, system.intercept(coef)))
@@ -70,15 +74,18 @@ def calibrate(
     for tile in (slice(i, i + _TILE_ROWS) for i in range(0, len(rows), _TILE_ROWS)):
         H = apply(layers_there, rows.X[tile])
         errors = HOST.put(apply([readout], H)) - T[tile]
+        activations[tile] = (H := HOST.put(H))[:, telling]
         if usual is None:
-            H = HOST.put(H)[:, units] if is_sparse else HOST.put(H)
+            H = H[:, units] if is_sparse else H
             leverage = leverage_system.leverage(H, left_out[tile], alpha)
             if np.quantile(leverage, 0.99) < _SLIGHT_LEVERAGE:
                 usual = leverage.sum() / left_out[tile].sum()
         else:
             leverage = np.minimum(usual * left_out[tile], _SLIGHT_LEVERAGE)
         predicted[tile] += errors / np.maximum(1 - leverage, 1e-9)[:, None]
-    return targets.calibration(replace(rows, X=predicted, weights=tempered(rows.weights)))
+    return targets.calibration(
+        replace(rows, X=predicted, weights=tempered(rows.weights)), telling, activations
+    )
 
 
 def _floor(system: RidgeSystem, left_out: np.ndarray) -> float:

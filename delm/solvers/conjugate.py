@@ -17,7 +17,7 @@ from delm.fitting.forecast import Work, mapping
 from delm.fitting.reductions import Collect, with_float64_retry
 from delm.fitting.sampling import Thin, with_keys
 from delm.fitting.survey import TrainingData
-from delm.fitting.targets import Targets
+from delm.fitting.targets import LogTargets, Targets
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Chain, Dense, Layer
 from delm.maths.activations import ACTIVATIONS
@@ -197,7 +197,7 @@ class Conjugate(Solver):
 
     def effort(self) -> float:
         p, settings = self.problem, self.problem.settings
-        if settings.is_robust or settings.needs_float64 or p.calibrates_early:
+        if settings.reweights or settings.needs_float64 or p.calibrates_early:
             return np.inf  # it would take many solves, or could not calibrate
         sample = 2 * _ROWS_PER_UNIT * p.n_units**3 / p.n_rows  # in float64
         return _LEAST_GAIN * (
@@ -258,7 +258,10 @@ class Conjugate(Solver):
             if saved := journal.load(name):
                 sample = Moments.restored(saved["moments"]).to(engine.driver_device).for_solving()
                 return sample, saved["curve"] and Curve(*saved["curve"])
-            if (rows := thinned(engine, data.train, share, data.mean_row_weight)) is None:
+            usual = data.mean_row_weight
+            if isinstance(targets, LogTargets):  # whose rows weigh as much as they predict
+                usual *= float(targets.amounts.mean[0])
+            if (rows := thinned(engine, data.train, share, usual)) is None:
                 return None
             sample, curve = (
                 self.exact.gather(engine, rows, hidden, targets, "Preconditioning"),

@@ -12,7 +12,7 @@ from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, mapping, moments
 from delm.fitting.reductions import Collect, moments_of
 from delm.fitting.survey import TrainingData
-from delm.fitting.targets import Targets
+from delm.fitting.targets import LogTargets, Targets
 from delm.layers import Chain, apply
 from delm.maths.calibration import equivalent_rows
 from delm.maths.ridge import DirectSystem, DualSystem
@@ -82,6 +82,8 @@ def _uneven_rows(data: TrainingData, hidden: Chain) -> Block | None:
     """All the distinct rows' H, T and weights, if they are few and weigh too unevenly for GCV."""
     rows = data.probe
     if rows is None or data.held_out is not None or len(rows) < data.n_independent:
+        return None
+    if isinstance(data.targets, LogTargets):  # whose T changes from step to step
         return None
     if equivalent_rows(rows.weights) > _EVEN_ENOUGH * len(rows):
         return None

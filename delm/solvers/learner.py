@@ -96,7 +96,16 @@ class Learner:
         left_out = weights_to_leave_out(rows.weights, system.weight / stream.count)
         self.calibrated_at = stream.n_changes
         alpha = self.alpha * (1 - l1_ratio)
-        return calibrate(system, alpha, coef, layers, targets, rows, left_out, l1_ratio > 0)
+        return calibrate(
+            system,
+            alpha,
+            coef,
+            layers,
+            targets,
+            rows,
+            replace(rows, weights=left_out),
+            l1_ratio > 0,
+        )
 
     def pruned(self, count: int) -> tuple[Self, np.ndarray]:
         """A learner on the most useful units, and which those are."""

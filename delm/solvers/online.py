@@ -40,9 +40,9 @@ def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
         raise ValueError(f"{action} does not take sequences. Give it the reservoir's output.")
     if recipe.augment:
         raise ValueError(f"{action} does not augment rows. Use fit, or set augment=None.")
-    if ridge.is_robust:
+    if ridge.reweights:
         raise ValueError(
-            f"{action} works on sums over the rows, and loss='huber' would need the rows again. "
+            f"{action} works on sums over the rows, and loss={ridge.loss!r} needs them again. "
             "Use fit, or loss='squared_error'."
         )
     if adds_rows and recipe.class_weight == "balanced":

@@ -20,6 +20,7 @@ from zarr.abc.store import Store
 
 from delm.data.columns import READ_BYTES
 from delm.data.labels import NamedArray, find_columns
+from delm.data.subsets import Table
 from delm.data.tables import Kind
 from delm.data.zarr_arrays import for_reading, read
 from delm.storage.appending import Appender
@@ -260,9 +261,10 @@ class TableReader:
     def lazy_frame(self) -> dd.DataFrame:
         meta = self._frame(self.table(0, 0), 0, 0)
         divisions = (*self.starts, self.n_rows - 1)
-        return dd.from_map(
+        frame = dd.from_map(
             self, self.starts, meta=meta, divisions=divisions, enforce_metadata=False
         )
+        return Table.of(frame, self.partition_lengths)
 
     def lazy_array(self) -> da.Array:
         """Of one column, or of several as a matrix."""

@@ -20,6 +20,7 @@ from delm.fitting.validation import held_out_losses, warn_unconverged
 from delm.layers import Chain, Dense, Readout
 from delm.maths.devices import HOST, Array, Portable, cast, dtype_of
 from delm.maths.feedback import Net, adam_step, draw_net
+from delm.maths.intervals import telling_units
 
 SAMPLE_ROWS = 500
 # A replica takes at least this many steps in an epoch, and at most this many between averagings.
@@ -308,6 +309,9 @@ class OwnHead(Head):
 
     def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
         targets, (coef, intercept) = data.labelled, findings["head"]
-        predicted = data.probe and prepare(data.probe, (*hidden, Readout(coef, intercept)))
-        readout = targets.readout(coef, intercept, hidden[-1].dtype)
-        return Finished(hidden, readout, {}, targets.calibration(predicted) if predicted else None)
+        calibration = None
+        if rows := data.probe and prepare(data.probe, hidden):
+            units = telling_units(len(coef), len(rows))
+            predicted = prepare(rows, (Readout(coef, intercept),))
+            calibration = targets.calibration(predicted, units, rows.X[:, units])
+        return Finished(hidden, targets.readout(coef, intercept, hidden[-1].dtype), {}, calibration)

@@ -1,0 +1,15 @@
+"""`delm export`."""
+
+import click
+
+import delm
+from delm.cli import options
+
+
+@click.command(epilog="Example: delm export model.zarr -o model.onnx")
+@click.argument("model")
+@options.output
+def export(model: str, output: str, overwrite: bool) -> None:
+    """Write MODEL as one ONNX file, which onnxruntime runs without delm."""
+    delm.load(model).to_onnx(output, overwrite=overwrite)
+    options.note(f"Wrote {output}.")

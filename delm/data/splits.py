@@ -1,0 +1,66 @@
+"""Rules that say which rows are for testing: at random, by group, or by order."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from delm.data.tables import as_numbers, category_keys, kind_of
+from delm.maths.hashing import scramble
+from delm.maths.histograms import Histogram
+
+_RUN_ROWS = 2**16
+_BINS = 2**16
+
+
+def at_random(rows: range, n_rows: int, n_test: int, seed: int) -> np.ndarray:
+    """Mark those of the rows that are among `n_test` chosen from all, whatever the chunks."""
+    runs = [np.empty(0, bool)]
+    for start in range(first := rows.start - rows.start % _RUN_ROWS, rows.stop, _RUN_ROWS):
+        stop = min(start + _RUN_ROWS, n_rows)
+        count = n_test * stop // n_rows - n_test * start // n_rows
+        runs.append(np.random.default_rng([seed, start]).permutation(stop - start) < count)
+    return np.concatenate(runs)[rows.start - first : rows.stop - first]
+
+
+@dataclass(frozen=True)
+class ByColumn:
+    """Gives each row a key. The highest are for testing, and equal keys stay together.
+
+    `kind` is "groups", for which a key is a hash of the value, or "order_by".
+    """
+
+    kind: str
+    seed: int
+
+    def keys(self, values: Any) -> np.ndarray:
+        if np.ndim(values) != 1:
+            raise ValueError(f"{self.kind} must be a column's name, or one value for each row.")
+        column = pd.Series(values).rename(getattr(values, "name", None) or self.kind)
+        if self.kind == "groups":
+            codes, names = category_keys(column)
+            hashes = pd.util.hash_array(np.array(names, object), categorize=False)
+            return (scramble(hashes ^ scramble(np.array([self.seed], np.uint64))) / 2.0**64)[codes]
+        if isinstance(column.dtype, pd.PeriodDtype):
+            column = column.dt.to_timestamp()
+        keys = as_numbers(column, "number" if kind_of(column) in ("number", None) else "date")
+        if not np.isfinite(keys).all():
+            raise ValueError(
+                f"order_by has a gap in {column.name!r}. Drop such rows, or fill it in."
+            )
+        return keys
+
+    @staticmethod
+    def counted(keys: np.ndarray) -> Histogram:
+        histogram = Histogram(_BINS)
+        histogram.add(keys, np.ones((len(keys), 1)))
+        return histogram
+
+    def threshold(self, histogram: Histogram, n_test: float) -> float:
+        """Give the lowest test key that brings the test rows nearest to `n_test`."""
+        edges, counts = histogram.bins()
+        if len(edges) < 2:
+            raise ValueError(f"{self.kind} has one value in all the rows, so it cannot split them.")
+        from_each_on = counts[::-1, 0].cumsum()[::-1]
+        return float(edges[1 + np.abs(from_each_on[1:] - n_test).argmin()])

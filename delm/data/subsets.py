@@ -1,0 +1,128 @@
+"""Some of the rows of a Dask frame or array, lazily, in parts whose lengths stay known."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+
+from delm.data.labels import NamedArray
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Which rows of one part are taken: a bit for each, or none if they are all alike."""
+
+    length: int
+    count: int
+    bits: bytes
+
+    @classmethod
+    def of(cls, is_taken: np.ndarray) -> Self:
+        count = int(is_taken.sum())
+        return cls(
+            len(is_taken), count, np.packbits(is_taken).tobytes() * (0 < count < len(is_taken))
+        )
+
+    def __invert__(self) -> "Mask":
+        return Mask.of(~self.flags)
+
+    @property
+    def flags(self) -> np.ndarray:
+        if not self.bits:
+            return np.full(self.length, self.count > 0)
+        return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=self.length).view(bool)
+
+    def __call__(self, part: Any) -> Any:
+        if part.shape[0] != self.length:
+            raise ValueError("The rows have changed since they were split. Split them again.")
+        return getattr(part, "iloc", part)[self.flags]
+
+
+class Table(dd.DataFrame):
+    """A Dask data frame that knows its partitions' lengths, so that scikit-learn can take rows."""
+
+    partition_lengths: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, frame: Any, lengths: Sequence[int]) -> Self:
+        table = cls(frame.expr)
+        object.__setattr__(table, "partition_lengths", lengths)
+        return table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).of, (dd.DataFrame(self.expr), self.partition_lengths)
+
+    def __len__(self) -> int:
+        return sum(self.partition_lengths)
+
+    def take(self, indices: Any, axis: int = 0) -> Any:
+        """Take rows by position. In ascending order they stream, and else Dask gathers them."""
+        if axis:
+            return self.iloc[:, list(indices)]
+        places = np.arange(len(self))[indices]
+        edges = list(accumulate(self.partition_lengths, initial=0))
+        if (np.diff(places) > 0).all():
+            flags = np.zeros(len(self), bool)
+            flags[places] = True
+            return masked(self, [Mask.of(flags[a:b]) for a, b in pairwise(edges)])
+        graph, keys = _graph_of(self)
+        name, height = f"delm-take-{uuid.uuid4().hex}", max(self.partition_lengths)
+        runs = np.split(places, range(height, len(places), height))
+        for i, run in enumerate(runs):
+            sources = np.searchsorted(edges, run, "right") - 1
+            pieces = {(f"piece-{name}", i, j): j for j in np.unique(sources).tolist()}
+            for key, j in pieces.items():
+                graph[key] = Task(
+                    key, pd.DataFrame.take, TaskRef(keys[j]), run[sources == j] - edges[j]
+                )
+            order = sources.argsort(kind="stable").argsort()
+            graph[name, i] = Task((name, i), _gathered, List(*map(TaskRef, pieces)), order)
+        return as_table(graph, name, self._meta, list(map(len, runs)))
+
+
+def _gathered(pieces: list[pd.DataFrame], order: np.ndarray) -> pd.DataFrame:
+    return pd.concat(pieces).take(order)
+
+
+def _graph_of(frame: Any) -> tuple[dict[Any, Any], list[Any]]:
+    parts = frame.to_delayed()
+    return dict(parts[0].dask), [part.key for part in parts]
+
+
+def as_table(graph: dict[Any, Any], name: str, meta: Any, lengths: list[int]) -> Any:
+    """Make the frame or series whose partitions are the graph's tasks of that name."""
+    keys = [(name, i) for i in range(len(lengths))]
+    with dask.config.set({"dataframe.convert-string": False}):
+        frame = dd.from_graph(graph, meta, (None,) * (len(keys) + 1), keys, name)
+    return Table.of(frame, lengths) if frame.ndim == 2 else frame
+
+
+def masked(rows: Any, masks: list[Mask]) -> Any:
+    """Keep the rows that each part's mask marks. A part that has none is never read."""
+    name = f"delm-rows-{uuid.uuid4().hex}"
+    used = [(i, mask) for i, mask in enumerate(masks) if mask.count] or [(0, masks[0])]
+    lengths = [mask.count for _, mask in used]
+    if not isinstance(rows, da.Array):
+        graph, keys = _graph_of(rows)
+        graph |= {
+            (name, j): Task((name, j), mask, TaskRef(keys[i])) for j, (i, mask) in enumerate(used)
+        }
+        return as_table(graph, name, rows._meta, lengths)
+    whole = rows.rechunk((tuple(mask.length for mask in masks), *rows.shape[1:]), method="tasks")
+    rest = (0,) * (rows.ndim - 1)
+    tasks = [
+        Task((name, j, *rest), mask, TaskRef((whole.name, i, *rest)))
+        for j, (i, mask) in enumerate(used)
+    ]
+    layers = HighLevelGraph.from_collections(name, {task.key: task for task in tasks}, [whole])
+    taken = da.Array(layers, name, (tuple(lengths), *whole.chunks[1:]), meta=whole._meta)
+    return NamedArray.of(taken, rows.column_names) if isinstance(rows, NamedArray) else taken

@@ -1,0 +1,69 @@
+"""Permutation importance: the rise in loss when one of the user's columns is shuffled."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.dataset import prepare
+from delm.engine.mapping import RowMap, map_rows
+from delm.engine.progress import progress_bar
+from delm.evaluation.metrics import log_losses
+from delm.evaluation.outputs import Scorer
+from delm.fitting.sampling import most_sampled_rows
+from delm.model import Network
+
+# The sample shrinks to keep all the predictions within about this much arithmetic.
+_FLOPS, _FEWEST_ROWS = 5e11, 200
+# A small sample is shuffled several times, until each column has had about this many rows.
+_STEADY_ROWS, _MOST_SHUFFLES = 5000, 10
+
+
+def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
+    import pandas as pd
+
+    network, targets = scorer.network, scorer.targets
+    if network.intake.takes_sequences:
+        raise ValueError("Sequences have no columns to shuffle. Pass a model of rows.")
+    layers, groups = (*network.layers(), network.readout), _columns_of(network)
+    affordable = max(_FEWEST_ROWS, int(_FLOPS / len(groups) / sum(each.flops for each in layers)))
+    rows = scorer.sample(batch, min(affordable, most_sampled_rows(layers[0].shape[0])), ())
+    rows, outputs = prepare(rows, (targets,)), RowMap(layers, np.asarray)
+    shares, T = rows.weights / rows.weights.sum(), targets.matrix(rows.y, np.dtype(np.float64))
+
+    def loss(X: np.ndarray) -> float:
+        found = np.asarray(map_rows(X, outputs))
+        if scorer.task == "regression":
+            return float(shares @ np.square(found - T).mean(axis=1))
+        return float(
+            shares @ log_losses(scorer.probabilities(found), T > 0, scorer.task == "multilabel")
+        )
+
+    rng, is_even = np.random.default_rng(network.seed), np.ptp(shares) == 0
+    n_shuffles = int(np.clip(min(_STEADY_ROWS, affordable) // len(rows), 1, _MOST_SHUFFLES))
+    # A row that stands for many gives its values to as many.
+    donors = [rng.choice(len(rows), len(rows), not is_even, shares) for _ in range(n_shuffles)]
+    X, before, rises = rows.X.copy(), loss(rows.X), dict.fromkeys(groups, 0.0)
+    with progress_bar(scorer.recipe.verbose, "Shuffling", len(groups), "columns") as bar:
+        for name, places in groups.items():
+            for order in donors if places else ():
+                X[:, places] = rows.X[:, places][order]
+                rises[name] += (loss(X) - before) / n_shuffles
+            X[:, places] = rows.X[:, places]
+            bar.update()
+    return pd.Series(rises, name="importance")
+
+
+def _columns_of(network: Network) -> dict[Any, list[int]]:
+    """Give the places of each of the user's columns in an encoded row. An unused one has none."""
+    intake = network.intake
+    if (encoding := intake.encoding) is None:
+        names = (intake.labels and intake.labels.columns) or range(prod(intake.shape))
+        return {name: [i] for i, name in enumerate(names)}
+    groups: dict[Any, list[int]] = {name: [] for name in encoding.columns}
+    widths = [(f.name, f.width) for f in encoding.features]
+    widths += [(f.name, 1) for f in encoding.features if f.is_coded]
+    for place, name in enumerate(name for name, width in widths for _ in range(width)):
+        groups[name].append(place)
+    return groups

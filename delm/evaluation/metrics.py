@@ -1,0 +1,253 @@
+"""The usual metrics, each set as one reduction over a model's outputs."""
+
+import reprlib
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import logit, xlogy
+
+from delm.data.dataset import Block
+from delm.data.inputs import require_weight
+from delm.engine.passes import Reduction
+from delm.engine.plan import Cost
+from delm.evaluation.scores import as_label_sets, mean_r2, winning_codes
+from delm.fitting.targets import ClassTargets, LabelSets, class_codes
+from delm.maths.histograms import Histogram
+from delm.maths.intervals import Bounds
+from delm.maths.moments import ColumnStatistics
+
+_MOST_UNKNOWN_LABELS = 100
+# The bins of a class's scores, unless the classes are so many that they must share this budget.
+_BINS, _ALL_BINS = 2**15, 2**21
+# A class with fewer rows may go unpredicted by chance.
+_FEWEST_MISSED = 3
+_EPSILON = np.finfo(np.float64).eps
+
+
+@dataclass
+class Verdicts:
+    """A classifier's sums of weights.
+
+    Attributes
+    ----------
+    counts
+        For each class: its weight, that predicted as it, that of both, and its number of rows.
+    rankings
+        For each class: the weight of its own rows and of the others, by their probability of it.
+    """
+
+    classes: np.ndarray
+    is_multilabel: bool
+    counts: np.ndarray
+    rankings: list[Histogram]
+    weight: float = 0.0
+    correct: float = 0.0
+    log_loss: float = 0.0
+    unknown: Counter[Any] = field(default_factory=Counter)
+
+    def merge(self, other: Self) -> None:
+        self.counts += other.counts
+        self.weight += other.weight
+        self.correct += other.correct
+        self.log_loss += other.log_loss
+        if len(self.unknown) < _MOST_UNKNOWN_LABELS:
+            self.unknown.update(other.unknown)
+        for ranking, more in zip(self.rankings, other.rankings, strict=True):
+            ranking.merge(more)
+
+    def warn(self) -> None:
+        if self.unknown:
+            warnings.warn(
+                "y holds labels that the model never saw, which count as errors: "
+                f"{reprlib.repr(sorted(self.unknown))}.",
+                stacklevel=4,
+            )
+        _, predicted, _, n_rows = self.counts
+        if missed := self.classes[(predicted == 0) & (n_rows >= _FEWEST_MISSED)].tolist():
+            weights = "sample_weight" if self.is_multilabel else "class_weight='balanced'"
+            warnings.warn(
+                f"The model never predicts {reprlib.repr(missed)}, though y has such rows, so its "
+                f"accuracy flatters it. Fit with {weights}, or put your own threshold on "
+                "predict_proba.",
+                stacklevel=4,
+            )
+
+    def metrics(self) -> dict[str, Any]:
+        require_weight(self.weight)
+        actual, predicted, hits, _ = self.counts
+        figures = {
+            "precision": _ratio(hits, predicted),
+            "recall": _ratio(hits, actual),
+            "f1": _ratio(2 * hits, actual + predicted),
+            "support": actual,
+        }
+        if self.is_multilabel:
+            specificity = _ratio(self.weight - actual - predicted + hits, self.weight - actual)
+            balanced, f1 = np.mean(figures["recall"] + specificity) / 2, figures["f1"].mean()
+        else:  # over the labels that occur, as in scikit-learn
+            balanced = figures["recall"].sum() / (np.count_nonzero(actual) + len(self.unknown))
+            f1 = figures["f1"].sum() / (np.count_nonzero(actual + predicted) + len(self.unknown))
+        found = {
+            "accuracy": self.correct / self.weight,
+            "balanced_accuracy": balanced,
+            "f1_macro": f1,
+        }
+        if self.rankings:
+            known = self.weight if self.is_multilabel else actual.sum()
+            found["log_loss"] = self.log_loss / known if known else np.nan
+            figures["roc_auc"], figures["average_precision"] = np.transpose(
+                [_ranking_scores(*self.curve(i)) for i in range(len(self.classes))]
+            )
+            for name in ("roc_auc", "average_precision"):
+                found[name] = self._over_classes(figures[name])
+        per_class = {
+            label: {name: float(values[i]) for name, values in figures.items()}
+            for i, label in enumerate(self.classes.tolist())
+        }
+        return {name: float(value) for name, value in found.items()} | {"per_class": per_class}
+
+    def baseline(self) -> dict[str, float]:
+        """Score a model that knows only how common each class is in these rows."""
+        shares = self.counts[0] / self.weight
+        if self.is_multilabel:
+            entropy = -np.mean(xlogy(shares, shares) + xlogy(1 - shares, 1 - shares))
+            found = {"balanced_accuracy": 0.5, "log_loss": entropy}
+        else:
+            most, n_classes = shares.max(), int(np.count_nonzero(shares)) or 1
+            found = {
+                "accuracy": most,
+                "balanced_accuracy": 1 / n_classes,
+                "f1_macro": 2 * most / (1 + most) / n_classes,
+                "log_loss": -xlogy(shares, shares).sum(),
+            }
+        precision = self._over_classes(np.where(shares > 0, shares, np.nan))
+        return {
+            k: float(v)
+            for k, v in (found | {"roc_auc": 0.5, "average_precision": precision}).items()
+        }
+
+    def curve(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Give a class's true and false positives, as its threshold falls through every score."""
+        hits, alarms = self.rankings[index].bins()[1][::-1].cumsum(axis=0).T
+        return hits, alarms
+
+    @property
+    def is_binary(self) -> bool:
+        return len(self.classes) == 2 and not self.is_multilabel
+
+    def _over_classes(self, values: np.ndarray) -> float:
+        """Give the second of two classes' figure, or the mean over the classes that have one."""
+        known = values[1:] if self.is_binary else values[~np.isnan(values)]
+        return float(known.mean()) if len(known) else np.nan
+
+
+def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    return np.divide(above, below, out=np.zeros_like(above), where=below > 0)
+
+
+def _ranking_scores(hits: np.ndarray, alarms: np.ndarray) -> tuple[float, float]:
+    """Give the area under the ROC curve, and the average precision."""
+    if not hits[-1]:
+        return np.nan, np.nan
+    area = np.trapezoid(np.r_[0, hits], np.r_[0, alarms]) / (hits[-1] * alarms[-1] or np.nan)
+    return float(area), np.diff(hits, prepend=0) @ (hits / (hits + alarms)) / hits[-1]
+
+
+@dataclass(frozen=True)
+class Judge(Reduction[Verdicts]):
+    """For blocks whose X is a classifier's output. Without `probabilities`, it only counts."""
+
+    targets: ClassTargets | LabelSets
+    probabilities: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @property
+    def _n_bins(self) -> int:
+        return min(_BINS, _ALL_BINS // self.targets.width) if self.probabilities else 0
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        n_classes = self.targets.width
+        row_flops = 5000 * n_classes * bool(self.probabilities)
+        tile_rows = max(64, min(4096, 2**20 // n_classes))
+        return Cost(72 * self._n_bins * n_classes, 0, 64 * n_classes, row_flops, tile_rows)
+
+    def start(self) -> Verdicts:
+        classes, size = self.targets.classes, self._n_bins
+        rankings = [Histogram(size, 2) for _ in classes] if size else []
+        return Verdicts(
+            classes, isinstance(self.targets, LabelSets), np.zeros((4, len(classes))), rankings
+        )
+
+    def fold(self, state: Verdicts, block: Block) -> None:
+        w, each = block.weights_or_ones(), np.arange(self.targets.width)
+        if state.is_multilabel:
+            actual, predicted = block.y > 0, as_label_sets(block.X) > 0
+        else:
+            codes = class_codes(state.classes, block.y)
+            actual, predicted = codes[:, None] == each, winning_codes(block.X)[:, None] == each
+            if len(state.unknown) < _MOST_UNKNOWN_LABELS:
+                state.unknown.update(block.y[codes < 0].tolist())
+        state.weight += w.sum()
+        state.correct += w[(actual == predicted).all(axis=1)].sum()
+        state.counts += [w @ actual, w @ predicted, w @ (actual & predicted), actual.sum(axis=0)]
+        if self.probabilities is None:
+            return
+        P = self.probabilities(block.X)
+        state.log_loss += w @ log_losses(P, actual, state.is_multilabel)
+        scores = logit(P.clip(1e-300, 1 - _EPSILON / 2))
+        for ranking, own, is_own in zip(state.rankings, scores.T, actual.T, strict=True):
+            ranking.add(own.copy(), np.column_stack([w * is_own, w * ~is_own]))
+
+
+def log_losses(P: np.ndarray, actual: np.ndarray, is_multilabel: bool) -> np.ndarray:
+    """Give each row's, from its probabilities and its true classes as a mask."""
+    if is_multilabel:
+        return -np.log(np.where(actual, P, 1 - P).clip(_EPSILON)).mean(axis=1)
+    return -(actual * np.log(P.clip(_EPSILON))).sum(axis=1)
+
+
+class Errors(ColumnStatistics):
+    """A regressor's statistics of y, the errors, their sizes, and whether its bounds held."""
+
+    def __init__(self, n_targets: int, has_bounds: bool) -> None:
+        super().__init__((3 + has_bounds) * n_targets)
+        self._n_targets = n_targets
+
+    def metrics(self) -> dict[str, Any]:
+        """Average each over the targets, as scikit-learn does."""
+        require_weight(self.weight)
+        _, bias, size, *covered = self.mean.reshape(-1, self._n_targets)
+        variance, error_variance, *_ = self.variance.reshape(-1, self._n_targets)
+        mse = error_variance + bias**2
+        found = {"r2": mean_r2(mse, variance), "rmse": np.sqrt(mse).mean(), "mae": size.mean()}
+        found |= {"coverage": np.mean(covered)} if covered else {}
+        return {name: float(value) for name, value in found.items()}
+
+    def baseline(self) -> dict[str, float]:
+        """Score a model that always predicts the mean of these rows."""
+        return {"r2": 0.0, "rmse": float(np.sqrt(self.variance[: self._n_targets]).mean())}
+
+
+@dataclass(frozen=True)
+class Residuals(Reduction[Errors]):
+    """For blocks whose X is a regressor's output, and then what any `bounds` need."""
+
+    n_targets: int
+    bounds: Bounds | None = None
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        return Cost(row_bytes=128 * width)
+
+    def start(self) -> Errors:
+        return Errors(self.n_targets, self.bounds is not None)
+
+    def fold(self, state: Errors, block: Block) -> None:
+        errors = block.X[:, : self.n_targets] - block.y
+        columns = [block.y, errors, np.abs(errors)]
+        if self.bounds is not None:
+            lower, upper = self.bounds(block.X).swapaxes(0, 1)
+            columns.append((lower <= block.y) & (block.y <= upper))
+        state.add(np.hstack(columns), block.weights)

@@ -1,0 +1,182 @@
+"""Splitting rows into training and test rows, without loading them."""
+
+import atexit
+from itertools import accumulate, chain, pairwise
+from math import ceil, isnan
+from numbers import Integral, Real
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.columns import READ_BYTES, Packed, bytes_per_row, to_numpy
+from delm.data.frames import Partitioned
+from delm.data.inputs import as_array, as_frame
+from delm.data.labels import NamedArray, column_names, find_named, is_data_array
+from delm.data.splits import ByColumn, at_random
+from delm.data.subsets import Mask, masked
+from delm.data.zarr_arrays import lazy_zarr
+from delm.engine.pairing import is_dask_frame, paired
+from delm.engine.passes import Engine
+from delm.fitting.opening import seed_of
+from delm.maths.histograms import Histogram
+
+
+def train_test_split(
+    X: Any,
+    y: Any,
+    test_size: float | int = 0.2,
+    *,
+    groups: Any = None,
+    order_by: Any = None,
+    random_state: Any = None,
+) -> tuple[Any, Any, Any, Any]:
+    """Split the rows at random, by group or by time. Both sides keep the order that they had.
+
+    Lazy input stays lazy, and the split holds at most one bit for each row.
+
+    Parameters
+    ----------
+    X : array or data frame
+    y : array, series or data frame, or None
+    test_size : float or int, default=0.2
+        The share of the rows to test on, or their number. With `groups` or `order_by`, equal values
+        stay together, so the split comes as near as it can.
+    groups : column name or array, optional
+        The rows of a group, such as a customer, all go to one side.
+    order_by : column name or array, optional
+        The rows with the highest values, such as the latest times, are for testing.
+    random_state : int, optional
+
+    Returns
+    -------
+    X_train, X_test, y_train, y_test
+
+    Examples
+    --------
+    >>> import delm, numpy as np
+    >>> days = np.array([3, 1, 4, 2, 0])
+    >>> delm.train_test_split(days[:, None], days, 0.4, order_by=days)[3]
+    array([3, 4])
+    """
+    if groups is not None and order_by is not None:
+        raise ValueError("Split by groups or by order_by, not by both.")
+    rule = ByColumn("order_by" if groups is None else "groups", seed_of(random_state))
+    by = order_by if groups is None else groups
+    X, y, given = _opened(X, y, by if is_dask_frame(by) or np.ndim(by) else None)
+    by = _column(X, by, rule.kind) if given is None and by is not None else given
+    sizes = {
+        name: _lengths(part)
+        for name, part in [("X", X), ("y", y), (rule.kind, by)]
+        if part is not None
+    }
+    totals = {name: sum(lengths) for name, lengths in sizes.items()}
+    if len(set(totals.values())) > 1:
+        counts = ", ".join(f"{name} has {total} rows" for name, total in totals.items())
+        raise ValueError(f"Found inconsistent numbers of samples: {counts}. They must be equal.")
+    n_rows, n_test = totals["X"], _n_test(test_size, totals["X"])
+    masks = None if by is None else _masks_by(rule, by, n_test)
+    edges = list(accumulate(sizes.get(rule.kind, ()), initial=0))
+
+    def is_test(start: int, stop: int) -> Mask:
+        if masks is None:
+            return Mask.of(at_random(range(start, stop), n_rows, n_test, rule.seed))
+        first = int(np.searchsorted(edges, start, "right")) - 1
+        flags = [mask.flags for mask in masks[first : np.searchsorted(edges, stop)]]
+        return Mask.of(
+            np.concatenate([np.empty(0, bool), *flags])[start - edges[first] :][: stop - start]
+        )
+
+    def sides(part: Any, name: str) -> list[Any]:
+        if part is None:
+            return [None, None]
+        tested = [is_test(*ends) for ends in pairwise(accumulate(sizes[name], initial=0))]
+        both = [~mask for mask in tested], tested
+        return [
+            masked(part, side) if dask.is_dask_collection(part) else side[0](part) for side in both
+        ]
+
+    X_train, X_test, y_train, y_test = *sides(X, "X"), *sides(y, "y")
+    return X_train, X_test, y_train, y_test
+
+
+def _opened(X: Any, y: Any, by: Any) -> tuple[Any, Any, Any]:
+    """Give each as a frame or an array, with their rows in one fixed order."""
+    if is_data_array(y) and y.ndim > 1 and is_data_array(X) and set(y.dims[1:]) & set(X.dims):
+        raise ValueError("X has several sample dimensions. Split a scene by masking y with .where.")
+    engine = Engine()
+    atexit.register(engine.scratch.remove)  # the result reads from there, long after this call
+    batch = paired(engine, Batch(X, y, cv=by))
+
+    def opened(part: Any) -> Any:
+        if part is None or hasattr(part, "iloc") or is_dask_frame(part):
+            return part
+        if (frame := as_frame(part)) is not None:
+            return frame
+        if is_data_array(part) and part.chunks is None:
+            return part
+        names = column_names(part)
+        if isinstance(array := as_array(part), Packed):  # which is still in its file
+            height = max(1, READ_BYTES // bytes_per_row(part.shape, part.dtype))
+            return da.from_array(part, (height, *part.shape[1:]), name=False)
+        if not isinstance(array, da.Array):
+            return lazy_zarr(array) if hasattr(array, "store") else array
+        array = array.copy().compute_chunk_sizes() if isnan(array.shape[0]) else array
+        return NamedArray.of(array, names) if names else array
+
+    return opened(batch.X), opened(batch.y), opened(batch.cv)
+
+
+def _column(X: Any, name: Any, kind: str) -> Any:
+    names = column_names(X) or list(range(X.shape[1]))
+    if name not in names and name == getattr(getattr(X, "index", None), "name", None):
+        return X.index.to_series()
+    texts = list(map(str, names))
+    place = texts.index(find_named([str(name)], texts, kind, "X")[0])
+    if hasattr(X, "iloc"):
+        return X[names[place]]
+    return X[:, place] if isinstance(X, da.Array) else to_numpy(X[:, [place]])[:, 0]
+
+
+def _lengths(part: Any) -> list[int]:
+    if isinstance(part, da.Array):
+        return list(part.chunks[0])
+    return Partitioned(part).lengths() if is_dask_frame(part) else [part.shape[0]]
+
+
+def _n_test(test_size: Any, n_rows: int) -> int:
+    count = test_size if isinstance(test_size, Integral) else 0
+    if not count and isinstance(test_size, Real) and 0 < float(test_size) < 1:
+        count = ceil(round(float(test_size) * n_rows, 6))
+    if not 0 < int(count) < n_rows:
+        raise ValueError(
+            f"test_size must be a share between 0 and 1, or a number of rows, that leaves some of "
+            f"the {n_rows:,} on each side. It is {test_size!r}."
+        )
+    return int(count)
+
+
+def _masks_by(rule: ByColumn, values: Any, n_test: int) -> list[Mask]:
+    """Make a pass to find the threshold, and one to mark each part's test rows."""
+
+    def merged(histograms: list[Histogram]) -> Histogram:
+        total = rule.counted(np.empty(0))
+        for histogram in histograms:
+            total.merge(histogram)
+        return total
+
+    parts = Partitioned(values)
+    histogram = parts.reduce(lambda part: rule.counted(rule.keys(part)), merged)
+    threshold = rule.threshold(histogram, n_test)
+
+    def marked(part: Any) -> list[Mask]:
+        return [Mask.of(rule.keys(part) >= threshold)]
+
+    masks: list[Mask] = parts.reduce(marked, lambda lists: list(chain(*lists)))
+    return (
+        masks
+        if dask.is_dask_collection(values)
+        else [Mask.of(np.concatenate([m.flags for m in masks]))]
+    )

@@ -1,0 +1,1 @@
+"""A fitted network as one ONNX file of standard operators."""

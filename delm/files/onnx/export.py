@@ -1,0 +1,102 @@
+"""From a network's inputs to its predictions, as an ONNX model."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from delm.data.intake import Intake
+from delm.files.onnx.graph import OPSETS, Graph, Tensor, asinh, element_type, side_by_side
+from delm.files.onnx.layers import sigmoid, translated
+from delm.layers import Chain
+
+# That of the opset. A newer one would shut out older runtimes for nothing.
+_IR_VERSION = 9
+_MOST_BYTES = 2 * 10**9
+
+
+def as_onnx(
+    network: Any,
+    layers: Chain,
+    target_shape: tuple[int, ...] | None,
+    classes: np.ndarray | None,
+    curves: np.ndarray | None,
+) -> bytes:
+    """Serialise a model. Without a `target_shape` it gives features, and with `curves`, chances."""
+    intake, dtype = network.intake, network.dtype
+    if intake.takes_sequences:
+        raise ValueError(
+            f"{intake.owner} runs a recurrent reservoir over sequences, which cannot be exported "
+            "to ONNX. Serve it with delm.load."
+        )
+    if sum(array.nbytes for layer in layers for array in layer.arrays().values()) > _MOST_BYTES:
+        raise ValueError(
+            "An ONNX file holds up to 2 GB, and this model is larger. Use fewer units."
+        )
+    Z = _rows(graph := Graph(), intake, dtype)
+    for layer in layers:
+        Z = translated(layer, Z)
+    width = layers[-1].shape[1]
+    if target_shape is None:
+        outputs: dict[str, Any] = {"features": (Z.astype(dtype), (width,))}
+    elif classes is None:
+        outputs = {"prediction": (Z.reshape(*target_shape), target_shape)}
+    else:
+        labels = (Z > 0).astype(np.int64) if target_shape else _winners(Z, width, classes)
+        outputs = {"prediction": (labels, target_shape)}
+        if curves is not None:
+            chances = _probabilities(Z, width, curves, bool(target_shape))
+            outputs["probabilities"] = chances, (len(classes),)
+
+    declared, taken = [], {each.name for each in graph.inputs}
+    for name, (tensor, shape) in outputs.items():
+        while name in taken:
+            name += "_"
+        graph.nodes.append(helper.make_node("Identity", [tensor.name], [name]))
+        declared.append(
+            helper.make_tensor_value_info(name, element_type(tensor.dtype), ["rows", *shape])
+        )
+    domains = {node.domain for node in graph.nodes}
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, intake.owner, graph.inputs, declared, graph.constants),
+        opset_imports=[
+            helper.make_opsetid(*opset) for opset in OPSETS.items() if opset[0] in domains
+        ],
+        ir_version=_IR_VERSION,
+        producer_name="delm",
+    )
+    return bytes(model.SerializeToString())
+
+
+def _rows(graph: Graph, intake: Intake, dtype: str) -> Tensor:
+    features = intake.encoding.features if intake.encoding else ()
+    is_table = intake.names is not None or any(each.kind != "number" for each in features)
+    rows = None if is_table else graph.input("X", dtype, intake.shape).reshape(prod(intake.shape))
+    if intake.encoding:
+        from delm.files.onnx.tables import encoded  # pandas is slow to import
+
+        return encoded(graph, intake.encoding, rows)
+    names = () if rows or intake.names is None else intake.names
+    return rows or side_by_side([graph.input(name, np.float64, (1,)) for name in names])
+
+
+def _winners(Z: Tensor, width: int, classes: np.ndarray) -> Tensor:
+    if classes.dtype.kind not in "biuf":
+        texts = (label.decode() if isinstance(label, bytes) else str(label) for label in classes)
+        classes = np.array(list(texts), object)
+    if width == 1:
+        return (Z > 0).astype(np.int64).reshape().indexing(classes)
+    return Z.op("ArgMax", gives=np.int64, axis=1, keepdims=0).indexing(classes)
+
+
+def _probabilities(Z: Tensor, width: int, curves: np.ndarray, is_multilabel: bool) -> Tensor:
+    sharpness, bend = curves.T
+    if not is_multilabel:
+        Z = side_by_side([Z.op("Neg"), Z]) if width == 1 else Z - Z.reduce("Mean")
+    logits = asinh(Z * bend) * (sharpness / np.arcsinh(bend))
+    return (
+        sigmoid(logits * 2).clip(1e-15, 1 - 1e-15)
+        if is_multilabel
+        else logits.op("Softmax", axis=1)
+    )

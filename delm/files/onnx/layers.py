@@ -1,0 +1,144 @@
+"""Each feed-forward layer in ONNX's operators."""
+
+from collections.abc import Callable
+from functools import singledispatch
+from math import prod
+
+import numpy as np
+
+from delm import layers
+from delm.files.onnx.graph import Tensor, asinh, side_by_side
+from delm.maths.images import EPSILON, Layout
+
+
+def sigmoid(Z: Tensor) -> Tensor:
+    return (Z * 0.5).op("Tanh") * 0.5 + 0.5
+
+
+def _decay(Z: Tensor) -> Tensor:
+    return Z.clip(0, -0.4 * np.log(np.finfo(Z.dtype).tiny)).op("Neg").op("Exp")
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": sigmoid,
+    "tanh": lambda Z: Z.op("Tanh"),
+    "relu": lambda Z: Z.op("Max", 0),
+    "sine": lambda Z: Z.op("Sin"),
+    "rbf": lambda Z: _decay(Z * Z),
+    "identity": lambda Z: Z,
+}
+
+
+@singledispatch
+def translated(layer: layers.Layer, X: Tensor) -> Tensor:
+    """Give the layer's output."""
+    raise ValueError(f"A {layer.kind} layer cannot be exported to ONNX. Serve it with delm.load.")
+
+
+@translated.register
+def _(layer: layers.Scale, X: Tensor) -> Tensor:
+    X = X.astype(np.result_type(X.dtype, layer.shift.dtype))
+    return ((X - layer.shift) * layer.factor).astype(layer.dtype)
+
+
+@translated.register
+def _(layer: layers.NormalizeRows, X: Tensor) -> Tensor:
+    X = X.astype(np.result_type(X.dtype, layer.dtype))
+    Z = X - X.columns([0])
+    Z = Z - Z.reduce("Mean")
+    spread = (Z * Z).reduce("Mean").op("Sqrt")
+    return (Z / (spread > 0).where(spread, 1)).astype(layer.dtype)
+
+
+@translated.register
+def _(layer: layers.Compress, X: Tensor) -> Tensor:
+    dtype, X = np.result_type(X.dtype, layer.dtype), X.astype(np.float64)
+    is_bent = X.graph.constant(layer.factor != 0, bool)
+    return is_bent.where(asinh((X - layer.shift) * layer.factor), X).astype(dtype)
+
+
+@translated.register
+def _(layer: layers.TargetMeans, X: Tensor) -> Tensor:
+    plain, codes = np.split(np.arange(layer.width), [layer.width - layer.n_coded])
+    means = X.columns(codes).astype(np.int64).indexing(layer.table)
+    parts = X.columns(plain), means.reshape(layer.shape[1] - len(plain))
+    return side_by_side([part.astype(np.result_type(X.dtype, layer.dtype)) for part in parts])
+
+
+@translated.register
+def _(layer: layers.Dense, X: Tensor) -> Tensor:
+    return _ACTIVATIONS[layer.activation](X.astype(layer.dtype) @ layer.weights + layer.bias)
+
+
+@translated.register
+def _(layer: layers.Ramps, X: Tensor) -> Tensor:
+    return (X.astype(layer.dtype) @ layer.weights + layer.bias).clip(layer.low, layer.high)
+
+
+@translated.register
+def _(layer: layers.Radial, X: Tensor) -> Tensor:
+    X, norms = X.astype(layer.dtype), np.square(layer.weights).sum(axis=0)
+    return _decay(((X * -2) @ layer.weights + (X * X).reduce("Sum") + norms) * layer.gamma)
+
+
+@translated.register
+def _(layer: layers.Readout, X: Tensor) -> Tensor:
+    Z = (X.astype(layer.weights.dtype) @ layer.weights).astype(np.float64) + layer.intercept
+    return Z.clip(*layer.limits).op("Exp") if isinstance(layer, layers.LogReadout) else Z
+
+
+@translated.register
+def _(layer: layers.Evidence, X: Tensor) -> Tensor:
+    X, (n_kinds, n_classes, n, _) = X.astype(np.float64), layer.roots.shape
+    Y = (X @ layer.roots.transpose(2, 0, 1, 3).reshape(n, -1)).reshape(n_kinds, n_classes, n)
+    q = (Y * Y).reduce("Sum", 3, keepdims=False)
+    evidence = q * layer.signs[:, None] / (q * layer.gains + 1)
+    if n_classes <= 2:
+        lead = evidence @ (np.eye(n_classes)[:, -1:] - np.eye(n_classes)[:, :1])
+        return (lead / evidence.op("Abs").reduce("Sum", 2).op("Max", 1e-300)).reduce(
+            "Mean", 1, False
+        )
+    evidence = evidence - evidence.reduce("Min", 2)
+    return (evidence / evidence.reduce("Max", 2).op("Max", 1e-300)).reduce("Mean", 1, False) * 2 - 1
+
+
+@translated.register
+def _(layer: layers.Convolution, X: Tensor) -> Tensor:
+    """Convolve in float32, which is all that runtimes offer."""
+    image, X = Layout(*layer.image), X.astype(np.float32)
+    if image.channels_first:
+        maps = X.reshape(image.channels, image.height, image.width)
+    else:
+        maps = X.reshape(image.height, image.width, image.channels).op(
+            "Transpose", perm=[0, 3, 1, 2]
+        )
+    if layer.contrast_floor is not None:
+        maps = _normalised_responses(layer, maps, layer.contrast_floor)
+    else:
+        maps = maps.op(
+            "Conv", layer.filters.transpose(3, 2, 0, 1), layer.bias, pads=2 * layer.padding
+        )
+    maps = _ACTIVATIONS[layer.activation](maps)
+    window = {
+        "kernel_shape": layer.pool_size,
+        "strides": layer.pool_stride,
+        "pads": 2 * layer.pool_padding,
+    }
+    if layer.pooling == "max":
+        pooled = maps.op("MaxPool", **window)
+    elif layer.pooling == "mean":
+        pooled = maps.op("AveragePool", count_include_pad=1, **window)
+    else:
+        squares = (maps * maps).op("AveragePool", count_include_pad=1, **window)
+        pooled = (squares * prod(layer.pool_size) + EPSILON).op("Sqrt")
+    if layer.power != 1:
+        pooled = pooled.op("Abs").op("Pow", layer.power) * pooled.op("Sign")
+    return pooled.op("Transpose", perm=[0, 2, 3, 1]).reshape(layer.shape[1]).astype(layer.dtype)
+
+
+def _normalised_responses(layer: layers.Convolution, images: Tensor, floor: float) -> Tensor:
+    filters, pads = layer.filters.transpose(3, 2, 0, 1), 2 * layer.padding
+    box = np.full_like(filters[:1], 1 / filters[0].size)
+    mean, square = (each.op("Conv", box, pads=pads) for each in (images, images * images))
+    spread = ((square - mean * mean).op("Max", 0) + floor).op("Sqrt")
+    return images.op("Conv", filters, pads=pads) / spread + layer.bias[:, None, None]

@@ -1,0 +1,41 @@
+"""Choosing the test rows of a conversion, as they stream past."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+
+from delm.data.labels import find_named
+from delm.data.splits import ByColumn
+from delm.files.growing import Growing
+from delm.files.readers.base import Piece
+
+# Marks the test rows among that many more.
+Chooser = Callable[[int], np.ndarray]
+
+
+def at_random(share: float, seed: list[int]) -> Chooser:
+    rng = np.random.default_rng(seed)
+    return lambda n_rows: rng.random(n_rows) < share
+
+
+@contextmanager
+def by_column(
+    rule: ByColumn, name: str, pieces: Iterator[Piece], share: float, output: Growing
+) -> Iterator[Chooser]:
+    """Read every row's key into a file, and find the threshold, unless the output has one."""
+    histogram, n_rows, flag = rule.counted(np.empty(0)), 0, f"--{rule.kind.replace('_', '-')}"
+    with tempfile.TemporaryFile() as file:
+        for piece in pieces:
+            if not isinstance(piece.X, pa.Table):
+                raise ValueError(f"{flag} names a column of a table. Use delm.train_test_split.")
+            (name,) = find_named([name], piece.X.column_names, flag, "The input")
+            file.write((keys := rule.keys(piece.X[name].to_pandas().rename(name))).tobytes())
+            histogram.merge(rule.counted(keys))
+            n_rows += len(keys)
+        split = {"column": name, "kind": rule.kind, "seed": rule.seed}
+        threshold = output.threshold(split, lambda: rule.threshold(histogram, share * n_rows))
+        file.seek(0)
+        yield lambda count: np.frombuffer(file.read(8 * count)) >= threshold

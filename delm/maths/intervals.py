@@ -1,0 +1,160 @@
+"""Prediction intervals whose width follows the row: normalised split conformal prediction.
+
+Each held-out error is divided by an estimate of its row's spread, and an interval is a quantile of
+those ratios times the new row's spread. A poor estimate makes intervals wider, but not wrong.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from delm.maths.calibration import Calibration, equivalent_rows
+
+_N_QUANTILES = 1000
+# The spread is this quantile of the absolute errors, in bins of the prediction.
+_LEVEL, _ROWS_PER_BIN, _MOST_BINS = 0.8, 150, 12
+_MOST_TARGETS, _MOST_UNITS, _ROWS_PER_UNIT, _MOST_VALUES = 32, 128, 15, 2**22
+# What hidden units may do to the spread, and what they must explain of it to be used at all.
+_FACTORS, _LEAST_EXPLAINED = (0.25, 4.0), 0.02
+
+
+def telling_units(n_units: int, n_rows: int) -> np.ndarray:
+    """Choose the hidden units from which that many rows can learn the spread."""
+    count = min(n_units, _MOST_UNITS, n_rows // _ROWS_PER_UNIT, _MOST_VALUES // max(1, n_rows))
+    return np.linspace(0, n_units - 1, count).astype(int)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A curve of the prediction, times a linear function of some hidden `units`.
+
+    Each array but `units` has a column for each target. `quantiles` are those of the ratios.
+    """
+
+    knots: np.ndarray
+    scales: np.ndarray
+    units: np.ndarray
+    weights: np.ndarray
+    intercept: np.ndarray
+    quantiles: np.ndarray
+
+    def __post_init__(self) -> None:
+        shapes = self.scales.shape, self.weights.shape, self.quantiles.shape[1:]
+        m = self.intercept.shape
+        if shapes != (self.knots.shape, (*self.units.shape, *m), m) or self.knots.shape[1:] != m:
+            raise ValueError("the shapes of its intervals' spread do not agree")
+
+    def __call__(self, predicted: np.ndarray, H: np.ndarray) -> np.ndarray:
+        curves = list(map(np.interp, predicted.T, self.knots.T, self.scales.T))
+        return np.transpose(curves) * (H @ self.weights + self.intercept).clip(*_FACTORS)
+
+    def stored(self) -> dict[str, Any]:
+        names = "knots", "scales", "units", "weights", "intercept", "quantiles"
+        return {name: getattr(self, name) for name in names}
+
+
+def interval_calibration(
+    predicted: np.ndarray, actual: np.ndarray, weights: np.ndarray, units: np.ndarray, H: np.ndarray
+) -> Calibration:
+    """Calibrate on held-out predictions. `H` has their rows' activations of those `units`."""
+    errors, n_rows = np.abs(predicted - actual), equivalent_rows(weights)
+    found: Calibration = {"values": _quantiles(errors, weights), "n_rows": n_rows}
+    n_bins = min(int(n_rows / _ROWS_PER_BIN), _MOST_BINS)
+    if n_bins < 2 or errors.shape[1] > _MOST_TARGETS or not errors.any(axis=0).all():
+        return found
+    curves = [_curve(*pair, weights, n_bins) for pair in zip(predicted.T, errors.T, strict=True)]
+    knots, scales = np.transpose(curves, (1, 2, 0))
+    ratios = errors / np.transpose(list(map(np.interp, predicted.T, knots.T, scales.T)))
+    coef, intercept, left_out = _factors(H.astype(np.float64), ratios, weights)
+    quantiles = _quantiles(ratios / left_out.clip(*_FACTORS), weights)
+    found["spread"] = Spread(knots, scales, units, coef, intercept, quantiles).stored()
+    return found
+
+
+def _quantiles(sizes: np.ndarray, weights: np.ndarray, levels: Any = None) -> np.ndarray:
+    levels = np.arange(1, _N_QUANTILES + 1) / _N_QUANTILES if levels is None else levels
+    return np.quantile(sizes, levels, axis=0, weights=weights, method="inverted_cdf")
+
+
+def _curve(
+    predicted: np.ndarray, errors: np.ndarray, weights: np.ndarray, n_bins: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the knots and values of the spread as a function of the prediction."""
+    order = predicted.argsort(kind="stable")
+    bins = np.array_split(order, n_bins)
+    knots = np.array([np.median(predicted[rows]) for rows in bins])
+    scales = np.array([_quantiles(errors[rows], weights[rows], _LEVEL) for rows in bins])
+    logs = np.log(np.maximum(scales, 1e-3 * errors.mean()))
+    # The logarithm of such a quantile has a variance of about 1/n. Shrink away what that explains.
+    noise = np.mean([1 / equivalent_rows(weights[rows]) for rows in bins])
+    scales = np.exp(logs.mean() + (logs - logs.mean()) * (1 - noise / max(logs.var(), noise)))
+    # Where it grows towards an end, it goes on growing as far as the predictions went.
+    ends, beyond = predicted[order[[0, -1]]], []
+    for end, last, inner in zip(ends, (0, -1), (1, -2), strict=True):
+        reach = (end - knots[last]) / (knots[last] - knots[inner] or np.inf)
+        beyond.append(scales[last] + max(0, scales[last] - scales[inner]) * min(reach, 8))
+    return np.r_[ends[0], knots, ends[1]], np.r_[beyond[0], scales, beyond[1]]
+
+
+def _factors(
+    H: np.ndarray, ratios: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Fit the ratios by ridge. Give the weights, intercept and leave-one-out predictions."""
+    shares = weights / weights.sum()
+    T = np.minimum(ratios, _quantiles(ratios, weights, 0.99))
+    T /= np.maximum(shares @ T, 1e-300)
+    mean, roots = shares @ H, np.sqrt(shares)[:, None]
+    units = np.sqrt(shares @ np.square(H - mean))
+    units[units <= 1e-6 * np.abs(mean)] = np.inf
+    U, singular_values, Vt = np.linalg.svd((H - mean) / units * roots, full_matrices=False)
+    along, values = U.T @ ((T - 1) * roots), singular_values**2
+    coef, left_out = np.zeros((H.shape[1], T.shape[1])), np.ones_like(T)
+    lowest = (1 - _LEAST_EXPLAINED) * (shares @ np.square(T - 1))
+    for alpha in 10.0 ** np.arange(1, -4, -0.5):
+        kept = values / (values + alpha)
+        slack = np.maximum(1 - shares - U**2 @ kept, 1e-9)[:, None]
+        errors = (T - 1 - U * kept @ along / roots) / slack
+        is_better = (loss := shares @ errors**2) < lowest
+        solution = Vt.T * (singular_values / (values + alpha)) @ along / units[:, None]
+        coef[:, is_better], left_out[:, is_better] = (
+            solution[:, is_better],
+            (T - errors)[:, is_better],
+        )
+        lowest = np.minimum(lowest, loss)
+    return coef, 1 - mean @ coef, left_out
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Turns predictions, with the activations of `units` beside them, into their two bounds."""
+
+    widths: np.ndarray
+    spread: Spread | None
+    lowest: float = -np.inf
+
+    @classmethod
+    def of(cls, calibration: Calibration, coverage: float, lowest: float) -> "Bounds":
+        """Give those that a new row's target stays within, this often."""
+        spread = Spread(**calibration["spread"]) if "spread" in calibration else None
+        quantiles, n_rows = (
+            spread.quantiles if spread else calibration["values"],
+            calibration["n_rows"],
+        )
+        level = coverage * (n_rows + 1) / n_rows
+        if level > 1 + 1e-9:
+            raise ValueError(
+                f"coverage={coverage} needs {coverage / (1 - coverage):,.0f} rows to calibrate on, "
+                f"and this model had {n_rows:,.0f}. Ask for less, or call calibrate with more rows."
+            )
+        rank = min(int(np.ceil(level * len(quantiles))), len(quantiles))
+        return cls(quantiles[rank - 1], spread, lowest)
+
+    @property
+    def units(self) -> np.ndarray:
+        return self.spread.units if self.spread else np.empty(0, int)
+
+    def __call__(self, outputs: np.ndarray) -> np.ndarray:
+        predicted, H = np.split(outputs, [len(self.widths)], axis=1)
+        widths = self.widths * self.spread(predicted, H) if self.spread else self.widths
+        return np.stack([np.maximum(predicted - widths, self.lowest), predicted + widths], axis=1)

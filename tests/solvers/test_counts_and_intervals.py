@@ -1,0 +1,89 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import PoissonRegressor
+from sklearn.metrics import mean_poisson_deviance
+
+import delm
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(12_000, 4))
+MEANS = np.exp(X[:, 0] + np.sin(2 * X[:, 1]))
+COUNTS = rng.poisson(MEANS).astype(float)
+TRAIN, TEST = slice(4000), slice(4000, None)
+
+
+def coverage_in_tenths(model, X, y, by):
+    lower, upper = model.predict_interval(X)
+    is_inside = (lower <= y) & (y <= upper)
+    return np.array([rows.mean() for rows in np.array_split(is_inside[np.argsort(by)], 10)])
+
+
+@pytest.mark.parametrize(("solver", "n_rows"), [("direct", 2000), ("dual", 200), ("cg", 2000)])
+def test_poisson_is_scikit_learns_on_the_hidden_layer(solver, n_rows):
+    rows, y, weights = X[:n_rows], COUNTS[:n_rows], rng.uniform(0.5, 2, n_rows)
+    model = delm.ELMRegressor(30, loss="poisson", alpha=3.0, solver=solver, random_state=0)
+    predicted, H = model.fit(rows, y, weights).predict(rows), model.transform(rows)
+    oracle = PoissonRegressor(alpha=3 / weights.sum(), solver="newton-cholesky", tol=1e-10)
+    np.testing.assert_allclose(
+        predicted, oracle.fit(H, y, weights).predict(H), 0.05 if solver == "cg" else 2e-3
+    )
+    assert weights @ predicted == pytest.approx(weights @ y, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "model", [delm.ELMRegressor(200), delm.MLMOELMRegressor((16, 32))], ids=["ELM", "MLMO"]
+)
+def test_poisson_with_defaults_is_close_to_the_truth(model, tmp_path):
+    model.set_params(loss="poisson", random_state=0).fit(X[TRAIN], 1000 * COUNTS[TRAIN]).save(
+        tmp_path / "m"
+    )
+    model, y = delm.load(tmp_path / "m"), 1000 * COUNTS[TEST]
+    assert mean_poisson_deviance(y, model.predict(X[TEST])) < 1.15 * mean_poisson_deviance(
+        y, 1000 * MEANS[TEST]
+    )
+    assert 0 < model.predict(100 * X).min() < model.predict(100 * X).max() < np.inf
+    assert model.predict_interval(X[TEST])[0].min() >= 0
+    assert coverage_in_tenths(model, X[TEST], y, MEANS[TEST]).mean() == pytest.approx(0.9, abs=0.04)
+
+
+def test_poisson_refuses_what_is_no_count():
+    for y, message in [
+        (COUNTS - 1, "holds -1"),
+        (0 * COUNTS, "not all zero"),
+        (X[:, :2] ** 2, "one target"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            delm.ELMRegressor(5, loss="poisson").fit(X, y)
+    with pytest.raises(ValueError, match="Use a regressor"):
+        delm.ELMClassifier(5, loss="poisson").fit(X, COUNTS > 0)
+    with pytest.raises(ValueError, match="loss='poisson' needs them"):
+        delm.ELMRegressor(5, loss="poisson").partial_fit(X, COUNTS)
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [np.ones(len(X)), np.exp(X[:, 0] / 2), np.exp(X[:, 3] / 2)],
+    ids=["even", "by y", "by a column"],
+)
+@pytest.mark.parametrize("recalibrates", [False, True])
+def test_intervals_hold_where_the_noise_is_large_and_where_it_is_small(spread, recalibrates):
+    y = 3 * X[:, 0] + spread * np.random.default_rng(1).normal(size=len(X))
+    model = delm.ELMRegressor(100, random_state=0).fit(X[TRAIN], y[TRAIN])
+    if recalibrates:
+        model.calibrate(X[-3000:], y[-3000:])
+    tenths = coverage_in_tenths(model, X[4000:9000], y[4000:9000], spread[4000:9000])
+    assert tenths.mean() == pytest.approx(0.9, abs=0.025)
+    assert tenths.min() > 0.8
+
+
+@pytest.mark.parametrize("name", ["bike", "king_county"])
+def test_intervals_on_real_tables(name, real_data):
+    frame = pd.read_parquet(real_data("tables") / f"{name}.parquet")
+    train, test, y_train, y_test = delm.train_test_split(
+        frame.drop(columns="target"), frame.target, random_state=0
+    )
+    model = delm.ELMRegressor(random_state=0).fit(train, y_train)
+    tenths = coverage_in_tenths(model, test, y_test.to_numpy(), model.predict(test))
+    assert tenths.min() >= 0.8
+    assert 0.88 <= tenths.mean() <= 0.92

@@ -205,7 +205,7 @@ def overhead(repeats=5):
 
 def main(names):
     print(machine())
-    X = np.random.default_rng(0).standard_normal((400_000, 100), np.float32)
+    X = np.random.default_rng(0).standard_normal((200_000, 100), np.float32)
     if on_pair := [globals()[name] for name in names if name != "overhead"]:
         with tempfile.TemporaryDirectory() as folder, local_cluster(2, threads=1) as client:
             delm.write_dataset(f"{folder}/data", X, (X[:, :5] * X[:, 5:10]).argmax(axis=1))

@@ -58,14 +58,14 @@ class Pair:
         time.sleep(0.2)
         return seconds(lambda: MODELS[name].fit(*self.data))
 
-    def products(self, n_workers):
+    def products(self, n_workers, count=40):
         def multiply(count):
             A = np.ones((1500, 1500), "f4")
             for _ in range(count):
                 A @ (A + 1)
 
         workers = [self.second] if n_workers == 1 else None
-        return seconds(lambda: self.client.run(multiply, 60 // n_workers, workers=workers))
+        return seconds(lambda: self.client.run(multiply, count // n_workers, workers=workers))
 
     @contextmanager
     def slowed(self):
@@ -106,9 +106,13 @@ def slow(pair):
         ratios = []
         for _ in range(REPEATS):
             alone = pair.fit(name, 1)
+            unhindered = pair.products(1, 12)
             with pair.slowed():
-                ratios.append(pair.fit(name, 2) / (alone / (1 + 1 / 3)))
-        report(f"{name}, one worker at a third, over the ideal time", ratios, "1.15")
+                speed = unhindered / pair.products(1, 12)
+                ratios.append(pair.fit(name, 2) / (alone / (1 + speed)))
+        report(
+            f"{name}, one worker at {speed:.2f} of its speed, over the ideal time", ratios, "1.15"
+        )
 
 
 def double(pair):

@@ -22,6 +22,7 @@ from .estimators.multilayer import HELMRegressor as HELMRegressor
 from .estimators.multilayer import MLELMClassifier as MLELMClassifier
 from .estimators.multilayer import MLELMRegressor as MLELMRegressor
 from .evaluation.splitting import train_test_split as train_test_split
+from .extraction import write_features as write_features
 from .files.conversion import convert as convert
 from .files.writing import write_dataset as write_dataset
 from .loading import load as load

@@ -5,6 +5,7 @@ from itertools import pairwise
 from math import prod
 from typing import Any, Self
 
+from delm.data.grids import Grid
 from delm.data.inputs import Task, as_y
 from delm.data.intake import Intake, check_shape
 from delm.data.labels import Labels
@@ -38,6 +39,8 @@ class Network:
         Whether any hidden layer or feature learned from labels. None if that was not stored.
     edition
         That of the recipe.
+    grid
+        Where the features lay, if X was one of xarray's.
     """
 
     intake: Intake
@@ -53,6 +56,7 @@ class Network:
     origin: dict[str, Any] | None = None
     uses_labels: bool | None = None
     edition: int = 1
+    grid: Grid | None = None
 
     def layers(self, n_hidden: int | None = None) -> Chain:
         """The layers up to a hidden layer, by default the last."""
@@ -78,7 +82,11 @@ class Network:
         """Take the names of an earlier fit, which copies of its rows have lost."""
         intake = replace(self.intake, labels=earlier.intake.labels)
         return replace(
-            self, intake=intake, target_labels=earlier.target_labels, origin=earlier.origin
+            self,
+            intake=intake,
+            target_labels=earlier.target_labels,
+            origin=earlier.origin,
+            grid=earlier.grid,
         )
 
     def stored(self) -> dict[str, Any]:
@@ -100,6 +108,7 @@ class Network:
             "target_labels": self.target_labels and self.target_labels.stored(),
             "uses_labels": self.uses_labels,
             "edition": self.edition,
+            "grid": self.grid and self.grid.stored(),
         }
 
     @classmethod
@@ -113,6 +122,7 @@ class Network:
         inputs, targets = (rest.pop(f"{part}_labels", None) for part in ("input", "target"))
         shape, takes_sequences = rest.pop("input_shape"), rest.pop("takes_sequences", False)
         intake = Intake(owner, shape, encoding, inputs and Labels(**inputs), takes_sequences)
+        rest["grid"] = rest.get("grid") and Grid(**rest["grid"])
         network = cls(intake, target_labels=targets and Labels(**targets), **rest)
         network._check_widths()
         return network

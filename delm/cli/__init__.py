@@ -1,5 +1,6 @@
 """The `delm` command. The numeric stack is imported only when a command runs."""
 
+import io
 import signal
 import sys
 import warnings
@@ -16,6 +17,11 @@ _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, OverflowError, Impo
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **settings: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack a character
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*arguments, **settings)
+
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
             warnings.showwarning = partial(_show_warning, set())

@@ -186,6 +186,11 @@ def _frames(columns: dict[str, Any], n_rows: int) -> Iterator[Any]:
 @click.option(
     "--layer", default=-1, metavar="N", help="The hidden layer, from 0. By default the last."
 )
+@click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column to the output.")
+@click.option(
+    "--dtype", type=click.Choice(["float16", "float32", "float64"]), help="Of the output."
+)
+@click.option("--append", is_flag=True, help="Add the rows to this model's earlier output.")
 @options.checkpoint
 @files.reading()
 @options.resources
@@ -195,23 +200,73 @@ def transform(
     output: str,
     overwrite: bool,
     layer: int,
+    keep: tuple[str, ...],
+    dtype: str | None,
+    append: bool,
     checkpoint: str | None,
     reading: dict[str, Any],
     running: AbstractContextManager[Any],
 ) -> None:
-    """Write MODEL's hidden activations for each row of DATA, as a zarr array."""
-    _check_array_destination(output, overwrite, "End it in .zarr.")
+    """Write MODEL's hidden activations for each row of DATA, as zarr or as a .parquet folder.
+
+    In zarr they are one array, or with --keep a dataset of "X" and each kept column.
+    """
+    from delm.engine.passes import Engine
+    from delm.extraction import features_of
+    from delm.files.features import write
+    from delm.storage.stores import Location
+
+    if not (append or output.lower().endswith(".parquet")):
+        _check_array_destination(
+            output, overwrite, "End it in .zarr or .parquet.", "dataset" if keep else "array"
+        )
     extractor = delm.load(model)
-    with files.opened(data, reading, extractor, with_targets=False) as rows, running:
-        features = extractor.transform(rows.X, layer=layer)
-        delm.write_array(output, features, overwrite=overwrite, checkpoint=checkpoint)
+    with (
+        files.opened(data, reading, extractor, with_targets=False, keep=keep) as rows,
+        running,
+        Engine() as engine,
+    ):
+        if keep and not rows.kept:
+            raise ValueError(f"--keep copies a column of a table, and {data[0]} is not one.")
+        kept = {name: _whole_if_so(column) for name, column in rows.kept.items()}
+        write(
+            engine,
+            features_of(engine, extractor, rows.X, kept, layer, dtype),
+            Location(output, None),
+            as_array=not keep,
+            append=append,
+            overwrite=overwrite,
+            checkpoint=checkpoint,
+            storage_options=None,
+        )
     options.note(f"Wrote {rows.n_rows:,} rows to {output}.")
 
 
-def _check_array_destination(output: str, overwrite: bool, remedy: str) -> None:
+def _whole_if_so(column: Any) -> Any:
+    """Give text as integers, if that loses nothing, so that it joins with what pandas reads."""
+    import numpy as np
+    import pandas as pd
+
+    def are_whole(texts: Any) -> Any:
+        return (
+            pd.Series(texts, dtype="string")
+            .str.fullmatch(r"0|-?[1-9][0-9]{0,17}")
+            .to_numpy(bool, na_value=False)
+        )
+
+    is_whole = (
+        column.dtype == object
+        and column.map_blocks(are_whole, meta=np.empty(0, bool)).all().compute()
+    )
+    return column.astype(np.int64) if is_whole else column
+
+
+def _check_array_destination(
+    output: str, overwrite: bool, remedy: str, kind: str = "array"
+) -> None:
     from delm.files.exports import SUFFIXES
     from delm.storage.stores import check_destination
 
     if output.lower().endswith((*SUFFIXES, ".npy", ".txt", ".json", ".xlsx")):
         raise ValueError(f"The output would be a zarr array, so {output} would mislead. {remedy}")
-    check_destination(output, "array", overwrite, None)
+    check_destination(output, kind, overwrite, None)

@@ -40,8 +40,9 @@ def convert(
 ) -> None:
     """Stream files, patterns or folders into a zarr dataset.
 
-    It reads CSV and TSV, Parquet, .npy, .npz, HDF5, MATLAB, idx, svmlight, zarr, and images in a
-    folder for each class. The format, and how a text file was saved, are told from the content.
+    It reads CSV and TSV, Excel, JSON, Parquet, Arrow, ORC, ARFF, .npy, .npz, HDF5, NetCDF, MATLAB,
+    idx, svmlight, zarr, and images in a folder for each class. The format, and how a text file was
+    saved, are told from the content.
     """
     if test_fraction and not test_output:
         raise click.UsageError("--test-fraction needs --test-output, for the test rows.")

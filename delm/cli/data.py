@@ -84,8 +84,14 @@ def opened(
     from delm.storage.stores import is_store, mark_of, open_root
 
     if len(inputs) == 1 and is_store(inputs[0], None):
-        table = mark_of(open_root(inputs[0], None)).get("table")
-        is_ready = not keep and set(reading) <= {"x", "target"}
+        root: Any = open_root(inputs[0], None)
+        table = mark_of(root).get("table")
+        has_variables = hasattr(root, "members") and not mark_of(root) and "X" not in root
+        is_ready = (
+            not keep
+            and not (has_variables and "x" not in reading)
+            and set(reading) <= {"x", "target"}
+        )
         if is_ready and not (table and model is not None and with_targets and not table["targets"]):
             name = reading.get("target", "y") if with_targets else None
             if not table or name is None or table["targets"] == [name] or "target" not in reading:
@@ -94,6 +100,15 @@ def opened(
     with Scratch.for_driver() as url:
         _convert(inputs, url, reading, model, with_targets, keep)
         yield _stored(url, "X", "y" if with_targets else None, is_converted=True)
+
+
+def remembered(rows: Data, reading: dict[str, Any]) -> dict[str, Any] | None:
+    """Give what a model keeps of its training file, and of how that was read."""
+    names = reading.keys() & {"x", "target", "drop", "delimiter", "encoding"}
+    kept = {
+        name: list(reading[name]) if name == "drop" else [reading[name]] for name in sorted(names)
+    }
+    return (rows.origin or {}) | {"reading": kept} if kept else rows.origin
 
 
 def _stored(path: str, x: str, y: str | None, is_converted: bool = False) -> Data:
@@ -159,12 +174,15 @@ def _expected(model: Any) -> Any:
     from delm.files.readers.base import Expected
 
     intake, origin = model._network.intake, model._network.origin or {}
+    reading = origin.get("reading", {})
     if intake.names is None:
-        return Expected(row_shape=intake.shape)
+        return Expected(row_shape=intake.shape, reading=reading)
     columns = intake.names.tolist()
     source = origin.get("columns", [*columns, *origin.get("targets", ())])
     unlabelled = [name for name in source if name not in origin.get("targets", ())]
     kinds: Any = dict.fromkeys(columns, "number")
     if intake.encoding:
         kinds = {feature.name: feature.kind for feature in intake.encoding.features}
-    return Expected(kinds, [source, unlabelled, columns], intake.shape, origin.get("spelling", {}))
+    return Expected(
+        kinds, [source, unlabelled, columns], intake.shape, origin.get("spelling", {}), reading
+    )

@@ -1,6 +1,7 @@
 """`delm fit`."""
 
 import json
+import re
 import time
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -30,6 +31,21 @@ _MODELS = {
     "random-features": "RandomFeatures",
 }
 _ROLES = {"classification": "Classifier", "regression": "Regressor"}
+_FEW_CLASSES = 12
+_QUANTITIES = {
+    "age",
+    "amount",
+    "count",
+    "cnt",
+    "days",
+    "hours",
+    "price",
+    "rings",
+    "score",
+    "year",
+    "years",
+}
+_LABELS = {"category", "class", "code", "id", "label", "letter", "target", "type", "y"}
 _SAMPLED_BLOCKS = 5
 
 
@@ -132,7 +148,9 @@ def fit(
             started = time.perf_counter()
             train(rows.X, rows.y)
             seconds = time.perf_counter() - started
-    model._fitted.network = replace(model._network, origin=model._network.origin or rows.origin)
+    model._fitted.network = replace(
+        model._network, origin=model._network.origin or files.remembered(rows, reading)
+    )
     model.save(output, overwrite=overwrite)
     name = type(model).__name__
     options.report(
@@ -158,13 +176,13 @@ def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> 
     if family == "conceptor":
         raise click.UsageError("Conceptors only classify.")
     if task is None:
-        task = _guess_task(rows.y)
+        task = _guess_task(rows.y, " ".join((rows.origin or {}).get("targets", ())))
         options.note(f"Task: {task}, going by the targets. --task overrides this.")
     return getattr(delm, name + _ROLES[task])
 
 
-def _guess_task(y: Any) -> str:
-    """Integers are labels, unless so many of them differ that they look like a quantity."""
+def _guess_task(y: Any, name: str) -> str:
+    """Take integers as labels, unless their values or their name suggest a quantity."""
     import numpy as np
 
     from delm.data.inputs import infer_task
@@ -172,7 +190,12 @@ def _guess_task(y: Any) -> str:
     if y.dtype.kind in "iu":
         blocks = np.unique(np.linspace(0, y.numblocks[0] - 1, _SAMPLED_BLOCKS).astype(int))
         sample = y.blocks[blocks].compute()
-        if len(np.unique(sample)) > np.clip(len(sample) / 20, 30, 1000):
+        values, words = np.unique(sample), set(re.findall("[a-z]+", name.lower()))
+        is_numbering = values[0] in (0, 1) and values[-1] - values[0] < 1.1 * len(values)
+        if len(values) > np.clip(len(sample) / 20, 30, 1000) or (
+            len(values) > _FEW_CLASSES
+            and (words & _QUANTITIES or not (is_numbering or words & _LABELS or not words))
+        ):
             return "regression"
     return str(infer_task(y))
 

@@ -8,6 +8,7 @@ import dask
 import numpy as np
 
 from delm.data.inputs import as_array, as_frame, is_lazy
+from delm.data.labels import is_lazy_query
 
 
 @dataclass(frozen=True)
@@ -33,4 +34,7 @@ class Batch:
 
     @property
     def is_lazy(self) -> bool:
-        return any(is_lazy(part) or dask.is_dask_collection(part) for part in vars(self).values())
+        return any(
+            is_lazy(part) or is_lazy_query(part) or dask.is_dask_collection(part)
+            for part in vars(self).values()
+        )

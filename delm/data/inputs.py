@@ -1,7 +1,7 @@
 """From what users pass to a dataset: the only code that knows the input types."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import dask
 import dask.array as da
+import narwhals as nw
 import numpy as np
 import scipy.sparse
 import zarr
@@ -56,10 +57,7 @@ def as_array(data: Any) -> Any:
 
 def _refuse_lazy_query(data: Any) -> None:
     if is_lazy_query(data):
-        raise TypeError(
-            f"A {type(data).__name__} cannot be read in parts. Call .collect() on it, or write it "
-            "to Parquet and open that with dask.dataframe.read_parquet."
-        )
+        raise TypeError(f"A {type(data).__name__} cannot be read here. Call .collect() on it.")
 
 
 def _frame_values(frame: Any) -> da.Array:
@@ -87,12 +85,44 @@ def is_lazy(array: Any) -> bool:
 
 def as_frame(X: Any) -> Any:
     """X as a pandas or Dask data frame, if it is a table."""
-    _refuse_lazy_query(X)
+    _refuse_lazy_query(X := of_records(X))
     if not hasattr(X, "columns") or is_data_array(X):
         return None
     if not len(X.columns):
         raise ValueError("X has 0 feature(s) while a minimum of 1 is required.")
-    return X if hasattr(X, "iloc") else X.to_pandas() if hasattr(X, "to_pandas") else None
+    if not hasattr(X, "iloc"):
+        X = nw.from_native(X).to_pandas() if nw.dependencies.is_into_dataframe(X) else None
+    return X if X is None or dask.is_dask_collection(X) else _without_lists(X)
+
+
+def _without_lists(frame: Any) -> Any:
+    """Give each entry of a column of lists, such as embeddings, a column of its own."""
+    objects = [i for i, dtype in enumerate(frame.dtypes) if dtype == np.dtype(object)]
+    firsts = {i: frame.iloc[:100, i].dropna().tolist()[:1] for i in objects}
+    for i, first in reversed(firsts.items()):
+        if first and isinstance(first[0], list | np.ndarray):
+            import pandas as pd
+
+            name, column = frame.columns[i], frame.iloc[:, i]
+            if (widths := column.dropna().map(np.size)).nunique() > 1:
+                raise ValueError(
+                    f"The lists in column {name!r} differ in length. Drop or pad them."
+                )
+            rows = [row if np.ndim(row) else [np.nan] * widths.iloc[0] for row in column]
+            entries = pd.DataFrame(np.array(rows), frame.index).add_prefix(f"{name}_")
+            frame = pd.concat([frame.iloc[:, :i], entries, frame.iloc[:, i + 1 :]], axis=1)
+    return frame
+
+
+def of_records(X: Any) -> Any:
+    """Make a frame of a dict of columns, a row's dict, or a list of those. Leave other X alone."""
+    is_rows = isinstance(X, list | tuple) and len(X) and isinstance(X[0], Mapping)
+    if not (is_rows or isinstance(X, dict)):
+        return X
+    import pandas as pd
+
+    is_one_row = not is_rows and not all(map(np.ndim, X.values()))
+    return as_frame(pd.DataFrame([X] if is_one_row else X))
 
 
 def as_features(X: Any, any_type: bool = False) -> Any:

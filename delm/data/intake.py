@@ -37,7 +37,8 @@ class Intake:
         """Learn the form of X, and open it. A table takes a pass, as does imputing an array."""
         if takes_sequences:
             return cls(owner, (X := as_padded(X)).shape[2:], None, None, True), as_marked(X)
-        frame, names = as_frame(X), column_names(X)
+        X = X if (frame := as_frame(X)) is None else frame
+        names = column_names(X)
         labels = Labels.of(X) if frame is None else None
         X = as_features(X, any_type=names is not None) if frame is None else frame
         shape = X.shape[1:] if frame is None else (len(frame.columns),)
@@ -65,6 +66,7 @@ class Intake:
         if self.takes_sequences:
             check_shape(self.owner, name, (X := as_padded(X, name)).shape[2:], self.shape)
             return as_marked(X)
+        X = X if (frame := as_frame(X)) is None else frame
         X = self.labels.matched(X, name) if self.labels else X
         frame, columns = as_frame(X), column_names(X)
         if self.encoding is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import dask.array as da
+import narwhals as nw
 import numpy as np
 
 
@@ -48,8 +49,12 @@ def column_names(data: Any) -> list[Any] | None:
 
 
 def is_lazy_query(data: Any) -> bool:
-    """Whether it is a polars LazyFrame, or the like."""
-    return hasattr(type(data), "collect_schema") and hasattr(type(data), "collect")
+    """Whether it is a polars LazyFrame or an Arrow dataset."""
+    return nw.dependencies.is_polars_lazyframe(data) or is_arrow_dataset(data)
+
+
+def is_arrow_dataset(data: Any) -> bool:
+    return hasattr(type(data), "get_fragments") and hasattr(type(data), "scanner")
 
 
 def _coordinate(data: Any, dimension: Any) -> list[Any] | None:
@@ -118,7 +123,9 @@ def _columns_at(data: Any, places: list[int]) -> Any:
         return data.iloc[:, places]
     if isinstance(data, NamedArray):
         return NamedArray.of(data[:, places], [data.column_names[i] for i in places])
-    return data[:, places] if is_data_array(data) else data.to_pandas().iloc[:, places]
+    return (
+        data[:, places] if is_data_array(data) else nw.from_native(data).to_pandas().iloc[:, places]
+    )
 
 
 def has_names(columns: Sequence[Any]) -> bool:

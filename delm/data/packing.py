@@ -1,7 +1,9 @@
-"""The CF conventions, by which xarray packs numbers and marks missing ones."""
+"""The CF conventions, by which NetCDF and xarray pack numbers and mark missing ones."""
 
 import base64
 import struct
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import dask.array as da
@@ -10,23 +12,20 @@ import zarr
 
 from delm.data.zarr_arrays import lazy_zarr
 
+_MARKS = ("_FillValue", "missing_value")
 
-def unpacked(array: zarr.Array) -> zarr.Array | da.Array:
-    """The values that xarray would give, lazily; or the array itself, if those are its own."""
-    attributes: dict[str, Any] = dict(array.attrs)
-    if array.dtype.kind not in "iuf" or not array.ndim:
-        return array
-    marks = [attributes.get("_FillValue"), *np.ravel(attributes.get("missing_value", []))]
-    if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
-        marks.append(array.fill_value)
-    marks = [mark for mark in map(_number, marks) if mark is not None and not np.isnan(mark)]
-    scale, offset = attributes.get("scale_factor", 1), attributes.get("add_offset", 0)
-    if not marks and (scale, offset) == (1, 0):
-        return array
-    dtype = np.dtype(np.float32 if array.dtype == np.float32 else np.float64)
-    return lazy_zarr(array).map_blocks(
-        _unpack, marks, scale, offset, dtype, meta=np.empty((0,) * array.ndim, dtype)
-    )
+
+def packing_of(attributes: Mapping[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    """Pick the attributes that change the meaning of an array's numbers."""
+    names = (*_MARKS, "scale_factor", "add_offset", "_Unsigned") if dtype.kind in "iuf" else ()
+    found = {name: attributes[name] for name in names if attributes.get(name) is not None}
+    found |= {name: list(map(_number, np.ravel(found[name]))) for name in _MARKS if name in found}
+    idle = {"scale_factor": 1, "add_offset": 0} | dict.fromkeys(_MARKS, np.nan)
+    return {
+        k: v
+        for k, v in found.items()
+        if not all(str(x) == "nan" or x == idle.get(k) for x in np.ravel(v))
+    }
 
 
 def _number(mark: Any) -> Any:
@@ -38,11 +37,38 @@ def _number(mark: Any) -> Any:
         return struct.unpack("<d", base64.b64decode(mark))[0]
 
 
-def _unpack(
-    packed: np.ndarray, marks: list[Any], scale: float, offset: float, dtype: np.dtype
-) -> np.ndarray:
-    values = packed.astype(dtype) * scale + offset
-    values[np.isin(packed, np.array(marks, packed.dtype if packed.dtype.kind == "f" else None))] = (
-        np.nan
+def decoded(values: np.ndarray, attributes: Mapping[str, Any]) -> np.ndarray:
+    """Give the values that xarray would, with numbers in float64 unless they were float32."""
+    import xarray as xr
+
+    def plain(name: str, value: Any) -> Any:
+        value = np.asarray(
+            value, values.dtype if name in _MARKS and values.dtype.kind == "f" else None
+        )
+        value = value.astype(str) if value.dtype.kind == "S" else value
+        return value if value.size > 1 else value.ravel()[0]
+
+    axes, attributes = (
+        list(map(str, range(values.ndim))),
+        {k: plain(k, v) for k, v in attributes.items()},
     )
-    return values
+    with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
+        found = xr.decode_cf(xr.Dataset({"": (axes, values, attributes)}), decode_timedelta=False)[
+            ""
+        ].values
+    return (
+        found.astype(np.float32 if values.dtype == np.float32 else np.float64)
+        if found.dtype.kind in "iuf"
+        else found
+    )
+
+
+def unpacked(array: zarr.Array) -> zarr.Array | da.Array:
+    """Give the decoded values lazily, or the array itself if those are its own."""
+    attributes: dict[str, Any] = dict(array.attrs)
+    if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
+        attributes.setdefault("_FillValue", array.fill_value)
+    if not array.ndim or not (packing := packing_of(attributes, array.dtype)):
+        return array
+    meta = np.empty((0,) * array.ndim, np.float32 if array.dtype == np.float32 else np.float64)
+    return lazy_zarr(array).map_blocks(decoded, packing, meta=meta)

@@ -62,4 +62,6 @@ _RETRYING = tenacity.Retrying(
 
 def retrying(read: Callable[..., T], *arguments: Any) -> T:
     """Call `read` until it keeps its connection, with pauses that add up to half a minute."""
-    return _RETRYING.copy()(read, *arguments)
+    # Not on a copy. Each has a thread-local, and Python 3.11 deadlocks if it collects one while
+    # Dask's profiler is listing the threads.
+    return _RETRYING(read, *arguments)

@@ -101,6 +101,7 @@ def create_array(
         compressors=[BloscCodec(cname="lz4"), Crc32cCodec()],
         attributes={MARK: {}, _IDENTITY: uuid.uuid4().hex},
         config={"write_empty_chunks": True},
+        dimension_names=["row", *(f"{name or 'X'}_{axis}" for axis in range(1, len(shape)))],
         zarr_format=3,
     )
 

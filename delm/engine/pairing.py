@@ -7,6 +7,7 @@ each graph gives the rows in its own order, and may give them in another every t
 import pickle
 import re
 import warnings
+import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,11 @@ from dask.utils import key_split
 
 from delm import compat
 from delm.data.batch import Batch
+from delm.data.labels import is_lazy_query
+from delm.data.queries import RowGroups, may_reorder
+from delm.engine.executors import current_executor
 from delm.engine.passes import Engine
+from delm.engine.scratch import Scratch
 
 _REORDERING = {
     "BaseSetIndexSortValues",
@@ -51,6 +56,7 @@ def paired(engine: Engine, batch: Batch) -> Batch:
 
     Each step that reorders rows is computed once, into the engine's scratch folder.
     """
+    batch = _with_queries_run(engine, batch)
     given = {name: part for name, part in vars(batch).items() if part is not None}
     steps = {name: _reordering_steps(part) for name, part in given.items()}
     if not any(steps.values()):
@@ -86,8 +92,42 @@ def paired(engine: Engine, batch: Batch) -> Batch:
     return replace(batch, **given)
 
 
-def warn_if_unordered(X: Any) -> None:
-    """For lazy output that has no index, and so means something only in X's order."""
+def _with_queries_run(engine: Engine, batch: Batch) -> Batch:
+    given = {name: part for name, part in vars(batch).items() if part is not None}
+    for name, query in given.items():
+        if is_lazy_query(query):
+            if len(given) > 1 and may_reorder(query):
+                raise ValueError(
+                    f"A join, sort or group_by lies behind {name}, so polars may give its rows in "
+                    "another order than the others. Write the whole frame with sink_parquet and "
+                    "scan that, or call .collect() on it, before you select X and y."
+                )
+            frame = _file_for_a_query(engine.scratch).filled(query)
+            is_series = name != "X" and len(frame.columns) == 1
+            batch = replace(batch, **{name: frame[frame.columns[0]] if is_series else frame})
+    return batch
+
+
+def _file_for_a_query(scratch: Scratch) -> RowGroups:
+    if not scratch.is_shared:
+        raise OSError(
+            "A lazy query is run into a file. Set scratch to a folder that every worker sees."
+        )
+    return RowGroups(scratch.new_url())
+
+
+def for_mapping(X: Any) -> Any:
+    """Run a lazy query. Warn if lazy output, which has no index, could not be matched with X."""
+    if is_lazy_query(X):
+        file = _file_for_a_query(scratch := Scratch(current_executor()))
+        weakref.finalize(file, scratch.remove)
+        if may_reorder(X):
+            warnings.warn(
+                "A join, sort or group_by lies behind X, so polars may give its rows in another "
+                "order each time. Write X with sink_parquet first, and scan that.",
+                stacklevel=2,
+            )
+        return file.filled(X)
     if is_dask_frame(X) and _reordering_steps(X):
         warnings.warn(
             "A merge, sort, shuffle or groupby lies behind X, so Dask may give its rows in another "
@@ -95,6 +135,7 @@ def warn_if_unordered(X: Any) -> None:
             "X.persist() or write X to Parquet first, or use X.map_partitions.",
             stacklevel=2,
         )
+    return X
 
 
 def _reordering_steps(data: Any) -> dict[str, Any]:

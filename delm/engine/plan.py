@@ -263,7 +263,7 @@ def _elastic_lanes(
         _LANE_FLOPS_PER_CHUNK_BYTE * source.chunk_bytes, 4 * source.chunk_rows * row_flops
     )
     worthwhile = flops / max(1, _LANE_FLOPS_PER_STATE_BYTE * state_bytes, reading)
-    return min(max(2, worthwhile), flops / _LANE_FLOPS, 8 * sqrt(flops / _LANE_FLOPS))
+    return min(max(4, worthwhile), flops / _LANE_FLOPS, 8 * sqrt(flops / _LANE_FLOPS))
 
 
 def power_of_two(most: float) -> int:

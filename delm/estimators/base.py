@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from delm.compat import HasMethods, Options, StrOptions, _get_output_config, needing
 from delm.data.batch import Batch
+from delm.data.labels import is_data_array
 from delm.engine.mapping import RowMap
 from delm.estimators.parameters import AUTO, ESTIMATORS, POSITIVE, parameter, with_parameters
 from delm.estimators.persistence import (
@@ -61,12 +62,8 @@ class _Transforming:
             A lazy Dask array for zarr or Dask input, and a NumPy array otherwise. After
             `set_output(transform="pandas")`, a Dask or a pandas data frame.
         """
-        widths, library = self._network.widths, _get_output_config("transform", self)["dense"]
-        if not isinstance(layer, Integral) or not -len(widths) <= layer < len(widths):
-            raise ValueError(
-                f"layer must be from 0 to {len(widths) - 1}, or negative, not {layer!r}."
-            )
-        activations = self._activations(layer % len(widths) + 1)
+        depth, library = self._depth(layer), _get_output_config("transform", self)["dense"]
+        widths, activations = self._network.widths, self._activations(depth)
         if library == "default":
             return activations(X)
         return framed(X, activations, self._names(widths[layer]), self._network.dtype, library)
@@ -186,10 +183,17 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
+    def _depth(self, layer: int) -> int:
+        """Count the hidden layers up to the one with this index."""
+        count = len(self._network.widths)
+        if not isinstance(layer, Integral) or not -count <= layer < count:
+            raise ValueError(f"layer must be from 0 to {count - 1}, or negative, not {layer!r}.")
+        return layer % count + 1
+
     def _activations(self, n_layers: int) -> Callable[[Any], Any]:
         network = self._network
         function = RowMap(network.layers(n_layers), partial(np.asarray, dtype=network.dtype))
-        return partial(mapped, network.intake, function=function)
+        return partial(mapped, network, function=function, name="features", axes={"unit": None})
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Name the columns of `transform`'s output by the class and the unit, as `elmregressor0`.
@@ -350,6 +354,7 @@ class Unsupervised(Estimator):
         X : array of shape (n_rows, ...)
             NumPy, zarr, Dask or SciPy sparse, or a pandas or Dask data frame. Images are flattened.
         y : ignored
+            But if it is a DataArray, its dimensions are the samples of an xarray X.
         sample_weight : array of shape (n_rows,), optional
             A weight of 2 counts a row twice.
 
@@ -357,4 +362,4 @@ class Unsupervised(Estimator):
         -------
         self
         """
-        return self._fit(Batch(X, None, sample_weight))
+        return self._fit(Batch(X, y.notnull() if is_data_array(y) else None, sample_weight))

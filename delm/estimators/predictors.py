@@ -137,9 +137,13 @@ class Predictor(Estimator):
         _ = self._readout
         return Scorer(self._whole_recipe(), self._network, vars(self).get("classes_"))
 
-    def _outputs(self, X: Any, finish: Any, units: Any = ()) -> Any:
+    def _outputs(self, X: Any, finish: Any, name: str = "prediction", units: Any = ()) -> Any:
         layers = *self._network.layers(), with_units(self._readout, units)
-        return mapped(self._network.intake, X, RowMap(layers, finish))
+        labels, classes = self._network.target_labels, vars(self).get("classes_")
+        axes: dict[str, Any] = {"bound": None} if name == "bounds" else {}
+        is_by_class = classes is not None and not self._network.target_shape
+        axes |= {"class": classes} if is_by_class else {"target": labels and labels.columns}
+        return mapped(self._network, X, RowMap(layers, finish), name, axes)
 
 
 @with_parameters
@@ -173,7 +177,7 @@ class Classifying(ClassifierMixin, Predictor):
         scores : array of shape (n_rows, n_classes), or (n_rows,) for the second of two classes
             A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
         """
-        return self._outputs(X, partial(as_scores, flat=self._readout.shape[1] == 1))
+        return self._outputs(X, partial(as_scores, flat=self._readout.shape[1] == 1), "score")
 
     def predict(self, X: Any) -> Any:
         """Predict each row's label.
@@ -206,7 +210,7 @@ class Classifying(ClassifierMixin, Predictor):
         """
         if (scorer := self._calibrated_scorer).network.calibration is None:
             warnings.warn(_UNCALIBRATED, stacklevel=2)
-        return self._outputs(X, scorer.probabilities)
+        return self._outputs(X, scorer.probabilities, "probability")
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute the accuracy in one streaming pass.
@@ -273,9 +277,9 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9, not {coverage!r}.")
         if (scorer := self._calibrated_scorer).network.calibration is None:
             raise ValueError(_UNCALIBRATED)
-        bounds = self._outputs(X, finish := scorer.bounds(coverage), finish.units)
-        bounds = bounds if self._network.target_shape else bounds[..., 0]
-        return bounds[:, 0], bounds[:, 1]
+        bounds = self._outputs(X, finish := scorer.bounds(coverage), "bounds", finish.units)
+        targets = slice(None) if self._network.target_shape else 0
+        return bounds[..., 0, targets], bounds[..., 1, targets]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute R², averaged over the targets, in one streaming pass.

@@ -59,7 +59,11 @@ def _columns_of(network: Network) -> dict[Any, list[int]]:
     """Give the places of each of the user's columns in an encoded row. An unused one has none."""
     intake = network.intake
     if (encoding := intake.encoding) is None:
-        names = (intake.labels and intake.labels.columns) or range(prod(intake.shape))
+        names = (
+            (intake.labels and intake.labels.columns)
+            or _of_grid(network)
+            or range(prod(intake.shape))
+        )
         return {name: [i] for i, name in enumerate(names)}
     groups: dict[Any, list[int]] = {name: [] for name in encoding.columns}
     widths = [(f.name, f.width) for f in encoding.features]
@@ -67,3 +71,8 @@ def _columns_of(network: Network) -> dict[Any, list[int]]:
     for place, name in enumerate(name for name, width in widths for _ in range(width)):
         groups[name].append(place)
     return groups
+
+
+def _of_grid(network: Network) -> list[Any] | None:
+    axes = list(network.grid.variables.get(None, {}).values()) if network.grid else []
+    return axes[0] if len(axes) == 1 and isinstance(axes[0], list) else None

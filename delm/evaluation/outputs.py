@@ -10,10 +10,12 @@ import numpy as np
 
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset, prepare
+from delm.data.grids import Grid, is_dataset
 from delm.data.inputs import Task, is_lazy, require_weight
 from delm.data.intake import Intake
+from delm.data.scenes import on_samples
 from delm.engine.mapping import RowMap, map_rows
-from delm.engine.pairing import is_dask_frame, warn_if_unordered
+from delm.engine.pairing import for_mapping, is_dask_frame
 from delm.engine.passes import Engine, Reduction, State
 from delm.evaluation.metrics import Errors, Judge, Residuals, Verdicts
 from delm.evaluation.scores import as_probabilities
@@ -33,9 +35,24 @@ _MOST_CALIBRATION_ROWS = 100_000
 _JUDGED_COVERAGE = 0.9
 
 
-def mapped(intake: Intake, X: Any, function: RowMap) -> Any:
-    warn_if_unordered(X)
-    return map_rows(intake.open(X), function)
+def mapped(
+    network: Network, X: Any, function: RowMap, name: str = "prediction", axes: Any = None
+) -> Any:
+    """Map the rows of X. For xarray's samples, `name` and `axes` label the output."""
+    intake, grid = network.intake, network.grid
+    if is_dataset(X) and not grid and intake.names is not None:
+        grid = Grid({column: {} for column in intake.names if column in X.data_vars})
+    if grid and (samples := grid.arranged(X)):
+        if not samples.is_plain:
+            return on_samples(
+                samples, partial(_on_rows, intake, function), function.empty(0), axes or {}, name
+            )
+        (X,) = samples.features
+    return map_rows(intake.open(for_mapping(X)), function)
+
+
+def _on_rows(intake: Intake, function: RowMap, rows: Any) -> np.ndarray:
+    return function(intake.open(rows))
 
 
 def framed(

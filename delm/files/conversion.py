@@ -3,9 +3,10 @@
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import reduce
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -15,11 +16,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import zarr
 
 from delm.data.columns import to_numpy
 from delm.data.splits import ByColumn
 from delm.engine.progress import Verbosity, progress_bar
 from delm.files.growing import Growing, growing
+from delm.files.readers.arrays import of_xarray
 from delm.files.readers.base import (
     PIECE_BYTES,
     SPELLINGS,
@@ -34,6 +37,7 @@ from delm.files.readers.detect import (
     Source,
     is_svmlight,
     list_files,
+    of_named_arrays,
     open_source,
     refuse_columns,
     with_labels,
@@ -75,8 +79,9 @@ def convert(
 ) -> dict[str, int]:
     """Stream files into a compressed, checksummed zarr dataset that `open_dataset` reads.
 
-    The format is told from the content: CSV and its kin, Parquet, .npy, .npz, HDF5, MATLAB, idx,
-    svmlight, zarr, or a folder of images with a subfolder for each class. Files may be compressed.
+    The format is told from the content: CSV and its kin, Excel, JSON, Parquet, Arrow, ORC, ARFF,
+    .npy, .npz, HDF5, NetCDF, MATLAB, idx, svmlight, zarr, or a folder of images with a subfolder
+    for each class. Files may be compressed.
     A failure leaves an older dataset as it was.
 
     Parameters
@@ -198,12 +203,17 @@ def write_files(
     with progress_bar(verbose, "Converting", None) as bar:
         for file in files:
             if not options.keep and (expected := outputs[0].expected):
-                expected = replace(expected, spelling={**given.spelling, **expected.spelling})
+                expected = replace(
+                    expected,
+                    spelling={**given.spelling, **expected.spelling},
+                    reading=given.reading,
+                )
                 options = replace(
                     options, expected=expected, targets=outputs[0].targets or options.targets
                 )
             with _opened(file, options) as source:
                 for piece, targets in _with_targets(source):
+                    piece = _with_types(piece, files, options)
                     labelled = _where(piece, _has_targets(piece, targets))
                     n_unlabelled += len(piece) - len(labelled)
                     tested = is_test(len(labelled))
@@ -225,6 +235,18 @@ def write_files(
     if n_unlabelled:
         warnings.warn(f"Left out {n_unlabelled:,} rows that have no target.", stacklevel=3)
     return {"rows": written[0], "test_rows": sum(written[1:]), "rows_without_target": n_unlabelled}
+
+
+def _with_types(piece: Piece, files: list[File], options: Options) -> Piece:
+    """Give a column that has only nulls, and so no type, that of the first file in which it has."""
+    table = piece.X
+    for i, field in enumerate(table.schema if isinstance(table, pa.Table) else ()):
+        if pa.types.is_null(field.type):
+            firsts = (first.X for file in files for first in islice(_pieces([file], options), 1))
+            types = (rows[field.name].type for rows in firsts if field.name in rows.column_names)
+            found = next((each for each in types if not pa.types.is_null(each)), pa.float64())
+            table = table.set_column(i, field.name, table[i].cast(found))
+    return replace(piece, X=table)
 
 
 def write_frame(
@@ -283,6 +305,14 @@ def _opened(file: File, options: Options) -> AbstractContextManager[Source]:
         tables = (reader.table(i, min(i + reader.height, reader.n_rows)) for i in reader.starts)
         pieces = (selected(rows, selection) for rows in tables)
         return nullcontext(Source(pieces, table["source_columns"], selection.targets))
+    if isinstance(root, zarr.Group) and not mark and not options.x and "X" not in root:
+        import xarray as xr
+
+        with suppress(KeyError):  # of a group that xarray did not write
+            dataset = xr.open_zarr(
+                root.store, root.path, chunks=None, consolidated=False, decode_timedelta=False
+            )
+            return nullcontext(of_named_arrays(file, of_xarray(dataset), options))
     refuse_columns(file, "a zarr array", options.drop)
     name = options.targets[0] if options.targets else None if options.ignores_targets else "y"
     X, y = open_dataset(file.url, options.x or "X", name, storage_options=file.storage_options)

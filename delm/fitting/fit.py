@@ -1,7 +1,7 @@
 """Carrying out a recipe: `fit` gives its network, and `forecast` its cost."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.data.dataset import Block
 from delm.data.intake import check_shape
+from delm.data.scenes import flattened
 from delm.engine.cache import cached
 from delm.engine.fingerprints import digest, fingerprint
 from delm.engine.journal import Journal
@@ -19,7 +20,7 @@ from delm.engine.passes import Engine
 from delm.fitting.augmentation import Augmentation
 from delm.fitting.categories import Codes, n_means
 from delm.fitting.forecast import Forecast, Work, moments, reading
-from delm.fitting.opening import open_job, seed_of
+from delm.fitting.opening import grid_of, open_job, seed_of
 from delm.fitting.preprocessing import check_whitening_fits, preprocess
 from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Step, Trained, Trainer
 from delm.fitting.scaling import REFERENCE_ROWS
@@ -297,6 +298,7 @@ def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: An
     """Learn from one more batch, as the recipe's last step knows how to."""
     if recipe.augment:
         raise ValueError("partial_fit does not augment rows. Use fit, or set augment=None.")
+    batch = flattened(grid := grid_of(recipe, batch, fitted), batch)
     if fitted is not None:  # now, since a warm-up keeps the values without their names
         network = fitted.network
         named = {"X": network.intake.labels, "y": network.target_labels}
@@ -304,7 +306,7 @@ def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: An
             batch, **{k: v.matched(getattr(batch, k), k) for k, v in named.items() if v}
         )
     last: Step = recipe.steps[-1]
-    if not batch.is_lazy:
-        return last.updated(recipe, fitted, batch, classes)
-    with Engine(recipe.verbose) as engine:
-        return last.updated(recipe, fitted, paired(engine, batch), classes)
+    with Engine(recipe.verbose) if batch.is_lazy else nullcontext() as engine:
+        fitted = last.updated(recipe, fitted, paired(engine, batch) if engine else batch, classes)
+    fitted.network = replace(fitted.network, grid=grid) if grid else fitted.network
+    return fitted

@@ -9,9 +9,11 @@ import numpy as np
 
 from delm.data.batch import Batch
 from delm.data.dataset import Dataset
+from delm.data.grids import Grid
 from delm.data.inputs import Task, as_array, as_y, infer_task, open_rows, small_column
 from delm.data.intake import Intake
 from delm.data.labels import Labels
+from delm.data.scenes import flattened
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe
@@ -28,7 +30,9 @@ def open_job(
     is_partial: bool = False,
 ) -> tuple[Job, Network]:
     """Open the rows of a fit. Also give its network, as yet without layers."""
-    batch = paired(engine, batch)
+    grid = grid_of(recipe, batch, previous)
+    batch = paired(engine, flattened(grid, batch))
+    batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
     intake, X = _intake(recipe, batch.X, previous, task, is_partial)
     labels = previous.network.target_labels if previous else None
@@ -51,6 +55,7 @@ def open_job(
         seed,
         origin=origin,
         edition=recipe.edition,
+        grid=grid,
     )
 
     held_out = None
@@ -74,10 +79,19 @@ def open_job(
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank
 
 
+def grid_of(recipe: Recipe, batch: Batch, previous: Fitted | None) -> Grid | None:
+    """Find where the features lie, if X is one of xarray's. Fitted layers know that already."""
+    known = previous.network if previous else recipe.features
+    if isinstance(known, Network) and known.grid:
+        return known.grid
+    return None if recipe.takes_sequences else Grid.of(batch.X, batch.y, recipe.missing != "impute")
+
+
 def open_batch(
     engine: Engine | None, network: Network, task: Task, batch: Batch, suffix: str = ""
 ) -> Dataset:
     """Open rows like those that a network was fitted on. Without an engine they must be few."""
+    batch = flattened(network.grid, batch)
     batch = paired(engine, batch) if engine else batch
     X = network.intake.open(batch.X, f"X{suffix}")
     y = network.open_targets(batch.y, task, f"y{suffix}")

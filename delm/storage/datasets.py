@@ -138,7 +138,7 @@ def write_arrays(
         draft.store(), "dataset", arrays=list(columns), **({"names": names} if names else {})
     )
     for name, column in columns.items():
-        _write(engine, column, draft, name)
+        write_column(engine, column, draft, name)
 
 
 def write_array(
@@ -176,7 +176,7 @@ def write_array(
             name = journal.bind(engine, _identity(engine, array), draft=uuid.uuid4().hex)["draft"]
         draft = stack.enter_context(writing(path, "array", overwrite, storage_options, name))
         column = open_columns({"X": storable(array)}, engine.column).columns["X"]
-        _write(engine, column, draft, "", unfinished_mark("array"))
+        write_column(engine, column, draft, "", unfinished_mark("array"))
 
 
 def _identity(engine: Engine, array: Any) -> dict[str, Any]:
@@ -211,9 +211,10 @@ def storable(data: Any) -> Any:
     return array
 
 
-def _write(
+def write_column(
     engine: Engine, column: Column, draft: Location, name: str, mark: dict[str, Any] | None = None
 ) -> None:
+    """Write the chunks of an array that the draft does not have yet."""
     store = draft.store()
     try:
         target = for_writing(zarr.open_array(store, path=name, mode="r+", zarr_format=3))

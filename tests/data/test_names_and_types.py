@@ -12,7 +12,6 @@ import h5py
 import joblib
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import xarray as xr
@@ -253,8 +252,3 @@ def test_a_time_zone_that_comes_or_goes_is_reported():
     for then, now in [(naive, zoned), (zoned, naive)]:
         with pytest.warns(UserWarning, match="tz_localize"):
             model().fit(then, Y).predict(now)
-
-
-def test_a_lazy_polars_frame_is_told_to_collect():
-    with pytest.raises(TypeError, match="collect"):
-        model().fit(pl.from_pandas(FRAME).lazy(), Y)

@@ -151,7 +151,7 @@ def test_what_comes_late_in_a_file_still_counts(read, small_blocks):
         ("a,b\n1,2\n3," + "x" * 9 * 2**20, "longer than the limit"),
         (gzip.compress(text().encode())[:-20], "cut short"),
         (bytes(range(256)), "no format that delm reads"),
-        ('[{"a": 1}]', "no format that delm reads"),
+        ('<?xml version="1"?>', "no format that delm reads"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )

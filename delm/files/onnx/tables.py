@@ -70,7 +70,7 @@ def _categories(feature: Feature, text: Tensor) -> tuple[list[Tensor], Tensor]:
     rank = _looked_up(text, _spellings(feature.ranks, 0), 0)
     places = _looked_up(text, _spellings(feature.places, -1), -1)
     columns = [places.equals(np.arange(len(feature.categories)))]
-    return columns + [rank.indexing(feature.log_counts)] * bool(feature.counts), rank
+    return [*columns, rank.indexing(feature.log_counts)] if feature.counts else columns, rank
 
 
 def _quantities(feature: Feature, values: Tensor) -> list[Tensor]:

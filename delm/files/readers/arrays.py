@@ -14,10 +14,10 @@ import numpy as np
 import scipy.io
 from numpy.lib import format as npy
 
+from delm.compat import needing
 from delm.data.columns import to_numpy
-from delm.engine.executors import driver
-from delm.engine.plan import require_memory
-from delm.files.readers.base import MOST_ROW_VALUES, PIECE_BYTES, File
+from delm.data.packing import decoded, packing_of
+from delm.files.readers.base import MOST_ROW_VALUES, PIECE_BYTES, File, require_room
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -85,7 +85,7 @@ def read_npy(file: File, stream: IO[bytes]) -> Stored:
         return _sequential(file, stream, shape, dtype)
     start = stream.tell()
     if not hasattr(stream, "fs"):  # compressed, so that a seek would read it again
-        _require_room(prod(shape) * dtype.itemsize, file)
+        require_room(prod(shape) * dtype.itemsize, file, ".npy in C order")
         stream, start = io.BytesIO(stream.read()), 0
     if stream.seek(0, io.SEEK_END) - start != prod(shape) * dtype.itemsize:
         raise file.damaged(f"its header promises the shape {shape}")
@@ -121,27 +121,32 @@ def open_npz(file: File, stream: IO[bytes]) -> Iterator[Arrays]:
 
 @contextmanager
 def open_hdf5(file: File, stream: IO[bytes], is_matlab: bool = False) -> Iterator[Arrays]:
-    try:
+    with needing("h5py", f"Reading {file}"):
         import h5py
-    except ImportError as error:
-        raise ImportError(f"Reading {file} needs h5py. Install it: pip install h5py") from error
 
     def stored(dataset: Any) -> Stored:
         if dataset.is_virtual or dataset.external:
             raise ValueError(f"{dataset.name} in {file} points to other files. Convert those.")
-        if is_matlab:  # which stores the transpose
-            return _vector_or(dataset.shape[::-1], lambda: dataset[:].ravel()) or _sliced(
-                dataset, lambda rows: dataset[..., rows].T, dataset.shape[::-1]
-            )
+        if is_matlab:
+            return _of_matlab(dataset, file)
         if dataset.shape and prod(dataset.shape) and not dataset.id.get_storage_size():
             raise file.damaged(f"nothing was written to {dataset.name}")
-        is_text = h5py.check_string_dtype(dataset.dtype) is not None
-        return _sliced(dataset, dataset.asstr("utf-8").__getitem__ if is_text else None)
+        if h5py.check_string_dtype(dataset.dtype) is not None:
+            return _sliced(dataset, dataset.asstr("utf-8").__getitem__)
+        packing = packing_of(dataset.attrs, dataset.dtype)
+        if dataset.ndim == 1 and " since " in str(dataset.attrs.get("units")):
+            packing |= {k: dataset.attrs[k] for k in ("units", "calendar") if k in dataset.attrs}
+        return _sliced(dataset, (lambda rows: decoded(dataset[rows], packing)) if packing else None)
 
     arrays: dict[str, Callable[[], Stored]] = {}
 
     def note(name: str, node: Any) -> None:
-        if isinstance(node, h5py.Dataset) and not name.startswith("#"):
+        if "pandas_type" in node.attrs:
+            raise ValueError(
+                f"{file} was written by pandas' to_hdf, which only pickle could read back. Load it "
+                "with pandas.read_hdf if you trust it, and pass the frame to write_dataset."
+            )
+        if isinstance(node, h5py.Dataset) and not name.startswith("#") and not node.is_scale:
             arrays[name] = partial(stored, node)
 
     try:
@@ -152,6 +157,25 @@ def open_hdf5(file: File, stream: IO[bytes], is_matlab: bool = False) -> Iterato
         if getattr(error, "errno", None):
             raise
         raise file.damaged(error) from error
+
+
+def _of_matlab(dataset: Any, file: File) -> Stored:
+    """Read a variable of version 7.3, which holds its transpose, and text as UTF-16."""
+
+    def text(codes: Any) -> list[str]:
+        return [row.astype("<u2").tobytes().decode("utf-16-le").rstrip() for row in codes[...].T]
+
+    kind, shape = dataset.attrs.get("MATLAB_class", b""), dataset.shape[::-1]
+    if kind == b"char":
+        return _sliced(np.array(text(dataset)))
+    if kind == b"cell":
+        cells = [dataset.file[reference] for reference in dataset[...].ravel()]
+        if any(cell.attrs.get("MATLAB_class") != b"char" for cell in cells):
+            raise ValueError(f"{dataset.name} in {file} is a MATLAB cell. Save it as a matrix.")
+        return _sliced(np.array(["".join(text(cell)) for cell in cells]))
+    return _vector_or(shape, lambda: dataset[:].ravel()) or _sliced(
+        dataset, lambda rows: dataset[..., rows].T, shape
+    )
 
 
 @contextmanager
@@ -167,7 +191,7 @@ def open_mat(file: File, stream: IO[bytes]) -> Iterator[Arrays]:
 
     def stored(name: str, shape: tuple[int, ...], kind: str) -> Stored:
         if kind != "sparse":
-            _require_room(8 * prod(shape), file)
+            require_room(8 * prod(shape), file, "HDF5, or .mat 7.3")
         array = attempt(scipy.io.loadmat, variable_names=[name])[name]
         if kind == "cell" and all(cell.dtype.kind == "U" for cell in array.flat):
             array = np.array(["".join(cell) for cell in array.flat])
@@ -186,6 +210,23 @@ def _vector_or(shape: tuple[int, ...], load: Callable[[], np.ndarray]) -> Stored
     return _sliced(load()) if len(shape) == 2 and min(shape) == 1 else None
 
 
-def _require_room(n_bytes: int, file: File) -> None:
-    remedy = "Its format can only be read whole: save it as HDF5, or as .npy in C order."
-    require_memory(n_bytes, driver().memory, f"Reading {file}", remedy)
+def of_xarray(dataset: Any) -> Arrays:
+    """List a dataset's variables by name, since zarr keeps no order. Coordinates are left out."""
+    return {
+        str(name): partial(_sliced, each.variable)
+        for name, each in sorted(dataset.data_vars.items())
+    }
+
+
+@contextmanager
+def open_classic_netcdf(file: File, stream: IO[bytes]) -> Iterator[Arrays]:
+    import xarray as xr
+
+    require_room(2 * stream.seek(0, io.SEEK_END), file, "NetCDF-4")
+    stream.seek(0)
+    try:
+        dataset = xr.open_dataset(io.BytesIO(stream.read()), engine="scipy", decode_timedelta=False)
+    except Exception as error:  # SciPy raises many kinds
+        raise file.damaged(error) from error
+    with dataset:
+        yield of_xarray(dataset)

@@ -1,34 +1,32 @@
 """What the readers share: their options, their output, and files that may be compressed."""
 
-import bz2
 import gzip
 import lzma
+import re
 import reprlib
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 import fsspec
+from fsspec.compression import compr
 
 from delm.data.labels import find_columns, find_named
 from delm.data.tables import Kind
+from delm.engine.executors import driver
+from delm.engine.plan import require_memory
 from delm.storage.tables import KEPT
 
 MOST_COLUMNS = 100_000
 MOST_ROW_VALUES = 2**26
 PIECE_BYTES = 8 * 2**20
-# Follows the name of a column that is copied exactly as it was written.
 # For a kind of column: the option that names its spelling, and the choices.
 SPELLINGS = {"number": ("decimal", ".", ","), "date": ("date_order", "day-first", "month-first")}
 
-_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
+_COMPRESSIONS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh[1-9]1AY&", "xz": rb"\xfd7zXZ"}
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile)
 
 
@@ -46,12 +44,15 @@ class Expected:
         For formats that do not state it.
     spelling
         The earlier text files' "na" words, and their "decimal" and "date_order" if they had any.
+    reading
+        The options that the training file was read with.
     """
 
     kinds: Mapping[str, Kind] = field(default_factory=dict)
     layouts: Sequence[Sequence[str]] = ()
     row_shape: tuple[int, ...] | None = None
     spelling: Mapping[str, Any] = field(default_factory=dict)
+    reading: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,9 @@ class File:
             with ExitStack() as stack:
                 stream = stack.enter_context(filesystem.open(path, "rb"))
                 start = peek(stream, 8)
-                for magic, decompressor in _DECOMPRESSORS.items():
-                    if start.startswith(magic):
-                        stream = stack.enter_context(decompressor(stream))
+                for name, magic in _COMPRESSIONS.items():
+                    if re.match(magic, start):
+                        stream = stack.enter_context(compr[name](stream, mode="rb"))
                 if start.startswith(b"PK\x03\x04"):
                     archive = zipfile.ZipFile(stream)
                     names = [n for n in archive.namelist() if not n.startswith("__MACOSX")]
@@ -126,6 +127,11 @@ class File:
 
     def damaged(self, cause: object) -> ValueError:
         return ValueError(f"{self} is damaged or cut short ({cause}). Copy or export it again.")
+
+
+def require_room(n_bytes: int, file: File, streaming_format: str) -> None:
+    remedy = f"Its format can only be read whole: save it as {streaming_format}."
+    require_memory(n_bytes, driver().memory, f"Reading {file}", remedy)
 
 
 def peek(stream: IO[bytes], n_bytes: int) -> bytes:

@@ -83,6 +83,13 @@ class DelimitedFile:
     def _chunks(self) -> Generator[bytes, None, None]:
         with self._file.open() as stream:
             encoding = self._options.encoding or detect_encoding(peek(stream, 2000))
+            earlier = self._options.expected.reading.get("encoding")
+            if (
+                earlier
+                and not encoding
+                and "\ufffd" in peek(stream, LONGEST_LINE).decode(errors="replace")[:-1]
+            ):
+                (encoding,) = earlier
             chunks = iter(partial(stream.read, PIECE_BYTES), b"")
             if encoding is None:
                 yield from chunks
@@ -236,6 +243,12 @@ class DelimitedFile:
         evidence, readings = self._settle(MISSING_NUMBERS | extra)
         for name, (kind, spelling) in readings.items():
             spelling = spelling or self._by_default(name, kind, evidence[name])
+            if kind == "category" and name not in self.selection.kinds and evidence[name].has_codes:
+                warnings.warn(
+                    f"Column {name!r} of {self._file} mixes whole numbers with codes such as "
+                    f"{evidence[name].doubts['code']!r}, so it is read as categories.",
+                    stacklevel=2,
+                )
             if kind == "category":
                 parsers[name] = partial(parse_text, missing=MISSING_TEXT | extra)
             elif kind == "date":

@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -20,8 +21,8 @@ import pyarrow as pa
 
 from delm.data.labels import find_columns, find_named
 from delm.data.tables import is_named_id
-from delm.files.readers import arrays, columnar, images, svmlight
-from delm.files.readers.base import File, Options, Piece, Selection, peek
+from delm.files.readers import arrays, columnar, documents, images, svmlight
+from delm.files.readers.base import PIECE_BYTES, File, Options, Piece, Selection, peek
 from delm.files.readers.delimited import DelimitedFile
 from delm.files.readers.dialect import LONGEST_LINE
 from delm.storage.stores import is_store
@@ -29,6 +30,10 @@ from delm.storage.stores import is_store
 _FEATURE_NAMES = ("X", "data", "features", "images")
 _TARGET_NAMES = ("y", "target", "targets", "label", "labels")
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+_ARFF = re.compile(rb"(\s*%.*)*\s*@relation\s", re.IGNORECASE)
+_JSON = re.compile(rb'\s*(\[\s*[\[{]|\{\s*")')
+# Their folders also hold files whose rows were deleted or replaced.
+_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/version-hint.text": "Iceberg"}
 
 
 @dataclass(frozen=True)
@@ -49,24 +54,44 @@ def list_files(inputs: Sequence[Any], storage_options: dict[str, Any] | None) ->
         file = File(url.rstrip("/") or "/", storage_options)
         if not filesystem.exists(path):
             found = filesystem.glob(path) if has_magic(path) else []
+            _refuse_logged_table(filesystem, re.sub(r"/[^/]*[*?[].*", "", path))
         elif filesystem.isdir(path) and not is_store(url, storage_options):
-            found = [p for p in filesystem.find(path) if not re.search("/[._]", p[len(path) :])]
-            if found and 2 * len(images.image_names(file)) >= len(found):
+            _refuse_logged_table(filesystem, path)
+            found = _visible_files(file)
+            is_images = found and 2 * len(images.image_names(file)) >= len(found)
+            if is_images or any("=" in p[len(path) :].rpartition("/")[0] for p in found):
                 files.append(file)
                 continue
-            if any("=" in p[len(path) :].rpartition("/")[0] for p in found):
-                raise ValueError(
-                    f"{url} keeps columns in the names of its folders. Read it with "
-                    "dask.dataframe.read_parquet, and pass that to fit or write_dataset."
-                )
         else:
             files.append(file)
             continue
         if not found:
             raise FileNotFoundError(f"{url} does not exist, or holds no files. Check the path.")
-        found.sort(key=lambda name: [part.zfill(20) for part in re.split(r"(\d+)", name)])
-        files += [File(filesystem.unstrip_protocol(name), storage_options) for name in found]
+        files += [
+            File(filesystem.unstrip_protocol(name), storage_options)
+            for name in sorted(found, key=_naturally)
+        ]
     return files
+
+
+def _naturally(name: str) -> list[str]:
+    return [part.zfill(20) for part in re.split(r"(\d+)", name)]
+
+
+def _visible_files(folder: File) -> list[str]:
+    filesystem, path = fsspec.url_to_fs(folder.url, **(folder.storage_options or {}))
+    return sorted(
+        (p for p in filesystem.find(path) if not re.search("/[._]", p[len(path) :])), key=_naturally
+    )
+
+
+def _refuse_logged_table(filesystem: Any, path: str) -> None:
+    for log, kind in _TABLE_LOGS.items():
+        if filesystem.exists(f"{path}/{log}"):
+            raise ValueError(
+                f"{path} is a {kind} table, whose files include deleted rows. Read it with its own "
+                "library, or with polars, and pass that frame to fit or write_dataset."
+            )
 
 
 def names_of_images(file: File) -> list[str]:
@@ -91,32 +116,36 @@ def _is_folder(file: File) -> bool:
 def open_source(file: File, options: Options) -> Iterator[Source]:
     with ExitStack() as stack:
         if _is_folder(file):
+            if not images.image_names(file):
+                yield Source(*columnar.open_partitioned(file, _visible_files(file)).opened(options))
+                return
             refuse_columns(file, "a folder of images", options.drop or options.targets)
             yield Source(images.image_pieces(file, options))
             return
         stream = stack.enter_context(file.open())
-        start = peek(stream, 1024)
+        start = peek(stream, 2**16)
         named: Any = None
-        if start.startswith(b"PAR1"):
-            columns, parquet = columnar.open_parquet(file, stream)
-            selection = Selection.of(columns, options, file)
-            source = Source(
-                columnar.parquet_pieces(file, parquet, selection), columns, selection.targets
-            )
+        if typed := _typed(file, stream, start):
+            source = Source(*typed.opened(options))
         elif start.startswith(b"\x93NUMPY"):
             source = _of_array(file, arrays.read_npy(file, stream), options)
         elif len(start) > 3 and start[:2] == b"\0\0" and start[2] in arrays.IDX_TYPES:
             source = _of_array(file, arrays.read_idx(file, stream), options)
             options = replace(options, labels=options.labels or _idx_labels(file, options))
-        elif start.startswith((b"PK\x03\x04", _OLD_EXCEL)):
-            if not start.startswith(b"PK") or not any(
-                n.endswith(".npy") for n in zipfile.ZipFile(stream).namelist()
-            ):
-                raise ValueError(
-                    f"{file} is a spreadsheet, or an archive of several files. Export it as CSV, "
-                    "or unpack it."
-                )
+        elif start.startswith(b"PK\x03\x04") and any(
+            name.endswith(".npy") for name in zipfile.ZipFile(stream).namelist()
+        ):
             named = arrays.open_npz(file, stream)
+        elif start.startswith((b"PK\x03\x04", _OLD_EXCEL)):
+            sheet = stack.enter_context(
+                documents.as_csv(file, documents.excel_frames(file, stream), False)
+            )
+            source = _of_text(sheet, replace(options, delimiter=",", encoding=None))
+        elif _JSON.match(start.removeprefix(codecs.BOM_UTF8)):
+            text = stack.enter_context(documents.as_csv(file, documents.json_frames(file), True))
+            source = _of_text(text, replace(options, delimiter=",", encoding=None, header=True))
+        elif start[:4] in (b"CDF\x01", b"CDF\x02"):
+            named = arrays.open_classic_netcdf(file, stream)
         elif b"\x89HDF" in (start[:4], start[512:516]):
             named = arrays.open_hdf5(file, stream, is_matlab=start.startswith(b"MATLAB"))
         elif start.startswith(b"MATLAB 5"):
@@ -126,10 +155,9 @@ def open_source(file: File, options: Options) -> Iterator[Source]:
             width = prod(options.expected.row_shape or [svmlight.svmlight_width(file)])
             source = Source(svmlight.svmlight_pieces(file, width))
         else:
-            text = DelimitedFile(file, options)
-            source = Source(text.pieces(), text.columns, text.selection.targets, text.spelling)
+            source = _of_text(file, options)
         if named is not None:
-            source = _of_named_arrays(file, stack.enter_context(named), options)
+            source = of_named_arrays(file, stack.enter_context(named), options)
         if options.na and not (source.spelling or options.labels):
             warnings.warn(f"--na applies to text files, and {file} is not one.", stacklevel=2)
         if options.labels:
@@ -139,6 +167,25 @@ def open_source(file: File, options: Options) -> Iterator[Source]:
             source = with_labels(source, labels, file)
         stack.callback(getattr(source.pieces, "close", lambda: None))
         yield source
+
+
+def _typed(file: File, stream: Any, start: bytes) -> columnar.Typed | None:
+    if start.startswith(b"PAR1"):
+        return columnar.open_parquet(file, stream)
+    if start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+        return columnar.open_arrow(file, stream, is_stream=start[0] == 0xFF)
+    if start.startswith(b"ORC") and not start[3:12].decode("latin-1").isprintable():
+        return columnar.open_orc(file, stream)
+    return (
+        columnar.open_arff(file, stream)
+        if _ARFF.match(start.removeprefix(codecs.BOM_UTF8))
+        else None
+    )
+
+
+def _of_text(file: File, options: Options) -> Source:
+    text = DelimitedFile(file, options)
+    return Source(text.pieces(), text.columns, text.selection.targets, text.spelling)
 
 
 def refuse_columns(file: File, kind: str, named: Sequence[str]) -> None:
@@ -153,6 +200,13 @@ def _of_array(file: File, array: arrays.Stored, options: Options) -> Source:
         selection = Selection.of(names, options, file)
         tables = (columnar.from_frame(pd.DataFrame(chunk)) for chunk in chunks)
         return Source((columnar.selected(t, selection) for t in tables), names, selection.targets)
+    earlier = options.expected.reading
+    if first.ndim == 2 and first.shape[1] > prod(options.expected.row_shape or first.shape[1:]):
+        options = replace(
+            options,
+            targets=options.targets or earlier.get("target", ()),
+            drop=earlier.get("drop", ()),
+        )
     rows = (chunk[:, None] if chunk.ndim == 1 else chunk for chunk in chunks)
     if not (options.targets or options.drop):
         return Source(map(Piece, rows))
@@ -169,7 +223,7 @@ def _of_array(file: File, array: arrays.Stored, options: Options) -> Source:
     return Source(map(split, rows))
 
 
-def _of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Source:
+def of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Source:
     names = list(stored)
 
     def find(candidates: Sequence[str]) -> str | None:
@@ -179,9 +233,19 @@ def _of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Sou
     def lacking(what: str, flag: str) -> ValueError:
         return ValueError(f"{file} has no array {what}. It has {names}: name one with {flag}.")
 
-    y = None if options.labels else find(options.targets or _TARGET_NAMES)
+    earlier = options.expected.reading
+    y = (
+        None
+        if options.labels
+        else find(options.targets or [*earlier.get("target", ()), *_TARGET_NAMES])
+    )
     others = [name for name in names if name != y]
-    x = find([options.x] if options.x else _FEATURE_NAMES)
+    x = find([options.x] if options.x else [*earlier.get("x", ()), *_FEATURE_NAMES])
+    may_be_table = not options.x and (
+        x is None or options.expected.kinds or not stored[x]().shape[1:]
+    )
+    if may_be_table and (table := _of_variables(file, stored, y, options)):
+        return table
     if x is None and (options.x or len(others) != 1):
         raise lacking(repr(options.x or "X"), "--x")
     if (
@@ -197,6 +261,37 @@ def _of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Sou
     if y is None or options.ignores_targets:
         return source
     return with_labels(source, stored[y]().rows(file), file)
+
+
+def _of_variables(
+    file: File, stored: arrays.Arrays, y: str | None, options: Options
+) -> Source | None:
+    """Read arrays of one shape as the columns of a table, if there are several."""
+    opened = {name: stored[name]() for name in stored}
+    shapes = Counter(each.shape for each in opened.values())
+    shape = opened[y].shape if y else max(shapes, key=shapes.__getitem__, default=())
+    columns = [name for name, each in opened.items() if each.shape == shape]
+    is_wider = any(len(other) > len(shape) and other[:1] == shape[:1] for other in shapes)
+    if not shape or is_wider or not (len(columns) > 1 + bool(y) or options.expected.kinds):
+        return None
+    selection = Selection.of(
+        columns,
+        replace(
+            options, targets=options.targets or ([y] if y and not options.ignores_targets else [])
+        ),
+        file,
+    )
+    used = list({**selection.names, **selection.kept})
+    height = max(1, PIECE_BYTES // (16 * len(used) * prod(shape[1:])))
+
+    def pieces() -> Iterator[Piece]:
+        for chunks in zip(*(opened[name].chunks(height) for name in used), strict=True):
+            values = (chunk.ravel().astype(chunk.dtype.newbyteorder("=")) for chunk in chunks)
+            yield columnar.selected(
+                columnar.from_frame(pd.DataFrame(dict(zip(used, values, strict=True)))), selection
+            )
+
+    return Source(pieces(), columns, selection.targets)
 
 
 def _idx_labels(file: File, options: Options) -> str | None:

@@ -12,6 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
+import charset_normalizer
+
 from delm.data.labels import find_columns
 from delm.files.readers.base import File, Options
 from delm.files.readers.values import MISSING_NUMBERS, looks_typed
@@ -20,13 +22,8 @@ LONGEST_LINE = 2 * 2**20
 WHITESPACE = " "
 _DELIMITERS = "\t;|,"  # where two fit alike, a comma is the likelier to be inside a value
 _SAMPLE_ROWS = 300
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_QUOTED_NUMBER = re.compile(r"(^|[,;\t])'[-\d.]+'([,;\t]|\r?$)", re.MULTILINE)
 
 Row = tuple[int, list[str]]  # the last line that it takes, from 1, and its fields
 
@@ -39,6 +36,7 @@ class Dialect:
     n_skipped: int = 0
     columns: tuple[str, ...] = ()
     is_irregular: bool = False
+    quote: str = '"'
 
     def rows(self, text: str, empty: list[int] | None = None) -> Iterator[Row]:
         """Those that hold anything. `empty` gets the lines of those that have only empty cells."""
@@ -48,6 +46,7 @@ class Dialect:
         reader = csv.reader(
             io.StringIO(text, newline=""),
             delimiter=self.delimiter,
+            quotechar=self.quote,
             skipinitialspace=True,
         )
         for fields in reader:
@@ -58,14 +57,11 @@ class Dialect:
 
 
 def detect_encoding(start: bytes) -> str | None:
-    """None for UTF-8 without a mark, in which any other byte is taken for Windows-1252."""
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[:2000:2].count(0), start[1:2000:2].count(0)
-    if max(even, odd) > len(start[:2000]) / 4 and min(even, odd) < max(even, odd) / 10:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    """Name UTF-16 or UTF-32. None is for UTF-8, in which any other byte counts as Windows-1252."""
+    if b"\0" not in start:  # which a delimiter has in any wide encoding
+        return "utf-8-sig" if start.startswith(codecs.BOM_UTF8) else None
+    found = charset_normalizer.from_bytes(start, cp_isolation=_WIDE_ENCODINGS).best()
+    return found.encoding if found else None
 
 
 def _as_windows(error: UnicodeError) -> tuple[str, int]:
@@ -88,8 +84,13 @@ def sniff(text: str, options: Options, file: File) -> Dialect:
             "must name. See delm convert --help."
         )
     declared = re.match(r'"?sep=(.)"?\s*[\r\n]', text)
-    delimiter = options.delimiter or (declared[1] if declared else _likeliest_delimiter(text))
-    dialect = Dialect(delimiter)
+    earlier = options.expected.reading.get("delimiter", ())
+    delimiter = options.delimiter or (
+        declared[1] if declared else _likeliest_delimiter(text, *earlier)
+    )
+    dialect = Dialect(
+        delimiter, quote="'" if _QUOTED_NUMBER.search(text) and '"' not in text else '"'
+    )
     rows = [row for row in _sample(dialect, text) if not (declared and row[0] == 1)]
     if not rows:
         raise ValueError(f"{file} is empty.")
@@ -103,6 +104,9 @@ def sniff(text: str, options: Options, file: File) -> Dialect:
     has_header = _is_header(cells, body, options) if options.header is None else options.header
     if has_header:
         columns = _names(cells, body, width, file)
+        if _are_units(body):
+            line = rows[first + 1][0]
+            warnings.warn(f"Skipped line {line} of {file}, which holds units.", stacklevel=2)
     else:
         columns = _default_names(width, options, file)
         line -= 1 + sum(len(re.findall(r"\r\n?|\n", cell)) for cell in cells)
@@ -112,7 +116,11 @@ def sniff(text: str, options: Options, file: File) -> Dialect:
             f"{rows[first - 1][0]}.",
             stacklevel=2,
         )
-    is_irregular = delimiter == WHITESPACE or bool(re.search(re.escape(delimiter) + ' +"', text))
+    is_irregular = (
+        delimiter == WHITESPACE
+        or dialect.quote == "'"
+        or bool(re.search(re.escape(delimiter) + ' +"', text))
+    )
     return replace(dialect, n_skipped=line, columns=columns, is_irregular=is_irregular)
 
 
@@ -132,7 +140,7 @@ def _without_padding(fields: list[str], delimiter: str) -> list[str]:
     return fields[:-1] if delimiter == WHITESPACE and not fields[-1] else fields
 
 
-def _likeliest_delimiter(text: str) -> str:
+def _likeliest_delimiter(text: str, earlier: str = "") -> str:
     def fit(delimiter: str) -> float:
         rows = _sample(Dialect(delimiter), text)
         if not rows or (width := _usual_width(rows, delimiter)) == 1:
@@ -144,9 +152,13 @@ def _likeliest_delimiter(text: str) -> str:
         is_torn = any(re.search(r"\d\s*[;\t|]\s*[-\d]", field) for field in alike[-1])
         return len(alike) / len(rows) / (1 + is_torn)
 
-    fits = {delimiter: fit(delimiter) for delimiter in _DELIMITERS}
+    fits = {delimiter: fit(delimiter) for delimiter in earlier * (len(earlier) == 1) + _DELIMITERS}
     best = max(fits, key=fits.__getitem__)
-    if fits[best] <= 0.5 < fit(WHITESPACE):
+    # Columns that were lined up by eye mix spaces and tabs, or repeat the tabs.
+    is_by_eye = best == "\t" and (
+        fits[best] < 1 or re.search(r"(?m)(^|\t)[-\d.]+\.\d+ +[-\d.]+\s", text)
+    )
+    if fits[best] <= 0.5 < fit(WHITESPACE) or (is_by_eye and fit(WHITESPACE) == 1):
         return WHITESPACE
     return best if fits[best] else ","
 
@@ -174,6 +186,17 @@ def _first_row(rows: list[Row], width: int) -> int:
         if len(fields) == width or not precedes_header:
             return i
     return len(rows) - 1
+
+
+def _are_units(body: list[list[str]]) -> bool:
+    """Whether the first row has no number, and words over some of several columns of numbers."""
+    if len(body) < 4 or any(map(looks_typed, body[0])):
+        return False
+    columns = zip(*body[:30], strict=False)
+    over = [
+        first.strip() for first, *rest in columns if 2 * sum(map(looks_typed, rest)) > len(rest)
+    ]
+    return len(over) > 1 and not MISSING_NUMBERS.issuperset(over)
 
 
 def _is_header(cells: list[str], body: list[list[str]], options: Options) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import fsspec
 import numpy as np
 
+from delm.compat import needing
 from delm.files.readers.base import MOST_ROW_VALUES, PIECE_BYTES, File, Options, Piece
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
@@ -43,7 +44,7 @@ def _common_shape(files: list[File], options: Options) -> tuple[tuple[int, ...],
     for file in files:
         with _opened(file) as image:
             is_turned = image.getexif().get(0x0112, 1) > 4
-            sizes[image.size if is_turned else image.size[::-1]] = file
+            sizes[(_upright(image) if is_turned else image).size[::-1]] = file
             modes.add(
                 "deep"
                 if image.mode[0] in "IF"
@@ -67,21 +68,28 @@ def _common_shape(files: list[File], options: Options) -> tuple[tuple[int, ...],
     return shape, "deep" in modes
 
 
-def _pixels(file: File, shape: tuple[int, ...], is_deep: bool) -> np.ndarray:
+def _upright(image: Any) -> Any:
     from PIL import ImageOps
 
+    return ImageOps.exif_transpose(image)
+
+
+def _pixels(file: File, shape: tuple[int, ...], is_deep: bool) -> np.ndarray:
+    from PIL import Image
+
     with _opened(file) as image:
-        mode = "F" if is_deep else "RGB" if shape[2:] == (3,) else "L"
-        upright = ImageOps.exif_transpose(image).convert(mode)
-        return np.asarray(upright.resize((shape[1], shape[0]))).reshape(shape)
+        image, mode = _upright(image), "F" if is_deep else "RGB" if shape[2:] == (3,) else "L"
+        if image.has_transparency_data and not is_deep:  # on grey, both black and white show
+            image = Image.alpha_composite(
+                Image.new("RGBA", image.size, "grey"), image.convert("RGBA")
+            )
+        return np.asarray(image.convert(mode).resize((shape[1], shape[0]))).reshape(shape)
 
 
 @contextmanager
 def _opened(file: File) -> Iterator[Any]:
-    try:
+    with needing("pillow", "Reading images"):
         from PIL import Image
-    except ImportError as error:
-        raise ImportError("Reading images needs Pillow. Install it: pip install pillow") from error
     with file.open() as stream:
         try:
             yield Image.open(stream, formats=_FORMATS)

@@ -17,8 +17,8 @@ from delm.files.readers.base import MOST_COLUMNS, PIECE_BYTES, File, Piece
 from delm.files.readers.dialect import LONGEST_LINE
 
 FIRST_ROW = re.compile(
-    rb"(?:[ \t]*(?:#.*|[-+.\de]+[ \t]*)?\r?\n)*+"  # comments, and rows with no features
-    rb"[ \t]*[-+.\de]+(?:[ \t]+(?:qid|\d+):[-+.\de]+)+[ \t]*(?:#|\r?\n|$)"
+    rb"(?:[ \t]*(?:#.*|[-+.\deE]+[ \t]*)?\r?\n)*+"  # comments, and rows with no features
+    rb"[ \t]*[-+.\deE]+(?:[ \t]+(?:qid|\d+):[-+.\deE]+)+[ \t]*(?:#|\r?\n|$)"
 )
 _WIDEST = 10 * MOST_COLUMNS
 

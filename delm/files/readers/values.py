@@ -42,6 +42,13 @@ _DATE = re.compile(
     rf"|{_MONTH} \d\d?,? \d{{4}}){_TIME}",
     re.IGNORECASE,
 )
+# These are as often times, versions or seasons, so they are dates only if the whole column is.
+_DOTTED = re.compile(r"(\d\d?)\.(\d\d?)\.\d\d")
+_YEAR_AND_MONTH = re.compile(
+    rf"(?:19|20)\d\d[-/](?:0[1-9]|1[0-2])|(?:0?[1-9]|1[0-2])/(?:19|20)\d\d|{_MONTH}[- ]\d{{4}}",
+    re.IGNORECASE,
+)
+_MONTHS = ["%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%B-%Y"]
 _TIMES = [
     "",
     *map(
@@ -62,7 +69,9 @@ _LONGEST_EXACT = 15  # digits that a float64 holds
 def looks_typed(text: str) -> bool:
     """Whether it is a number or a date."""
     text = text.strip()
-    return any(p.fullmatch(text) for p in (*_NUMBER.values(), _DATE, _DAY_AND_MONTH))
+    return any(
+        p.fullmatch(text) for p in (*_NUMBER.values(), _DATE, _DAY_AND_MONTH, _YEAR_AND_MONTH)
+    )
 
 
 class Stray(Exception):
@@ -86,8 +95,14 @@ class Evidence:
             if is_point or is_comma:
                 self.counts["number"] += 1
                 self._add_number(value, is_point, is_comma)
+            elif (dotted := _DOTTED.fullmatch(value)) and not (
+                0 < int(dotted[1]) <= 31 and 0 < int(dotted[2]) <= 12
+            ):
+                self.counts.update(["category", "look-alike"])
+            elif _YEAR_AND_MONTH.fullmatch(value):
+                self.counts.update(["date", "weak date"])
             elif match := _DAY_AND_MONTH.fullmatch(value):
-                self.counts["date"] += 1
+                self.counts.update(["date", "weak date"] if dotted else ["date"])
                 first, second = int(match[1]), int(match[3])
                 if second > 12 or first > 12 or match[2] == ".":
                     self.counts["month-first" if second > 12 else "day-first"] += 1
@@ -95,6 +110,9 @@ class Evidence:
                     self.doubts.setdefault("order", value)
             else:
                 self.counts["date" if _DATE.fullmatch(value) else "category"] += 1
+                if not _DATE.fullmatch(value) and any(map(str.isdecimal, value)):
+                    self.counts.update(["code", "look-alike"])
+                    self.doubts.setdefault("code", value)
 
     def _add_number(self, value: str, is_point: bool, is_comma: bool) -> None:
         if is_point != is_comma:
@@ -109,6 +127,8 @@ class Evidence:
         counts = self.counts
         if not counts["number"] + counts["date"] + counts["category"]:
             return None
+        if self.has_codes or (counts["look-alike"] and 0 < counts["weak date"] == counts["date"]):
+            return "category"
         if counts["number"] < counts["date"] >= counts["category"]:
             return "date"
         if counts["number"] < counts["category"]:
@@ -117,6 +137,12 @@ class Evidence:
             (counts["padded"] and len(self.lengths) == 1) or min(self.lengths) > _LONGEST_EXACT + 4
         )
         return "category" if is_code else "number"
+
+    @property
+    def has_codes(self) -> bool:
+        """Whether whole numbers mix with too many values such as "3+" for those to be slips."""
+        n_codes, n_numbers = self.counts["code"], self.counts["number"]
+        return max(2, n_numbers / 100) < n_codes <= n_numbers and min(self.lengths) > 0
 
     @property
     def has_inexact_integers(self) -> bool:
@@ -210,7 +236,7 @@ def _format_of(text: str, order: str) -> str | None:
     parts = ["%d", "%m"] if order == "day-first" else ["%m", "%d"]
     orders = [["%Y", "%m", "%d"], [*parts, "%Y"], [*parts, "%y"]]
     dates = [separator.join(fields) for fields in orders for separator in "/-."] + _NAMED_MONTHS
-    for spelling in map("".join, product(dates, _TIMES)):
+    for spelling in [*map("".join, product(dates, _TIMES)), *_MONTHS]:
         try:
             datetime.strptime(text, spelling)
         except ValueError:

@@ -1,0 +1,172 @@
+"""Extracting a model's features into a store."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from math import isnan
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import zarr
+
+from delm.data.batch import Batch
+from delm.data.columns import READ_BYTES, to_numpy
+from delm.data.frames import Partitioned
+from delm.data.inputs import as_array, as_frame
+from delm.data.labels import find_named
+from delm.data.zarr_arrays import lazy_zarr
+from delm.engine.fingerprints import digest, digest_of_layers
+from delm.engine.mapping import RowMap, map_rows
+from delm.engine.pairing import is_dask_frame, paired
+from delm.engine.passes import Engine
+from delm.engine.progress import Verbosity
+from delm.files.features import Features, write
+from delm.storage.stores import Location, Path, StorageOptions
+
+
+def write_features(
+    path: Path,
+    model: Any,
+    X: Any,
+    *,
+    keep: str | Sequence[str] | Mapping[str, Any] = (),
+    layer: int = -1,
+    dtype: Any = None,
+    append: bool = False,
+    overwrite: bool = False,
+    checkpoint: Path | None = None,
+    storage_options: StorageOptions = None,
+    verbose: Verbosity = "auto",
+) -> None:
+    """Stream a hidden layer's activations, with each row's ids, into Parquet or zarr.
+
+    The output records the model and the layer that made it. A failure leaves it as it was.
+
+    Parameters
+    ----------
+    path : path or URL
+        One that ends in ".parquet" becomes a folder, which `pandas.read_parquet` reads. Any other
+        becomes a zarr dataset, with the features as "X" and an array for each kept column.
+    model : a fitted estimator
+    X : array or data frame
+    keep : column name, list of them, or dict of name to array
+        What to copy to the output, such as ids.
+    layer : int, default=-1
+    dtype : {"float16", "float32", "float64"}, optional
+        By default, that of `transform`.
+    append : bool, default=False
+        Add the rows to the output, if there is one. The same model must have made it.
+    overwrite : bool, default=False
+        Whether to replace an output that delm wrote. Nothing else is ever replaced.
+    checkpoint : path or URL, optional
+        A folder that lets the same call resume. It takes one more pass, to recognise X.
+    storage_options : dict, optional
+        Passed to fsspec.
+    verbose : bool or "auto", default="auto"
+        Whether to show progress.
+    """
+    place, flags = Location(path, storage_options), {"append": append, "overwrite": overwrite}
+    with Engine(verbose) as engine:
+        features = features_of(engine, model, X, keep, layer, dtype)
+        write(
+            engine,
+            features,
+            place,
+            as_array=False,
+            checkpoint=checkpoint,
+            storage_options=storage_options,
+            **flags,
+        )
+
+
+def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype: Any) -> Features:
+    network, depth = model._network, model._depth(layer)
+    if (dtype := np.dtype(dtype or network.dtype)).name not in ("float16", "float32", "float64"):
+        raise ValueError(f"dtype must be float16, float32 or float64, not {dtype}.")
+    if network.grid and (samples := network.grid.arranged(X)) and not samples.is_plain:
+        raise ValueError(
+            "The features of a scene keep its coordinates. Use model.transform(X).to_zarr."
+        )
+    given = dict(keep) if isinstance(keep, Mapping) else {}
+    for column in given.values():
+        if is_dask_frame(column) and paired(engine, Batch(X, column)).X is not X:
+            raise ValueError(
+                "Dask may reorder the rows of X. Name the columns to keep, as in keep='id'."
+            )
+    X = paired(engine, Batch(X)).X
+    if keep and not given:
+        if (frame := as_frame(X)) is None:
+            raise ValueError(
+                "keep names the columns of a table. For an array, pass {'id': values}."
+            )
+        columns = {str(name): name for name in frame.columns}
+        names = find_named([keep] if isinstance(keep, str) else keep, list(columns), "keep", "X")
+        given = {name: frame[columns[name]] for name in names}
+    layers, source = network.layers(depth), _lazy(network.intake.open(X))
+    names = model._names(layers[-1].shape[1]).tolist()
+    if clashes := [name for name in given if name in ("X", *names) or "/" in name]:
+        raise ValueError(f"A kept column cannot be named {clashes[0]!r}. Rename it.")
+    kept = {name: _ids(column) for name, column in given.items()}
+    if any(len(column) != source.shape[0] for column in kept.values()):
+        raise ValueError(
+            f"What is kept must have one value for each of the {source.shape[0]:,} rows."
+        )
+    encoding = network.intake.encoding
+    made_by = {
+        "model": digest(digest_of_layers(layers), encoding and encoding.layout),
+        "estimator": type(model).__name__,
+        "layer": depth - 1,
+        "dtype": dtype.name,
+    }
+    return Features(
+        map_rows(source, RowMap(layers, partial(_narrowed, dtype))), names, kept, made_by, source
+    )
+
+
+def _narrowed(dtype: np.dtype, H: np.ndarray) -> np.ndarray:
+    if H.size and np.abs(H).max() > np.finfo(dtype).max:
+        raise OverflowError(
+            f"A feature of {np.abs(H).max():.3g} is too large for {dtype}. Use a wider dtype."
+        )
+    return H.astype(dtype, copy=False)
+
+
+def _lazy(rows: Any) -> Any:
+    """Give rows as a lazy array of known length, so that their features are never whole."""
+    if isinstance(rows, zarr.Array):
+        return lazy_zarr(rows)
+    if isinstance(rows, da.Array):
+        return rows.copy().compute_chunk_sizes() if isnan(rows.shape[0]) else rows
+    height = max(1, READ_BYTES // (8 * int(np.prod(rows.shape[1:]))))
+    meta = np.empty((0,) * rows.ndim, rows.dtype)
+    source = rows if isinstance(rows, np.ndarray) else _Sliced(rows)
+    return da.from_array(source, (height, *rows.shape[1:]), name=False, meta=meta, fancy=False)
+
+
+class _Sliced:
+    def __init__(self, rows: Any) -> None:
+        self._rows = rows
+        self.shape, self.ndim, self.dtype = rows.shape, rows.ndim, rows.dtype
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        return to_numpy(self._rows[index[0]])[:, *index[1:]]
+
+
+def _ids(column: Any) -> Any:
+    """Give numbers or times as they are, and anything else as text, with "" for a gap."""
+    is_plain = (
+        isinstance(dtype := getattr(column, "dtype", None), np.dtype) and dtype.kind in "biufM"
+    )
+    if is_dask_frame(column):
+        values = column.to_dask_array(lengths=Partitioned(column).lengths())
+    else:
+        values = as_array(column)
+    if is_plain or (dtype is None and values.dtype.kind in "biufM"):
+        return values
+    return _lazy(values).map_blocks(_as_written, meta=np.empty(0, object))
+
+
+def _as_written(values: np.ndarray) -> np.ndarray:
+    import pandas as pd
+
+    return np.where(pd.isna(values), "", values.astype(str)).astype(object)

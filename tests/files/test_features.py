@@ -1,0 +1,101 @@
+import numpy as np
+import pandas as pd
+import pytest
+import zarr
+from click.testing import CliRunner
+
+import delm
+from delm.cli import commands
+from delm.files import features
+from delm.storage import datasets
+
+rng = np.random.default_rng(0)
+FRAME = pd.DataFrame(
+    {
+        "id": rng.permutation(900),
+        "code": [f"0{i}" for i in range(900)],
+        "a": rng.normal(size=900).round(3),
+    }
+)
+MODEL = delm.RandomFeatures(6, random_state=0).fit(FRAME[["a"]])
+H = MODEL.transform(FRAME)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(features, "_PART_BYTES", 1200)
+    monkeypatch.setattr("delm.data.zarr_arrays.READ_BYTES", 1200)
+    FRAME[:550].to_csv("a.csv", index=False), FRAME[550:].to_csv("b.csv", index=False)
+    MODEL.save("model")
+
+
+def run(line):
+    return CliRunner().invoke(commands, f"transform {line}")
+
+
+def read(path):
+    if path.endswith(".parquet"):
+        frame = pd.read_parquet(path)
+        return frame[["id", "code"]], frame.iloc[:, 2:].to_numpy()
+    kept = {name: delm.open_dataset(path, y=name)[1].compute() for name in ("id", "code")}
+    return pd.DataFrame(kept), delm.open_dataset(path)[0].compute()
+
+
+@pytest.mark.parametrize("path", ["out.parquet", "out.zarr"])
+def test_features_are_stopped_resumed_extended_and_joined(path, monkeypatch):
+    writer = features._WriteParts if path.endswith(".parquet") else datasets.Write
+    fold, starts = writer.fold, []
+
+    def stopping(self, state, block):
+        starts.append(block.start)
+        if len(starts) == 4:
+            raise OSError(28, "No space left")
+        fold(self, state, block)
+
+    monkeypatch.setattr(writer, "fold", stopping)
+    for name, flag in [("a", ""), ("b", "--append")]:
+        starts.clear()
+        line = f"model {name}.csv -o {path} --keep id --keep code --dtype float16 {flag}"
+        line += f" --checkpoint {name} --threads 1"
+        assert "No space" in run(line).output
+        assert not flag or len(read(path)[0]) == 550
+        assert run(line).exit_code == 0
+        assert starts[4] == starts[3] > 0
+    assert run(line).exit_code == 0  # as after a kill at the very end
+    kept, values = read(path)
+    assert values.dtype == np.float16
+    assert len(kept) == len(kept.merge(FRAME, on=["id", "code"])) == 900
+    np.testing.assert_array_equal(values, H.astype(np.float16))
+
+    delm.RandomFeatures(6, random_state=1).fit(FRAME[["a"]]).save("other")
+    assert (
+        "its model is"
+        in run(f"other b.csv -o {path} --keep id --keep code --dtype float16 --append").output
+    )
+    assert "its dtype is" in run(f"model b.csv -o {path} --keep id --keep code --append").output
+    assert "--overwrite" in run(f"model b.csv -o {path} --keep id").output
+    assert len(read(path)[0]) == 900
+
+
+def test_a_bare_array_is_extended_too():
+    assert run("model a.csv -o out").exit_code == run("model b.csv -o out --append").exit_code == 0
+    np.testing.assert_allclose(zarr.open_array("out")[:], H)
+    assert zarr.open_array("out").attrs["delm"]["features"]["layer"] == 0
+
+
+@pytest.mark.parametrize("path", ["out.parquet", "out.zarr"])
+def test_from_python(path):
+    delm.write_features(path, MODEL, FRAME[:5], keep=["id", "code"])
+    delm.write_features(path, MODEL, FRAME[:100], keep=["id", "code"], overwrite=True)
+    delm.write_dataset("table", FRAME[100:800])
+    delm.write_features(
+        path, MODEL, delm.open_dataset("table")[0], keep=["id", "code"], append=True
+    )
+    rest = FRAME[800:]
+    delm.write_features(
+        path, MODEL, rest[["a"]].to_numpy(), keep={"id": rest.id, "code": rest.code}, append=True
+    )
+    kept, values = read(path)
+    assert kept.to_numpy().tolist() == FRAME[["id", "code"]].to_numpy().tolist()
+    np.testing.assert_allclose(values, H)

@@ -1,0 +1,207 @@
+"""One table, saved by many tools, reads as the same values."""
+
+import bz2
+import datetime
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xarray as xr
+from click.testing import CliRunner
+from PIL import Image
+
+import delm
+from delm.cli import commands
+
+rng = np.random.default_rng(0)
+NUMBERS = pd.DataFrame(rng.uniform(0, 9, (60, 3)).round(2), columns=["a", "b", "y"])
+NUMBERS.loc[3, "b"] = np.nan
+TABLE = NUMBERS.assign(kind=["tall", "short"] * 30)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(path, **options):
+    delm.convert(path, "rows", overwrite=True, **options)
+    return [None if part is None else part.compute() for part in delm.open_dataset("rows")]
+
+
+def run(line, **options):
+    result = CliRunner(**options).invoke(commands, line)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def as_stream(path):
+    with pa.ipc.new_stream(path, (table := pa.Table.from_pandas(TABLE)).schema) as writer:
+        writer.write_table(table, 25)
+
+
+def as_arff(path):
+    head = "% pots\n@RELATION pots\n" + "".join(f"@attribute {name} numeric\n" for name in NUMBERS)
+    rows = TABLE.to_csv(index=False, header=False, na_rep="?")
+    Path(path).write_text(f"{head}@attribute kind {{tall,short}}\n@data\n{rows}")
+
+
+def as_packed_hdf5(path):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("row", data=np.arange(60)).make_scale()
+        for name, column in NUMBERS.items():
+            file[name] = ((column - 1) * 100).round().fillna(-999).astype("i2")
+            file[name].attrs.update(
+                scale_factor=[0.01], add_offset=[1.0], _FillValue=np.int16([-999])
+            )
+
+
+GRID = xr.Dataset(
+    {name: (("lat", "lon"), column.to_numpy().reshape(6, 10)) for name, column in NUMBERS.items()}
+)
+WRITERS = {
+    **{
+        f"JSON by {way}": lambda p, way=way: TABLE.to_json(p, orient=way)
+        for way in ("records", "columns", "index", "split")
+    },
+    "JSON Lines": lambda path: TABLE.to_json(path, orient="records", lines=True),
+    "wrapped JSON": lambda path: Path(path).write_text(
+        json.dumps({"page": 1, "rows": TABLE.to_dict("records")}, indent=1)
+    ),
+    "Excel": lambda path: (
+        TABLE.to_excel(f"{path}.xlsx", index=False, startrow=2) or Path(f"{path}.xlsx").rename(path)
+    ),
+    "Feather": TABLE.to_feather,
+    "Arrow stream": as_stream,
+    "ORC": TABLE.to_orc,
+    "ARFF": as_arff,
+    "bzip2": lambda path: Path(path).write_bytes(
+        bz2.compress(TABLE.to_csv(index=False).encode(), 1)
+    ),
+    "single quotes": lambda path: TABLE.to_csv(path, index=False, quotechar="'", quoting=1),
+    "packed HDF5": as_packed_hdf5,
+    "classic NetCDF": lambda path: GRID.to_netcdf(path, engine="scipy"),
+    "zarr variables": lambda path: GRID.to_zarr(path, consolidated=False),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_one_table(name):
+    WRITERS[name]("table")
+    X, y = read("table", target="y")
+    np.testing.assert_allclose(np.c_[X[["a", "b"]], y], NUMBERS)
+    assert len(X.columns) == 2 or X.kind.tolist() == TABLE.kind.tolist()
+
+
+def test_parquet_with_partitions_embeddings_and_late_types():
+    vectors = rng.random((60, 3), "f4")
+    frame = TABLE.assign(
+        vector=list(vectors), note=[None, "x"] * 30, year=[2030, 2031] * 30, tags=[[1], []] * 30
+    )
+    frame.to_parquet("parts", partition_cols=["kind", "year"])
+    X, _ = read("parts", target="y", drop="tags")
+    order = frame.sort_values("kind", kind="stable").index
+    np.testing.assert_array_equal(X[["vector_0", "vector_1", "vector_2"]], vectors[order])
+    assert (
+        X[["kind", "year"]].to_numpy().tolist()
+        == frame.loc[order, ["kind", "year"]].to_numpy().tolist()
+    )
+    with pytest.raises(ValueError, match="'tags' differ in length"):
+        read("parts")
+    run("fit parts --target y --drop tags --hidden 9 -o model")
+    assert delm.load("model").predict(frame.drop(columns="tags")).shape == (60,)
+
+    pq.write_table(pa.table({"s": [None], "x": [1]}), "0.parquet")
+    pq.write_table(pa.table({"s": ["a"], "x": [2]}), "1.parquet")
+    assert read("*.parquet")[0].s.fillna("gap").tolist() == ["gap", "a"]
+    far = pa.table({"t": [datetime.datetime(9999, 1, 1)]})
+    pq.write_table(far, "far", use_deprecated_int96_timestamps=True, store_schema=False)
+    assert read("far")[0].t[0].year == 9999
+
+
+@pytest.mark.parametrize("path", ["delta", "delta/*.parquet"])
+def test_a_delta_table_is_refused(path):
+    Path("delta/_delta_log").mkdir(parents=True)
+    TABLE.to_parquet("delta/0.parquet")
+    with pytest.raises(ValueError, match="Delta table"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (["2030-01", "2030-12"], [pd.Timestamp("2030-01"), pd.Timestamp("2030-12")]),
+        (["Mar 2030", "03/2031"], [pd.Timestamp("2030-03"), pd.Timestamp("2031-03")]),
+        (["13.05.31", "01.02.31"], [pd.Timestamp("2031-05-13"), pd.Timestamp("2031-02-01")]),
+        *(
+            (texts, texts)
+            for texts in (
+                ["2010-11", "2011-12", "2012-13"],
+                ["07.05.10", "07.10.10", "07.15.00"],
+                ["0", "1", "2", "3+"],
+            )
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Column 'v'")
+def test_values_that_look_like_dates_or_numbers(values, expected):
+    Path("a.csv").write_text("v,x\n" + "".join(f"{value},1\n" for value in values * 9))
+    assert read("a.csv")[0].v.tolist() == expected * 9
+
+
+def test_rows_of_units_and_columns_lined_up_by_eye():
+    Path("a.csv").write_text("a,b\n-,kg\n" + "1.5,2\n" * 9)
+    with pytest.warns(UserWarning, match="line 2"):
+        assert read("a.csv")[0].to_numpy().tolist() == [[1.5, 2]] * 9
+    for text in ("1.5  2.5\t3\n" * 9, "1.5\t2.5\t3\n" * 8 + "1.5\t\t2.5\t3\n"):
+        Path("a.txt").write_text(text)
+        assert read("a.txt")[0].to_numpy().tolist() == [[1.5, 2.5, 3]] * 9
+
+
+def test_images_are_read_as_they_are_shown():
+    Path("images/a").mkdir(parents=True)
+    pixels, exif = np.zeros((4, 6, 4), "u1"), Image.Exif()
+    pixels[0, 0], pixels[0, 1], exif[0x112] = (0, 0, 0, 255), 255, 6
+    for suffix in ("png", "tif"):
+        Image.fromarray(pixels).save(f"images/a/0.{suffix}", exif=exif)
+    X, _ = read("images")
+    assert X[:, :3, -1, 0].tolist() == [[0, 255, 128]] * 2
+
+
+def test_other_small_print():
+    Path("a.svm").write_text("1 1:1.0E-4\n0 1:2E0\n")
+    assert read("a.svm")[0][:, 1].tolist() == [1e-4, 2]
+    encoding = {"X": {"dtype": "i1", "_Unsigned": "true", "_FillValue": -1}}
+    xr.Dataset({"X": (("r", "b"), [[200.0, np.nan]])}).to_zarr(
+        "x", encoding=encoding, consolidated=False
+    )
+    np.testing.assert_array_equal(delm.open_dataset("x")[0], [[200, np.nan]])
+    with h5py.File("a.mat", "w", userblock_size=512) as file:
+        file["X"], file["y"] = np.eye(2), np.array([[99, 97, 116], [111, 120, 32]], "u2").T
+        file["y"].attrs["MATLAB_class"] = np.bytes_("char")
+    with open("a.mat", "r+b") as file:
+        file.write(b"MATLAB 7.3")
+    assert read("a.mat")[1].tolist() == ["cat", "ox"]
+
+
+def test_a_model_remembers_how_its_file_was_read():
+    rows = NUMBERS.fillna(0).to_numpy()
+    np.savez("a.npz", inputs=rows[:, :2], outputs=rows[:, 2]), np.save("a.npy", rows)
+    NUMBERS.rename(columns={"a": "高さ"}).to_csv("a.csv", index=False, encoding="shift-jis")
+    for name, flags in [("a.npz", "outputs"), ("a.npy", "0"), ("a.csv", "y --encoding shift-jis")]:
+        run(f"fit {name} --hidden 9 -o model --overwrite --target {flags}")
+        run(f"predict model {name} -o out.csv --overwrite")
+        assert len(pd.read_csv("out.csv")) == 60
+    assert "\\u9ad8" in run("info model", charset="cp1252")
+
+
+def test_ages_are_a_quantity_and_letters_are_not():
+    frame = pd.DataFrame({"x": rng.random(2000), "age": rng.integers(0, 26, 2000)})
+    for name, task in [("age", "regression"), ("letter", "classification")]:
+        frame.rename(columns={"age": name}).to_csv("a.csv", index=False)
+        assert f"Task: {task}" in run(f"fit a.csv --target {name} --dry-run")

@@ -25,6 +25,8 @@ def call(program, *arguments):
     command = [str(PROGRAMS / program), *arguments]
     # Modules are compiled when they are first imported, and must stay compiled.
     variables = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": ""}
+    if program == "pytest":  # its workers fill the cores, and spinning BLAS threads would slow them
+        variables |= {"OMP_NUM_THREADS": "1", "OPENBLAS_THREAD_TIMEOUT": "4"}
     if status := subprocess.call(command, cwd=ROOT, env=variables):
         sys.exit(status)
 

@@ -44,7 +44,7 @@ def recall(n_seeds=30):
     )
 
     errors = []
-    for seed in range(n_seeds // 2):
+    for seed in range(n_seeds):
         loaded = patterns(seed, 2200)
         memory = RandomFeatureMemory(washout=200, random_state=seed).fit(loaded)
         errors.append(np.sqrt(recall_errors(memory, loaded) / np.var(loaded, axis=1)))

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from contextlib import contextmanager
 
 import dask
@@ -34,7 +35,7 @@ MODELS = {
     ),
 }
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None}
-REPEATS = 3
+REPEATS = 2
 
 
 def set_status(status, dask_worker):
@@ -209,6 +210,7 @@ def overhead(repeats=5):
 
 def main(names):
     print(machine())
+    warnings.simplefilter("ignore")
     X = np.random.default_rng(0).standard_normal((200_000, 100), np.float32)
     if on_pair := [globals()[name] for name in names if name != "overhead"]:
         with tempfile.TemporaryDirectory() as folder, local_cluster(2, threads=1) as client:

@@ -1,9 +1,14 @@
-"""Feedback alignment on MNIST: its error, an epoch against scikit-learn's, and two workers."""
+"""Feedback alignment: its error, an epoch against scikit-learn's, two workers, and convolutions.
 
+python benchmarks/feedback.py [dense] [mnist] [cifar10]
+"""
+
+import sys
 import warnings
 
 import numpy as np
 from common import machine, report_ratio, seconds, two_workers
+from runs import measure
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier
@@ -13,9 +18,23 @@ import delm
 MODEL = delm.FeedbackAlignmentClassifier(1000, max_iter=20, early_stopping=False, verbose=False)
 
 
-def main():
-    print(machine())
-    warnings.simplefilter("ignore", ConvergenceWarning)
+def convolutions(data):
+    for rule in ["backprop", "sign", "plain", *["direct"] * (data == "cifar10")]:
+        model = clone(MODEL).set_params(
+            hidden_layer_sizes=200,
+            convolutions=((16, 3), (32, 3)),
+            feedback=rule,
+            max_iter=4,
+            random_state=0,
+        )
+        found = measure(model, data)
+        print(
+            f"{data}, {rule}: error {100 - found['accuracy']:.2f}% in {found['seconds']:.0f} s",
+            flush=True,
+        )
+
+
+def dense():
     (X, y), test = delm.datasets.load_mnist(), delm.datasets.load_mnist("test")
 
     def report(name, **settings):
@@ -45,4 +64,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    print(machine())
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    for name in sys.argv[1:] or ["dense", "mnist", "cifar10"]:
+        dense() if name == "dense" else convolutions(name)

@@ -1,6 +1,6 @@
 """Local receptive fields and shaped weights: accuracy, speed against PyTorch, and NORB's shape.
 
-    python benchmarks/images.py [accuracy] [filters] [speed] [norb]
+    python benchmarks/images.py [accuracy] [colour] [filters] [speed] [norb]
 
 Finished runs are kept in build/images.json. Delete it to measure afresh.
 """
@@ -65,6 +65,12 @@ def seeds(model, data, **options):
 def accuracy():
     for data, name, model, target in MODELS:
         print(f"{data}, {name}: {seeds(model, data)} (target {target}%)", flush=True)
+
+
+def colour():
+    print(
+        f"cifar10, defaults: {seeds(delm.LRFELMClassifier(), 'cifar10')} (target 65%)", flush=True
+    )
 
 
 def filters():
@@ -141,6 +147,6 @@ def norb():
 
 if __name__ == "__main__":
     print(machine())
-    parts = {part.__name__: part for part in (accuracy, filters, speed, norb)}
+    parts = {part.__name__: part for part in (accuracy, colour, filters, speed, norb)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -30,6 +30,8 @@ NOTEBOOKS = {
     "04": ("", "accuracy > 0.95"),
     "05": ("", "(here.predict(X_test) == alone).all() and errors[0.99][-1] < errors[1][-1] / 3"),
     "06": ("", "model.score(*test) > 0.95"),
+    "07": ("", "metrics['r2'] > 0.3 and abs(served - predicted) < 1e-6"),
+    "08": ("", "0.5 < land_cover.notnull().mean() < 1 and len(np.unique(land_cover)) > 5"),
 }
 
 

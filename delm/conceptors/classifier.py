@@ -88,6 +88,7 @@ class ConceptorClassifier(Classifying):
         StrOptions({"positive", "negative", "combined", "refined"}), default="refined"
     )
 
+    class_moments_: list[Any] = field(init=False)
     apertures_: list[float] = field(init=False)
 
     _goal = "classification"

@@ -3,9 +3,10 @@
 import copy
 from dataclasses import field, replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
+from scipy.spatial.distance import cdist
 from sklearn.utils.validation import check_is_fitted
 
 from delm.compat import StrOptions
@@ -28,6 +29,9 @@ from delm.maths.ridge import DirectSystem
 _NOISE_STEPS = 2000
 _SHRINKING_ALPHA = 0.01
 _FIXED_POINT_ROUNDS = 8
+# Rounds of free runs that teach the way back to a pattern, their starts, their steps, the last of
+# these that count, and the weight of each.
+_REHEARSALS, _STARTS, _FREE_STEPS, _LAST_STEPS, _STRAY_WEIGHT = 4, 12, 60, 10, 0.3
 
 
 def _ridge(inputs: list[np.ndarray], targets: list[np.ndarray], alpha: float) -> np.ndarray:
@@ -101,7 +105,7 @@ class _Memory(WithReservoir):
             Its phase is arbitrary.
         """
         check_is_fitted(self)
-        n_patterns = len(self.conceptors_)
+        n_patterns = len(cast(Any, self).conceptors_)
         is_index = isinstance(pattern, Integral) and 0 <= int(pattern) < n_patterns
         shares = np.eye(n_patterns)[pattern] if is_index else np.asarray(pattern, float)
         if shares.ndim not in (1, 2) or shares.shape[-1] != n_patterns:
@@ -222,7 +226,23 @@ class RandomFeatureMemory(_Memory):
             conceptors.append(c)
         runs = list(map(drive, patterns, conceptors))
         inputs = [pattern[self.washout :] for pattern in patterns]
-        D = _ridge([z[:-1] for _, z, _ in runs], [p[1:] for p in inputs], self.loading_alpha)
+        seen, wanted = [z[:-1] for _, z, _ in runs], [p[1:] for p in inputs]
+        D = _ridge(seen, wanted, self.loading_alpha)
+        # Fitted on the patterns alone, D leaves other attractors beside them. So let the network
+        # run free, and wherever it settles, teach it the input of the pattern's nearest state.
+        for _ in range(_REHEARSALS):
+            for (states, _, c), pattern in zip(runs, inputs, strict=True):
+                r, W = (
+                    0.5 * rng.standard_normal((_STARTS, self.n_hidden)),
+                    G + D @ layer.input_weights,
+                )
+                free = [r := np.tanh(c * (r @ F) @ W + layer.bias) for _ in range(_FREE_STEPS)]
+                strays = np.vstack(free[-_LAST_STEPS:])
+                seen.append(_STRAY_WEIGHT * c * (strays @ F))
+                wanted.append(
+                    _STRAY_WEIGHT * pattern[1 + cdist(strays, states[:-1]).argmin(axis=1)]
+                )
+            D = _ridge(seen, wanted, self.loading_alpha)
         return {
             "conceptors_": np.array(conceptors),
             "projection_": F,

@@ -236,7 +236,7 @@ class EchoStateRegressor(WithReservoir):
         """
         if self.checkpoint is not None and not isinstance(self.random_state, Integral):
             raise ValueError("To resume, the reservoir must be drawn alike. Set random_state.")
-        model = type(self)(**self.get_params(deep=False) | {"checkpoint": None})
+        model = type(self)(**self.get_params(deep=False)).set_params(checkpoint=None)
         model._fit(Batch(X))
         ridge = _Ridge(
             alpha=self.alpha, standardize=False, verbose=self.verbose, checkpoint=self.checkpoint

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import field
+from numbers import Integral
 from typing import Any, Self
+
+import numpy as np
 
 from delm.compat import StrOptions
 from delm.data.batch import Batch
@@ -18,6 +21,7 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.ridge import Classifier, Regressor, RidgeModel
 from delm.fitting.recipe import Recipe
+from delm.maths.activations import ACTIVATIONS
 from delm.trainers.alignment import FeedbackAlignment, OwnHead, Schedule
 
 
@@ -26,8 +30,9 @@ class _FeedbackAlignment(RidgeModel):
     hidden_layer_sizes: int | Sequence[int] = parameter(
         COUNT, "array-like", default=(300,), kw_only=False
     )
+    convolutions: Sequence[Sequence[int]] = parameter("array-like", default=())
     activation: str = parameter(ACTIVATION, default="relu")
-    feedback: str = parameter(StrOptions({"plain", "direct", "backprop"}), default="plain")
+    feedback: str = parameter(StrOptions({"plain", "direct", "sign", "backprop"}), default="plain")
     learning_rate: float = parameter(POSITIVE, default=2e-3)
     batch_size: int = parameter(COUNT, default=200)
     max_iter: int = parameter(COUNT, default=100)
@@ -43,11 +48,30 @@ class _FeedbackAlignment(RidgeModel):
             self.learning_rate, self.batch_size, self.max_iter, self.tol, self.early_stopping
         )
         trainer = FeedbackAlignment(
-            tuple(layer_sizes(self)), self.activation, self.feedback, self.weight_scale, schedule
+            tuple(layer_sizes(self)),
+            self.activation,
+            self.feedback,
+            self.weight_scale,
+            schedule,
+            self._convolutions(),
         )
         return Recipe(
             [trainer], self._ridge() if self.ridge_readout or self.keep_moments else OwnHead()
         )
+
+    def _convolutions(self) -> tuple[tuple[int, int], ...]:
+        pairs = np.array(self.convolutions, object)
+        if pairs.size and not (
+            pairs.shape[1:] == (2,)
+            and all(isinstance(n, Integral) and int(n) > 0 for n in pairs.flat)
+        ):
+            raise ValueError(
+                "convolutions must list (filters, size) for each layer, as in ((32, 3), (64, 3)), "
+                f"not {self.convolutions!r}."
+            )
+        if pairs.size and not ACTIVATIONS[self.activation].is_monotonic:
+            raise ValueError("convolutions need an activation that never falls, such as 'relu'.")
+        return tuple((int(count), int(size)) for count, size in pairs)
 
     def _fit(self, rows: Batch, validation: Batch | None = None, is_warm: bool = False) -> Self:
         if not (self.ridge_readout or self.keep_moments):

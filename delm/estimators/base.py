@@ -11,7 +11,6 @@ from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -19,6 +18,7 @@ from delm.compat import HasMethods, Options, StrOptions, _get_output_config, nee
 from delm.data.batch import Batch
 from delm.data.labels import is_data_array
 from delm.engine.mapping import RowMap
+from delm.estimators.bases import BaseEstimator, TransformerMixin
 from delm.estimators.parameters import AUTO, ESTIMATORS, POSITIVE, parameter, with_parameters
 from delm.estimators.persistence import (
     comparable_settings,

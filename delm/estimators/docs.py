@@ -43,6 +43,7 @@ _ENTRIES = {
         "and gives an ELM on a table units that see one column or a few.\n"
         'A plain ELM also takes "masked" (each unit sees a rectangle of the image), "differences"\n'
         '(of two rows of different classes) and "masked-differences". Filters may also be\n'
+        '"patches" (whitened patches of the images, which "auto" takes for colour),\n'
         '"autoencoder", or an array of shape (n_filters, height, width, channels).',
     ),
     "weight_scale": (
@@ -118,9 +119,15 @@ _ENTRIES = {
         '"auto" takes the cheapest, going by the shapes.',
     ),
     "feedback": (
-        '{"plain", "direct", "backprop"}',
+        '{"plain", "direct", "sign", "backprop"}',
         '"plain" sends each layer\'s error to the one below through fixed random weights, and\n'
-        '"direct" sends the output\'s to every layer. "backprop" is the true gradient.',
+        '"direct" sends the output\'s to every layer. "sign" uses the forward weights\' signs.\n'
+        '"backprop" is the true gradient.',
+    ),
+    "convolutions": (
+        "sequence of (filters, size)",
+        "Convolutional layers ahead of the dense ones, such as ((32, 3), (64, 3)). Each keeps the\n"
+        "largest of every 2 × 2 block.",
     ),
     "learning_rate": (
         "float",

@@ -67,7 +67,9 @@ class _WithFilters(Estimator):
 @with_parameters
 class _WithFilterBank(_WithFilters):
     weights: Any = parameter(
-        StrOptions({"auto", "gaussian", "orthogonal", "autoencoder"}), "array-like", default="auto"
+        StrOptions({"auto", "gaussian", "orthogonal", "patches", "autoencoder"}),
+        "array-like",
+        default="auto",
     )
 
 

@@ -7,13 +7,13 @@ from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from delm.data.batch import Batch
 from delm.engine.mapping import RowMap
 from delm.estimators.base import Estimator
+from delm.estimators.bases import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from delm.estimators.parameters import with_parameters
 from delm.evaluation.importance import permutation_importance
 from delm.evaluation.outputs import Scorer, mapped, with_units

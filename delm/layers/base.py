@@ -48,17 +48,20 @@ class Layer(Portable, ABC):
 
     def settings(self) -> dict[str, Any]:
         arrays = self.arrays()
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in arrays}
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in arrays}
+        return {name: value for name, value in values.items() if value is not None}
 
     def stored(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.schema}
+        return {
+            name: getattr(self, name) for name in self.schema if getattr(self, name) is not None
+        }
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:
         """Rebuild a layer. Raises `ValueError` if its arrays do not fit each other."""
         lengths: dict[str, int] = {}
         for name, axes in cls.schema.items():
-            array = stored[name]
+            array = stored.get(name)  # a setting that came later has a default
             if axes is not None and not (
                 isinstance(array, np.ndarray)
                 and array.dtype.kind == "f"

@@ -10,7 +10,7 @@ import numpy as np
 from delm.layers.base import Layer
 from delm.maths.activations import ACTIVATIONS
 from delm.maths.devices import Array, dtype_of
-from delm.maths.images import Layout, Pair, n_windows, patches, pool
+from delm.maths.images import Layout, Pair, n_windows, normalize_contrast, patches, pool
 from delm.maths.workspace import product
 
 # The maps of a few images stay in cache from the convolution to the pooling.
@@ -21,7 +21,8 @@ _CACHED_VALUES = 2**18
 class Convolution(Layer):
     """`filters` has shape (height, width, channels, count). The output has its channels last.
 
-    `image` is the input's `Layout`. Pooled values are raised to `power`, keeping their sign.
+    `image` is the input's `Layout`. Pooled values are raised to `power`, keeping their sign. With
+    a `contrast_floor`, each patch is first divided by the root of that plus its own variance.
     """
 
     kind = "convolution"
@@ -34,6 +35,7 @@ class Convolution(Layer):
         "pool_stride": None,
         "pool_padding": None,
         "power": None,
+        "contrast_floor": None,
         "filters": "hwcu",
         "bias": "u",
     }
@@ -105,6 +107,8 @@ class Convolution(Layer):
         values_per_image = prod(self.map_size) * max(weights.shape)
         step = max(1, self.device.block_size(_CACHED_VALUES) // values_per_image)
         for rows, matrix in patches(images, self.filter_size, self.padding, self.dtype, step):
+            if self.contrast_floor is not None:
+                normalize_contrast(matrix[:, :-1], self.contrast_floor)
             maps = product("maps", matrix, weights)
             if activates:
                 ACTIVATIONS[self.activation].apply(maps)

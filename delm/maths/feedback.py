@@ -1,13 +1,15 @@
-"""A dense network's gradient, with the backward weights of one's choice, and Adam."""
+"""A network's gradient, with the backward weights of one's choice, and Adam."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from math import prod
 
 import numpy as np
 
 from delm.maths.activations import ACTIVATIONS, clip
 from delm.maths.devices import Array, Portable, cast, device_of, namespace, overwrite
+from delm.maths.stages import Stage
 from delm.maths.workspace import product, slices
 
 _MOMENTUM, _SMOOTHING, _EPSILON = 0.9, 0.999, 1e-8
@@ -24,7 +26,10 @@ class Net(Portable):
         It picks the loss: cross-entropy of a softmax or of sigmoids, or half the squared error.
     feedback, backward
         "plain" sends each layer's error to the one below through `backward`, and "direct" sends
-        the output's error to every layer. "backprop" uses the transposed weights instead.
+        the output's error to every layer. "backprop" uses the transposed weights instead, and
+        "sign" their signs.
+    stages
+        The convolutional layers, which come first. `widths` begins with that of their output.
     """
 
     widths: tuple[int, ...]
@@ -32,14 +37,32 @@ class Net(Portable):
     task: str
     feedback: str
     backward: tuple[Array, ...]
+    stages: tuple[Stage, ...] = ()
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        dense = [(n_in + 1, n_out) for n_in, n_out in pairwise(self.widths)]
+        return [stage.shape for stage in self.stages] + dense
 
     @property
     def size(self) -> int:
-        return sum((n_in + 1) * n_out for n_in, n_out in pairwise(self.widths))
+        return sum(rows * columns for rows, columns in self.shapes)
+
+    @property
+    def flops(self) -> int:
+        """The arithmetic of one row's way forwards and back."""
+        return 6 * self.size + sum(
+            prod(s.maps) * (6 * prod(s.shape) + 600 * s.n_filters) for s in self.stages
+        )
+
+    @property
+    def row_values(self) -> int:
+        """The activations that one row has."""
+        return sum(self.widths) + sum(prod(s.maps) * s.n_filters for s in self.stages)
 
     def layers(self, flat: Array) -> list[Array]:
         """Give each layer as a view of the parameters."""
-        shapes = [(n_in + 1, n_out) for n_in, n_out in pairwise(self.widths)]
+        shapes = self.shapes
         edges = pairwise(accumulate((rows * columns for rows, columns in shapes), initial=0))
         reshape = namespace(flat).reshape
         return [reshape(flat[a:b], shape) for (a, b), shape in zip(edges, shapes, strict=True)]
@@ -52,9 +75,13 @@ class Net(Portable):
         An input is valid only until the next is asked for.
         """
         g, inputs, slopes = ACTIVATIONS[self.activation], [X], []
+        stages, winners = self.stages, {}
         for depth, layer in enumerate(layers[:-1]):
-            Z = product(f"layer {depth}", inputs[-1], layer[:-1, :])
-            Z += layer[-1, :]
+            if depth < len(stages):
+                Z, winners[depth] = stages[depth].forward(inputs[-1], layer, f"layer {depth}")
+            else:
+                Z = product(f"layer {depth}", inputs[-1], layer[:-1, :])
+                Z += layer[-1, :]
             slopes.append(cast(Z, Z.dtype, copy=True) if g.slope_needs_input else Z)
             g.apply(Z)
             inputs.append(Z)
@@ -63,12 +90,20 @@ class Net(Portable):
         error = top = error * shares[:, None]
         for depth in reversed(range(len(slopes))):
             yield loss, inputs[depth + 1], error
-            back = (
-                layers[depth + 1][:-1, :].T if self.feedback == "backprop" else self.backward[depth]
-            )
-            error = product(f"error {depth}", top if self.feedback == "direct" else error, back)
+            back = self._backward(layers[depth + 1], depth)
+            if self.feedback == "direct" or depth + 1 >= len(stages):
+                error = product(f"error {depth}", top if self.feedback == "direct" else error, back)
+            else:
+                error = stages[depth + 1].sent_back(error, back)
             g.backpropagate(error, slopes[depth])
+            if depth < len(stages):
+                error = stages[depth].unpooled(error, winners[depth])
         yield loss, X, error
+
+    def _backward(self, above: Array, depth: int) -> Array:
+        if self.feedback == "sign":
+            return (self.device.xp.sign(above[:-1, :]) * above.shape[0] ** -0.5).T
+        return above[:-1, :].T if self.feedback == "backprop" else self.backward[depth]
 
     def gradient(
         self, layers: list[Array], X: Array, T: Array, shares: Array, out: list[Array]
@@ -76,8 +111,11 @@ class Net(Portable):
         """Fill `out` with each layer's gradient, and give the loss."""
         ones = self.device.xp.ones_like(shares)
         errors = self.errors(layers, X, T, shares)
-        for gradient in out[::-1]:
+        for depth, gradient in reversed(list(enumerate(out))):
             loss, rows, error = next(errors)
+            if depth < len(self.stages):
+                self.stages[depth].gradient(rows, error, gradient)
+                continue
             overwrite(gradient[:-1, :], "matmul", rows.T, error)
             gradient[-1, :] = ones @ error
         return loss
@@ -103,17 +141,19 @@ def draw_net(
     feedback: str,
     gain: float,
     dtype: np.dtype,
+    stages: tuple[Stage, ...] = (),
 ) -> tuple[Net, np.ndarray]:
     """Draw a network and Adam's state. The output weights start at zero, free to align at once."""
     forward_rng, backward_rng = rng.spawn(2)
-    backward = tuple(
-        (
-            backward_rng.standard_normal((widths[-1] if feedback == "direct" else above, width))
-            / width**0.5
-        ).astype(dtype)
-        for width, above in pairwise(widths[1:])
+    net = Net(widths, activation, task, feedback, (), stages)
+    shapes = [(above, rows - 1) for rows, above in net.shapes[1:]]
+    if feedback == "direct":
+        outputs = [stage.output.size for stage in stages] + list(widths[1:-1])
+        shapes = [(widths[-1], width) for width in outputs]
+    backward = (
+        (backward_rng.standard_normal(shape) / shape[1] ** 0.5).astype(dtype) for shape in shapes
     )
-    net = Net(widths, activation, task, feedback, backward)
+    net = replace(net, backward=tuple(backward))
     state = np.zeros((3, net.size), dtype)
     for layer in net.layers(state[0])[:-1]:
         layer[:] = gain * forward_rng.standard_normal(layer.shape) / len(layer) ** 0.5

@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 
 from delm.maths.devices import Array, Device, cast, device_of, dtype_of, namespace, overwrite
+from delm.maths.symmetric import row_dots
 from delm.maths.workspace import slices, temporary
 
 Pair = tuple[int, int]
@@ -111,6 +112,16 @@ def patches(
         padded[:, *inside, :] = cast(images[rows, ...], dtype)
         target[...] = device.windows(padded, size)
         yield rows, matrix
+
+
+def normalize_contrast(rows: Array, floor: float) -> None:
+    """Divide each patch, in place, by the root of `floor` plus its variance."""
+    xp, length = namespace(rows), rows.shape[1]
+    means = rows @ (device_of(rows).ones(length, dtype_of(rows)) / length)
+    squares = (
+        np.einsum("ij,ij->i", rows, rows) if isinstance(rows, np.ndarray) else row_dots(rows, rows)
+    )
+    rows *= (1 / xp.sqrt(xp.abs(squares / length - means * means) + floor))[:, None]
 
 
 def pool(maps: Array, kind: str, size: Pair, stride: Pair, padding: Pair) -> Array:

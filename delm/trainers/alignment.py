@@ -1,6 +1,6 @@
 """Feedback alignment by minibatches. An epoch is a reduction whose states merge by averaging."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
 
@@ -17,10 +17,11 @@ from delm.fitting.scaling import input_scaling, scaling_works
 from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs, TrainingData
 from delm.fitting.targets import ClassTargets, RealTargets, Targets
 from delm.fitting.validation import held_out_losses, warn_unconverged
-from delm.layers import Chain, Dense, Readout
+from delm.layers import Chain, Convolution, Dense, Layer, Readout, Scale
 from delm.maths.devices import HOST, Array, Portable, cast, dtype_of
 from delm.maths.feedback import Net, adam_step, draw_net
 from delm.maths.intervals import telling_units
+from delm.maths.stages import Stage
 
 SAMPLE_ROWS = 500
 # A replica takes at least this many steps in an epoch, and at most this many between averagings.
@@ -70,8 +71,8 @@ class Steps(Reduction[Replica], Portable):
 
     def cost(self, width: int, itemsize: int) -> Cost:
         n_bytes = self.origin.state.nbytes
-        work_bytes = 2 * n_bytes + 4 * self.batch_size * sum(self.net.widths) * itemsize
-        return Cost(n_bytes, work_bytes, row_flops=6 * self.net.size)
+        work_bytes = 2 * n_bytes + 4 * self.batch_size * self.net.row_values * itemsize
+        return Cost(n_bytes, work_bytes, row_flops=self.net.flops)
 
     def start(self) -> Replica:
         return Replica(cast(self.origin.state, self.origin.state.dtype, True), self.origin.n_steps)
@@ -190,8 +191,11 @@ class Training:
         return replace(replica, weight=weight, loss=loss)
 
     def hidden(self, parameters: np.ndarray) -> Chain:
-        layers = self.net.layers(parameters)[:-1]
-        return tuple(Dense(w[:-1].copy(), w[-1].copy(), self.net.activation) for w in layers)
+        layers, g = self.net.layers(parameters)[:-1], self.net.activation
+        lower = [
+            _convolution(stage, w, g) for stage, w in zip(self.net.stages, layers, strict=False)
+        ]
+        return *lower, *(Dense(w[:-1].copy(), w[-1].copy(), g) for w in layers[len(lower) :])
 
     def head(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The output layer, as a map to something like T."""
@@ -237,6 +241,40 @@ class Training:
         return angles
 
 
+def _convolution(stage: Stage, weights: np.ndarray, activation: str) -> Layer:
+    filters = weights[:-1].reshape(stage.size, stage.size, -1, stage.n_filters).copy()
+    padding, window = (stage.padding,) * 2, stage.window
+    return Convolution(
+        filters,
+        weights[-1].copy(),
+        astuple(stage.image),
+        padding,
+        activation,
+        "max",
+        window,
+        window,
+        (0, 0),
+        1.0,
+    )
+
+
+def _by_channel(job: Job, data: TrainingData) -> Chain:
+    """Standardise each channel as a whole, since a filter must find the same at every place."""
+    layout = job.layout
+    means, variances = (
+        layout.images(each[None]) for each in (data.columns.mean, data.columns.variance)
+    )
+    mean = means.mean(axis=(0, 1, 2))
+    spread = np.sqrt((variances + (means - mean) ** 2).mean(axis=(0, 1, 2)))
+    shift, factor = (
+        layout.rows(np.broadcast_to(each, means.shape))[0]
+        for each in (mean, 1 / np.where(spread > 0, spread, 1))
+    )
+    return (
+        Scale(shift.astype(np.result_type(job.rows.dtype, job.dtype)), factor.astype(job.dtype)),
+    )
+
+
 @dataclass(frozen=True)
 class FeedbackAlignment(Trainer):
     """Trains all the hidden layers together. Its findings hold the output layer, for `OwnHead`."""
@@ -246,37 +284,63 @@ class FeedbackAlignment(Trainer):
     feedback: str
     weight_scale: float | str
     schedule: Schedule
+    convolutions: tuple[tuple[int, int], ...] = ()
 
     uses_labels = True
     is_remembered = False
 
     @property
     def n_layers(self) -> int:
-        return len(self.sizes)
+        return len(self.convolutions) + len(self.sizes)
 
     def outline(self, job: Job) -> Outline:
-        return Outline.dense(*(job.width, *self.sizes)[-2:])
+        return Outline.dense(*self._blank(job).widths[-3:-1])
+
+    def _blank(self, job: Job) -> Net:
+        """Give the network's shape. Raises if the input does not suit its convolutions."""
+        stages: list[Stage] = []
+        for n_filters, size in self.convolutions:
+            if job.recipe.features is not None or job.encoding:
+                raise ValueError(
+                    "convolutions take images, not features or a table. Set one of them off."
+                )
+            stages.append(Stage(stages[-1].output if stages else job.layout, n_filters, size))
+            if min(stages[-1].maps) < 1:
+                raise ValueError(
+                    f"The images are too small for {len(stages)} such convolutions. Use fewer."
+                )
+        widths = stages[-1].output.size if stages else job.width, *self.sizes, job.n_targets
+        return Net(widths, self.activation, str(job.task), self.feedback, (), tuple(stages))
 
     def needs(self, job: Job) -> Needs:
         fewest = FEWEST_TO_HOLD_OUT if self.schedule.early_stopping else np.inf
         return Needs(fewest, sample_rows=SAMPLE_ROWS)
 
     def works(self, job: Job) -> list[Work]:
-        widths = job.width, *self.sizes, job.n_targets
-        size = sum((n_in + 1) * n_out for n_in, n_out in pairwise(widths))
+        size = (net := self._blank(job)).size
         job.engine.require(16 * size * job.dtype.itemsize, f"Training {size:,} weights")
-        flops = 6 * size + 200 * size // self.schedule.batch_size
+        flops = net.flops + 200 * size // self.schedule.batch_size
         epochs = Work(
             "Epochs", self.schedule.max_iter, flops, 12 * size, 12 * size, is_upper_bound=True
         )
         return [*scaling_works(job), epochs]
 
     def train(self, job: Job, data: TrainingData) -> Trained:
-        scaling = input_scaling(job, data, total_variance=min(job.width, 100))
-        widths, rng = (job.width, *self.sizes, job.n_targets), np.random.default_rng(job.seed)
+        if self.convolutions and job.recipe.standardize and not job.is_preprocessed:
+            scaling = _by_channel(job, data)
+        else:
+            scaling = input_scaling(job, data, total_variance=min(job.width, 100))
+        blank, rng = self._blank(job), np.random.default_rng(job.seed)
         gain = 1.0 if self.weight_scale == "auto" else float(self.weight_scale)
         net, state = draw_net(
-            rng, widths, self.activation, str(job.task), self.feedback, gain, job.dtype
+            rng,
+            blank.widths,
+            self.activation,
+            blank.task,
+            self.feedback,
+            gain,
+            job.dtype,
+            blank.stages,
         )
         training = Training(job.engine, data.then(*scaling), net, self.schedule, job.seed)
         parameters, history, has_converged = training.run(state)

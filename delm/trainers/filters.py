@@ -1,4 +1,4 @@
-"""Filter banks: random, given, or learned by the LRF auto-encoder."""
+"""Filter banks: random, given, cut from the images, or learned by the LRF auto-encoder."""
 
 from dataclasses import astuple, dataclass, replace
 from math import prod
@@ -23,9 +23,15 @@ from delm.maths.moments import Moments
 from delm.maths.weights import gaussian
 
 SAMPLE_ROWS = 4096
-_SAMPLED_PATCHES = 200_000
+_SAMPLED_PATCHES, _CUT_PATCHES = 200_000, 20_000
 # Added to the patches' eigenvalues, as a share of their mean, before they are whitened.
 _WHITENING_FLOOR = 0.2
+# For patches as filters: that share; the contrast that counts as little, as a share of the pixels'
+# variance; and the response below which a rectifier stays shut.
+_PATCH_DAMPING, _LITTLE_CONTRAST, _THRESHOLD = 0.2, 0.2, 0.5
+# Patches can be compared across channels only if these are in much the same units.
+_MOST_UNEVEN, _LARGEST_OFFSET = 3, 30
+_FEWEST_TO_SPARE_ONE = 8
 
 
 @dataclass(frozen=True)
@@ -153,6 +159,12 @@ class Filters(Trainer):
 
     def works(self, job: Job) -> list[Work]:
         self._bank(blank := self._blank(job), job.seed, job.depth)
+        if (
+            isinstance(self.weights, str)
+            and self.weights == "patches"
+            and not job.recipe.standardize
+        ):
+            raise ValueError("weights='patches' are made from the images. Set standardize=True.")
         return [Work(f"Filters of stage {job.depth + 1}", int(self._is_learned), 3 * blank.flops)]
 
     def train(self, job: Job, data: TrainingData) -> Trained:
@@ -168,9 +180,58 @@ class Filters(Trainer):
         assert data.sample is not None
         sample = rows_in_memory(data.sample[: max(16, _SAMPLED_PATCHES // prod(blank.map_size))])
         patches = job.engine.reduce(sample, PatchMoments(blank.in_float64()), None)
+        if self._cuts_patches(job, patches, blank.filters.shape[2]):
+            return Trained([(self._of_patches(job, blank, data.sample, patches),)])
         if isinstance(self.weights, str):
             filters = self._suited(filters, patches, blank.filters.shape[2])
         return Trained([(standardised(blank, filters, patches, self._gain),)])
+
+    def _cuts_patches(self, job: Job, patches: Moments, n_channels: int) -> bool:
+        if not isinstance(self.weights, str) or self.weights != "auto":
+            return isinstance(self.weights, str) and self.weights == "patches"
+        spreads = np.sqrt(
+            patches.hh.diagonal().reshape(-1, n_channels).mean(axis=0) / patches.weight
+        )
+        is_even = 0 < spreads.max() < _MOST_UNEVEN * spreads.min()
+        is_picture = (
+            job.recipe.edition > 1 and not job.depth and n_channels == 3 and min(self.size) > 2
+        )
+        return bool(
+            is_picture
+            and is_even
+            and np.abs(patches.h_mean).max() < _LARGEST_OFFSET * spreads.min()
+        )
+
+    def _of_patches(self, job: Job, blank: Convolution, sample: Block, raw: Moments) -> Convolution:
+        """Take whitened patches of the images as filters, after Coates and others (2011)."""
+        floor = _LITTLE_CONTRAST * float(raw.hh.diagonal().mean() / raw.weight) or 1.0
+        blank, rng = (
+            replace(blank, contrast_floor=floor),
+            np.random.default_rng([job.seed, job.depth, 3]),
+        )
+        X, length = sample.X[: max(16, 2 * self.count, _CUT_PATCHES // 20)], len(raw.h_mean)
+        share = _CUT_PATCHES / (len(X) * prod(blank.map_size))
+        probe = replace(blank, filters=blank.filters[..., :1], bias=blank.bias[:1])
+        cut = np.concatenate(
+            [rows[rng.random(len(rows)) < share] for _, rows, _ in probe.responses(X)], dtype=float
+        )
+        (found := Moments(length, 0)).add(cut.copy(), cut[:, :0])
+        cut -= cut.mean(axis=1, keepdims=True)
+        scatter = np.atleast_2d(np.cov(cut.T))
+        scatter += (_PATCH_DAMPING * scatter.diagonal().mean() or 1) * np.eye(length)
+        # A rectifier sees one sign, so each patch serves twice. A flat patch would match nothing.
+        is_paired, energy = self.activation == "relu", np.square(cut).sum(axis=1) + 1e-12
+        chances = np.minimum(energy, np.median(energy[energy >= energy.mean() / 10]))
+        chosen = rng.choice(
+            cut, -(-self.count // (1 + is_paired)), self.count > len(cut), chances / chances.sum()
+        )
+        filters = np.linalg.solve(scatter, (chosen - cut.mean(axis=0)).T)
+        filters = np.hstack([filters, -filters])[:, : self.count]
+        shifts = np.full(self.count, -_THRESHOLD * is_paired)
+        if self.count >= _FEWEST_TO_SPARE_ONE:  # for brightness, to which the others are blind
+            filters[:, -1], shifts[-1] = 1, 2
+        layer = standardised(blank, filters, found, self._gain)
+        return replace(layer, bias=layer.bias + (self._gain * shifts).astype(layer.dtype))
 
     def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
         return {"patch_moments_": findings["moments"]} if self.keeps_moments else {}

@@ -63,6 +63,7 @@ def assert_agrees(model, rows, path, tolerance=1e-4):
         (delm.HELMRegressor((5, 30)), X, Y[:, 0]),
         (delm.MLMOELMClassifier((5, 9), max_iter=1, activation="rbf"), X, LABELS),
         (delm.FeedbackAlignmentRegressor(9, max_iter=2), X, Y),
+        (delm.FeedbackAlignmentClassifier(9, convolutions=[(3, 3)], max_iter=1), IMAGES, LABELS),
         (delm.ConceptorClassifier(12), X, LABELS),
         (delm.ConceptorClassifier(12), X, X[:, 0] > 0),
         (delm.StackedELMAutoencoder((5, 4)), X, None),

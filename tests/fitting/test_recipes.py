@@ -158,7 +158,7 @@ def test_no_default_is_ignored(name):
         record.fitted(name)
 
 
-@pytest.mark.xfail(run=False, reason="mypy lets subclasses of untyped scikit-learn take anything")
+@pytest.mark.slow
 def test_mypy_knows_the_parameters(tmp_path):
     pytest.importorskip("mypy")
     script = tmp_path / "script.py"

@@ -5,6 +5,7 @@ import pytest
 from helpers import assert_close, in_zarr, table
 from scipy.optimize import approx_fprime
 from sklearn.base import clone
+from sklearn.datasets import load_digits
 from sklearn.linear_model import RidgeClassifier
 
 import delm
@@ -12,6 +13,8 @@ from delm.data.dataset import Block
 from delm.data.inputs import rows_in_memory
 from delm.engine import shuffling
 from delm.maths.feedback import adam_step
+from delm.maths.images import Layout
+from delm.maths.stages import Stage
 from delm.trainers import alignment
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -47,6 +50,52 @@ def test_errors_travel_through_the_fixed_weights(feedback):
     assert_close(
         errors[0], errors[1 if feedback == "plain" else 2] @ net.backward[0] * (1 - first**2)
     )
+
+
+@pytest.mark.parametrize(
+    ("activation", "size", "is_first"), [("tanh", 3, False), ("relu", 2, True)]
+)
+def test_back_propagation_through_convolutions_is_the_gradient(activation, size, is_first):
+    rng, lower = np.random.default_rng(0), Stage(Layout(9, 8, 2, is_first), 3, 3)
+    stages = lower, Stage(lower.output, 2, size)
+    widths, images = (stages[1].output.size, 4, 3), rng.random((5, 144))
+    images[0] = 0.5  # a flat one, in whose blocks all values tie
+    net, _ = alignment.draw_net(
+        rng, widths, activation, "classification", "backprop", 1, np.dtype(float), stages
+    )
+    x, batch = rng.standard_normal(net.size) / 2, (images, np.eye(3)[LABELS[:5]], np.full(5, 0.2))
+    net.gradient(net.layers(x), *batch, net.layers(gradient := np.empty_like(x)))
+    assert_close(
+        gradient, approx_fprime(x, lambda x: next(net.errors(net.layers(x), *batch))[0]), 1e-5
+    )
+
+
+@pytest.mark.parametrize("feedback", ["plain", "direct", "sign", "backprop"])
+def test_every_rule_trains_convolutions(feedback, tmp_path):
+    images, labels = load_digits().images.astype("f4"), load_digits().target
+    model = delm.FeedbackAlignmentClassifier(
+        100,
+        convolutions=((12, 3), (16, 3)),
+        feedback=feedback,
+        max_iter=15,
+        batch_size=50,
+        learning_rate=0.004,
+        random_state=0,
+    )
+    model.fit(images[::2], labels[::2]).save(tmp_path / "model")
+    assert delm.load(tmp_path / "model").score(images[1::2], labels[1::2]) > 0.88
+    assert model.transform(images[:2], layer=0).shape == (2, 4 * 4 * 12)
+    assert model.history_["alignment"][-1][-1] < (1 if feedback == "backprop" else 80)
+
+
+def test_convolutions_that_cannot_work_are_refused():
+    for settings, message in [
+        ({"convolutions": (8, 3)}, "must list"),
+        ({"activation": "sine"}, "never falls"),
+        ({}, "not images"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            delm.FeedbackAlignmentClassifier(**{"convolutions": [(8, 3)]} | settings).fit(X, LABELS)
 
 
 def test_adam_is_the_textbooks():
@@ -87,7 +136,7 @@ def test_a_final_ridge_and_label_sets():
         model.coef_, RidgeClassifier(model.alpha_).fit(model.transform(X), LABELS).coef_, 1e-6
     )
     assert (
-        delm.FeedbackAlignmentClassifier(20, max_iter=20)
+        delm.FeedbackAlignmentClassifier(20, max_iter=20, random_state=0)
         .fit(X, X[:, :2] > 0)
         .score(X, X[:, :2] > 0)
         > 0.9

@@ -261,3 +261,29 @@ def test_differences_find_a_rare_class():
     X = np.random.default_rng(0).standard_normal((1000, 4))
     model = delm.ELMClassifier(200, weights="differences").fit(X, np.arange(1000) < 3)
     assert model.transform(X).std(axis=0).all()
+
+
+def test_patches_as_filters_see_contrast_and_one_sees_brightness():
+    rng = np.random.default_rng(0)
+    images = rng.random((300, 8, 8, 3)) + 2 * (brightness := rng.random(300))[:, None, None, None]
+    model = delm.LRFFeatures(
+        9, 3, 1, padding=0, activation="relu", pooling="mean", pool_power=1, random_state=0
+    ).fit(images)
+    (layer,) = model._network.layers()
+    cut = np.lib.stride_tricks.sliding_window_view(images, (3, 3, 3), (1, 2, 3)).reshape(-1, 27)
+    responses = (
+        cut
+        / np.sqrt(cut.var(axis=1, keepdims=True) + layer.contrast_floor)
+        @ layer.filters.reshape(27, 9)
+    )
+    np.testing.assert_allclose(
+        model.transform(images).reshape(-1, 9), np.maximum(responses + layer.bias, 0), atol=1e-9
+    )
+    np.testing.assert_allclose(layer.filters[..., :3], -layer.filters[..., 5:8])
+    np.testing.assert_allclose(layer.filters[..., :8].sum(axis=(0, 1, 2)), 0, atol=1e-6)
+    assert (
+        delm.LRFELMRegressor(16, 3, random_state=0)
+        .fit(images[:200], brightness[:200])
+        .score(images[200:], brightness[200:])
+        > 0.9
+    )

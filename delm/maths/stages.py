@@ -1,0 +1,111 @@
+"""A convolutional layer that is being trained: its forward pass, and the way back."""
+
+from dataclasses import dataclass
+from itertools import product as every
+from math import prod
+
+from delm.maths.devices import Array, cast, device_of, dtype_of, namespace
+from delm.maths.images import Layout, Pair, n_windows, patches, pool
+from delm.maths.workspace import product, temporary
+
+_CACHED_VALUES = 2**18
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Square filters over padded images, and then the maximum of each 2 × 2 block.
+
+    Its weights are a matrix with a column for each filter, whose last row is the bias.
+    """
+
+    image: Layout
+    n_filters: int
+    size: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size**2 * self.image.channels + 1, self.n_filters
+
+    @property
+    def padding(self) -> int:
+        return (self.size - 1) // 2
+
+    @property
+    def maps(self) -> Pair:
+        height, width = (
+            n_windows(n, self.size, 1, self.padding) for n in (self.image.height, self.image.width)
+        )
+        return height, width
+
+    @property
+    def window(self) -> Pair:
+        return min(2, self.maps[0]), min(2, self.maps[1])
+
+    @property
+    def output(self) -> Layout:
+        return Layout(
+            self.maps[0] // self.window[0], self.maps[1] // self.window[1], self.n_filters
+        )
+
+    def forward(self, X: Array, weights: Array, name: str) -> tuple[Array, Array]:
+        """Give the pooled rows, and for each of their values the place in its block that won.
+
+        The second is valid until this thread next uses `name`.
+        """
+        xp, device, dtype = namespace(X), device_of(X), dtype_of(weights)
+        pooled = device.empty((X.shape[0], self.output.size), dtype)
+        winners = temporary(name, (X.shape[0], self.output.size), dtype, device)
+        for rows, matrix in self._patches(self.image.images(X), self.padding):
+            maps = xp.reshape(product("maps", matrix, weights), (-1, *self.maps, self.n_filters))
+            largest = pool(maps, "max", self.window, self.window, (0, 0))
+            # Of equal values the first wins, as it must on a flat background.
+            place, is_open = xp.zeros_like(largest), True
+            for corner in self._corners()[:-1]:
+                is_open = (maps[corner] != largest) & is_open
+                place += cast(is_open, dtype)
+            pooled[rows, :], winners[rows, :] = (
+                xp.reshape(each, (-1, self.output.size)) for each in (largest, place)
+            )
+        return pooled, winners
+
+    def unpooled(self, error: Array, winners: Array) -> Array:
+        """Send each pooled value's error to the place that won."""
+        xp, output = namespace(error), self.output
+        maps = device_of(error).zeros((error.shape[0], *self.maps, self.n_filters), dtype_of(error))
+        for place, corner in enumerate(self._corners()):
+            maps[corner] = output.images(error * cast(winners == place, error.dtype))
+        return xp.reshape(maps, (-1, self.n_filters))
+
+    def gradient(self, X: Array, error: Array, out: Array) -> None:
+        """Fill `out`, given the error at each position of each map."""
+        n_positions, out[...] = prod(self.maps), 0.0
+        for rows, matrix in self._patches(self.image.images(X), self.padding):
+            out += matrix.T @ error[rows.start * n_positions : rows.stop * n_positions, :]
+
+    def sent_back(self, error: Array, transposed: Array) -> Array:
+        """Convolve the maps' errors with the mirror image of filters given as `weights[:-1].T`."""
+        xp, channels = namespace(error), self.image.channels
+        bank = xp.flip(xp.reshape(transposed, (self.n_filters, self.size**2, channels)), axis=1)
+        bank = xp.reshape(xp.permute_dims(bank, (1, 0, 2)), (-1, channels))
+        maps = xp.reshape(error, (-1, *self.maps, self.n_filters))
+        below = device_of(error).empty((maps.shape[0], self.image.size), dtype_of(error))
+        for rows, matrix in self._patches(maps, self.size - 1 - self.padding):
+            below[rows, :] = xp.reshape(matrix[:, :-1] @ bank, (-1, self.image.size))
+        return below
+
+    def _corners(self) -> list[tuple[slice, ...]]:
+        (tall, wide), output = self.window, self.output
+        return [
+            (
+                slice(None),
+                slice(i, tall * output.height, tall),
+                slice(j, wide * output.width, wide),
+                slice(None),
+            )
+            for i, j in every(range(tall), range(wide))
+        ]
+
+    def _patches(self, images: Array, padding: int) -> Array:
+        values = prod(self.maps) * max(self.size**2 * images.shape[3], self.n_filters)
+        step = max(1, device_of(images).block_size(_CACHED_VALUES) // values)
+        return patches(images, (self.size,) * 2, (padding,) * 2, dtype_of(images), step)

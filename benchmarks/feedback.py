@@ -21,7 +21,7 @@ MODEL = delm.FeedbackAlignmentClassifier(1000, max_iter=20, early_stopping=False
 def convolutions(data):
     for rule in ["backprop", "sign", "plain", *["direct"] * (data == "cifar10")]:
         model = clone(MODEL).set_params(
-            hidden_layer_sizes=200,
+            hidden_layer_sizes=(200,),
             convolutions=((16, 3), (32, 3)),
             feedback=rule,
             max_iter=4,

@@ -11,9 +11,8 @@ import numpy as np
 import pandas as pd
 
 from delm.data.frames import Partitioned
-from delm.data.tables import (
-    Encoding,
-    Feature,
+from delm.data.tables import Encoding, Feature
+from delm.data.values import (
     Kind,
     as_numbers,
     category_keys,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from delm.data.tables import as_numbers, category_keys, kind_of
+from delm.data.values import as_numbers, category_keys, kind_of
 from delm.maths.hashing import scramble
 from delm.maths.histograms import Histogram
 

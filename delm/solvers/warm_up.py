@@ -28,7 +28,7 @@ def _plain(frame: Any) -> Any:
     """Give a frame only types that can be stored, so that a saved stream goes on as others do."""
     import pandas as pd
 
-    from delm.data.tables import plain_columns
+    from delm.data.values import plain_columns
 
     return pd.DataFrame(plain_columns(pd.DataFrame(frame)))
 
@@ -68,7 +68,7 @@ class WarmUp:
 
 def _joined(parts: tuple[Any, ...]) -> Any:
     if hasattr(parts[0], "iloc"):
-        from delm.data.tables import joined_frames
+        from delm.data.values import joined_frames
 
         return joined_frames(parts)
     row_shape = parts[0].shape[1:]

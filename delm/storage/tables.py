@@ -21,7 +21,7 @@ from zarr.abc.store import Store
 from delm.data.columns import READ_BYTES
 from delm.data.labels import NamedArray, find_columns
 from delm.data.subsets import Table
-from delm.data.tables import Kind
+from delm.data.values import Kind
 from delm.data.zarr_arrays import for_reading, read
 from delm.storage.appending import Appender
 

@@ -192,3 +192,16 @@ def test_japanese_vowels(real_data):
     assert (
         delm.ELMClassifier(300, features=features, random_state=0).fit(*train).score(*test) > 0.95
     )
+
+
+def test_random_features_tell_two_like_cycles_apart():
+    n_recalled = 0
+    for seed in range(8):
+        rng, steps = np.random.default_rng(seed), np.arange(500)
+        cycle = rng.uniform(-0.9, 0.9, 5)
+        patterns = [each[steps % 5] for each in (cycle, cycle + rng.uniform(-0.2, 0.2, 5))]
+        memory = delm.conceptors.RandomFeatureMemory(random_state=seed).fit(patterns)
+        for i, pattern in enumerate(patterns):
+            output = memory.recall(i, 10)[:, 0]
+            n_recalled += min(np.abs(output - pattern[k : k + 10]).max() for k in range(5)) < 0.03
+    assert n_recalled >= 15

@@ -57,7 +57,6 @@ def test_a_fit_inside_a_task_does_not_wait_for_the_cluster(client):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@pytest.mark.slow
 def test_worker_deaths_change_nothing(monkeypatch):
     monkeypatch.setattr("delm.engine.plan._LANE_FLOPS", 1)
     monkeypatch.setattr("delm.engine.plan._LANE_FLOPS_PER_STATE_BYTE", 1)

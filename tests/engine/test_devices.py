@@ -294,7 +294,6 @@ def test_a_misspelt_device_is_refused():
         pass
 
 
-@pytest.mark.slow
 def test_pytorch_is_optional():
     code = (
         "import sys, delm; model = delm.ELMRegressor(5).fit([[0], [1]], [0, 1])\n"

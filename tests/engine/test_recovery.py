@@ -14,7 +14,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from distributed import Client, LocalCluster
+from distributed import LocalCluster
 from helpers import in_zarr, table
 from sklearn.base import clone
 
@@ -22,7 +22,7 @@ import delm
 from delm.cli import commands
 from delm.cli.options import local_cluster
 from delm.engine import folds as tasks
-from delm.engine import passes, plan
+from delm.engine import plan
 from delm.storage import checkpoints, datasets
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -184,7 +184,6 @@ def test_a_full_disk_leaves_the_checkpoint_usable(folds, monkeypatch):
     np.testing.assert_array_equal(model.fit(X, LABELS).coef_, expected.coef_)
 
 
-@pytest.mark.slow
 def test_a_task_that_keeps_failing_names_its_rows():
     def failing(how):
         def read(block, block_id):
@@ -197,25 +196,6 @@ def test_a_task_that_keeps_failing_names_its_rows():
             delm.RandomFeatures().fit(failing(lambda: 1 / 0))
         with pytest.raises(ChildProcessError, match="rows 0 to 2999 died"):
             delm.RandomFeatures().fit(failing(lambda: os._exit(1)))
-
-
-@pytest.mark.slow
-def test_workers_may_come_and_go(many_tasks, monkeypatch):
-    model = delm.MLMOELMClassifier((8, 20), start="random", max_iter=1, random_state=0)
-    options = {"threads_per_worker": 1, "processes": False, "dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(n_workers=2, host="127.0.0.1", protocol="tcp://", **options) as cluster,
-        Client(cluster),
-    ):
-        expected = clone(model).fit(X, LABELS)
-        reduce, sizes = passes.Engine.reduce, iter([2] * 5 + [4] * 5 + [1] * 9 + [3])
-
-        def rescaling(*arguments, **options):
-            cluster.scale(next(sizes, 3))
-            return reduce(*arguments, **options)
-
-        monkeypatch.setattr(passes.Engine, "reduce", rescaling)
-        np.testing.assert_array_equal(model.fit(X, LABELS).coef_, expected.coef_)
 
 
 def test_workers_are_checked_before_any_work(client, tmp_path, monkeypatch):

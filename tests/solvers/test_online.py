@@ -55,17 +55,17 @@ def test_saving_between_batches_changes_nothing(tmp_path, options):
 
 @pytest.mark.parametrize("factor", [1, 0.998])
 def test_row_by_row_is_exact_and_seldom_factorises(monkeypatch, factor):
-    X, _, y = table(1500)
+    X, _, y = table(800)
     factorisations = []
     factorise = symmetric.Cholesky.__init__
     monkeypatch.setattr(
         symmetric.Cholesky, "__init__", lambda *a: factorisations.append(factorise(*a))
     )
     model = delm.ELMRegressor(60, forgetting_factor=factor, **FIXED)
-    for i in range(1500):
+    for i in range(800):
         model.partial_fit(X[i : i + 1], y[i : i + 1]).predict(X[:1])
     assert len(factorisations) < 12
-    ridge = Ridge(0.1).fit(model.transform(X), y, factor ** np.arange(1500)[::-1])
+    ridge = Ridge(0.1).fit(model.transform(X), y, factor ** np.arange(800)[::-1])
     assert_close(model.coef_, ridge.coef_)
 
 

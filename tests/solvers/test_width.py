@@ -69,7 +69,6 @@ def test_what_needs_the_whole_matrix_is_refused(factors, passes):
     assert not passes
 
 
-@pytest.mark.slow
 def test_lost_tiles_are_computed_again(factors, client, monkeypatch):
     model, factor = delm.ELMRegressor(N_UNITS, alpha=0.5, random_state=0), tiles.TiledCholesky.solve
     expected = model.fit(X, Y).coef_

@@ -143,7 +143,6 @@ def test_a_final_ridge_and_label_sets():
     )
 
 
-@pytest.mark.slow
 def test_replicas_on_a_cluster_do_as_well(tmp_path, request, many_tasks):
     order = np.argsort(LABELS)
     rows = in_zarr(tmp_path / "X", X[order], (100, 6)), LABELS[order]

@@ -213,6 +213,7 @@ LONG_RUN = delm.MLMOELMClassifier((8, 12), max_iter=12, tol=0, early_stopping=Fa
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_hundreds_of_steps_are_bit_identical_for_one_plan(tmp_path, request, monkeypatch):
     monkeypatch.setattr("delm.engine.plan._LANE_FLOPS", 1)
     X, y, _ = table(1500)

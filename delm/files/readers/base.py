@@ -15,7 +15,7 @@ import fsspec
 from fsspec.compression import compr
 
 from delm.data.labels import find_columns, find_named
-from delm.data.tables import Kind
+from delm.data.values import Kind
 from delm.engine.executors import driver
 from delm.engine.plan import require_memory
 from delm.storage.tables import KEPT

@@ -14,7 +14,7 @@ import pyarrow.dataset
 import pyarrow.parquet
 
 from delm.data.labels import find_columns
-from delm.data.tables import Kind, as_numbers, as_text, kind_of, zone_of
+from delm.data.values import Kind, as_numbers, as_text, kind_of, zone_of
 from delm.files.readers.base import PIECE_BYTES, File, Options, Piece, Selection, require_room
 
 

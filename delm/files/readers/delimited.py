@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from delm.data.tables import Kind, is_named_id
+from delm.data.values import Kind, is_named_id
 from delm.engine.executors import driver
 from delm.files.readers.base import PIECE_BYTES, SPELLINGS, File, Options, Piece, Selection, peek
 from delm.files.readers.dialect import LONGEST_LINE, decode, detect_encoding, sniff

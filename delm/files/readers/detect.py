@@ -20,7 +20,7 @@ import pandas as pd
 import pyarrow as pa
 
 from delm.data.labels import find_columns, find_named
-from delm.data.tables import is_named_id
+from delm.data.values import is_named_id
 from delm.files.readers import arrays, columnar, documents, images, svmlight
 from delm.files.readers.base import PIECE_BYTES, File, Options, Piece, Selection, peek
 from delm.files.readers.delimited import DelimitedFile

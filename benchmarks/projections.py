@@ -32,8 +32,7 @@ if __name__ == "__main__":
     for name, works in JOBS.items():
         for n_workers in (100, 1000):
             machines = Machines(n_workers, THREADS, SPEED, THREADS * SPEED / 2, is_cluster=True)
-            total, fixed = (sum(machines.seconds(w, rows) for w in works) for rows in (N_ROWS, 0))
-            moved = format_bytes(sum(map(machines.network_bytes, works)))
-            print(
-                f"| {name} | {n_workers:,} | {total / 60:.0f} min | {fixed / total:.0%} | {moved} |"
-            )
+            total = sum(machines.seconds(work, N_ROWS) for work in works)
+            fixed = total - sum(machines.arithmetic_seconds(work, N_ROWS) for work in works)
+            moved = format_bytes(sum(machines.network_bytes(work, N_ROWS) for work in works))
+            print(f"| {name} | {n_workers:,} | {total:,.0f} s | {fixed / total:.0%} | {moved} |")

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from delm.cli.options import start_workers
 from delm.engine import plan
 from delm.engine.passes import Engine
+from delm.engine.plan import power_of_two
 
 settings.register_profile(
     "quick",
@@ -49,6 +50,7 @@ def many_tasks(monkeypatch):
     monkeypatch.setattr(plan, "_LANE_FLOPS", 1)
     monkeypatch.setattr(plan, "_LINK_FLOPS", 1)
     monkeypatch.setattr(plan, "_TILE_BYTES", 100_000)
+    monkeypatch.setattr(plan, "power_of_two", lambda most: power_of_two(min(most, 4)))  # of lanes
 
 
 @pytest.fixture

@@ -20,6 +20,11 @@ STORED = Path(__file__).parent / "stored"
 RELEASED = json.loads((STORED / "api.json").read_text())
 
 
+@pytest.fixture(autouse=True)
+def loading_as_released(monkeypatch):
+    monkeypatch.setattr("delm.conceptors.memories._REHEARSALS", 0)
+
+
 def parameters(function):
     """Positional names in order, then keyword-only ones; "=" marks those with a default."""
     described = {"positional": [], "keyword": []}

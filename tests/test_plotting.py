@@ -81,5 +81,5 @@ def test_the_report_keeps_markup_as_text(tmp_path, monkeypatch):
     page = (tmp_path / "r.html").read_text("utf-8")
     assert "&lt;script&gt;" in page
     assert "<script" not in page
-    assert page.count('src="data:image/png') == page.count("src=") == 2
+    assert page.count('src="data:image/png') == page.count("src=") == 5
     assert "--overwrite" in CliRunner().invoke(commands, "score model data --report r.html").stderr

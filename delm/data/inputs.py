@@ -117,7 +117,7 @@ def _without_lists(frame: Any) -> Any:
 def of_records(X: Any) -> Any:
     """Make a frame of a dict of columns, a row's dict, or a list of those. Leave other X alone."""
     is_rows = isinstance(X, list | tuple) and len(X) and isinstance(X[0], Mapping)
-    if not (is_rows or isinstance(X, dict)):
+    if not (is_rows or isinstance(X, dict)) or scipy.sparse.issparse(X):
         return X
     import pandas as pd
 

@@ -10,6 +10,7 @@ import numpy as np
 from dask.utils import format_bytes, format_time
 
 from delm.data.dataset import Dataset
+from delm.engine.dispatch import SECONDS_PER_TASK
 from delm.engine.passes import Engine, blas_threads
 from delm.engine.plan import Cost
 from delm.maths.symmetric import Symmetric
@@ -17,7 +18,7 @@ from delm.maths.symmetric import Symmetric
 # In arithmetic of the same duration: reading and checking a value, and an activation.
 _FLOPS_PER_VALUE_READ, _FLOPS_PER_UNIT = 500, 150
 _BYTES_PER_SECOND = 3e8
-_SECONDS_PER_PASS, _SECONDS_PER_TASK = 0.02, 0.002
+_SECONDS_PER_PASS = 0.05
 _PASSES_PER_ROUND = 11
 # A pass runs at about this share of the best speed of one small product.
 _EFFICIENCY = 0.7
@@ -79,21 +80,26 @@ class Machines:
     driver_speed: float
     is_cluster: bool
 
-    def seconds(self, work: Work, n_rows: int) -> float:
-        n_lanes = self.n_workers * self.threads
-        each = (
-            n_rows * work.row_flops / (n_lanes * self.speed) + work.driver_flops / self.driver_speed
-        )
-        if self.is_cluster:
-            hops = 1 + math.ceil(math.log2(self.n_workers))
-            each += _SECONDS_PER_PASS + 2 * n_lanes * _SECONDS_PER_TASK
-            each += hops * (work.state_bytes + work.sent_bytes) / _BYTES_PER_SECOND
-        return work.n_passes * each
+    def n_used(self, work: Work, n_rows: int) -> int:
+        """Count the workers that a pass is worth. More would cost more than they save."""
+        alone = n_rows * work.row_flops / (self.threads * self.speed)
+        return min(self.n_workers, max(2, int(math.sqrt(alone / SECONDS_PER_TASK))))
 
-    def network_bytes(self, work: Work) -> int:
-        return int(
-            work.n_passes * self.n_workers * (work.state_bytes + work.sent_bytes) * self.is_cluster
-        )
+    def arithmetic_seconds(self, work: Work, n_rows: int) -> float:
+        n_threads = self.n_used(work, n_rows) * self.threads
+        return work.n_passes * n_rows * work.row_flops / (n_threads * self.speed)
+
+    def seconds(self, work: Work, n_rows: int) -> float:
+        each, n_used = work.driver_flops / self.driver_speed, self.n_used(work, n_rows)
+        if self.is_cluster:
+            hops = 1 + math.ceil(math.log2(n_used))
+            each += _SECONDS_PER_PASS + n_used * SECONDS_PER_TASK
+            each += hops * (work.state_bytes + work.sent_bytes) / _BYTES_PER_SECOND
+        return self.arithmetic_seconds(work, n_rows) + work.n_passes * each
+
+    def network_bytes(self, work: Work, n_rows: int) -> int:
+        each = self.n_used(work, n_rows) * (work.state_bytes + work.sent_bytes)
+        return int(work.n_passes * each * self.is_cluster)
 
 
 def measure_speed(dtype: str) -> float:
@@ -142,7 +148,7 @@ class Forecast:
                 "passes": work.n_passes,
                 "flops": work.n_passes * (rows.n_rows * work.row_flops + work.driver_flops),
                 "memory_per_worker": used.threads * plan.lane_bytes + plan.waiting_bytes,
-                "network_bytes": used.network_bytes(work),
+                "network_bytes": used.network_bytes(work, rows.n_rows),
                 "seconds": used.seconds(work, rows.n_rows),
             }
             stages.append(stage)

@@ -41,7 +41,7 @@ def test_a_classifier_from_fit_to_features(cluster):
     model = delm.load("model.zarr")
     assert (model.max_iter, model.early_stopping, model.alpha_) == ((2, 1), False, 0.01)
     accuracy = model.score(*delm.open_dataset("labels.zarr"))
-    assert json.loads(run("score model.zarr labels.zarr --json").stdout) == {"accuracy": accuracy}
+    assert json.loads(run("score model.zarr labels.zarr --json").stdout)["accuracy"] == accuracy
     run("predict model.zarr bare.zarr -o predictions.zarr")
     assert zarr.open_array("predictions.zarr")[:].tolist() == model.predict(X).tolist()
     run("transform model.zarr bare.zarr -o features.zarr --layer 0 --threads 1 --memory-limit 1GB")
@@ -55,9 +55,10 @@ def test_a_classifier_from_fit_to_features(cluster):
 def test_a_regressor_reports_r2_and_rmse():
     assert "Task: regression" in run("fit values.zarr -o model.zarr --hidden 30").stderr
     predictions = delm.load("model.zarr").predict(X)
-    assert json.loads(run("score model.zarr values.zarr --json").stdout) == pytest.approx(
-        {"r2": r2_score(Y, predictions), "rmse": root_mean_squared_error(Y, predictions)}
-    )
+    found = json.loads(run("score model.zarr values.zarr --json").stdout)
+    assert found["r2"] == pytest.approx(r2_score(Y, predictions))
+    assert found["rmse"] == pytest.approx(root_mean_squared_error(Y, predictions))
+    assert found["baseline"]["rmse"] == pytest.approx(Y.std(axis=0).mean())
 
 
 @pytest.mark.parametrize(

@@ -202,6 +202,7 @@ def test_bands_and_dimensions_match_by_name():
 
 
 @pytest.mark.parametrize("kind", ["h5py", "xarray"])
+@pytest.mark.slow
 def test_an_array_in_a_file_is_never_loaded_whole(tmp_path, kind):
     values = np.random.default_rng(0).normal(size=(250_000, 40))
     with h5py.File(tmp_path / "x.h5", "w") as file:

@@ -67,7 +67,7 @@ def test_worker_deaths_change_nothing(monkeypatch):
     def submit_and_kill(self, *arguments):
         futures = submit(self, *arguments)
         runs.append(None)
-        if len(runs) in (10, 45):
+        if len(runs) in (10, 25):
             killed.append(max(self.client.run(os.getpid, on_error="ignore").values()))
             psutil.Process(killed[-1]).kill()
         return futures

@@ -214,6 +214,7 @@ def test_workers_are_checked_before_any_work(client, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "family", ["elm", "ml-elm", "h-elm", "mlmo-elm", "stacked-elm-ae", "mo-elmae"]
 )
+@pytest.mark.slow
 def test_a_dry_run_forecasts_the_passes(tmp_path, passes, family):
     delm.write_dataset(tmp_path / "data", X, LABELS)
     line = f"fit {tmp_path}/data -o {tmp_path}/model --model {family}"

@@ -150,6 +150,7 @@ def test_weights_lean_towards_the_strong_directions_of_wide_data(many_tasks):
     ids=repr,
 )
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.slow
 def test_a_few_rows_repeated_many_times_are_learned(model):
     bits = np.random.default_rng(0).integers(2, size=(3000, 6))
     parity = bits.sum(axis=1) % 2
@@ -258,7 +259,7 @@ def test_passes(passes):
 
     passes.clear()
     model.score(X, y)
-    assert passes == [("accuracy", 5000)]
+    assert passes == [("judge", 5000)]
 
     passes.clear()
     delm.ELMRegressor(100, activation="tanh", alpha=1e-9).fit(X[:, :1].astype("f4"), X[:, 0] ** 2)

@@ -29,26 +29,36 @@ def expected_failures(estimator):
         delm.ELMRegressor(50),
         delm.ELMAutoencoder(5),
         delm.SparseELMAutoencoder(5),
-        delm.StackedELMAutoencoder((5, 4)),
         delm.MLELMClassifier((12, 50)),
-        delm.MLELMRegressor((12, 50)),
         delm.HELMClassifier((12, 50)),
-        delm.HELMRegressor((12, 50)),
-        delm.MOELMAutoencoder(5, max_iter=1),
         delm.MLMOELMClassifier((5, 8), max_iter=1),
         delm.MLMOELMRegressor((5, 8), max_iter=1),
         delm.LRFFeatures(4, **ONE_ROW),
         delm.LRFAutoencoder(4, **ONE_ROW),
         delm.LRFELMClassifier(8, activation="relu", n_hidden=30, **ONE_ROW),
-        delm.LRFELMRegressor(8, activation="relu", **ONE_ROW),
         delm.FeedbackAlignmentClassifier(20, max_iter=3, learning_rate=0.02),
-        delm.FeedbackAlignmentRegressor(20, max_iter=3, learning_rate=0.02),
         delm.ConceptorClassifier(20),
         delm.conceptors.ConceptorFilter(),
     ],
     expected_failed_checks=expected_failures,
 )
 def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
+@parametrize_with_checks(
+    [
+        delm.MLELMRegressor((12, 50)),
+        delm.HELMRegressor((12, 50)),
+        delm.LRFELMRegressor(8, activation="relu", **ONE_ROW),
+        delm.FeedbackAlignmentRegressor(20, max_iter=3, learning_rate=0.02),
+        delm.MOELMAutoencoder(5, max_iter=1),
+        delm.StackedELMAutoencoder((5, 4)),
+    ],
+    expected_failed_checks=expected_failures,
+)
+def test_estimator_checks_of_close_relatives(estimator, check):
     check(estimator)
 
 

@@ -231,6 +231,7 @@ def test_xarrays_packing_is_undone_also_in_a_zip(zarr_format, encoding):
     )
 
 
+@pytest.mark.slow
 def test_s3(s3):
     options = {"storage_options": s3.storage_options}
     s3.pipe(

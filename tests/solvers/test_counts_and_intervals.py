@@ -23,11 +23,10 @@ def coverage_in_tenths(model, X, y, by):
 def test_poisson_is_scikit_learns_on_the_hidden_layer(solver, n_rows):
     rows, y, weights = X[:n_rows], COUNTS[:n_rows], rng.uniform(0.5, 2, n_rows)
     model = delm.ELMRegressor(30, loss="poisson", alpha=3.0, solver=solver, random_state=0)
+    model.set_params(**{"tol": 1e-9} if solver == "cg" else {})
     predicted, H = model.fit(rows, y, weights).predict(rows), model.transform(rows)
     oracle = PoissonRegressor(alpha=3 / weights.sum(), solver="newton-cholesky", tol=1e-10)
-    np.testing.assert_allclose(
-        predicted, oracle.fit(H, y, weights).predict(H), 0.05 if solver == "cg" else 2e-3
-    )
+    np.testing.assert_allclose(predicted, oracle.fit(H, y, weights).predict(H), 2e-3)
     assert weights @ predicted == pytest.approx(weights @ y, rel=1e-3)
 
 

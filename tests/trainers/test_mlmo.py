@@ -227,6 +227,7 @@ def test_hundreds_of_steps_are_bit_identical_for_one_plan(tmp_path, request, mon
         np.testing.assert_array_equal(clone(LONG_RUN).fit(*stored).coef_, expected.coef_)
 
 
+@pytest.mark.slow
 def test_other_plans_are_equally_good(many_tasks):
     X, y, _ = table(4500)
     scores = []

@@ -89,8 +89,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         delm.write_dataset(f"{folder}/data", X, (X[:, :5] * X[:, 5:10]).argmax(axis=1))
         data = delm.open_dataset(f"{folder}/data")
-        forecasts(data)
         traffic(*data)
+        forecasts(data)
         with local_cluster(2, threads=1) as client:
             memory_over_time(client, *data)
             many_chunks()

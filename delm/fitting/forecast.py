@@ -18,7 +18,7 @@ from delm.maths.symmetric import Symmetric
 # In arithmetic of the same duration: reading and checking a value, and an activation.
 _FLOPS_PER_VALUE_READ, _FLOPS_PER_UNIT = 500, 150
 _BYTES_PER_SECOND = 3e8
-_SECONDS_PER_PASS = 0.05
+_SECONDS_PER_PASS = 0.075
 _PASSES_PER_ROUND = 11
 # A pass runs at about this share of the best speed of one small product.
 _EFFICIENCY = 0.7

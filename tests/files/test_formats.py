@@ -154,10 +154,19 @@ def test_values_that_look_like_dates_or_numbers(values, expected):
     assert read("a.csv")[0].v.tolist() == expected * 9
 
 
+def test_json_under_a_comment_is_not_taken_for_a_csv():
+    Path("a.jsonl").write_text("// exported\n" + '{"a": 1, "b": 2}\n' * 3)
+    with pytest.raises(ValueError, match=r"Line 1 .* is not JSON"):
+        read("a.jsonl")
+
+
 def test_rows_of_units_and_columns_lined_up_by_eye():
     Path("a.csv").write_text("a,b\n-,kg\n" + "1.5,2\n" * 9)
     with pytest.warns(UserWarning, match="line 2"):
         assert read("a.csv")[0].to_numpy().tolist() == [[1.5, 2]] * 9
+    Path("a.csv").write_text("Sizes,,Costs,\na,b,c,d\n" + "1,2,3,4\n" * 9)
+    with pytest.warns(UserWarning, match="above the table"):
+        assert list(read("a.csv")[0].columns) == list("abcd")
     for text in ("1.5  2.5\t3\n" * 9, "1.5\t2.5\t3\n" * 8 + "1.5\t\t2.5\t3\n"):
         Path("a.txt").write_text(text)
         assert read("a.txt")[0].to_numpy().tolist() == [[1.5, 2.5, 3]] * 9

@@ -31,7 +31,8 @@ _FEATURE_NAMES = ("X", "data", "features", "images")
 _TARGET_NAMES = ("y", "target", "targets", "label", "labels")
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 _ARFF = re.compile(rb"(\s*%.*)*\s*@relation\s", re.IGNORECASE)
-_JSON = re.compile(rb'\s*(\[\s*[\[{]|\{\s*")')
+# A comment or a fence above it is then refused by its line, and not read as a table's title.
+_JSON = re.compile(rb'(?:\s*(?://|#|```|/\*).*)*+\s*(\[\s*[\[{]|\{\s*")')
 # Their folders also hold files whose rows were deleted or replaced.
 _TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/version-hint.text": "Iceberg"}
 

@@ -96,6 +96,9 @@ def sniff(text: str, options: Options, file: File) -> Dialect:
         raise ValueError(f"{file} is empty.")
     width = _usual_width(rows, delimiter)
     first = _first_row(rows, width)
+    below = [fields for _, fields in rows[first + 1 :]]
+    if _are_units(below) and all(map(str.strip, below[0])) and not all(rows[first][1][1:]):
+        first += 1  # past headings that each span several columns
     line, cells = rows[first]
     body = [fields for _, fields in rows[first + 1 :]]
     while width > 1 and not any(f[width - 1 : width] not in ([], [""]) for f in [cells, *body]):

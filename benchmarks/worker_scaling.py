@@ -33,16 +33,16 @@ def forecasts(data):
 
 
 def traffic(X, y):
-    def received(dask_worker):
-        return sum(entry["total"] for entry in dask_worker.transfer_incoming_log)
+    def sent(dask_worker):
+        return sum(entry["total"] for entry in dask_worker.transfer_outgoing_log)
 
     with local_cluster(4, threads=2) as client:
         for n_rows in (N_ROWS // 10, N_ROWS):
-            before = sum(client.run(received).values())
+            before = sum(client.run(sent).values())
             MODELS["ELM"].fit(X[:n_rows], y[:n_rows])
-            moved = sum(client.run(received).values()) - before
+            moved = sum(client.run(sent).values()) - before
             print(
-                f"{n_rows:,} rows on 4 workers of 2 threads: {moved / 1e6:.1f} MB between workers"
+                f"{n_rows:,} rows on 4 workers of 2 threads: {moved / 1e6:.1f} MB sent by workers"
             )
 
 

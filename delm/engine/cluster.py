@@ -1,6 +1,7 @@
 """Running calls on a `distributed` cluster, through the loss of any of its workers."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -13,6 +14,9 @@ from delm.engine.plan import Plan
 from delm.engine.shares import divided
 from delm.engine.submitting import Arrivals, Setbacks, Submitter
 from delm.engine.subtotals import Lanes, Sum
+
+# A worker that Dask pauses while it spills usually goes on within this time.
+_PAUSE_SECONDS = 5
 
 
 class Cluster:
@@ -94,9 +98,9 @@ class Cluster:
                     )
         return [results[call] for call in wanted]
 
-    def _ended(self, pending: dict[Any, Call]) -> Any:
+    def _ended(self, pending: dict[Any, Call]) -> Iterator[tuple[Call, Any]]:
         """Yield each call and its future as it ends. A worker may then drop a spent state."""
-        arrivals = Arrivals()
+        arrivals, unhindered_at = Arrivals(), time.monotonic()
         for future in pending:
             arrivals.watch(future)
         while pending:
@@ -106,6 +110,8 @@ class Cluster:
                 yield pending.pop(future), future
             if self._workers.refresh():
                 self._workers.wait()
-                idle = {self._submitter.home(call) for call in pending.values()}
-                if any(map(self._workers.is_alive, idle - set(self._workers.running))):
+                homes = {self._submitter.home(call) for call in pending.values()}
+                if not any(map(self._workers.is_alive, homes - set(self._workers.running))):
+                    unhindered_at = time.monotonic()
+                elif time.monotonic() - unhindered_at > _PAUSE_SECONDS:
                     raise CancelledError("Workers keep pausing. They may be short of memory.")

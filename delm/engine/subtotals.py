@@ -80,21 +80,15 @@ class Lanes:
         """Stream a function for each lane, which folds it when given the job."""
         links = [self.plan.lanes[i][0] for i in run]
         spans = [self.source.span(*link, self.plan.tile_rows) for link in links]
-        readers = [
-            (link, span.read, len(span.inputs)) for link, span in zip(links, spans, strict=True)
-        ]
-        return Span(partial(_folders, readers), [item for span in spans for item in span.inputs])
+        return Span.combine(partial(_folders, links), spans)
 
 
-def _folders(readers: list[Any], *inputs: Any) -> Iterator[Callable[[SharedPart], Any]]:
-    remaining = iter(inputs)
-    for link, read, count in readers:
-        own = [next(remaining) for _ in range(count)]
-        yield partial(_fold_lane, read, link, own)
+def _folders(links: list[tuple[int, int]], *streams: Any) -> Iterator[Callable[[SharedPart], Any]]:
+    return (partial(_fold_lane, *pair) for pair in zip(links, streams, strict=True))
 
 
-def _fold_lane(read: Any, link: tuple[int, int], inputs: list[Any], job: SharedPart) -> Any:
-    return fold_rows(read, *link, job, None, *inputs)
+def _fold_lane(link: tuple[int, int], stream: Any, job: SharedPart) -> Any:
+    return fold_rows(lambda: stream, *link, job, None)
 
 
 def fold_run(

@@ -118,9 +118,10 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
         "layer": depth - 1,
         "dtype": dtype.name,
     }
-    return Features(
-        map_rows(source, RowMap(layers, partial(_narrowed, dtype))), names, kept, made_by, source
-    )
+    # As in `transform` where that is enough, so that either's checkpoint knows the other's work.
+    finish: Any = partial(np.asarray, dtype=network.dtype)
+    finish = finish if dtype == network.dtype else partial(_narrowed, dtype)
+    return Features(map_rows(source, RowMap(layers, finish)), names, kept, made_by)
 
 
 def _narrowed(dtype: np.dtype, H: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.maths.workspace import slices
 from delm.storage.checkpoints import checkpointing
-from delm.storage.datasets import write_column
+from delm.storage.datasets import identity_of, write_column
 from delm.storage.stores import (
     Location,
     Path,
@@ -42,13 +42,12 @@ _RECORD = "_delm.json"
 
 @dataclass(frozen=True)
 class Features:
-    """`made_by` names the model, the layer and the dtype, and `source` is the model's input."""
+    """`made_by` names the model, the layer and the dtype."""
 
     values: Any
     names: list[str]
     kept: dict[str, Any]
     made_by: dict[str, Any]
-    source: Any
 
     @property
     def record(self) -> dict[str, Any]:
@@ -94,11 +93,10 @@ def write(
             output.check(overwrite)
         name = ""
         if checkpoint is not None:
-            identity = {"model": features.made_by["model"], "features": json.dumps(features.record)}
-            for key, array in (
-                {"data": features.source} | {f"column {k}": v for k, v in features.kept.items()}
-            ).items():
-                identity[key] = fingerprint(
+            identity = identity_of(engine, features.values)
+            identity["features"] = json.dumps(features.record)
+            for key, array in features.kept.items():
+                identity[f"column {key}"] = fingerprint(
                     engine, Dataset(open_columns({"X": array}, engine.column))
                 )
             journal = stack.enter_context(checkpointing(checkpoint))

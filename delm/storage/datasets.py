@@ -173,13 +173,13 @@ def write_array(
         if checkpoint is not None:
             check_destination(path, "array", overwrite, storage_options)
             journal = stack.enter_context(checkpointing(checkpoint))
-            name = journal.bind(engine, _identity(engine, array), draft=uuid.uuid4().hex)["draft"]
+            name = journal.bind(engine, identity_of(engine, array), draft=uuid.uuid4().hex)["draft"]
         draft = stack.enter_context(writing(path, "array", overwrite, storage_options, name))
         column = open_columns({"X": storable(array)}, engine.column).columns["X"]
         write_column(engine, column, draft, "", unfinished_mark("array"))
 
 
-def _identity(engine: Engine, array: Any) -> dict[str, Any]:
+def identity_of(engine: Engine, array: Any) -> dict[str, Any]:
     if (parts := parts_of(array)) is None:
         raise ValueError(
             "A checkpoint can only recognise the lazy output of transform or predict, as it is. "

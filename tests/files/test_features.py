@@ -78,6 +78,14 @@ def test_features_are_stopped_resumed_extended_and_joined(path, monkeypatch):
     assert len(read(path)[0]) == 900
 
 
+def test_the_command_resumes_a_checkpoint_of_write_array():
+    delm.write_dataset("rows", FRAME[["a"]].to_numpy())
+    delm.write_array("first", MODEL.transform(delm.open_dataset("rows")[0]), checkpoint="progress")
+    result = run("model rows -o second --checkpoint progress")
+    assert result.exit_code == 0, result.output
+    np.testing.assert_allclose(zarr.open_array("second")[:], H)
+
+
 def test_a_bare_array_is_extended_too():
     assert run("model a.csv -o out").exit_code == run("model b.csv -o out --append").exit_code == 0
     np.testing.assert_allclose(zarr.open_array("out")[:], H)

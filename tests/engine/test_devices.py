@@ -63,6 +63,7 @@ CLOSED_FORM = [
     ("images", delm.LRFELMClassifier(4, 3, n_hidden=50)),
     ("images", delm.LRFAutoencoder(4, 3, pooling="mean")),
     ("coloured", delm.LRFELMClassifier((4, 5), 3, pooling="max", pool_padding=1)),
+    ("coloured", delm.LRFELMClassifier(8, 3, weights="patches", activation="relu")),
     ("sequences", delm.ELMClassifier(30, features=Reservoir(10, output="mean"))),
 ]
 ITERATIVE = [
@@ -75,6 +76,15 @@ ITERATIVE = [
     ("labels", delm.MLMOELMClassifier(8, distance_weight=0.1, reconstruction_weight=1, max_iter=1)),
     ("labels", delm.MOELMAutoencoder(8, label_weight=0, distance_weight=0, max_iter=1)),
     ("labels", delm.FeedbackAlignmentClassifier((8, 8), max_iter=2)),
+    *(
+        (
+            "coloured",
+            delm.FeedbackAlignmentClassifier(
+                8, convolutions=((4, 3), (5, 3)), feedback=rule, max_iter=1, dtype="float64"
+            ),
+        )
+        for rule in ("plain", "direct", "sign")
+    ),
     ("label sets", delm.FeedbackAlignmentClassifier(8, feedback="backprop", max_iter=2)),
     ("targets", delm.FeedbackAlignmentRegressor((8, 8), feedback="direct", max_iter=2)),
 ]

@@ -16,7 +16,7 @@ from delm.engine.passes import Engine
 from delm.fitting.targets import ClassTargets
 from delm.layers import Dense, Scale
 from delm.maths.objective import Head
-from delm.trainers.moelm.objective import Objective, Weights
+from delm.trainers.moelm.objective import LayerObjective, Weights
 
 N_ROWS, N_INPUTS, N_UNITS, N_CLASSES = 42_152, 200, 3000, 26
 OBJECTIVES = {"labels": Weights(0, 0, 1, 1e-3, 0.1), "all terms": Weights(1, 1, 1, 1e-3, 0.1)}
@@ -46,7 +46,7 @@ def evaluations(engine):
 
     with cached(engine, rows.then(scale), 8, "") as resident:
         for name, weights in OBJECTIVES.items():
-            objective = Objective(engine, resident, targets, random, weights, True)
+            objective = LayerObjective(engine, resident, targets, weights, True, random)
             yield name, partial(objective.evaluate, encoder, head), partial(floor, weights)
 
 

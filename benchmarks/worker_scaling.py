@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import delm
 from delm.cli.options import local_cluster
-from delm.trainers.moelm.objective import Objective
+from delm.trainers.moelm.objective import LayerObjective
 
 MODELS = {
     "ELM": delm.ELMClassifier(1500, alpha=1.0, random_state=0, verbose=False),
@@ -57,7 +57,7 @@ def many_chunks():
 
 
 def memory_over_time(client, X, y):
-    sizes, evaluate = [], Objective.evaluate
+    sizes, evaluate = [], LayerObjective.evaluate
 
     def measuring(*arguments, **options):
         sizes.append(None)
@@ -66,12 +66,12 @@ def memory_over_time(client, X, y):
             sizes[-1] = resident(), max(client.run(resident).values())
         return evaluate(*arguments, **options)
 
-    Objective.evaluate = measuring
+    LayerObjective.evaluate = measuring
     model = delm.MOELMAutoencoder(
         300, start="random", max_iter=100, tol=0, early_stopping=False, verbose=False
     )
     model.fit(X[:4000], y[:4000])
-    Objective.evaluate = evaluate
+    LayerObjective.evaluate = evaluate
     for count, (driver, worker) in zip((100, 1100), filter(None, sizes), strict=True):
         print(
             f"After {count:,} evaluations: driver {driver:.0f} MB, largest worker {worker:.0f} MB"

@@ -77,6 +77,11 @@ def blas_threads(count: int | None) -> AbstractContextManager[Any]:
     return _thread_pools().limit(limits=count and min(count, CPU_COUNT), user_api="blas")
 
 
+def count_blas_threads() -> int:
+    pools = _thread_pools().select(user_api="blas").info()
+    return int(min((pool["num_threads"] for pool in pools), default=CPU_COUNT))
+
+
 class Engine:
     """One job's view of its resources. Leaving its `with` block frees all that it cached.
 
@@ -95,12 +100,15 @@ class Engine:
             not self.is_local,
         )
         self.cached_bytes = self._held_bytes = 0
+        self._most_blas_threads = CPU_COUNT
         self._cleanup = ExitStack()
         self.scratch = Scratch(self.executor)
 
     def __enter__(self) -> Self:
         self._cleanup.callback(self.scratch.remove)
         self._cleanup.enter_context(blas_threads(current_settings().threads))
+        # Whoever has limited BLAS, as joblib does in its workers, has other uses for the cores.
+        self._most_blas_threads = count_blas_threads()
         self._cleanup.enter_context(self.driver_device.threads(current_settings().threads))
         self._cleanup.enter_context(self.driver_device.computing())
         return self
@@ -343,7 +351,7 @@ class Engine:
         spare_threads = self.is_local and not plan.is_light
         n_threads = max(1, self.driver.threads // len(plan.lanes)) if spare_threads else 1
         with (
-            blas_threads(n_threads),
+            blas_threads(min(n_threads, self._most_blas_threads)),
             self.driver_device.threads(n_threads),
             progress_bar(self.verbose, label, plan.n_rows) as bar,
         ):

@@ -12,6 +12,7 @@ from delm.data.dataset import Block, Dataset, Source
 from delm.data.spans import Span
 from delm.maths.hashing import row_keys, scramble
 from delm.maths.images import Layout, warp
+from delm.maths.workspace import slices
 
 _CACHED_VALUES = 2**16
 
@@ -54,7 +55,7 @@ class Augmentation:
         shifts = np.floor(draws[:, :2] * (2 * self.shift + 1)) - self.shift
         angles = np.radians(self.rotation) * (2 * draws[:, 2] - 1)
         flips = (draws[:, 3] < 0.5) & bool(self.flip)
-        for rows in (slice(start, start + step) for start in range(0, len(X), step)):
+        for rows in slices(len(X), step):
             images = warp(
                 self.layout.images(block.X[rows]), shifts[rows], angles[rows], flips[rows]
             )

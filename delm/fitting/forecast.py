@@ -44,13 +44,13 @@ def reading(name: str, n_passes: int, width: int) -> Work:
     return Work(name, n_passes, _FLOPS_PER_VALUE_READ * width, 32 * width)
 
 
-def mapping(name: str, n_passes: int, n_inputs: int, n_units: int) -> Work:
+def mapping(name: str, n_passes: float, n_inputs: int, n_units: int) -> Work:
     row_flops = n_units * (2 * n_inputs + _FLOPS_PER_UNIT) + _FLOPS_PER_VALUE_READ * n_inputs // 2
     return Work(name, n_passes, row_flops, sent_bytes=4 * n_inputs * n_units)
 
 
 def moments(
-    name: str, n_passes: int, n_inputs: int, n_units: int, n_targets: int, n_solves: float = 1
+    name: str, n_passes: float, n_inputs: int, n_units: int, n_targets: int, n_solves: float = 1
 ) -> Work:
     layer = mapping(name, n_passes, n_inputs, n_units)
     return replace(

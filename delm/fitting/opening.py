@@ -45,14 +45,14 @@ def open_job(
     origin = {"targets": [name]} if isinstance(name, str) else None
     blank = Network(
         intake,
-        (),
-        [],
-        None,
-        (),
-        target_shape,
-        labels,
-        dtype.name,
-        seed,
+        preprocessing=(),
+        hidden=[],
+        readout=None,
+        decoder=(),
+        target_shape=target_shape,
+        target_labels=labels,
+        dtype=dtype.name,
+        seed=seed,
         origin=origin,
         edition=recipe.edition,
         grid=grid,
@@ -65,16 +65,21 @@ def open_job(
         held_out = open_batch(engine, blank, task, validation, "_val")
     rows = weighted(engine, recipe, open_rows(X, y, batch.sample_weight, engine.column), task)
     held_out = held_out and held_out.then(*by_class(rows))
-    shapes = (
+    job = Job(
+        recipe,
+        engine,
+        rows,
+        held_out,
         task,
-        prod(target_shape),
-        dtype,
-        seed,
-        intake.shape,
-        Outline(rows.width),
-        intake.encoding,
+        n_targets=prod(target_shape),
+        dtype=dtype,
+        seed=seed,
+        row_shape=intake.shape,
+        below=Outline(rows.width),
+        encoding=intake.encoding,
+        is_partial=is_partial,
+        previous=previous,
     )
-    job = Job(recipe, engine, rows, held_out, *shapes, is_partial=is_partial, previous=previous)
     trainers = [chosen for trainer in recipe.trainers for chosen in trainer.for_job(job)]
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank
 

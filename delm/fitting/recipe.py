@@ -163,6 +163,12 @@ class Job:
         return self.below.width
 
     @property
+    def n_augmented_rows(self) -> int:
+        """The number of rows, with the altered copies that `augment` adds."""
+        augment = self.recipe.augment
+        return self.rows.n_rows * (1 + (augment.get("copies", 1) if augment else 0))
+
+    @property
     def layout(self) -> Layout:
         """How the user's rows hold images. Raises if they hold none."""
         return Layout.of(self.row_shape, self.recipe.image_shape, self.recipe.channels)

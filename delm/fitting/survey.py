@@ -32,6 +32,7 @@ from delm.fitting.targets import (
 from delm.layers import Chain, Layer
 from delm.maths.devices import HOST
 from delm.maths.moments import ColumnStatistics
+from delm.maths.workspace import slices
 
 # Rows that repeat this often, and are few, cover their domain: new rows will be among them.
 _COVERING_REPEATS, _FEW_ROWS = 10, 2000
@@ -104,7 +105,7 @@ class Survey(Reduction[Findings]):
             state.targets.add(block.y, block.weights)
         X = block.X if self.measures_columns else block.X[:, :0]
         step = max(1, _CACHED_VALUES // max(1, X.shape[1]))
-        for rows in (slice(i, i + step) for i in range(0, len(X), step)):
+        for rows in slices(len(X), step):
             state.features.add(X[rows], None if block.weights is None else block.weights[rows])
         if state.code_sums:
             state.code_sums.add(block)

@@ -10,6 +10,7 @@ import scipy.linalg
 from delm.maths.devices import HOST, Device
 from delm.maths.moments import Moments
 from delm.maths.symmetric import PANEL_ROWS, Cholesky, Symmetric, column_dots
+from delm.maths.workspace import slices
 
 _KRYLOV_STEPS = 8
 
@@ -211,7 +212,7 @@ class DualSystem(RidgeSystem):
         self, H: np.ndarray, T: np.ndarray, weights: np.ndarray, device: Device = HOST
     ) -> None:
         self._H, self._weights, self._roots = H, weights, np.sqrt(weights)[:, None]
-        self._bands = [slice(i, i + PANEL_ROWS) for i in range(0, H.shape[1], PANEL_ROWS)]
+        self._bands = slices(H.shape[1], PANEL_ROWS)
         shares = weights / weights.sum()
         self.h_mean = np.concatenate([shares @ H[:, band] for band in self._bands])
         kernel = Symmetric(len(H), device)

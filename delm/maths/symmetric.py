@@ -19,7 +19,7 @@ PANEL_ROWS = 1000  # a power of two would make the rows of a product collide in 
 CHOLESKY_TILE = 4096
 _FEW_ROWS = 32
 # A GPU adds up a product's terms one after another, so its rounding grows with their number.
-_MOST_SUMMED_ROWS = 4096
+MOST_SUMMED_ROWS = 4096
 
 
 def column_dots(A: Array, B: Array) -> Array:
@@ -75,7 +75,7 @@ class Symmetric(Portable):
     def add_product(self, H: Array, subtract: bool = False) -> None:
         """Add HᵀH, multiplying in H's precision and summing in float64."""
         H, combine = self.device.put(H), "subtract" if subtract else "add"
-        for terms in slices(H.shape[0], _MOST_SUMMED_ROWS):
+        for terms in slices(H.shape[0], MOST_SUMMED_ROWS):
             for rows, panel in self._panels():
                 left, height = H[terms, rows], panel.shape[0]
                 if self.device != HOST:

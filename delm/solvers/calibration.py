@@ -14,6 +14,7 @@ from delm.maths.calibration import Calibration
 from delm.maths.devices import HOST
 from delm.maths.intervals import telling_units
 from delm.maths.ridge import DirectSystem, RidgeSystem
+from delm.maths.workspace import slices
 from delm.solvers.base import Problem, Solution
 
 _TILE_ROWS = 250
@@ -71,7 +72,7 @@ def calibrate(
     *layers_there, readout = system.matrix.device.put(
         (*layers, Readout(coef, system.intercept(coef)))
     )
-    for tile in (slice(i, i + _TILE_ROWS) for i in range(0, len(rows), _TILE_ROWS)):
+    for tile in slices(len(rows), _TILE_ROWS):
         H = apply(layers_there, rows.X[tile])
         errors = HOST.put(apply([readout], H)) - T[tile]
         activations[tile] = (H := HOST.put(H))[:, telling]

@@ -26,7 +26,7 @@ def fitting_solver(engine: Engine, rows: Dataset, problem: Problem) -> Solver:
         (solver := preferred(problem)).check(engine, rows)
         return solver
     except MemoryError as error:
-        if isinstance(solver, Dual) or Tiled.objection_to(problem.settings):
+        if isinstance(solver, Dual) or not Tiled.suits(problem.settings):
             raise
         if engine.is_local:
             raise MemoryError(f"{error} A cluster can spread it over its workers.") from None

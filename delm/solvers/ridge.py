@@ -55,10 +55,9 @@ class Ridge(RidgeSettings, Head):
                 "loss='poisson' is for one target of counts or amounts. Use a regressor, and one "
                 "for each target."
             )
-        n_rows = job.rows.n_rows * (
-            1 + (job.recipe.augment or {}).get("copies", 1) * bool(job.recipe.augment)
+        problem = self._problem(
+            job, job.n_augmented_rows, job.below.row_flops, bool(job.recipe.augment)
         )
-        problem = self._problem(job, n_rows, job.below.row_flops, bool(job.recipe.augment))
         works = fitting_solver(job.engine, job.rows, problem).works()
         job.engine.require(
             calibration_bytes(problem, job.task),

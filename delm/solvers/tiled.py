@@ -18,6 +18,7 @@ from delm.fitting.targets import Targets
 from delm.layers import Chain, Layer
 from delm.maths.devices import HOST, Array, Device, Portable
 from delm.maths.moments import Moments
+from delm.maths.symmetric import MOST_SUMMED_ROWS
 from delm.maths.workspace import product, slices
 from delm.solvers.base import RidgeSettings
 from delm.solvers.exact import Direct
@@ -60,8 +61,9 @@ class _SomeTiles(Portable):
         self.tiles = [device.zeros((a.stop - a.start, b.stop - b.start)) for a, b in pairs]
 
     def add_product(self, H: Array) -> None:
-        for (a, b), tile in zip(self.pairs, self.tiles, strict=True):
-            self.device.into(tile, "add", tile, product("sum", H[:, a].T, H[:, b]))
+        for rows in slices(H.shape[0], MOST_SUMMED_ROWS):
+            for (a, b), tile in zip(self.pairs, self.tiles, strict=True):
+                self.device.into(tile, "add", tile, product("sum", H[rows, a].T, H[rows, b]))
 
     def __iadd__(self, other: Self) -> Self:
         for tile, more in zip(self.tiles, other.tiles, strict=True):
@@ -125,9 +127,9 @@ class Tiled(Direct):
     tiling: Tiling
 
     @staticmethod
-    def objection_to(settings: RidgeSettings) -> bool:
-        """Whether the settings need the whole matrix in one process."""
-        return settings.needs_moments or settings.penalty.may_be_zero
+    def suits(settings: RidgeSettings) -> bool:
+        """Whether the settings can do without the whole matrix in one process."""
+        return not (settings.needs_moments or settings.penalty.may_be_zero)
 
     def check(self, engine: Engine, rows: Dataset) -> None:
         what = f"The direct solve for {self.problem.n_units:,} hidden units"

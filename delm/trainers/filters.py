@@ -124,8 +124,13 @@ class Filters(Trainer):
     caches_output = False  # which is larger than the images, and as quick to compute again
 
     @property
+    def _kind(self) -> str:
+        """The name that `weights` has, or "given" for an array."""
+        return self.weights if isinstance(self.weights, str) else "given"
+
+    @property
     def _is_learned(self) -> bool:
-        return isinstance(self.weights, str) and self.weights == "autoencoder"
+        return self._kind == "autoencoder"
 
     def _blank(self, job: Job) -> Convolution:
         """Its layer, with filters of zeros. Raises if a window does not fit."""
@@ -159,11 +164,7 @@ class Filters(Trainer):
 
     def works(self, job: Job) -> list[Work]:
         self._bank(blank := self._blank(job), job.seed, job.depth)
-        if (
-            isinstance(self.weights, str)
-            and self.weights == "patches"
-            and not job.recipe.standardize
-        ):
+        if self._kind == "patches" and not job.recipe.standardize:
             raise ValueError("weights='patches' are made from the images. Set standardize=True.")
         return [Work(f"Filters of stage {job.depth + 1}", int(self._is_learned), 3 * blank.flops)]
 
@@ -182,25 +183,19 @@ class Filters(Trainer):
         patches = job.engine.reduce(sample, PatchMoments(blank.in_float64()), None)
         if self._cuts_patches(job, patches, blank.filters.shape[2]):
             return Trained([(self._of_patches(job, blank, data.sample, patches),)])
-        if isinstance(self.weights, str):
+        if self._kind != "given":
             filters = self._suited(filters, patches, blank.filters.shape[2])
         return Trained([(standardised(blank, filters, patches, self._gain),)])
 
     def _cuts_patches(self, job: Job, patches: Moments, n_channels: int) -> bool:
-        if not isinstance(self.weights, str) or self.weights != "auto":
-            return isinstance(self.weights, str) and self.weights == "patches"
-        spreads = np.sqrt(
-            patches.hh.diagonal().reshape(-1, n_channels).mean(axis=0) / patches.weight
-        )
+        if self._kind != "auto":
+            return self._kind == "patches"
+        is_first = job.recipe.edition > 1 and not job.depth
+        if not (is_first and n_channels == 3 and min(self.size) > 2):
+            return False
+        spreads = _channel_spreads(patches, n_channels)
         is_even = 0 < spreads.max() < _MOST_UNEVEN * spreads.min()
-        is_picture = (
-            job.recipe.edition > 1 and not job.depth and n_channels == 3 and min(self.size) > 2
-        )
-        return bool(
-            is_picture
-            and is_even
-            and np.abs(patches.h_mean).max() < _LARGEST_OFFSET * spreads.min()
-        )
+        return bool(is_even and np.abs(patches.h_mean).max() < _LARGEST_OFFSET * spreads.min())
 
     def _of_patches(self, job: Job, blank: Convolution, sample: Block, raw: Moments) -> Convolution:
         """Take whitened patches of the images as filters, after Coates and others (2011)."""
@@ -263,7 +258,7 @@ class Filters(Trainer):
     def _bank(self, blank: Convolution, seed: int, depth: int) -> np.ndarray:
         """Draw the filters, or check those that were given. They are columns."""
         *size, count = blank.filters.shape
-        if isinstance(self.weights, str):
+        if self._kind != "given":
             rng = np.random.default_rng([seed, depth, 2])
             return random_filters(rng, prod(size), count, self.weights != "gaussian")
         filters = np.asarray(self.weights, float)
@@ -277,7 +272,7 @@ class Filters(Trainer):
     def _suited(self, filters: np.ndarray, patches: Moments, n_channels: int) -> np.ndarray:
         """Remove each channel's units. "auto" also keeps only what real patches hold."""
         scatter = patches.hh.dense()
-        units = np.sqrt(scatter.diagonal().reshape(-1, n_channels).mean(axis=0))
+        units = _channel_spreads(patches, n_channels) * patches.weight**0.5
         factor = np.divide(1, units, out=np.zeros_like(units), where=units > 0)
         factor = np.tile(factor, len(filters) // n_channels)[:, None]
         if self.weights == "auto":
@@ -286,6 +281,10 @@ class Filters(Trainer):
                 scatter + _WHITENING_FLOOR * np.eye(len(scatter)), scatter @ filters
             )
         return filters * factor
+
+
+def _channel_spreads(patches: Moments, n_channels: int) -> np.ndarray:
+    return np.sqrt(patches.hh.diagonal().reshape(-1, n_channels).mean(axis=0) / patches.weight)
 
 
 def _patch_moments(engine: Engine, rows: Dataset, encoder: Convolution, depth: int) -> Moments:

@@ -23,7 +23,7 @@ from delm.conceptors import ConceptorClassifier, Reservoir
 from delm.maths import symmetric
 from delm.maths.devices import HOST, Device
 from delm.maths.symmetric import Symmetric
-from delm.trainers.moelm.objective import Objective
+from delm.trainers.moelm.objective import LayerObjective
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -201,7 +201,7 @@ def test_updates_and_cross_validation(device, tmp_path):
 def test_a_checkpoint_resumes_bit_for_bit(device, tmp_path, monkeypatch):
     model, evaluate = (
         delm.MLMOELMRegressor(8, start="random", max_iter=2, random_state=0),
-        Objective.evaluate,
+        LayerObjective.evaluate,
     )
     calls = itertools.count()
 
@@ -213,7 +213,7 @@ def test_a_checkpoint_resumes_bit_for_bit(device, tmp_path, monkeypatch):
     with delm.config(device=device):
         expected = model.fit(X, Y).predict(X)
         with monkeypatch.context() as patch:
-            patch.setattr(Objective, "evaluate", interrupted)
+            patch.setattr(LayerObjective, "evaluate", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 model.set_params(checkpoint=tmp_path / "progress").fit(X, Y)
         assert (tmp_path / "progress/progress-0.npz").exists()

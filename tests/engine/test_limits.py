@@ -6,10 +6,16 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.sparse
+from dask.system import CPU_COUNT
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_limits
 
 import delm
+from delm.data.dataset import Block
+from delm.data.inputs import rows_in_memory
+from delm.engine.passes import Engine, count_blas_threads
+from delm.fitting.reductions import Measure
 from delm.maths import workspace
 
 
@@ -71,3 +77,19 @@ def test_wide_sparse_rows(method):
     )
     assert most <= 100e6
     assert method == "fit" or not is_refused
+
+
+def test_a_limit_that_blas_already_has_is_kept():
+    """As in joblib's workers, where more threads would fight over the cores."""
+    seen = []
+
+    class Watching(Measure):
+        def fold(self, state, block):
+            seen.append(count_blas_threads())
+
+    rows = rows_in_memory(Block(np.ones((100_000, 200))))
+    for threads in (None, 2):
+        with threadpool_limits(1), delm.config(threads=threads), Engine() as engine:
+            seen.clear()
+            engine.reduce(rows, Watching(200), None, most_lanes=1)
+        assert set(seen) == {min(threads or 1, CPU_COUNT)}

@@ -17,7 +17,7 @@ from delm.fitting.targets import ClassTargets
 from delm.layers import Dense
 from delm.maths.objective import TERMS, Head
 from delm.maths.weights import orthonormal, unit_vector
-from delm.trainers.moelm.objective import Objective, Weights
+from delm.trainers.moelm.objective import LayerObjective, Weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -36,7 +36,7 @@ def problem(weights, activation="sigmoid", has_bias=True):
     rows = Block(X, y, rng.uniform(0.5, 2, len(X)))
     random = Dense(orthonormal(rng, 4, 5), unit_vector(rng, 5), activation)
     targets = ClassTargets(np.arange(3))
-    objective = Objective(Engine(), rows_in_memory(rows), targets, random, weights, has_bias)
+    objective = LayerObjective(Engine(), rows_in_memory(rows), targets, weights, has_bias, random)
     head = Head(rng.normal(size=(5, 3)), rng.normal(size=3)) if weights.label else None
     return objective, rows, rng.normal(size=(5, 5)), head
 

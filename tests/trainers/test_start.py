@@ -6,10 +6,11 @@ from helpers import assert_close, in_zarr, table
 from sklearn.base import clone
 from sklearn.datasets import make_friedman1
 from sklearn.linear_model import Ridge
+from sklearn.tree import DecisionTreeRegressor
 
 import delm
 from delm.storage import checkpoints
-from delm.trainers.moelm import joint, start
+from delm.trainers.moelm import inputs, joint, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -87,6 +88,36 @@ def test_the_recorded_label_term_is_the_slides():
     assert np.all(np.diff(history["objective"]) < 0)
     # The readout is one more step of the alternation.
     assert 0.95 * history["label"][-1] < residuals @ residuals / 2 < 1.001 * history["label"][-1]
+
+
+def test_steep_ramps_lie_where_a_tree_would_cut():
+    rng = np.random.default_rng(0)
+    rows, weights = rng.integers(100, size=(5000, 3)).astype(float), rng.uniform(0.5, 2, 5000)
+    targets = 3 * (rows[:, 1] > 70) + (rows[:, 1] > 20) + rng.normal(size=5000)
+    tree = DecisionTreeRegressor(max_leaf_nodes=3).fit(rows, targets, weights).tree_
+    expected = [(1, cut - 0.5, cut + 0.5) for cut in tree.threshold[tree.feature == 1]]
+    found = inputs.ramps_at_jumps(rows, targets[:, None], weights / weights.sum(), [0, 1, 2])
+    assert found == expected == [(1, 70, 71), (1, 20, 21)]
+
+
+def test_one_special_value_among_many_is_learned():
+    rng = np.random.default_rng(0)
+    rows = rng.integers(150, size=(6000, 2)).astype(float)
+    targets = 5.0 * (rows[:, 0] == 77) + rng.normal(scale=0.1, size=6000)
+    predicted = model().fit(rows, targets).predict([[76, 9], [77, 9], [78, 9]])
+    np.testing.assert_allclose(predicted, [0, 5, 0], atol=0.3)
+
+
+def test_a_wide_top_layer_starts_narrow_and_is_then_refined_whole(monkeypatch):
+    step, sizes = start.adam_step, set()
+    monkeypatch.setattr(start, "adam_step", lambda *a: sizes.add(a[1].size) or step(*a))
+    settings = {"start": "minibatch", "early_stopping": False, "max_iter": 2}
+    narrow, wide = (model(hidden_layer_sizes=(8, n), **settings).fit(X, Y) for n in (256, 400))
+    assert len(sizes) == 1
+    assert wide.transform(X).shape[1] == 400
+    history = wide.history_[-1]
+    assert history["label"][0] < narrow.history_[-1]["label"][0]
+    assert history["objective"][1] < history["objective"][0]
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from delm.engine.progress import progress_bar
 from delm.fitting.validation import held_out_losses
 from delm.maths.devices import Array
 from delm.maths.lbfgs import LBFGS, Point
-from delm.maths.objective import Head
+from delm.maths.objective import TERMS, Head
 from delm.trainers.moelm.objective import Objective
 
 STEPS_PER_ROUND = 10
@@ -21,6 +21,10 @@ PATIENCE = 4
 _SINGLE_THREAD_FLOPS = 1e9
 
 History = dict[str, list[float]]
+
+
+def empty_history() -> History:
+    return {name: [] for name in (*TERMS, "objective", "validation")}
 
 
 @dataclass(frozen=True)

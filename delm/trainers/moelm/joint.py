@@ -19,6 +19,11 @@ from delm.maths.symmetric import dot
 from delm.trainers.moelm.objective import Objective
 
 
+def dense_layers(matrices: Sequence[np.ndarray], activation: str) -> Chain:
+    """Make layers of matrices whose last row is the bias."""
+    return tuple(Dense(each[:-1].copy(), each[-1].copy(), activation) for each in matrices)
+
+
 @dataclass(frozen=True)
 class _LabelTerm(Reduction[Evaluation], Portable):
     """The label term and its gradient in every hidden layer."""
@@ -92,10 +97,7 @@ class JointObjective(Objective):
         return list(replace(self.net, widths=self.net.widths[:-1]).layers(encoder))
 
     def layers(self, encoder: Array) -> Chain:
-        layers = self._hidden(HOST.put(encoder))
-        return tuple(
-            Dense(each[:-1].copy(), each[-1].copy(), self.net.activation) for each in layers
-        )
+        return dense_layers(self._hidden(HOST.put(encoder)), self.net.activation)
 
     def evaluate(self, encoder: Array, head: Head | None, with_gradient: bool = True) -> Evaluation:
         assert head is not None

@@ -1,6 +1,7 @@
 """The MO-ELMAE objective over a dataset: the rows' terms on the workers, the rest on the driver."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 
@@ -78,8 +79,8 @@ def as_layer(encoder: Array, activation: str) -> Dense:
 
 
 @dataclass
-class Objective:
-    """`rows` gives the layer's input as X, and `random` is the layer g(XA + b).
+class Objective(ABC):
+    """A function of an encoder β_X and a head β_T, over `rows`, which give the input as X.
 
     Encoders and their gradients are on the driver's device.
     """
@@ -87,13 +88,44 @@ class Objective:
     engine: Engine
     rows: Dataset
     targets: Targets | None
-    random: Dense
     weights: Weights
     has_bias: bool
-    needs_float64: bool = False
+    needs_float64: bool = field(default=False, kw_only=True)
 
+    @abstractmethod
     def evaluate(self, encoder: Array, head: Head | None, with_gradient: bool = True) -> Evaluation:
         """Compute the objective and its gradient, in one pass."""
+
+    @abstractmethod
+    def layers(self, encoder: Array) -> Chain: ...
+
+    def begin_round(self, index: int) -> None:  # noqa: B027
+        """Choose the rows of a round, if they are not always all of them."""
+
+    def best_head(self, encoder: Array) -> Head | None:
+        """Solve for β_T by ridge, in one pass. None if there is no label term."""
+        if self.targets is None or not self.weights.label:
+            return None
+        dtype, alpha = dtype_of(encoder), self.weights.label_alpha / self.weights.label
+
+        def solve(layers: Chain) -> Head:
+            self.needs_float64 = layers[0].dtype != dtype  # so that later rounds do not try again
+            moments = moments_of(self.engine, self.rows, layers, self.targets, None)
+            if not self.has_bias:
+                moments.uncentre()
+            coef = (system := DirectSystem(moments, layers[0].dtype)).solve(alpha, _HEAD_TOLERANCE)
+            return Head(coef.astype(dtype), system.intercept(coef).astype(dtype))
+
+        return with_float64_retry(solve, self.layers(encoder), self.needs_float64)
+
+
+@dataclass
+class LayerObjective(Objective):
+    """The three terms of one MO-ELMAE. `random` is the layer g(XA + b)."""
+
+    random: Dense
+
+    def evaluate(self, encoder: Array, head: Head | None, with_gradient: bool = True) -> Evaluation:
         reduction = self._reduction(encoder, head, with_gradient)
         if not self.weights.distance and head is None:
             return self._completed(reduction.start(), encoder, head)
@@ -137,22 +169,3 @@ class Objective:
 
     def layers(self, encoder: Array) -> Chain:
         return (as_layer(encoder, self.random.activation),)
-
-    def begin_round(self, index: int) -> None:
-        """Choose the rows of a round. Here they are always all of them."""
-
-    def best_head(self, encoder: Array) -> Head | None:
-        """Solve for β_T by ridge, in one pass. None if there is no label term."""
-        if self.targets is None or not self.weights.label:
-            return None
-        dtype, alpha = dtype_of(encoder), self.weights.label_alpha / self.weights.label
-
-        def solve(layers: Chain) -> Head:
-            self.needs_float64 = layers[0].dtype != dtype  # so that later rounds do not try again
-            moments = moments_of(self.engine, self.rows, layers, self.targets, None)
-            if not self.has_bias:
-                moments.uncentre()
-            coef = (system := DirectSystem(moments, layers[0].dtype)).solve(alpha, _HEAD_TOLERANCE)
-            return Head(coef.astype(dtype), system.intercept(coef).astype(dtype))
-
-        return with_float64_retry(solve, self.layers(encoder), self.needs_float64)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from delm.data.dataset import Block, prepare
+from delm.data.dataset import Block, Dataset, prepare
 from delm.engine.progress import progress_bar
 from delm.fitting.forecast import Work, reading
 from delm.fitting.recipe import Job
@@ -19,8 +19,9 @@ from delm.maths.feedback import adam_step
 from delm.maths.workspace import slices
 
 BATCH_ROWS = 256
-STEPS_PER_ROUND = 100
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 10, 400, 4000
+EPOCHS = 10
+_FEWEST_STEPS, _MOST_STEPS_PER_EPOCH = 400, 400
+_STEPS_PER_ITERATION = 100  # what one of `max_iter` allows
 _MOST_ROWS, _MOST_BYTES = 2**19, 2**27
 _WARM_UP_SHARE, _SMOOTHING = 0.05, 0.99
 _AVERAGED_SHARE, _STEPS_PER_AVERAGE = 0.05, 5
@@ -31,9 +32,9 @@ _NOISE_STRIDE = 7919  # a prime, so that no two windows take the same run
 Gradient = Callable[[Array, Array, Array, Array], object]
 
 
-def count_steps(n_rows: int, max_iter: int, n_epochs: int = _EPOCHS) -> int:
-    wanted = np.clip(n_epochs * n_rows // BATCH_ROWS, _FEWEST_STEPS, _MOST_STEPS)
-    return int(min(wanted, STEPS_PER_ROUND * max_iter))
+def count_steps(n_rows: int, max_iter: int, n_epochs: int = EPOCHS) -> int:
+    wanted = n_epochs * min(n_rows / BATCH_ROWS, _MOST_STEPS_PER_EPOCH)
+    return int(min(max(wanted, _FEWEST_STEPS), _STEPS_PER_ITERATION * max_iter))
 
 
 def sampled_share(job: Job) -> float:
@@ -43,28 +44,31 @@ def sampled_share(job: Job) -> float:
         + 8 * job.n_targets * (job.task != "classification")
         + 16
     )
-    most_bytes = min(_MOST_BYTES, job.engine.partitioning.memory // 8)
-    n_copies = 1 + (job.recipe.augment or {"copies": 0}).get("copies", 1)
-    return min(
-        1, min(_MOST_ROWS, max(BATCH_ROWS, most_bytes // row_bytes)) / (n_copies * job.rows.n_rows)
-    )
+    n_held = min(_MOST_ROWS, max(BATCH_ROWS, _sample_bytes(job) // row_bytes))
+    return min(1, n_held / job.n_augmented_rows)
 
 
-def start_works(job: Job, name: str, n_weights: int, max_iter: int) -> list[Work]:
-    job.engine.require(
-        2 * min(_MOST_BYTES, job.engine.partitioning.memory // 8) + 40 * n_weights,
-        f"Starting {n_weights:,} weights",
-    )
-    flops = 6 * n_weights * BATCH_ROWS * count_steps(job.rows.n_rows, max_iter)
+def _sample_bytes(job: Job) -> int:
+    return min(_MOST_BYTES, job.engine.partitioning.memory // 8)
+
+
+def start_works(job: Job, name: str, n_weights: int, n_steps: int) -> list[Work]:
+    job.engine.require(2 * _sample_bytes(job) + 40 * n_weights, f"Starting {n_weights:,} weights")
+    flops = 6 * n_weights * BATCH_ROWS * n_steps
     return [replace(reading(f"{name}: minibatch start", 1, job.width), driver_flops=flops / 2)]
+
+
+def thinned(data: TrainingData, share: float) -> Dataset:
+    """That share of the training rows, with weights that stand for them all."""
+    if share == 1:
+        return data.train
+    return data.train.then(Thin(share, data.mean_row_weight, 1 / share))
 
 
 def draw_sample(job: Job, data: TrainingData) -> Block:
     """Draw rows from all over the data, in one pass. Their weights stand for all the rows."""
     share = sampled_share(job)
-    rows = (
-        data.train if share == 1 else data.train.then(Thin(share, data.mean_row_weight, 1 / share))
-    )
+    rows = thinned(data, share)
     blocks = job.engine.reduce(rows, Collect(int(2 * share * rows.n_rows)), "Sampling")
     # A few distinct rows that repeat very often may all have been passed over.
     return blocks.joined() if blocks else data.sample  # type: ignore[return-value]

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,15 @@ from delm.layers import Dense
 from delm.maths.devices import HOST, Array
 from delm.maths.lbfgs import LBFGS
 from delm.maths.moments import Moments
-from delm.maths.objective import TERMS
 from delm.maths.symmetric import Symmetric
-from delm.trainers.moelm.descent import PATIENCE, Descent, History, Progress, Stopping
-from delm.trainers.moelm.objective import Objective, Weights, as_layer
+from delm.trainers.moelm.descent import (
+    PATIENCE,
+    Descent,
+    Progress,
+    Stopping,
+    empty_history,
+)
+from delm.trainers.moelm.objective import LayerObjective, Weights, as_layer
 from delm.trainers.moelm.start import BATCH_ROWS, Start, count_steps, draw_sample, start_works
 from delm.trainers.random_layer import orthonormal_layer
 
@@ -84,19 +90,14 @@ class MultiObjective(Trainer):
 
     def works(self, job: Job) -> list[Work]:
         self.check(job, job.recipe.trainers)
-        weights, shape, name = (
-            self.weights(job),
-            (job.width, self.n_units),
-            f"Layer {job.depth + 1}",
-        )
-        starts = self.start == "minibatch" and job.previous is None
+        weights, shape = self.weights(job), (job.width, self.n_units)
+        name = f"Layer {job.depth + 1}"
+        works = [] if job.previous else scaling_works(job)
+        if self.start == "minibatch" and job.previous is None:
+            n_steps = count_steps(job.rows.n_rows, self.stopping.max_iter)
+            works += start_works(job, name, job.width * self.n_units, n_steps)
         return [
-            *([] if job.previous else scaling_works(job)),
-            *(
-                start_works(job, name, job.width * self.n_units, self.stopping.max_iter)
-                if starts
-                else ()
-            ),
+            *works,
             moments(f"{name}: covariance", 1, 0, min(job.width, _WIDEST_WHITENING), 0),
             moments(f"{name}: reconstruction", bool(weights.reconstruction), *shape, job.width, 0),
             *rounds(name, self.stopping.max_iter, *shape, job.n_targets * bool(weights.label)),
@@ -149,7 +150,7 @@ class MultiObjective(Trainer):
         engine, rng = job.engine, np.random.default_rng([job.seed, job.depth])
         random = orthonormal_layer(rng, job.width, self.n_units, self.activation, job.dtype)
         inputs = _InputShape(engine, data.train, job.dtype)
-        history: History = {name: [] for name in (*TERMS, "objective", "validation")}
+        history = empty_history()
         if job.previous is None:
             encoder = self._first_encoder(rng, random, inputs.rms_norm, job.depth)
         else:
@@ -157,8 +158,8 @@ class MultiObjective(Trainer):
             histories = job.previous.attributes["history_"]
             history = histories[job.depth] if job.recipe.is_stack else histories
 
-        objective = Objective(
-            engine, data.train, data.targets, random, self.weights(job), self.has_bias
+        objective = LayerObjective(
+            engine, data.train, data.targets, self.weights(job), self.has_bias, random
         )
         if self.start == "minibatch" and job.previous is None:
             encoder = self._started(job, data, objective, encoder)
@@ -178,29 +179,22 @@ class MultiObjective(Trainer):
         return Trained([(*scaling, layer)], findings_of(done, data.held_out, self.stopping))
 
     def _started(
-        self, job: Job, data: TrainingData, objective: Objective, encoder: np.ndarray
+        self, job: Job, data: TrainingData, objective: LayerObjective, encoder: np.ndarray
     ) -> np.ndarray:
         """Alternate as the rounds do, with β_T from the sample and Adam's steps in between."""
-        sample, xp = draw_sample(job, data), job.engine.driver_device.xp
-        on_sample, total = (
-            replace(objective, rows=rows_in_memory(sample)),
-            float(sample.weights.sum()),
-        )
-        heads, weights = (
-            list[Any](),
-            job.engine.driver_device.ones(BATCH_ROWS) * (total / BATCH_ROWS),
-        )
+        sample, device = draw_sample(job, data), job.engine.driver_device
+        on_sample = replace(objective, rows=rows_in_memory(sample))
+        total = float(sample.weights.sum())
+        weights = device.ones(BATCH_ROWS) * (total / BATCH_ROWS)
+        steps, head = count(), None
 
         def gradient(parameters: Array, X: Array, T: Array, out: Array) -> None:
-            current = xp.reshape(parameters, encoder.shape)
-            if len(heads) % _STEPS_PER_HEAD == 0:
-                heads.append(on_sample.best_head(current))
-            else:
-                heads.append(heads[-1])
-            out[:] = (
-                xp.reshape(objective.on_batch(current, heads[-1], X, T, weights).gradient, (-1,))
-                / total
-            )
+            nonlocal head
+            current = device.xp.reshape(parameters, encoder.shape)
+            if next(steps) % _STEPS_PER_HEAD == 0:
+                head = on_sample.best_head(current)
+            estimate = objective.on_batch(current, head, X, T, weights)
+            out[:] = device.xp.reshape(estimate.gradient, (-1,)) / total
 
         state = np.stack([encoder.ravel(), *np.zeros((2, encoder.size), encoder.dtype)])
         rate, n_steps = (

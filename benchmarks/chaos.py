@@ -124,7 +124,8 @@ def run(n_kills, seed=0):
         delm.write_dataset("data", X, (X[:, :4] * X[:, 4:8]).argmax(axis=1))
         address, seconds, expected = cluster.scheduler_address, {}, {}
         for job in JOBS:
-            driver, started = start(job, f"{job}.unbroken", address), time.perf_counter()
+            driver = start(job, f"{job}.unbroken", address)
+            started = time.perf_counter()
             finish(driver)
             seconds[job] = time.perf_counter() - started
             expected[job] = content(job, f"{job}.unbroken")
@@ -166,7 +167,8 @@ def damage():
         delm.write_dataset("data", X)
         features = delm.RandomFeatures(50).fit(X).transform(delm.open_dataset("data")[0])
         chunk = Path("data/X/c/2/0")
-        whole, limits = chunk.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+        whole = chunk.read_bytes()
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         faults = {
             "No room to write": lambda: resource.setrlimit(
                 resource.RLIMIT_FSIZE, (2**20, limits[1])

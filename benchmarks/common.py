@@ -98,10 +98,12 @@ class Remembered:
 
 def blas_floor(n_rows, n_inputs, n_units):
     """sgemm, ssyrk and dpotrf on all cores, into memory that is already mapped."""
-    rng, n_parts = np.random.default_rng(0), -(-n_rows * n_units // 250_000_000)
+    rng = np.random.default_rng(0)
+    n_parts = -(-n_rows * n_units // 250_000_000)
     X = rng.standard_normal((n_inputs, n_rows // n_parts), np.float32).T
     W = rng.standard_normal((n_units, n_inputs), np.float32).T
-    H, G = np.ones((len(X), n_units), "f4", "F"), np.ones((n_units, n_units), "f4", "F")
+    H = np.ones((len(X), n_units), "f4", "F")
+    G = np.ones((n_units, n_units), "f4", "F")
     A = np.asfortranarray(np.eye(n_units))  # its own factor, so it needs no resetting
 
     def floor():

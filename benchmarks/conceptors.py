@@ -56,7 +56,8 @@ def recall(n_seeds=30):
 
 def vowels(n_trials=50):
     (X, y), (X_test, y_test) = map(delm.datasets.load_japanese_vowels, ["train", "test"])
-    low, span = np.vstack(X).min(axis=0), np.ptp(np.vstack(X), axis=0)
+    low = np.vstack(X).min(axis=0)
+    span = np.ptp(np.vstack(X), axis=0)
     X, X_test = ([(utterance - low) / span for utterance in part] for part in (X, X_test))
     reservoir = Reservoir(
         10, output="path", spectral_radius=1.2, weight_scale=0.2, bias_scale=1, standardize=False
@@ -74,7 +75,8 @@ def speed():
     from reservoirpy.nodes import Reservoir as Peer
 
     X = np.random.default_rng(0).standard_normal((1000, 100, 12))
-    own, peer = Reservoir(200, density=0.1).fit(X), Peer(200, sr=0.9, rc_connectivity=0.1)
+    own = Reservoir(200, density=0.1).fit(X)
+    peer = Peer(200, sr=0.9, rc_connectivity=0.1)
     report_ratio(
         "1,000 sequences; floor: reservoirpy", lambda: own.transform(X), lambda: peer.run(X), 3, 0.5
     )

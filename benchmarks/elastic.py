@@ -129,7 +129,8 @@ class Evaluation(Reduction):
     """Has the weights and the state of a small layer, and only claims to do the arithmetic."""
 
     def __init__(self, row_flops):
-        self.weights, self.row_flops = np.ones((128, 200), "f4"), row_flops
+        self.weights = np.ones((128, 200), "f4")
+        self.row_flops = row_flops
 
     def cost(self, width, itemsize):
         return Cost(self.weights.nbytes, row_flops=self.row_flops, tile_rows=2**20)
@@ -149,7 +150,8 @@ def serve(addresses, count):
 
     async def forever():
         if count:
-            address, options = addresses.get(), {"nthreads": 1, "memory_limit": 0}
+            address = addresses.get()
+            options = {"nthreads": 1, "memory_limit": 0}
             for _ in range(count):
                 await Worker(address, silence_logs=50, **options, **LOOPBACK)
         else:
@@ -184,7 +186,9 @@ def overhead(repeats=5):
     def spent(client):
         return np.array([time.process_time(), client.run_on_scheduler(time.process_time)])
 
-    rows, counts, totals = rows_in_memory(Block(np.ones((2**21, 1), "u1"))), [8, 32, 128, 256], []
+    rows = rows_in_memory(Block(np.ones((2**21, 1), "u1")))
+    counts = [8, 32, 128, 256]
+    totals = []
     for count in counts:
         # Long enough to be worth every worker, and short enough to be one task on each.
         evaluation = Evaluation(int(count * max(0.2, 0.008 * count) * 3e10 / rows.n_rows))

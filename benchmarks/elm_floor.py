@@ -32,8 +32,10 @@ def main():
         with two_workers():
             report_ratio("fit, two workers", fit, floor, repeats, 1.3)
 
-    rows, H = X.reshape(len(X), -1).astype("f4"), np.ones((len(X), n_units), "f4")
-    weights, coef = np.ones((rows.shape[1], n_units), "f4"), np.ones((n_units, 10), "f4")
+    rows = X.reshape(len(X), -1).astype("f4")
+    H = np.ones((len(X), n_units), "f4")
+    weights = np.ones((rows.shape[1], n_units), "f4")
+    coef = np.ones((n_units, 10), "f4")
 
     def products():
         return np.matmul(rows, weights, out=H) @ coef

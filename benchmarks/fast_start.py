@@ -47,7 +47,9 @@ def ocr():
 
 def mnist():
     (X, y), (X_test, y_test) = flat(delm.datasets.load_mnist)
-    peer, scaled, took = MLPClassifier((256,), random_state=0), X / 255, 0
+    peer = MLPClassifier((256,), random_state=0)
+    scaled = X / 255
+    took = 0
     while not took or peer.score(X_test / 255, y_test) < 0.973:
         took += seconds(lambda: peer.partial_fit(scaled, y, classes=range(10)))
     model = delm.MLMOELMClassifier((128, 128), max_iter=7, random_state=0)
@@ -71,7 +73,8 @@ def friedman():
 
 def sorted_block(block_id):
     """Friedman #1 with its target last, in the order of the first column."""
-    rng, offset = np.random.default_rng(block_id[0]), block_id[0] * BLOCK_ROWS
+    rng = np.random.default_rng(block_id[0])
+    offset = block_id[0] * BLOCK_ROWS
     X = rng.random((BLOCK_ROWS, 10))
     X[:, 0] = (offset + np.arange(BLOCK_ROWS)) / N_ROWS
     y = 10 * np.sin(np.pi * X[:, 0] * X[:, 1]) + 20 * (X[:, 2] - 0.5) ** 2 + X[:, 3:5] @ [10, 5]
@@ -93,15 +96,17 @@ def sorted_rows(folder):
             f"worker peak {max(client.run(peak_memory).values()) / 1e6:.0f} MB",
             flush=True,
         )
-        longer = clone(model).set_params(tol=0, max_iter=200)
-        with mock.patch.object(start, "_MOST_STEPS", 5 * start._MOST_STEPS):
+        longer = clone(model).set_params(max_iter=200, tol=0)
+        regime = replace(joint_start._USUAL, budget=start.Budget(most_steps=20_000))
+        with mock.patch.object(joint_start, "_USUAL", regime):
             took = timed(longer, *delm.open_dataset(f"{folder}/rows"))
-        print(f"With five times the steps and tol=0: {rmse(longer, *test):.4f} in {took:.0f} s")
 
 
 def sales(index):
-    rng, effects = np.random.default_rng([1, index]), np.random.default_rng(0).normal(size=100_000)
-    shops, price = rng.integers(100_000, size=BLOCK_ROWS), rng.lognormal(size=BLOCK_ROWS)
+    rng = np.random.default_rng([1, index])
+    effects = np.random.default_rng(0).normal(size=100_000)
+    shops = rng.integers(100_000, size=BLOCK_ROWS)
+    price = rng.lognormal(size=BLOCK_ROWS)
     times = pd.to_datetime(rng.integers(1.6e9, 1.7e9, BLOCK_ROWS), unit="s")
     y = (
         effects[shops]
@@ -117,7 +122,8 @@ def sales(index):
 def categories(folder):
     test = sales(N_ROWS)
     for n_rows in (N_ROWS // 10, N_ROWS):
-        rows, path = dd.from_map(sales, range(n_rows // BLOCK_ROWS)), f"{folder}/{n_rows}"
+        rows = dd.from_map(sales, range(n_rows // BLOCK_ROWS))
+        path = f"{folder}/{n_rows}"
         delm.write_dataset(path, rows.drop(columns="y"), rows.y)
         model = delm.ELMRegressor(200, random_state=0)
         with two_workers("1GB") as client:

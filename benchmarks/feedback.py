@@ -35,7 +35,8 @@ def convolutions(data):
 
 
 def dense():
-    (X, y), test = delm.datasets.load_mnist(), delm.datasets.load_mnist("test")
+    (X, y) = delm.datasets.load_mnist()
+    test = delm.datasets.load_mnist("test")
 
     def report(name, **settings):
         model = clone(MODEL).set_params(**settings)

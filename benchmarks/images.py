@@ -124,7 +124,8 @@ def speed():
 
 def published_norb_network():
     rng = np.random.default_rng(0)
-    X, y = rng.random((24_300, 2, 32, 32), np.float32), rng.integers(5, size=24_300)
+    X = rng.random((24_300, 2, 32, 32), np.float32)
+    y = rng.integers(5, size=24_300)
     model = delm.LRFELMClassifier(
         48,
         4,

@@ -29,7 +29,8 @@ def delm_elm(X, T, folder, n_units, **settings):
     model = delm.ELMRegressor(n_units, random_state=0, verbose=False, **settings)
     if T.shape[1] == 1:
         return lambda: model.fit(X, T).predict
-    model, y = delm.ELMClassifier(**model.get_params()), T.argmax(axis=1)
+    model = delm.ELMClassifier(**model.get_params())
+    y = T.argmax(axis=1)
     return lambda: model.fit(X, y).decision_function
 
 
@@ -116,7 +117,8 @@ def mlp(X, T, folder, n_units, max_iter, width):
     if T.shape[1] == 1:
         model = MLPRegressor(hidden_layer_sizes=width, max_iter=max_iter, random_state=0)
         return lambda: model.fit(X, T[:, 0]).predict
-    model, y = MLPClassifier(width, max_iter=max_iter, random_state=0), T.argmax(axis=1)
+    model = MLPClassifier(width, max_iter=max_iter, random_state=0)
+    y = T.argmax(axis=1)
     return lambda: model.fit(X, y).predict_proba
 
 

@@ -47,7 +47,8 @@ def load(data, n_rows, on):
 def measure(library, train, scored, n_units, settings):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         fit, fitted = library(*train, folder, n_units, **settings), []
-        took, peak = seconds(lambda: fitted.append(fit())), peak_memory()
+        took = seconds(lambda: fitted.append(fit()))
+        peak = peak_memory()
         X, T = scored
         outputs = np.concatenate([fitted[0](X[i : i + 5000]) for i in range(0, len(X), 5000)])
     if T.shape[1] == 1:

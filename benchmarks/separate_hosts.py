@@ -18,7 +18,8 @@ import numpy as np
 
 import delm
 
-HUB, WORKERS = f"delm{os.getpid()}hub", [f"delm{os.getpid()}w{i}" for i in range(3)]
+HUB = f"delm{os.getpid()}hub"
+WORKERS = [f"delm{os.getpid()}w{i}" for i in range(3)]
 SUBNET = "10.213.0"
 SCHEDULER = f"tls://{SUBNET}.1:8786"
 SECRET = "dummy-secret-5f3a"

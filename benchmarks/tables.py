@@ -61,16 +61,15 @@ def load(name, validates=False):
 
 def for_peers(X):
     """Dates as numbers, and text as categories."""
-    dates, texts = (
-        X.select_dtypes("datetime"),
-        X.select_dtypes(exclude=["number", "bool", "datetime"]),
-    )
+    dates = X.select_dtypes("datetime")
+    texts = X.select_dtypes(exclude=["number", "bool", "datetime"])
     return X.astype(dict.fromkeys(dates, "int64") | dict.fromkeys(texts, "category"))
 
 
 def boosted(X, y, seed, stops_early=False):
     kind = lightgbm.LGBMRegressor if y.dtype.kind == "f" else lightgbm.LGBMClassifier
-    model, X = kind(n_jobs=1, verbose=-1, random_state=seed), for_peers(X)
+    model = kind(n_jobs=1, verbose=-1, random_state=seed)
+    X = for_peers(X)
     if stops_early:
         n = len(X) // 10
         stop = lightgbm.early_stopping(50, verbose=False)
@@ -125,7 +124,8 @@ def measure(fit, data, seed):
         started = time.process_time()
         predict = fit(X, y, seed)
         seconds = time.process_time() - started
-        predicted, actual = np.asarray(predict(X_test)), y_test.to_numpy()
+        predicted = np.asarray(predict(X_test))
+        actual = y_test.to_numpy()
     is_real = y.dtype.kind == "f"
     return np.sqrt(np.mean((predicted - actual) ** 2)) if is_real else np.mean(
         predicted != actual
@@ -135,7 +135,8 @@ def measure(fit, data, seed):
 def measure_all(names, arguments, table):
     for name in names:  # imports are not timed
         measure(MODELS[name], [part[:100] for part in load("magic")], 0)
-    data, seeds = load(table, arguments.validation), range(arguments.seeds)
+    data = load(table, arguments.validation)
+    seeds = range(arguments.seeds)
     return np.mean([[measure(MODELS[n], data, seed) for n in names] for seed in seeds], axis=0)
 
 

@@ -18,7 +18,9 @@ PATIENCE = 10
 
 def best_mlp(train, validation, test):
     """The validation accuracy, test accuracy, epochs and training time at its best epoch."""
-    model, epochs, took = MLPClassifier(SIZES, random_state=0), [], 0
+    model = MLPClassifier(SIZES, random_state=0)
+    epochs = []
+    took = 0
     while len(epochs) < PATIENCE or max(epochs) in epochs[-PATIENCE:]:
         took += seconds(lambda: model.partial_fit(*train, classes=sorted(set(train[1]))))
         epochs.append((model.score(*validation), model.score(*test), len(epochs) + 1, took))

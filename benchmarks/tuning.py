@@ -22,7 +22,8 @@ ALPHAS = np.logspace(-1, 4, 11)
 
 def main():
     print(machine())
-    (X, y), test = delm.datasets.load_mnist(), delm.datasets.load_mnist("test")
+    (X, y) = delm.datasets.load_mnist()
+    test = delm.datasets.load_mnist("test")
     tuned = delm.ELMClassifier(N_UNITS, random_state=0, verbose=False)
     fixed = delm.ELMClassifier(N_UNITS, alpha=10, random_state=0, verbose=False)
     times = [[seconds(lambda m=m: m.fit(X, y)) for m in (tuned, fixed)] for _ in range(3)]

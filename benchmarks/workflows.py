@@ -48,10 +48,8 @@ def judged_table(path):
     model = delm.ELMRegressor(200, random_state=0, verbose=False)
     search = GridSearchCV(model, {"n_hidden": [50, 200]}, cv=TimeSeriesSplit(2))
     model = search.fit(X_train, y_train).best_estimator_
-    metrics, first = (
-        model.evaluate(X_test, y_test),
-        model.feature_importance(X_test, y_test).idxmax(),
-    )
+    metrics = model.evaluate(X_test, y_test)
+    first = model.feature_importance(X_test, y_test).idxmax()
     model.to_onnx(f"{path}.onnx")
     peak = peak_memory() / 1e6
     return f"{len(X):,} rows: R² {metrics['r2']:.2f}, by {first!r} most; peak {peak:.0f} MB"

@@ -48,7 +48,8 @@ def kinds_of_expression(expression: Any) -> set[str]:
 
 def row_sources(expression: Any) -> list[Any]:
     """The operands that an expression takes its rows from, without those that it broadcasts."""
-    kinds, operands = kinds_of_expression(expression), list(expression.dependencies())
+    kinds = kinds_of_expression(expression)
+    operands = list(expression.dependencies())
     if "Map" in kinds:
         return operands[:1]
     if "Blockwise" in kinds:

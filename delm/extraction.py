@@ -65,7 +65,8 @@ def write_features(
     verbose : bool or "auto", default="auto"
         Whether to show progress.
     """
-    place, flags = Location(path, storage_options), {"append": append, "overwrite": overwrite}
+    place = Location(path, storage_options)
+    flags = {"append": append, "overwrite": overwrite}
     with Engine(verbose) as engine:
         features = features_of(engine, model, X, keep, layer, dtype)
         write(
@@ -102,7 +103,8 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
         columns = {str(name): name for name in frame.columns}
         names = find_named([keep] if isinstance(keep, str) else keep, list(columns), "keep", "X")
         given = {name: frame[columns[name]] for name in names}
-    layers, source = network.layers(depth), _lazy(network.intake.open(X))
+    layers = network.layers(depth)
+    source = _lazy(network.intake.open(X))
     names = model._names(layers[-1].shape[1]).tolist()
     if clashes := [name for name in given if name in ("X", *names) or "/" in name]:
         raise ValueError(f"A kept column cannot be named {clashes[0]!r}. Rename it.")

@@ -120,7 +120,8 @@ class Network:
 
             encoding = Encoding.restored(encoding)
         inputs, targets = (rest.pop(f"{part}_labels", None) for part in ("input", "target"))
-        shape, takes_sequences = rest.pop("input_shape"), rest.pop("takes_sequences", False)
+        shape = rest.pop("input_shape")
+        takes_sequences = rest.pop("takes_sequences", False)
         intake = Intake(owner, shape, encoding, inputs and Labels(**inputs), takes_sequences)
         rest["grid"] = rest.get("grid") and Grid(**rest["grid"])
         network = cls(intake, target_labels=targets and Labels(**targets), **rest)

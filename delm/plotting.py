@@ -57,7 +57,8 @@ def training_curves(model: Any, *, layer: int = -1, ax: Any = None) -> Any:
     ax : matplotlib axes, optional
     """
     history = _attribute(model, "history_", "Only models that train in rounds or epochs do.")
-    history, ax = history[layer] if isinstance(history, list) else history, _axes(ax)
+    history = history[layer] if isinstance(history, list) else history
+    ax = _axes(ax)
     steps = np.arange(1, len(history["validation"]) + 1)
     for name in ("objective", "loss", "label", "reconstruction", "distance", "penalty"):
         if any(history.get(name, ())):
@@ -144,7 +145,8 @@ def reconstructions(
     """
     rebuild = _attribute(model, "inverse_transform", "Use an ELM auto-encoder.")
     X = np.asarray(X[:n_rows])
-    rebuilt, shown = rebuild(np.asarray(model.transform(X))), X.reshape(len(X), -1).astype(float)
+    rebuilt = rebuild(np.asarray(model.transform(X)))
+    shown = X.reshape(len(X), -1).astype(float)
     for layer in model._network.preprocessing:  # the rebuilt rows are in its units
         shown = layer(shown)
     images = _layout(model, image_shape).images(np.vstack([shown, rebuilt]))
@@ -185,7 +187,8 @@ def confusion_matrix(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
     """
     if model._scorer.task == "multilabel":
         raise ValueError("A confusion matrix needs one label a row, and this y has several.")
-    counts, ax = model._scorer.reduce(model._labelled(X, y), Confusions(model.classes_)), _axes(ax)
+    counts = model._scorer.reduce(model._labelled(X, y), Confusions(model.classes_))
+    ax = _axes(ax)
     errors = np.zeros(len(model.classes_))
     for (actual, predicted), count in counts.items():
         errors[[actual, predicted]] += count * (actual != predicted)
@@ -217,7 +220,8 @@ def predicted_against_actual(
     n_rows : int, default=2000
     ax : matplotlib axes, optional
     """
-    sample, ax = model._scorer.sample(model._labelled(X, y), n_rows), _axes(ax)
+    sample = model._scorer.sample(model._labelled(X, y), n_rows)
+    ax = _axes(ax)
     ax.scatter(sample.y[:, target], sample.X[:, target], s=8, alpha=0.4, linewidths=0)
     ax.axline([sample.y[0, target]] * 2, slope=1, color="k", linestyle=":")
     ax.set(xlabel="Actual", ylabel="Predicted")
@@ -288,7 +292,8 @@ def feature_importance(model: Any, X: Any, y: Any, *, n_columns: int = 20, ax: A
     n_columns : int, default=20
     ax : matplotlib axes, optional
     """
-    rises, ax = model.feature_importance(X, y).nlargest(n_columns)[::-1], _axes(ax)
+    rises = model.feature_importance(X, y).nlargest(n_columns)[::-1]
+    ax = _axes(ax)
     ax.barh(range(len(rises)), rises, tick_label=list(map(_plain, rises.index)))
     ax.set_xlabel("Rise in loss when shuffled")
     return ax

@@ -56,7 +56,8 @@ def _certificate(key: Any, signer: Any, days: int) -> Any:
         text = "delm authority" if owner is signer else "delm cluster"
         return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
 
-    now, is_authority = datetime.datetime.now(datetime.UTC), key is signer
+    now = datetime.datetime.now(datetime.UTC)
+    is_authority = key is signer
     uses = [not is_authority, False, False, False, False, is_authority, is_authority, False, False]
     return (
         x509.CertificateBuilder(

@@ -1,5 +1,6 @@
 """`delm fit`."""
 
+import ast
 import json
 import re
 import time
@@ -117,15 +118,8 @@ def fit(
     if checkpoint:
         parameters["checkpoint"] = checkpoint
     if earlier := update or layers_from:
-        if (
-            (update and layers_from)
-            or family
-            or hidden
-            or task
-            or seed is not None
-            or checkpoint
-            or features
-        ):
+        shaping = family, hidden, task, seed, checkpoint, features
+        if (update and layers_from) or any(each is not None for each in shaping):
             raise click.UsageError(
                 "--update and --layers-from keep a model's layers, so they go with neither each "
                 "other nor --model, --hidden, --task, --seed, --features or --checkpoint."
@@ -190,7 +184,8 @@ def _guess_task(y: Any, name: str) -> str:
     if y.dtype.kind in "iu":
         blocks = np.unique(np.linspace(0, y.numblocks[0] - 1, _SAMPLED_BLOCKS).astype(int))
         sample = y.blocks[blocks].compute()
-        values, words = np.unique(sample), set(re.findall("[a-z]+", name.lower()))
+        values = np.unique(sample)
+        words = set(re.findall("[a-z]+", name.lower()))
         is_numbering = values[0] in (0, 1) and values[-1] - values[0] < 1.1 * len(values)
         if len(values) > np.clip(len(sample) / 20, 30, 1000) or (
             len(values) > _FEW_CLASSES
@@ -223,11 +218,17 @@ def _setting(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise click.UsageError(f"--set takes NAME=VALUE, not {text!r}.")
+    name = name.strip().replace("-", "_")
+    if re.match(r"\s*[(\[]\s*[(\[]", value):
+        try:
+            return name, ast.literal_eval(value.strip())
+        except (SyntaxError, ValueError):
+            raise click.UsageError(f"--set {name} takes lists such as [[32,3],[64,3]].") from None
     if ":" in value:
         pairs = (item.rpartition(":") for item in value.strip("{} ").split(","))
-        return name.strip().replace("-", "_"), {_value(k.strip()): _value(v) for k, _, v in pairs}
+        return name, {_value(k.strip()): _value(v) for k, _, v in pairs}
     items = [_value(item.strip()) for item in value.strip("[]() ").split(",") if item.strip()]
-    return name.strip().replace("-", "_"), items[0] if len(items) == 1 else tuple(items)
+    return name, items[0] if len(items) == 1 else tuple(items)
 
 
 def _value(text: str) -> Any:

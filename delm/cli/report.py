@@ -64,7 +64,8 @@ def _table(rows: list[tuple[str, Any]]) -> str:
 def _picture(heading: str, draw: Callable[..., Any]) -> str:
     with needing("matplotlib", "--report"):
         from matplotlib.figure import Figure
-    figure, png = Figure(figsize=(7, 5), layout="constrained"), io.BytesIO()
+    figure = Figure(figsize=(7, 5), layout="constrained")
+    png = io.BytesIO()
     draw(ax=figure.subplots())
     figure.savefig(png, format="png", dpi=110)
     encoded = base64.b64encode(png.getvalue()).decode()

@@ -76,7 +76,8 @@ class Conceptor:
 
     def _set(self, values: np.ndarray, vectors: np.ndarray) -> None:
         is_end = np.minimum(values, 1 - values) < _RESOLUTION
-        self.eigenvalues, self.eigenvectors = np.where(is_end, values > 0.5, values), vectors
+        self.eigenvalues = np.where(is_end, values > 0.5, values)
+        self.eigenvectors = vectors
         self.eigenvalues.flags.writeable = vectors.flags.writeable = False
 
     @classmethod
@@ -191,7 +192,8 @@ def adapt_feature_conceptor(c: Any, Z: Any, aperture: float, rate: float = 0.5) 
     c : ndarray of shape (n_features,)
         It is kept between 0 and 1.
     """
-    leak, c = _checked_aperture(aperture) ** -2, np.array(c, np.float64)
+    leak = _checked_aperture(aperture) ** -2
+    c = np.array(c, np.float64)
     for z in np.atleast_2d(Z):
         c = (c + rate * ((1 - c) * z * z - leak * c)).clip(0, 1)
     return np.asarray(c)

@@ -47,7 +47,8 @@ def evidence_layer(
     classes: list[Moments], evidence: str, aperture: float | str
 ) -> tuple[Evidence, list[float]]:
     """Make the layer. Also give the apertures of the positive and the negative evidence."""
-    own, counts = np.array(list(map(correlation, classes))), np.array([m.weight for m in classes])
+    own = np.array(list(map(correlation, classes)))
+    counts = np.array([m.weight for m in classes])
     others = (own.sum(axis=0) - own) / max(1, len(own) - 1)
     kinds = {-1: (own, counts), 1: (others, counts.sum() - counts)}
     roots, gains, apertures = {}, {}, []
@@ -97,7 +98,8 @@ class Filter(Trainer):
             aperture = (
                 best_aperture(np.linalg.eigvalsh(R)) if self.aperture == "auto" else self.aperture
             )
-            C, findings = Conceptor.from_correlation(R, aperture), {"aperture_": aperture}
+            C = Conceptor.from_correlation(R, aperture)
+            findings = {"aperture_": aperture}
         else:
             C, findings = Conceptor(self.conceptor), {}
         return Trained([(Dense(C.matrix, np.zeros(job.width), "identity"),)], findings)

@@ -149,7 +149,8 @@ class PatternMemory(_Memory):
 
     def _load(self, layer: Recurrent, patterns: list[np.ndarray]) -> dict[str, Any]:
         runs = self.transform([pattern / layer.factor + layer.shift for pattern in patterns])
-        before, after = [x[self.washout : -1] for x in runs], [x[self.washout + 1 :] for x in runs]
+        before = [x[self.washout : -1] for x in runs]
+        after = [x[self.washout + 1 :] for x in runs]
         inputs = [pattern[self.washout + 1 :] for pattern in patterns]
         drives = [
             x @ layer.weights + p @ layer.input_weights for x, p in zip(before, inputs, strict=True)
@@ -161,7 +162,8 @@ class PatternMemory(_Memory):
         }
 
     def _played(self, shares: np.ndarray) -> np.ndarray:
-        conceptors, bias = np.array(self.conceptors_), self._recurrent.bias
+        conceptors = np.array(self.conceptors_)
+        bias = self._recurrent.bias
         states = [self._first_state(len(bias))]
         for mixture in shares:
             states.append(
@@ -226,16 +228,15 @@ class RandomFeatureMemory(_Memory):
             conceptors.append(c)
         runs = list(map(drive, patterns, conceptors))
         inputs = [pattern[self.washout :] for pattern in patterns]
-        seen, wanted = [z[:-1] for _, z, _ in runs], [p[1:] for p in inputs]
+        seen = [z[:-1] for _, z, _ in runs]
+        wanted = [p[1:] for p in inputs]
         D = _ridge(seen, wanted, self.loading_alpha)
         # Fitted on the patterns alone, D leaves other attractors beside them. So let the network
         # run free, and wherever it settles, teach it the input of the pattern's nearest state.
         for _ in range(_REHEARSALS):
             for (states, _, c), pattern in zip(runs, inputs, strict=True):
-                r, W = (
-                    0.5 * rng.standard_normal((_STARTS, self.n_hidden)),
-                    G + D @ layer.input_weights,
-                )
+                r = 0.5 * rng.standard_normal((_STARTS, self.n_hidden))
+                W = G + D @ layer.input_weights
                 free = [r := np.tanh(c * (r @ F) @ W + layer.bias) for _ in range(_FREE_STEPS)]
                 strays = np.vstack(free[-_LAST_STEPS:])
                 seen.append(_STRAY_WEIGHT * c * (strays @ F))

@@ -85,7 +85,8 @@ class RandomReservoir(Trainer):
             data.train.then(_ExistingSteps(n_channels)), Measure(n_channels), "Surveying"
         )
         spread = np.sqrt(channels.variance)
-        shift, factor = channels.mean, 1 / np.where(spread > 0, spread, 1)
+        shift = channels.mean
+        factor = 1 / np.where(spread > 0, spread, 1)
         rng = np.random.default_rng(job.seed)
         weights = rng.standard_normal((n_units, n_units)) * (
             rng.random((n_units, n_units)) < self.density

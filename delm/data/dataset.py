@@ -110,7 +110,9 @@ class Columns:
     def __init__(self, columns: dict[str, Column]) -> None:
         self.columns = columns
         X = columns["X"]
-        self.n_rows, self.width, self.dtype = X.shape[0], prod(X.shape[1:]), X.dtype
+        self.n_rows = X.shape[0]
+        self.width = prod(X.shape[1:])
+        self.dtype = X.dtype
         sizes = [(bytes_per_row(c.shape, c.dtype), c.chunk_rows) for c in columns.values()]
         self.row_bytes = sum(size for size, _ in sizes)
         self.chunk_rows, self.n_pieces = X.chunk_rows, self.n_rows

@@ -103,17 +103,16 @@ class Partitioned:
         """Lazy if the rows are. Where the lengths are known, no block is much over `READ_BYTES`."""
         if self._lazy_parts is None:
             return _Encoded(self.rows, encode, width, dtype)
-        name, shared = f"delm-encode-{uuid.uuid4().hex}", f"delm-encoding-{uuid.uuid4().hex}"
+        name = f"delm-encode-{uuid.uuid4().hex}"
+        shared = f"delm-encoding-{uuid.uuid4().hex}"
         graph: dict[Any, Any] = {shared: DataNode(shared, encode)}
         heights: list[float] = []
         step = max(1, 4 * READ_BYTES // (width * dtype.itemsize))
         for part, length in zip(self._lazy_parts, self._lengths, strict=True):
             is_known = not np.isnan(length)
             for start in range(0, max(1, int(length)), step) if is_known else [0]:
-                key, rows = (
-                    (name, len(heights), 0),
-                    slice(start, start + step if is_known else None),
-                )
+                key = (name, len(heights), 0)
+                rows = slice(start, start + step if is_known else None)
                 graph[key] = Task(key, _encode, TaskRef(shared), TaskRef(part.key), rows)
                 heights.append(min(step, length - start) if is_known else np.nan)
         layers = HighLevelGraph.from_collections(name, graph, self._lazy_parts[:1])

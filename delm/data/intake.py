@@ -46,7 +46,8 @@ class Intake:
             return cls(owner, tuple(shape), None, labels), X
         from delm.data.encoding import Style, learn_encoding
 
-        rows, columns = Partitioned(X), names or list(range(prod(shape)))
+        rows = Partitioned(X)
+        columns = names or list(range(prod(shape)))
         intake = cls(
             owner,
             tuple(shape),

@@ -48,19 +48,14 @@ def decoded(values: np.ndarray, attributes: Mapping[str, Any]) -> np.ndarray:
         value = value.astype(str) if value.dtype.kind == "S" else value
         return value if value.size > 1 else value.ravel()[0]
 
-    axes, attributes = (
-        list(map(str, range(values.ndim))),
-        {k: plain(k, v) for k, v in attributes.items()},
-    )
+    axes = list(map(str, range(values.ndim)))
+    attributes = {k: plain(k, v) for k, v in attributes.items()}
+    packed = xr.Dataset({"values": (axes, values, attributes)})
     with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
-        found = xr.decode_cf(xr.Dataset({"": (axes, values, attributes)}), decode_timedelta=False)[
-            ""
-        ].values
-    return (
-        found.astype(np.float32 if values.dtype == np.float32 else np.float64)
-        if found.dtype.kind in "iuf"
-        else found
-    )
+        found = xr.decode_cf(packed, decode_timedelta=False)["values"].to_numpy()
+    if found.dtype.kind not in "iuf":
+        return found
+    return found.astype(np.float32 if values.dtype == np.float32 else np.float64)
 
 
 def unpacked(array: zarr.Array) -> zarr.Array | da.Array:

@@ -82,11 +82,9 @@ def flattened(grid: Grid | None, batch: Batch) -> Batch:
     others = {name: samples.beside(part, name) for name, part in given.items()}
     if samples.is_plain and not others["y"].isnull().any():
         return replace(batch, X=samples.features[0], **others)
-    features = samples.blocked([*samples.features, *others.values()])
-    features, values = (
-        features[: len(samples.arrays)],
-        dict(zip(others, features[len(samples.arrays) :], strict=True)),
-    )
+    blocked = samples.blocked([*samples.features, *others.values()])
+    features = blocked[: len(samples.arrays)]
+    values = dict(zip(others, blocked[len(samples.arrays) :], strict=True))
     rows = _Rows.of(samples)
     if isinstance(features[0], da.Array):
         counts, parts = _lazy_rows(rows, features, values)
@@ -127,7 +125,9 @@ def _lazy_rows(
     rows: _Rows, features: list[da.Array], others: dict[str, da.Array]
 ) -> tuple[Any, dict[str, Any]]:
     """Count each block's samples in one pass. Blocks that have none are never read again."""
-    arrays, token, n = [*features, *others.values()], uuid.uuid4().hex, rows.n_dimensions
+    arrays = [*features, *others.values()]
+    token = uuid.uuid4().hex
+    n = rows.n_dimensions
     blocks = [
         (List(*refs[: len(features)]), dict(zip(others, refs[len(features) :], strict=True)))
         for _, refs in _places(arrays, n)
@@ -139,7 +139,8 @@ def _lazy_rows(
         return HighLevelGraph.from_collections(name, layer, cast(Any, arrays))
 
     tasks: list[Any]
-    name, tasks = f"delm-count-{token}", [(rows.counts, own, refs.get("y")) for own, refs in blocks]
+    name = f"delm-count-{token}"
+    tasks = [(rows.counts, own, refs.get("y")) for own, refs in blocks]
     counts = (
         da.Array(graph(name, tasks, 0), name, ((2,) * len(tasks),), int).compute().reshape(-1, 2)
     )
@@ -183,7 +184,8 @@ def on_samples(
         empty = empty.astype(np.float64)  # which has NaN
     mapped = partial(_mapped_block, rows, function, empty)
     if isinstance(first := features[0], da.Array):
-        key, rest = f"delm-{name}-{uuid.uuid4().hex}", (0,) * (empty.ndim - 1)
+        key = f"delm-{name}-{uuid.uuid4().hex}"
+        rest = (0,) * (empty.ndim - 1)
         tasks: list[Any] = [DataNode(shared := f"model-{key}", mapped)]
         tasks += [
             Task((key, *place, *rest), call, TaskRef(shared), List(*refs))

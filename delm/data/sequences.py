@@ -44,7 +44,8 @@ def as_padded(X: Any, name: str = "X") -> np.ndarray | da.Array:
 
 def as_marked(padded: np.ndarray | da.Array) -> Any:
     """Flat rows, for a recurrent layer."""
-    dtype, width = np.result_type(padded.dtype, np.float32), padded.shape[1] * (padded.shape[2] + 1)
+    dtype = np.result_type(padded.dtype, np.float32)
+    width = padded.shape[1] * (padded.shape[2] + 1)
     if isinstance(padded, np.ndarray):
         return _marked(padded)
     chunks = padded.chunks[0], (width,)

@@ -75,7 +75,8 @@ class Table(dd.DataFrame):
             flags[places] = True
             return masked(self, [Mask.of(flags[a:b]) for a, b in pairwise(edges)])
         graph, keys = _graph_of(self)
-        name, height = f"delm-take-{uuid.uuid4().hex}", max(self.partition_lengths)
+        name = f"delm-take-{uuid.uuid4().hex}"
+        height = max(self.partition_lengths)
         runs = np.split(places, range(height, len(places), height))
         for i, run in enumerate(runs):
             sources = np.searchsorted(edges, run, "right") - 1

@@ -179,7 +179,8 @@ class Encoding:
         )
         if is_numeric and all(map(_is_plain, set(rows.dtypes))):
             return self._filled(rows.iloc[:, positions].to_numpy(self.dtype), self.features)
-        encoded, start = np.zeros((len(rows), self.width), self.dtype), 0
+        encoded = np.zeros((len(rows), self.width), self.dtype)
+        start = 0
         ranks = []
         for feature, position in zip(self.features, positions, strict=True):
             column, own = rows.iloc[:, position], encoded[:, start : start + feature.width]

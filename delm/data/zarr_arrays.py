@@ -198,10 +198,8 @@ class ZarrColumn:
         self.dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
         self.chunk_rows = 1
         if array.ndim:
-            row_bytes, (height, *widths) = (
-                bytes_per_row(self.shape, self.dtype),
-                _chunk_shape(array),
-            )
+            row_bytes = bytes_per_row(self.shape, self.dtype)
+            height, *widths = _chunk_shape(array)
             rows = height * max(1, READ_BYTES // (height * row_bytes))
             if any(np.less(widths, array.shape[1:])):
                 # A band of column chunks can be the whole array. Decoding twice is the lesser evil.

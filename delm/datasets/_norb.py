@@ -70,7 +70,8 @@ def _down_sample(images: np.ndarray) -> np.ndarray:
 
 def _batches(path: Path, dtype: str, row_shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     """The format is int32 magic, rank and at least three sizes, then the values in C order."""
-    rank, row_bytes = 1 + len(row_shape), prod(row_shape) * np.dtype(dtype).itemsize
+    rank = 1 + len(row_shape)
+    row_bytes = prod(row_shape) * np.dtype(dtype).itemsize
     header = struct.Struct(f"<{2 + max(3, rank)}i")
     with path.open("rb") as raw:
         file = gzip.open(raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw  # noqa: SIM115

@@ -40,11 +40,14 @@ class Parts:
         self.chunk_rows = 1
         self.chunk_bytes = 0 if in_memory else min(_PART_BYTES, self.n_rows * row_bytes) // 2
         self.travels = False
-        self._middles, self._parts, self.n_pieces = list(parts), list(parts.values()), len(parts)
+        self._middles = list(parts)
+        self._parts = list(parts.values())
+        self.n_pieces = len(parts)
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
         """Stream the parts whose middle rows are in this range."""
-        first, last = bisect_left(self._middles, start), bisect_left(self._middles, stop)
+        first = bisect_left(self._middles, start)
+        last = bisect_left(self._middles, stop)
         return Span(partial(_read_parts, tile_rows), self._parts[first:last])
 
 

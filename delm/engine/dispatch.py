@@ -40,7 +40,8 @@ class Dispatch:
         self._submitter, self._workers = submitter, submitter.workers
         self._job, self._lanes, self._plan, self._advance = job, lanes, lanes.plan, advance
         self._name = type(job.value.reduction).__name__.lower()
-        self._sent, self._seen = WeakKeyDictionary[Value, Any](), WeakSet[Value]()
+        self._sent = WeakKeyDictionary[Value, Any]()
+        self._seen = WeakSet[Value]()
         self._arrivals, self._setbacks = Arrivals(), Setbacks()
         self._tasks: dict[Any, Share] = {}
         self._demand: list[Any] = []
@@ -120,7 +121,8 @@ class Dispatch:
             self._arrivals.watch(share.task)
 
     def _taken_by(self, address: str, speeds: dict[str, float]) -> Share | None:
-        now, unfinished = time.monotonic(), [share for share in self._shares if share.rest]
+        now = time.monotonic()
+        unfinished = [share for share in self._shares if share.rest]
         for share in unfinished:
             if share.address is None:
                 share.address = address

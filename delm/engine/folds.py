@@ -69,10 +69,8 @@ class KeptLane:
 
     def extend(self, dataset: Dataset, plan: Plan) -> Call:
         """Add the next stage's links. Gives the state that they start from."""
-        (links,), before = (
-            with_spans(dataset, [self.links_left[: plan.stage_links]], plan.tile_rows),
-            self.state,
-        )
+        (links,) = with_spans(dataset, [self.links_left[: plan.stage_links]], plan.tile_rows)
+        before = self.state
         self.state = chain(self._job, before, links, self.index)
         self._n_done += len(links)
         return before
@@ -84,7 +82,9 @@ class KeptLane:
         """Save the state. If its worker dies, it then comes back from there."""
         entry = {"links": self._links, "n_done": self._n_done}
         self._journal.save(self._entry, entry | {"state": self._job.value.reduction.stored(state)})
-        self.state.function, self.state.inputs, self.state.rows = same, [Deferred(self._saved)], 0
+        self.state.function = same
+        self.state.inputs = [Deferred(self._saved)]
+        self.state.rows = 0
 
 
 def same(value: Any) -> Any:

@@ -150,7 +150,9 @@ def _reordering_steps(data: Any) -> dict[str, Any]:
             for name in names
             if isinstance(name, str) and _SHUFFLING_TASK.search(key_split(name))
         }
-    found, seen, pending = {}, set(), [data.expr] if is_dask_frame(data) else []
+    found = {}
+    seen = set()
+    pending = [data.expr] if is_dask_frame(data) else []
     while pending:
         step = pending.pop()
         if (name := dask.base.tokenize(step)) not in seen:

@@ -91,7 +91,9 @@ class Engine:
     def __init__(self, verbose: Verbosity = "auto") -> None:
         self.verbose = verbose
         self.executor = current_executor()
-        self.driver, self.device, self.driver_device = driver(), chosen_device(), driver_device()
+        self.driver = driver()
+        self.device = chosen_device()
+        self.driver_device = driver_device()
         self.journal = Journal()
         self.partitioning = self._own_partitioning = Partitioning(
             tuple(self.executor.processes),
@@ -232,7 +234,8 @@ class Engine:
         cuts = [links[-1][1] for links in stages[0] if links] + [len(stages)]
         name = self.journal.next_pass() if saved else ""
         if saved and (entry := self.journal.load(name)) and entry["cuts"] == cuts:
-            total, n_done = self._restored(job, entry["state"]), entry["n_done"]
+            total = self._restored(job, entry["state"])
+            n_done = entry["n_done"]
         advance(sum(b - a for stage in stages[:n_done] for links in stage for a, b in links))
         for i, lanes in enumerate(stages[n_done:], n_done):
             calls = self._calls(job, with_spans(dataset, lanes, plan.tile_rows))
@@ -256,7 +259,9 @@ class Engine:
         advance: Advance,
     ) -> Any:
         """Fold stages as long as the workers of the moment can take, into the same tree."""
-        lanes, n_lanes, n_done = Lanes(plan, dataset.source), len(plan.lanes), 0
+        lanes = Lanes(plan, dataset.source)
+        n_lanes = len(plan.lanes)
+        n_done = 0
         total = Sum(job.value.reduction.merge, {}, set())
         saved = saved if n_lanes > plan.stage_links else None
         cuts = [n_lanes, plan.tile_rows, plan.n_rows]

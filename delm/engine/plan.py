@@ -153,7 +153,9 @@ def make_plan(
         For work that loses something by being split. It is never elastic.
     """
     rows = range(dataset.n_rows) if rows is None else rows
-    source, layers, n_rows = dataset.source, dataset.layers, len(rows)
+    source = dataset.source
+    layers = dataset.layers
+    n_rows = len(rows)
     row_bytes = cost.row_bytes + 3 * source.row_bytes
     row_bytes += max((sum(layer.shape) * layer.dtype.itemsize for layer in layers), default=0)
     row_flops = cost.row_flops + sum(layer.flops for layer in layers)
@@ -216,7 +218,8 @@ def make_plan(
         n_lanes = min(n_lanes, most_lanes or n_lanes)
 
     if exact_tiles:
-        tile_rows, n_tiles = cost.tile_rows, _ceil(n_rows, cost.tile_rows)
+        tile_rows = cost.tile_rows
+        n_tiles = _ceil(n_rows, cost.tile_rows)
         edges = [min(n_rows, n_tiles * i // n_lanes * tile_rows) for i in range(n_lanes + 1)]
     else:
         room = min(tile_bytes, memory // per_process - fixed_bytes)

@@ -53,7 +53,8 @@ class Shuffled:
 def _windows(
     steps: tuple[Step, ...], window_rows: int, seed: list[int], *pieces: Iterator[Block]
 ) -> Iterator[Block]:
-    rng, blocks = np.random.default_rng(seed), (block for piece in pieces for block in piece)
+    rng = np.random.default_rng(seed)
+    blocks = (block for piece in pieces for block in piece)
 
     def next_window() -> Block | None:
         held: list[Block] = []

@@ -84,7 +84,8 @@ class Submitter:
         """Note that a worker uses a kept result. It moves there at the second use in a row."""
         home, last_user = self._homes[call]
         if home != address == last_user and call.kept.status == "finished":
-            task, home = Task(f"move-{uuid.uuid4().hex}", same, call.kept), address
+            task = Task(f"move-{uuid.uuid4().hex}", same, call.kept)
+            home = address
             (call.kept,) = self._submitted([task], {task.key: [address]})
         self._homes[call] = home, address
 

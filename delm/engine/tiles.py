@@ -43,17 +43,16 @@ class Tiling:
         self.bands = [
             slice(*ends) for ends in pairwise(size * i // count for i in range(count + 1))
         ]
-        n_workers, n_tiles = len(engine.processes), count * (count + 1) // 2
+        n_workers = len(engine.processes)
+        n_tiles = count * (count + 1) // 2
         require_memory(
             2 * n_tiles * 8 * (size // count) ** 2,
             n_workers * min(process.memory for process in engine.processes),
             f"The direct solve for {size:,} hidden units, spread over {n_workers} workers,",
             "Use fewer units, or more workers.",
         )
-        tile_bytes, n_threads = (
-            8 * self.bands[-1].stop ** 2 // count**2,
-            min(p.threads for p in engine.processes),
-        )
+        tile_bytes = 8 * self.bands[-1].stop ** 2 // count**2
+        n_threads = min(p.threads for p in engine.processes)
         each = -(-n_tiles // n_workers)
         # A group's state is held three times, beside the tiles that its worker already has.
         most = (room - each * tile_bytes // n_threads) // (4 * tile_bytes)

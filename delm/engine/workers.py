@@ -91,7 +91,9 @@ class Workers:
         if len(self.running) >= count:
             return
         lack = "no running worker" if count == 1 else f"fewer than {count} running workers"
-        started, patience, is_said = time.monotonic(), self._settings.worker_timeout, False
+        started = time.monotonic()
+        patience = self._settings.worker_timeout
+        is_said = False
         demand = self._client.submit(int, pure=False)  # work makes an adaptive cluster grow
         try:
             while len(self.running) < count:

@@ -62,8 +62,10 @@ class _Transforming:
             A lazy Dask array for zarr or Dask input, and a NumPy array otherwise. After
             `set_output(transform="pandas")`, a Dask or a pandas data frame.
         """
-        depth, library = self._depth(layer), _get_output_config("transform", self)["dense"]
-        widths, activations = self._network.widths, self._activations(depth)
+        depth = self._depth(layer)
+        library = _get_output_config("transform", self)["dense"]
+        widths = self._network.widths
+        activations = self._activations(depth)
         if library == "default":
             return activations(X)
         return framed(X, activations, self._names(widths[layer]), self._network.dtype, library)

@@ -139,7 +139,8 @@ class Predictor(Estimator):
 
     def _outputs(self, X: Any, finish: Any, name: str = "prediction", units: Any = ()) -> Any:
         layers = *self._network.layers(), with_units(self._readout, units)
-        labels, classes = self._network.target_labels, vars(self).get("classes_")
+        labels = self._network.target_labels
+        classes = vars(self).get("classes_")
         axes: dict[str, Any] = {"bound": None} if name == "bounds" else {}
         is_by_class = classes is not None and not self._network.target_shape
         axes |= {"class": classes} if is_by_class else {"target": labels and labels.columns}

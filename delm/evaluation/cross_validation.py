@@ -55,7 +55,8 @@ def count_folds(folds: Any) -> int:
 
 def k_fold_scores(scorer: Scorer, alpha: float, batch: Batch, scoring: str | None) -> np.ndarray:
     """Score each fold by the readout of the others. `batch.cv` counts or numbers the folds."""
-    scoring, cv = _checked_scoring(scorer, "kfold_scores", scoring), batch.cv
+    scoring = _checked_scoring(scorer, "kfold_scores", scoring)
+    cv = batch.cv
     is_count = isinstance(cv, Integral)
     if (is_count and cv < 2) or not (is_count or len(np.shape(cv)) == 1):
         raise ValueError(f"cv must be 2 or more, or an array of each row's fold, not {cv!r}.")
@@ -120,7 +121,8 @@ class Validation:
             raise ValueError(
                 f"Only {len(folds)} of the {n_folds} folds have rows with weight. Use fewer folds."
             )
-        names, total = sorted(folds), Moments(last.shape[1], self.targets.width)
+        names = sorted(folds)
+        total = Moments(last.shape[1], self.targets.width)
         for name in names:
             total.merge(folds[name])
         readouts = {name: self._without(total, folds[name]) for name in names}

@@ -26,11 +26,14 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
     network, targets = scorer.network, scorer.targets
     if network.intake.takes_sequences:
         raise ValueError("Sequences have no columns to shuffle. Pass a model of rows.")
-    layers, groups = (*network.layers(), network.readout), _columns_of(network)
+    layers = (*network.layers(), network.readout)
+    groups = _columns_of(network)
     affordable = max(_FEWEST_ROWS, int(_FLOPS / len(groups) / sum(each.flops for each in layers)))
     rows = scorer.sample(batch, min(affordable, most_sampled_rows(layers[0].shape[0])), ())
-    rows, outputs = prepare(rows, (targets,)), RowMap(layers, np.asarray)
-    shares, T = rows.weights / rows.weights.sum(), targets.matrix(rows.y, np.dtype(np.float64))
+    rows = prepare(rows, (targets,))
+    outputs = RowMap(layers, np.asarray)
+    shares = rows.weights / rows.weights.sum()
+    T = targets.matrix(rows.y, np.dtype(np.float64))
 
     def loss(X: np.ndarray) -> float:
         found = np.asarray(map_rows(X, outputs))
@@ -40,11 +43,14 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
             shares @ log_losses(scorer.probabilities(found), T > 0, scorer.task == "multilabel")
         )
 
-    rng, is_even = np.random.default_rng(network.seed), np.ptp(shares) == 0
+    rng = np.random.default_rng(network.seed)
+    is_even = np.ptp(shares) == 0
     n_shuffles = int(np.clip(min(_STEADY_ROWS, affordable) // len(rows), 1, _MOST_SHUFFLES))
     # A row that stands for many gives its values to as many.
     donors = [rng.choice(len(rows), len(rows), not is_even, shares) for _ in range(n_shuffles)]
-    X, before, rises = rows.X.copy(), loss(rows.X), dict.fromkeys(groups, 0.0)
+    X = rows.X.copy()
+    before = loss(rows.X)
+    rises = dict.fromkeys(groups, 0.0)
     with progress_bar(scorer.recipe.verbose, "Shuffling", len(groups), "columns") as bar:
         for name, places in groups.items():
             for order in donors if places else ():

@@ -87,7 +87,8 @@ class Verdicts:
         }
         if self.is_multilabel:
             specificity = _ratio(self.weight - actual - predicted + hits, self.weight - actual)
-            balanced, f1 = np.mean(figures["recall"] + specificity) / 2, figures["f1"].mean()
+            balanced = np.mean(figures["recall"] + specificity) / 2
+            f1 = figures["f1"].mean()
         else:  # over the labels that occur, as in scikit-learn
             balanced = figures["recall"].sum() / (np.count_nonzero(actual) + len(self.unknown))
             f1 = figures["f1"].sum() / (np.count_nonzero(actual + predicted) + len(self.unknown))
@@ -117,7 +118,8 @@ class Verdicts:
             entropy = -np.mean(xlogy(shares, shares) + xlogy(1 - shares, 1 - shares))
             found = {"balanced_accuracy": 0.5, "log_loss": entropy}
         else:
-            most, n_classes = shares.max(), int(np.count_nonzero(shares)) or 1
+            most = shares.max()
+            n_classes = int(np.count_nonzero(shares)) or 1
             found = {
                 "accuracy": most,
                 "balanced_accuracy": 1 / n_classes,
@@ -187,7 +189,8 @@ class Judge(Reduction[Verdicts]):
             actual, predicted = block.y > 0, as_label_sets(block.X) > 0
         else:
             codes = class_codes(state.classes, block.y)
-            actual, predicted = codes[:, None] == each, winning_codes(block.X)[:, None] == each
+            actual = codes[:, None] == each
+            predicted = winning_codes(block.X)[:, None] == each
             if len(state.unknown) < _MOST_UNKNOWN_LABELS:
                 state.unknown.update(block.y[codes < 0].tolist())
         state.weight += w.sum()

@@ -224,13 +224,8 @@ def write_files(
                 output.note_spelling(source.spelling)
     written = [output.n_rows - output.n_rows_before for output in outputs]
     if not all(output.n_rows for output in outputs):
-        lack = (
-            "no rows with a target"
-            if n_unlabelled
-            else "too few rows"
-            if any(written)
-            else "no rows"
-        )
+        lack = "too few rows" if any(written) else "no rows"
+        lack = "no rows with a target" if n_unlabelled else lack
         raise ValueError(f"{files[0]} holds {lack}.")
     if n_unlabelled:
         warnings.warn(f"Left out {n_unlabelled:,} rows that have no target.", stacklevel=3)

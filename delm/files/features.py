@@ -199,7 +199,8 @@ class _Parquet:
             raise FileExistsError(f"{self.place.url} exists. Choose another path, or {remedy}.")
 
     def replace(self, engine: Engine, name: str, overwrite: bool) -> None:
-        draft, older = self.place.draft(name), self.place.beside(".delm-replaced")
+        draft = self.place.draft(name)
+        older = self.place.beside(".delm-replaced")
         try:
             self.fill(engine, draft, name, 0)
             self._save(draft, [name])
@@ -215,7 +216,8 @@ class _Parquet:
     def fill(self, engine: Engine, draft: Location, name: str, number: int | None = None) -> None:
         features, schema = self.features, None
         if number is None:
-            number, (first, *_) = len(self.record()["drafts"]), self._parts(self.place)
+            number = len(self.record()["drafts"])
+            (first, *_) = self._parts(self.place)
             with self.place.filesystem.open(first) as file:
                 schema = pyarrow.parquet.read_schema(file)
         if is_local(draft.filesystem):

@@ -63,7 +63,8 @@ class Growing:
         """What further rows must be like. None until there are some."""
         if self._table is not None:
             table = self._mark["table"]
-            kinds, spelling = kinds_of(self._table.columns), table.get("spelling", {})
+            kinds = kinds_of(self._table.columns)
+            spelling = table.get("spelling", {})
             return Expected(kinds, [table["source_columns"]], spelling=spelling)
         return Expected(row_shape=self._arrays["X"].row_shape) if self._arrays else None
 

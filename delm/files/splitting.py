@@ -26,7 +26,9 @@ def by_column(
     rule: ByColumn, name: str, pieces: Iterator[Piece], share: float, output: Growing
 ) -> Iterator[Chooser]:
     """Read every row's key into a file, and find the threshold, unless the output has one."""
-    histogram, n_rows, flag = rule.counted(np.empty(0)), 0, f"--{rule.kind.replace('_', '-')}"
+    histogram = rule.counted(np.empty(0))
+    n_rows = 0
+    flag = f"--{rule.kind.replace('_', '-')}"
     with tempfile.TemporaryFile() as file:
         for piece in pieces:
             if not isinstance(piece.X, pa.Table):

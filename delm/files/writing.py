@@ -45,7 +45,8 @@ def write_dataset(
     check_destination(path, "dataset", overwrite, storage_options)
     with Engine(verbose) as engine:
         batch = paired(engine, Batch(X, y))
-        frame, names = as_frame(batch.X), {"X": column_names(X), "y": column_names(y)}
+        frame = as_frame(batch.X)
+        names = {"X": column_names(X), "y": column_names(y)}
         if frame is not None and not _is_one_array(frame):
             from delm.files.conversion import write_frame  # pandas and Arrow are slow to import
 

@@ -49,7 +49,8 @@ class Augmentation:
     def __call__(self, block: Block) -> Block:
         if not block.keys.any():
             return replace(block, keys=None)
-        X, step = np.empty_like(block.X), max(1, _CACHED_VALUES // self.layout.size)
+        X = np.empty_like(block.X)
+        step = max(1, _CACHED_VALUES // self.layout.size)
         keys = row_keys(block.X) ^ scramble(block.keys + np.uint64(self.seed << 20))
         draws = scramble(keys[:, None] + np.arange(4, dtype=np.uint64)) / 2.0**64
         shifts = np.floor(draws[:, :2] * (2 * self.shift + 1)) - self.shift

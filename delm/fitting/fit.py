@@ -196,7 +196,8 @@ def _extracted(job: Job) -> Chain:
 
 def _surveyed(job: Job) -> tuple[Job, TrainingData]:
     """Make the first pass, and any preprocessing. Only then is the number of classes known."""
-    recipe, augmentation = job.recipe, job.recipe.augment and _augmentation(job)
+    recipe = job.recipe
+    augmentation = job.recipe.augment and _augmentation(job)
     _works(job)
     extracted = _extracted(job) if job.previous is None else ()
     needs = reduce(Needs.joined, (step.needs(own) for step, own, _ in _steps(job)))
@@ -226,13 +227,18 @@ def _surveyed(job: Job) -> tuple[Job, TrainingData]:
 def _layers_and_head(job: Job) -> tuple[TrainingData, list[Chain], list[Any], Any]:
     """Train each step on the output of those below. Also give their findings, and the head's."""
     job, data = _surveyed(job)
-    engine, chains, results, finished = job.engine, list[Chain](), list[Any](), None
-    target_bytes, n_applied = 0 if data.targets is None else data.targets.row_bytes, 0
+    engine = job.engine
+    chains = list[Chain]()
+    results = list[Any]()
+    finished = None
+    target_bytes = 0 if data.targets is None else data.targets.row_bytes
+    n_applied = 0
     with ExitStack() as current:
         for step, own, is_cached in _steps(job):
             # A head computes the last hidden layer itself, so that it may change its precision.
             lower = chains if isinstance(step, Trainer) else chains[:-1]
-            data, n_applied = data.then(*sum(lower[n_applied:], start=())), len(lower)
+            data = data.then(*sum(lower[n_applied:], start=()))
+            n_applied = len(lower)
             if is_cached:  # the user's own rows are stored already, so they never go to disk
                 cache = cached(
                     engine, data.train, target_bytes, "Caching", to_disk=bool(data.train.layers)

@@ -90,7 +90,8 @@ class Machines:
         return work.n_passes * n_rows * work.row_flops / (n_threads * self.speed)
 
     def seconds(self, work: Work, n_rows: int) -> float:
-        each, n_used = work.driver_flops / self.driver_speed, self.n_used(work, n_rows)
+        each = work.driver_flops / self.driver_speed
+        n_used = self.n_used(work, n_rows)
         if self.is_cluster:
             hops = 1 + math.ceil(math.log2(n_used))
             each += _SECONDS_PER_PASS + n_used * SECONDS_PER_TASK

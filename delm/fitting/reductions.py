@@ -118,7 +118,8 @@ class Blocks(list[Block]):
     def joined(self) -> Block:
         """It lets go of each block once that is copied, since two copies may not fit in memory."""
         rest = Block.concatenate([replace(block, X=block.X[:, :0]) for block in self])
-        X, stop = np.empty((len(rest), self[0].X.shape[1]), self[0].X.dtype), len(rest)
+        X = np.empty((len(rest), self[0].X.shape[1]), self[0].X.dtype)
+        stop = len(rest)
         while self:
             X[stop - len(self[-1]) : stop] = self[-1].X
             stop -= len(self.pop())

@@ -100,7 +100,8 @@ def tempered(weights: np.ndarray) -> np.ndarray:
     most = max(_LARGEST_SHARE, 4 / len(weights))
     ordered = np.sort(weights)
     # With the k largest at the cap, the cap is that share of them and the rest together.
-    rests, n_capped = np.cumsum(ordered)[::-1], np.arange(len(weights))
+    rests = np.cumsum(ordered)[::-1]
+    n_capped = np.arange(len(weights))
     caps = most * rests / np.maximum(1 - most * n_capped, 1e-12)
     return np.minimum(weights, caps[np.argmax(ordered[::-1] <= caps)])
 

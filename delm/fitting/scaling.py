@@ -137,14 +137,14 @@ def input_scaling(job: Job, data: TrainingData, total_variance: float | None = 1
         if data.reference is not None and is_table(job, data):
             compression, mean, variance, factor = _table_scaling(job, data, data.reference)
         elif is_own := not data.preprocessing:
-            mean, variance, factor = (
-                data.columns.mean,
-                data.columns.variance,
-                _unit_factors(data.columns),
-            )
+            mean = data.columns.mean
+            variance = data.columns.variance
+            factor = _unit_factors(data.columns)
     if not is_own:
         columns = job.engine.reduce(data.train, Measure(data.train.width), None)
-        mean, variance, factor = columns.mean, columns.variance, np.ones_like(columns.mean)
+        mean = columns.mean
+        variance = columns.variance
+        factor = np.ones_like(columns.mean)
     elif data.is_partial and factor.any():
         # A column that is constant so far may vary later, in units that are not known yet.
         cautious = 1 / np.maximum(1 / factor[factor > 0].min(), np.abs(mean))

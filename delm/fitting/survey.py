@@ -266,7 +266,8 @@ def survey(
     validation: Dataset | None = None,
 ) -> TrainingData:
     """Check and measure the rows, and choose those to hold out, in one pass."""
-    rows, validation = with_numbers(rows, task), validation and with_numbers(validation, task)
+    rows = with_numbers(rows, task)
+    validation = validation and with_numbers(validation, task)
     hold_out = needs.fewest_to_hold_out if validation is None else None
     most = most_sampled_rows(rows.width)
     size = (
@@ -297,7 +298,8 @@ def survey(
     if hold_out and n_distinct >= hold_out and not covers_domain:
         count = max(1, min(round(needs.hold_out_fraction * n_distinct), int(n_distinct) - 2))
         chosen = found.sample.lowest(count)
-        rows, held_out = rows.then(KeysAbove(chosen.keys[-1])), rows_in_memory(chosen)
+        rows = rows.then(KeysAbove(chosen.keys[-1]))
+        held_out = rows_in_memory(chosen)
         n_probed = min(n_probed, count) if needs.layers_are_supervised else n_probed
     elif validation is not None and n_probed:
         candidates = engine.reduce(validation.then(with_keys), Sample(min(most, n_probed)), None)
@@ -336,7 +338,8 @@ def survey(
     )
     if found.code_sums is None or targets is None:
         return data
-    count, dtype = n_means(task, targets.width), np.result_type(rows.dtype, np.float32)
+    count = n_means(task, targets.width)
+    dtype = np.result_type(rows.dtype, np.float32)
     return data.preprocessed(
         (found.code_sums.layer(targets, count, rows.width, dtype, data.mean_row_weight),)
     )

@@ -102,7 +102,8 @@ class LabelSets:
         return cast(values, dtype)
 
     def losses(self, scores: Array, values: Array) -> Array:
-        xp, margins = namespace(scores), (2 * scores - 1) * (2 * values - 1)[:, None, :]
+        xp = namespace(scores)
+        margins = (2 * scores - 1) * (2 * values - 1)[:, None, :]
         zeros = xp.zeros_like(margins)
         losses = [xp.mean(xp.logaddexp(zeros, -s * margins), axis=2) for s in _SHARPNESS]
         return xp.stack(losses, axis=2)
@@ -114,7 +115,8 @@ class LabelSets:
         return (outputs + 1) / 2
 
     def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
-        scores, truth = both_sides(2 * rows.X.T - 1), np.stack([1 - rows.y.T, rows.y.T], axis=-1)
+        scores = both_sides(2 * rows.X.T - 1)
+        truth = np.stack([1 - rows.y.T, rows.y.T], axis=-1)
         values = [best_curve(*pair, rows.weights) for pair in zip(scores, truth, strict=True)]
         return {"values": np.array(values), "n_rows": equivalent_rows(rows.weights)}
 

@@ -30,7 +30,8 @@ class Compress(NumPyLayer):
         return np.dtype(self.precision)
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
-        Z, bent = X.astype(np.result_type(X.dtype, self.dtype)), np.flatnonzero(self.factor)
+        Z = X.astype(np.result_type(X.dtype, self.dtype))
+        bent = np.flatnonzero(self.factor)
         shift, factor = self.shift[bent], self.factor[bent]
         if self.is_inverse:
             Z[:, bent] = np.sinh(Z[:, bent]) / factor + shift

@@ -91,7 +91,8 @@ class Recurrent(NumPyLayer):
         self, inputs: np.ndarray, lengths: np.ndarray, washout: int, output: str
     ) -> np.ndarray:
         # Longest first, so that those still running are always the leading rows.
-        order, n_units = np.argsort(-lengths, kind="stable"), len(self.bias)
+        order = np.argsort(-lengths, kind="stable")
+        n_units = len(self.bias)
         x = np.tile(self.start, (len(inputs), 1))
         shape = (*inputs.shape[:2], n_units + 1) if output == "states" else x.shape
         result = np.zeros(shape, self.dtype)

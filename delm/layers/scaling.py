@@ -55,7 +55,8 @@ class NormalizeRows(Layer):
         return np.dtype(self.precision)
 
     def __call__(self, X: Array) -> Array:
-        xp, X = self.device.xp, cast(X, np.result_type(dtype_of(X), self.dtype))
+        xp = self.device.xp
+        X = cast(X, np.result_type(dtype_of(X), self.dtype))
         Z = X - X[:, :1]  # which leaves exact zeros, where the mean would leave rounding
         Z -= xp.mean(Z, axis=1, keepdims=True)
         spread = xp.sqrt(row_dots(Z, Z) / self.width)

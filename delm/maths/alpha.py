@@ -104,7 +104,8 @@ def by_leave_one_out(
     H: np.ndarray, T: np.ndarray, weights: np.ndarray, votes: np.ndarray, alphas: np.ndarray | None
 ) -> Curve:
     """Minimise the exact leave-one-out error of weighted rows, averaged by their `votes`."""
-    shares, roots = weights / weights.sum(), np.sqrt(weights)[:, None]
+    shares = weights / weights.sum()
+    roots = np.sqrt(weights)[:, None]
     H, T = (H - shares @ H) * roots, (T - shares @ T) * roots
     U, singular_values, _ = np.linalg.svd(H, full_matrices=False)
     values, along, squares = singular_values**2, U.T @ T, U**2

@@ -45,7 +45,8 @@ def best_curve(scores: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np
         Z = logits(scores, sharpness, bend)
         log_p = log_softmax(Z, axis=1)
         by_bend = sharpness * scores / np.hypot(1, bend * scores) - Z / np.hypot(1, bend)
-        pull, stray = weights * (np.exp(log_p) - truth), logarithms[1] - usual[1]
+        pull = weights * (np.exp(log_p) - truth)
+        stray = logarithms[1] - usual[1]
         loss = -np.vdot(weights * truth, log_p) + _DOUBT * sharpness + stray**2 / 2
         gradient = (
             np.vdot(pull, Z) + _DOUBT * sharpness,

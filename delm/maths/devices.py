@@ -96,7 +96,8 @@ class Device:
 
     def windows(self, images: Array, size: tuple[int, int]) -> Array:
         """The patches of images (n, y, x, channel), with the axes (n, y, x, dy, dx, channel)."""
-        (height, width), stack = (images.shape[1 + i] - size[i] + 1 for i in (0, 1)), self.xp.stack
+        (height, width) = (images.shape[1 + i] - size[i] + 1 for i in (0, 1))
+        stack = self.xp.stack
         rows = stack([images[:, :, dx : dx + width, :] for dx in range(size[1])], axis=3)
         return stack([rows[:, dy : dy + height, ...] for dy in range(size[0])], axis=3)
 

@@ -94,10 +94,10 @@ class Net(Portable):
             if self.feedback == "direct" or depth + 1 >= len(stages):
                 error = product(f"error {depth}", top if self.feedback == "direct" else error, back)
             else:
-                error = stages[depth + 1].sent_back(error, back)
+                error = stages[depth + 1].sent_back(error, back, f"error {depth}")
             g.backpropagate(error, slopes[depth])
             if depth < len(stages):
-                error = stages[depth].unpooled(error, winners[depth])
+                error = stages[depth].unpooled(error, winners[depth], f"maps {depth}")
         yield loss, X, error
 
     def _backward(self, above: Array, depth: int) -> Array:

@@ -93,10 +93,12 @@ def patches(
 
     It has a row for each position, in the order (dy, dx, channel), ending in a 1 for the bias.
     """
-    device, (n_images, height, width, channels) = device_of(images), images.shape
+    device = device_of(images)
+    (n_images, height, width, channels) = images.shape
     xp, sides = device.xp, (height + 2 * padding[0], width + 2 * padding[1])
     inside = slice(padding[0], padding[0] + height), slice(padding[1], padding[1] + width)
-    maps, length = (sides[0] - size[0] + 1, sides[1] - size[1] + 1), prod(size) * channels
+    maps = (sides[0] - size[0] + 1, sides[1] - size[1] + 1)
+    length = prod(size) * channels
     # Copy along whichever run of memory is the longer: an image's rows, or a patch's.
     is_by_rows, n = sides[1] - size[1] >= size[1] * channels, 0
     for rows in slices(n_images, step):
@@ -162,7 +164,8 @@ def _largest(maps: Array, axis: int, size: int, stride: int, padding: int) -> Ar
         shape = (*maps.shape[:axis], padding, *maps.shape[axis + 1 :])
         edge = device.zeros(shape, maps.dtype) - np.inf
         maps = device.xp.concat([edge, maps, edge], axis=axis)
-    span, before = maps.shape[axis] - size + 1, (slice(None),) * axis
+    span = maps.shape[axis] - size + 1
+    before = (slice(None),) * axis
     shifted = (maps[*before, i : i + span : stride, ...] for i in range(size))
     return reduce(device.xp.maximum, shifted)
 

@@ -58,7 +58,8 @@ def interval_calibration(
     predicted: np.ndarray, actual: np.ndarray, weights: np.ndarray, units: np.ndarray, H: np.ndarray
 ) -> Calibration:
     """Calibrate on held-out predictions. `H` has their rows' activations of those `units`."""
-    errors, n_rows = np.abs(predicted - actual), equivalent_rows(weights)
+    errors = np.abs(predicted - actual)
+    n_rows = equivalent_rows(weights)
     found: Calibration = {"values": _quantiles(errors, weights), "n_rows": n_rows}
     n_bins = min(int(n_rows / _ROWS_PER_BIN), _MOST_BINS)
     if n_bins < 2 or errors.shape[1] > _MOST_TARGETS or not errors.any(axis=0).all():
@@ -109,7 +110,8 @@ def _factors(
     units[units <= 1e-6 * np.abs(mean)] = np.inf
     U, singular_values, Vt = np.linalg.svd((H - mean) / units * roots, full_matrices=False)
     along, values = U.T @ ((T - 1) * roots), singular_values**2
-    coef, left_out = np.zeros((H.shape[1], T.shape[1])), np.ones_like(T)
+    coef = np.zeros((H.shape[1], T.shape[1]))
+    left_out = np.ones_like(T)
     lowest = (1 - _LEAST_EXPLAINED) * (shares @ np.square(T - 1))
     for alpha in 10.0 ** np.arange(1, -4, -0.5):
         kept = values / (values + alpha)
@@ -117,10 +119,8 @@ def _factors(
         errors = (T - 1 - U * kept @ along / roots) / slack
         is_better = (loss := shares @ errors**2) < lowest
         solution = Vt.T * (singular_values / (values + alpha)) @ along / units[:, None]
-        coef[:, is_better], left_out[:, is_better] = (
-            solution[:, is_better],
-            (T - errors)[:, is_better],
-        )
+        coef[:, is_better] = solution[:, is_better]
+        left_out[:, is_better] = (T - errors)[:, is_better]
         lowest = np.minimum(lowest, loss)
     return coef, 1 - mean @ coef, left_out
 
@@ -137,10 +137,8 @@ class Bounds:
     def of(cls, calibration: Calibration, coverage: float, lowest: float) -> "Bounds":
         """Give those that a new row's target stays within, this often."""
         spread = Spread(**calibration["spread"]) if "spread" in calibration else None
-        quantiles, n_rows = (
-            spread.quantiles if spread else calibration["values"],
-            calibration["n_rows"],
-        )
+        quantiles = spread.quantiles if spread else calibration["values"]
+        n_rows = calibration["n_rows"]
         level = coverage * (n_rows + 1) / n_rows
         if level > 1 + 1e-9:
             raise ValueError(

@@ -66,10 +66,13 @@ def _fista(
     restarts: bool,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields each β with its proximal step. `restarts` drops a target's momentum when it climbs."""
-    ahead, threshold, pace = beta, l1 / curvature, np.ones(beta.shape[1])
+    ahead = beta
+    threshold = l1 / curvature
+    pace = np.ones(beta.shape[1])
     while True:
         moved = ahead - (moments.hh @ ahead + l2 * ahead - moments.ht) / curvature
-        previous, beta = beta, moved - np.clip(moved, -threshold, threshold)
+        previous = beta
+        beta = moved - np.clip(moved, -threshold, threshold)
         yield beta, beta - ahead
         if restarts:
             pace[column_dots(curvature * (ahead - beta), beta - previous) > 0] = 1

@@ -67,7 +67,8 @@ class LBFGS:
         return end
 
     def _remember(self, step: Array, change: Array) -> None:
-        curvature, size = dot(step, change), dot(change, self._precondition(change))
+        curvature = dot(step, change)
+        size = dot(change, self._precondition(change))
         if curvature > 0 and size > 0:
             self._pairs.append((step, change, curvature))
             self._scale = curvature / size

@@ -69,7 +69,8 @@ class Moments(Portable):
         if weight == 0:
             return
         shares = (self.device.ones(n_rows) if weights is None else weights) / weight
-        h_mean, t_mean = cast(shares, H.dtype) @ H, shares @ cast(T, _FLOAT64)
+        h_mean = cast(shares, H.dtype) @ H
+        t_mean = shares @ cast(T, _FLOAT64)
         # Centring on a point between the old mean and these rows' makes the product include the
         # scatter between the two means, which would otherwise cost one more sweep over `hh`.
         pull = sqrt(self.weight / (self.weight + weight))
@@ -164,7 +165,8 @@ class ColumnStatistics(Portable):
 
     def __init__(self, n_columns: int, device: Device = HOST) -> None:
         self.device, self.weight = device, 0.0
-        self.mean, self.scatter = device.zeros(n_columns), device.zeros(n_columns)
+        self.mean = device.zeros(n_columns)
+        self.scatter = device.zeros(n_columns)
         self.minimum, self.maximum = self.mean + np.inf, self.mean - np.inf
 
     @property
@@ -181,7 +183,8 @@ class ColumnStatistics(Portable):
             X = cast(X, _FLOAT64)
         Z[...] = X
         rows = copy.copy(self)
-        rows.minimum, rows.maximum = xp.min(X, axis=0), xp.max(X, axis=0)
+        rows.minimum = xp.min(X, axis=0)
+        rows.maximum = xp.max(X, axis=0)
         rows.weight = float(n_rows if weights is None else xp.sum(weights))
         rows.mean = w @ Z / rows.weight
         Z -= rows.mean

@@ -211,7 +211,9 @@ class DualSystem(RidgeSystem):
     def __init__(
         self, H: np.ndarray, T: np.ndarray, weights: np.ndarray, device: Device = HOST
     ) -> None:
-        self._H, self._weights, self._roots = H, weights, np.sqrt(weights)[:, None]
+        self._H = H
+        self._weights = weights
+        self._roots = np.sqrt(weights)[:, None]
         self._bands = slices(H.shape[1], PANEL_ROWS)
         shares = weights / weights.sum()
         self.h_mean = np.concatenate([shares @ H[:, band] for band in self._bands])

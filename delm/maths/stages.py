@@ -6,7 +6,7 @@ from math import prod
 
 from delm.maths.devices import Array, cast, device_of, dtype_of, namespace
 from delm.maths.images import Layout, Pair, n_windows, patches, pool
-from delm.maths.workspace import product, temporary
+from delm.maths.workspace import product, slices, temporary
 
 _CACHED_VALUES = 2**18
 
@@ -50,31 +50,41 @@ class Stage:
     def forward(self, X: Array, weights: Array, name: str) -> tuple[Array, Array]:
         """Give the pooled rows, and for each of their values the place in its block that won.
 
-        The second is valid until this thread next uses `name`.
+        Both are valid until this thread next uses `name`.
         """
-        xp, device, dtype = namespace(X), device_of(X), dtype_of(weights)
-        pooled = device.empty((X.shape[0], self.output.size), dtype)
-        winners = temporary(name, (X.shape[0], self.output.size), dtype, device)
+        xp = namespace(X)
+        device = device_of(X)
+        dtype = dtype_of(weights)
+        shape, corners = (X.shape[0], self.output.size), self._corners()
+        pooled = temporary(name, shape, dtype, device)
+        winners = temporary(f"{name} winners", shape, dtype, device)
         for rows, matrix in self._patches(self.image.images(X), self.padding):
             maps = xp.reshape(product("maps", matrix, weights), (-1, *self.maps, self.n_filters))
             largest = pool(maps, "max", self.window, self.window, (0, 0))
             # Of equal values the first wins, as it must on a flat background.
             place, is_open = xp.zeros_like(largest), True
-            for corner in self._corners()[:-1]:
+            for corner in corners[:-1]:
                 is_open = (maps[corner] != largest) & is_open
                 place += cast(is_open, dtype)
-            pooled[rows, :], winners[rows, :] = (
-                xp.reshape(each, (-1, self.output.size)) for each in (largest, place)
-            )
+            pooled[rows, :] = xp.reshape(largest, (-1, shape[1]))
+            winners[rows, :] = xp.reshape(place, (-1, shape[1]))
         return pooled, winners
 
-    def unpooled(self, error: Array, winners: Array) -> Array:
-        """Send each pooled value's error to the place that won."""
-        xp, output = namespace(error), self.output
-        maps = device_of(error).zeros((error.shape[0], *self.maps, self.n_filters), dtype_of(error))
-        for place, corner in enumerate(self._corners()):
-            maps[corner] = output.images(error * cast(winners == place, error.dtype))
-        return xp.reshape(maps, (-1, self.n_filters))
+    def unpooled(self, error: Array, winners: Array, name: str) -> Array:
+        """Send each pooled value's error to the place that won. Valid until `name` is next used."""
+        device, n_rows, corners = device_of(error), error.shape[0], self._corners()
+        shape = n_rows * prod(self.maps), self.n_filters
+        flat = temporary(name, shape, dtype_of(error), device)
+        maps = device.xp.reshape(flat, (n_rows, *self.maps, self.n_filters))
+        # An odd row or column lies in no block.
+        maps[:, self.window[0] * self.output.height :, ...] = 0.0
+        maps[:, :, self.window[1] * self.output.width :, :] = 0.0
+        step = max(1, device.block_size(_CACHED_VALUES) // (prod(self.maps) * self.n_filters))
+        for rows in slices(n_rows, step):
+            pooled, won = (self.output.images(each[rows, :]) for each in (error, winners))
+            for place, corner in enumerate(corners):
+                maps[rows, *corner[1:]] = pooled * cast(won == place, error.dtype)
+        return device.xp.reshape(maps, shape)
 
     def gradient(self, X: Array, error: Array, out: Array) -> None:
         """Fill `out`, given the error at each position of each map."""
@@ -82,13 +92,13 @@ class Stage:
         for rows, matrix in self._patches(self.image.images(X), self.padding):
             out += matrix.T @ error[rows.start * n_positions : rows.stop * n_positions, :]
 
-    def sent_back(self, error: Array, transposed: Array) -> Array:
+    def sent_back(self, error: Array, transposed: Array, name: str) -> Array:
         """Convolve the maps' errors with the mirror image of filters given as `weights[:-1].T`."""
         xp, channels = namespace(error), self.image.channels
         bank = xp.flip(xp.reshape(transposed, (self.n_filters, self.size**2, channels)), axis=1)
         bank = xp.reshape(xp.permute_dims(bank, (1, 0, 2)), (-1, channels))
         maps = xp.reshape(error, (-1, *self.maps, self.n_filters))
-        below = device_of(error).empty((maps.shape[0], self.image.size), dtype_of(error))
+        below = temporary(name, (maps.shape[0], self.image.size), dtype_of(error), device_of(error))
         for rows, matrix in self._patches(maps, self.size - 1 - self.padding):
             below[rows, :] = xp.reshape(matrix[:, :-1] @ bank, (-1, self.image.size))
         return below

@@ -74,7 +74,8 @@ class Symmetric(Portable):
 
     def add_product(self, H: Array, subtract: bool = False) -> None:
         """Add HᵀH, multiplying in H's precision and summing in float64."""
-        H, combine = self.device.put(H), "subtract" if subtract else "add"
+        H = self.device.put(H)
+        combine = "subtract" if subtract else "add"
         for terms in slices(H.shape[0], MOST_SUMMED_ROWS):
             for rows, panel in self._panels():
                 left, height = H[terms, rows], panel.shape[0]
@@ -101,7 +102,8 @@ class Symmetric(Portable):
 
     def __matmul__(self, V: Array) -> Array:
         """The product with a matrix."""
-        origin, V = device_of(V), cast(self.device.put(V), self.packed.dtype)
+        origin = device_of(V)
+        V = cast(self.device.put(V), self.packed.dtype)
         result = self.device.zeros(V.shape)
         for rows, panel in self._panels():
             result[rows, :] += panel @ V[rows.start :, :]

@@ -56,13 +56,15 @@ def calibrate(
     is_sparse: bool,
 ) -> Calibration:
     """Calibrate on rows. `solved_for` has their T, and the weight to leave out of each."""
-    left_out, telling = solved_for.weights, telling_units(len(coef), len(rows))
+    left_out = solved_for.weights
+    telling = telling_units(len(coef), len(rows))
     activations = np.empty((len(rows), len(telling)))
     leverage_system, units = system, np.arange(len(coef))
     if is_sparse:  # to first order, it is least squares on the units in use
         assert isinstance(system, DirectSystem)
         used = np.flatnonzero(coef.any(axis=1)) if coef.any() else np.arange(1)
-        leverage_system, units = DirectSystem(system.moments.of_units(used), system.precision), used
+        leverage_system = DirectSystem(system.moments.of_units(used), system.precision)
+        units = used
     elif left_out.any() and not system.is_constant and alpha < (floor := _floor(system, left_out)):
         alpha = floor
         coef = system.coefficients(system.safe_factor(alpha).solve(system.rhs))

@@ -96,13 +96,13 @@ class Errors(Reduction[Sums], Portable):
         return Sums(zeros((n_units, n_targets)), zeros(n_targets), zeros(n_targets))
 
     def fold(self, state: Sums, block: Block) -> None:
-        device, layer, dtype, n_units = (
-            self.device,
-            self.layer,
-            self.layer.dtype,
-            self.coef.shape[0],
-        )
-        xp, X, weights = device.xp, block.X, block.weights_or_ones()[:, None]
+        device = self.device
+        layer = self.layer
+        dtype = self.layer.dtype
+        n_units = self.coef.shape[0]
+        xp = device.xp
+        X = block.X
+        weights = block.weights_or_ones()[:, None]
         errors = xp.tile(self.intercept, (len(block), 1))
         if self.targets is not None:
             errors -= self.targets.matrix(block.y, np.dtype(np.float64))
@@ -137,7 +137,9 @@ def _iterate(
 
     `sample` stands for all the rows. The unknowns are β, and the prediction at the sample's mean.
     """
-    last, factor, centre = layers[-1], sample.safe_factor(alpha or sample.cutoff), sample.h_mean
+    last = layers[-1]
+    factor = sample.safe_factor(alpha or sample.cutoff)
+    centre = sample.h_mean
 
     def gradient(x: np.ndarray, against: Targets | None) -> tuple[np.ndarray, np.ndarray]:
         """Half that of the objective, and the objective, for each target."""
@@ -222,18 +224,18 @@ class Conjugate(Solver):
         ]
 
     def solve(self, engine: Engine, data: TrainingData, hidden: Chain) -> Solution:
-        settings, n_sampled = self.problem.settings, max(100, _ROWS_PER_UNIT * self.problem.n_units)
+        settings = self.problem.settings
+        n_sampled = max(100, _ROWS_PER_UNIT * self.problem.n_units)
         share = min(1, n_sampled / min(data.n_effective, data.train.n_rows))
         precise = tuple(layer.in_float64() for layer in hidden)
         if (found := self._tuned_sample(engine, data, precise, share)) is None:
             return self.exact.solve(engine, data, hidden)
         (sample, curve), is_optional = found, settings.solver == "auto"
         sample.decay(1 / share)
-        system, alpha = DirectSystem(sample, precise[-1].dtype), settings.penalty.chosen(curve)
-        parts, budget = (
-            [data.train, *filter(None, [data.rejoining])],
-            3 * _USUAL_PASSES if is_optional else _MOST_PASSES,
-        )
+        system = DirectSystem(sample, precise[-1].dtype)
+        alpha = settings.penalty.chosen(curve)
+        parts = [data.train, *filter(None, [data.rejoining])]
+        budget = 3 * _USUAL_PASSES if is_optional else _MOST_PASSES
         problem = parts, data.labelled, system, alpha, settings.tol, budget
         layers, (coef, intercept, shortfall) = with_float64_retry(
             lambda layers: (layers, _iterate(engine, layers, *problem)), hidden
@@ -263,10 +265,8 @@ class Conjugate(Solver):
                 usual *= float(targets.amounts.mean[0])
             if (rows := thinned(engine, data.train, share, usual)) is None:
                 return None
-            sample, curve = (
-                self.exact.gather(engine, rows, hidden, targets, "Preconditioning"),
-                None,
-            )
+            sample = self.exact.gather(engine, rows, hidden, targets, "Preconditioning")
+            curve = None
             if (system := DirectSystem(sample, hidden[-1].dtype)).is_constant:
                 return None
             if not penalty.is_fixed:

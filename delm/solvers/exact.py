@@ -38,10 +38,8 @@ class Exact(Solver):
 
     def solve(self, engine: Engine, data: TrainingData, hidden: Chain) -> Solution:
         settings, targets = self.problem.settings, data.labelled
-        penalty, gathered = (
-            settings.penalty,
-            self.gather(engine, data.train, hidden, targets, "Fitting the readout"),
-        )
+        penalty = settings.penalty
+        gathered = self.gather(engine, data.train, hidden, targets, "Fitting the readout")
 
         def system() -> Any:
             return self.system(engine, gathered, hidden, targets)
@@ -59,7 +57,8 @@ class Exact(Solver):
         alpha = penalty.chosen(alpha_curve)
         if width_curve := choose_width(system(), alpha, *judge) if settings.chooses_width else None:
             units = np.arange(width_curve.best)
-            gathered, hidden = gathered.of_units(units), (*hidden[:-1], hidden[-1].of_units(units))
+            gathered = gathered.of_units(units)
+            hidden = (*hidden[:-1], hidden[-1].of_units(units))
         calibration = None
         if data.probe_is_about_to_rejoin:
             calibration = calibration_of(solved(), replace(data, rejoining=None), penalty.l1_ratio)
@@ -103,7 +102,8 @@ class Direct(Exact):
         return self.problem.n_units**2 + self.problem.row_flops
 
     def check(self, engine: Engine, rows: Dataset) -> None:
-        problem, n_bytes = self.problem, Symmetric.nbytes(self.problem.n_units)
+        problem = self.problem
+        n_bytes = Symmetric.nbytes(self.problem.n_units)
         self._require(engine, problem.n_units, n_bytes, "Use fewer units, or more memory.")
         state_bytes = n_bytes + 8 * problem.n_units * problem.n_targets
         engine.plan(rows, Cost(state_bytes, 4 * problem.fan_in * problem.n_units))
@@ -138,7 +138,8 @@ class Dual(Exact):
 
     def works(self) -> list[Work]:
         p = self.problem
-        work, solving = mapping("Readout (dual)", 1, p.fan_in, p.n_units), p.n_solves * p.n_rows / 3
+        work = mapping("Readout (dual)", 1, p.fan_in, p.n_units)
+        solving = p.n_solves * p.n_rows / 3
         state_bytes, driver_flops = 2 * p.n_rows * p.n_units, p.n_rows**2 * (p.n_units + solving)
         return [replace(work, state_bytes=state_bytes, driver_flops=driver_flops)]
 

@@ -75,15 +75,14 @@ def learn_from(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
 def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: Any) -> Fitted:
     """Fit afresh on the warm-up's rows and this batch; or on the batch, if it is too large."""
     ridge: Any = recipe.head
-    ridge, warm_up = replace(ridge, keeps_moments=True, solver="auto"), WarmUp()
+    ridge = replace(ridge, keeps_moments=True, solver="auto")
+    warm_up = WarmUp()
     if before is not None:
-        recipe, warm_up = (
-            replace(
-                recipe.of_edition(before.fitted.network.edition),
-                random_state=before.fitted.network.seed,
-            ),
-            before.fitted.warm_up,
+        recipe = replace(
+            recipe.of_edition(before.fitted.network.edition),
+            random_state=before.fitted.network.seed,
         )
+        warm_up = before.fitted.warm_up
         with Engine(recipe.verbose) as engine:  # so that errors count rows within the batch
             before.stream.check(engine, before.new_rows(engine, batch, declared))
         if declared is not None or before.learner.has_declared_classes:
@@ -234,7 +233,8 @@ class Online:
 
     def pruned(self, n_units: int, alpha: float, batch: Batch | None) -> Fitted:
         """Make a model of the most useful units, from its moments or else from its rows."""
-        own, smaller = self.fitted.learner, Online(self.recipe, self.fitted.copy())
+        own = self.fitted.learner
+        smaller = Online(self.recipe, self.fitted.copy())
         if batch is not None:
             smaller.fitted = self.emptied()
             smaller.fitted.learner = Learner(
@@ -266,7 +266,8 @@ class Online:
             return self._summary_of(engine, weighted(engine, self.recipe, rows, self._task))
 
     def _summary_of(self, engine: Engine, rows: Dataset) -> Stream:
-        network, ageing = self.fitted.network, ByAge(self.recipe.forgetting_factor, rows.n_rows)
+        network = self.fitted.network
+        ageing = ByAge(self.recipe.forgetting_factor, rows.n_rows)
         return Stream.of_rows(
             engine, rows, network.layers(), self._task, prod(network.target_shape), ageing
         )

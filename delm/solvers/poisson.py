@@ -49,7 +49,8 @@ class Linearised(Portable):
     def __call__(self, block: Block) -> Block:
         if not len(block):
             return block
-        y, means = self._amounts(block), np.exp(logarithms := self.logarithms(block))
+        y = self._amounts(block)
+        means = np.exp(logarithms := self.logarithms(block))
         # Any curvature leads to the same minimum. A larger one keeps a step from overshooting.
         curvature = np.maximum(means, (y - means) / _LONGEST_STEP)
         weights = block.weights_or_ones() * curvature[:, 0]

@@ -87,7 +87,8 @@ class Ridge(RidgeSettings, Head):
             attributes["alpha_curve_"] = fit.alpha_curve.as_dict("alpha")
         if fit.width_curve:
             attributes["width_curve_"] = fit.width_curve.as_dict("n_hidden")
-        calibration, learner = calibration_of(fit, data, penalty.l1_ratio), None
+        calibration = calibration_of(fit, data, penalty.l1_ratio)
+        learner = None
         if self.keeps_moments:
             assert isinstance(fit.system, DirectSystem)
             ageing = ByAge(job.recipe.forgetting_factor, job.rows.n_rows)

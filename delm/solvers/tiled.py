@@ -137,8 +137,11 @@ class Tiled(Direct):
         engine.plan(rows, Cost())  # which fails if it is the chunks that are too large
 
     def works(self) -> list[Work]:
-        (work,), bands, n_inputs = super().works(), self.tiling.bands, self.problem.fan_in
-        side, groups = bands[0].stop, [group for wave in self.tiling.waves for group in wave]
+        (work,) = super().works()
+        bands = self.tiling.bands
+        n_inputs = self.problem.fan_in
+        side = bands[0].stop
+        groups = [group for wave in self.tiling.waves for group in wave]
         n_bands = sum(len(_bands_of(group)) for group in groups)
         repeated = 2 * n_inputs * side * (n_bands - len(bands))
         row_flops = work.row_flops + repeated + 2 * work.driver_flops / self.problem.n_rows
@@ -151,7 +154,8 @@ class Tiled(Direct):
         """Sum the moments with a pass for each group of tiles, and from them the means."""
         rows, n_units = rows.then(*hidden[:-1]), hidden[-1].shape[1]
         tiling, tiles = self.tiling, Tiles()
-        h_mean, ht = np.zeros(n_units), np.zeros((n_units, targets.width))
+        h_mean = np.zeros(n_units)
+        ht = np.zeros((n_units, targets.width))
         for k, wave in enumerate(tiling.waves, 1):
             groups: Any = [
                 (_group(hidden[-1], targets, tiling.bands, places), tiling.owners[places[0]])

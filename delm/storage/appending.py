@@ -51,4 +51,5 @@ class Appender:
         parts: list[Any] = [p.astype(self.dtype) if is_text else p for p in self._pending]
         rows = np.concatenate(parts, dtype=None if is_text else self.dtype, casting="unsafe")
         self._array[self._start : stop] = rows[: stop - self._start]
-        self._pending, self._start = [rows[stop - self._start :].copy()], stop
+        self._pending = [rows[stop - self._start :].copy()]
+        self._start = stop

@@ -75,7 +75,8 @@ def open_dataset(
     def member(name: str, parameter: str) -> da.Array:
         array = root.get(name)
         if isinstance(array, zarr.Array):
-            rows, names = _lazy(array, path, mark.get("n_rows")), mark.get("names", {}).get(name)
+            rows = _lazy(array, path, mark.get("n_rows"))
+            names = mark.get("names", {}).get(name)
             return rows if names is None else NamedArray.of(rows, decode(names, _no_array))
         if name in mark.get("arrays", ()):
             raise ValueError(f"{path} has lost its array {name!r}. Restore it or write it again.")
@@ -227,7 +228,8 @@ def write_column(
         raise OSError(
             "Not every worker can reach the folder being written. Use a shared folder or a URL."
         )
-    dataset, label = Dataset(Columns({"X": column})), f"Writing {name}".strip()
+    dataset = Dataset(Columns({"X": column}))
+    label = f"Writing {name}".strip()
     for rows in _unwritten(target, draft):
         engine.reduce(dataset, Write(target), label, exact_tiles=True, rows=rows)
     if isinstance(store, LocalStore):  # what killed writers left
@@ -241,7 +243,8 @@ def _unwritten(array: zarr.Array, place: Location) -> list[range]:
     found = (re.search(r"/c/(\d+)(/0)*$", key) for key in keys)
     height, (n_rows, *_) = array.chunks[0], array.shape
     written = sorted(int(match[1]) * height for match in found if match)
-    starts, stops = [0, *(start + height for start in written)], [*written, n_rows]
+    starts = [0, *(start + height for start in written)]
+    stops = [*written, n_rows]
     return list(filter(None, map(range, starts, stops)))
 
 

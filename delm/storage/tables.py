@@ -130,7 +130,8 @@ class TableWriter:
             column["is_long"] = True  # so that it is never read as floats
         if column["type"] != "text":
             return np.asarray(values.cast(pa.int64()).fill_null(_MISSING_INTEGER))
-        filled, appender = values.fill_null(""), self._appenders[_bytes_name(column)]
+        filled = values.fill_null("")
+        appender = self._appenders[_bytes_name(column)]
         _, offsets, content = filled.buffers()
         edges = np.frombuffer(offsets, np.int32, len(filled) + 1, 4 * filled.offset).astype(
             np.int64

@@ -78,11 +78,16 @@ class Steps(Reduction[Replica], Portable):
         return Replica(cast(self.origin.state, self.origin.state.dtype, True), self.origin.n_steps)
 
     def fold(self, state: Replica, block: Block) -> None:
-        xp, dtype, parameters = self.device.xp, dtype_of(state.state), state.state[0, :]
+        xp = self.device.xp
+        dtype = dtype_of(state.state)
+        parameters = state.state[0, :]
         gradient, losses = xp.empty_like(parameters), []
-        layers, gradients = self.net.layers(parameters), self.net.layers(gradient)
-        weights, total = block.weights_or_ones(), float(self.row_weight * self.batch_size)
-        shares, n_batches = cast(weights / total, dtype), -(-len(block) // self.batch_size)
+        layers = self.net.layers(parameters)
+        gradients = self.net.layers(gradient)
+        weights = block.weights_or_ones()
+        total = float(self.row_weight * self.batch_size)
+        shares = cast(weights / total, dtype)
+        n_batches = -(-len(block) // self.batch_size)
         edges = [len(block) * i // n_batches for i in range(n_batches + 1)]
         for start, stop in list(pairwise(edges)) * self.repeats:
             batch = block[start:stop]
@@ -164,10 +169,8 @@ class Training:
         return np.asarray(now["best"]), now["history"], now["n_stalled"] > 0
 
     def _epoch(self, replica: Replica, epoch: int, rate: float) -> Replica:
-        rows, batch_size = (
-            Dataset(Shuffled(self.data.train, [self.seed, epoch])),
-            self.schedule.batch_size,
-        )
+        rows = Dataset(Shuffled(self.data.train, [self.seed, epoch]))
+        batch_size = self.schedule.batch_size
         n_replicas = int(
             np.clip(rows.n_rows // (_FEWEST_STEPS * batch_size), 1, len(self.engine.processes))
         )
@@ -191,7 +194,8 @@ class Training:
         return replace(replica, weight=weight, loss=loss)
 
     def hidden(self, parameters: np.ndarray) -> Chain:
-        layers, g = self.net.layers(parameters)[:-1], self.net.activation
+        layers = self.net.layers(parameters)[:-1]
+        g = self.net.activation
         lower = [
             _convolution(stage, w, g) for stage, w in zip(self.net.stages, layers, strict=False)
         ]
@@ -199,7 +203,8 @@ class Training:
 
     def head(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The output layer, as a map to something like T."""
-        last, targets = self.net.layers(parameters)[-1].astype(np.float64), self.data.labelled
+        last = self.net.layers(parameters)[-1].astype(np.float64)
+        targets = self.data.labelled
         if isinstance(targets, RealTargets):
             return last[:-1], last[-1]
         if isinstance(targets, ClassTargets):
@@ -209,10 +214,8 @@ class Training:
     def _validate(self, parameters: np.ndarray) -> float:
         if self.data.held_out is None:
             return np.nan
-        rows, (coef, intercept) = (
-            self.data.held_out.then(*self.hidden(parameters)),
-            self.head(parameters),
-        )
+        rows = self.data.held_out.then(*self.hidden(parameters))
+        (coef, intercept) = self.head(parameters)
         return float(
             held_out_losses(self.engine, rows, coef[None], intercept[None], self.data.labelled)[0]
         )
@@ -220,7 +223,8 @@ class Training:
     def _sample_errors(self, net: Net, parameters: np.ndarray) -> tuple[float, list[np.ndarray]]:
         sample, dtype = self.data.sample, parameters.dtype
         assert sample is not None
-        X, T = sample.X.astype(dtype), self.data.labelled.matrix(sample.y, dtype)
+        X = sample.X.astype(dtype)
+        T = self.data.labelled.matrix(sample.y, dtype)
         shares = (sample.weights / sample.weights.sum()).astype(dtype)
         found = [
             (loss, error.copy())

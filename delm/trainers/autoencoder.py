@@ -57,7 +57,8 @@ class Autoencoder(Trainer):
 
     def works(self, job: Job) -> list[Work]:
         name, shape = f"Layer {job.depth + 1}", (job.width, self.n_units)
-        gram_bytes, by_eigenvectors = Symmetric.nbytes(self.n_units), self._is_exact(job)
+        gram_bytes = Symmetric.nbytes(self.n_units)
+        by_eigenvectors = self._is_exact(job)
         needed = 48 * job.width * self.n_units + 2 * gram_bytes
         what = f"The direct solve for {self.n_units:,} hidden units"
         job.engine.require(needed + solving_bytes(self.n_units, by_eigenvectors), what)

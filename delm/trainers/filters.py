@@ -200,11 +200,10 @@ class Filters(Trainer):
     def _of_patches(self, job: Job, blank: Convolution, sample: Block, raw: Moments) -> Convolution:
         """Take whitened patches of the images as filters, after Coates and others (2011)."""
         floor = _LITTLE_CONTRAST * float(raw.hh.diagonal().mean() / raw.weight) or 1.0
-        blank, rng = (
-            replace(blank, contrast_floor=floor),
-            np.random.default_rng([job.seed, job.depth, 3]),
-        )
-        X, length = sample.X[: max(16, 2 * self.count, _CUT_PATCHES // 20)], len(raw.h_mean)
+        blank = replace(blank, contrast_floor=floor)
+        rng = np.random.default_rng([job.seed, job.depth, 3])
+        X = sample.X[: max(16, 2 * self.count, _CUT_PATCHES // 20)]
+        length = len(raw.h_mean)
         share = _CUT_PATCHES / (len(X) * prod(blank.map_size))
         probe = replace(blank, filters=blank.filters[..., :1], bias=blank.bias[:1])
         cut = np.concatenate(
@@ -215,7 +214,8 @@ class Filters(Trainer):
         scatter = np.atleast_2d(np.cov(cut.T))
         scatter += (_PATCH_DAMPING * scatter.diagonal().mean() or 1) * np.eye(length)
         # A rectifier sees one sign, so each patch serves twice. A flat patch would match nothing.
-        is_paired, energy = self.activation == "relu", np.square(cut).sum(axis=1) + 1e-12
+        is_paired = self.activation == "relu"
+        energy = np.square(cut).sum(axis=1) + 1e-12
         chances = np.minimum(energy, np.median(energy[energy >= energy.mean() / 10]))
         chosen = rng.choice(
             cut, -(-self.count // (1 + is_paired)), self.count > len(cut), chances / chances.sum()

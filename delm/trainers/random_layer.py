@@ -51,7 +51,8 @@ def orthonormal_layer(
     rng: np.random.Generator, n_inputs: int, n_units: int, activation: str, dtype: np.dtype
 ) -> Dense:
     """An auto-encoder's g(XA + b), with A orthonormal and b of unit norm."""
-    A, b = orthonormal(rng, n_inputs, n_units), unit_vector(rng, n_units)
+    A = orthonormal(rng, n_inputs, n_units)
+    b = unit_vector(rng, n_units)
     return Dense(np.ascontiguousarray(A, dtype), b.astype(dtype), activation)
 
 
@@ -101,7 +102,8 @@ class RandomLayer(Trainer):
             return Trained([self._shaped(job, data, sample)])
         if self._draws_for_tables(job) and is_table(job, data):
             return Trained([self._for_a_table(job, data)])
-        scaling, layer = input_scaling(job, data, job.width), self._draw(job, data.dimension)
+        scaling = input_scaling(job, data, job.width)
+        layer = self._draw(job, data.dimension)
         if self._tilts(job) and sample and isinstance(layer, Dense):
             rows = apply(scaling, sample.X)
             layer = replace(layer, weights=tilt(layer.weights, rows, sample.weights, _TILT))
@@ -114,7 +116,8 @@ class RandomLayer(Trainer):
         return is_usual and n_columns < _TILTED_WIDTHS.start
 
     def _for_a_table(self, job: Job, data: TrainingData) -> Chain:
-        scaling, rng = input_scaling(job, data, None), np.random.default_rng([job.seed, 0])
+        scaling = input_scaling(job, data, None)
+        rng = np.random.default_rng([job.seed, 0])
         rows = prepare(data.reference, scaling)  # type: ignore[arg-type]
         columns = Columns.of(rows, job.encoding.groups if job.encoding else [])
         if data.targets is not None and data.targets.width <= _MOST_GUIDING_TARGETS:

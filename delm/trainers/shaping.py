@@ -26,7 +26,8 @@ def _pairs(rng: np.random.Generator, sample: Block, count: int) -> np.ndarray:
     """Indices of rows: of different classes, if there are any."""
     if sample.y is None or sample.y.ndim != 1 or not np.ptp(sample.y):
         return rng.integers(len(sample), size=(2, count))
-    order, first = np.argsort(sample.y, kind="stable"), rng.integers(len(sample), size=count)
+    order = np.argsort(sample.y, kind="stable")
+    first = rng.integers(len(sample), size=count)
     start, stop = (np.searchsorted(sample.y[order], sample.y[first], s) for s in ("left", "right"))
     return np.array([first, order[rng.integers(stop, start + len(sample)) % len(sample)]])
 
@@ -40,18 +41,21 @@ def shaped_directions(
     A unit that no row of the sample moves, as one on a blank border, is drawn again.
     """
     X = sample.X
-    weights, bias = np.zeros((X.shape[1], count), X.dtype), np.zeros(count, X.dtype)
+    weights = np.zeros((X.shape[1], count), X.dtype)
+    bias = np.zeros(count, X.dtype)
     varies = np.ptp(X, axis=0) > 0
     for _ in range(_ATTEMPTS):
         if not (todo := np.flatnonzero(np.abs(weights).T @ varies == 0)).size:
             break
         if kind == "masked":
-            drawn, middles = rng.standard_normal((len(weights), len(todo))), X.mean(axis=0)[:, None]
+            drawn = rng.standard_normal((len(weights), len(todo)))
+            middles = X.mean(axis=0)[:, None]
         else:
             first, second = (X[rows] for rows in _pairs(rng, sample, len(todo)))
             drawn, middles = (first - second).T, (first + second).T / 2
         if layout is not None:
             masks = rectangles(rng, layout, len(todo))
             drawn = (drawn - (drawn * masks).sum(axis=0) / masks.sum(axis=0)) * masks
-        weights[:, todo], bias[todo] = drawn, -(drawn * middles).sum(axis=0) * (layout is None)
+        weights[:, todo] = drawn
+        bias[todo] = -(drawn * middles).sum(axis=0) * (layout is None)
     return weights, bias

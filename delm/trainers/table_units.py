@@ -61,7 +61,8 @@ class Columns:
             groups, max(groups, default=-1) + 1 + np.arange(width - len(groups))
         ].astype(int)
         X, shares = rows.X.astype(np.float64), weights / weights.sum()
-        varies, is_alone = np.ptp(X, axis=0) > 0, np.bincount(numbered)[numbered] == 1
+        varies = np.ptp(X, axis=0) > 0
+        is_alone = np.bincount(numbered)[numbered] == 1
         knots = {
             j: quantile_knots(X[:, j], shares, _RAMP_COUNTS)
             for j in np.flatnonzero(varies & is_alone).tolist()
@@ -157,13 +158,13 @@ class Columns:
         importance = np.sqrt(np.bincount(self.groups, self.importance**2))
         # The k largest of these keys are a draw of k groups without replacement.
         keys = importance[:, None] / rng.exponential(size=(len(importance), len(fan_ins)))
-        is_seen = ((np.argsort(np.argsort(-keys, axis=0), axis=0) < fan_ins) & (keys > 0))[
-            self.groups
-        ]
+        ranks = np.argsort(np.argsort(-keys, axis=0), axis=0)
+        is_seen = ((ranks < fan_ins) & (keys > 0))[self.groups]
         emphasis = (importance / importance.max())[self.groups, None] ** (fan_ins == _FAN_INS[-1])
         weights = rng.standard_normal(is_seen.shape) * is_seen * emphasis
         some = slice(None, None, 1 + len(self.X) // 600)
-        X, shares = self.X[some], self.shares[some] / self.shares[some].sum()
+        X = self.X[some]
+        shares = self.shares[some] / self.shares[some].sum()
         spread = np.sqrt(shares @ np.square((X - shares @ X) @ weights))
         least = 0.25 * np.sqrt(
             np.square(weights).sum(axis=0) / is_seen.sum(axis=0)

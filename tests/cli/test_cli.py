@@ -52,6 +52,14 @@ def test_a_classifier_from_fit_to_features(cluster):
     assert json.loads(run("info labels.zarr --json").stdout)["arrays"]["y"]["dtype"] == "text"
 
 
+def test_a_setting_may_be_a_list_of_lists():
+    delm.write_dataset("images.zarr", X.reshape(-1, 2, 3), LABELS)
+    line = "fit images.zarr -o m.zarr --model feedback-alignment --set max_iter=1 --set "
+    assert "such as [[32,3]" in run(line + "convolutions=[[2,3]", 2).output
+    run(line + "convolutions=[[2,3],[4,1]]")
+    assert delm.load("m.zarr").convolutions == [[2, 3], [4, 1]]
+
+
 def test_a_regressor_reports_r2_and_rmse():
     assert "Task: regression" in run("fit values.zarr -o model.zarr --hidden 30").stderr
     predictions = delm.load("model.zarr").predict(X)

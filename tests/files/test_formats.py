@@ -214,3 +214,21 @@ def test_ages_are_a_quantity_and_letters_are_not():
     for name, task in [("age", "regression"), ("letter", "classification")]:
         frame.rename(columns={"age": name}).to_csv("a.csv", index=False)
         assert f"Task: {task}" in run(f"fit a.csv --target {name} --dry-run")
+
+
+def test_a_workbooks_table_is_found_behind_a_cover_and_a_margin(tmp_path):
+    rows = pd.DataFrame({"a": [1.5, 2.5, 3.5], "b": [4.5, 5.5, 6.5]})
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"Exported": ["today"]}).to_excel(book, sheet_name="Cover", index=False)
+        rows.to_excel(book, sheet_name="Rows", index=False, startrow=1, startcol=2)
+    with pytest.warns(UserWarning, match=r"'Rows', and not \['Cover'\]"):
+        delm.convert(tmp_path / "book.xlsx", tmp_path / "d.zarr")
+    pd.testing.assert_frame_equal(delm.open_dataset(tmp_path / "d.zarr")[0].compute(), rows)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_svmlight_with_any_line_ending(tmp_path, end):
+    (tmp_path / "rows").write_bytes(end.join(["# é", "1 1:2.5 2:3", "0 2:4", ""]).encode())
+    delm.convert(tmp_path / "rows", tmp_path / "d.zarr")
+    X, y = delm.open_dataset(tmp_path / "d.zarr")
+    assert (X.compute().tolist(), y.compute().tolist()) == ([[0, 2.5, 3], [0, 0, 4]], [1, 0])

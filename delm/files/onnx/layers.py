@@ -52,7 +52,8 @@ def _(layer: layers.NormalizeRows, X: Tensor) -> Tensor:
 
 @translated.register
 def _(layer: layers.Compress, X: Tensor) -> Tensor:
-    dtype, X = np.result_type(X.dtype, layer.dtype), X.astype(np.float64)
+    dtype = np.result_type(X.dtype, layer.dtype)
+    X = X.astype(np.float64)
     is_bent = X.graph.constant(layer.factor != 0, bool)
     return is_bent.where(asinh((X - layer.shift) * layer.factor), X).astype(dtype)
 
@@ -77,7 +78,8 @@ def _(layer: layers.Ramps, X: Tensor) -> Tensor:
 
 @translated.register
 def _(layer: layers.Radial, X: Tensor) -> Tensor:
-    X, norms = X.astype(layer.dtype), np.square(layer.weights).sum(axis=0)
+    X = X.astype(layer.dtype)
+    norms = np.square(layer.weights).sum(axis=0)
     return _decay(((X * -2) @ layer.weights + (X * X).reduce("Sum") + norms) * layer.gamma)
 
 
@@ -89,7 +91,8 @@ def _(layer: layers.Readout, X: Tensor) -> Tensor:
 
 @translated.register
 def _(layer: layers.Evidence, X: Tensor) -> Tensor:
-    X, (n_kinds, n_classes, n, _) = X.astype(np.float64), layer.roots.shape
+    X = X.astype(np.float64)
+    (n_kinds, n_classes, n, _) = layer.roots.shape
     Y = (X @ layer.roots.transpose(2, 0, 1, 3).reshape(n, -1)).reshape(n_kinds, n_classes, n)
     q = (Y * Y).reduce("Sum", 3, keepdims=False)
     evidence = q * layer.signs[:, None] / (q * layer.gains + 1)
@@ -137,7 +140,8 @@ def _(layer: layers.Convolution, X: Tensor) -> Tensor:
 
 
 def _normalised_responses(layer: layers.Convolution, images: Tensor, floor: float) -> Tensor:
-    filters, pads = layer.filters.transpose(3, 2, 0, 1), 2 * layer.padding
+    filters = layer.filters.transpose(3, 2, 0, 1)
+    pads = 2 * layer.padding
     box = np.full_like(filters[:1], 1 / filters[0].size)
     mean, square = (each.op("Conv", box, pads=pads) for each in (images, images * images))
     spread = ((square - mean * mean).op("Max", 0) + floor).op("Sqrt")

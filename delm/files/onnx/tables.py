@@ -93,7 +93,8 @@ def _quantities(feature: Feature, values: Tensor) -> list[Tensor]:
 def _on_the_clock(days: Tensor, zone: str) -> Tensor:
     """Move times from UTC to a zone, by the list of its clock changes."""
     moments = pd.date_range(*_YEARS_OF_CLOCK_CHANGES, freq="30min", tz="UTC", unit="s")
-    local, universal = moments.tz_convert(zone).tz_localize(None), moments.tz_localize(None)
+    local = moments.tz_convert(zone).tz_localize(None)
+    universal = moments.tz_localize(None)
     offsets = (local - universal).total_seconds().to_numpy()
     changes = np.flatnonzero(np.diff(offsets)) + 1
     seconds = (days * 86_400).op("Round")
@@ -132,7 +133,8 @@ def _row_keys(X: Tensor, width: int) -> Tensor:
     """Follow `hashing.row_keys`. No operator gives a number's bits, so they are worked out."""
     X = X.astype(np.float64)
     is_set = X.op("Abs") > 0
-    size, powers = is_set.where(X.op("Abs"), 1), 2.0 ** np.arange(_LEAST_EXPONENT, 130)
+    size = is_set.where(X.op("Abs"), 1)
+    powers = 2.0 ** np.arange(_LEAST_EXPONENT, 130)
     place = (size.op("Log") / np.log(2)).op("Round").astype(np.int64) - _LEAST_EXPONENT
     place = place - (place.indexing(powers) > size).astype(np.int64)
     fraction = ((size / place.indexing(powers) - 1) * 2.0**52).astype(np.int64)

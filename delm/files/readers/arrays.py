@@ -165,7 +165,8 @@ def _of_matlab(dataset: Any, file: File) -> Stored:
     def text(codes: Any) -> list[str]:
         return [row.astype("<u2").tobytes().decode("utf-16-le").rstrip() for row in codes[...].T]
 
-    kind, shape = dataset.attrs.get("MATLAB_class", b""), dataset.shape[::-1]
+    kind = dataset.attrs.get("MATLAB_class", b"")
+    shape = dataset.shape[::-1]
     if kind == b"char":
         return _sliced(np.array(text(dataset)))
     if kind == b"cell":

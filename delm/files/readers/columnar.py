@@ -36,7 +36,8 @@ class Typed:
         # Without an index that pandas did not name.
         own = [name for name in self.schema.names if not name.startswith("__index_level_")]
         dropped = {own[i] for i in find_columns(options.drop, own) if i is not None}
-        needed, parts = options.expected.kinds, {name: [name] for name in own}
+        needed = options.expected.kinds
+        parts = {name: [name] for name in own}
         for name in own:
             is_needed = not needed or any(each.startswith(name) for each in needed)
             if (

@@ -186,7 +186,9 @@ class DelimitedFile:
 
     def _rows(self, block: _Block) -> Iterator[tuple[int, list[str]]]:
         """The slow way, which forgives what is harmless and knows each row's line."""
-        width, text, empty = len(self.columns), decode(block.content), list[int]()
+        width = len(self.columns)
+        text = decode(block.content)
+        empty = list[int]()
         try:
             # A line after the end is swallowed if, and only if, a quote is still open.
             *rows, (_, last) = self._dialect.rows(text + "\nend", empty=empty)
@@ -239,7 +241,8 @@ class DelimitedFile:
         return Piece(pa.table(parsed))
 
     def _parsers(self) -> dict[str, Parser]:
-        extra, parsers = frozenset(self.spelling["na"]), dict[str, Parser]()
+        extra = frozenset(self.spelling["na"])
+        parsers = dict[str, Parser]()
         evidence, readings = self._settle(MISSING_NUMBERS | extra)
         for name, (kind, spelling) in readings.items():
             spelling = spelling or self._by_default(name, kind, evidence[name])

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,25 +43,37 @@ def as_csv(file: File, frames: Frames, has_header: bool) -> Iterator[File]:
 
 
 def excel_frames(file: File, stream: IO[bytes]) -> Frames:
-    """Read the first sheet."""
+    """Read the sheet with the most cells, since a cover or notes may come before it."""
     require_room(_GROWTH_OF_EXCEL * stream.seek(0, 2), file, "CSV or Parquet")
     stream.seek(0)
     with needing("python-calamine", f"Reading {file}"):
         from python_calamine import CalamineError
     try:
-        sheet = pd.read_excel(stream, header=None, dtype=object, na_filter=False, engine="calamine")
+        sheets = pd.read_excel(
+            stream, None, header=None, dtype=object, na_filter=False, engine="calamine"
+        )
     except CalamineError as error:
         raise ValueError(
             f"{file} is an archive of several files, or a damaged workbook ({error}). Unpack it, "
             "or export it as CSV."
         ) from error
-    return lambda: iter([sheet])
+    name = max(sheets, key=lambda name: sheets[name].size)
+    if others := [other for other in sheets if other != name and sheets[other].size]:
+        warnings.warn(
+            f"Of {file}, only the largest sheet is read: {name!r}, and not {others}. To read "
+            "another, save it on its own.",
+            stacklevel=2,
+        )
+    sheet = sheets[name]
+    is_past_margin = (sheet != "").any().cummax()
+    return lambda: iter([sheet.loc[:, is_past_margin]])
 
 
 def json_frames(file: File) -> Frames:
     """Stream JSON Lines. Any other JSON is read whole."""
     with file.open() as stream:
-        first, is_only = stream.readline(2**21), not stream.read(4096).strip()
+        first = stream.readline(2**21)
+        is_only = not stream.read(4096).strip()
     try:
         record = json.loads(first)
     except ValueError:

@@ -45,13 +45,8 @@ def _common_shape(files: list[File], options: Options) -> tuple[tuple[int, ...],
         with _opened(file) as image:
             is_turned = image.getexif().get(0x0112, 1) > 4
             sizes[(_upright(image) if is_turned else image).size[::-1]] = file
-            modes.add(
-                "deep"
-                if image.mode[0] in "IF"
-                else "grey"
-                if image.mode in _GREY_MODES
-                else "colour"
-            )
+            colours = "grey" if image.mode in _GREY_MODES else "colour"
+            modes.add("deep" if image.mode[0] in "IF" else colours)
     if "deep" in modes and len(modes) > 1:
         raise ValueError("Some images have 8 bits a pixel and some have more. Save them all alike.")
     expected = options.expected.row_shape
@@ -78,7 +73,8 @@ def _pixels(file: File, shape: tuple[int, ...], is_deep: bool) -> np.ndarray:
     from PIL import Image
 
     with _opened(file) as image:
-        image, mode = _upright(image), "F" if is_deep else "RGB" if shape[2:] == (3,) else "L"
+        image = _upright(image)
+        mode = "F" if is_deep else "RGB" if shape[2:] == (3,) else "L"
         if image.has_transparency_data and not is_deep:  # on grey, both black and white show
             image = Image.alpha_composite(
                 Image.new("RGBA", image.size, "grey"), image.convert("RGBA")

@@ -17,8 +17,8 @@ from delm.files.readers.base import MOST_COLUMNS, PIECE_BYTES, File, Piece
 from delm.files.readers.dialect import LONGEST_LINE
 
 FIRST_ROW = re.compile(
-    rb"(?:[ \t]*(?:#.*|[-+.\deE]+[ \t]*)?\r?\n)*+"  # comments, and rows with no features
-    rb"[ \t]*[-+.\deE]+(?:[ \t]+(?:qid|\d+):[-+.\deE]+)+[ \t]*(?:#|\r?\n|$)"
+    rb"(?:[ \t]*(?:#[^\r\n]*|[-+.\deE]+[ \t]*)?[\r\n])*+"  # comments, and rows with no features
+    rb"[ \t]*[-+.\deE]+(?:[ \t]+(?:qid|\d+):[-+.\deE]+)+[ \t]*(?:[#\r\n]|$)"
 )
 _WIDEST = 10 * MOST_COLUMNS
 
@@ -51,11 +51,11 @@ def svmlight_pieces(file: File, width: int) -> Iterator[Piece]:
 
 def _matrices(file: File) -> Iterator[tuple[Any, np.ndarray]]:
     with file.open() as stream:
-        n_lines = 0
-        while content := stream.read(PIECE_BYTES):
-            content += (rest := stream.readline(LONGEST_LINE))
-            if len(rest) == LONGEST_LINE:
+        text, n_lines = io.TextIOWrapper(stream, "latin-1"), 0  # for its universal newlines
+        while lines := text.read(PIECE_BYTES):
+            if len(rest := text.readline(LONGEST_LINE)) == LONGEST_LINE:
                 raise file.damaged(f"a line is longer than {LONGEST_LINE:,} bytes")
+            content = (lines + rest).encode("latin-1")
             try:
                 yield _parsed(content)
             except (ValueError, OverflowError):

@@ -24,7 +24,8 @@ _CURRENCY = "$€£¥₹"
 
 
 def _numeral(decimal: str) -> str:
-    point, group = re.escape(decimal), f"[{',' if decimal == '.' else '.'}{_SPACES}'’]"
+    point = re.escape(decimal)
+    group = f"[{',' if decimal == '.' else '.'}{_SPACES}'’]"
     grouped = rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}"
     digits = rf"(?:(?:{grouped}|\d+)(?:{point}\d*)?|{point}\d+)(?:[eE][-+]?\d+)?"
     money = f"(?:[{_CURRENCY}][{_SPACES}]?)?"

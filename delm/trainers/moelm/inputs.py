@@ -96,7 +96,8 @@ def _as_layer(ramps: list[Ramp], X: np.ndarray, shares: np.ndarray, dtype: np.dt
     columns, starts, stops = map(np.array, zip(*ramps, strict=True))
     slopes = _RAMP_HEIGHT / (stops - starts)
     means = shares @ ((X[:, columns] - starts) * slopes).clip(0, _RAMP_HEIGHT)
-    identity, unbounded = np.eye(X.shape[1]), np.full(X.shape[1], np.inf)
+    identity = np.eye(X.shape[1])
+    unbounded = np.full(X.shape[1], np.inf)
     return Ramps(
         weights=np.hstack([identity, identity[:, columns] * slopes], dtype=dtype),
         bias=np.r_[np.zeros(len(identity)), -starts * slopes - means].astype(dtype),

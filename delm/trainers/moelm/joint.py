@@ -34,7 +34,8 @@ class _LabelTerm(Reduction[Evaluation], Portable):
     label_weight: float
 
     def cost(self, width: int, itemsize: int) -> Cost:
-        n_bytes, n_values = self.net.size * dtype_of(self.parameters).itemsize, sum(self.net.widths)
+        n_bytes = self.net.size * dtype_of(self.parameters).itemsize
+        n_values = sum(self.net.widths)
         tile_rows = int(np.clip(2**19 // n_values, 512, 4096))
         return Cost(
             n_bytes, 3 * n_bytes, 24 * n_values, 6 * self.net.size + 100 * n_values, tile_rows
@@ -44,11 +45,9 @@ class _LabelTerm(Reduction[Evaluation], Portable):
         return Evaluation(self.device.xp.zeros_like(self.parameters))
 
     def fold(self, state: Evaluation, block: Block) -> None:
-        net, dtype, slope = (
-            self.net,
-            dtype_of(self.parameters),
-            self.device.xp.empty_like(self.parameters),
-        )
+        net = self.net
+        dtype = dtype_of(self.parameters)
+        slope = self.device.xp.empty_like(self.parameters)
         X, T = cast(block.X, dtype), self.targets.matrix(block.y, dtype)
         shares = cast(self.label_weight * block.weights_or_ones(), dtype)
         with np.errstate(over="ignore", invalid="ignore"):  # the line search backs away

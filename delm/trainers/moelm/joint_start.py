@@ -14,41 +14,49 @@ from delm.layers import apply
 from delm.maths.devices import HOST, Array
 from delm.maths.feedback import Net, draw_net
 from delm.trainers.moelm.joint import JointObjective, dense_layers
-from delm.trainers.moelm.start import BATCH_ROWS, EPOCHS, Start, count_steps, start_works
+from delm.trainers.moelm.start import BATCH_ROWS, Budget, Start, start_works
 
-# Adam trains this many top units, or so many for each of their inputs or of the targets.
-_FEWEST_UNITS, _UNITS_PER_INPUT, _UNITS_PER_TARGET = 256, 2, 8
+# However few their inputs, Adam trains this many top units, or so many for each target.
+_FEWEST_UNITS, _UNITS_PER_TARGET = 256, 8
 # Below this, the weight decay outweighs the objective's own penalty.
 _LEAST_PENALTY = 1e-5
 
 
 @dataclass(frozen=True)
 class _Regime:
-    """Adam's settings. `noise` is added to the inputs, as a share of each one's spread."""
+    """Adam's settings.
+
+    Attributes
+    ----------
+    units_per_input
+        How many units of the top layer it trains, for each of that layer's inputs.
+    noise
+        Added to the inputs, as a share of each one's spread.
+    """
 
     rate: float
     decay: float
-    n_epochs: int
+    budget: Budget
+    units_per_input: int
     noise: float = 0.0
 
+    def narrowed(self, net: Net) -> Net:
+        *lower, n_units, n_targets = net.widths
+        enough = max(_FEWEST_UNITS, self.units_per_input * lower[-1], _UNITS_PER_TARGET * n_targets)
+        return replace(net, widths=(*lower, min(n_units, enough), n_targets))
 
-_USUAL = _Regime(0.013, 0.15, EPOCHS)
-# Noise keeps images from being overfitted, so they gain from a longer, gentler start.
-_FOR_PIXELS = _Regime(0.006, 0.15, 60, noise=0.5)
 
-
-def _narrowed(net: Net) -> Net:
-    *lower, n_units, n_targets = net.widths
-    enough = max(_FEWEST_UNITS, _UNITS_PER_INPUT * lower[-1], _UNITS_PER_TARGET * n_targets)
-    return replace(net, widths=(*lower, min(n_units, enough), n_targets))
+_USUAL = _Regime(rate=0.013, decay=0.15, budget=Budget(), units_per_input=2)
+# Noise keeps images from being overfitted, so they gain from a longer, gentler and wider start.
+_FOR_PIXELS = _Regime(rate=0.005, decay=0.35, budget=Budget(50, 7000), units_per_input=4, noise=0.4)
 
 
 def joint_start_works(job: Job, net: Net, max_iter: int) -> list[Work]:
     """Forecast the start. Only the survey can tell flat pixels from a table's columns."""
     may_be_pixels = job.recipe.standardize and not (job.may_be_table or job.is_preprocessed)
     regime = _FOR_PIXELS if may_be_pixels else _USUAL
-    n_steps = count_steps(job.rows.n_rows, max_iter, regime.n_epochs)
-    return start_works(job, "Layers", _narrowed(net).size, n_steps)
+    n_steps = regime.budget.n_steps(job.rows.n_rows, max_iter)
+    return start_works(job, "Layers", regime.narrowed(net).size, n_steps)
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,9 @@ class JointStart:
         """Give the hidden layers' weights, and the scale that Adam found for each one's steps."""
         job, objective, device = self.job, self.objective, self.job.engine.driver_device
         rng = np.random.default_rng([job.seed, 0])
-        net = _narrowed(objective.net)
+        are_pixels = objective.inputs and not (is_table(job, self.data) or job.is_preprocessed)
+        regime = _FOR_PIXELS if are_pixels else _USUAL
+        net = regime.narrowed(objective.net)
         net, state = draw_net(
             rng, net.widths, net.activation, net.task, net.feedback, self.gain, dtype
         )
@@ -88,7 +98,7 @@ class JointStart:
             readout = head[None, :-1], head[None, -1]
             return float(held_out_losses(job.engine, rows, *readout, self.data.labelled)[0])
 
-        done = HOST.put(self._start(sample).run(state, gradient, judge))
+        done = HOST.put(self._start(regime, sample).run(state, gradient, judge))
         weights, squares = (net.layers(flat)[:-1] for flat in (done["best"], done["state"][2]))
         # Each further unit is the sum of two that were trained, so it too sees what matters.
         n_trained = net.widths[-2]
@@ -98,11 +108,10 @@ class JointStart:
         encoder, square = (np.concatenate(each, axis=None) for each in (weights, squares))
         return device.put((encoder, 1 / np.sqrt(square + 0.1 * square.mean())))
 
-    def _start(self, sample: Block) -> Start:
+    def _start(self, regime: _Regime, sample: Block) -> Start:
         job, data, inputs = self.job, self.data, self.objective.inputs
-        regime, noise = _USUAL, None
-        if inputs and not is_table(job, data) and not job.is_preprocessed:
-            regime = _FOR_PIXELS
+        noise = None
+        if regime.noise:
             noise = regime.noise * apply(inputs, (data.reference or sample).X).std(axis=0)
-        n_steps = count_steps(data.train.n_rows, self.max_iter, regime.n_epochs)
+        n_steps = regime.budget.n_steps(data.train.n_rows, self.max_iter)
         return Start(job, data, sample, inputs, n_steps, regime.rate, regime.decay, noise)

@@ -44,7 +44,8 @@ class Evaluate(Reduction[Evaluation], Portable):
 
     def cost(self, width: int, itemsize: int) -> Cost:
         encoder = self.terms.encoder
-        n_units, n_targets = encoder.shape[1], 0 if self.targets is None else self.targets.width
+        n_units = encoder.shape[1]
+        n_targets = 0 if self.targets is None else self.targets.width
         size, itemsize = prod(encoder.shape), dtype_of(encoder).itemsize
         products = 2 + (self.terms.projection is not None)
         return Cost(
@@ -106,7 +107,8 @@ class Objective(ABC):
         """Solve for β_T by ridge, in one pass. None if there is no label term."""
         if self.targets is None or not self.weights.label:
             return None
-        dtype, alpha = dtype_of(encoder), self.weights.label_alpha / self.weights.label
+        dtype = dtype_of(encoder)
+        alpha = self.weights.label_alpha / self.weights.label
 
         def solve(layers: Chain) -> Head:
             self.needs_float64 = layers[0].dtype != dtype  # so that later rounds do not try again

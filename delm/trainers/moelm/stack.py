@@ -141,7 +141,8 @@ class Stack(Trainer):
             first = Progress(encoder, empty_history())
             optimiser = LBFGS(LBFGS_MEMORY, partial(mul, scales), _FIRST_GAIN)
         else:
-            first, optimiser = _resumed(job, dtype), LBFGS(LBFGS_MEMORY, None, _FIRST_GAIN)
+            first = _resumed(job, dtype)
+            optimiser = LBFGS(LBFGS_MEMORY, None, _FIRST_GAIN)
         with objective.caches:
             done = Descent(objective, optimiser, held_out, stopping, 0, "Layers", first).run()
         encoder = cast(done.best if stops_early else done.encoder, job.dtype)

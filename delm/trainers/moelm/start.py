@@ -19,8 +19,7 @@ from delm.maths.feedback import adam_step
 from delm.maths.workspace import slices
 
 BATCH_ROWS = 256
-EPOCHS = 10
-_FEWEST_STEPS, _MOST_STEPS_PER_EPOCH = 400, 400
+_FEWEST_STEPS = 400
 _STEPS_PER_ITERATION = 100  # what one of `max_iter` allows
 _MOST_ROWS, _MOST_BYTES = 2**19, 2**27
 _WARM_UP_SHARE, _SMOOTHING = 0.05, 0.99
@@ -32,9 +31,16 @@ _NOISE_STRIDE = 7919  # a prime, so that no two windows take the same run
 Gradient = Callable[[Array, Array, Array, Array], object]
 
 
-def count_steps(n_rows: int, max_iter: int, n_epochs: int = EPOCHS) -> int:
-    wanted = n_epochs * min(n_rows / BATCH_ROWS, _MOST_STEPS_PER_EPOCH)
-    return int(min(max(wanted, _FEWEST_STEPS), _STEPS_PER_ITERATION * max_iter))
+@dataclass(frozen=True)
+class Budget:
+    """How long Adam runs."""
+
+    n_epochs: int = 10
+    most_steps: int = 4000
+
+    def n_steps(self, n_rows: int, max_iter: int) -> int:
+        wanted = max(self.n_epochs * n_rows // BATCH_ROWS, _FEWEST_STEPS)
+        return min(wanted, self.most_steps, _STEPS_PER_ITERATION * max_iter)
 
 
 def sampled_share(job: Job) -> float:
@@ -100,7 +106,8 @@ class Start:
     ) -> dict[str, Any]:
         """Train. The result has the average that was judged "best", and Adam's last "state"."""
         engine, entry = self.job.engine, f"start-{self.job.depth}"
-        device, windows = engine.driver_device, slices(self.n_steps, _WINDOW_STEPS)
+        device = engine.driver_device
+        windows = slices(self.n_steps, _WINDOW_STEPS)
         now = engine.journal.load(entry) or {
             "state": state,
             "average": state[0],
@@ -109,7 +116,8 @@ class Start:
             "n_steps": 0,
         }
         now, order = device.put(now), self._order()
-        slope, inputs = device.xp.empty_like(now["state"][0, :]), device.put(self.inputs)
+        slope = device.xp.empty_like(now["state"][0, :])
+        inputs = device.put(self.inputs)
         pull = min(1, _STEPS_PER_AVERAGE / (_AVERAGED_SHARE * self.n_steps))
         checks = {
             self.n_steps * (_CHECKS + i) // (2 * _CHECKS) // _WINDOW_STEPS for i in range(_CHECKS)
@@ -150,7 +158,8 @@ class Start:
 
     def _order(self) -> np.ndarray:
         """Give each step's rows. An epoch has each row about as often as its weight says."""
-        rng, n_rows = np.random.default_rng([self.job.seed, self.job.depth, 3]), len(self.sample)
+        rng = np.random.default_rng([self.job.seed, self.job.depth, 3])
+        n_rows = len(self.sample)
         totals = np.cumsum(self.sample.weights_or_ones())
         epochs = [
             rng.permutation(
@@ -165,10 +174,8 @@ class Start:
         """Draw noise once, for each window to take a run of. Drawing it anew would take longer."""
         if self.noise is None:
             return None
-        rng, shape = (
-            np.random.default_rng([self.job.seed, self.job.depth, 4]),
-            (2 * _WINDOW_STEPS * BATCH_ROWS + 1, len(self.noise)),
-        )
+        rng = np.random.default_rng([self.job.seed, self.job.depth, 4])
+        shape = (2 * _WINDOW_STEPS * BATCH_ROWS + 1, len(self.noise))
         return self.job.engine.driver_device.put(
             (rng.standard_normal(shape, np.float32) * self.noise).astype(dtype)
         )

@@ -33,7 +33,7 @@ from delm.trainers.moelm.descent import (
     empty_history,
 )
 from delm.trainers.moelm.objective import LayerObjective, Weights, as_layer
-from delm.trainers.moelm.start import BATCH_ROWS, Start, count_steps, draw_sample, start_works
+from delm.trainers.moelm.start import BATCH_ROWS, Budget, Start, draw_sample, start_works
 from delm.trainers.random_layer import orthonormal_layer
 
 LBFGS_MEMORY = 10
@@ -94,7 +94,7 @@ class MultiObjective(Trainer):
         name = f"Layer {job.depth + 1}"
         works = [] if job.previous else scaling_works(job)
         if self.start == "minibatch" and job.previous is None:
-            n_steps = count_steps(job.rows.n_rows, self.stopping.max_iter)
+            n_steps = Budget().n_steps(job.rows.n_rows, self.stopping.max_iter)
             works += start_works(job, name, job.width * self.n_units, n_steps)
         return [
             *works,
@@ -147,7 +147,8 @@ class MultiObjective(Trainer):
             )
         earlier: Any = job.previous and job.previous.network.hidden[job.depth]
         data = data.then(*(scaling := earlier[:-1] if earlier else input_scaling(job, data)))
-        engine, rng = job.engine, np.random.default_rng([job.seed, job.depth])
+        engine = job.engine
+        rng = np.random.default_rng([job.seed, job.depth])
         random = orthonormal_layer(rng, job.width, self.n_units, self.activation, job.dtype)
         inputs = _InputShape(engine, data.train, job.dtype)
         history = empty_history()
@@ -182,7 +183,8 @@ class MultiObjective(Trainer):
         self, job: Job, data: TrainingData, objective: LayerObjective, encoder: np.ndarray
     ) -> np.ndarray:
         """Alternate as the rounds do, with β_T from the sample and Adam's steps in between."""
-        sample, device = draw_sample(job, data), job.engine.driver_device
+        sample = draw_sample(job, data)
+        device = job.engine.driver_device
         on_sample = replace(objective, rows=rows_in_memory(sample))
         total = float(sample.weights.sum())
         weights = device.ones(BATCH_ROWS) * (total / BATCH_ROWS)
@@ -197,10 +199,8 @@ class MultiObjective(Trainer):
             out[:] = device.xp.reshape(estimate.gradient, (-1,)) / total
 
         state = np.stack([encoder.ravel(), *np.zeros((2, encoder.size), encoder.dtype)])
-        rate, n_steps = (
-            _START_RATE * float(encoder.std()),
-            count_steps(data.train.n_rows, self.stopping.max_iter),
-        )
+        rate = _START_RATE * float(encoder.std())
+        n_steps = Budget().n_steps(data.train.n_rows, self.stopping.max_iter)
         started = Start(job, data, sample, (), n_steps, rate).run(state, gradient, lambda _: 0.0)
         return np.reshape(HOST.put(started["best"]), encoder.shape)
 

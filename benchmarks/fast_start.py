@@ -8,6 +8,7 @@ The last two write 20 million rows to a temporary folder, and train on two worke
 import sys
 import tempfile
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import dask.array as da
@@ -20,7 +21,7 @@ from sklearn.datasets import make_friedman1
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import delm
-from delm.trainers.moelm import start
+from delm.trainers.moelm import joint_start, start
 
 N_ROWS, BLOCK_ROWS = 20_000_000, 200_000
 

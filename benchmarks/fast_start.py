@@ -1,6 +1,6 @@
 """The time to a good answer on larger data: MLMO-ELM beside its random start and a small MLP.
 
-    python benchmarks/fast_start.py [ocr] [mnist] [friedman] [sorted] [categories]
+    python benchmarks/fast_start.py [ocr] [mnist] [friedman] [lbfgs] [sorted] [categories]
 
 The last two write 20 million rows to a temporary folder, and train on two workers of 1 GB.
 """
@@ -8,7 +8,6 @@ The last two write 20 million rows to a temporary folder, and train on two worke
 import sys
 import tempfile
 import warnings
-from dataclasses import replace
 from unittest import mock
 
 import dask.array as da
@@ -21,7 +20,7 @@ from sklearn.datasets import make_friedman1
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import delm
-from delm.trainers.moelm import joint_start, start
+from delm.trainers.moelm import descent, start
 
 N_ROWS, BLOCK_ROWS = 20_000_000, 200_000
 
@@ -40,10 +39,12 @@ def rmse(model, X, y):
 
 def ocr():
     train, test = flat(delm.datasets.load_ocr)
+    times = {}
     for name in ("minibatch", "random"):
         model = delm.MLMOELMClassifier((200, 3000), start=name, random_state=0)
-        took = timed(model, *train)
+        times[name] = took = timed(model, *train)
         print(f"OCR, {name} start: {model.score(*test):.2%} in {took:.0f} s", flush=True)
+    print(f"OCR: {times['minibatch'] / times['random']:.2f}× the time")
 
 
 def mnist():
@@ -72,6 +73,29 @@ def friedman():
     )
 
 
+def lbfgs():
+    """What L-BFGS adds after the start: by default, and in five rounds on all the rows."""
+    test = make_friedman1(200_000, noise=0, random_state=0)
+    model = delm.MLMOELMRegressor((32, 64), start="minibatch", random_state=0)
+    for n_rows in (5000, 1_000_000):
+        train = make_friedman1(n_rows, noise=1, random_state=n_rows)
+        n_steps = start.Budget().n_steps(n_rows, model.max_iter)
+        for name, steps_per_round, settings in [
+            ("no L-BFGS", 0, {}),
+            ("the default", 10, {}),
+            ("five rounds", 10, {"early_stopping": False, "max_iter": 5}),
+        ]:
+            with (
+                mock.patch.object(descent, "STEPS_PER_ROUND", steps_per_round),
+                mock.patch.object(start.Budget, "n_steps", return_value=n_steps),
+            ):
+                took = timed(own := clone(model).set_params(**settings), *train)
+            error = rmse(own, *test)
+            print(
+                f"{n_rows:,} rows, {name}: {error:.4f} from the truth, in {took:.1f} s", flush=True
+            )
+
+
 def sorted_block(block_id):
     """Friedman #1 with its target last, in the order of the first column."""
     rng = np.random.default_rng(block_id[0])
@@ -97,10 +121,14 @@ def sorted_rows(folder):
             f"worker peak {max(client.run(peak_memory).values()) / 1e6:.0f} MB",
             flush=True,
         )
-        longer = clone(model).set_params(max_iter=200, tol=0)
-        regime = replace(joint_start._USUAL, budget=start.Budget(most_steps=20_000))
-        with mock.patch.object(joint_start, "_USUAL", regime):
+        longer = clone(model).set_params(max_iter=5 * model.n_iter_, tol=0)
+        n_steps = 5 * start.Budget().most_steps
+        with mock.patch.object(start.Budget, "n_steps", return_value=n_steps):
             took = timed(longer, *delm.open_dataset(f"{folder}/rows"))
+        print(
+            f"With five times Adam's steps, and {longer.n_iter_} rounds at tol=0: "
+            f"RMSE {rmse(longer, *test):.4f} in {took:.0f} s"
+        )
 
 
 def sales(index):
@@ -140,7 +168,7 @@ def categories(folder):
 if __name__ == "__main__":
     print(machine())
     warnings.simplefilter("ignore")
-    in_memory = {"ocr": ocr, "mnist": mnist, "friedman": friedman}
+    in_memory = {"ocr": ocr, "mnist": mnist, "friedman": friedman, "lbfgs": lbfgs}
     on_disk = {"sorted": sorted_rows, "categories": categories}
     for name in sys.argv[1:] or [*in_memory, *on_disk]:
         with tempfile.TemporaryDirectory() as folder:

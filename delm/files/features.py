@@ -25,6 +25,7 @@ from delm.maths.workspace import slices
 from delm.storage.checkpoints import checkpointing
 from delm.storage.datasets import identity_of, write_column
 from delm.storage.stores import (
+    PARQUET_RECORD,
     Location,
     Path,
     StorageOptions,
@@ -37,7 +38,6 @@ from delm.storage.stores import (
 )
 
 _PART_BYTES = 32 * 2**20
-_RECORD = "_delm.json"
 
 
 @dataclass(frozen=True)
@@ -182,6 +182,11 @@ class _Zarr:
 _MISTYPED = "The column {!r} held {}, and now holds {}. Give it one type in all the files."
 
 
+def _record_of(folder: Location) -> Any:
+    files, path = folder.filesystem, f"{folder.path}/{PARQUET_RECORD}"
+    return json.loads(files.cat_file(path)) if files.isfile(path) else None
+
+
 @dataclass
 class _Parquet:
     """A folder of parts, which pandas reads as one table. Those of append n begin `part-n`."""
@@ -190,8 +195,7 @@ class _Parquet:
     features: Features
 
     def record(self) -> Any:
-        files, path = self.place.filesystem, f"{self.place.path}/{_RECORD}"
-        return json.loads(files.cat_file(path)) if files.isfile(path) else None
+        return _record_of(self.place)
 
     def check(self, overwrite: bool) -> None:
         if not self.place.is_vacant() and not (overwrite and self.record()):
@@ -200,15 +204,11 @@ class _Parquet:
 
     def replace(self, engine: Engine, name: str, overwrite: bool) -> None:
         draft = self.place.draft(name)
-        older = self.place.beside(".delm-replaced")
         try:
             self.fill(engine, draft, name, 0)
             self._save(draft, [name])
             self.check(overwrite)
-            if self.place.exists():
-                self.place.move_to(older)
-            draft.move_to(self.place)
-            older.remove()
+            self.place.replace_by(draft, _record_of)
         finally:
             if not name:
                 draft.remove()
@@ -271,7 +271,7 @@ class _Parquet:
         return pa.schema(fields, {MARK: json.dumps(features.record)})
 
     def _save(self, folder: Location, drafts: list[str]) -> None:
-        path, record = f"{folder.path}/{_RECORD}", self.features.record | {"drafts": drafts}
+        path, record = f"{folder.path}/{PARQUET_RECORD}", self.features.record | {"drafts": drafts}
         folder.filesystem.pipe_file(f"{path}.new", json.dumps(record).encode())
         folder.filesystem.mv(f"{path}.new", path)
 

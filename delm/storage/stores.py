@@ -9,7 +9,7 @@ import glob
 import os
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -27,6 +27,7 @@ StorageOptions = dict[str, Any] | None
 # The newest format. A store is marked with the oldest that describes it.
 FORMAT_VERSION = 2
 _METADATA = "zarr.json"
+PARQUET_RECORD = "_delm.json"
 _DRAFT = ".delm-draft-"
 _REPLACED = ".delm-replaced"
 _LOCK = ".delm-lock"
@@ -144,10 +145,29 @@ class Location:
             return
         # Object stores can only copy. Without its root metadata, a part-copied store does not open.
         names = [name.removeprefix(self.path) for name in self.filesystem.find(self.path)]
-        for name in sorted(names, key=lambda name: name == f"/{_METADATA}"):
+        roots = {f"/{_METADATA}", f"/{PARQUET_RECORD}"}.intersection(names)
+        for name in sorted(names, key=roots.__contains__):
             self.filesystem.cp_file(self.path + name, target.path + name)
-        self.filesystem.rm_file(f"{self.path}/{_METADATA}")
+        for name in roots:
+            self.filesystem.rm_file(self.path + name)
         self.remove()
+
+    def replace_by(self, draft: "Location", root_of: Callable[["Location"], object]) -> None:
+        """Move `draft` here. What was here waits beside, and comes back if the move fails.
+
+        `root_of` gives None for a place that holds nothing whole.
+        """
+        replaced = self.beside(_REPLACED)
+        try:
+            if root_of(self) is not None:
+                self.move_to(replaced)
+            draft.move_to(self)
+        except BaseException:
+            with suppress(OSError):
+                if root_of(self) is None and root_of(replaced) is not None:
+                    replaced.move_to(self)
+            raise
+        replaced.remove()
 
 
 def _root_of(store: Store, path: str = "") -> zarr.Group | zarr.Array:
@@ -274,8 +294,11 @@ def writing(
     """
     check_destination(path, kind, overwrite, storage_options)
     final = Location(path, storage_options)
-    replaced = final.beside(_REPLACED)
-    is_free = not is_local(final.filesystem) and final.is_vacant() and not replaced.exists()
+    is_free = (
+        not is_local(final.filesystem)
+        and final.is_vacant()
+        and not final.beside(_REPLACED).exists()
+    )
     in_place = is_free and not resumable_as
     draft = final if in_place else final.draft(resumable_as)
     try:
@@ -286,14 +309,9 @@ def writing(
         if not in_place:
             with final.locked() if kind == "dataset" and not has_lock else nullcontext():
                 check_destination(path, kind, overwrite, storage_options)  # it may have appeared
-                if final.node() is not None:
-                    final.move_to(replaced)
-                draft.move_to(final)
+                final.replace_by(draft, Location.node)
     except BaseException:
-        with suppress(OSError):
-            if not resumable_as:
+        if not resumable_as:
+            with suppress(OSError):
                 draft.remove()
-            if final.node() is None and replaced.node() is not None:
-                replaced.move_to(final)
         raise
-    replaced.remove()

@@ -8,6 +8,7 @@ import delm
 from delm.cli import commands
 from delm.files import features
 from delm.storage import datasets
+from delm.storage.stores import Location
 
 rng = np.random.default_rng(0)
 FRAME = pd.DataFrame(
@@ -107,3 +108,26 @@ def test_from_python(path):
     kept, values = read(path)
     assert kept.to_numpy().tolist() == FRAME[["id", "code"]].to_numpy().tolist()
     np.testing.assert_allclose(values, H)
+
+
+@pytest.mark.parametrize("path", ["out.parquet", "out.zarr"])
+def test_a_replacement_that_fails_leaves_the_older_features(path, monkeypatch):
+    line = f"-o {path} --keep id --keep code --overwrite"
+    assert run(f"model a.csv {line}").exit_code == 0
+    move_to = Location.move_to
+
+    def failing(self, target):
+        if ".delm-draft" in self.path:
+            raise OSError(28, "No space left")
+        move_to(self, target)
+
+    monkeypatch.setattr(Location, "move_to", failing)
+    assert "No space left" in run(f"model b.csv {line}").output
+    np.testing.assert_allclose(read(path)[1], H[:550], rtol=1e-5, atol=1e-6)
+
+
+def test_parquet_is_written_and_replaced_in_an_object_store(tmp_path):
+    url = f"memory://{tmp_path.name}/out.parquet"
+    for name, rows in [("a", H[:550]), ("b", H[550:])]:
+        assert run(f"model {name}.csv -o {url} --overwrite").exit_code == 0
+        np.testing.assert_allclose(pd.read_parquet(url), rows, rtol=1e-5, atol=1e-6)

@@ -1,6 +1,6 @@
 """delm and its peers side by side. It writes the first table and the plot of docs/performance.md.
 
-    python benchmarks/peers.py      # about 25 minutes on two cores; needs pip install ".[peers]"
+    python benchmarks/peers.py      # about 20 minutes on two cores; needs pip install ".[peers]"
 
 Finished runs are kept in build/peers.json. Delete it to measure afresh.
 """
@@ -104,14 +104,9 @@ def reaches(result, own, task):
 
 
 def compare():
-    """On the tall table the peers go in order of speed, until one matches delm's default error."""
+    """The tall table leaves out the libraries that form HᵀH, since none can beat the floor."""
     results = {task: {name: run(name, task) for name in LIBRARIES} for task in (MNIST, SHORT)}
-    tall = results[TALL] = {name: run(name, TALL) for name in LIBRARIES if "delm" in name}
-    peers = [name for name in LIBRARIES if name not in tall]
-    for name in sorted(peers, key=lambda name: results[SHORT][name]["seconds"]):
-        tall[name] = run(name, TALL)
-        if reaches(tall[name], tall["delm, defaults"], TALL):
-            break
+    results[TALL] = {name: run(name, TALL) for name in LIBRARIES if "delm" in name}
     for task in (MNIST, TALL):
         results[task] |= mlp_as_good_as(results[task]["delm, defaults"], task)
     return results

@@ -56,7 +56,7 @@ def judged_table(path):
 
 
 def table():
-    for n_copies in (1, 30, 90):
+    for n_copies in (1, 90, 360):
         rows = dd.from_map(bikes, range(n_copies))
         delm.write_dataset(f"bikes-{n_copies}", rows.drop(columns="target"), rows.target)
         print(in_fresh_process(judged_table, f"bikes-{n_copies}"), flush=True)

@@ -46,7 +46,7 @@ class _Regime:
         return replace(net, widths=(*lower, min(n_units, enough), n_targets))
 
 
-_USUAL = _Regime(rate=0.013, decay=0.15, budget=Budget(), units_per_input=2)
+_USUAL = _Regime(rate=0.013, decay=0.2, budget=Budget(), units_per_input=2)
 # Noise keeps images from being overfitted, so they gain from a longer, gentler and wider start.
 _FOR_PIXELS = _Regime(rate=0.005, decay=0.35, budget=Budget(50, 7000), units_per_input=4, noise=0.4)
 

@@ -6,6 +6,7 @@ Finished runs are kept in build/images.json. Delete it to measure afresh.
 """
 
 import sys
+from functools import partial
 
 import numpy as np
 from common import in_fresh_process, machine, peak_memory, report_ratio, seconds
@@ -84,13 +85,33 @@ def filters():
         print(f"ocr, {weights}: {np.mean(scores):.2%} ± {np.std(scores, ddof=1):.2%}")
 
 
-def speed():
+def torch_features(X, bank, window, pooling, normalises):
+    """Channels last, and batches that stay in cache, are PyTorch's fastest way."""
     import torch
     from torch.nn import functional
 
-    for shape, settings in [((1, 28, 28), (160, 7, 7, 3)), ((3, 32, 32), (48, 5, 3, 2))]:
+    last = {"memory_format": torch.channels_last}
+    bank = torch.from_numpy(bank.transpose(0, 3, 1, 2).copy()).to(**last)
+    bias = torch.zeros(len(bank), 1, 1)
+    for batch in torch.from_numpy(X).split(16):
+        maps = functional.conv2d(batch.to(**last), bank)
+        if normalises:
+            planes = torch.stack([batch.mean(1), batch.square().mean(1)], 1)
+            means, squares = functional.avg_pool2d(planes, bank.shape[2:], 1).split(1, 1)
+            maps.mul_((squares - means.square() + 0.01).rsqrt_()).add_(bias)
+        if pooling == "max":
+            functional.max_pool2d(maps.relu_(), *window)
+        else:
+            functional.avg_pool2d(maps.relu_().square_(), *window, divisor_override=1).sqrt_()
+
+
+def speed():
+    for shape, weights, (*sizes, stride) in [
+        ((1, 28, 28), "orthogonal", (160, 7, 7, 3)),
+        ((3, 32, 32), "orthogonal", (48, 5, 3, 2)),
+        ((3, 32, 32), "patches", (48, 5, 3, 2)),  # which also normalises each patch
+    ]:
         X = np.random.default_rng(0).random((2000, *shape), np.float32)
-        *sizes, stride = settings
         for pooling in ("sqrt", "max"):
             own = delm.LRFFeatures(
                 *sizes,
@@ -99,27 +120,15 @@ def speed():
                 activation="relu",
                 pooling=pooling,
                 pool_power=1,
+                weights=weights,
             ).fit(X)
-            # Channels last, and batches that stay in cache, are PyTorch's fastest way.
-            last = {"memory_format": torch.channels_last}
-            bank = torch.from_numpy(own.components_.transpose(0, 3, 1, 2).copy()).to(**last)
-
-            def peer(X=X, bank=bank, window=(sizes[2], stride), pooling=pooling, last=last):
-                for batch in torch.from_numpy(X).split(16):
-                    maps = functional.conv2d(batch.to(**last), bank).relu_()
-                    if pooling == "max":
-                        functional.max_pool2d(maps, *window)
-                    else:
-                        functional.avg_pool2d(maps.square_(), *window, divisor_override=1).sqrt_()
-
-            peer()
-            report_ratio(
-                f"{shape}, {pooling}; floor: PyTorch",
-                lambda own=own, X=X: own.transform(X),
-                peer,
-                3,
-                1.5,
+            window = sizes[2], stride
+            peer = partial(
+                torch_features, X, own.components_, window, pooling, weights == "patches"
             )
+            peer()
+            name = f"{shape}, {weights}, {pooling}; floor: PyTorch"
+            report_ratio(name, partial(own.transform, X), peer, 7, 1.5)
 
 
 def published_norb_network():

@@ -9,12 +9,10 @@ import numpy as np
 
 from delm.layers.base import Layer
 from delm.maths.activations import ACTIVATIONS
+from delm.maths.convolution import Patches
 from delm.maths.devices import Array, dtype_of
-from delm.maths.images import Layout, Pair, n_windows, normalize_contrast, patches, pool
+from delm.maths.images import Layout, Pair, n_windows, pool
 from delm.maths.workspace import product
-
-# The maps of a few images stay in cache from the convolution to the pooling.
-_CACHED_VALUES = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,33 +98,37 @@ class Convolution(Layer):
     def flops(self) -> int:
         return prod(self.map_size) * (2 * prod(self.filters.shape) + 100 * self.n_filters)
 
-    def responses(self, X: Array, activates: bool = True) -> Iterator[tuple[slice, Array, Array]]:
+    @property
+    def _patches(self) -> Patches:
+        return Patches(self.filter_size, self.padding, self.contrast_floor)
+
+    @property
+    def _weights(self) -> Array:
+        xp = self.device.xp
+        return xp.concat([xp.reshape(self.filters, (-1, self.n_filters)), self.bias[None, :]])
+
+    def responses(self, X: Array) -> Iterator[tuple[slice, Array, Array]]:
         """For a few rows at a time: their patches, and each filter's activation at each."""
-        xp, images = self.device.xp, Layout(*self.image).images(X)
-        weights = xp.concat([xp.reshape(self.filters, (-1, self.n_filters)), self.bias[None, :]])
-        values_per_image = prod(self.map_size) * max(weights.shape)
-        step = max(1, self.device.block_size(_CACHED_VALUES) // values_per_image)
-        for rows, matrix in patches(images, self.filter_size, self.padding, self.dtype, step):
-            if self.contrast_floor is not None:
-                normalize_contrast(matrix[:, :-1], self.contrast_floor)
+        images, weights = Layout(*self.image).images(X), self._weights
+        for rows, matrix in self._patches.matrices(images, self.dtype, self.n_filters):
             maps = product("maps", matrix, weights)
-            if activates:
-                ACTIVATIONS[self.activation].apply(maps)
+            ACTIVATIONS[self.activation].apply(maps)
             yield rows, matrix[:, :-1], maps
 
     def __call__(self, X: Array) -> Array:
         return self.into(X, self.device.empty((X.shape[0], self.shape[1]), self.dtype))
 
     def into(self, X: Array, out: Array) -> Array:
-        xp, shape = self.device.xp, (-1, *self.map_size, self.n_filters)
+        xp, images = self.device.xp, Layout(*self.image).images(X)
         windows = self.pool_size, self.pool_stride, self.pool_padding
         g = ACTIVATIONS[self.activation]
         pools_first = self.pooling == "max" and g.is_monotonic  # which leaves g fewer values
-        for rows, _, maps in self.responses(X, activates=not pools_first):
-            pooled = pool(xp.reshape(maps, shape), self.pooling, *windows)
+        activate = ACTIVATIONS["identity"].apply if pools_first else g.apply
+        for rows, maps in self._patches.convolve(images, self._weights, activate):
+            pooled = xp.reshape(pool(maps, self.pooling, *windows), (-1, out.shape[1]))
             if pools_first:
                 g.apply(pooled)
             if self.power != 1:
                 pooled = xp.copysign(xp.abs(pooled) ** self.power, pooled)
-            out[rows, :] = xp.reshape(pooled, (-1, out.shape[1]))
+            out[rows, :] = pooled
         return out

@@ -1,15 +1,12 @@
-"""Patches, pooling and warping, for batches of shape (n, height, width, channels)."""
+"""Layouts, pooling and warping, for batches of shape (n, height, width, channels)."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from math import prod
 
 import numpy as np
 
-from delm.maths.devices import Array, Device, cast, device_of, dtype_of, namespace, overwrite
-from delm.maths.symmetric import row_dots
-from delm.maths.workspace import slices, temporary
+from delm.maths.devices import Array, Device, device_of, dtype_of, namespace, overwrite
 
 Pair = tuple[int, int]
 
@@ -86,46 +83,6 @@ def n_windows(length: int, size: int, stride: int, padding: int) -> int:
     return (length + 2 * padding - size) // stride + 1
 
 
-def patches(
-    images: Array, size: Pair, padding: Pair, dtype: np.dtype, step: int
-) -> Iterator[tuple[slice, Array]]:
-    """Yield the patches of `step` images at a time, each matrix valid until the next.
-
-    It has a row for each position, in the order (dy, dx, channel), ending in a 1 for the bias.
-    """
-    device = device_of(images)
-    (n_images, height, width, channels) = images.shape
-    xp, sides = device.xp, (height + 2 * padding[0], width + 2 * padding[1])
-    inside = slice(padding[0], padding[0] + height), slice(padding[1], padding[1] + width)
-    maps = (sides[0] - size[0] + 1, sides[1] - size[1] + 1)
-    length = prod(size) * channels
-    # Copy along whichever run of memory is the longer: an image's rows, or a patch's.
-    is_by_rows, n = sides[1] - size[1] >= size[1] * channels, 0
-    for rows in slices(n_images, step):
-        if n != (n := rows.stop - rows.start):
-            if is_by_rows:
-                padded = xp.permute_dims(device.zeros((n, channels, *sides), dtype), (0, 2, 3, 1))
-                matrix = temporary("patches", (length + 1, n * prod(maps)), dtype, device).T
-            else:
-                padded = device.zeros((n, *sides, channels), dtype)
-                matrix = temporary("patches", (n * prod(maps), length + 1), dtype, device)
-            target = xp.reshape(matrix[:, :-1], (n, *maps, *size, channels))
-            matrix[:, -1] = 1.0
-        padded[:, *inside, :] = cast(images[rows, ...], dtype)
-        target[...] = device.windows(padded, size)
-        yield rows, matrix
-
-
-def normalize_contrast(rows: Array, floor: float) -> None:
-    """Divide each patch, in place, by the root of `floor` plus its variance."""
-    xp, length = namespace(rows), rows.shape[1]
-    means = rows @ (device_of(rows).ones(length, dtype_of(rows)) / length)
-    squares = (
-        np.einsum("ij,ij->i", rows, rows) if isinstance(rows, np.ndarray) else row_dots(rows, rows)
-    )
-    rows *= (1 / xp.sqrt(xp.abs(squares / length - means * means) + floor))[:, None]
-
-
 def pool(maps: Array, kind: str, size: Pair, stride: Pair, padding: Pair) -> Array:
     """`maps` is destroyed. Padding counts as zeros, except for the maximum, which ignores it."""
     if kind == "sqrt":
@@ -138,6 +95,13 @@ def pool(maps: Array, kind: str, size: Pair, stride: Pair, padding: Pair) -> Arr
         maps += EPSILON
         overwrite(maps, "sqrt")
     return maps
+
+
+def window_sums(planes: Array, size: Pair) -> Array:
+    """Add up every window of planes (n, height, width)."""
+    dtype, device = dtype_of(planes), device_of(planes)
+    down, across = (_band(planes.shape[1 + i], size[i], 1, 0, dtype, device) for i in (0, 1))
+    return down @ planes @ across.T
 
 
 def _sums(maps: Array, axis: int, size: int, stride: int, padding: int) -> Array:

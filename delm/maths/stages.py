@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from itertools import product as every
 from math import prod
 
+from delm.maths.convolution import Patches
 from delm.maths.devices import Array, cast, device_of, dtype_of, namespace
-from delm.maths.images import Layout, Pair, n_windows, patches, pool
-from delm.maths.workspace import product, slices, temporary
+from delm.maths.images import Layout, Pair, n_windows, pool
+from delm.maths.workspace import slices, temporary
 
 _CACHED_VALUES = 2**18
 
@@ -58,8 +59,7 @@ class Stage:
         shape, corners = (X.shape[0], self.output.size), self._corners()
         pooled = temporary(name, shape, dtype, device)
         winners = temporary(f"{name} winners", shape, dtype, device)
-        for rows, matrix in self._patches(self.image.images(X), self.padding):
-            maps = xp.reshape(product("maps", matrix, weights), (-1, *self.maps, self.n_filters))
+        for rows, maps in self._patches(self.padding).convolve(self.image.images(X), weights):
             largest = pool(maps, "max", self.window, self.window, (0, 0))
             # Of equal values the first wins, as it must on a flat background.
             place, is_open = xp.zeros_like(largest), True
@@ -89,7 +89,8 @@ class Stage:
     def gradient(self, X: Array, error: Array, out: Array) -> None:
         """Fill `out`, given the error at each position of each map."""
         n_positions, out[...] = prod(self.maps), 0.0
-        for rows, matrix in self._patches(self.image.images(X), self.padding):
+        images, patches = self.image.images(X), self._patches(self.padding)
+        for rows, matrix in patches.matrices(images, dtype_of(error), self.n_filters):
             out += matrix.T @ error[rows.start * n_positions : rows.stop * n_positions, :]
 
     def sent_back(self, error: Array, transposed: Array, name: str) -> Array:
@@ -97,10 +98,11 @@ class Stage:
         xp, channels = namespace(error), self.image.channels
         bank = xp.flip(xp.reshape(transposed, (self.n_filters, self.size**2, channels)), axis=1)
         bank = xp.reshape(xp.permute_dims(bank, (1, 0, 2)), (-1, channels))
+        bank = xp.concat([bank, xp.zeros_like(bank[:1, :])])  # no bias
         maps = xp.reshape(error, (-1, *self.maps, self.n_filters))
         below = temporary(name, (maps.shape[0], self.image.size), dtype_of(error), device_of(error))
-        for rows, matrix in self._patches(maps, self.size - 1 - self.padding):
-            below[rows, :] = xp.reshape(matrix[:, :-1] @ bank, (-1, self.image.size))
+        for rows, images in self._patches(self.size - 1 - self.padding).convolve(maps, bank):
+            below[rows, :] = xp.reshape(images, (-1, self.image.size))
         return below
 
     def _corners(self) -> list[tuple[slice, ...]]:
@@ -115,7 +117,5 @@ class Stage:
             for i, j in every(range(tall), range(wide))
         ]
 
-    def _patches(self, images: Array, padding: int) -> Array:
-        values = prod(self.maps) * max(self.size**2 * images.shape[3], self.n_filters)
-        step = max(1, device_of(images).block_size(_CACHED_VALUES) // values)
-        return patches(images, (self.size,) * 2, (padding,) * 2, dtype_of(images), step)
+    def _patches(self, padding: int) -> Patches:
+        return Patches((self.size, self.size), (padding, padding))

@@ -16,16 +16,25 @@ from sklearn.neural_network import MLPClassifier
 import delm
 
 MODEL = delm.FeedbackAlignmentClassifier(1000, max_iter=20, early_stopping=False, verbose=False)
+# MNIST's settings were chosen for plain feedback, on validation rows. CIFAR-10's are untuned.
+CONVOLUTIONAL = {
+    "mnist": {
+        "convolutions": ((8, 5), (24, 5)),
+        "hidden_layer_sizes": (1500,),
+        "activation": "tanh",
+        "weight_scale": 0.1,
+        "learning_rate": 1e-3,
+        "batch_size": 50,
+        "ridge_readout": True,
+    },
+    "cifar10": {"convolutions": ((16, 3), (32, 3)), "hidden_layer_sizes": (200,)},
+}
 
 
 def convolutions(data):
-    for rule in ["backprop", "sign", "plain", *["direct"] * (data == "cifar10")]:
+    for rule in ["plain", "backprop", "sign", *["direct"] * (data == "cifar10")]:
         model = clone(MODEL).set_params(
-            hidden_layer_sizes=(200,),
-            convolutions=((16, 3), (32, 3)),
-            feedback=rule,
-            max_iter=4,
-            random_state=0,
+            feedback=rule, max_iter=5, random_state=0, **CONVOLUTIONAL[data]
         )
         found = measure(model, data)
         print(

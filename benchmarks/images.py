@@ -1,6 +1,6 @@
 """Local receptive fields and shaped weights: accuracy, speed against PyTorch, and NORB's shape.
 
-    python benchmarks/images.py [accuracy] [colour] [filters] [speed] [norb]
+    python benchmarks/images.py [accuracy] [colour] [wide] [filters] [speed] [norb]
 
 Finished runs are kept in build/images.json. Delete it to measure afresh.
 """
@@ -71,6 +71,25 @@ def accuracy():
 def colour():
     print(
         f"cifar10, defaults: {seeds(delm.LRFELMClassifier(), 'cifar10')} (target 65%)", flush=True
+    )
+
+
+def wide():
+    model = delm.LRFELMClassifier(
+        1536,
+        6,
+        13,
+        pool_stride=7,
+        padding=0,
+        activation="relu",
+        pooling="mean",
+        augment={"copies": 2, "shift": 2, "flip": True},
+        random_state=0,
+    )
+    found = RUN(model, "cifar10")
+    print(
+        f"cifar10, tuned: {found['accuracy']:.2f}% (target 76%) in {found['seconds']:.0f} s, "
+        f"peak {found['peak_gb']:.1f} GB"
     )
 
 
@@ -157,6 +176,6 @@ def norb():
 
 if __name__ == "__main__":
     print(machine())
-    parts = {part.__name__: part for part in (accuracy, colour, filters, speed, norb)}
+    parts = {part.__name__: part for part in (accuracy, colour, wide, filters, speed, norb)}
     for name in sys.argv[1:] or parts:
         parts[name]()

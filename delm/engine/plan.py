@@ -27,7 +27,8 @@ _SAVED_STAGE_FLOPS = 6e11
 _STAGE_FLOPS_PER_STATE_BYTE = 1e4
 _MOST_LINKS = 100
 # An elastic lane must pay for a state of its own, and for reading the chunk at its edge again.
-_LANE_FLOPS_PER_STATE_BYTE, _LANE_FLOPS_PER_CHUNK_BYTE = 500, 1200
+# Faulting in a state's byte and merging it takes as long as about 250 operations of a product.
+_LANE_FLOPS_PER_STATE_BYTE, _LANE_FLOPS_PER_CHUNK_BYTE = 2000, 1200
 _LEAST_CACHED_ROWS = 512
 _TRAVELLING_BYTES = 64 * 2**20
 _TILE_BYTES = 256 * 2**20

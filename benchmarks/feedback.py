@@ -19,23 +19,20 @@ MODEL = delm.FeedbackAlignmentClassifier(1000, max_iter=20, early_stopping=False
 # MNIST's settings were chosen for plain feedback, on validation rows. CIFAR-10's are untuned.
 CONVOLUTIONAL = {
     "mnist": {
-        "convolutions": ((8, 5), (24, 5)),
-        "hidden_layer_sizes": (1500,),
-        "activation": "tanh",
-        "weight_scale": 0.1,
-        "learning_rate": 1e-3,
+        "convolutions": ((20, 5), (50, 5)),
+        "hidden_layer_sizes": (500,),
+        "weight_scale": 1.4,
+        "learning_rate": 1e-4,
         "batch_size": 50,
-        "ridge_readout": True,
+        "max_iter": 14,
     },
-    "cifar10": {"convolutions": ((16, 3), (32, 3)), "hidden_layer_sizes": (200,)},
+    "cifar10": {"convolutions": ((16, 3), (32, 3)), "hidden_layer_sizes": (200,), "max_iter": 5},
 }
 
 
 def convolutions(data):
     for rule in ["plain", "backprop", "sign", *["direct"] * (data == "cifar10")]:
-        model = clone(MODEL).set_params(
-            feedback=rule, max_iter=5, random_state=0, **CONVOLUTIONAL[data]
-        )
+        model = clone(MODEL).set_params(feedback=rule, random_state=0, **CONVOLUTIONAL[data])
         found = measure(model, data)
         print(
             f"{data}, {rule}: error {100 - found['accuracy']:.2f}% in {found['seconds']:.0f} s",

@@ -1,6 +1,6 @@
 """Feedback alignment: its error, an epoch against scikit-learn's, two workers, and convolutions.
 
-python benchmarks/feedback.py [dense] [mnist] [cifar10]
+python benchmarks/feedback.py [dense] [mnist] [cifar10] [tuned]
 """
 
 import sys
@@ -16,24 +16,26 @@ from sklearn.neural_network import MLPClassifier
 import delm
 
 MODEL = delm.FeedbackAlignmentClassifier(1000, max_iter=20, early_stopping=False, verbose=False)
-# MNIST's settings were chosen for plain feedback, on validation rows. CIFAR-10's are untuned.
+SMALL = {"convolutions": ((16, 3), (32, 3)), "hidden_layer_sizes": (200,), "max_iter": 5}
+# These were chosen for plain feedback, on MNIST's validation rows.
+TUNED = {
+    "convolutions": ((20, 5), (50, 5)),
+    "hidden_layer_sizes": (500,),
+    "weight_scale": 1.4,
+    "learning_rate": 1e-4,
+    "batch_size": 50,
+    "max_iter": 14,
+}
 CONVOLUTIONAL = {
-    "mnist": {
-        "convolutions": ((20, 5), (50, 5)),
-        "hidden_layer_sizes": (500,),
-        "weight_scale": 1.4,
-        "learning_rate": 1e-4,
-        "batch_size": 50,
-        "max_iter": 14,
-    },
-    "cifar10": {"convolutions": ((16, 3), (32, 3)), "hidden_layer_sizes": (200,), "max_iter": 5},
+    "mnist": ("mnist", SMALL, ["backprop", "sign", "plain", "direct"]),
+    "cifar10": ("cifar10", SMALL, ["backprop", "sign", "plain", "direct"]),
+    "tuned": ("mnist", TUNED, ["backprop", "sign", "plain"]),
 }
 
 
-def convolutions(data):
-    for rule in ["plain", "backprop", "sign", *["direct"] * (data == "cifar10")]:
-        model = clone(MODEL).set_params(feedback=rule, random_state=0, **CONVOLUTIONAL[data])
-        found = measure(model, data)
+def convolutions(data, settings, rules):
+    for rule in rules:
+        found = measure(clone(MODEL).set_params(feedback=rule, random_state=0, **settings), data)
         print(
             f"{data}, {rule}: error {100 - found['accuracy']:.2f}% in {found['seconds']:.0f} s",
             flush=True,
@@ -73,5 +75,5 @@ def dense():
 if __name__ == "__main__":
     print(machine())
     warnings.simplefilter("ignore", ConvergenceWarning)
-    for name in sys.argv[1:] or ["dense", "mnist", "cifar10"]:
-        dense() if name == "dense" else convolutions(name)
+    for name in sys.argv[1:] or ["dense", *CONVOLUTIONAL]:
+        dense() if name == "dense" else convolutions(*CONVOLUTIONAL[name])

@@ -129,11 +129,12 @@ def release(tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "setting"), record.CASES)
-def test_a_fit_gives_the_released_answers(release, tmp_path, name, setting):
+def test_a_fit_gives_the_released_answers(release, tmp_path, monkeypatch, name, setting):
+    # Conjugate gradients choose alpha on a sample, drawn by a hash of the scaled targets. Another
+    # BLAS rounds those differently, and would draw another sample. So all the rows stand in.
+    if is_sampled := setting == "cg" and not name.startswith("Feedback"):
+        monkeypatch.setattr("delm.solvers.conjugate._ROWS_PER_UNIT", len(record.Y))
     expected, found = release[1][f"{name}, {setting}"], record.answer_with(name, setting, tmp_path)
-    # The preconditioner's sample is drawn by a hash of rows, and a stack's rows are computed. So
-    # another BLAS, which rounds them differently, draws another sample to choose alpha on.
-    is_sampled = setting == "cg" and name.startswith(("ML", "HELM"))
     np.testing.assert_allclose(found, expected, rtol=0, atol=0.1 if is_sampled else 1e-6)
 
 

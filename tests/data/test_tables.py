@@ -25,7 +25,7 @@ FRAME = pd.DataFrame(
 def by_hand(frame):
     numbers = SimpleImputer().fit_transform(frame[["gappy", "count"]].astype(float))
     one_hot = OneHotEncoder(sparse_output=False).fit_transform(frame[["colour"]].fillna(""))
-    gaps, dates = frame.isna(), np.c_[np.arange(300) % 50, frame.day.dt.weekday]
+    gaps, dates = frame.isna(), np.c_[np.arange(300) % 50, frame.day.dt.day_of_week]
     return np.c_[numbers[:, 0], gaps.gappy, one_hot, numbers[:, 1], gaps["count"], dates]
 
 

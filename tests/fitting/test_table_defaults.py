@@ -49,7 +49,7 @@ def test_a_gap_is_information(model):
 @pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
 def test_hours_and_weekdays_carry_over_to_later_months(zone):
     times = pd.date_range("2021-01-01", periods=6000, freq="h", tz=zone)
-    y = np.sin(times.hour.to_numpy() / 4) + (times.weekday >= 5)
+    y = np.sin(times.hour.to_numpy() / 4) + (times.day_of_week >= 5)
     assert score(MODELS[0], pd.DataFrame({"time": times}), y) > 0.97
 
 

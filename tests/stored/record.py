@@ -82,6 +82,7 @@ SETTINGS = {
     "list": {"alpha": [1e-3, 0.1, 10.0]},
     "dual": {"solver": "dual", "alpha": 0.5},
     "cg": {"solver": "cg"},
+    "cg, few rows": {"solver": "cg"},
     "huber": {"loss": "huber"},
     "l1_ratio": {"l1_ratio": 0.5},
     "keep_moments": {"keep_moments": True},
@@ -91,12 +92,12 @@ SETTINGS = {
     "whiten": {"whiten": True, "normalize_rows": True},
     "plain": {"standardize": False},
 }
+_OF_REGRESSORS = ("weights", "huber", "l1_ratio", "cg", "cg, few rows", "plain")
 CASES = [
     (name, setting)
     for name, model in MODELS.items()
     for setting, parameters in SETTINGS.items()
-    if name.endswith("Regressor") == (setting in ("weights", "huber", "l1_ratio", "cg", "plain"))
-    or name not in _PAIRED
+    if name.endswith("Regressor") == (setting in _OF_REGRESSORS) or name not in _PAIRED
     if set(parameters) <= set(model.get_params())
     and not name.startswith(("Echo", "Pattern", "RandomFeatureMemory"))
     and (setting != "validation rows" or name in _PAIRED)
@@ -135,6 +136,8 @@ def answer_with(name, setting, folder):
         X, y, arguments = X[400:], y[400:], {"X_val": X[:400], "y_val": y[:400]}
     elif setting == "dual":
         X, y = X[:200], y[:200]
+    elif setting == "cg, few rows":  # so few that its sample is all of them, on any BLAS
+        X, y = X[:100], y[:100]
     elif setting == "checkpoint":
         model.set_params(checkpoint=Path(folder) / name)
     with suppress(ValueError):

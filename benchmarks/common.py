@@ -17,9 +17,6 @@ from distributed import Client, LocalCluster
 from scipy.linalg import blas, lapack
 from threadpoolctl import threadpool_info
 
-# This folder goes last, or its tables.py would hide PyTables, which hpelm imports.
-sys.path.sort(key=lambda entry: Path(entry).resolve() == Path(__file__).resolve().parent)
-
 
 def machine():
     cpuinfo = Path("/proc/cpuinfo")

@@ -1,6 +1,7 @@
 """delm beside LightGBM and a small MLP on public tables, as the table of docs/tables.md.
 
-    python benchmarks/tables.py [--validation] [--seeds 3] [--models NAME ...] [--tables NAME ...]
+    python benchmarks/public_tables.py [--validation] [--seeds 3]
+        [--models NAME ...] [--tables NAME ...]
 
 Rows are shuffled once. Three quarters, or at most 30,000, train, and up to 20,000 test. With
 --validation the last quarter of the training rows stands in for the test rows, which is how every

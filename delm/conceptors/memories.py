@@ -3,6 +3,7 @@
 import copy
 from dataclasses import field, replace
 from numbers import Integral
+from operator import itemgetter
 from typing import Any, Self, cast
 
 import numpy as np
@@ -29,16 +30,21 @@ from delm.maths.ridge import DirectSystem
 _NOISE_STEPS = 2000
 _SHRINKING_ALPHA = 0.01
 _FIXED_POINT_ROUNDS = 8
-# Rounds of free runs that teach the way back to a pattern, their starts, their steps, the last of
-# these that count, and the weight of each.
-_REHEARSALS, _STARTS, _FREE_STEPS, _LAST_STEPS, _STRAY_WEIGHT = 4, 12, 60, 10, 0.3
+_MOST_REHEARSALS = 40
+# A rehearsal's free runs, their steps, the last of these that count, and the weight of each.
+_STARTS, _FREE_STEPS, _LAST_STEPS, _STRAY_WEIGHT = 24, 60, 40, 0.02
+# A run is on its pattern if it is within this share of the pattern's spread.
+_NEAR = 0.02
 
 
 def _ridge(inputs: list[np.ndarray], targets: list[np.ndarray], alpha: float) -> np.ndarray:
-    """Through the origin."""
     moments = Moments(inputs[0].shape[1], targets[0].shape[1])
     for H, T in zip(inputs, targets, strict=True):
         moments.add(H.astype(np.float64), T)
+    return _through_the_origin(moments, alpha)
+
+
+def _through_the_origin(moments: Moments, alpha: float) -> np.ndarray:
     moments.uncentre()
     return DirectSystem(moments, np.dtype(np.float64)).solve(alpha)
 
@@ -228,28 +234,52 @@ class RandomFeatureMemory(_Memory):
             conceptors.append(c)
         runs = list(map(drive, patterns, conceptors))
         inputs = [pattern[self.washout :] for pattern in patterns]
-        seen = [z[:-1] for _, z, _ in runs]
-        wanted = [p[1:] for p in inputs]
-        D = _ridge(seen, wanted, self.loading_alpha)
-        # Fitted on the patterns alone, D leaves other attractors beside them. So let the network
-        # run free, and wherever it settles, teach it the input of the pattern's nearest state.
-        for _ in range(_REHEARSALS):
-            for (states, _, c), pattern in zip(runs, inputs, strict=True):
-                r = 0.5 * rng.standard_normal((_STARTS, self.n_hidden))
-                W = G + D @ layer.input_weights
-                free = [r := np.tanh(c * (r @ F) @ W + layer.bias) for _ in range(_FREE_STEPS)]
-                strays = np.vstack(free[-_LAST_STEPS:])
-                seen.append(_STRAY_WEIGHT * c * (strays @ F))
-                wanted.append(
-                    _STRAY_WEIGHT * pattern[1 + cdist(strays, states[:-1]).argmin(axis=1)]
-                )
-            D = _ridge(seen, wanted, self.loading_alpha)
+        D = self._stand_in_for_input(rng, layer, F, G, runs, inputs)
         return {
             "conceptors_": np.array(conceptors),
             "projection_": F,
             "loaded_weights_": G + D @ layer.input_weights,
             "output_weights_": _ridge([r for r, _, _ in runs], inputs, self.alpha),
         }
+
+    def _stand_in_for_input(
+        self,
+        rng: np.random.Generator,
+        layer: Recurrent,
+        F: np.ndarray,
+        G: np.ndarray,
+        runs: list[tuple[np.ndarray, ...]],
+        inputs: list[np.ndarray],
+    ) -> np.ndarray:
+        """Fit D, for which Dz is the next input.
+
+        Fitted on the patterns alone, D leaves other attractors beside them. So the network runs
+        free, and wherever it goes it is taught the input of the pattern's nearest state, until all
+        its runs end on their patterns.
+        """
+        moments = Moments(*F.shape[1:], inputs[0].shape[1])
+        for (_, z, _), pattern in zip(runs, inputs, strict=True):
+            moments.add(z[:-1], pattern[1:])
+        attempts = []
+        for _ in range(_MOST_REHEARSALS):
+            D = _through_the_origin(copy.deepcopy(moments), self.loading_alpha)
+            W, misses = G + D @ layer.input_weights, []
+            for (states, _, c), pattern in zip(runs, inputs, strict=True):
+                r = 0.5 * rng.standard_normal((_STARTS, self.n_hidden))
+                free = np.array(
+                    [r := np.tanh(c * (r @ F) @ W + layer.bias) for _ in range(_FREE_STEPS)]
+                )
+                strays = np.vstack(free[-_LAST_STEPS:])
+                z, wanted = c * (strays @ F), pattern[1 + cdist(strays, states[:-1]).argmin(axis=1)]
+                errors = (
+                    np.square(z @ D - wanted).reshape(_LAST_STEPS, _STARTS, -1).mean(axis=(0, 2))
+                )
+                misses.append(np.minimum(1, np.sqrt(errors) / (pattern.std() or 1) / _NEAR))
+                moments.add(z, wanted, np.full(len(z), _STRAY_WEIGHT))
+            attempts.append((np.square(misses).mean(), D))
+            if np.max(misses) < 1:
+                break
+        return min(attempts, key=itemgetter(0))[1]
 
     def _played(self, shares: np.ndarray) -> np.ndarray:
         states = [self._first_state(self.n_hidden)]

@@ -204,4 +204,4 @@ def test_random_features_tell_two_like_cycles_apart():
         for i, pattern in enumerate(patterns):
             output = memory.recall(i, 10)[:, 0]
             n_recalled += min(np.abs(output - pattern[k : k + 10]).max() for k in range(5)) < 0.03
-    assert n_recalled >= 15
+    assert n_recalled == 16

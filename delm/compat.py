@@ -46,15 +46,26 @@ def kinds_of_expression(expression: Any) -> set[str]:
     return {cls.__name__ for cls in type(expression).__mro__}
 
 
+def name_of_expression(expression: Any) -> str:
+    """The name that equal expressions share."""
+    return str(expression._name)
+
+
+def meta_of(frame: Any) -> Any:
+    """An empty pandas object like a partition of a Dask data frame or series."""
+    return frame._meta
+
+
 def row_sources(expression: Any) -> list[Any]:
     """The operands that an expression takes its rows from, without those that it broadcasts."""
     kinds = kinds_of_expression(expression)
     operands = list(expression.dependencies())
-    if "Map" in kinds:
+    if "Map" in kinds or "Blockwise" not in kinds:
         return operands[:1]
-    if "Blockwise" in kinds:
+    if expression.npartitions > 1:
         return [each for each in operands if not expression._broadcast_dep(each)]
-    return operands
+    # In a frame of one partition, Dask would count every series as broadcast.
+    return [each for each in operands if "Reduction" not in kinds_of_expression(each)] or operands
 
 
 def is_in_memory(data_array: Any) -> bool:

@@ -6,24 +6,30 @@ from math import isnan
 from typing import Any
 
 import dask.array as da
+import narwhals as nw
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import zarr
 
-from delm.data.batch import Batch
 from delm.data.columns import READ_BYTES, to_numpy
 from delm.data.frames import Partitioned
 from delm.data.inputs import as_array, as_frame
 from delm.data.labels import find_named
+from delm.data.lineage import is_dask_frame
+from delm.data.secrets import hiding_secrets
+from delm.data.values import to_pandas
 from delm.data.zarr_arrays import lazy_zarr
 from delm.engine.fingerprints import digest, digest_of_layers
 from delm.engine.mapping import RowMap, map_rows
-from delm.engine.pairing import is_dask_frame, paired
+from delm.engine.pairing import paired_inputs
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
 from delm.files.features import Features, write
 from delm.storage.stores import Location, Path, StorageOptions
 
 
+@hiding_secrets()
 def write_features(
     path: Path,
     model: Any,
@@ -88,27 +94,26 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
         raise ValueError(
             "The features of a scene keep its coordinates. Use model.transform(X).to_zarr."
         )
-    given = dict(keep) if isinstance(keep, Mapping) else {}
-    for column in given.values():
-        if is_dask_frame(column) and paired(engine, Batch(X, column)).X is not X:
-            raise ValueError(
-                "Dask may reorder the rows of X. Name the columns to keep, as in keep='id'."
-            )
-    X = paired(engine, Batch(X)).X
+    given = {k: _as_pandas(v) for k, v in keep.items()} if isinstance(keep, Mapping) else {}
+    inputs = {f"the kept {name}": column for name, column in given.items()}
+    # Without ids, only their order tells whose the features are.
+    X, *columns = paired_inputs(engine, {"X": X} | inputs, keeps_order=not keep).values()
+    given = dict(zip(given, columns, strict=True))
     if keep and not given:
         if (frame := as_frame(X)) is None:
             raise ValueError(
                 "keep names the columns of a table. For an array, pass {'id': values}."
             )
-        columns = {str(name): name for name in frame.columns}
-        names = find_named([keep] if isinstance(keep, str) else keep, list(columns), "keep", "X")
-        given = {name: frame[columns[name]] for name in names}
+        labels = {str(name): name for name in frame.columns}
+        names = find_named([keep] if isinstance(keep, str) else keep, list(labels), "keep", "X")
+        given = {name: frame[labels[name]] for name in names}
     layers = network.layers(depth)
     source = _lazy(network.intake.open(X))
     names = model._names(layers[-1].shape[1]).tolist()
     if clashes := [name for name in given if name in ("X", *names) or "/" in name]:
         raise ValueError(f"A kept column cannot be named {clashes[0]!r}. Rename it.")
     kept = {name: _ids(column) for name, column in given.items()}
+    nullable = {name: column.dtype for name, column in given.items() if _may_have_gaps(column)}
     if any(len(column) != source.shape[0] for column in kept.values()):
         raise ValueError(
             f"What is kept must have one value for each of the {source.shape[0]:,} rows."
@@ -123,7 +128,8 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
     # As in `transform` where that is enough, so that either's checkpoint knows the other's work.
     finish: Any = partial(np.asarray, dtype=network.dtype)
     finish = finish if dtype == network.dtype else partial(_narrowed, dtype)
-    return Features(map_rows(source, RowMap(layers, finish)), names, kept, made_by)
+    values = map_rows(source, RowMap(layers, finish))
+    return Features(values, names, kept, nullable, made_by, digest(encoding and encoding.constants))
 
 
 def _narrowed(dtype: np.dtype, H: np.ndarray) -> np.ndarray:
@@ -155,21 +161,39 @@ class _Sliced:
         return to_numpy(self._rows[index[0]])[:, *index[1:]]
 
 
+def _as_pandas(column: Any) -> Any:
+    """Give a list, or a polars or Arrow column, in a type that holds its values exactly."""
+    if isinstance(column, list | tuple) and None in column:
+        return pd.array(column)
+    if nw.dependencies.is_polars_series(column) or isinstance(column, pa.Array | pa.ChunkedArray):
+        values = to_pandas(pa.table({"": pa.chunked_array(column)}))[""]
+        return values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
+    return column
+
+
+def _may_have_gaps(column: Any) -> bool:
+    """Whether it holds integers of one of pandas' own types."""
+    dtype = getattr(column, "dtype", None)
+    return isinstance(dtype, pd.api.extensions.ExtensionDtype) and dtype.kind in "iu"
+
+
 def _ids(column: Any) -> Any:
     """Give numbers or times as they are, and anything else as text, with "" for a gap."""
-    is_plain = (
-        isinstance(dtype := getattr(column, "dtype", None), np.dtype) and dtype.kind in "biufM"
-    )
+    dtype = getattr(column, "dtype", None)
+    is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biufM"
     if is_dask_frame(column):
-        values = column.to_dask_array(lengths=Partitioned(column).lengths())
-    else:
-        values = as_array(column)
-    if is_plain or (dtype is None and values.dtype.kind in "biufM"):
+        (parts := Partitioned(column)).lengths()
+        return parts.mapped(
+            np.asarray if is_plain else _as_written, (), dtype if is_plain else np.dtype(object)
+        )
+    if isinstance(dtype, pd.api.extensions.ExtensionDtype):
+        return _as_written(column)
+    values = as_array(column)
+    if values.dtype.kind in "biufM":
         return values
     return _lazy(values).map_blocks(_as_written, meta=np.empty(0, object))
 
 
-def _as_written(values: np.ndarray) -> np.ndarray:
-    import pandas as pd
-
+def _as_written(values: Any) -> np.ndarray:
+    values = np.asarray(values.astype(object))
     return np.where(pd.isna(values), "", values.astype(str)).astype(object)

@@ -3,11 +3,13 @@
 from typing import Any
 
 import delm
+from delm.data.secrets import hiding_secrets
 from delm.estimators.parameters import ESTIMATORS
 from delm.storage.models import read_model, unreadable_model
 from delm.storage.stores import Path, StorageOptions
 
 
+@hiding_secrets()
 def load(path: Path, *, storage_options: StorageOptions = None) -> Any:
     """Read a model that `save` wrote. No code in the file is run.
 

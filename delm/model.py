@@ -37,8 +37,6 @@ class Network:
         If known, the training file's "targets", all its "columns", and its "spelling".
     uses_labels
         Whether any hidden layer or feature learned from labels. None if that was not stored.
-    edition
-        That of the recipe.
     grid
         Where the features lay, if X was one of xarray's.
     """
@@ -55,7 +53,6 @@ class Network:
     calibration: Calibration | None = None
     origin: dict[str, Any] | None = None
     uses_labels: bool | None = None
-    edition: int = 1
     grid: Grid | None = None
 
     def layers(self, n_hidden: int | None = None) -> Chain:
@@ -107,14 +104,13 @@ class Network:
             "input_labels": intake.labels and intake.labels.stored(),
             "target_labels": self.target_labels and self.target_labels.stored(),
             "uses_labels": self.uses_labels,
-            "edition": self.edition,
             "grid": self.grid and self.grid.stored(),
         }
 
     @classmethod
     def restored(cls, stored: dict[str, Any], owner: str) -> Self:
         """Rebuild a network. Raises `ValueError` if its parts do not fit each other."""
-        rest = dict(stored)
+        rest = {name: value for name, value in stored.items() if name != "edition"}
         if encoding := rest.pop("encoding", None):
             from delm.data.tables import Encoding  # pandas is slow to import
 

@@ -22,13 +22,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-
-
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("it is slow; pass --slow")
     np.random.seed(0)  # noqa: NPY002 - what random_state=None draws from
 
 

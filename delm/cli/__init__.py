@@ -11,6 +11,7 @@ import click
 
 import delm
 from delm.cli import apply, certificates, convert, demo, export, fit, info, merge, options
+from delm.data.secrets import without_secrets
 
 # What bad input raises. Anything else is a bug, and keeps its traceback.
 _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, OverflowError, ImportError)
@@ -31,7 +32,7 @@ class _Commands(click.Group):
                 if ctx.params["traceback"]:
                     raise
                 words = " ".join([str(error), *getattr(error, "__notes__", ())]).split()
-                raise click.ClickException(options.without_secrets(" ".join(words))) from error
+                raise click.ClickException(without_secrets(" ".join(words))) from error
 
 
 def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:

@@ -14,6 +14,7 @@ import delm
 from delm.cli import data as files
 from delm.cli import options
 from delm.cli.report import page
+from delm.data.secrets import without_secrets
 
 _BLOCKS_AT_ONCE = 16
 
@@ -58,7 +59,7 @@ def score(
             if report:
                 from delm.files.exports import writing_file
 
-                facts = {"data": options.without_secrets(", ".join(data)), "rows": rows.n_rows}
+                facts = {"data": without_secrets(", ".join(data)), "rows": rows.n_rows}
                 with writing_file(report, overwrite) as file:
                     file.write(
                         page(predictor, rows.X, rows.y, judged, facts | figures, notes).encode()

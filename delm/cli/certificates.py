@@ -21,13 +21,9 @@ def certificates(folder: Path, days: int) -> None:
     The scheduler, the workers and the clients all use them. Whoever has key.pem can run code on the
     cluster. The authority's own key is thrown away, so it can sign nothing else.
     """
-    try:
-        from cryptography.hazmat.primitives import serialization
-        from cryptography.hazmat.primitives.asymmetric import ec
-    except ImportError as error:
-        raise ImportError(
-            "This needs cryptography. Install it: pip install cryptography"
-        ) from error
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
     if folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty. Choose a new folder.")
     authority, member = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))

@@ -4,7 +4,6 @@ import functools
 import json
 import logging
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import click
 
 import delm
+from delm.data.secrets import without_secrets
 
 Command = Callable[..., Any]
 
@@ -128,20 +128,26 @@ def local_cluster(
 def start_workers(
     n_workers: int, threads: int | None, memory_limit: str | None, device: str | None = None
 ) -> Any:
-    """Start worker processes that listen on loopback only. With "cuda", they take GPUs in turn."""
+    """Start worker processes that listen on loopback, and only to those who have their keys.
+
+    With "cuda", they take GPUs in turn.
+    """
     import dask
     from dask.system import CPU_COUNT
-    from distributed import LocalCluster
+    from distributed import LocalCluster, Security
     from distributed.system import MEMORY_LIMIT
 
     # Dask would give up for good on a worker that takes over 15 s to restart on a busy machine.
     dask.config.set({"distributed.deploy.lost-worker-timeout": "1 hour"})
+    # The pages that Dask serves ask for no credentials, and show tasks and logs.
+    dask.config.set({f"distributed.{role}.http.routes": [] for role in ("scheduler", "worker")})
     cards = _visible_cards() if device == "cuda" else []
     cluster = LocalCluster(
         n_workers=0,
         threads_per_worker=threads or max(1, CPU_COUNT // n_workers),
         memory_limit=memory_limit or MEMORY_LIMIT // n_workers,
         host="127.0.0.1",
+        security=Security.temporary(),  # since every user of the machine can reach loopback
         dashboard_address="127.0.0.1:0",
         scheduler_kwargs={"dashboard": False},
         silence_logs=logging.CRITICAL,  # a task's error reaches the user once, as an exception
@@ -164,11 +170,6 @@ def _visible_cards() -> list[str]:
 
 def note(message: str) -> None:
     click.echo(without_secrets(message), err=True)
-
-
-def without_secrets(text: str) -> str:
-    """A URL may hold a password, or a signature in its query."""
-    return re.sub(r"(://[^\s?]*\?)\S*=[^\s'\"]*", r"\1…", re.sub(r"(?<=://)[^\s/]*@", "…@", text))
 
 
 def report(as_json: bool, facts: dict[str, Any], message: str) -> None:

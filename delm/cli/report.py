@@ -7,8 +7,8 @@ from functools import partial
 from html import escape
 from typing import Any
 
-from delm.cli import options
 from delm.compat import needing
+from delm.data.secrets import without_secrets
 
 # Nothing on the page may run, or load from elsewhere.
 _HEAD = """<!doctype html>
@@ -53,9 +53,7 @@ def page(model: Any, X: Any, y: Any, judged: Any, facts: dict[str, Any], notes: 
 
 def _table(rows: list[tuple[str, Any]]) -> str:
     def text(value: Any) -> str:
-        return escape(
-            options.without_secrets(f"{value:.6g}" if isinstance(value, float) else str(value))
-        )
+        return escape(without_secrets(f"{value:.6g}" if isinstance(value, float) else str(value)))
 
     cells = "".join(f"<tr><th>{text(name)}<td>{text(value)}" for name, value in rows)
     return f"<table>{cells}</table>"

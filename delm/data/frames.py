@@ -64,7 +64,7 @@ class Partitioned:
             self._lengths = whole_rows.chunks[0]
         elif dask.is_dask_collection(rows):
             self._lazy_parts = rows.to_delayed()
-            known = _known_lengths(rows)
+            known = known_lengths(rows)
             is_whole = len(known) == len(self._lazy_parts)
             self._lengths = known if is_whole else [np.nan] * len(self._lazy_parts)
 
@@ -72,7 +72,7 @@ class Partitioned:
     def may_hold_converted_text(self) -> bool:
         """Whether Dask may have turned objects into text. It does not in one of delm's tables."""
         is_frame = self._lazy_parts is not None and not isinstance(self.rows, da.Array)
-        return is_frame and not _known_lengths(self.rows)
+        return is_frame and not known_lengths(self.rows)
 
     def lengths(self) -> list[int]:
         """Give those of the lazy parts. It takes a pass, unless they are known."""
@@ -103,23 +103,29 @@ class Partitioned:
         """Lazy if the rows are. Where the lengths are known, no block is much over `READ_BYTES`."""
         if self._lazy_parts is None:
             return _Encoded(self.rows, encode, width, dtype)
+        return self.mapped(encode, (width,), dtype)
+
+    def mapped(self, encode: Encode, row_shape: tuple[int, ...], dtype: np.dtype) -> da.Array:
+        """Give the Dask array of a function of each lazy part's rows."""
+        assert self._lazy_parts is not None
         name = f"delm-encode-{uuid.uuid4().hex}"
         shared = f"delm-encoding-{uuid.uuid4().hex}"
         graph: dict[Any, Any] = {shared: DataNode(shared, encode)}
         heights: list[float] = []
-        step = max(1, 4 * READ_BYTES // (width * dtype.itemsize))
+        step = max(1, 4 * READ_BYTES // (max(1, prod(row_shape)) * dtype.itemsize))
         for part, length in zip(self._lazy_parts, self._lengths, strict=True):
             is_known = not np.isnan(length)
             for start in range(0, max(1, int(length)), step) if is_known else [0]:
-                key = (name, len(heights), 0)
+                key = (name, len(heights), *[0] * len(row_shape))
                 rows = slice(start, start + step if is_known else None)
                 graph[key] = Task(key, _encode, TaskRef(shared), TaskRef(part.key), rows)
                 heights.append(min(step, length - start) if is_known else np.nan)
         layers = HighLevelGraph.from_collections(name, graph, self._lazy_parts[:1])
-        return da.Array(layers, name, (tuple(heights), (width,)), meta=np.empty((0, 0), dtype))
+        chunks = tuple(heights), *((size,) for size in row_shape)
+        return da.Array(layers, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
-def _known_lengths(frame: Any) -> Sequence[int]:
+def known_lengths(frame: Any) -> Sequence[int]:
     """Dask does not track them, but a frame that only reads one of delm's tables can tell."""
     if lengths := vars(frame).get("partition_lengths"):
         return list(lengths)

@@ -5,8 +5,8 @@ features.
 """
 
 import re
-import warnings
 from dataclasses import dataclass
+from datetime import date, timedelta
 from itertools import product
 from math import prod
 from typing import Any, Self
@@ -16,7 +16,8 @@ import numpy as np
 
 from delm.compat import is_in_memory
 from delm.data.columns import READ_BYTES
-from delm.data.labels import has_names, is_data_array, places_of
+from delm.data.coordinates import along, as_layer, bounds_of, declared_gaps, with_gaps
+from delm.data.labels import in_feature_order, is_data_array
 
 _BLOCK_BYTES = 8 * READ_BYTES
 # xarray's names for dimensions that were given none, which two arrays share by accident.
@@ -48,10 +49,20 @@ class Grid:
         """None unless X is one of xarray's, and it is clear which dimensions are samples."""
         if not (is_dataset(X) or (is_data_array(X) and X.ndim > 1)):
             return None
-        arrays = dict(X.data_vars) if is_dataset(X) else {None: X}
+        arrays = (
+            dict(X.drop_vars(bounds_of(X), errors="ignore").data_vars)
+            if is_dataset(X)
+            else {None: X}
+        )
         if is_data_array(y):
+            y = as_layer(y)
             arrays = {k: v for k, v in arrays.items() if k is None or k != y.name}
             samples = [d for d in y.dims if d in X.dims and not _UNNAMED.fullmatch(str(d))]
+            samples += [
+                d
+                for d in X.dims
+                if d in X.indexes and {d} < {d, *X.indexes[d].names} <= {d, *y.dims}
+            ]
         elif is_dataset(X):
             spanning = [array.dims for array in arrays.values() if array.ndim]
             samples = [d for d in X.dims if all(d in dims for dims in spanning)]
@@ -112,9 +123,11 @@ class Grid:
 
 def coordinate_of(array: Any, dimension: Any) -> list[Any] | int:
     index = array.indexes.get(dimension)
-    is_usable = index is not None and index.is_unique and index.dtype.kind in "iufOU"
+    is_usable = index is not None and index.is_unique and index.dtype.kind in "iufOUMm"
     values = index.tolist() if is_usable else []
-    is_plain = values and all(isinstance(value, str | int | float) for value in values)
+    is_plain = values and all(
+        isinstance(value, str | int | float | date | timedelta) for value in values
+    )
     return values if is_plain else int(array.sizes[dimension])
 
 
@@ -123,16 +136,8 @@ def _matched(array: Any, dimension: Any, wanted: list[Any] | int) -> Any:
     if dimension not in array.dims:
         raise ValueError(f"{array.name} lacks the dimension {dimension!r}, which it had at fit.")
     found = coordinate_of(array, dimension)
-    if isinstance(wanted, list) and isinstance(found, list) and found != wanted:
-        # Positions in space or time differ from scene to scene, and say nothing of the order.
-        if has_names(wanted) or dimension == "band" or set(wanted) <= set(found):
-            places = places_of(list(map(str, wanted)), list(map(str, found)), "X")
-            return array.isel({dimension: places or slice(None)})
-        if set(wanted) & set(found):
-            warnings.warn(
-                f"The coordinate {dimension!r} differs from that at fit, so it is taken in order.",
-                stacklevel=2,
-            )
+    if isinstance(wanted, list) and isinstance(found, list):
+        array = in_feature_order(array, dimension, wanted)
     if array.sizes[dimension] != (size := wanted if isinstance(wanted, int) else len(wanted)):
         raise ValueError(
             f"X has {array.sizes[dimension]} features along {dimension!r}, but the model is "
@@ -159,7 +164,7 @@ class Samples:
         return [self._spread(self._in_order(name)) for name in self.arrays]
 
     def _in_order(self, name: Any) -> Any:
-        array = self.arrays[name]
+        array = with_gaps(self.arrays[name])
         for dimension, wanted in self.grid.variables[name].items():
             array = _matched(array, dimension, wanted)
         return array.transpose(..., *self.grid.variables[name])
@@ -176,33 +181,54 @@ class Samples:
         every = (item for array in self.arrays.values() for item in array.coords.items())
         return {name: each.variable for name, each in every if set(each.dims) <= self.sizes.keys()}
 
-    def beside(self, data: Any, name: str) -> Any:
-        """Line up y or the weights with the samples, by their coordinates."""
-        import xarray as xr
+    @classmethod
+    def along_rows(cls, X: Any) -> Self:
+        """Take a DataArray's first dimension as its samples."""
+        return cls(
+            Grid({None: {d: X.sizes[d] for d in X.dims[1:]}}), {None: X}, {X.dims[0]: len(X)}
+        )
 
-        if not is_data_array(data):
-            if len(self.sizes) > 1:
-                raise ValueError(
-                    f"X has the sample dimensions {list(self.sizes)}. Give {name} as a DataArray."
-                )
-            return xr.DataArray(data if dask.is_dask_collection(data) else np.asarray(data)).rename(
-                dim_0=next(iter(self.sizes))
-            )
-        for dimension, coordinate in self.coordinates.items():
-            own = data.indexes.get(dimension) if dimension in self.sizes else None
-            if own is not None and not own.equals(index := coordinate.to_index()):
-                if not (own.is_unique and index.is_unique and index.isin(own).any()):
+    def beside(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """Line up y, the weights and the like with the samples. Only y may lack some of them."""
+        first = next(iter(self.arrays.values()))
+        every = (item for array in self.arrays.values() for item in array.indexes.items())
+        indexes = {name: index for name, index in every if name in self.sizes}
+        results = {}
+        unlabelled: dict[Any, Any] = {}
+        for name, data in parts.items():
+            if not is_data_array(data):
+                results[name] = self._by_position(type(first), data, name)
+                continue
+            data = with_gaps(data if "band" in self.sizes else as_layer(data))
+            data, lacking = along(data, indexes, name)
+            unlabelled = lacking if name == "y" else unlabelled
+            for dimension, is_lacking in lacking.items():
+                if (is_lacking > unlabelled.get(dimension, False)).any():
                     raise ValueError(
-                        f"X and {name} have different coordinates along {dimension!r}. Give them "
-                        "the same, as with .reindex_like or .assign_coords."
+                        f"{name} lacks some of the coordinates of X along {dimension!r}. Give it "
+                        "the same, as with .reindex_like(X, fill_value=0)."
                     )
-                data = data.reindex({dimension: index}, fill_value=np.nan if name == "y" else 0)
-        if any(data.sizes.get(d, n) != n for d, n in self.sizes.items()):
+            if not self.sizes.keys() & data.dims:
+                data = self._by_position(type(first), data, name)
+            has_gaps = name == "sample_weight" and (lacking or declared_gaps(parts[name]))
+            results[name] = data.fillna(0) if has_gaps else data
+        for name, data in results.items():
+            if any(data.sizes.get(d, n) != n for d, n in self.sizes.items()):
+                raise ValueError(
+                    f"Found inconsistent numbers of samples: X has {self.sizes}, and {name} has "
+                    f"{dict(data.sizes)}."
+                )
+        return {name: self._spread(data) for name, data in results.items()}
+
+    def _by_position(self, data_array: Any, data: Any, name: str) -> Any:
+        if len(self.sizes) > 1:
             raise ValueError(
-                f"Found inconsistent numbers of samples: X has {self.sizes}, and {name} has "
-                f"{dict(data.sizes)}."
+                f"X has the sample dimensions {list(self.sizes)}. Give {name} as a DataArray "
+                "along them."
             )
-        return self._spread(data)
+        if not is_data_array(data):
+            data = data_array(data if dask.is_dask_collection(data) else np.asarray(data))
+        return data.rename({data.dims[0]: next(iter(self.sizes))})
 
     def blocked(self, arrays: list[Any], row_bytes: int = 0) -> list[Any]:
         """Give the arrays' values, in the same blocks of whole samples if any is lazy."""

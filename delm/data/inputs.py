@@ -14,9 +14,10 @@ import numpy as np
 import scipy.sparse
 import zarr
 
-from delm.compat import is_in_memory
+from delm.compat import is_in_memory, meta_of
 from delm.data.columns import Column, MemoryColumn, Packed, Unread, is_hdf5, to_numpy
 from delm.data.dataset import Block, Columns, Dataset
+from delm.data.frames import Partitioned
 from delm.data.labels import is_data_array, is_lazy_query
 from delm.data.packing import unpacked
 
@@ -65,9 +66,11 @@ def _frame_values(frame: Any) -> da.Array:
     own = list(frame.dtypes) if frame.ndim == 2 else [frame.dtype]
     plain = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in own]
     if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in plain):
-        return frame.to_dask_array()
+        return Partitioned(frame).mapped(
+            np.asarray, frame.shape[1:], np.asarray(meta_of(frame)).dtype
+        )
     dtype = np.result_type(*plain)
-    return frame.map_partitions(_plain_values, dtype, meta=np.empty((0,) * frame.ndim, dtype))
+    return Partitioned(frame).mapped(partial(_plain_values, dtype=dtype), frame.shape[1:], dtype)
 
 
 def _plain_values(part: Any, dtype: np.dtype) -> np.ndarray:
@@ -91,8 +94,14 @@ def as_frame(X: Any) -> Any:
     if not len(X.columns):
         raise ValueError("X has 0 feature(s) while a minimum of 1 is required.")
     if not hasattr(X, "iloc"):
-        X = nw.from_native(X).to_pandas() if nw.dependencies.is_into_dataframe(X) else None
+        X = _from_arrow(X) if nw.dependencies.is_into_dataframe(X) else None
     return X if X is None or dask.is_dask_collection(X) else _without_lists(X)
+
+
+def _from_arrow(table: Any) -> Any:
+    from delm.data.values import to_pandas
+
+    return to_pandas(nw.from_native(table).to_arrow())
 
 
 def _without_lists(frame: Any) -> Any:

@@ -32,9 +32,12 @@ class Intake:
 
     @classmethod
     def learn(
-        cls, owner: str, X: Any, missing: str, takes_sequences: bool, **style: bool
+        cls, owner: str, X: Any, missing: str, takes_sequences: bool, stored: Any, **style: bool
     ) -> tuple["Intake", Any]:
-        """Learn the form of X, and open it. A table takes a pass, as does imputing an array."""
+        """Learn the form of X, and open it. A table takes a pass, as does imputing an array.
+
+        A checkpoint's `stored` encoding spares that pass.
+        """
         if takes_sequences:
             return cls(owner, (X := as_padded(X)).shape[2:], None, None, True), as_marked(X)
         X = X if (frame := as_frame(X)) is None else frame
@@ -45,13 +48,16 @@ class Intake:
         if frame is None and missing != "impute" and X.dtype.kind in "biuf" + "O" * (not names):
             return cls(owner, tuple(shape), None, labels), X
         from delm.data.encoding import Style, learn_encoding
+        from delm.data.tables import Encoding
 
         rows = Partitioned(X)
         columns = names or list(range(prod(shape)))
         intake = cls(
             owner,
             tuple(shape),
-            learn_encoding(rows, columns, Style(missing != "raise", **style)),
+            Encoding.restored(stored)
+            if stored and stored["columns"] == columns
+            else learn_encoding(rows, columns, Style(missing != "raise", **style)),
             None if names else labels,
         )
         return intake, intake._encoded(rows, None)

@@ -9,6 +9,8 @@ import dask.array as da
 import narwhals as nw
 import numpy as np
 
+from delm.data.coordinates import feature_order
+
 
 class NamedArray(da.Array):
     """A Dask matrix that knows the names of its columns, and keeps them when rows are taken."""
@@ -91,15 +93,20 @@ class Labels:
             return data
         data = data.transpose(data.dims[0], *self.dimensions)
         for dimension, wanted in zip(self.dimensions, self.names, strict=True):
-            # Positions in space or time differ from scene to scene, and say nothing of the order.
-            is_named = wanted is not None and (has_names(wanted) or dimension == "band")
-            if (
-                wanted
-                and is_named
-                and (places := places_of(wanted, _coordinate(data, dimension), name))
-            ):
-                data = data.isel({dimension: places})
+            if wanted and dimension in data.indexes:
+                data = in_feature_order(data, dimension, wanted)
         return data
+
+
+def in_feature_order(array: Any, dimension: Any, wanted: list[Any]) -> Any:
+    """Put a DataArray's features along a dimension in the order that they had at fit."""
+    if (found := array.indexes[dimension].tolist()) == wanted:
+        return array
+    if has_names(wanted) or has_names(found) or dimension == "band":
+        places: Any = places_of(list(map(str, wanted)), list(map(str, found)), "X")
+    else:
+        places = feature_order(wanted, found, dimension)
+    return array if places is None else array.isel({dimension: places})
 
 
 def places_of(wanted: list[Any], found: list[Any] | None, name: str) -> list[int] | None:

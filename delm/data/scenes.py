@@ -71,16 +71,25 @@ def _are_whole(rows: np.ndarray) -> np.ndarray:
     return np.asarray(pd.notna(rows).all(axis=tuple(range(1, rows.ndim))))
 
 
+def lined_up(samples: Samples, batch: Batch) -> dict[str, Any]:
+    """Give the batch's other parts on the samples, unless all are plain rows already."""
+    given = {
+        k: v for k, v in vars(batch).items() if k != "X" and not np.isscalar(v) and v is not None
+    }
+    if samples.is_plain and not any(map(is_data_array, given.values())):
+        return {}
+    return samples.beside(given)
+
+
 def flattened(grid: Grid | None, batch: Batch) -> Batch:
     """Give the samples as rows, without those that lack a target or a feature."""
-    if grid is None or (samples := grid.arranged(batch.X)) is None:
+    samples = grid and grid.arranged(batch.X)
+    if not samples and is_data_array(batch.X) and batch.X.ndim > 1:
+        samples = Samples.along_rows(batch.X)
+    if not samples:
         return batch
-    y, first = batch.y, next(iter(samples.sizes))
-    if samples.is_plain and not (is_data_array(y) and first in y.dims):
-        return replace(batch, X=samples.features[0])
-    given = {name: part for name, part in vars(batch).items() if name != "X" and np.shape(part)}
-    others = {name: samples.beside(part, name) for name, part in given.items()}
-    if samples.is_plain and not others["y"].isnull().any():
+    others = lined_up(samples, batch)
+    if samples.is_plain and not (is_data_array(batch.y) and others["y"].isnull().any()):
         return replace(batch, X=samples.features[0], **others)
     blocked = samples.blocked([*samples.features, *others.values()])
     features = blocked[: len(samples.arrays)]
@@ -95,6 +104,8 @@ def flattened(grid: Grid | None, batch: Batch) -> Batch:
             for name, part in ({"X": None} | values).items()
         }
     _report(prod(samples.sizes.values()), *counts)
+    if is_data_array(batch.y) and batch.y.dtype.kind in "biu":  # which its gaps made floats
+        parts["y"] = parts["y"].astype(batch.y.dtype)
     has_targets = "y" in others and others["y"].ndim == len(samples.sizes) + 1
     if has_targets and isinstance(names := coordinate_of(others["y"], others["y"].dims[-1]), list):
         parts["y"] = NamedArray.of(da.asarray(parts["y"]), names)

@@ -1,6 +1,6 @@
 """Rules that say which rows are for testing: at random, by group, or by order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,11 +28,19 @@ def at_random(rows: range, n_rows: int, n_test: int, seed: int) -> np.ndarray:
 class ByColumn:
     """Gives each row a key. The highest are for testing, and equal keys stay together.
 
-    `kind` is "groups", for which a key is a hash of the value, or "order_by".
+    `kind` is "groups", for which a key is a hash of the value, or "order_by", for which it is the
+    value less `zero`.
     """
 
     kind: str
     seed: int
+    zero: int = 0
+
+    def counting_from(self, values: Any) -> "ByColumn":
+        """Count whole numbers from the first of these, if floats would not tell them apart."""
+        first = pd.Series(values).dropna()[:1]
+        is_long = first.dtype.kind in "iu" and len(first) and abs(int(first.iloc[0])) > 2**52
+        return replace(self, zero=int(first.iloc[0])) if is_long else self
 
     def keys(self, values: Any) -> np.ndarray:
         if np.ndim(values) != 1:
@@ -44,6 +52,8 @@ class ByColumn:
             return (scramble(hashes ^ scramble(np.array([self.seed], np.uint64))) / 2.0**64)[codes]
         if isinstance(column.dtype, pd.PeriodDtype):
             column = column.dt.to_timestamp()
+        if self.zero and column.dtype.kind in "iu" and column.notna().all():
+            return np.asarray(column.to_numpy(object) - self.zero, np.float64)
         keys = as_numbers(column, "number" if kind_of(column) in ("number", None) else "date")
         if not np.isfinite(keys).all():
             raise ValueError(

@@ -99,12 +99,20 @@ def _graph_of(frame: Any) -> tuple[dict[Any, Any], list[Any]]:
     return dict(parts[0].dask), [part.key for part in parts]
 
 
-def as_table(graph: dict[Any, Any], name: str, meta: Any, lengths: list[int]) -> Any:
-    """Make the frame or series whose partitions are the graph's tasks of that name."""
+def as_table(graph: dict[Any, Any], name: str, meta: Any, lengths: Sequence[float]) -> Any:
+    """Make the frame or series whose partitions are the graph's tasks of that name.
+
+    The length of a partition is NaN if it is not known.
+    """
     keys = [(name, i) for i in range(len(lengths))]
     with dask.config.set({"dataframe.convert-string": False}):
         frame = dd.from_graph(graph, meta, (None,) * (len(keys) + 1), keys, name)
-    return Table.of(frame, lengths) if frame.ndim == 2 else frame
+    if np.isnan(lengths).any():
+        return frame
+    if frame.ndim == 2:
+        return Table.of(frame, list(map(int, lengths)))
+    frame.partition_lengths = lengths
+    return frame
 
 
 def masked(rows: Any, masks: list[Mask]) -> Any:

@@ -140,6 +140,11 @@ class Encoding:
         """What gives each output column its meaning."""
         return [(feature.name, feature.kind, feature.categories) for feature in self.features]
 
+    @property
+    def constants(self) -> list[Any]:
+        """What, beside the layout, decides the output."""
+        return [(float(f.fill), tuple(f.parts), f.span, f.zone, f.counts) for f in self.features]
+
     def stored(self) -> dict[str, Any]:
         return {
             "columns": self.columns,

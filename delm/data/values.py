@@ -90,6 +90,18 @@ def category_keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     return codes, [*map(_key, values.tolist()), ""]  # a missing value has the code −1
 
 
+def to_pandas(table: Any) -> pd.DataFrame:
+    """Convert an Arrow table. Integers beside a null stay so, since floats would round them."""
+    import pyarrow as pa
+
+    frame = table.to_pandas()
+    exact = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if column.null_count and column.type in exact and name in frame:
+            frame[name] = column.to_pandas(types_mapper=exact.get).array
+    return frame
+
+
 def plain_columns(frame: pd.DataFrame) -> dict[Any, np.ndarray]:
     """Give the columns as floats, times in UTC or text, which an encoding reads alike."""
 

@@ -17,6 +17,7 @@ from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
 from delm.data.columns import READ_BYTES, bytes_per_row, to_numpy
 from delm.data.retrying import OutOfReach, retrying
+from delm.data.secrets import hiding_secrets
 from delm.data.spans import Span
 
 # The attribute that marks a group or array as written by delm, which leaves out no chunk.
@@ -142,6 +143,7 @@ def _is_uniform(values: np.ndarray) -> bool:
     )
 
 
+@hiding_secrets()
 def read(array: zarr.Array, selection: Any, is_fresh: bool = False) -> np.ndarray:
     """Read some rows. Unless the array `is_fresh`, check that it is still the one in its place."""
     try:

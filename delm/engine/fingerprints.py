@@ -21,8 +21,14 @@ class _Sum:
         self.total = (self.total + other.total) % 2**64
 
 
+@dataclass(frozen=True)
 class Fingerprint(Reduction[_Sum]):
-    """It depends on every value and on the order of the rows, but not on their chunks."""
+    """A digest of every value and of the order of the rows, but not of their chunks.
+
+    Unless it `is_exact`, X counts only as floats, which is how a model sees it.
+    """
+
+    is_exact: bool
 
     def cost(self, width: int, itemsize: int) -> Cost:
         return Cost(row_flops=200 * width, tile_rows=max(64, 2**20 // width))
@@ -35,8 +41,12 @@ class Fingerprint(Reduction[_Sum]):
         for name, array in block.arrays().items():
             array = array.reshape(len(array), -1)
             keys = scramble(scramble(keys) ^ row_keys(_as_numbers(array)))
-            if name != "X" and array.dtype.kind in "iu" and array.dtype.itemsize == 8:
-                # X counts only as floats, but labels count in full, and floats drop their low bits.
+            if (
+                (self.is_exact or name != "X")
+                and array.dtype.kind in "iu"
+                and array.dtype.itemsize == 8
+            ):
+                # Floats drop the low bits of long integers.
                 low_bits = np.where(np.abs(array.astype(float)) >= 2**53, array % 2**12, 0)
                 keys = np.where(low_bits.any(axis=1), scramble(keys ^ row_keys(low_bits)), keys)
         state.merge(_Sum(int(keys.sum())))
@@ -50,9 +60,9 @@ def _as_numbers(array: np.ndarray) -> np.ndarray:
     return np.array(numbers)[places].reshape(array.shape)
 
 
-def fingerprint(engine: Engine, rows: Dataset) -> str:
+def fingerprint(engine: Engine, rows: Dataset, is_exact: bool = False) -> str:
     """One pass over the source, without its steps."""
-    found = engine.reduce(Dataset(rows.source), Fingerprint(), "Identifying the data")
+    found = engine.reduce(Dataset(rows.source), Fingerprint(is_exact), "Identifying the data")
     return f"{rows.n_rows}×{rows.source.width} {rows.source.dtype} {found.total:016x}"
 
 

@@ -16,6 +16,7 @@ from threadpoolctl import ThreadpoolController
 
 from delm.data.columns import Column, MemoryColumn, to_numpy
 from delm.data.dataset import Block, Dataset
+from delm.data.secrets import hiding_secrets
 from delm.data.spans import Value
 from delm.data.zarr_arrays import ZarrColumn, create_array, for_reading, is_reachable, open_store
 from delm.engine.calls import Advance, Call, Process
@@ -107,6 +108,7 @@ class Engine:
         self.scratch = Scratch(self.executor)
 
     def __enter__(self) -> Self:
+        self._cleanup.enter_context(hiding_secrets())
         self._cleanup.callback(self.scratch.remove)
         self._cleanup.enter_context(blas_threads(current_settings().threads))
         # Whoever has limited BLAS, as joblib does in its workers, has other uses for the cores.

@@ -3,7 +3,8 @@
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
@@ -11,6 +12,7 @@ import dask
 import fsspec
 import numpy as np
 
+from delm.data.queries import RowGroups
 from delm.data.zarr_arrays import create_array, is_local, is_reachable, open_store
 from delm.engine.cluster import Cluster
 from delm.engine.executors import Threads
@@ -19,12 +21,12 @@ from delm.settings import current_settings
 
 
 class Scratch:
-    """Made on first use."""
+    """A folder that is made on first use, and removed at the latest when Python exits."""
 
     def __init__(self, executor: Threads | Cluster) -> None:
         self._executor = executor
         self._chosen = current_settings().scratch
-        self._made = False
+        self._removal: Callable[[], object] | None = None
 
     @classmethod
     @contextmanager
@@ -51,8 +53,9 @@ class Scratch:
             )
         elif not bucket:  # a file system with real folders
             filesystem.makedirs(path)
-        self._made = True
-        return filesystem.unstrip_protocol(path)
+        url = str(filesystem.unstrip_protocol(path))
+        self._removal = weakref.finalize(self, remove_folder, url)
+        return url
 
     @cached_property
     def is_shared(self) -> bool:
@@ -69,9 +72,17 @@ class Scratch:
     def new_url(self) -> str:
         return f"{self._url}/{uuid.uuid4().hex}"
 
+    def for_query(self) -> RowGroups:
+        """Give a new file for a lazy query's rows. The folder lasts while anything reads it."""
+        if not self.is_shared:
+            raise OSError(
+                "A lazy query is run into a file. Set scratch to a folder that every worker sees."
+            )
+        return RowGroups(self.new_url(), owner=self)
+
     def remove(self) -> None:
-        if self._made:
-            remove_folder(self._url)
+        if self._removal is not None:
+            self._removal()
 
 
 def remove_folder(url: str) -> None:

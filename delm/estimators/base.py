@@ -1,5 +1,6 @@
 """What all estimators share: the settings of a recipe, extracting features, and saving."""
 
+import copy
 import os
 import sys
 import warnings
@@ -16,7 +17,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from delm.compat import HasMethods, Options, StrOptions, _get_output_config, needing
 from delm.data.batch import Batch
+from delm.data.coordinates import with_gaps
 from delm.data.labels import is_data_array
+from delm.data.secrets import hiding_secrets
 from delm.engine.mapping import RowMap
 from delm.estimators.bases import BaseEstimator, TransformerMixin
 from delm.estimators.parameters import AUTO, ESTIMATORS, POSITIVE, parameter, with_parameters
@@ -41,6 +44,7 @@ _PRECISIONS = (
     Options(type, {np.float32, np.float64}),
     np.dtype,
 )
+_ENOUGH_TO_KEEP_LAYERS = 100
 _RECIPE_SETTINGS = {each.name for each in fields(Recipe)} - {"features"}
 
 
@@ -237,6 +241,7 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         """
         return forecast(self._checked_recipe(X), Batch(X, y), self.checkpoint is not None)
 
+    @hiding_secrets()
     def save(
         self, path: Path, *, overwrite: bool = False, storage_options: StorageOptions = None
     ) -> None:
@@ -260,6 +265,7 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
             )
         write_model(path, self._stored(), overwrite, storage_options)
 
+    @hiding_secrets()
     def to_onnx(self, path: Path, *, overwrite: bool = False) -> None:
         """Write the model as one ONNX file, which onnxruntime runs without delm.
 
@@ -304,13 +310,25 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         features = {"features": self.features and self.features._stored()}
         if not self.__sklearn_is_fitted__():
             return features
-        fitted = self._current(calibration=True)
+        fitted = self._finished()
         exposed = {name: value for name, value in vars(self).items() if is_fitted_attribute(name)}
         return (
             self._settings()
             | features
             | stored_fit(replace(fitted, attributes=fitted.attributes | exposed))
         )
+
+    def _finished(self) -> Fitted:
+        """Give the fit as it is to be stored, having done all that needs a stream's rows."""
+        fitted = self._current(calibration=True)
+        if fitted.warm_up and fitted.warm_up.n_trained < _ENOUGH_TO_KEEP_LAYERS:
+            warnings.warn(
+                f"This stream's layers have seen only {fitted.warm_up.n_trained} rows. A saved or "
+                "pickled model holds no rows, so its warm-up ends, and it keeps these layers as it "
+                "goes on. For better ones, learn from more rows first.",
+                stacklevel=2,
+            )
+        return fitted
 
     def _restore(self, stored: dict[str, Any]) -> None:
         if stored.get("features") and self.features is not None:
@@ -326,8 +344,9 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         state = {k: v for k, v in vars(self).items() if k != "_fitted"}
         if self.__sklearn_is_fitted__():
             arrays: dict[str, np.ndarray] = {}
-            lazy = {k: v for k, v in self._fitted.attributes.items() if k not in state}
-            stored = stored_fit(replace(self._fitted, attributes=lazy), with_rows=True)
+            fitted = self._finished()
+            lazy = {k: v for k, v in fitted.attributes.items() if k not in state}
+            stored = stored_fit(replace(fitted, attributes=lazy))
             state["_fitted"] = encode(stored, "fit", arrays.__setitem__), arrays
         name = type(self).__name__
         kind = name if ESTIMATORS.get(name) is type(self) else type(self)
@@ -340,6 +359,12 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
             stored = decode(encoded, lambda name: np.require(arrays[name], requirements="W"))
             stored["attributes"] |= {k: v for k, v in state.items() if is_fitted_attribute(k)}
             self._adopt(restored_fit(stored, type(self).__name__))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copy all, so that the copy of a stream goes on as the stream does."""
+        other = object.__new__(type(self))
+        other.__dict__.update(copy.deepcopy(vars(self), memo))
+        return other
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
@@ -364,4 +389,6 @@ class Unsupervised(Estimator):
         -------
         self
         """
-        return self._fit(Batch(X, y.notnull() if is_data_array(y) else None, sample_weight))
+        return self._fit(
+            Batch(X, with_gaps(y).notnull() if is_data_array(y) else None, sample_weight)
+        )

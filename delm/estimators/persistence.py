@@ -17,12 +17,10 @@ from delm.solvers.learner import Learner
 from delm.solvers.warm_up import WarmUp
 
 
-def stored_fit(fitted: Fitted, with_rows: bool = False) -> dict[str, Any]:
-    """`with_rows` adds the sample that a learner calibrates on."""
+def stored_fit(fitted: Fitted) -> dict[str, Any]:
+    """Give a fit as plain values. The rows that a stream holds in memory are never among them."""
     stored = {"network": fitted.network.stored(), "attributes": fitted.attributes}
-    if fitted.learner:
-        stored["learner"] = fitted.learner.stored(with_rows)
-    return stored | ({"warm_up": fitted.warm_up.stored()} if fitted.warm_up else {})
+    return stored | ({"learner": fitted.learner.stored()} if fitted.learner else {})
 
 
 def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
@@ -38,7 +36,7 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
         _agree("units", len(fitted.learner.stream.sums.ht), network.widths[-1])
         if (classes := fitted.learner.stream.classes) is not None:
             _agree("classes", len(classes), len(fitted.learner.stream.sums.tt))
-    if "warm_up" in stored:
+    if "warm_up" in stored:  # as earlier releases saved it
         fitted.warm_up = WarmUp.restored(stored["warm_up"])
     has_step_outputs = getattr(network.layers()[-1], "output", None) == "states"
     if network.readout is not None and not has_step_outputs:
@@ -78,13 +76,7 @@ def is_fitted_attribute(name: str) -> bool:
 def comparable_settings(model: BaseEstimator) -> dict[str, str]:
     """Describe the parameters that a checkpoint must find unchanged."""
     settings = model.get_params(deep=False).items()
-    described = {k: _comparable(v) for k, v in settings if k not in ("checkpoint", "verbose")}
-    if described.get("activation") == "auto":  # which was spelt so in checkpoints of edition 1
-        described |= {
-            "activation": "sigmoid",
-            "start": f"{described['start']}, with its own activation",
-        }
-    return described
+    return {k: _comparable(v) for k, v in settings if k not in ("checkpoint", "verbose")}
 
 
 def _comparable(value: Any) -> str:

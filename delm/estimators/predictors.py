@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from delm.data.batch import Batch
+from delm.data.lineage import is_dask_frame
 from delm.engine.mapping import RowMap
 from delm.estimators.base import Estimator
 from delm.estimators.bases import ClassifierMixin, MultiOutputMixin, RegressorMixin
@@ -280,6 +281,9 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
             raise ValueError(_UNCALIBRATED)
         bounds = self._outputs(X, finish := scorer.bounds(coverage), "bounds", finish.units)
         targets = slice(None) if self._network.target_shape else 0
+        if is_dask_frame(bounds):  # which has the lower bounds' columns, and then the upper ones'
+            lower, upper = np.arange(len(bounds.columns)).reshape(2, -1)[:, targets].tolist()
+            return bounds[lower], bounds[upper]
         return bounds[..., 0, targets], bounds[..., 1, targets]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -4,18 +4,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
+from delm.compat import meta_of
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset, prepare
 from delm.data.grids import Grid, is_dataset
 from delm.data.inputs import Task, is_lazy, require_weight
 from delm.data.intake import Intake
+from delm.data.lineage import is_dask_frame
 from delm.data.scenes import on_samples
 from delm.engine.mapping import RowMap, map_rows
-from delm.engine.pairing import for_mapping, is_dask_frame
+from delm.engine.pairing import in_known_order, is_known_by_its_index
 from delm.engine.passes import Engine, Reduction, State
 from delm.evaluation.metrics import Errors, Judge, Residuals, Verdicts
 from delm.evaluation.scores import as_probabilities
@@ -48,7 +51,20 @@ def mapped(
                 samples, partial(_on_rows, intake, function), function.empty(0), axes or {}, name
             )
         (X,) = samples.features
-    return map_rows(intake.open(for_mapping(X)), function)
+    if is_known_by_its_index(X):
+        on_part = partial(_indexed, intake, function, name)
+        return X.map_partitions(on_part, meta=on_part(meta_of(X)))
+    return map_rows(intake.open(in_known_order(X)), function)
+
+
+def _indexed(intake: Intake, function: RowMap, name: str, rows: Any) -> Any:
+    """Give a frame's outputs with its index: a series, or a column for each of a row's values."""
+    import pandas as pd
+
+    values = _on_rows(intake, function, rows)
+    if values.ndim == 1:
+        return pd.Series(values, rows.index, name=name)
+    return pd.DataFrame(values.reshape(len(values), prod(values.shape[1:])), rows.index)
 
 
 def _on_rows(intake: Intake, function: RowMap, rows: Any) -> np.ndarray:

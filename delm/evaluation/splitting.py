@@ -1,6 +1,7 @@
 """Splitting rows into training and test rows, without loading them."""
 
 import atexit
+from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from math import ceil, isnan
 from numbers import Integral, Real
@@ -12,13 +13,17 @@ import numpy as np
 
 from delm.data.batch import Batch
 from delm.data.columns import READ_BYTES, Packed, bytes_per_row, to_numpy
+from delm.data.coordinates import with_gaps
 from delm.data.frames import Partitioned
+from delm.data.grids import Samples
 from delm.data.inputs import as_array, as_frame
 from delm.data.labels import NamedArray, column_names, find_named, is_data_array
+from delm.data.lineage import is_dask_frame
+from delm.data.scenes import lined_up
 from delm.data.splits import ByColumn, at_random
 from delm.data.subsets import Mask, masked
 from delm.data.zarr_arrays import lazy_zarr
-from delm.engine.pairing import is_dask_frame, paired
+from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.fitting.opening import seed_of
 from delm.maths.histograms import Histogram
@@ -67,6 +72,7 @@ def train_test_split(
     by = order_by if groups is None else groups
     X, y, given = _opened(X, y, by if is_dask_frame(by) or np.ndim(by) else None)
     by = _column(X, by, rule.kind) if given is None and by is not None else given
+    by = by.data if is_data_array(by) else by
     sizes = {
         name: _lengths(part)
         for name, part in [("X", X), ("y", y), (rule.kind, by)]
@@ -94,28 +100,37 @@ def train_test_split(
             return [None, None]
         tested = [is_test(*ends) for ends in pairwise(accumulate(sizes[name], initial=0))]
         both = [~mask for mask in tested], tested
-        return [
-            masked(part, side) if dask.is_dask_collection(part) else side[0](part) for side in both
-        ]
+        return [_taken(part, side) for side in both]
 
     X_train, X_test, y_train, y_test = *sides(X, "X"), *sides(y, "y")
     return X_train, X_test, y_train, y_test
+
+
+def _taken(part: Any, masks: list[Mask]) -> Any:
+    if is_data_array(part):  # which keeps its coordinates, and stays lazy
+        return part[np.concatenate([mask.flags for mask in masks])]
+    return masked(part, masks) if dask.is_dask_collection(part) else masks[0](part)
 
 
 def _opened(X: Any, y: Any, by: Any) -> tuple[Any, Any, Any]:
     """Give each as a frame or an array, with their rows in one fixed order."""
     if is_data_array(y) and y.ndim > 1 and is_data_array(X) and set(y.dims[1:]) & set(X.dims):
         raise ValueError("X has several sample dimensions. Split a scene by masking y with .where.")
+    batch = Batch(X, y, cv=by)
+    if is_data_array(X) and X.ndim:
+        if is_data_array(y) and y.ndim and y.dims[0] in X.dims:
+            X = X.transpose(y.dims[0], ...)
+        batch = replace(batch, X=with_gaps(X), **lined_up(Samples.along_rows(X), batch))
     engine = Engine()
     atexit.register(engine.scratch.remove)  # the result reads from there, long after this call
-    batch = paired(engine, Batch(X, y, cv=by))
+    batch = paired(engine, batch)
 
     def opened(part: Any) -> Any:
         if part is None or hasattr(part, "iloc") or is_dask_frame(part):
             return part
         if (frame := as_frame(part)) is not None:
             return frame
-        if is_data_array(part) and part.chunks is None:
+        if is_data_array(part):
             return part
         names = column_names(part)
         if isinstance(array := as_array(part), Packed):  # which is still in its file
@@ -130,6 +145,8 @@ def _opened(X: Any, y: Any, by: Any) -> tuple[Any, Any, Any]:
 
 
 def _column(X: Any, name: Any, kind: str) -> Any:
+    if is_data_array(X) and name in X.coords and X[name].dims == X.dims[:1]:
+        return X[name]
     names = column_names(X) or list(range(X.shape[1]))
     if name not in names and name == getattr(getattr(X, "index", None), "name", None):
         return X.index.to_series()
@@ -137,7 +154,11 @@ def _column(X: Any, name: Any, kind: str) -> Any:
     place = texts.index(find_named([str(name)], texts, kind, "X")[0])
     if hasattr(X, "iloc"):
         return X[names[place]]
-    return X[:, place] if isinstance(X, da.Array) else to_numpy(X[:, [place]])[:, 0]
+    return (
+        X[:, place]
+        if isinstance(X, da.Array) or is_data_array(X)
+        else to_numpy(X[:, [place]])[:, 0]
+    )
 
 
 def _lengths(part: Any) -> list[int]:
@@ -168,6 +189,9 @@ def _masks_by(rule: ByColumn, values: Any, n_test: int) -> list[Mask]:
         return total
 
     parts = Partitioned(values)
+    if values.dtype.kind in "iu" and rule.kind == "order_by":
+        firsts = parts.reduce(lambda part: list(part[:1]), lambda lists: list(chain(*lists))[:1])
+        rule = rule.counting_from(firsts)
     histogram = parts.reduce(lambda part: rule.counted(rule.keys(part)), merged)
     threshold = rule.threshold(histogram, n_test)
 

@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 import zarr
 
 from delm.data.columns import to_numpy
+from delm.data.secrets import hiding_secrets
 from delm.data.splits import ByColumn
 from delm.engine.progress import Verbosity, progress_bar
 from delm.files.growing import Growing, growing
@@ -51,6 +52,7 @@ from delm.storage.tables import TableReader
 Names = str | int | Sequence[str | int] | None
 
 
+@hiding_secrets()
 def convert(
     inputs: Path | Sequence[Path],
     path: Path,

@@ -4,28 +4,22 @@ import json
 import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import dask.array as da
-import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet
-import zarr
 
-from delm.data.columns import bytes_per_row
-from delm.data.dataset import Block, Dataset
+from delm.data.dataset import Dataset
 from delm.data.inputs import open_columns
-from delm.data.zarr_arrays import MARK, for_writing, is_local, read
+from delm.data.zarr_arrays import MARK, read
 from delm.engine.fingerprints import fingerprint
-from delm.engine.passes import Engine, Reduction
-from delm.engine.plan import Cost
+from delm.engine.passes import Engine
+from delm.files.parquet_parts import ParquetParts, record_of, write_parts
 from delm.maths.workspace import slices
+from delm.storage.appending import ZarrRows, appending
 from delm.storage.checkpoints import checkpointing
 from delm.storage.datasets import identity_of, write_column
 from delm.storage.stores import (
-    PARQUET_RECORD,
     Location,
     Path,
     StorageOptions,
@@ -37,33 +31,48 @@ from delm.storage.stores import (
     writing,
 )
 
-_PART_BYTES = 32 * 2**20
-
 
 @dataclass(frozen=True)
 class Features:
-    """`made_by` names the model, the layer and the dtype."""
+    """A model's lazy output, and the columns that are copied beside it.
+
+    Attributes
+    ----------
+    kept
+        Arrays of numbers, times or text.
+    nullable
+        The pandas type of each kept column of integers that may have gaps, and so travels as text.
+    made_by
+        The model, the layer and the dtype.
+    encoding
+        A digest of what the model makes of a table's values before its layers see them.
+    """
 
     values: Any
     names: list[str]
     kept: dict[str, Any]
+    nullable: dict[str, Any]
     made_by: dict[str, Any]
+    encoding: str
 
     @property
     def record(self) -> dict[str, Any]:
         return self.made_by | {"kept": list(self.kept)}
 
     def require_like(self, record: dict[str, Any] | None, path: Path) -> None:
-        if record is None:
+        if not record:
             raise FileExistsError(
                 f"{path} does not record the model that made it, so nothing is appended."
             )
-        for name, now in self.record.items():
-            if record.get(name) != now:
+        for name, now in (self.record | {"encoding": self.encoding}).items():
+            if record.get(name, now) != now:
                 raise ValueError(
                     f"These features cannot join those in {path}: its {name} is "
                     f"{record.get(name)}, and theirs is {now}. Choose another output."
                 )
+
+    def recorded(self, drafts: list[str]) -> dict[str, Any]:
+        return self.record | {"encoding": self.encoding, "drafts": drafts}
 
 
 def write(
@@ -93,25 +102,26 @@ def write(
             output.check(overwrite)
         name = ""
         if checkpoint is not None:
-            identity = identity_of(engine, features.values)
-            identity["features"] = json.dumps(features.record)
-            for key, array in features.kept.items():
-                identity[f"column {key}"] = fingerprint(
-                    engine, Dataset(open_columns({"X": array}, engine.column))
-                )
             journal = stack.enter_context(checkpointing(checkpoint))
-            name = journal.bind(engine, identity, draft=uuid.uuid4().hex)["draft"]
+            name = journal.bind(engine, _identity(engine, features), draft=uuid.uuid4().hex)[
+                "draft"
+            ]
         if not append:
             output.replace(engine, name, overwrite)
         elif not name or name not in output.record()["drafts"]:  # or only the last word was lost
             draft = place.draft(name)
             if not name:
                 stack.callback(draft.remove)
-            output.fill(engine, draft, name)
-            with place.locked():
-                features.require_like(output.record(), place.url)
-                output.extend(draft, name)
+            output.append(engine, draft, name)
             draft.remove()
+
+
+def _identity(engine: Engine, features: Features) -> dict[str, Any]:
+    identity = identity_of(engine, features.values)
+    for name, array in features.kept.items():
+        column = Dataset(open_columns({"X": array}, engine.column))
+        identity[f"column {name}"] = fingerprint(engine, column, is_exact=True)
+    return identity | {"features": json.dumps(features.record), "encoding": features.encoding}
 
 
 @dataclass
@@ -121,81 +131,56 @@ class _Zarr:
     kind: str
     storage_options: StorageOptions
 
-    def _root(self) -> Any:
-        return open_root(self.place.url, self.storage_options)
+    @property
+    def _arrays(self) -> dict[str, Any]:
+        return {"" if self.kind == "array" else "X": self.features.values} | self.features.kept
 
     def record(self) -> Any:
-        return mark_of(self._root()).get("features")
+        mark = mark_of(open_root(self.place.url, self.storage_options))
+        if mark.get("kind", self.kind) != self.kind and "features" in mark:
+            raise ValueError(
+                f"{self.place.url} is a zarr {mark['kind']}, and these features would be a "
+                f"{self.kind}. Append to it in the way that wrote it."
+            )
+        return mark.get("features")
 
     def check(self, overwrite: bool) -> None:
         check_destination(self.place.url, self.kind, overwrite, self.storage_options)
 
     def replace(self, engine: Engine, name: str, overwrite: bool) -> None:
         with writing(self.place.url, self.kind, overwrite, self.storage_options, name) as draft:
-            self.fill(engine, draft, name)
+            self._fill(engine, draft, name)
 
-    def fill(self, engine: Engine, draft: Location, name: str) -> None:
-        record, mark = self.features.record | {"drafts": [name]}, None
-        arrays = {"" if self.kind == "array" else "X": self.features.values} | self.features.kept
+    def append(self, engine: Engine, draft: Location, name: str) -> None:
+        self._fill(engine, draft, name)
+        new: Any = draft.node()
+        with appending(self.place, ZarrRows) as output:
+            self.features.require_like(record := output.record["features"], self.place.url)
+            for key in self._arrays:
+                source, appender = new[key] if key else new, output.appender(key)
+                for rows in slices(source.shape[0], source.chunks[0]):
+                    appender.append(read(source, rows))
+            output.n_rows += source.shape[0]
+            output.record["features"] = self.features.recorded([*record["drafts"], name])
+
+    def _fill(self, engine: Engine, draft: Location, name: str) -> None:
+        record, mark = self.features.recorded([name]), None
         if self.kind == "array":
             mark = unfinished_mark("array", features=record)
         elif draft.node() is None:
-            create_root(draft.store(), "dataset", arrays=list(arrays), features=record)
-        for key, array in arrays.items():
-            write_column(
-                engine, open_columns({"X": array}, engine.column).columns["X"], draft, key, mark
-            )
-
-    def extend(self, draft: Location, name: str) -> None:
-        """Write the rows beyond the arrays' ends. They count once the root's metadata says so."""
-        root: Any = zarr.open(self.place.store(), mode="r+", zarr_format=3, **self._unconsolidated)
-        new: Any = draft.node()
-        mark = dict(mark_of(root))
-        pairs = (
-            [(root, new)] if self.kind == "array" else [(root[k], new[k]) for k in mark["arrays"]]
-        )
-        start = mark.get("n_rows", pairs[0][0].shape[0])
-        stop = start + pairs[0][1].shape[0]
-        for target, source in pairs:
-            if not (target.dtype.kind == "T" or np.can_cast(source.dtype, target.dtype)):
-                raise ValueError(_MISTYPED.format(target.basename, target.dtype, source.dtype))
-            longer = target.metadata.update_shape((stop, *target.shape[1:]))
-            longer = for_writing(zarr.Array(zarr.AsyncArray(longer, target.store_path)))
-            for rows in slices(source.shape[0], source.chunks[0]):
-                longer[start + rows.start : start + rows.stop] = read(source, rows).astype(
-                    target.dtype
-                )
-        mark["features"] = mark["features"] | {"drafts": [*mark["features"]["drafts"], name]}
-        if self.kind == "array":
-            longer.attrs[MARK] = mark  # which saves its shape too
-            return
-        root.attrs[MARK] = dict(mark_of(root)) | {"n_rows": start, "format": 2}
-        for target, _ in pairs:
-            target.resize((stop, *target.shape[1:]))
-        root.attrs[MARK] = mark | {"n_rows": stop, "format": 2}
-
-    @property
-    def _unconsolidated(self) -> dict[str, Any]:
-        return {} if self.kind == "array" else {"use_consolidated": False}
-
-
-_MISTYPED = "The column {!r} held {}, and now holds {}. Give it one type in all the files."
-
-
-def _record_of(folder: Location) -> Any:
-    files, path = folder.filesystem, f"{folder.path}/{PARQUET_RECORD}"
-    return json.loads(files.cat_file(path)) if files.isfile(path) else None
+            create_root(draft.store(), "dataset", arrays=list(self._arrays), features=record)
+        for key, array in self._arrays.items():
+            column = open_columns({"X": array}, engine.column).columns["X"]
+            write_column(engine, column, draft, key, mark)
 
 
 @dataclass
 class _Parquet:
-    """A folder of parts, which pandas reads as one table. Those of append n begin `part-n`."""
-
     place: Location
     features: Features
 
     def record(self) -> Any:
-        return _record_of(self.place)
+        return record_of(self.place)
 
     def check(self, overwrite: bool) -> None:
         if not self.place.is_vacant() and not (overwrite and self.record()):
@@ -205,61 +190,23 @@ class _Parquet:
     def replace(self, engine: Engine, name: str, overwrite: bool) -> None:
         draft = self.place.draft(name)
         try:
-            self.fill(engine, draft, name, 0)
-            self._save(draft, [name])
+            write_parts(engine, draft, self.features.values, self.features.kept, self._schema())
+            output = ParquetParts(draft)
+            output.record = self.features.recorded([name])
+            output.commit()
             self.check(overwrite)
-            self.place.replace_by(draft, _record_of)
+            self.place.replace_by(draft, record_of)
         finally:
             if not name:
                 draft.remove()
 
-    def fill(self, engine: Engine, draft: Location, name: str, number: int | None = None) -> None:
-        features, schema = self.features, None
-        if number is None:
-            number = len(self.record()["drafts"])
-            (first, *_) = self._parts(self.place)
-            with self.place.filesystem.open(first) as file:
-                schema = pyarrow.parquet.read_schema(file)
-        if is_local(draft.filesystem):
-            draft.filesystem.makedirs(draft.path, exist_ok=True)
-        draft.filesystem.touch(probe := f"{draft.path}/_probe")
-        if not all(engine.executor.everywhere(partial(draft.filesystem.exists, probe))):
-            raise OSError(
-                "Not every worker can reach the folder being written. Use a shared folder or a URL."
-            )
-        ids = [da.asarray(column).astype(object) for column in features.kept.values()]
-        rows = Dataset(
-            open_columns(
-                {"X": features.values, "y": da.stack(ids, 1) if ids else None}, engine.column
-            )
-        )
-        height = max(1, _PART_BYTES // bytes_per_row(features.values.shape, features.values.dtype))
-        parts = _WriteParts(draft, number, height, schema or self._schema())
-        done = {
-            int(path.removesuffix(".parquet").rpartition("-")[2]) for path in self._parts(draft)
-        }
-        edges = sorted(done | {rows.n_rows})
-        for start, stop in zip([0, *(edge + height for edge in edges)], edges, strict=False):
-            if start < stop:
-                engine.reduce(rows, parts, "Writing", exact_tiles=True, rows=range(start, stop))
-        draft.filesystem.invalidate_cache()
-        draft.filesystem.rm(
-            [
-                path
-                for path in draft.filesystem.ls(draft.path, detail=False)
-                if not path.endswith(".parquet")
-            ]
-        )
-
-    def extend(self, draft: Location, name: str) -> None:
-        """Move the parts in, in place of any that a killed append left."""
-        drafts, files = self.record()["drafts"], self.place.filesystem
-        for path in self._parts(self.place):
-            if path.rpartition("/")[2].startswith(f"part-{len(drafts):05}-"):
-                files.rm_file(path)
-        for path in self._parts(draft):
-            files.mv(path, f"{self.place.path}/part-{len(drafts):05}-{path.rpartition('-')[2]}")
-        self._save(self.place, [*drafts, name])
+    def append(self, engine: Engine, draft: Location, name: str) -> None:
+        schema = ParquetParts(self.place).schema or self._schema()
+        write_parts(engine, draft, self.features.values, self.features.kept, schema)
+        with appending(self.place, ParquetParts) as output:
+            self.features.require_like(output.record, self.place.url)
+            output.take(draft, number=len(drafts := output.record["drafts"]))
+            output.record = self.features.recorded([*drafts, name])
 
     def _schema(self) -> pa.Schema:
         features = self.features
@@ -268,51 +215,11 @@ class _Parquet:
         fields = {
             k: pa.string() if t.kind in "OUT" else pa.from_numpy_dtype(t) for k, t in types.items()
         }
-        return pa.schema(fields, {MARK: json.dumps(features.record)})
-
-    def _save(self, folder: Location, drafts: list[str]) -> None:
-        path, record = f"{folder.path}/{PARQUET_RECORD}", self.features.record | {"drafts": drafts}
-        folder.filesystem.pipe_file(f"{path}.new", json.dumps(record).encode())
-        folder.filesystem.mv(f"{path}.new", path)
-
-    @staticmethod
-    def _parts(folder: Location) -> list[str]:
-        folder.filesystem.invalidate_cache()
-        return sorted(
-            p for p in folder.filesystem.ls(folder.path, detail=False) if p.endswith(".parquet")
+        # Without its own note of these types, pandas would read long ids beside a gap as floats.
+        nullable = pa.Schema.from_pandas(
+            pd.DataFrame({name: pd.array([], dtype) for name, dtype in features.nullable.items()}),
+            preserve_index=False,
         )
-
-
-@dataclass(frozen=True)
-class _WriteParts(Reduction[None]):
-    """Each tile is one file, which appears only once it is whole."""
-
-    folder: Location
-    number: int
-    height: int
-    schema: pa.Schema
-
-    def cost(self, width: int, itemsize: int) -> Cost:
-        return Cost(row_bytes=2 * width * itemsize, row_flops=2000 * width, tile_rows=self.height)
-
-    def start(self) -> None:
-        pass
-
-    def fold(self, state: None, block: Block) -> None:
-        columns, ids = [], [] if block.y is None else list(block.y.T)
-        for field, values in zip(
-            self.schema, [*ids, *np.ascontiguousarray(block.X.T)], strict=True
-        ):
-            column = pa.array(pd.Series(values).infer_objects())
-            try:
-                columns.append(column.cast(field.type))
-            except pa.ArrowException:
-                raise ValueError(_MISTYPED.format(field.name, field.type, column.type)) from None
-        files, name = self.folder.filesystem, f"part-{self.number:05}-{block.start:012}.parquet"
-        with files.open(draft := f"{self.folder.path}/_{uuid.uuid4().hex}", "wb") as file:
-            table = pa.Table.from_arrays(columns, schema=self.schema)
-            pyarrow.parquet.write_table(table, file, use_dictionary=False, write_page_checksum=True)
-        files.mv(draft, f"{self.folder.path}/{name}")
-
-    def merge(self, state: None, other: None) -> None:
-        pass
+        fields |= dict(zip(nullable.names, nullable.types, strict=True))
+        notes = nullable.metadata if features.nullable else {}
+        return pa.schema(fields, notes | {MARK: json.dumps(features.record)})

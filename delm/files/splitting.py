@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +35,10 @@ def by_column(
             if not isinstance(piece.X, pa.Table):
                 raise ValueError(f"{flag} names a column of a table. Use delm.train_test_split.")
             (name,) = find_named([name], piece.X.column_names, flag, "The input")
-            file.write((keys := rule.keys(piece.X[name].to_pandas().rename(name))).tobytes())
+            column = piece.X[name].to_pandas().rename(name)
+            if not n_rows and rule.kind == "order_by":
+                rule = replace(rule, zero=output.zero(rule.counting_from(column).zero))
+            file.write((keys := rule.keys(column)).tobytes())
             histogram.merge(rule.counted(keys))
             n_rows += len(keys)
         split = {"column": name, "kind": rule.kind, "seed": rule.seed}

@@ -8,6 +8,7 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.data.inputs import as_frame
 from delm.data.labels import column_names
+from delm.data.secrets import hiding_secrets
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
@@ -15,6 +16,7 @@ from delm.storage.datasets import storable, write_arrays
 from delm.storage.stores import Path, StorageOptions, check_destination, writing
 
 
+@hiding_secrets()
 def write_dataset(
     path: Path,
     X: Any,

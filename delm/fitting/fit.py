@@ -29,7 +29,7 @@ from delm.fitting.targets import ClassTargets, RealTargets
 from delm.fitting.weighting import ByClass
 from delm.layers import Chain
 from delm.model import Network
-from delm.storage.checkpoints import checkpointing
+from delm.storage.checkpoints import Checkpoint, checkpointing
 from delm.storage.stores import Path
 
 _PLANNED_LABELS = 100_000
@@ -53,24 +53,29 @@ def fit(
         if checkpoint is not None and previous is not None:
             raise ValueError("A checkpoint cannot vouch for a warm start. Set one of the two off.")
         journal = checkpoint and stack.enter_context(checkpointing(checkpoint))
-        # Work that an earlier release began goes on with that release's defaults.
-        if journal and (manifest := journal.manifest()):
-            recipe = recipe.of_edition(manifest["chosen"].get("edition", 1))
-        elif previous is not None:
-            recipe = recipe.of_edition(previous.network.edition)
-        job, blank = open_job(engine, recipe, rows, validation, previous, is_partial)
+        chosen = journal.chosen() if journal else {}
+        job, blank = open_job(engine, recipe, rows, validation, previous, is_partial, chosen)
         if journal:
-            encoding = blank.intake.encoding
-            identity = (identity or {}) | {
-                "columns": digest(blank.intake.shape, encoding and encoding.layout),
-                "data": fingerprint(engine, job.rows),
-                "validation data": job.validation and fingerprint(engine, job.validation),
-            }
-            job = replace(
-                job,
-                seed=journal.bind(engine, identity, seed=job.seed, edition=recipe.edition)["seed"],
-            )
-        return _trained(job, replace(blank, seed=job.seed))
+            _bind(journal, job, identity or {})
+        return _trained(job, blank)
+
+
+def _bind(journal: Checkpoint, job: Job, settings: dict[str, Any]) -> None:
+    """Begin the checkpoint with all that this fit has chosen, or check that it is this fit's."""
+    encoding = job.encoding
+    identity = settings | {
+        "columns": digest(job.row_shape, encoding and encoding.layout),
+        "data": fingerprint(job.engine, job.rows),
+        "validation data": job.validation and fingerprint(job.engine, job.validation),
+    }
+    journal.upgrade(identity, is_encoded=bool(encoding), may_be_table=job.may_be_table)
+    journal.bind(
+        job.engine,
+        identity,
+        seed=job.seed,
+        start=getattr(job.recipe.trainers[-1], "start", None),
+        encoding=encoding and encoding.stored(),
+    )
 
 
 def forecast(recipe: Recipe, rows: Batch, is_saved: bool = False) -> Forecast:

@@ -28,19 +28,20 @@ def open_job(
     validation: Batch | None = None,
     previous: Fitted | None = None,
     is_partial: bool = False,
+    chosen: dict[str, Any] | None = None,
 ) -> tuple[Job, Network]:
     """Open the rows of a fit. Also give its network, as yet without layers."""
-    grid = grid_of(recipe, batch, previous)
+    chosen, grid = chosen or {}, grid_of(recipe, batch, previous)
     batch = paired(engine, flattened(grid, batch))
     batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
-    intake, X = _intake(recipe, batch.X, previous, task, is_partial)
+    intake, X = _intake(recipe, batch.X, previous, task, is_partial, chosen.get("encoding"))
     labels = previous.network.target_labels if previous else None
     y = labels.matched(batch.y, "y") if labels else batch.y
     name = getattr(y, "name", None) if hasattr(y, "iloc") else None
     labels, y = Labels.of(y) if task else None, as_y(y, task)
     dtype = _precision(recipe.dtype, X.dtype)
-    seed = previous.network.seed if previous else seed_of(recipe.random_state)
+    seed = previous.network.seed if previous else chosen.get("seed", seed_of(recipe.random_state))
     target_shape = () if y is None else tuple(y.shape[1:])
     origin = {"targets": [name]} if isinstance(name, str) else None
     blank = Network(
@@ -54,7 +55,6 @@ def open_job(
         dtype=dtype.name,
         seed=seed,
         origin=origin,
-        edition=recipe.edition,
         grid=grid,
     )
 
@@ -79,8 +79,9 @@ def open_job(
         encoding=intake.encoding,
         is_partial=is_partial,
         previous=previous,
+        chosen=chosen,
     )
-    trainers = [chosen for trainer in recipe.trainers for chosen in trainer.for_job(job)]
+    trainers = [each for trainer in recipe.trainers for each in trainer.for_job(job)]
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank
 
 
@@ -138,7 +139,7 @@ def _task(goal: Goal, y: Any) -> Task:
 
 
 def _intake(
-    recipe: Recipe, X: Any, previous: Fitted | None, task: Task, is_partial: bool
+    recipe: Recipe, X: Any, previous: Fitted | None, task: Task, is_partial: bool, stored: Any
 ) -> tuple[Intake, Any]:
     """Learn the form of X, unless fitted layers already expect its columns in some order."""
     known = previous.network if previous else recipe.features
@@ -154,7 +155,7 @@ def _intake(
         "has_targets": task is not None and recipe.features is None,
         "is_partial": is_partial,
     }
-    return Intake.learn(recipe.name, X, recipe.missing, recipe.takes_sequences, **style)
+    return Intake.learn(recipe.name, X, recipe.missing, recipe.takes_sequences, stored, **style)
 
 
 def _precision(chosen: Any, of_input: np.dtype) -> np.dtype:

@@ -32,8 +32,6 @@ class Recipe:
     ----------
     features
         A fitted network, or the recipe of one, whose layers go ahead of the trainers'.
-    edition
-        That of the default encodings and units. A model in its warm-up keeps the one it began with.
     is_stack
         Whether what the trainers report is listed layer by layer.
     name
@@ -57,7 +55,6 @@ class Recipe:
     dtype: Any = None
     random_state: Any = None
     verbose: Verbosity = "auto"
-    edition: int = 2
     is_stack: bool = False
     name: str = "the model"
 
@@ -65,19 +62,11 @@ class Recipe:
     def steps(self) -> list["Step"]:
         return [*self.trainers, *filter(None, [self.head])]
 
-    def of_edition(self, edition: int) -> "Recipe":
-        features = (
-            self.features.of_edition(edition)
-            if isinstance(self.features, Recipe)
-            else self.features
-        )
-        return replace(self, edition=edition, features=features)
-
     @property
     def suits_tables(self) -> bool:
         """Whether the columns, if they are a table's, are to be encoded and scaled as such."""
         is_plain = self.normalize_rows or self.whiten or self.image_shape is not None
-        return self.edition > 1 and self.standardize and not is_plain
+        return self.standardize and not is_plain
 
     @property
     def uses_labels(self) -> bool:
@@ -140,6 +129,8 @@ class Job:
         Whether more rows will follow.
     previous
         The model to continue from, in a warm start.
+    chosen
+        What the run that began the checkpoint chose, where the settings left it open.
     """
 
     recipe: Recipe
@@ -156,6 +147,7 @@ class Job:
     depth: int = 0
     is_partial: bool = False
     previous: "Fitted | None" = None
+    chosen: dict[str, Any] = field(default_factory=dict)
 
     @property
     def width(self) -> int:

@@ -1,5 +1,6 @@
 """The scaling ahead of a hidden layer, from column statistics."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,11 @@ def scaling_works(job: Job) -> list[Work]:
     """The pass that `input_scaling` makes, if it needs one."""
     measures = job.recipe.standardize and (job.depth > 0 or job.is_preprocessed)
     return [reading(f"Layer {job.depth + 1}: scaling", int(measures), job.width)]
+
+
+def kept_inputs(job: Job, make: Callable[[], Chain]) -> Chain:
+    """Make the layers under a trainer's own once. A checkpoint's progress needs these very ones."""
+    return tuple(job.engine.journal.remembered(f"inputs-{job.depth}", make))
 
 
 def is_table(job: Job, data: TrainingData) -> bool:

@@ -121,9 +121,9 @@ class Learner:
         scale = RealTargets.standardising(moments.t_mean, moments.tt / moments.weight).scale
         return moments.rescaled(1 / scale), scale
 
-    def stored(self, with_rows: bool = False) -> dict[str, Any]:
+    def stored(self) -> dict[str, Any]:
         return {
-            "stream": self.stream.stored(with_rows),
+            "stream": self.stream.stored(),
             "alpha": self.alpha,
             "tuned_at": self.tuned_at,
             "solved_at": self.solved_at,

@@ -78,10 +78,7 @@ def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: A
     ridge = replace(ridge, keeps_moments=True, solver="auto")
     warm_up = WarmUp()
     if before is not None:
-        recipe = replace(
-            recipe.of_edition(before.fitted.network.edition),
-            random_state=before.fitted.network.seed,
-        )
+        recipe = replace(recipe, random_state=before.fitted.network.seed)
         warm_up = before.fitted.warm_up
         with Engine(recipe.verbose) as engine:  # so that errors count rows within the batch
             before.stream.check(engine, before.new_rows(engine, batch, declared))

@@ -258,12 +258,9 @@ class Stream:
         places = np.arange(self.n_changes, self.n_changes + len(rows), dtype=np.uint64)
         return replace(rows, keys=_LAST_KEY - places)
 
-    def stored(self, with_rows: bool = False) -> dict[str, Any]:
-        """The sample is the user's rows, so it is left out unless it is asked for."""
-        has_rows = with_rows and self.sample
-        return (
-            {"sample": self.sample.rows().arrays(), "rows_fade": self.rows_fade} if has_rows else {}
-        ) | {
+    def stored(self) -> dict[str, Any]:
+        """Give all but the sample, which is the user's rows."""
+        return {
             "task": self.task,
             "sums": self.moments.stored(),
             "classes": self.classes,

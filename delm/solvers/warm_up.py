@@ -25,7 +25,7 @@ def _copy(data: Any) -> np.ndarray:
 
 
 def _plain(frame: Any) -> Any:
-    """Give a frame only types that can be stored, so that a saved stream goes on as others do."""
+    """Give a frame only a few types, so that batches with different ones can be joined."""
     import pandas as pd
 
     from delm.data.values import plain_columns
@@ -48,16 +48,6 @@ class WarmUp:
     def joined(self, *more: Batch) -> Batch:
         parts = [(batch.X, batch.y, batch.sample_weight) for batch in (*self.batches, *more)]
         return Batch(*map(_joined, zip(*parts, strict=True)))
-
-    def stored(self) -> dict[str, Any]:
-        X = (rows := self.joined()).X
-        X = (
-            {name: column.to_numpy() for name, column in _plain(X).items()}
-            if hasattr(X, "iloc")
-            else X
-        )
-        stored = {"X": X, "y": rows.y, "sample_weight": rows.sample_weight}
-        return {"rows": stored, "n_trained": self.n_trained}
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import threading
 import time
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +24,7 @@ from delm.settings import current_settings
 from delm.storage.encoding import decode, encode
 from delm.storage.stores import Location, Path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "delm-checkpoint"
 _DRAFT = ".delm-draft"
 # Saving takes at most this share of the time, and is not tried more often than this.
@@ -77,7 +79,7 @@ class Checkpoint(Journal):
                 self._files.rm_file(draft)
             raise
         self._offered.pop(name, None)
-        if not name.startswith("pass"):
+        if not name.startswith(("pass", _MANIFEST)):
             self._drop_passes(keep=self._scope if name != self._scope else None)
         ended = time.monotonic()
         self._due = ended + max(_LEAST_SECONDS, (ended - started) / _SHARE_OF_TIME)
@@ -134,6 +136,40 @@ class Checkpoint(Journal):
             )
         return None
 
+    def chosen(self) -> dict[str, Any]:
+        """Give what the run that began the checkpoint chose, if there was one."""
+        manifest = self.manifest()
+        return _of_format_2(manifest)["chosen"] if manifest else {}
+
+    def upgrade(self, identity: dict[str, Any], is_encoded: bool, may_be_table: bool) -> None:
+        """Bring a fit's checkpoint from format 1, which stored neither encoding nor scaling.
+
+        Finished layers hold their own scaling, and stay. Work that rests on a table's scaling or
+        encoding as it was then is done again.
+        """
+        if not (old := self.manifest()) or old["format"] > 1:
+            return
+        new = _of_format_2(old)
+        then = new["identity"]
+        differences = {name for name in then if identity.get(name) != then[name]}
+        is_as_long = then["data"].partition("×")[0] == identity["data"].partition("×")[0]
+        if differences - {"columns", "data", "validation data"} or not is_as_long:
+            return
+        if differences and not is_encoded:
+            return
+        stale = r"(progress-0|start-0|epochs|pass\..*)\.npz"
+        if differences:
+            stale, new["identity"] = rf"(?!{_MANIFEST}).*\.npz", identity
+            warnings.warn(
+                "The checkpoint was begun on an earlier encoding of this table, which it does not "
+                "hold, so the fit starts again.",
+                stacklevel=2,
+            )
+        if differences or (may_be_table and "edition" not in old["chosen"]):
+            for name in filter(re.compile(stale).fullmatch, self._names()):
+                self._files.rm_file(f"{self._place.path}/{name}")
+        self.save(_MANIFEST, new)
+
     def bind(self, engine: Engine, identity: dict[str, Any], **chosen: Any) -> dict[str, Any]:
         """Start the checkpoint of this work, or go on with it. Gives what its first run `chosen`.
 
@@ -145,7 +181,7 @@ class Checkpoint(Journal):
             manifest = {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
             self.save(_MANIFEST, manifest | {"layout": engine.partitioning.stored()})
         else:
-            for name, then in manifest["identity"].items():
+            for name, then in _of_format_2(manifest)["identity"].items():
                 if (now := identity.get(name)) != then:
                     raise ValueError(
                         f"The checkpoint {self._place.url} is of other work: its {name} was "
@@ -155,6 +191,21 @@ class Checkpoint(Journal):
             engine.partitioning = Partitioning.restored(manifest["layout"])
         engine.journal = self
         return dict(manifest["chosen"])
+
+
+def _of_format_2(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Migrate a manifest. Format 1 spelt MLMO-ELM's "auto" activation and start in other ways."""
+    identity, chosen = dict(manifest["identity"]), dict(manifest["chosen"])
+    if manifest["format"] == 1 and "encoder_alpha" in identity:
+        start, is_automatic, _ = identity.get("start", "").partition(", with its own activation")
+        if is_automatic:
+            identity |= {"start": start, "activation": "auto"}
+        elif not start:  # there was one way to start, and "auto" was "sigmoid"
+            chosen["start"] = "random"
+            if identity["activation"] == "sigmoid":
+                del identity["activation"]
+    chosen.pop("edition", None)
+    return manifest | {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
 
 
 @contextmanager

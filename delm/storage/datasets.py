@@ -20,6 +20,7 @@ from delm.data.dataset import Block, Columns, Dataset
 from delm.data.inputs import as_array, open_columns
 from delm.data.labels import NamedArray, find_named
 from delm.data.packing import unpacked
+from delm.data.secrets import hiding_secrets
 from delm.data.zarr_arrays import create_array, for_writing, is_reachable, lazy_zarr
 from delm.engine.fingerprints import digest_of_layers, fingerprint
 from delm.engine.mapping import parts_of
@@ -41,6 +42,7 @@ from delm.storage.stores import (
 )
 
 
+@hiding_secrets()
 def open_dataset(
     path: Path, x: str = "X", y: str | None = "y", *, storage_options: StorageOptions = None
 ) -> tuple[Any, da.Array | None]:
@@ -142,6 +144,7 @@ def write_arrays(
         write_column(engine, column, draft, name)
 
 
+@hiding_secrets()
 def write_array(
     path: Path,
     array: Any,

@@ -6,7 +6,10 @@ destination and then moved in. The store it replaces waits under another name un
 """
 
 import glob
+import json
 import os
+import re
+import shutil
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
@@ -18,6 +21,7 @@ import zarr
 from zarr.abc.store import Store
 from zarr.storage import LocalStore, ZipStore
 
+from delm.data.secrets import without_secrets
 from delm.data.zarr_arrays import MARK, is_local, open_store
 from delm.engine.leftovers import clear_orphans, is_orphan, owned_name
 
@@ -28,6 +32,8 @@ StorageOptions = dict[str, Any] | None
 FORMAT_VERSION = 2
 _METADATA = "zarr.json"
 PARQUET_RECORD = "_delm.json"
+PARQUET_PART = re.compile(r"part-(\d{5})-(\d{12})\.parquet")
+_OF_AN_ARRAY = re.compile(r"zarr\.json|c(/\d+)*(\.\w+\.partial)?")
 _DRAFT = ".delm-draft-"
 _REPLACED = ".delm-replaced"
 _LOCK = ".delm-lock"
@@ -152,12 +158,52 @@ class Location:
             self.filesystem.rm_file(self.path + name)
         self.remove()
 
+    def _users_files(self) -> list[str]:
+        """List the files in this store's folder that are no part of the store."""
+        if not self.exists() or not self.filesystem.isdir(self.path):
+            return []
+        names = [name.removeprefix(f"{self.path}/") for name in self.filesystem.find(self.path)]
+        if PARQUET_RECORD in names:
+            return [
+                n for n in names if not (n.startswith(PARQUET_RECORD) or PARQUET_PART.fullmatch(n))
+            ]
+        if _METADATA not in names:  # what a move between object stores left when it was cut short
+            return []
+        folders = [name.removesuffix(_METADATA) for name in names if name.endswith(f"/{_METADATA}")]
+        # A store of its own, such as predictions that were written here, has a kind in its mark.
+        own = {"", *(each for each in folders if self._mark_in(each) == {})}
+        splits = ((name, *name.partition("/")) for name in names)
+        return [
+            name
+            for name, folder, slash, rest in splits
+            if not _OF_AN_ARRAY.fullmatch(name)
+            and not (folder + slash in own and _OF_AN_ARRAY.fullmatch(rest))
+        ]
+
+    def _mark_in(self, folder: str) -> Any:
+        with suppress(ValueError):  # of damaged metadata
+            metadata = json.loads(self.filesystem.cat_file(f"{self.path}/{folder}{_METADATA}"))
+            return metadata.get("attributes", {}).get(MARK)
+        return {}
+
     def replace_by(self, draft: "Location", root_of: Callable[["Location"], object]) -> None:
         """Move `draft` here. What was here waits beside, and comes back if the move fails.
 
-        `root_of` gives None for a place that holds nothing whole.
+        Files that the user has put in the folder stay. `root_of` gives None for a place that holds
+        nothing whole.
         """
         replaced = self.beside(_REPLACED)
+        for name in self._users_files():
+            target = f"{draft.path}/{name}"
+            if self.filesystem.exists(target):
+                raise FileExistsError(
+                    f"{name} in {self.url} is not delm's, and would be replaced. Move it away."
+                )
+            if is_local(self.filesystem):
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                shutil.copy2(f"{self.path}/{name}", target, follow_symlinks=False)
+            else:
+                self.filesystem.cp_file(f"{self.path}/{name}", target)
         try:
             if root_of(self) is not None:
                 self.move_to(replaced)
@@ -184,11 +230,6 @@ def create_root(store: Store, kind: str, **contents: Any) -> zarr.Group:
     return zarr.create_group(store, attributes=unfinished_mark(kind, **contents), zarr_format=3)
 
 
-def writable_root(store: Store) -> zarr.Group:
-    """Writing its attributes drops any consolidated metadata, which would be out of date."""
-    return zarr.open_group(store, mode="r+", use_consolidated=False, zarr_format=3)
-
-
 def mark_of(node: zarr.Group | zarr.Array | None) -> dict[str, Any]:
     """Empty unless `node` is the root of a store that delm wrote."""
     mark = None if node is None else node.attrs.get(MARK)
@@ -207,8 +248,10 @@ def open_root(path: Path | Store, storage_options: StorageOptions) -> zarr.Group
     node = location.node()
     if node is None and (node := location.beside(_REPLACED).node()) is not None:
         warnings.warn(
-            f"The replacement of {location.url} did not finish, so the older store is read from "
-            f"{location.url}{_REPLACED}. Rename it back, or write it again.",
+            without_secrets(
+                f"The replacement of {location.url} did not finish, so the older store is read "
+                f"from {location.url}{_REPLACED}. Rename it back, or write it again."
+            ),
             stacklevel=4,
         )
     if node is None and not location.exists():

@@ -16,14 +16,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import zarr
-from zarr.abc.store import Store
 
 from delm.data.columns import READ_BYTES
 from delm.data.labels import NamedArray, find_columns
 from delm.data.subsets import Table
 from delm.data.values import Kind
 from delm.data.zarr_arrays import for_reading, read
-from delm.storage.appending import Appender
+from delm.storage.appending import Appender, ZarrRows
 
 ColumnRecord = dict[str, Any]
 # Ends the name of a column that is only copied through to the predictions.
@@ -51,7 +50,9 @@ def _unzoned(given: pa.DataType) -> pa.DataType:
 
 
 def _type_of(column: ColumnRecord) -> pa.DataType:
-    return pa.timestamp("us", column["zone"]) if "zone" in column else _TYPES[column["type"]]
+    if column["type"] == "time":
+        return pa.timestamp(column.get("unit", "us"), column.get("zone"))
+    return _TYPES[column["type"]]
 
 
 def _stored_dtype(type_name: str) -> np.dtype:
@@ -63,14 +64,14 @@ def _bytes_name(column: ColumnRecord) -> str:
 
 
 class TableWriter:
-    """`columns` is the record to keep in the dataset's mark, once the writer is closed."""
+    """`columns` is the record to keep in the dataset's mark."""
 
     def __init__(self, columns: list[ColumnRecord], appenders: dict[str, Appender]) -> None:
         self.columns, self._appenders = columns, appenders
 
     @classmethod
-    def create(cls, store: Store, schema: pa.Schema, targets: list[str]) -> "TableWriter":
-        columns, widths = [], dict[str, int]()
+    def create(cls, output: ZarrRows, schema: pa.Schema, targets: list[str]) -> "TableWriter":
+        columns, widths, store = [], dict[str, int](), output.store
         for column in schema:
             type_name = next(
                 name for name, known in _TYPES.items() if known == _unzoned(column.type)
@@ -80,6 +81,8 @@ class TableWriter:
             record = {"name": column.name, "type": type_name, "block": block}
             if zone := getattr(column.type, "tz", None):
                 record["zone"] = zone
+            if getattr(column.type, "unit", "us") != "us":  # of a column that is only copied
+                record["unit"] = column.type.unit
             columns.append(
                 record | {"index": widths[block] - 1, "is_whole": True, "has_gaps": False}
             )
@@ -94,18 +97,18 @@ class TableWriter:
             if record["type"] == "text":
                 name = _bytes_name(record)
                 appenders[name] = Appender.create(store, name, (), np.dtype(np.uint8), 2**18)
+        output.appenders |= appenders
         return cls(columns, appenders)
 
     @classmethod
-    def resume(cls, root: Any, columns: list[ColumnRecord], n_rows: int) -> "TableWriter":
-        appenders = {
-            block: Appender(root[block], n_rows) for block in {c["block"] for c in columns}
-        }
+    def resume(cls, output: ZarrRows, columns: list[ColumnRecord]) -> "TableWriter":
         for column in columns:
+            output.appender(column["block"])
             if column["type"] == "text":
-                end = int(root[column["block"]][n_rows - 1, column["index"]])
-                appenders[_bytes_name(column)] = Appender(root[_bytes_name(column)], max(end, ~end))
-        return cls([dict(column) for column in columns], appenders)
+                ends = zarr.open_array(output.store, path=column["block"], mode="r")
+                end = int(ends[output.n_rows - 1, column["index"]])  # type: ignore[arg-type]
+                output.appender(_bytes_name(column), max(end, ~end))
+        return cls([dict(column) for column in columns], output.appenders)
 
     def append(self, table: pa.Table) -> None:
         blocks: dict[str, list[np.ndarray]] = {}
@@ -139,10 +142,6 @@ class TableWriter:
         ends = edges[1:] - edges[0] + appender.n_rows
         appender.append(np.frombuffer(content or b"", np.uint8)[edges[0] : edges[-1]])
         return np.where(np.asarray(values.is_null()), ~ends, ends) if values.null_count else ends
-
-    def close(self) -> None:
-        for appender in self._appenders.values():
-            appender.close()
 
 
 def are_whole(numbers: np.ndarray) -> bool:

@@ -1,6 +1,7 @@
 """Feedback alignment by minibatches. An epoch is a reduction whose states merge by averaging."""
 
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from delm.engine.progress import progress_bar
 from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Finished, Head, Job, Outline, Trained, Trainer
-from delm.fitting.scaling import input_scaling, scaling_works
+from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
 from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs, TrainingData
 from delm.fitting.targets import ClassTargets, RealTargets, Targets
 from delm.fitting.validation import held_out_losses, warn_unconverged
@@ -333,7 +334,7 @@ class FeedbackAlignment(Trainer):
         if self.convolutions and job.recipe.standardize and not job.is_preprocessed:
             scaling = _by_channel(job, data)
         else:
-            scaling = input_scaling(job, data, total_variance=min(job.width, 100))
+            scaling = kept_inputs(job, partial(input_scaling, job, data, min(job.width, 100)))
         blank, rng = self._blank(job), np.random.default_rng(job.seed)
         gain = 1.0 if self.weight_scale == "auto" else float(self.weight_scale)
         net, state = draw_net(

@@ -190,8 +190,7 @@ class Filters(Trainer):
     def _cuts_patches(self, job: Job, patches: Moments, n_channels: int) -> bool:
         if self._kind != "auto":
             return self._kind == "patches"
-        is_first = job.recipe.edition > 1 and not job.depth
-        if not (is_first and n_channels == 3 and min(self.size) > 2):
+        if job.depth or n_channels != 3 or min(self.size) <= 2:
             return False
         spreads = _channel_spreads(patches, n_channels)
         is_even = 0 < spreads.max() < _MOST_UNEVEN * spreads.min()

@@ -1,11 +1,21 @@
 """Rows stay with their targets, whatever Dask does to a frame's order."""
 
+import os
+import re
+from functools import reduce
+
+import dask
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
+from hypothesis import event, given, reject, settings
+from hypothesis import strategies as st
 
 import delm
+from delm.engine.passes import Engine
 
 _rng = np.random.default_rng(0)
 ROWS = pd.DataFrame({"a": _rng.normal(size=1200), "shop": _rng.integers(0, 300, 1200)})
@@ -97,5 +107,153 @@ def test_lazy_output_can_be_joined_back(lazy):
     frame, fitted = lazy[0].set_index("key")[["a"]], model().fit(ROWS[["a"]], ROWS.y)
     joined = frame.join(fitted.set_output(transform="pandas").transform(frame)).compute()
     np.testing.assert_allclose(joined.iloc[:, 1:], fitted.transform(joined[["a"]]))
-    with pytest.warns(UserWarning, match="another order"):
-        fitted.predict(frame)
+    rows = ROWS.set_index("key").sort_index()
+    for output in (fitted.predict(frame), *fitted.predict_interval(frame)):
+        np.testing.assert_allclose(output.compute().sort_index(), rows.y, atol=1e-3)
+
+
+def shuffled(rows):
+    return rows.sample(frac=1)
+
+
+def renumbered(rows):
+    return rows.sample(frac=1).reset_index(drop=True)
+
+
+# Each keeps the columns a, shop and y, and y = 3a.
+DASK_STEPS = {
+    "filter": lambda f: f[f.a > -1.5],
+    "assign": lambda f: f.assign(more=f.a * 2),
+    "assign a mean": lambda f: f.assign(
+        more=f.groupby("shop").a.transform("mean", meta=("a", float))
+    ),
+    "merge": lambda f: f[["a", "shop", "y"]].merge(
+        dd.from_pandas(SHOPS, 2), on="shop", broadcast=False
+    ),
+    "sort": lambda f: f.sort_values("shop"),
+    "shuffle": lambda f: f.shuffle("shop"),
+    "groupby": lambda f: f[["a", "shop", "y"]].groupby("shop").sum(split_out=2).reset_index(),
+    "map_partitions": lambda f: f.map_partitions(shuffled, meta=f._meta),
+    "renumber": lambda f: f.map_partitions(renumbered, meta=f._meta),
+    "sample": lambda f: f.sample(frac=0.9),
+}
+POLARS_STEPS = {
+    "filter": lambda q: q.filter(pl.col("a") > -1.5),
+    "assign": lambda q: q.with_columns(more=pl.col("a") * 2),
+    "assign a mean": lambda q: q.with_columns(more=pl.col("a").mean().over("shop")),
+    "merge": lambda q: q.select("a", "shop", "y").join(pl.from_pandas(SHOPS).lazy(), on="shop"),
+    "sort": lambda q: q.sort("shop"),
+    "shuffle": lambda q: q.sort(pl.int_range(pl.len()).shuffle()),
+    "groupby": lambda q: q.group_by("shop").agg(pl.col("a", "y").sum()),
+    "map_partitions": lambda q: q.map_batches(lambda rows: rows.sample(fraction=1, shuffle=True)),
+    "renumber": lambda q: q.reverse(),
+    "sample": lambda q: q.filter(pl.int_range(pl.len()).shuffle() < 0.9 * pl.len()),
+}
+
+
+def chains(most):
+    return st.lists(st.sampled_from(list(DASK_STEPS)), max_size=most)
+
+
+@settings(max_examples=int(os.environ.get("CHAINS", 60)))
+@given(st.sampled_from(["parquet", "memory", "polars"]), chains(3), st.just([]) | chains(2))
+@pytest.mark.filterwarnings("ignore")
+def test_any_chain_of_steps_is_paired_or_refused(lazy, tmp_path, source, shared, own):
+    """X goes through steps that it shares with y, and then through steps of its own."""
+    frame = {
+        "parquet": lazy[0],
+        "memory": dd.from_pandas(ROWS, 3),
+        "polars": pl.scan_parquet(tmp_path / "rows/*.parquet"),
+    }[source]
+    steps = POLARS_STEPS if source == "polars" else DASK_STEPS
+    try:
+        frame = reduce(lambda rows, name: steps[name](rows), shared, frame)
+        X = reduce(lambda rows, name: steps[name](rows), own, frame)
+        if source != "polars":
+            dask.compute(X[["a"]], frame[["y"]])
+    except Exception:
+        reject()  # a chain that the library itself cannot run
+    X, y = (X.select("a"), frame.select("y")) if source == "polars" else (X[["a"]], frame.y)
+    refusal = None
+    try:
+        assert model().fit(X, y).score(ROWS[["a"]], ROWS.y) > 0.9999
+    except ValueError as error:
+        refusal = str(error)
+    event(f"{'with' if own else 'without'} steps of its own: {'refused' if refusal else 'paired'}")
+    if refusal:
+        assert re.search("order|inconsistent numbers", refusal)
+        assert own or (source == "polars" and {"shuffle", "sample"} & {*shared})
+
+
+@pytest.mark.parametrize("kind", [delm.ELMRegressor, delm.MLMOELMRegressor])
+@pytest.mark.parametrize("branch", ["both", "X"])
+def test_the_users_own_steps_run_once(lazy, tmp_path, kind, branch):
+    def costly(rows):
+        with open(tmp_path / "calls", "a") as file:
+            file.write(".")
+        return shuffled(rows)
+
+    frame = lazy[0].map_partitions(costly, meta=lazy[0]._meta)
+    with delm.config(scratch=tmp_path / "scratch"):
+        fitted = kind(random_state=0).fit(frame[["a"]], (frame if branch == "both" else lazy[0]).y)
+    assert (tmp_path / "calls").read_text() == "." * frame.npartitions
+    assert fitted.score(ROWS[["a"]], ROWS.y) > 0.99
+    assert not list((tmp_path / "scratch").iterdir())
+
+
+def test_arrays_that_share_the_users_own_step_stay_paired():
+    rows = da.from_array(ROWS[["a", "y"]].to_numpy(), (300, 2))
+    mixed = rows.map_blocks(lambda block: np.random.default_rng().permutation(block))
+    assert model().fit(mixed[:, :1], mixed[:, 1]).score(ROWS[["a"]].to_numpy(), ROWS.y) > 0.9999
+
+
+def test_files_of_equal_length_pair_only_by_an_index(tmp_path):
+    ROWS[["a"]].to_parquet(tmp_path / "X")
+    shuffled(ROWS)[["y"]].to_parquet(tmp_path / "y", index=False)
+    with pytest.raises(ValueError, match="unique index"):
+        model().fit(dd.read_parquet(tmp_path / "X"), dd.read_parquet(tmp_path / "y").y)
+    with pytest.raises(ValueError, match="Nothing proves"):
+        model().fit(pl.scan_parquet(tmp_path / "X"), pl.scan_parquet(tmp_path / "y"))
+    for name, rows in {"X": ROWS[["key", "a"]], "y": shuffled(ROWS)[["key", "y"]]}.items():
+        rows.set_index("key").to_parquet(tmp_path / name)
+    fitted = model().fit(dd.read_parquet(tmp_path / "X"), dd.read_parquet(tmp_path / "y").y)
+    assert fitted.score(ROWS[["a"]], ROWS.y) > 0.9999
+
+
+def test_from_pandas_sorts_the_rows_away_from_their_targets():
+    rows = shuffled(ROWS)
+    X = dd.from_pandas(rows[["a"]], 3)
+    assert model().fit(X, rows.y).score(ROWS[["a"]], ROWS.y) > 0.9999
+    with pytest.raises(ValueError, match="different orders"):
+        model().fit(X, rows.y.to_numpy())
+    with pytest.raises(ValueError, match="by position or by label"):
+        model().fit(dd.from_pandas(rows[["a"]].reset_index(drop=True), 3), rows.y)
+
+
+def test_a_lazy_prediction_is_in_the_frames_order_or_is_refused(lazy):
+    fitted, frame = model().fit(ROWS[["a"]], ROWS.y), lazy[0]
+    engineered = frame.map_partitions(lambda rows: rows.assign(b=1), meta=frame._meta.assign(b=1))
+    np.testing.assert_allclose(fitted.predict(engineered).compute(), ROWS.y, atol=1e-4)
+    np.testing.assert_allclose(
+        model().fit(engineered[["a"]], ROWS.y.values).predict(ROWS), ROWS.y, atol=1e-4
+    )
+    merged, query = STEPS["merge"](*lazy), POLARS_STEPS["merge"](pl.from_pandas(ROWS).lazy())
+    for X in (merged, merged[["a"]].values, query, DASK_STEPS["renumber"](frame)):
+        with pytest.raises(ValueError, match="another order"):
+            fitted.predict(X).compute()
+
+
+def test_workers_that_share_no_disk_keep_the_rows_and_may_lose_them(lazy, client, monkeypatch):
+    monkeypatch.setattr("delm.engine.scratch.Scratch.is_shared", False)
+    frame, reduce = DASK_STEPS["map_partitions"](lazy[0]), Engine.reduce
+    restarts = [next(iter(client.nthreads()))]
+
+    def after_a_death(*arguments, **options):
+        if restarts:
+            client.restart_workers([restarts.pop()])
+        return reduce(*arguments, **options)
+
+    monkeypatch.setattr(Engine, "reduce", after_a_death)
+    assert model().fit(frame[["a"]], frame.y).score(ROWS[["a"]], ROWS.y) > 0.9999
+    with pytest.raises(OSError, match="scratch"):
+        model().fit(pl.from_pandas(ROWS[["a"]]).lazy(), ROWS.y)

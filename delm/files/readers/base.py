@@ -15,6 +15,7 @@ import fsspec
 from fsspec.compression import compr
 
 from delm.data.labels import find_columns, find_named
+from delm.data.secrets import without_secrets
 from delm.data.values import Kind
 from delm.engine.executors import driver
 from delm.engine.plan import require_memory
@@ -94,7 +95,7 @@ class File:
     storage_options: dict[str, Any] | None = None
 
     def __str__(self) -> str:
-        return self.url.removeprefix("file://")
+        return without_secrets(self.url.removeprefix("file://"))
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:

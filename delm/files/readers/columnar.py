@@ -215,10 +215,17 @@ def selected(table: pa.Table, selection: Selection) -> Piece:
         name: storable(table[source], source, selection.kinds.get(source))
         for source, name in selection.names.items()
     }
-    columns |= {
-        name: storable(table[source], source, None) for source, name in selection.kept.items()
-    }
+    columns |= {name: _as_written(table[source], source) for source, name in selection.kept.items()}
     return Piece(pa.table(columns))
+
+
+def _as_written(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    """Give a column that is only copied: as text, unless a stored type holds it exactly."""
+    types, given = pa.types, column.type
+    if types.is_timestamp(given):
+        return column
+    is_inexact = given == pa.uint64() or types.is_decimal(given) or types.is_time(given)
+    return storable(column, name, "category" if is_inexact else None)
 
 
 def storable(column: pa.ChunkedArray, name: str, kind: Kind | None) -> pa.ChunkedArray:

@@ -13,7 +13,7 @@ from delm.data.dataset import Block, Dataset
 from delm.data.inputs import rows_in_memory
 from delm.fitting.forecast import Work, moments, reading
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
-from delm.fitting.scaling import scaling_works
+from delm.fitting.scaling import kept_inputs, scaling_works
 from delm.fitting.survey import Needs, TrainingData
 from delm.layers import Chain
 from delm.maths.devices import cast
@@ -68,12 +68,9 @@ class Stack(Trainer):
             return str(job.previous.attributes.get("start_", "random"))
         if self.start != "auto":
             return self.start
-        stopping, recipe = self.layers[-1].stopping, job.recipe
-        # Penalties and budgets that were tuned layer by layer belong to that schedule.
-        is_untuned = all(
-            each.stopping == stopping and each.has_usual_penalties for each in self.layers
-        )
-        is_usual = is_untuned and stopping.is_early and recipe.standardize and recipe.edition > 1
+        if start := job.chosen.get("start"):
+            return str(start)
+        is_usual = self.layers[-1].stopping.is_early and job.recipe.standardize
         suits = is_usual and job.rows.n_rows >= _FEWEST_ROWS and self._has_label_term_alone(job)
         return "minibatch" if suits else "random"
 
@@ -130,7 +127,9 @@ class Stack(Trainer):
         dtype = job.dtype if job.recipe.dtype is not None else np.dtype(np.float32)
         sample: Any = draw_sample(job, data) if stops_early or not job.previous else None
         inputs = (
-            job.previous.network.hidden[0][:-1] if job.previous else stack_inputs(job, data, sample)
+            job.previous.network.hidden[0][:-1]
+            if job.previous
+            else kept_inputs(job, partial(stack_inputs, job, data, sample))
         )
         held_out = data.held_out and data.held_out.then(*inputs)
         objective = self._objective(job, data, inputs, sample if stops_early else None)

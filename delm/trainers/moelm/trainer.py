@@ -17,7 +17,7 @@ from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, moments, rounds
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
 from delm.fitting.reductions import Measure, Scatter
-from delm.fitting.scaling import input_scaling, scaling_works
+from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
 from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Dense
@@ -71,10 +71,6 @@ class MultiObjective(Trainer):
     def needs(self, job: Job) -> Needs:
         fewest = FEWEST_TO_HOLD_OUT if self.stopping.is_early else None
         return Needs(fewest, sample_rows=BATCH_ROWS * (self.start == "minibatch"))
-
-    @property
-    def has_usual_penalties(self) -> bool:
-        return (self.encoder_alpha, self.label_alpha) == (USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA)
 
     def check(self, job: Job, stack: Sequence[Any]) -> None:
         """Refuse a layer that memory cannot hold, or a warm start that changes the network."""
@@ -146,7 +142,8 @@ class MultiObjective(Trainer):
                 stacklevel=2,
             )
         earlier: Any = job.previous and job.previous.network.hidden[job.depth]
-        data = data.then(*(scaling := earlier[:-1] if earlier else input_scaling(job, data)))
+        scaling = earlier[:-1] if earlier else kept_inputs(job, partial(input_scaling, job, data))
+        data = data.then(*scaling)
         engine = job.engine
         rng = np.random.default_rng([job.seed, job.depth])
         random = orthonormal_layer(rng, job.width, self.n_units, self.activation, job.dtype)

@@ -52,7 +52,9 @@ def drive(folder, job, output, address, is_ready):
             model.save(output, overwrite=True)
         return
     is_ready.set()
-    flags = f"-o {output} --overwrite --checkpoint {output}.checkpoint --scheduler {address}"
+    flags = (
+        f"-o {output} --overwrite --checkpoint {output}.checkpoint --scheduler {address} --tls ."
+    )
     commands(f"{JOBS[job]} {flags} --scratch scratch".split())
 
 
@@ -68,7 +70,9 @@ def content(job, path):
     if job == "extraction":
         return X.compute(scheduler="threads")
     arrays = [a for layer in model._network.layers() for a in layer.arrays().values()]
-    return np.concatenate([array.ravel() for array in (*arrays, model.coef_, model.intercept_)])
+    return np.concatenate(
+        [array.ravel() for array in (*arrays, model.output_weights_, model.intercept_)]
+    )
 
 
 def start(job, output, address):
@@ -122,6 +126,13 @@ def run(n_kills, seed=0):
     ):
         X = np.random.default_rng(0).standard_normal((40_000, 20), np.float32)
         delm.write_dataset("data", X, (X[:, :4] * X[:, 4:8]).argmax(axis=1))
+        keys = cluster.security
+        for name, key in {
+            "ca": keys.tls_ca_file,
+            "cert": keys.tls_client_cert,
+            "key": keys.tls_client_key,
+        }.items():
+            Path(f"{name}.pem").write_text(key)
         address, seconds, expected = cluster.scheduler_address, {}, {}
         for job in JOBS:
             driver = start(job, f"{job}.unbroken", address)

@@ -1,4 +1,4 @@
-"""delm beside LightGBM and a small MLP on public tables, as the table of docs/tables.md.
+"""delm beside early-stopped LightGBM and CatBoost on public tables, as the table of docs/tables.md.
 
     python benchmarks/public_tables.py [--validation] [--seeds 3]
         [--models NAME ...] [--tables NAME ...]
@@ -18,19 +18,12 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import catboost
 import lightgbm
 import numpy as np
 import pandas as pd
 from common import machine
-from sklearn.compose import (
-    TransformedTargetRegressor,
-    make_column_selector,
-    make_column_transformer,
-)
-from sklearn.impute import SimpleImputer
-from sklearn.neural_network import MLPClassifier, MLPRegressor
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 from threadpoolctl import threadpool_limits
 
 import delm
@@ -67,75 +60,68 @@ def for_peers(X):
     return X.astype(dict.fromkeys(dates, "int64") | dict.fromkeys(texts, "category"))
 
 
-def boosted(X, y, seed, stops_early=False):
+def lightgbm_model(X, y, seed):
     kind = lightgbm.LGBMRegressor if y.dtype.kind == "f" else lightgbm.LGBMClassifier
-    model = kind(n_jobs=1, verbose=-1, random_state=seed)
-    X = for_peers(X)
-    if stops_early:
-        n = len(X) // 10
-        stop = lightgbm.early_stopping(50, verbose=False)
-        model.set_params(n_estimators=5000, learning_rate=0.05)
-        model.fit(X[n:], y[n:], eval_set=[(X[:n], y[:n])], callbacks=[stop])
-    else:
-        model.fit(X, y)
-    return lambda rows: model.predict(for_peers(rows))
+    model = kind(n_estimators=5000, learning_rate=0.05, n_jobs=1, verbose=-1, random_state=seed)
+    X, n, stop = for_peers(X), len(X) // 10, lightgbm.early_stopping(50, verbose=False)
+    model.fit(X[n:], y[n:], eval_set=[(X[:n], y[:n])], callbacks=[stop])
+    return model, for_peers
 
 
-def perceptron(X, y, seed):
-    encoder = make_column_transformer(
-        (
-            OneHotEncoder(handle_unknown="ignore", max_categories=100, sparse_output=False),
-            make_column_selector(dtype_include="category"),
-        ),
-        remainder=make_pipeline(SimpleImputer(), StandardScaler()),
+def catboost_model(X, y, seed):
+    def prepared(rows):
+        texts = for_peers(rows).select_dtypes("category")
+        return for_peers(rows).assign(**texts.astype(object).fillna("").astype(str))
+
+    kind = catboost.CatBoostRegressor if y.dtype.kind == "f" else catboost.CatBoostClassifier
+    texts = list(for_peers(X).select_dtypes("category"))
+    model = kind(
+        cat_features=texts, thread_count=1, verbose=0, random_seed=seed, allow_writing_files=False
     )
-    if y.dtype.kind == "f":
-        network = MLPRegressor(early_stopping=True, random_state=seed)
-        network = TransformedTargetRegressor(network, transformer=StandardScaler())
-    else:
-        network = MLPClassifier(early_stopping=True, random_state=seed)
-    labels, codes = (None, y) if y.dtype.kind == "f" else np.unique(y, return_inverse=True)
-    model = make_pipeline(encoder, network).fit(for_peers(X), codes)
-    finish = np.asarray if labels is None else labels.take
-    return lambda rows: finish(model.predict(for_peers(rows)))
+    X, n = prepared(X), len(X) // 10
+    return model.fit(X[n:], y[n:], eval_set=(X[:n], y[:n]), early_stopping_rounds=50), prepared
 
 
 def own(stem, **settings):
     def fit(X, y, seed):
         kind = getattr(delm, stem + ("Regressor" if y.dtype.kind == "f" else "Classifier"))
         with delm.config(threads=1):
-            return kind(random_state=seed, verbose=False, **settings).fit(X, y).predict
+            return kind(random_state=seed, verbose=False, **settings).fit(X, y), lambda rows: rows
 
     return fit
 
 
 MODELS = {
-    "LightGBM": boosted,
-    "LightGBM, early-stopped": lambda X, y, seed: boosted(X, y, seed, stops_early=True),
-    "MLP": perceptron,
+    "LightGBM": lightgbm_model,
+    "CatBoost": catboost_model,
     "ELM": own("ELM"),
     "MLMO-ELM": own("MLMOELM"),
 }
 
 
+def error_of(model, X, y):
+    """The RMSE; or for two classes 1 − AUC, and for more the log loss."""
+    if y.dtype.kind == "f":
+        return root_mean_squared_error(y, model.predict(X))
+    chances = model.predict_proba(X)
+    if len(model.classes_) == 2:
+        return 1 - roc_auc_score(y == model.classes_[1], chances[:, 1])
+    return log_loss(y, chances, labels=model.classes_)
+
+
 def measure(fit, data, seed):
-    """The error rate or RMSE, and the fit's seconds."""
+    """The error, and the fit's seconds."""
     X, y, X_test, y_test = data
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
         started = time.process_time()
-        predict = fit(X, y, seed)
+        model, prepared = fit(X, y, seed)
         seconds = time.process_time() - started
-        predicted = np.asarray(predict(X_test))
-        actual = y_test.to_numpy()
-    is_real = y.dtype.kind == "f"
-    return np.sqrt(np.mean((predicted - actual) ** 2)) if is_real else np.mean(
-        predicted != actual
-    ), seconds
+        return error_of(model, prepared(X_test), y_test), seconds
 
 
 def measure_all(names, arguments, table):
     for name in names:  # imports are not timed
-        measure(MODELS[name], [part[:100] for part in load("magic")], 0)
+        measure(MODELS[name], [part[:3000] for part in load("magic")], 0)
     data = load(table, arguments.validation)
     seeds = range(arguments.seeds)
     return np.mean([[measure(MODELS[n], data, seed) for n in names] for seed in seeds], axis=0)
@@ -166,6 +152,9 @@ def main():
     for name, summary in summaries.items():
         cells = [f"**{error:.3f}** ({seconds:.1f}×)" for error, seconds in summary]
         print(f"| **{name}** | | {' | '.join(cells)} |")
+    print(
+        f"| **Tables won** | | {' | '.join(map(str, (np.array(ratios)[:, :, 0] < 1).sum(axis=0)))} |"
+    )
 
 
 if __name__ == "__main__":

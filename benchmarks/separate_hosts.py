@@ -120,7 +120,10 @@ def main():
         ip(f"-n {HUB} link set port1 down")
         succeed(job)
         print(f"With a link cut in the first layer: {time.perf_counter() - started:.0f} s")
-        assert np.array_equal(delm.load(folder / "cut").coef_, delm.load(folder / "unbroken").coef_)
+        assert np.array_equal(
+            delm.load(folder / "cut").output_weights_,
+            delm.load(folder / "unbroken").output_weights_,
+        )
         files = [path for path in folder.rglob("*") if path.is_file()]
         assert not any(SECRET.encode() in path.read_bytes() for path in files)
         print("The models are the same, bit for bit. No model, checkpoint or log holds the secret.")

@@ -21,8 +21,9 @@ def train(path, n_units):
         peaks = [peak_memory(pid) for pid in client.run(os.getpid).values()]
         n_lost = len(set(workers) - set(client.run(os.getpid)))
     return (
-        f"{n_units:,} units: {took:.0f} s in {model.coef_.dtype}, driver {peak_memory() / 1e9:.2f} "
-        f"GB (target 2), largest worker {max(peaks) / 1e9:.2f} GB, {n_lost} workers lost, "
+        f"{n_units:,} units: {took:.0f} s in {model.output_weights_.dtype}, "
+        f"driver {peak_memory() / 1e9:.2f} GB (target 2), "
+        f"largest worker {max(peaks) / 1e9:.2f} GB, {n_lost} workers lost, "
         f"test accuracy {model.score(*delm.datasets.load_mnist('test')):.2%}"
     )
 

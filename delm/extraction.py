@@ -15,10 +15,8 @@ import zarr
 from delm.data.columns import READ_BYTES, to_numpy
 from delm.data.frames import Partitioned
 from delm.data.inputs import as_array, as_frame
-from delm.data.labels import find_named
 from delm.data.lineage import is_dask_frame
 from delm.data.secrets import hiding_secrets
-from delm.data.values import to_pandas
 from delm.data.zarr_arrays import lazy_zarr
 from delm.engine.fingerprints import digest, digest_of_layers
 from delm.engine.mapping import RowMap, map_rows
@@ -27,6 +25,8 @@ from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
 from delm.files.features import Features, write
 from delm.storage.stores import Location, Path, StorageOptions
+from delm.tables.frames import to_pandas
+from delm.tables.names import find_named
 
 
 @hiding_secrets()
@@ -179,7 +179,7 @@ def _may_have_gaps(column: Any) -> bool:
 
 def _ids(column: Any) -> Any:
     """Give numbers or times as they are, and anything else as text, with "" for a gap."""
-    dtype = getattr(column, "dtype", None)
+    dtype: Any = getattr(column, "dtype", None)
     is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biufM"
     if is_dask_frame(column):
         (parts := Partitioned(column)).lengths()

@@ -9,7 +9,7 @@ from delm.data.grids import Grid
 from delm.data.inputs import Task, as_y
 from delm.data.intake import Intake, check_shape
 from delm.data.labels import Labels
-from delm.layers import Chain, Layer, Recurrent
+from delm.layers import Chain, Layer, Recurrent, TargetMeans
 from delm.maths.calibration import Calibration
 
 
@@ -112,9 +112,12 @@ class Network:
         """Rebuild a network. Raises `ValueError` if its parts do not fit each other."""
         rest = {name: value for name, value in stored.items() if name != "edition"}
         if encoding := rest.pop("encoding", None):
-            from delm.data.tables import Encoding  # pandas is slow to import
+            from delm.tables.encoding import Encoding  # pandas is slow to import
 
             encoding = Encoding.restored(encoding)
+            rest["preprocessing"] = tuple(
+                _of_all_folds(each, encoding) for each in rest["preprocessing"]
+            )
         inputs, targets = (rest.pop(f"{part}_labels", None) for part in ("input", "target"))
         shape = rest.pop("input_shape")
         takes_sequences = rest.pop("takes_sequences", False)
@@ -141,3 +144,12 @@ class Network:
         for given, taken in ends:
             if given != taken:
                 raise ValueError(f"a layer takes {taken} columns, but is given {given}")
+
+
+def _of_all_folds(layer: Layer, encoding: Any) -> Layer:
+    """Migrate target means that had a row for each fold, and gave new rows one by their hash."""
+    if not isinstance(layer, TargetMeans) or len(layer.table) == (
+        count := encoding.code_starts[-1]
+    ):
+        return layer
+    return replace(layer, table=layer.table.reshape(count, 5, layer.table.shape[1]).mean(axis=1))

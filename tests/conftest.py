@@ -33,6 +33,16 @@ def cluster():
 
 
 @pytest.fixture
+def connection(cluster, tmp_path_factory):
+    """The options by which a command reaches the cluster."""
+    folder, keys = tmp_path_factory.mktemp("tls"), cluster.security
+    files = {"ca": keys.tls_ca_file, "cert": keys.tls_client_cert, "key": keys.tls_client_key}
+    for name, content in files.items():
+        (folder / f"{name}.pem").write_text(content)
+    return f"--scheduler {cluster.scheduler_address} --tls {folder}"
+
+
+@pytest.fixture
 def client(cluster):
     with Client(cluster) as client:
         yield client

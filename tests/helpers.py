@@ -28,9 +28,9 @@ def excess(model, X, y, w):
     """How far each target's objective is above its minimum, as a share of it."""
     H, w = model.transform(X).astype(float), np.ones(len(X)) if w is None else w
     T = 2.0 * np.equal.outer(y, model.classes_) - 1 if y.ndim == 1 else y
+    ridge = Ridge(model.alpha_).fit(H, T, w)
     own, exact = (
-        w @ np.square(H @ fit.coef_.T + fit.intercept_ - T)
-        + model.alpha_ * np.square(fit.coef_).sum(axis=1)
-        for fit in (model, Ridge(model.alpha_).fit(H, T, w))
+        w @ np.square(H @ coef.T + fit.intercept_ - T) + model.alpha_ * np.square(coef).sum(axis=1)
+        for fit, coef in ((model, model.output_weights_), (ridge, ridge.coef_))
     )
     return (own / exact - 1).max()

@@ -83,7 +83,10 @@ def test_a_stored_model_answers_as_it_did(path):
     X, _ = delm.open_dataset(path.parent / "dataset.zarr")
     expected = json.loads(path.with_suffix(".json").read_text("utf-8"))
     assert type(model).__name__ == path.name.split(".")[0]
-    assert all(hasattr(model, name) for name in expected.pop("attributes"))
+    assert all(
+        hasattr(model, name.replace("coef_", "output_weights_"))
+        for name in expected.pop("attributes")
+    )
     for method, answer in expected.items():
         actual = getattr(model, method)(X[:4]).compute()
         if actual.dtype.kind == "f":
@@ -99,7 +102,7 @@ def test_a_stored_table_and_a_model_in_its_warm_up_go_on():
     assert frame["n"].fillna(0).tolist() == [1.5, 0, 3, 4]
     model = delm.load(STORED / "format-2/warming-up.zarr").partial_fit(frame, y)
     ridge = Ridge(1).fit(model.transform(frame), y, sample_weight=2)
-    assert_close(model.coef_, ridge.coef_)
+    assert_close(model.output_weights_, ridge.coef_)
 
 
 @pytest.mark.parametrize("name", ["PatternMemory", "RandomFeatureMemory"])
@@ -213,16 +216,23 @@ def test_each_released_checkpoint_finishes_as_well_as_it_would_have(ccb2f0c, nam
 
 
 @pytest.mark.parametrize("name", ["means", "means of classes", "network", "stream"])
-def test_released_models_with_target_means_answer_as_they_did(ccb2f0c, name):
+def test_released_target_means_give_new_rows_the_means_of_all_the_folds(ccb2f0c, name):
+    """That release picked a fold by a hash of the row, so its own answers jump by that much."""
     folder, answers = ccb2f0c
     model = delm.load(folder / f"{name}.zarr")
-    assert_close(getattr(model, "predict_proba", model.predict)(record.SHOPS), answers[name], 1e-6)
+    answer = getattr(model, "predict_proba", model.predict)
+    found, nudged = (
+        answer(record.SHOPS),
+        answer(record.SHOPS.assign(size=record.SHOPS["size"] + 1e-7)),
+    )
+    assert r2_score(answers[name], found) > 0.96
+    assert_close(nudged, found, 1e-5)
 
 
 @pytest.mark.parametrize("name", ["features.zarr", "features.parquet"])
 def test_a_released_feature_store_takes_more_rows(ccb2f0c, name):
-    folder, rows = ccb2f0c[0], record.SHOPS[:50]
-    model = delm.load(folder / "means.zarr")
+    folder, rows = ccb2f0c[0], record.TABLE[:50]
+    model = delm.load(folder / "extractor.zarr")
     delm.write_features(folder / name, model, rows, keep=record.IDS, append=True)
     stored = pd.read_parquet(folder / name) if "parquet" in name else zarr.open(folder / name)
     for column, values in record.IDS.items():

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import delm
-from delm.cli.options import Command, note, with_options
+from delm.cli.options import Command, with_options
 
 
 def _sizes(context: click.Context, option: click.Parameter, text: str | None) -> Any:
@@ -93,13 +93,13 @@ def opened(
             and set(reading) <= {"x", "target"}
         )
         if is_ready and not (table and model is not None and with_targets and not table["targets"]):
-            name = reading.get("target", "y") if with_targets else None
+            name = reading.get("target", "") if with_targets else None
             if not table or name is None or table["targets"] == [name] or "target" not in reading:
                 yield _stored(inputs[0], reading.get("x", "X"), name)
                 return
     with Scratch.for_driver() as url:
         _convert(inputs, url, reading, model, with_targets, keep)
-        yield _stored(url, "X", "y" if with_targets else None, is_converted=True)
+        yield _stored(url, "X", "" if with_targets else None, is_converted=True)
 
 
 def remembered(rows: Data, reading: dict[str, Any]) -> dict[str, Any] | None:
@@ -112,16 +112,14 @@ def remembered(rows: Data, reading: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _stored(path: str, x: str, y: str | None, is_converted: bool = False) -> Data:
+    """Open a dataset. A `y` of "" stands for the targets that it was stored with."""
     from delm.storage.stores import mark_of, open_root
     from delm.storage.tables import KEPT, TableReader
 
-    X, targets = delm.open_dataset(path, x, y)
+    X, targets = delm.open_dataset(path, x, *([y] if y != "" else []))
     root = open_root(path, None)
     if not (table := (mark := mark_of(root)).get("table")):
         return Data(X, targets, len(X))
-    names = table["targets"] or ["y"] * (targets is not None)
-    if names != table["targets"] and y == "y":
-        note("The targets are the column named y. --target overrides this.")
     kept = {
         column["name"].removesuffix(KEPT): TableReader.open(
             root, [column], mark["n_rows"]
@@ -130,7 +128,7 @@ def _stored(path: str, x: str, y: str | None, is_converted: bool = False) -> Dat
         if is_converted and column["name"].endswith(KEPT)
     }
     origin = {
-        "targets": names,
+        "targets": table["targets"],
         "columns": table["source_columns"],
         "spelling": table.get("spelling", {}),
     }
@@ -161,28 +159,33 @@ def _convert(
         origin = model._network.origin or {}
         if with_targets and not (options.targets or options.labels):
             options = replace(options, targets=origin.get("targets", ()))
-        classes = getattr(model, "classes_", None)
-        has_text_labels = classes is not None and len(classes) and isinstance(classes[0], str)
-        options = replace(
-            options, expected=_expected(model), text=options.targets if has_text_labels else ()
-        )
+        options = replace(options, expected=_expected(model))
     with growing(url, False, False, None) as output:
         write_files(list_files(inputs, None), options, [output], "auto")
 
 
 def _expected(model: Any) -> Any:
     from delm.files.readers.base import Expected
+    from delm.tables.parsing import TRUTHS
+    from delm.tables.schema import Field
 
     intake, origin = model._network.intake, model._network.origin or {}
-    reading = origin.get("reading", {})
+    known: dict[str, Any] = {"row_shape": intake.shape, "reading": origin.get("reading", {})}
+    classes = list(getattr(model, "classes_", ()))
+    if classes and isinstance(classes[0], str):
+        truths = tuple(label for label in classes if label.lower() in TRUTHS)
+        known["target"] = Field("category", na="value" if "NA" in classes else "gap", truths=truths)
+    known["n_labels"] = sum(model._network.target_shape) if classes else 0
     if intake.names is None:
-        return Expected(row_shape=intake.shape, reading=reading)
+        return Expected(**known)
     columns = intake.names.tolist()
     source = origin.get("columns", [*columns, *origin.get("targets", ())])
     unlabelled = [name for name in source if name not in origin.get("targets", ())]
-    kinds: Any = dict.fromkeys(columns, "number")
-    if intake.encoding:
-        kinds = {feature.name: feature.kind for feature in intake.encoding.features}
-    return Expected(
-        kinds, [source, unlabelled, columns], intake.shape, origin.get("spelling", {}), reading
-    )
+    fields = dict.fromkeys(columns, Field("number"))
+    if intake.encoding:  # which knows best which of a category's words are gaps
+        fields = {
+            feature.name: replace(feature.field, is_declared=feature.kind == "category")
+            for feature in intake.encoding.features
+        }
+    spelling = origin.get("spelling", {})
+    return Expected(fields, [source, unlabelled, columns], spelling=spelling, **known)

@@ -32,21 +32,7 @@ _MODELS = {
     "random-features": "RandomFeatures",
 }
 _ROLES = {"classification": "Classifier", "regression": "Regressor"}
-_FEW_CLASSES = 12
-_QUANTITIES = {
-    "age",
-    "amount",
-    "count",
-    "cnt",
-    "days",
-    "hours",
-    "price",
-    "rings",
-    "score",
-    "year",
-    "years",
-}
-_LABELS = {"category", "class", "code", "id", "label", "letter", "target", "type", "y"}
+_MOST_DIGITS, _FEW_VALUES, _MOST_CODES = 30, 20, 1000
 _SAMPLED_BLOCKS = 5
 
 
@@ -134,6 +120,11 @@ def fit(
         if model is None:
             model = _estimator(family or "elm", task, rows, data[0])(random_state=seed)
             train = model.set_params(**_size(model, hidden) | parameters).fit
+        if (
+            isinstance(weights := model.get_params().get("class_weight"), dict)
+            and rows.y.dtype == object
+        ):
+            model.class_weight = _as_spelt(weights, rows.y)
         with running:
             if dry_run:
                 plan = model.plan(rows.X, rows.y)
@@ -170,29 +161,45 @@ def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> 
     if family == "conceptor":
         raise click.UsageError("Conceptors only classify.")
     if task is None:
-        task = _guess_task(rows.y, " ".join((rows.origin or {}).get("targets", ())))
+        task = _task_of(rows.y, is_table=rows.origin is not None)
         options.note(f"Task: {task}, going by the targets. --task overrides this.")
     return getattr(delm, name + _ROLES[task])
 
 
-def _guess_task(y: Any, name: str) -> str:
-    """Take integers as labels, unless their values or their name suggest a quantity."""
+def _task_of(y: Any, is_table: bool) -> str:
+    """Tell labels from quantities. Raises for whole numbers that could be either."""
     import numpy as np
 
     from delm.data.inputs import infer_task
 
-    if y.dtype.kind in "iu":
-        blocks = np.unique(np.linspace(0, y.numblocks[0] - 1, _SAMPLED_BLOCKS).astype(int))
-        sample = y.blocks[blocks].compute()
-        values = np.unique(sample)
-        words = set(re.findall("[a-z]+", name.lower()))
-        is_numbering = values[0] in (0, 1) and values[-1] - values[0] < 1.1 * len(values)
-        if len(values) > np.clip(len(sample) / 20, 30, 1000) or (
-            len(values) > _FEW_CLASSES
-            and (words & _QUANTITIES or not (is_numbering or words & _LABELS or not words))
-        ):
-            return "regression"
-    return str(infer_task(y))
+    if y.dtype.kind not in "iu":
+        return str(infer_task(y))
+    blocks = np.unique(np.linspace(0, y.numblocks[0] - 1, _SAMPLED_BLOCKS).astype(int))
+    values, counts = np.unique(sample := y.blocks[blocks].compute(), return_counts=True)
+    span = int(values[-1]) - int(values[0]) + 1
+    if y.ndim > 1:
+        return "classification" if set(values.tolist()) <= {0, 1} else "regression"
+    is_numbering = values[0] in (0, 1) and span == len(values)
+    is_even = np.ptp(np.sqrt(counts)) <= 2.5 + np.sqrt(counts.mean()) / 4  # but for chance
+    if len(values) <= 2 or (is_numbering and (not is_table or (is_even and span <= _MOST_DIGITS))):
+        return "classification"
+    is_dense = (
+        len(values) > _FEW_VALUES and span <= 1.5 * len(values) and not (is_numbering and is_even)
+    )
+    if is_dense or len(values) > np.clip(len(sample) / 5, _FEW_VALUES, _MOST_CODES):
+        return "regression"
+    raise ValueError(
+        f"The targets are {len(values)} whole numbers from {values[0]} to {values[-1]}, which "
+        "could be labels or quantities. Pass --task classification or --task regression."
+    )
+
+
+def _as_spelt(weights: dict[Any, float], y: Any) -> dict[str, float]:
+    """Key class weights by text labels, which --set may have read as numbers or truth values."""
+    import dask.array as da
+
+    labels = {_value(label): label for label in da.unique(y).compute()}
+    return {labels.get(key, str(key)): weight for key, weight in weights.items()}
 
 
 def _size(model: Any, hidden: str | None) -> dict[str, Any]:

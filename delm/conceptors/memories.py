@@ -257,7 +257,7 @@ class RandomFeatureMemory(_Memory):
         free, and wherever it goes it is taught the input of the pattern's nearest state, until all
         its runs end on their patterns.
         """
-        moments = Moments(*F.shape[1:], inputs[0].shape[1])
+        moments = Moments(F.shape[1], inputs[0].shape[1])
         for (_, z, _), pattern in zip(runs, inputs, strict=True):
             moments.add(z[:-1], pattern[1:])
         attempts = []
@@ -266,9 +266,7 @@ class RandomFeatureMemory(_Memory):
             W, misses = G + D @ layer.input_weights, []
             for (states, _, c), pattern in zip(runs, inputs, strict=True):
                 r = 0.5 * rng.standard_normal((_STARTS, self.n_hidden))
-                free = np.array(
-                    [r := np.tanh(c * (r @ F) @ W + layer.bias) for _ in range(_FREE_STEPS)]
-                )
+                free = [r := np.tanh(c * (r @ F) @ W + layer.bias) for _ in range(_FREE_STEPS)]
                 strays = np.vstack(free[-_LAST_STEPS:])
                 z, wanted = c * (strays @ F), pattern[1 + cdist(strays, states[:-1]).argmin(axis=1)]
                 errors = (

@@ -22,6 +22,8 @@ class Block:
     ----------
     keys
         A hash of each row's content, in a sample of rows.
+    folds
+        Each training row's fold, where a table has target means.
     start
         The first row's place in the dataset, until a step drops rows.
     """
@@ -30,6 +32,7 @@ class Block:
     y: Any = None
     weights: Any = None
     keys: Any = None
+    folds: Any = None
     start: int = 0
 
     def __len__(self) -> int:
@@ -46,8 +49,7 @@ class Block:
         return replace(self, X=X, y=y, weights=weights)
 
     def arrays(self) -> dict[str, Any]:
-        arrays = {"X": self.X, "y": self.y, "weights": self.weights, "keys": self.keys}
-        return {name: array for name, array in arrays.items() if array is not None}
+        return {k: v for k, v in vars(self).items() if v is not None and k != "start"}
 
     def where(self, kept: np.ndarray) -> "Block":
         return self if kept.all() else self[kept]

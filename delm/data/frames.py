@@ -17,6 +17,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from delm.compat import kinds_of_expression
 from delm.data.columns import READ_BYTES, Packed, to_numpy
 from delm.data.zarr_arrays import lazy_zarr
+from delm.maths.workspace import slices
 
 T = TypeVar("T")
 Encode = Callable[[Any], np.ndarray]
@@ -40,7 +41,10 @@ class _Encoded(Packed):
         return replace(self, rows=_cut(self.rows, rows))
 
     def toarray(self) -> np.ndarray:
-        return self.encode(_readable(self.rows))
+        encoded = np.empty(self.shape, self.dtype)
+        for rows in slices(len(encoded), max(1, _PART_VALUES // self.width)):
+            encoded[rows] = self.encode(_readable(_cut(self.rows, rows)))
+        return encoded
 
 
 def _cut(rows: Any, selection: slice) -> Any:
@@ -67,12 +71,6 @@ class Partitioned:
             known = known_lengths(rows)
             is_whole = len(known) == len(self._lazy_parts)
             self._lengths = known if is_whole else [np.nan] * len(self._lazy_parts)
-
-    @property
-    def may_hold_converted_text(self) -> bool:
-        """Whether Dask may have turned objects into text. It does not in one of delm's tables."""
-        is_frame = self._lazy_parts is not None and not isinstance(self.rows, da.Array)
-        return is_frame and not known_lengths(self.rows)
 
     def lengths(self) -> list[int]:
         """Give those of the lazy parts. It takes a pass, unless they are known."""

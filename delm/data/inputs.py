@@ -20,6 +20,7 @@ from delm.data.dataset import Block, Columns, Dataset
 from delm.data.frames import Partitioned
 from delm.data.labels import is_data_array, is_lazy_query
 from delm.data.packing import unpacked
+from delm.tables.names import find_columns
 
 _USER_NAMES = {"X": "X", "y": "y", "weights": "sample_weight", "keys": "cv"}
 _USE_CLASSIFIER = "For labels, use a classifier."
@@ -99,7 +100,7 @@ def as_frame(X: Any) -> Any:
 
 
 def _from_arrow(table: Any) -> Any:
-    from delm.data.values import to_pandas
+    from delm.tables.frames import to_pandas
 
     return to_pandas(nw.from_native(table).to_arrow())
 
@@ -121,6 +122,18 @@ def _without_lists(frame: Any) -> Any:
             entries = pd.DataFrame(np.array(rows), frame.index).add_prefix(f"{name}_")
             frame = pd.concat([frame.iloc[:, :i], entries, frame.iloc[:, i + 1 :]], axis=1)
     return frame
+
+
+def require_keys(X: Any, names: Any) -> None:
+    """Refuse records of which only some have a needed key, since it may be misspelt in the rest."""
+    if names is not None and isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):
+        for keys in dict.fromkeys(map(tuple, X)):
+            places = find_columns(list(names), keys)
+            if None in places or len(set(keys) & set(X[0])) < len(names):
+                raise ValueError(
+                    f"A record has the keys {list(keys)}, and each must have {list(names)}, spelt "
+                    "alike. Give None for a missing value."
+                )
 
 
 def of_records(X: Any) -> Any:

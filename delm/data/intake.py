@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from delm.data.frames import Partitioned
-from delm.data.inputs import as_features, as_frame
-from delm.data.labels import Labels, column_names, has_names
+from delm.data.inputs import as_features, as_frame, require_keys
+from delm.data.labels import Labels, column_names
+from delm.data.lineage import stored_fields
 from delm.data.sequences import as_marked, as_padded
+from delm.tables.names import has_names
 
 if TYPE_CHECKING:  # pandas is slow to import, and arrays do not need it
-    from delm.data.tables import Encoding
+    from delm.tables.encoding import Encoding
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class Intake:
         shape = X.shape[1:] if frame is None else (len(frame.columns),)
         if frame is None and missing != "impute" and X.dtype.kind in "biuf" + "O" * (not names):
             return cls(owner, tuple(shape), None, labels), X
-        from delm.data.encoding import Style, learn_encoding
-        from delm.data.tables import Encoding
+        from delm.tables.encoding import Encoding
+        from delm.tables.statistics import Style, learn_encoding
 
         rows = Partitioned(X)
         columns = names or list(range(prod(shape)))
@@ -57,7 +59,9 @@ class Intake:
             tuple(shape),
             Encoding.restored(stored)
             if stored and stored["columns"] == columns
-            else learn_encoding(rows, columns, Style(missing != "raise", **style)),
+            else learn_encoding(
+                rows.reduce, columns, Style(missing != "raise", **style), stored_fields(X)
+            ),
             None if names else labels,
         )
         return intake, intake._encoded(rows, None)
@@ -73,6 +77,7 @@ class Intake:
         if self.takes_sequences:
             check_shape(self.owner, name, (X := as_padded(X, name)).shape[2:], self.shape)
             return as_marked(X)
+        require_keys(X, [f.name for f in self.encoding.features] if self.encoding else self.names)
         X = X if (frame := as_frame(X)) is None else frame
         X = self.labels.matched(X, name) if self.labels else X
         frame, columns = as_frame(X), column_names(X)

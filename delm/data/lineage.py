@@ -28,6 +28,18 @@ _REPEATABLE = _ROW_BY_ROW | {
     *("Filter", "Query", "DropnaFrame", "DropnaSeries", "LocSlice", "Sample", "SplitTake"),
     *("Partitions", "Repartition", "Shift", "Diff", "Reduction"),
 }
+_SELECTING = {
+    "Projection",
+    "Drop",
+    "Filter",
+    "LT",
+    "LE",
+    "GT",
+    "GE",
+    "EQ",
+    "NE",
+    "ArrowStringConversion",
+}
 _READERS = ("dask.dataframe.io", "dask.dataframe.dask_expr.io", "pandas.io.par", "pandas.io.json")
 _ARRAY_LIBRARIES = (
     *("dask.array", "dask._task_spec", "dask.utils", "dask.blockwise", "dask.layers", "dask.bytes"),
@@ -62,6 +74,20 @@ def is_positional(step: Expression) -> bool:
 def is_stored_by_delm(step: Expression) -> bool:
     """Whether a frame reads only delm's stores, whose index counts the rows and names none."""
     return all(map(_is_delms, _sources_of(step)))
+
+
+def stored_fields(X: Any) -> dict[Any, Any]:
+    """Give the schema that a dataset stored, if X only selects its columns and rows."""
+    steps = list(_steps_of(X.expr)) if is_dask_frame(X) else []
+    sources = [step for step in steps if _is_source(step)]
+    kinds = (kinds_of_expression(step) for step in steps if not _is_source(step))
+    if len(sources) != 1 or not all(each & _SELECTING for each in kinds):
+        return {}
+    return (
+        getattr(sources[0].func, "fields", {})
+        if "FromMap" in kinds_of_expression(sources[0])
+        else {}
+    )
 
 
 def _steps_of(step: Expression) -> Iterator[Expression]:
@@ -132,7 +158,7 @@ def origin_of(frames: Iterable[Any], must_be_plain: bool = False) -> Origin | No
             return None
         is_row_by_row &= bool(kinds & _ROW_BY_ROW)
         frontier |= {name_of_expression(each): each for each in row_sources(step)}
-    return Origin(*frontier.values(), is_row_by_row)
+    return Origin(frontier.popitem()[1], is_row_by_row)
 
 
 def _depth(step: Expression, known: dict[str, int]) -> int:
@@ -173,7 +199,7 @@ def has_known_order(array: da.Array) -> bool:
 def shared_unknown_layers(arrays: list[da.Array]) -> set[str]:
     """Name the layers that run the user's own code for more than one of the arrays."""
     seen: set[str] = set()
-    shared = {}
+    shared: dict[str, Any] = {}
     for array in arrays:
         shared |= {name: array.dask.layers[name] for name in seen & array.dask.layers.keys()}
         seen |= array.dask.layers.keys()

@@ -43,7 +43,7 @@ class RowGroups:
     def __call__(self, index: int) -> Any:
         import pyarrow.parquet
 
-        from delm.data.values import to_pandas
+        from delm.tables.frames import to_pandas
 
         with fsspec.open(self.url) as file:
             return to_pandas(pyarrow.parquet.ParquetFile(file).read_row_group(index))
@@ -52,7 +52,7 @@ class RowGroups:
         import pyarrow.parquet
 
         from delm.data.subsets import as_table
-        from delm.data.values import to_pandas
+        from delm.tables.frames import to_pandas
 
         with fsspec.open(self.url) as file:
             parquet = pyarrow.parquet.ParquetFile(file)

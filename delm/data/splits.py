@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from delm.data.values import as_numbers, category_keys, kind_of
 from delm.maths.hashing import scramble
 from delm.maths.histograms import Histogram
+from delm.tables.evidence import Evidence
+from delm.tables.frames import as_numbers, category_keys, to_arrow
+from delm.tables.schema import Field
 
 _RUN_ROWS = 2**16
 _BINS = 2**16
@@ -54,7 +56,8 @@ class ByColumn:
             column = column.dt.to_timestamp()
         if self.zero and column.dtype.kind in "iu" and column.notna().all():
             return np.asarray(column.to_numpy(object) - self.zero, np.float64)
-        keys = as_numbers(column, "number" if kind_of(column) in ("number", None) else "date")
+        is_number = Evidence().add(to_arrow(column[:1000])).kind(is_typed=False) in ("number", None)
+        keys = as_numbers(column, Field("number") if is_number else Field("date", "UTC"))
         if not np.isfinite(keys).all():
             raise ValueError(
                 f"order_by has a gap in {column.name!r}. Drop such rows, or fill it in."

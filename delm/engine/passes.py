@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import astuple
 from functools import cache, partial
 from importlib import import_module
+from math import prod
 from typing import Any, Generic, Self, TypeVar, cast
 
 import dask.array as da
@@ -160,7 +161,7 @@ class Engine:
         column = DaskColumn(array, name, self.executor)
         for stored in column.stores:
             self._require_reachable(stored, name)
-        return column if column.row_local else self._staged(column.array, name)
+        return column if column.row_local else self.column(self.computed(column.array), name)
 
     def _require_reachable(self, array: zarr.Array, name: str) -> None:
         ask = partial(is_reachable, for_reading(array))
@@ -170,17 +171,24 @@ class Engine:
                 "folder or at a URL."
             )
 
-    def _staged(self, array: da.Array, name: str) -> Column:
-        """Let the scheduler compute, once, an array whose blocks depend on many others."""
+    def computed(self, array: Any) -> Any:
+        """Compute a lazy array once, into scratch. Expand a packed one, if memory has room."""
+        if not isinstance(array, da.Array):
+            if 8 * (n_bytes := prod(array.shape) * array.dtype.itemsize) > self.driver.memory:
+                return array
+            self.hold(n_bytes)
+            return array.toarray()
         if not self.is_local and not self.scratch.is_shared:
-            return DaskColumn(array.persist(), name, self.executor)
+            return array.persist()
+        if np.isnan(array.shape[0]):
+            array = array.copy().compute_chunk_sizes()
         store = open_store(self.scratch.new_url())
         target = create_array(store, "", array.shape, array.dtype, max(1, *array.chunks[0]))
         # Each task must write whole chunks: two that shared one would lose each other's rows.
         array.map_blocks(to_numpy, dtype=array.dtype).rechunk(target.chunks).store(
             target, lock=False
         )
-        return ZarrColumn(target)
+        return target
 
     def plan(self, dataset: Dataset, cost: Cost, **options: Any) -> Plan:
         taken = self.cached_bytes + self._held_bytes * self.is_local

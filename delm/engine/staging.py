@@ -156,7 +156,7 @@ def staged(engine: Engine, partitions: Partitions, inputs: list[Any]) -> list[An
     for j, like in enumerate(inputs):
         name = f"delm-rows-{uuid.uuid4().hex}"
         rest = (0,) * (like.ndim - 1) if isinstance(like, da.Array) else ()
-        reads = (
+        reads: Any = (
             [(getitem, TaskRef(key), j) for key in held.keys]
             if held.keys
             else [(_read, f"{url}-{j}") for url, _ in places]

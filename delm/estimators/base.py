@@ -247,7 +247,9 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
     ) -> None:
         """Write the fitted model as a zarr group, which `delm.load` reads.
 
-        A failed or killed save leaves an older model at `path` intact.
+        A failed or killed save leaves an older model at `path` intact. No training rows are
+        written, so a stream that is saved in its warm-up keeps its layers when it is loaded. This
+        one keeps them too, until its warm-up ends and it fits them to all the rows so far.
 
         Parameters
         ----------
@@ -264,6 +266,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
                 "rebuild it without running code. Use pickle for a subclass."
             )
         write_model(path, self._stored(), overwrite, storage_options)
+        if (warm_up := self._fitted.warm_up) and warm_up.n_trained >= _ENOUGH_TO_KEEP_LAYERS:
+            warm_up.is_paused = True
 
     @hiding_secrets()
     def to_onnx(self, path: Path, *, overwrite: bool = False) -> None:
@@ -272,7 +276,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         A model of arrays has one input, "X". A model of tables has an input of shape (n_rows, 1)
         for each column that it uses: float64 for numbers, with NaN for a gap, and text for
         categories and ISO 8601 dates. The first output is that of `predict`, or else `transform`.
-        A classifier's second is that of `predict_proba`. This needs the `onnx` extra.
+        A classifier's second is that of `predict_proba`. The runtime fails on input that the file
+        cannot read as `predict` would. This needs the `onnx` extra.
 
         Parameters
         ----------

@@ -219,7 +219,7 @@ _ENTRIES = {
         'Whether to show progress. "auto" does so for long work in a terminal or a notebook.',
     ),
     "classes_": ("ndarray of shape (n_classes,)", "The labels, sorted."),
-    "coef_": (
+    "output_weights_": (
         "ndarray of shape (n_outputs, n_units)",
         "The readout's weights; of shape (n_units,) for a regressor fitted on a flat y.",
     ),

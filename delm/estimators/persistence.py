@@ -13,6 +13,7 @@ from delm.engine.fingerprints import digest, digest_of_layers
 from delm.fitting.recipe import Fitted
 from delm.maths.intervals import Spread
 from delm.model import Network
+from delm.solvers.growth import scaling_of
 from delm.solvers.learner import Learner
 from delm.solvers.warm_up import WarmUp
 
@@ -33,11 +34,15 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
     fitted = Fitted(network, attributes)
     if "learner" in stored:
         fitted.learner = Learner.restored(stored["learner"], prod(network.intake.shape))
+        if constants := stored["learner"].get("constants"):  # which store format 2 gave a factor
+            scaling = scaling_of(network)
+            for column in constants if scaling else ():
+                scaling.factor[column] = 0  # type: ignore[union-attr]
         _agree("units", len(fitted.learner.stream.sums.ht), network.widths[-1])
         if (classes := fitted.learner.stream.classes) is not None:
             _agree("classes", len(classes), len(fitted.learner.stream.sums.tt))
     if "warm_up" in stored:  # as earlier releases saved it
-        fitted.warm_up = WarmUp.restored(stored["warm_up"])
+        fitted.warm_up = WarmUp.restored(stored["warm_up"], network.intake.encoding)
     has_step_outputs = getattr(network.layers()[-1], "output", None) == "states"
     if network.readout is not None and not has_step_outputs:
         n_outputs = prod(network.target_shape)

@@ -160,7 +160,7 @@ class Classifying(ClassifierMixin, Predictor):
         return tags
 
     @property
-    def coef_(self) -> np.ndarray:
+    def output_weights_(self) -> np.ndarray:
         return self._readout.weights.T
 
     @property
@@ -237,7 +237,7 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
     _goal = "regression"
 
     @property
-    def coef_(self) -> np.ndarray:
+    def output_weights_(self) -> np.ndarray:
         weights = self._readout.weights
         return weights.T if self._network.target_shape else weights[:, 0]
 

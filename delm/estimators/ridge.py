@@ -210,7 +210,7 @@ class RidgeModel(Predictor):
         rows = None if X is None and y is None else self._labelled(X, y, sample_weight)
         if rows is None:
             self._require_moments("prune", ", or pass the training rows")
-        return self._adopt(online.pruned(int(n_units), alpha, rows))
+        return self._adopt(online.pruned(int(n_units), alpha, rows, self._scorer.targets))
 
     def kfold_scores(
         self, X: Any, y: Any, sample_weight: Any = None, *, cv: Any = 5, scoring: str | None = None

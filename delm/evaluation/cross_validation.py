@@ -20,6 +20,7 @@ from delm.evaluation.scores import mean_r2
 from delm.fitting.opening import open_batch, weighted
 from delm.fitting.reductions import ByKey, Gram, Measure, moments_of
 from delm.fitting.sampling import with_keys
+from delm.fitting.survey import cross_fitted
 from delm.fitting.targets import ClassTargets, Targets
 from delm.layers import Chain, Readout
 from delm.maths.devices import HOST, Portable
@@ -90,14 +91,18 @@ def _checked_scoring(scorer: Scorer, action: str, scoring: str | None) -> str:
 @contextmanager
 def _validation(scorer: Scorer, alpha: float, batch: Batch, *steps: Any) -> Iterator["Validation"]:
     recipe, network, targets = scorer.recipe, scorer.network, scorer.targets
-    layers = network.layers(-1) + tuple(layer.in_float64() for layer in network.hidden[-1])
+    network = replace(
+        network,
+        hidden=[*network.hidden[:-1], tuple(layer.in_float64() for layer in network.hidden[-1])],
+    )
     l1_ratio = recipe.head.penalty.l1_ratio  # type: ignore[union-attr]
     with Engine(recipe.verbose) as engine:
         rows = weighted(
             engine, recipe, open_batch(engine, network, scorer.task, batch), scorer.task
         )
-        rows = scorer.only_known(rows).then(*steps, targets)
-        yield Validation(engine, rows, layers, targets, alpha, l1_ratio)
+        rows = scorer.only_known(rows).then(*steps)
+        rows, layers = cross_fitted(engine, network, rows, scorer.task, targets)
+        yield Validation(engine, rows.then(targets), layers, targets, alpha, l1_ratio)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from delm.data.coordinates import with_gaps
 from delm.data.frames import Partitioned
 from delm.data.grids import Samples
 from delm.data.inputs import as_array, as_frame
-from delm.data.labels import NamedArray, column_names, find_named, is_data_array
+from delm.data.labels import NamedArray, column_names, is_data_array
 from delm.data.lineage import is_dask_frame
 from delm.data.scenes import lined_up
 from delm.data.splits import ByColumn, at_random
@@ -27,6 +27,7 @@ from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.fitting.opening import seed_of
 from delm.maths.histograms import Histogram
+from delm.tables.names import find_named
 
 
 def train_test_split(

@@ -1,5 +1,6 @@
 """From users' files to a dataset."""
 
+import json
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,28 +27,27 @@ from delm.files.growing import Growing, growing
 from delm.files.readers.arrays import of_xarray
 from delm.files.readers.base import (
     PIECE_BYTES,
-    SPELLINGS,
-    Expected,
     File,
     Options,
     Piece,
-    Selection,
-)
-from delm.files.readers.columnar import from_frame, selected, storable
-from delm.files.readers.detect import (
     Source,
+)
+from delm.files.readers.columnar import from_frame, of_tables
+from delm.files.readers.detect import (
     is_svmlight,
     list_files,
     of_named_arrays,
     open_source,
     refuse_columns,
-    with_labels,
 )
-from delm.files.readers.svmlight import svmlight_width
+from delm.files.readers.labels import by_position
+from delm.files.readers.svmlight import svmlight_shapes
 from delm.files.splitting import Chooser, at_random, by_column
 from delm.storage.datasets import open_dataset
 from delm.storage.stores import Location, Path, StorageOptions, is_store, mark_of, open_root
-from delm.storage.tables import TableReader
+from delm.storage.tables import FIELD, TableReader
+from delm.tables.evidence import SPELLINGS
+from delm.tables.schema import Field, kind_of
 
 Names = str | int | Sequence[str | int] | None
 
@@ -195,11 +195,8 @@ def write_files(
 ) -> dict[str, int]:
     """Any second output takes the test rows."""
     options = _checked(options, files)
-    if files[1:] and not outputs[0].expected and all(map(is_svmlight, files)):
-        width = max(map(svmlight_width, files))
-        options = replace(
-            options, expected=Expected(row_shape=options.expected.row_shape or (width,))
-        )
+    if not (outputs[0].expected or options.expected.row_shape) and all(map(is_svmlight, files)):
+        options = replace(options, expected=svmlight_shapes(files))
     n_unlabelled = 0
     given = options.expected
     with progress_bar(verbose, "Converting", None) as bar:
@@ -209,6 +206,7 @@ def write_files(
                     expected,
                     spelling={**given.spelling, **expected.spelling},
                     reading=given.reading,
+                    target=given.target,
                 )
                 options = replace(
                     options, expected=expected, targets=outputs[0].targets or options.targets
@@ -239,10 +237,13 @@ def _with_types(piece: Piece, files: list[File], options: Options) -> Piece:
     table = piece.X
     for i, field in enumerate(table.schema if isinstance(table, pa.Table) else ()):
         if pa.types.is_null(field.type):
-            firsts = (first.X for file in files for first in islice(_pieces([file], options), 1))
-            types = (rows[field.name].type for rows in firsts if field.name in rows.column_names)
-            found = next((each for each in types if not pa.types.is_null(each)), pa.float64())
-            table = table.set_column(i, field.name, table[i].cast(found))
+            firsts = (
+                first.X for file in files[1:] for first in islice(_pieces([file], options), 1)
+            )
+            fields = (rows.field(field.name) for rows in firsts if field.name in rows.column_names)
+            typed = (each for each in fields if not pa.types.is_null(each.type))
+            found = next(typed, field.with_type(pa.float64()))
+            table = table.set_column(i, found, table[i].cast(found.type))
     return replace(piece, X=table)
 
 
@@ -262,17 +263,34 @@ def write_frame(
         frames = (part.compute() for part in X.to_delayed())
     else:
         frames = (X.iloc[start : start + step] for start in range(0, len(X), step))
-    selection = Selection.of(names, Options(), "X")
-    source = Source(
-        (selected(from_frame(frame), selection) for frame in frames if len(frame)), names
-    )
+    source = Source((Piece(_storable(frame)) for frame in frames if len(frame)), names)
     if y is not None:
-        source = with_labels(source, _blocks(y), "X")
+        source = by_position(source, _blocks(y), "X")
     with growing(path, False, overwrite, storage_options) as output:
         for piece, targets in _with_targets(source, y_names):
             output.append(piece, names, targets, "X")
         if not output.n_rows:
             raise ValueError("X has no rows.")
+
+
+def _storable(frame: pd.DataFrame) -> pa.Table:
+    """Give a frame in the types that a dataset stores. Its text stays as it is written."""
+    table = from_frame(frame)
+    for i, (name, given) in enumerate(zip(table.column_names, table.schema.types, strict=True)):
+        column, kind, note = table[i].combine_chunks(), kind_of(given), None
+        if kind in (None, "category"):
+            column = column.cast(pa.string())
+            note = kind and {FIELD: json.dumps(Field(kind, is_declared=True).stored())}
+        elif given == pa.uint64() and (pc.max(column).as_py() or 0) >= 2**63:
+            raise ValueError(
+                f"Column {name!r} holds integers of 2**63 or more, which a table cannot store "
+                "exactly. Convert it to text or to float."
+            )
+        else:
+            field = Field(kind, getattr(given, "tz", None) or "")
+            column, note = field.cast(column), {FIELD: json.dumps(field.stored())}
+        table = table.set_column(i, pa.field(name, column.type, metadata=note), column)
+    return table
 
 
 def _checked(options: Options, files: list[File]) -> Options:
@@ -297,11 +315,10 @@ def _opened(file: File, options: Options) -> AbstractContextManager[Source]:
     root = open_root(file.url, file.storage_options)
     if table := (mark := mark_of(root)).get("table"):
         reader = TableReader.open(root, table["columns"], mark["n_rows"])
-        targets = options.targets or ([] if options.expected.kinds else table["targets"])
-        selection = Selection.of(list(reader.records), replace(options, targets=targets), file)
-        tables = (reader.table(i, min(i + reader.height, reader.n_rows)) for i in reader.starts)
-        pieces = (selected(rows, selection) for rows in tables)
-        return nullcontext(Source(pieces, table["source_columns"], selection.targets))
+        targets = options.targets or ([] if options.expected.fields else table["targets"])
+        raw = of_tables(file, list(reader.records), reader.tables)
+        options = replace(options, targets=targets, text=[*options.text, *reader.declared])
+        return nullcontext(replace(raw.opened(options), columns=table["source_columns"]))
     if isinstance(root, zarr.Group) and not mark and not options.x and "X" not in root:
         import xarray as xr
 
@@ -314,7 +331,7 @@ def _opened(file: File, options: Options) -> AbstractContextManager[Source]:
     name = options.targets[0] if options.targets else None if options.ignores_targets else "y"
     X, y = open_dataset(file.url, options.x or "X", name, storage_options=file.storage_options)
     source = Source(map(Piece, _blocks(X)))
-    return nullcontext(source if y is None else with_labels(source, _blocks(y), file))
+    return nullcontext(source if y is None else by_position(source, _blocks(y), file))
 
 
 def _blocks(array: Any) -> Iterator[np.ndarray]:
@@ -332,14 +349,14 @@ def _with_targets(
         if piece.y is None or not isinstance(piece.X, pa.Table):
             yield piece, source.targets
             continue
-        labels = from_frame(pd.DataFrame(piece.y).infer_objects())
+        labels = _storable(pd.DataFrame(piece.y).infer_objects())
         stem = next(name for n in range(99) if (name := "y" + "_" * n) not in source.columns)
         names = [stem + suffix * (piece.y.ndim > 1) for suffix in labels.column_names]
         if own_names and piece.y.ndim > 1 and not set(map(str, own_names)) & set(source.columns):
             names = list(map(str, own_names))
         table = piece.X
         for name, column in zip(names, labels.columns, strict=True):
-            table = table.append_column(name, storable(column, name, None))
+            table = table.append_column(name, column)
         yield Piece(table), names
 
 

@@ -17,7 +17,7 @@ from delm.data.zarr_arrays import is_local
 from delm.storage.stores import Location, Path
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
-_FORMULA = re.compile(r"[\t\r]|\s*[-+=@＝＋－＠]")
+_FORMULA = re.compile(r"[\t\r]|\s*([=@＝＠]|[-+＋－](?![-+]*$))")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 
 

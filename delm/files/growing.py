@@ -20,7 +20,7 @@ from delm.storage.stores import (
     open_root,
     writing,
 )
-from delm.storage.tables import TableWriter, are_whole, kinds_of
+from delm.storage.tables import TableWriter, are_whole, fields_of
 
 # Chunks that are this many times too small, from a small first write, are written anew.
 _SMALL = 8
@@ -54,10 +54,14 @@ class Growing(ZarrRows):
         """What further rows must be like. None until there are some."""
         if self._table is not None:
             table = self.record["table"]
-            kinds = kinds_of(self._table.columns)
             spelling = table.get("spelling", {})
-            return Expected(kinds, [table["source_columns"]], spelling=spelling)
-        return Expected(row_shape=self.appender("X").row_shape) if self.record["arrays"] else None
+            return Expected(
+                fields_of(self._table.columns), [table["source_columns"]], spelling=spelling
+            )
+        shapes = {name: self.appender(name).row_shape for name in self.record["arrays"]}
+        return (
+            Expected(row_shape=shapes["X"], n_labels=sum(shapes.get("y", ()))) if shapes else None
+        )
 
     def append(
         self, piece: Piece, columns: Sequence[str], targets: Sequence[str], name: object

@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from delm.data.labels import find_named
 from delm.data.splits import ByColumn
 from delm.files.growing import Growing
 from delm.files.readers.base import Piece
+from delm.tables.frames import to_pandas
+from delm.tables.names import find_named
 
 # Marks the test rows among that many more.
 Chooser = Callable[[int], np.ndarray]
@@ -35,7 +36,7 @@ def by_column(
             if not isinstance(piece.X, pa.Table):
                 raise ValueError(f"{flag} names a column of a table. Use delm.train_test_split.")
             (name,) = find_named([name], piece.X.column_names, flag, "The input")
-            column = piece.X[name].to_pandas().rename(name)
+            column = to_pandas(piece.X.select([name]))[name]
             if not n_rows and rule.kind == "order_by":
                 rule = replace(rule, zero=output.zero(rule.counting_from(column).zero))
             file.write((keys := rule.keys(column)).tobytes())

@@ -1,15 +1,20 @@
-"""Cross-fitted target means for a table's many categories, summed in the first pass."""
+"""Target means for a table's many categories, summed in the first pass.
 
-from dataclasses import dataclass
+A training row gets the means of the folds that it is not in, so that its own target never reaches
+it. New rows get the means of all the folds.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from delm.data.dataset import Block
+from delm.data.dataset import Block, Dataset, Step
 from delm.fitting.targets import ClassTargets, RealTargets, Targets, distinct_labels
 from delm.layers import TargetMeans
-from delm.layers.columns import N_FOLDS
+from delm.maths.hashing import scramble
 
+N_FOLDS = 5
 MOST_MEANS = 8
 # A category's mean is shrunk as if by this many rows of the overall mean.
 _PRIOR_ROWS = 5
@@ -17,17 +22,42 @@ _PRIOR_ROWS = 5
 
 @dataclass(frozen=True)
 class Codes:
-    """Which of the encoded columns are codes: the last ones. `starts` are as in `Encoding`."""
+    """The last `n_columns` of the encoded rows, which hold integer codes below `count`."""
 
-    starts: tuple[int, ...]
+    n_columns: int
+    count: int
 
-    @property
-    def n_columns(self) -> int:
-        return len(self.starts) - 1
+    @classmethod
+    def of(cls, encoding: Any) -> Self | None:
+        starts = encoding.code_starts if encoding else [0]
+        return cls(len(starts) - 1, starts[-1]) if starts[-1] else None
 
     @property
     def sums_bytes(self) -> int:
-        return 8 * self.starts[-1]
+        return 8 * N_FOLDS * self.count
+
+    def __call__(self, block: Block) -> Block:
+        """As a step, point each training row's codes at the means without its fold."""
+        if block.folds is None:
+            return block
+        X = block.X.copy()
+        X[:, -self.n_columns :] += self.count * (1 + block.folds[:, None].astype(X.dtype))
+        return replace(block, X=X, folds=None)
+
+
+@dataclass(frozen=True)
+class _AtRandom:
+    seed: int
+
+    def __call__(self, block: Block) -> Block:
+        places = np.arange(block.start, block.start + len(block), dtype=np.uint64)
+        draws = scramble(places ^ scramble(np.array([self.seed], np.uint64)))
+        return replace(block, folds=(draws % np.uint64(N_FOLDS)).astype(np.uint8))
+
+
+def in_folds(rows: Dataset, seed: int) -> Dataset:
+    """Draw each row's fold from its place and the seed, ahead of any step that drops rows."""
+    return replace(rows, steps=(_AtRandom(seed), *rows.steps))
 
 
 def n_means(task: Any, n_targets: int) -> int:
@@ -37,16 +67,18 @@ def n_means(task: Any, n_targets: int) -> int:
 
 
 class CodeSums:
-    """The weight of each code, and its weighted sum of each target or label."""
+    """For each code in each fold: its rows, their weight, and their sum of each target or label."""
 
     def __init__(self, codes: Codes) -> None:
-        self._codes, self._weights = codes, np.zeros(codes.starts[-1])
+        self._codes = codes
+        self._rows, self._weights = np.zeros((2, codes.count * N_FOLDS))
         self._sums: dict[Any, np.ndarray] = {}
 
     def add(self, block: Block) -> None:
-        codes = block.X[:, block.X.shape[1] - self._codes.n_columns :].astype(np.intp)
-        weights = block.weights_or_ones()[:, None]
-        np.add.at(self._weights, codes, weights)
+        codes = block.X[:, -self._codes.n_columns :].astype(np.intp)
+        cells, weights = codes * N_FOLDS + block.folds[:, None], block.weights_or_ones()[:, None]
+        np.add.at(self._rows, cells, 1.0)
+        np.add.at(self._weights, cells, weights)
         if block.y.ndim == 2:
             columns = dict(enumerate(block.y.T[: MOST_MEANS + 1]))
         else:
@@ -55,7 +87,7 @@ class CodeSums:
             }
         for key, values in columns.items():
             if (sums := self._of(key)) is not None:
-                np.add.at(sums, codes, weights * values[:, None])
+                np.add.at(sums, cells, weights * values[:, None])
 
     def _of(self, key: Any) -> np.ndarray | None:
         """A target's sums. None once there are so many that none will be used."""
@@ -64,24 +96,33 @@ class CodeSums:
         return self._sums.get(key)
 
     def merge(self, other: Self) -> None:
+        self._rows += other._rows
         self._weights += other._weights
         for key, more in other._sums.items():
             if (sums := self._of(key)) is not None:
                 sums += more
 
-    def layer(
-        self, targets: Targets, n_targets: int, width: int, dtype: np.dtype, row_weight: float
-    ) -> TargetMeans:
-        """Give each code the standardised means of its category's rows in the other folds."""
+    def means(
+        self, task: Any, targets: Targets, rows: Dataset
+    ) -> tuple[TargetMeans, tuple[Step, ...]]:
+        """Give the layer of standardised means for new rows, and the steps for training rows."""
         keys = list(targets.classes if isinstance(targets, ClassTargets) else range(targets.width))
-        weights = self._weights.reshape(-1, N_FOLDS)
-        others, table = weights.sum(axis=1, keepdims=True) - weights, []
-        for i, key in enumerate(keys[len(keys) - n_targets :]):
-            sums = self._sums[key].reshape(-1, N_FOLDS)
-            gains = sums - weights * (sums.sum() / weights.sum())
-            means = (gains.sum(axis=1, keepdims=True) - gains) / (others + _PRIOR_ROWS * row_weight)
-            table.append(
-                means.ravel() / (targets.scale[i] if isinstance(targets, RealTargets) else 1)
-            )
-        values = np.array(table, dtype).reshape(len(table), weights.size).T
-        return TargetMeans(np.ascontiguousarray(values), width, self._codes.n_columns, dtype.name)
+        keys = keys[len(keys) - n_means(task, targets.width) :]
+        prior = _PRIOR_ROWS * self._weights.sum() / self._rows.sum()
+        table: Any = np.zeros((1 + N_FOLDS, self._codes.count, len(keys)))
+        for i, key in enumerate(keys):
+            sums = self._sums.get(key, 0 * self._weights)
+            gains = sums - self._weights * (sums.sum() / self._weights.sum())
+            scale = targets.scale[i] if isinstance(targets, RealTargets) else 1
+            table[:, :, i] = _left_out(gains) / (_left_out(self._weights) + prior) / scale
+        table[0, _left_out(self._rows)[0] < 2] = 0  # which would be one row's target
+        dtype = np.result_type(rows.dtype, np.float32)
+        table = table.reshape((1 + N_FOLDS) * self._codes.count, len(keys)).astype(dtype)
+        layer = TargetMeans(table, rows.width, self._codes.n_columns, dtype.name)
+        return replace(layer, table=table[: self._codes.count].copy()), (self._codes, layer)
+
+
+def _left_out(cells: np.ndarray) -> np.ndarray:
+    """Sum each code's folds: all of them, and then all but each."""
+    folds = cells.reshape(-1, N_FOLDS).T
+    return np.vstack([folds.sum(axis=0), folds.sum(axis=0) - folds])

@@ -18,7 +18,7 @@ from delm.engine.journal import Journal
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.fitting.augmentation import Augmentation
-from delm.fitting.categories import Codes, n_means
+from delm.fitting.categories import Codes, in_folds, n_means
 from delm.fitting.forecast import Forecast, Work, moments, reading
 from delm.fitting.opening import grid_of, open_job, seed_of
 from delm.fitting.preprocessing import check_whitening_fits, preprocess
@@ -82,10 +82,10 @@ def forecast(recipe: Recipe, rows: Batch, is_saved: bool = False) -> Forecast:
     """Say what `fit` would cost, and make the checks that it begins with."""
     with Engine(recipe.verbose) as engine:
         unweighted = replace(recipe, class_weight=None, random_state=0)
-        job, blank = open_job(engine, unweighted, rows)
+        job, blank = open_job(engine, unweighted, rows, is_dry=True)
         if job.task == "classification":
             job = replace(job, n_targets=_count_classes(job))
-        n_before = bool(blank.intake.encoding) + is_saved + (recipe.class_weight == "balanced")
+        n_before = 2 * bool(blank.intake.encoding) + is_saved + (recipe.class_weight == "balanced")
         works = [reading("Identifying", n_before, job.rows.width), *_works(job)]
         augmented = recipe.augment and _augmentation(job).applied_to(job.rows)
         works = [work for work in works if work.n_passes]
@@ -135,8 +135,7 @@ def _first_job(job: Job) -> Job:
 
 def _codes(job: Job) -> Codes | None:
     """The codes whose target means this fit is to find."""
-    is_new = job.encoding and job.previous is None and job.recipe.features is None
-    return Codes(tuple(starts)) if is_new and (starts := job.encoding.code_starts)[-1] else None
+    return Codes.of(job.encoding) if job.recipe.features is None else None
 
 
 def _outline_of(layers: Chain) -> Outline:
@@ -217,14 +216,15 @@ def _surveyed(job: Job) -> tuple[Job, TrainingData]:
         reference_rows=REFERENCE_ROWS * _first_job(job).may_be_table,
         codes=_codes(job),
     )
-    data = survey(job.engine, job.rows, job.task, job.n_targets, needs, job.validation)
+    rows = in_folds(job.rows, job.seed) if needs.codes else job.rows
+    data = survey(job.engine, rows, job.task, job.n_targets, needs, job.validation)
     if isinstance(data.targets, ClassTargets):
         _works(job := replace(job, n_targets=data.targets.width))
         if isinstance(recipe.class_weight, dict) and not job.is_partial:
             ByClass(recipe.class_weight).check_labels(data.targets.classes)
     data = data.augmented(augmentation) if augmentation else data
     if job.previous is not None:
-        return job, data.preprocessed(job.previous.network.preprocessing)
+        return job, data.preprocessed(job.previous.network.preprocessing[len(data.preprocessing) :])
     data = data.preprocessed(extracted)
     return job, preprocess(job.engine, data, recipe.normalize_rows, recipe.whiten, job.dtype)
 

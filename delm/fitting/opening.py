@@ -29,13 +29,18 @@ def open_job(
     previous: Fitted | None = None,
     is_partial: bool = False,
     chosen: dict[str, Any] | None = None,
+    is_dry: bool = False,
 ) -> tuple[Job, Network]:
-    """Open the rows of a fit. Also give its network, as yet without layers."""
+    """Open the rows of a fit. Also give its network, as yet without layers.
+
+    Unless the run `is_dry`, a table is encoded now, so that no later pass parses it again.
+    """
     chosen, grid = chosen or {}, grid_of(recipe, batch, previous)
     batch = paired(engine, flattened(grid, batch))
     batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
     intake, X = _intake(recipe, batch.X, previous, task, is_partial, chosen.get("encoding"))
+    X = engine.computed(X) if intake.encoding and not is_dry else X
     labels = previous.network.target_labels if previous else None
     y = labels.matched(batch.y, "y") if labels else batch.y
     name = getattr(y, "name", None) if hasattr(y, "iloc") else None
@@ -80,6 +85,7 @@ def open_job(
         is_partial=is_partial,
         previous=previous,
         chosen=chosen,
+        has_names=intake.names is not None,
     )
     trainers = [each for trainer in recipe.trainers for each in trainer.for_job(job)]
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank

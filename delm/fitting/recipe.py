@@ -131,6 +131,8 @@ class Job:
         The model to continue from, in a warm start.
     chosen
         What the run that began the checkpoint chose, where the settings left it open.
+    has_names
+        Whether the columns have names, so that their order means nothing.
     """
 
     recipe: Recipe
@@ -148,6 +150,7 @@ class Job:
     is_partial: bool = False
     previous: "Fitted | None" = None
     chosen: dict[str, Any] = field(default_factory=dict)
+    has_names: bool = False
 
     @property
     def width(self) -> int:

@@ -35,6 +35,8 @@ class LowestKeys:
         block = block[block.keys <= self._bound]
         if not len(block):
             return
+        if self._blocks and self._blocks[0].X.shape[1:] != block.X.shape[1:]:
+            self.clear()  # a stream's rows have gained a column
         self._blocks.append(replace(block, weights=block.weights_or_ones()))
         if sum(map(len, self._blocks)) > 1.5 * self.size or len(self._blocks) > 64:
             self.rows()
@@ -69,7 +71,7 @@ class LowestKeys:
         identity = [rows.keys]
         if rows.y is not None and rows.y.ndim == 1:  # labels, unlike targets, are not in the key
             identity.insert(0, np.unique(rows.y, return_inverse=True)[1])
-        order = np.lexsort(identity)
+        order = np.lexsort(identity if rows.folds is None else [rows.folds, *identity])
         is_new = np.ones(len(rows), bool)
         is_new[1:] = np.any(
             [column[order[1:]] != column[order[:-1]] for column in identity], axis=0

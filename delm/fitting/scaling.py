@@ -20,7 +20,7 @@ _FEW_QUANTITIES = 48
 _WIDEST_SWING = 30
 # A column that stays within this many spreads of its median is left linear.
 _LINEAR_SPREADS = 6
-_FEWEST_PIXELS = 36
+_FEWEST_PIXELS, _MANY_PIXELS = 36, 64
 
 
 def scaling_works(job: Job) -> list[Work]:
@@ -45,6 +45,9 @@ def is_table(job: Job, data: TrainingData) -> bool:
         job.encoding and job.encoding.width != len(job.encoding.features)
     ):
         return True
+    if job.has_names:  # whose order says nothing. Pixels are many, and most span the same range
+        spans = data.columns.maximum - data.columns.minimum
+        return job.width < _MANY_PIXELS or np.mean(np.isclose(spans, spans.max(), 0.05)) < 0.5
     X = data.reference.X[:1000].astype(np.float64)
     X = (X - X.mean(axis=0))[:, np.ptp(X, axis=0) > 0]
     spreads = np.sqrt(np.mean(X**2, axis=0))
@@ -53,15 +56,6 @@ def is_table(job: Job, data: TrainingData) -> bool:
     likeness = np.median(np.mean(X[:, 1:] * X[:, :-1], axis=0) / spreads[1:] / spreads[:-1])
     steps = (np.median(np.abs(np.diff(np.log(size)))) for size in (spreads, np.ptp(X, axis=0)))
     return not (likeness > 0.3 and (next(steps) < 0.3 or next(steps) < 0.1))
-
-
-def constant_columns(job: Job, data: TrainingData) -> dict[int, float]:
-    """The value of each of a table's columns that has not varied. Edges of images never do."""
-    columns = data.columns
-    is_flat = len(job.row_shape) == 1 and job.recipe.suits_tables
-    places = np.flatnonzero((columns.minimum == columns.maximum) & is_flat)
-    is_image = len(places) > _FEWEST_PIXELS // 12 and len(columns.mean) >= 64
-    return {} if is_image else {int(i): float(columns.minimum[i]) for i in places}
 
 
 def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: Any) -> np.ndarray:
@@ -151,8 +145,8 @@ def input_scaling(job: Job, data: TrainingData, total_variance: float | None = 1
         mean = columns.mean
         variance = columns.variance
         factor = np.ones_like(columns.mean)
-    elif data.is_partial and factor.any():
-        # A column that is constant so far may vary later, in units that are not known yet.
+    elif data.is_partial and factor.any() and not is_table(job, data):
+        # A pixel that is constant so far may vary later, in units that are not known yet.
         cautious = 1 / np.maximum(1 / factor[factor > 0].min(), np.abs(mean))
         factor = np.where(factor > 0, factor, cautious)
     total = (variance * factor) @ factor

@@ -11,7 +11,7 @@ from delm.engine.executors import driver_device
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.fitting.augmentation import Augmentation
-from delm.fitting.categories import MOST_MEANS, Codes, CodeSums, n_means
+from delm.fitting.categories import MOST_MEANS, Codes, CodeSums, in_folds
 from delm.fitting.sampling import (
     KeysAbove,
     LowestKeys,
@@ -29,10 +29,11 @@ from delm.fitting.targets import (
     distinct_labels,
     label_sets,
 )
-from delm.layers import Chain, Layer
+from delm.layers import Chain, TargetMeans
 from delm.maths.devices import HOST
 from delm.maths.moments import ColumnStatistics
 from delm.maths.workspace import slices
+from delm.model import Network
 
 # Rows that repeat this often, and are few, cover their domain: new rows will be among them.
 _COVERING_REPEATS, _FEW_ROWS = 10, 2000
@@ -80,7 +81,7 @@ class Survey(Reduction[Findings]):
         sample_bytes = self.sample_size * (width * itemsize + 8 * self.n_targets)
         n_sums = 1 + min(self.n_targets or MOST_MEANS + 1, MOST_MEANS + 1)
         return Cost(
-            state_bytes=(self.codes.sums_bytes * n_sums if self.codes else 0)
+            state_bytes=(self.codes.sums_bytes * (1 + n_sums) if self.codes else 0)
             + 96 * width
             + 2 * sample_bytes,
             work_bytes=4 * sample_bytes + 24 * max(_CACHED_VALUES, width),
@@ -182,7 +183,7 @@ class TrainingData:
         """How many ways the rows of `train` can vary: layers widen them, but add no freedom."""
         return min(self.input_width, self.train.width)
 
-    def then(self, *layers: Layer) -> Self:
+    def then(self, *layers: Step) -> Self:
         placed = driver_device().put(layers)
         samples: dict[str, Any] = {
             "sample": self.sample,
@@ -338,11 +339,27 @@ def survey(
     )
     if found.code_sums is None or targets is None:
         return data
-    count = n_means(task, targets.width)
-    dtype = np.result_type(rows.dtype, np.float32)
-    return data.preprocessed(
-        (found.code_sums.layer(targets, count, rows.width, dtype, data.mean_row_weight),)
+    layer, steps = found.code_sums.means(task, targets, rows)
+    return replace(data.then(*steps), preprocessing=(layer,), unseen_sample=None)
+
+
+def cross_fitted(
+    engine: Engine, network: Network, rows: Dataset, task: Task, targets: Targets
+) -> tuple[Dataset, Chain]:
+    """Give rows to solve a readout from, and the network's layers that they have yet to go through.
+
+    The model's own target means may hold these rows' targets, so a pass finds those out of fold.
+    """
+    if not isinstance(network.layers()[0], TargetMeans):
+        return rows, network.layers()
+    rows, is_real = in_folds(rows, network.seed), task != "classification"
+    sums = Survey(
+        rows.width, task, targets.width * is_real, False, 0, Codes.of(network.intake.encoding)
     )
+    found: Any = engine.reduce(with_numbers(rows, task), sums, "Surveying")
+    if task == "regression":
+        targets = RealTargets.standardising(found.targets.mean, found.targets.variance)
+    return rows.then(*found.code_sums.means(task, targets, rows)[1]), network.layers()[1:]
 
 
 def _fill_their_grid(X: np.ndarray) -> bool:

@@ -7,8 +7,6 @@ import numpy as np
 
 from delm.layers.base import NumPyLayer
 
-N_FOLDS = 5
-
 
 @dataclass(frozen=True, eq=False)
 class Compress(NumPyLayer):
@@ -42,10 +40,7 @@ class Compress(NumPyLayer):
 
 @dataclass(frozen=True, eq=False)
 class TargetMeans(NumPyLayer):
-    """Replaces each of the last columns, which are codes, by the rows of `table` that they name.
-
-    A code stands for a category and the row's fold, and its values come from the other folds.
-    """
+    """Replaces each of the last columns, which are codes, by the rows of `table` that they name."""
 
     kind = "target_means"
     schema: ClassVar = {"width": None, "n_coded": None, "precision": None, "table": "cm"}

@@ -1,5 +1,6 @@
 """A readout that follows a stream: solved when needed, as cheaply as the change allows."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -28,7 +29,8 @@ _ENOUGH_TO_CALIBRATE = 500
 class Learner:
     """`tuned_at`, `solved_at` and `calibrated_at` are values of `stream.n_changes`.
 
-    `constants` has the value of each of a table's columns that has never varied.
+    `rare` counts the new categories that have too few rows to be named, and so is never stored.
+    Once one of them is named, it `has_regrouped`: its earlier rows count as of no category.
     """
 
     stream: Stream
@@ -37,7 +39,8 @@ class Learner:
     solved_at: int = 0
     calibrated_at: int = 0
     has_declared_classes: bool = False
-    constants: dict[int, float] = field(default_factory=dict)
+    has_regrouped: bool = False
+    rare: Counter[Any] = field(default_factory=Counter, repr=False)
     _tracker: Tracker | None = field(default=None, repr=False)
 
     @property
@@ -129,10 +132,10 @@ class Learner:
             "solved_at": self.solved_at,
             "calibrated_at": self.calibrated_at,
             "has_declared_classes": self.has_declared_classes,
-            "constants": self.constants,
+            "has_regrouped": self.has_regrouped,
         }
 
     @classmethod
     def restored(cls, stored: dict[str, Any], n_inputs: int) -> Self:
         rebuilt: dict[str, Any] = {"stream": Stream.restored(stored["stream"], n_inputs)}
-        return cls(**stored | rebuilt)
+        return cls(**{k: v for k, v in stored.items() if k != "constants"} | rebuilt)

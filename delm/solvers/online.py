@@ -1,8 +1,9 @@
 """Changing a ridge readout after its fit: adding rows, merging, forgetting and pruning."""
 
-import reprlib
 import threading
 import warnings
+from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -15,19 +16,25 @@ from delm.data.dataset import Block, Dataset, prepare
 from delm.data.inputs import Task, as_array, as_frame, as_labels, read_whole
 from delm.data.intake import check_shape
 from delm.engine.passes import Engine
+from delm.fitting.categories import Codes
 from delm.fitting.fit import fit
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Fitted, Recipe
+from delm.fitting.reductions import Measure
 from delm.fitting.sampling import most_sampled_rows
-from delm.fitting.survey import with_numbers
-from delm.fitting.targets import OnlyKnown
+from delm.fitting.survey import cross_fitted, with_numbers
+from delm.fitting.targets import OnlyKnown, Targets
 from delm.fitting.weighting import ByAge
-from delm.layers import Chain
+from delm.layers import Chain, TargetMeans
+from delm.maths.moments import ColumnStatistics
+from delm.model import Network
+from delm.solvers import growth
 from delm.solvers.learner import Learner
 from delm.solvers.penalty import Penalty
 from delm.solvers.stream import SMALL_BATCH, Stream
 from delm.solvers.warm_up import WarmUp, copied
 
+_MOST_RARE = 100_000
 _DECLARE = "Add it to classes=."
 # Predicting may solve for the readout, and users predict from many threads.
 _SOLVING = threading.RLock()
@@ -59,14 +66,10 @@ def learn_from(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
     if fitted is None:
         return _refitted(recipe, None, batch, declared)
     online, warm_up = Online(recipe, fitted), fitted.warm_up
-    if warm_up and warm_up.n_rows + len(batch) >= min(
-        2 * warm_up.n_trained, most_sampled_rows(online.n_inputs)
-    ):
+    if warm_up and warm_up.is_due(len(batch), most_sampled_rows(online.n_inputs)):
         return _refitted(recipe, online, batch, declared)
     kept = warm_up and copied(batch)
     online.add(batch, declared)
-    if not warm_up:
-        online.report_late_columns()
     if warm_up:
         warm_up.append(kept)
     return online.changed(warm_up)
@@ -88,8 +91,6 @@ def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: A
     is_unread = batch.is_lazy or (as_frame(batch.X) is None and is_packed(as_array(batch.X)))
     joins = len(batch) < limit or not is_unread
     rows = warm_up.joined(copied(batch)) if joins and warm_up.n_rows else batch
-    if rows is not batch and before and (encoding := before.fitted.network.intake.encoding):
-        rows = replace(rows, X=encoding.in_own_zones(rows.X))
     is_last = len(rows) >= limit
     if tunes_later := not (is_last or recipe.uses_labels or ridge.chooses_width):
         ridge = replace(ridge, penalty=Penalty(1.0))  # the learner tunes when it is first asked
@@ -99,8 +100,9 @@ def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: A
         fitted.network = fitted.network.named_as(before.fitted.network)
     learner, stream = online.learner, online.stream
     if tunes_later:
-        learner.tuned_at = learner.solved_at = learner.calibrated_at = 0
-        fitted.network = replace(fitted.network, calibration=None)
+        learner.tuned_at = learner.solved_at = 0
+    if tunes_later and stream.sample:  # which target means would flatter, so they leave none
+        learner.calibrated_at, fitted.network = 0, replace(fitted.network, calibration=None)
     if warm_up.n_rows and not joins:
         with warnings.catch_warnings(action="ignore"):  # these rows were checked as they came
             earlier = online.summary(warm_up.joined())
@@ -149,41 +151,50 @@ class Online:
         return fitted_task(self.recipe, self.fitted.network)
 
     def add(self, batch: Batch, declared: np.ndarray | None) -> None:
-        stream, factor = self.stream, self.recipe.forgetting_factor
-        if batch.is_lazy or len(batch) > SMALL_BATCH:
-            with Engine(self.recipe.verbose) as engine:
-                added = self._summary_of(engine, rows := self.new_rows(engine, batch, declared))
-            stream.declare(stream.all_classes(added.classes))
-            stream.fade(factor**rows.n_rows)
-            stream.merge(added)
-        else:
-            rows = self.new_rows(None, batch, declared)
-            block = prepare(read_whole(rows), with_numbers(rows, stream.task).steps)
-            stream.add_block(block, self.fitted.network.layers(), ByAge(factor, rows.n_rows))
+        stream, factor, learner = self.stream, self.recipe.forgetting_factor, self.learner
+        is_large = batch.is_lazy or len(batch) > SMALL_BATCH
+        with Engine(self.recipe.verbose) if is_large else nullcontext() as engine:
+            network, rare = self._grown(engine, batch)
+            grown = Online(self.recipe, replace(self.fitted, network=network))
+            rows = grown.new_rows(engine, batch, declared)
+            if engine:
+                added = self._summary_of(engine, rows, network.layers())
+                stream.declare(stream.all_classes(added.classes))
+                stream.fade(factor**rows.n_rows)
+                stream.merge(added)
+            else:
+                block = prepare(read_whole(rows), with_numbers(rows, stream.task).steps)
+                stream.add_block(block, network.layers(), ByAge(factor, rows.n_rows))
+        if network.intake is not self.fitted.network.intake:
+            features = network.intake.encoding.features  # type: ignore[union-attr]
+            learner.has_regrouped |= bool(learner.rare) or any(each.is_open for each in features)
+        self.fitted.network, learner.rare = network, rare
         if declared is not None and stream.task == "classification":
             stream.declare(declared)
             self.learner.has_declared_classes = True
 
-    def report_late_columns(self) -> None:
-        """Warn, once for each, of columns that were constant when the layers were made."""
-        learner, encoding = self.learner, self.fitted.network.intake.encoding
-        if not learner.constants or not learner.stream.sample:
-            return
-        X = learner.stream.sample.rows().X
-        if late := [
-            column for column, value in learner.constants.items() if (X[:, column] != value).any()
-        ]:
-            learner.constants = {k: v for k, v in learner.constants.items() if k not in late}
-            names = encoding and [f.name for f in encoding.features for _ in range(f.width)]
-            warnings.warn(
-                f"The columns {reprlib.repr([names[i] if names else i for i in late])} were "
-                "constant when the hidden layers were made, and now vary, so the model can make "
-                "little use of them. Fit it again, beginning with rows in which they vary.",
-                stacklevel=2,
-            )
+    def _grown(self, engine: Engine | None, batch: Batch) -> tuple[Network, Counter[Any]]:
+        """Give the network that sees the batch's new inputs, and the categories that stay rare."""
+        network = self.fitted.network
+        rare = self.learner.rare + growth.unknown_categories(network, batch.X)
+        named = growth.common_categories(network, rare)
+        network = growth.with_categories(network, named)
+        if (scaling := growth.scaling_of(network)) and not scaling.factor.all():
+            with warnings.catch_warnings(action="ignore"):  # which come when the rows are added
+                rows = open_batch(engine, network, self._task, batch)
+                if engine:
+                    seen = engine.reduce(rows, Measure(rows.width), None)
+                else:
+                    block = prepare(read_whole(rows), rows.steps)
+                    (seen := ColumnStatistics(rows.width)).add(block.X, block.weights)
+            width = len(encoding.output_names) if (encoding := network.intake.encoding) else None
+            factors = growth.factors_for(scaling, seen.minimum[:width], seen.maximum[:width])
+            network = growth.with_factors(network, factors)
+        kept = (item for item in rare.most_common(_MOST_RARE) if item[0] not in named)
+        return network, Counter(dict(kept))
 
     def merge(self, other: Fitted) -> None:
-        mine, theirs = self.fitted.network, other.network
+        mine, theirs = growth.grown_alike(self.fitted.network, other.network)
         layers = mine.layers(), theirs.layers()
         if len(layers[0]) != len(layers[1]) or not all(map(lambda a, b: a.equals(b), *layers)):
             raise ValueError(
@@ -198,6 +209,12 @@ class Online:
             )
         check_shape(self.recipe.name, "y", theirs.target_shape, mine.target_shape)
         self.stream.merge(other.learner.stream)
+        if (
+            theirs.intake is not other.network.intake
+            or mine.intake is not self.fitted.network.intake
+        ):
+            self.stream.sample.clear()  # whose rows lack the new columns
+        self.learner.has_regrouped |= other.learner.has_regrouped
         self.learner.tuned_at = self.learner.calibrated_at = 0
         self.fitted.network = replace(mine, calibration=mine.calibration or theirs.calibration)
         self.changed()
@@ -207,6 +224,11 @@ class Online:
             raise ValueError(
                 "With a forgetting_factor, a row's weight depends on its age, so forget cannot "
                 "remove it exactly. Use forgetting_factor=1."
+            )
+        if isinstance(self.fitted.network.layers()[0], TargetMeans) or self.learner.has_regrouped:
+            raise ValueError(
+                "These rows were learned with other target means or categories than new rows get, "
+                "so forget cannot remove them exactly. Fit again without them."
             )
         self.refresh()
         declared = self.stream.classes if self.learner.has_declared_classes else None
@@ -228,19 +250,22 @@ class Online:
         )
         return Fitted(network, dict(fitted.attributes), learner)
 
-    def pruned(self, n_units: int, alpha: float, batch: Batch | None) -> Fitted:
+    def pruned(
+        self, n_units: int, alpha: float, batch: Batch | None, own_targets: Targets
+    ) -> Fitted:
         """Make a model of the most useful units, from its moments or else from its rows."""
         own = self.fitted.learner
         smaller = Online(self.recipe, self.fitted.copy())
         if batch is not None:
             smaller.fitted = self.emptied()
-            smaller.fitted.learner = Learner(
-                stream := smaller.summary(batch), alpha, stream.n_changes
-            )
+            stream = smaller.summary(batch, targets=own_targets)
+            smaller.fitted.learner = Learner(stream, alpha, stream.n_changes)
             if own is not None and own.has_declared_classes:
                 stream.declare(own.stream.classes)
                 smaller.learner.has_declared_classes = True
-            if self.recipe.uses_labels:  # so these rows cannot calibrate it
+            if self.recipe.uses_labels or Codes.of(
+                self.fitted.network.intake.encoding
+            ):  # so these rows cannot calibrate it
                 stream.sample.clear()
         fitted, (*lower, (*scaling, last)) = smaller.fitted, smaller.fitted.network.hidden
         fitted.learner, units = smaller.learner.pruned(n_units)
@@ -257,17 +282,20 @@ class Online:
             rows = rows.then(OnlyKnown(allowed, _DECLARE))
         return weighted(engine, self.recipe, rows, self._task)
 
-    def summary(self, batch: Batch) -> Stream:
-        with Engine(self.recipe.verbose) as engine:
-            rows = open_batch(engine, self.fitted.network, self._task, batch)
-            return self._summary_of(engine, weighted(engine, self.recipe, rows, self._task))
-
-    def _summary_of(self, engine: Engine, rows: Dataset) -> Stream:
+    def summary(self, batch: Batch, targets: Targets | None = None) -> Stream:
+        """Sum rows up. Given the model's `targets`, they are its training rows."""
         network = self.fitted.network
+        with Engine(self.recipe.verbose) as engine:
+            rows = open_batch(engine, network, self._task, batch)
+            rows, layers = weighted(engine, self.recipe, rows, self._task), network.layers()
+            if targets is not None:
+                rows, layers = cross_fitted(engine, network, rows, self._task, targets)
+            return self._summary_of(engine, rows, layers)
+
+    def _summary_of(self, engine: Engine, rows: Dataset, layers: Chain) -> Stream:
         ageing = ByAge(self.recipe.forgetting_factor, rows.n_rows)
-        return Stream.of_rows(
-            engine, rows, network.layers(), self._task, prod(network.target_shape), ageing
-        )
+        n_targets = prod(self.fitted.network.target_shape)
+        return Stream.of_rows(engine, rows, layers, self._task, n_targets, ageing)
 
     def changed(self, warm_up: WarmUp | None = None) -> Fitted:
         self.fitted.warm_up, self.fitted.attributes["solver_"] = warm_up, "direct"

@@ -11,7 +11,6 @@ from delm.data.batch import Batch
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Finished, Fitted, Head, Job, Recipe
 from delm.fitting.reductions import with_float64_retry
-from delm.fitting.scaling import constant_columns
 from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs, TrainingData
 from delm.fitting.targets import LogTargets, RealTargets
 from delm.fitting.validation import warn_unconverged
@@ -95,7 +94,6 @@ class Ridge(RidgeSettings, Head):
             stream = Stream.after_fit(job.task, data, fit.system.moments, ageing)
             now = stream.n_changes
             learner = Learner(stream, fit.alpha, tuned_at=now, solved_at=now, calibrated_at=now)
-            learner.constants = constant_columns(job, data)
         readout = data.labelled.readout(fit.coef, fit.intercept, fit.hidden[-1].dtype)
         return Finished(fit.hidden, readout, attributes, calibration, learner)
 

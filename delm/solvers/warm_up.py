@@ -14,7 +14,7 @@ from delm.data.inputs import as_array, as_frame
 def copied(batch: Batch) -> Batch:
     """Copy rows into memory, since users refill their buffers."""
     frame = as_frame(batch.X)
-    X = _copy(batch.X) if frame is None else _plain(dask.compute(frame)[0])
+    X = _copy(batch.X) if frame is None else dask.compute(frame)[0].copy()
     weights = np.ones(len(X)) if batch.sample_weight is None else _copy(batch.sample_weight)
     return Batch(X, _copy(batch.y), weights)
 
@@ -24,22 +24,21 @@ def _copy(data: Any) -> np.ndarray:
     return np.array(to_numpy(data if is_packed(data) else data[...]))
 
 
-def _plain(frame: Any) -> Any:
-    """Give a frame only a few types, so that batches with different ones can be joined."""
-    import pandas as pd
-
-    from delm.data.values import plain_columns
-
-    return pd.DataFrame(plain_columns(pd.DataFrame(frame)))
-
-
 @dataclass
 class WarmUp:
-    """`n_trained` is how many of the rows the hidden layers have seen."""
+    """`n_trained` is how many of the rows the hidden layers have seen.
+
+    One that `is_paused` keeps step with a saved copy, and fits the layers again only at its end.
+    """
 
     batches: list[Batch] = field(default_factory=list)
     n_rows: int = 0
     n_trained: int = 0
+    is_paused: bool = False
+
+    def is_due(self, n_more: int, last: int) -> bool:
+        """Whether, with that many more rows, it is time to fit the layers again."""
+        return self.n_rows + n_more >= (last if self.is_paused else min(2 * self.n_trained, last))
 
     def append(self, batch: Batch) -> None:
         self.batches.append(batch)
@@ -50,15 +49,20 @@ class WarmUp:
         return Batch(*map(_joined, zip(*parts, strict=True)))
 
     @classmethod
-    def restored(cls, stored: dict[str, Any]) -> Self:
+    def restored(cls, stored: dict[str, Any], encoding: Any) -> Self:
+        """Rebuild what earlier releases saved. They kept times in UTC, without their zones."""
         rows = Batch(**stored["rows"])
-        rows = replace(rows, X=_plain(rows.X)) if isinstance(rows.X, dict) else rows
+        rows = replace(rows, X=as_frame(rows.X)) if isinstance(rows.X, dict) else rows
+        for feature in encoding.features if encoding and hasattr(rows.X, "iloc") else ():
+            if feature.field.zone not in ("", "UTC") and feature.name in rows.X:
+                in_utc = rows.X[feature.name].dt.tz_localize("UTC")
+                rows.X[feature.name] = in_utc.dt.tz_convert(feature.field.zone)
         return cls([rows], len(rows), stored["n_trained"])
 
 
 def _joined(parts: tuple[Any, ...]) -> Any:
     if hasattr(parts[0], "iloc"):
-        from delm.data.values import joined_frames
+        from delm.tables.frames import joined_frames
 
         return joined_frames(parts)
     row_shape = parts[0].shape[1:]

@@ -18,7 +18,7 @@ from zarr.storage import LocalStore
 from delm.data.columns import Column
 from delm.data.dataset import Block, Columns, Dataset
 from delm.data.inputs import as_array, open_columns
-from delm.data.labels import NamedArray, find_named
+from delm.data.labels import NamedArray
 from delm.data.packing import unpacked
 from delm.data.secrets import hiding_secrets
 from delm.data.zarr_arrays import create_array, for_writing, is_reachable, lazy_zarr
@@ -40,11 +40,19 @@ from delm.storage.stores import (
     unfinished_mark,
     writing,
 )
+from delm.tables.names import find_named
+
+
+class _Usual(str):
+    """The default "y", as against a column that the user names so."""
+
+
+_USUAL_Y = _Usual("y")
 
 
 @hiding_secrets()
 def open_dataset(
-    path: Path, x: str = "X", y: str | None = "y", *, storage_options: StorageOptions = None
+    path: Path, x: str = "X", y: str | None = _USUAL_Y, *, storage_options: StorageOptions = None
 ) -> tuple[Any, da.Array | None]:
     """Open a zarr dataset lazily. Only its metadata is read.
 
@@ -55,7 +63,7 @@ def open_dataset(
         xarray's scale, offset and fill values are applied.
     x, y : str
         The names of the features and the targets in the group. ``y=None`` leaves the targets out.
-        In a table, `y` may name any column.
+        In a table, the default is the targets that it was stored with, and `y` may name any column.
     storage_options : dict, optional
         Passed to fsspec.
 
@@ -120,7 +128,7 @@ def _open_table(
 
     columns, targets = mark["table"]["columns"], mark["table"]["targets"]
     names = [column["name"] for column in columns]
-    if y is not None and (y != "y" or (not targets and y in names)):
+    if y is not None and not isinstance(y, _Usual) and (y != "y" or y in names):
         targets = find_named([y], names, "y= (--target)", path)
 
     def reader(wanted: list[str]) -> TableReader:

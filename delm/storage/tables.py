@@ -4,8 +4,9 @@ A column's "block" names its array, and "index" its place there. A text block ho
 value in the column's array of UTF-8 bytes; a missing value has the end's complement.
 """
 
+import json
 import uuid
-import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,15 +19,18 @@ import pyarrow.compute as pc
 import zarr
 
 from delm.data.columns import READ_BYTES
-from delm.data.labels import NamedArray, find_columns
+from delm.data.labels import NamedArray
 from delm.data.subsets import Table
-from delm.data.values import Kind
 from delm.data.zarr_arrays import for_reading, read
 from delm.storage.appending import Appender, ZarrRows
+from delm.tables.names import find_columns
+from delm.tables.schema import Field, Kind
 
 ColumnRecord = dict[str, Any]
 # Ends the name of a column that is only copied through to the predictions.
 KEPT = " (as written)"
+# The key of an Arrow field's metadata under which a piece carries the column's `Field`.
+FIELD = b"delm"
 
 _MISSING_INTEGER = np.iinfo(np.int64).min  # which is also NumPy's NaT
 _TYPES = {
@@ -41,8 +45,14 @@ _KINDS: dict[str, Kind] = {"text": "category", "time": "date"}
 _CHUNKS_PER_PARTITION = 4
 
 
-def kinds_of(columns: list[ColumnRecord]) -> dict[str, Kind]:
-    return {column["name"]: _KINDS.get(column["type"], "number") for column in columns}
+def fields_of(columns: list[ColumnRecord]) -> dict[str, Field]:
+    """Give a dataset's schema. Earlier releases stored none, and moved offset times to UTC."""
+    fields = {}
+    for column in columns:
+        kind = _KINDS.get(column["type"], "number")
+        implied = {"kind": kind, "zone": column.get("zone", "UTC") * (kind == "date")}
+        fields[column["name"]] = Field.restored(column.get("field", implied))
+    return fields
 
 
 def _unzoned(given: pa.DataType) -> pa.DataType:
@@ -79,6 +89,8 @@ class TableWriter:
             block = "target." * (column.name in targets) + type_name
             widths[block] = widths.get(block, 0) + 1
             record = {"name": column.name, "type": type_name, "block": block}
+            if FIELD in (column.metadata or {}):
+                record["field"] = json.loads(column.metadata[FIELD])
             if zone := getattr(column.type, "tz", None):
                 record["zone"] = zone
             if getattr(column.type, "unit", "us") != "us":  # of a column that is only copied
@@ -152,13 +164,6 @@ def are_whole(numbers: np.ndarray) -> bool:
 def _as_type(values: pa.Array, column: ColumnRecord) -> pa.Array:
     wanted = _type_of(column)
     if column["type"] == "time" and pa.types.is_timestamp(values.type):
-        zones = {values.type.tz, wanted.tz}
-        if None in zones and zones - {None, "UTC"}:
-            warnings.warn(
-                f"Column {column['name']!r} has a time zone in only some of the rows. The others "
-                "count as UTC.",
-                stacklevel=2,
-            )
         return values.cast(wanted)
     if values.type == wanted or values.null_count == len(values):
         return values if values.type == wanted else pa.nulls(len(values), wanted)
@@ -202,6 +207,18 @@ class TableReader:
     @property
     def partition_lengths(self) -> list[int]:
         return [min(self.height, self.n_rows - start) for start in self.starts]
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """The schema of the columns that were settled. A frame's text is stored unsettled."""
+        return fields_of([r for r in self.records.values() if "field" in r or r["type"] == "time"])
+
+    @property
+    def declared(self) -> list[str]:
+        return [name for name, field in self.fields.items() if field.is_declared]
+
+    def tables(self, names: list[str]) -> Iterator[pa.Table]:
+        return (self.table(i, min(i + self.height, self.n_rows), names) for i in self.starts)
 
     @property
     def starts(self) -> range:

@@ -33,10 +33,10 @@ def run(line, exit_code=0):
     return result
 
 
-def test_a_classifier_from_fit_to_features(cluster):
+def test_a_classifier_from_fit_to_features(connection):
     run(
         "fit labels.zarr -o model.zarr --model mlmo-elm --hidden 5,9 --seed 1 --set max_iter=2,1 "
-        f"--set early_stopping=false --set alpha=1e-2 --scheduler {cluster.scheduler_address}"
+        f"--set early_stopping=false --set alpha=1e-2 {connection}"
     )
     model = delm.load("model.zarr")
     assert (model.max_iter, model.early_stopping, model.alpha_) == ((2, 1), False, 0.01)
@@ -147,7 +147,7 @@ def frame():
 def test_from_a_csv_to_predictions(frame):
     log = run("fit train.csv --target KIND --drop c5 -o model.zarr --hidden 50 --seed 0").stderr
     assert "Task: classification" in log
-    assert "'ID', which looks like row ids" in log
+    assert "'ID', which is text that never repeats" in log
     expected = delm.load("model.zarr").predict(frame)
     assert json.loads(run("score model.zarr train.csv --json").stdout)["accuracy"] == np.mean(
         expected == frame["kind"]
@@ -194,7 +194,7 @@ def test_updating_and_merging(frame):
     run("merge a.zarr b.zarr -o both.zarr")
     model = delm.load("both.zarr")
     ridge = RidgeClassifier(1).fit(model.transform(frame), frame["kind"])
-    np.testing.assert_allclose(model.coef_, ridge.coef_)
+    np.testing.assert_allclose(model.output_weights_, ridge.coef_)
 
 
 @pytest.mark.parametrize("name", commands.commands)
@@ -243,7 +243,7 @@ def test_numerals_can_be_names_and_labels():
     frame.to_csv("new.csv", index=False)
     assert len(predictions("new.csv")[0]) == len(X)
     Path("gap.csv").write_text("400,402\n1,2\n,\n3,4\n")
-    assert "Line 3 of" in predictions("gap.csv")[1]
+    assert len(predictions("gap.csv")[0]) == 3
 
 
 def test_rows_without_a_target_are_predicted():

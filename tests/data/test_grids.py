@@ -40,7 +40,7 @@ def test_a_scene_trains_as_its_usable_pixels_do(chunks, tmp_path):
     ):
         model().fit(scene, LABELS.T[::-1]).save(tmp_path / "model")
     fitted, expected = delm.load(tmp_path / "model"), model().fit(ROWS[IS_KEPT], Y[IS_KEPT])
-    assert_close(fitted.coef_, expected.coef_, 1e-8)
+    assert_close(fitted.output_weights_, expected.output_weights_, 1e-8)
     assert fitted.score(scene, LABELS) == expected.score(ROWS[IS_KEPT], Y[IS_KEPT])
     assert fitted.feature_importance(scene, LABELS).idxmin() == 2
     for method, last in [("predict", []), ("predict_proba", ["class"]), ("transform", ["unit"])]:
@@ -126,10 +126,13 @@ def test_other_frames_give_the_model_of_pandas(kind, tmp_path):
         assert_close(np.asarray(predicted), expected, 1e-8)
 
 
-def test_a_polars_query_that_may_reorder_its_rows_is_refused():
+def test_a_polars_query_that_may_reorder_its_rows_is_run_once_or_refused():
     query = pl.from_pandas(FRAME).lazy().unique()
+    fitted = model(delm.ELMRegressor).fit(query.select(FEATURES), query.select("y"))
+    expected = model(delm.ELMRegressor).fit(FRAME[FEATURES], FRAME.y)
+    assert_close(fitted.predict(FRAME), expected.predict(FRAME), 1e-6)
     with pytest.raises(ValueError, match="sink_parquet"):
-        model(delm.ELMRegressor).fit(query.select(FEATURES), query.select("y"))
+        model(delm.ELMRegressor).fit(query.select(FEATURES), FRAME.y)
 
 
 def test_records_predict_as_a_service_would_send_them():
@@ -144,3 +147,73 @@ def test_records_predict_as_a_service_would_send_them():
             expected[:1],
             1e-12,
         )
+
+
+WHOLE = IMAGE.fillna(0)
+SIGNAL = WHOLE.sel(band=1, drop=True)
+
+
+def line():
+    return delm.ELMRegressor(20, activation="identity", alpha=1e-9, random_state=0)
+
+
+@pytest.mark.parametrize(
+    "aside",
+    [
+        lambda y: y.stack(s=("x", "y")),
+        lambda y: y.stack(s=("y", "x"))[::-1],
+        lambda y: y.T,
+        lambda y: y.assign_coords(y=y.y.astype("f4")).stack(s=("x", "y")),
+    ],
+)
+def test_stacked_samples_meet_their_targets_and_weights(aside):
+    places = {"y": 45 + np.arange(30) / 10}
+    X, y = WHOLE.assign_coords(places).stack(s=("y", "x")).T, SIGNAL.assign_coords(places)
+    noise, weights = 100 * (y.x > 110), aside(xr.ones_like(y) * (y.x <= 110))
+    assert line().fit(X, aside(y + noise), weights).score(X, aside(y)) > 0.9999
+    unlabelled = line().fit(X.values, y.values.ravel())
+    assert unlabelled.score(X, aside(y + noise), weights) > 0.9999
+
+
+@pytest.mark.parametrize("chunks", [None, 100])
+def test_a_split_lines_its_parts_up_and_keeps_their_coordinates(chunks):
+    X = xr.DataArray(ROWS[IS_WHOLE], {"s": np.arange(IS_WHOLE.sum())}, ["s", "f"])
+    X = X.chunk(s=chunks) if chunks else X
+    _, X_test, _, y_test = delm.train_test_split(X, X[::-1, 0], order_by=X.s[::-1])
+    assert_close(y_test.values, X_test.values[:, 0])
+    assert X_test.s.min() >= 0.8 * len(X)
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [
+        (pd.date_range("2030", periods=3), pd.date_range("2031", periods=3)[::-1]),
+        ([500, 850, 1000], [1000.01, 850.01, 500.01]),
+        ([0.1, 0.2, 0.3], np.float32([0.3, 0.2, 0.1])),
+    ],
+)
+def test_features_that_run_the_other_way_are_turned(tmp_path, then, now):
+    X = WHOLE.rename(band="level")
+    line().fit(X.assign_coords(level=then), SIGNAL).save(tmp_path / "model")
+    assert delm.load(tmp_path / "model").score(X[::-1].assign_coords(level=now), SIGNAL) > 0.9999
+
+
+def test_what_coordinates_leave_open_is_refused():
+    X = WHOLE.rename(band="level")
+    with pytest.raises(ValueError, match="only some of its values"):
+        line().fit(X, SIGNAL).predict(X.assign_coords(level=[2, 7, 9]))
+    with pytest.raises(ValueError, match="sample_weight lacks some"):
+        line().fit(X, SIGNAL, xr.ones_like(SIGNAL)[:5])
+
+
+@pytest.mark.parametrize("chunks", [None, 9])
+def test_rasters_keep_their_band_and_their_fill_values(chunks):
+    X = (IMAGE * 100).fillna(-9999).astype("i2").assign_attrs(_FillValue=-9999)
+    y = LABELS.fillna(255).astype("u1").expand_dims(band=[1]).assign_attrs(_FillValue=255)
+    fitted = model().fit(*(each.chunk(y=chunks) if chunks else each for each in (X, y)))
+    assert (fitted.classes_.tolist(), fitted.classes_.dtype, fitted.n_features_in_) == (
+        [1, 2],
+        "u1",
+        3,
+    )
+    assert fitted.predict(X).isnull().sum() == (~IS_WHOLE).sum()

@@ -86,12 +86,15 @@ def test_any_form(tmp_path, request, many_tasks, form, on_cluster):
 
 
 def test_peer_to_peer_rechunks(client):
-    assert_close(fit(da.from_array(X, (400, 1)).rechunk((50, 6), method="p2p")).coef_, fit(X).coef_)
+    assert_close(
+        fit(da.from_array(X, (400, 1)).rechunk((50, 6), method="p2p")).output_weights_,
+        fit(X).output_weights_,
+    )
 
 
 @pytest.mark.parametrize("form", ["sliced", "rechunked", "centred", "filtered"])
 def test_row_local_graphs_are_not_staged(tmp_path, monkeypatch, form):
-    monkeypatch.delattr(Engine, "_staged")
+    monkeypatch.delattr(Engine, "computed")
     assert fit(FORMS[form](tmp_path / "X")).score(X, Y) > 0.5
 
 
@@ -104,7 +107,7 @@ def test_relative_paths_reach_workers_in_another_folder(tmp_path, monkeypatch, c
         da.from_zarr("X.zarr") + 0,
         delm.open_dataset("data.zarr")[0],
     ):
-        assert_close(fit(data).coef_, fit(X).coef_)
+        assert_close(fit(data).output_weights_, fit(X).output_weights_)
 
 
 def test_mapping_is_lazy_and_each_pass_reads_each_block_once():

@@ -19,6 +19,7 @@ from helpers import assert_close
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
+from sklearn.linear_model import Ridge
 from sklearn.metrics import accuracy_score
 from sklearn.utils import get_tags
 
@@ -133,11 +134,12 @@ def test_a_saved_stream_goes_on_as_an_unsaved_one(tmp_path, kind, recwarn):
         for each in (unsaved, *copies(unsaved, tmp_path / "m.zarr"))
     )
     assert_close(others, [expected] * 2)
-    assert_close(expected, model(alpha=unsaved.alpha_).fit(rows, Y).predict(rows), 1e-6)
+    H = unsaved.transform(rows)
+    assert_close(expected, Ridge(unsaved.alpha_).fit(H, Y).predict(H), 1e-6)
     assert not recwarn
 
 
-def test_a_pickled_stream_keeps_its_calibration_rows():
+def test_a_pickled_stream_keeps_its_calibration():
     fitted = model().partial_fit(X, Y)
     twin = pickle.loads(pickle.dumps(fitted))
     assert_close(twin.predict_interval(X), fitted.predict_interval(X))
@@ -225,7 +227,9 @@ def test_workers_reopen_an_hdf5_file(tmp_path, client):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file["X"], file["y"] = X, Y
     with h5py.File(tmp_path / "x.h5") as file:
-        assert_close(model().fit(file["X"], file["y"]).coef_, model().fit(X, Y).coef_)
+        assert_close(
+            model().fit(file["X"], file["y"]).output_weights_, model().fit(X, Y).output_weights_
+        )
 
 
 @pytest.mark.parametrize("gaps", [False, True])
@@ -239,17 +243,3 @@ def test_a_checkpoint_tells_long_labels_apart(tmp_path):
     classifier = delm.ELMClassifier(5, checkpoint=tmp_path / "c").fit(X, 2**60 + (X[:, 0] > 0))
     with pytest.raises(ValueError, match="other work"):
         classifier.fit(X, 2**60 + (X[:, 1] > 0))
-
-
-@pytest.mark.parametrize("values", [[Decimal("1.5"), Decimal("2.5"), Decimal(3)], _DAYS.date])
-def test_objects_that_dask_made_text_are_reported(values):
-    rows = dd.from_pandas(FRAME.assign(x=np.array(values, object)[CODES]), npartitions=2)
-    with pytest.warns(UserWarning, match="'x' is text.*Dask turns"):
-        model().fit(rows, Y)
-
-
-def test_a_time_zone_that_comes_or_goes_is_reported():
-    naive, zoned = (FRAME.assign(t=column(kind)) for kind in ("time", "time in a zone"))
-    for then, now in [(naive, zoned), (zoned, naive)]:
-        with pytest.warns(UserWarning, match="tz_localize"):
-            model().fit(then, Y).predict(now)

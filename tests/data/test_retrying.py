@@ -64,9 +64,9 @@ def test_a_fit_outlasts_an_outage_but_not_one_without_end(wrap):
         wrap(zarr.open_array(Flaky(store), mode="r")),
         delm.ELMRegressor(9, random_state=0),
     )
-    expected = model.fit(X, Y).coef_
+    expected = model.fit(X, Y).output_weights_
     outages += TRANSIENT[:6]
-    assert_close(model.fit(rows, Y).coef_, expected, 1e-9)
+    assert_close(model.fit(rows, Y).output_weights_, expected, 1e-9)
     assert not outages
     outages += [TRANSIENT[1]] * 100
     with pytest.raises(OSError, match=r"9 attempts failed.*Could not connect"):

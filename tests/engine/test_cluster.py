@@ -28,7 +28,7 @@ def test_closed_form_fits_agree_wherever_they_run(tmp_path, many_tasks, request)
     request.getfixturevalue("client")
     fits.append(clone(model).fit(stored, LABELS))
     for fit in fits[1:]:
-        assert_close(fit.coef_, fits[0].coef_, 1e-10)
+        assert_close(fit.output_weights_, fits[0].output_weights_, 1e-10)
 
 
 def test_every_worker_folds_and_each_row_counts_once(client, many_tasks):
@@ -77,7 +77,7 @@ def test_worker_deaths_change_nothing(monkeypatch):
         monkeypatch.setattr(submitting.Submitter, "submit", submit_and_kill)
         model.fit(X, LABELS)
     assert len(killed) == 2
-    np.testing.assert_array_equal(model.coef_, expected.coef_)
+    np.testing.assert_array_equal(model.output_weights_, expected.output_weights_)
 
 
 def test_our_clusters_listen_on_loopback_only(client):

@@ -123,7 +123,9 @@ def test_any_workers_give_the_same_bits(model, monkeypatch):
     fits = []
     for sizes in [(1,), (1, 3, 2)]:
         with threaded_workers(*sizes):
-            fits.append(clone(model).set_params(random_state=0).fit(X.astype("f4"), Y).coef_)
+            fits.append(
+                clone(model).set_params(random_state=0).fit(X.astype("f4"), Y).output_weights_
+            )
     np.testing.assert_array_equal(*fits)
 
 
@@ -146,7 +148,7 @@ def test_a_pass_resumes_from_its_subtotals_even_without_the_cluster(tmp_path, mo
         monkeypatch.setattr(Checkpoint, "save", stopping)
         with pytest.raises(KeyboardInterrupt):
             model.fit(X, Y)
-    np.testing.assert_array_equal(model.fit(X, Y).coef_, expected.coef_)
+    np.testing.assert_array_equal(model.fit(X, Y).output_weights_, expected.output_weights_)
     assert saved[3] > saved[2]
 
 

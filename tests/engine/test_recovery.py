@@ -83,14 +83,16 @@ def test_a_stopped_fit_resumes_and_ends_the_same(folds, model):
         folds.stop_at = None
         with delm.config(threads=3):  # the plan is the first run's
             model.fit(X, LABELS)
-        np.testing.assert_array_equal(model.coef_, expected.coef_)
+        np.testing.assert_array_equal(model.output_weights_, expected.output_weights_)
         assert getattr(model, "history_", None) == getattr(expected, "history_", None)
     assert len(folds) < 0.7 * n_tasks
 
 
 def test_a_checkpoint_keeps_the_seed_and_refuses_other_work(folds):
     model = delm.ELMClassifier(20, checkpoint="progress")
-    np.testing.assert_array_equal(model.fit(X, LABELS).coef_, clone(model).fit(X, LABELS).coef_)
+    np.testing.assert_array_equal(
+        model.fit(X, LABELS).output_weights_, clone(model).fit(X, LABELS).output_weights_
+    )
     swapped = np.r_[1, 0, 2:3000]
     for other, rows, message in [
         (model, (X[swapped], LABELS[swapped]), "its data was"),
@@ -136,7 +138,9 @@ def test_a_checkpoint_in_s3_holds_no_credential(folds, s3):
     model = delm.ELMClassifier(150, checkpoint="s3://bucket/progress")
     with delm.config(storage_options=s3.storage_options):
         model.fit(X, LABELS).save("model")
-        np.testing.assert_array_equal(clone(model).fit(X, LABELS).coef_, model.coef_)
+        np.testing.assert_array_equal(
+            clone(model).fit(X, LABELS).output_weights_, model.output_weights_
+        )
     stored = [*s3.cat(s3.find("bucket")).values(), Path("model/zarr.json").read_bytes()]
     assert len(stored) > 3
     assert not any(b"dummy-secret" in content or b"s3://" in content for content in stored)
@@ -181,7 +185,7 @@ def test_a_full_disk_leaves_the_checkpoint_usable(folds, monkeypatch):
         patch.setattr(np, "savez", filling)
         model.fit(X, LABELS)
     expected = clone(model).set_params(checkpoint="other").fit(X, LABELS)
-    np.testing.assert_array_equal(model.fit(X, LABELS).coef_, expected.coef_)
+    np.testing.assert_array_equal(model.fit(X, LABELS).output_weights_, expected.output_weights_)
 
 
 def test_a_task_that_keeps_failing_names_its_rows():

@@ -22,7 +22,7 @@ def test_regressor_is_ridge_on_its_own_features(many_tasks, activation, weights,
     ).fit(X, y, w)
     H = model.transform(X)
     ridge = Ridge(0.5).fit(H, y, w)
-    assert_close(model.coef_, ridge.coef_)
+    assert_close(model.output_weights_, ridge.coef_)
     assert_close(model.intercept_, ridge.intercept_)
     assert_close(model.predict(X), ridge.predict(H))
     assert model.score(X, y, w) == pytest.approx(r2_score(y, ridge.predict(H), sample_weight=w))
@@ -51,7 +51,7 @@ def test_alpha_zero_is_the_pseudoinverse(n_rows, dtype):
     )
     H = model.transform(X).astype(float)
     expected = np.linalg.pinv(H - H.mean(0), 1e-6) @ (y - y.mean(0))
-    assert_close(model.coef_.T, expected, 1e-8 if dtype is np.float64 else 1e-4)
+    assert_close(model.output_weights_.T, expected, 1e-8 if dtype is np.float64 else 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -95,14 +95,14 @@ def test_weights_are_repeats_and_order_is_irrelevant(many_tasks):
     repeated = delm.ELMClassifier(50, random_state=0)
     repeated.fit(X.repeat(counts, axis=0)[order], y.repeat(counts)[order])
     assert repeated.alpha_ == pytest.approx(weighted.alpha_)
-    assert_close(repeated.coef_, weighted.coef_)
+    assert_close(repeated.output_weights_, weighted.output_weights_)
 
 
 def test_validation_rows_choose_alpha_and_are_not_trained_on():
     X, _, y = table(200)
     X_val, _, y_val = table(200, seed=1)
     model = delm.ELMRegressor(150, random_state=0).fit(X, y, X_val=X_val, y_val=y_val)
-    assert_close(model.coef_, Ridge(model.alpha_).fit(model.transform(X), y).coef_)
+    assert_close(model.output_weights_, Ridge(model.alpha_).fit(model.transform(X), y).coef_)
     on_training_rows = delm.ELMRegressor(150, random_state=0).fit(X, y, X_val=X, y_val=y)
     assert on_training_rows.alpha_ < model.alpha_ / 100
 

@@ -69,7 +69,11 @@ def test_an_h_elm_picks_its_last_width(tmp_path):
     delm.HELMClassifier((8, "auto"), max_hidden=300, random_state=0).fit(X, y).save(tmp_path / "m")
     model = delm.load(tmp_path / "m")
     assert model.n_hidden_ in model.width_curve_["n_hidden"]
-    assert_close(model.coef_, RidgeClassifier(model.alpha_).fit(model.transform(X), y).coef_, 1e-6)
+    assert_close(
+        model.output_weights_,
+        RidgeClassifier(model.alpha_).fit(model.transform(X), y).coef_,
+        1e-6,
+    )
 
 
 @pytest.mark.parametrize("keep_moments", [True, False])

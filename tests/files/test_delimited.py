@@ -66,7 +66,7 @@ SAVED = {
     "mark": text().encode("utf-8-sig"),
     "utf-16": text("\t", "\r\n").encode("utf-16"),
     "utf-16 unmarked": text().encode("utf-16-be"),
-    "windows": text(end="\r\n").encode("cp1252"),
+    "windows": text(end="\r\n"),
     "old mac": text(end="\r"),
     "decomposed": text().replace("Å", "A\u030a"),
     "spaces": text().replace(",", ", ").replace(",  West", ", West"),
@@ -101,6 +101,15 @@ def test_however_it_was_saved(read, form):
     expected = pd.DataFrame(ROWS, columns=HEADER).astype({"sold": "M8[us]"})
     assert y.tolist() == expected.pop("label").tolist()
     pd.testing.assert_frame_equal(X, expected.astype({"town": X["town"].dtype}))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "cp932"])
+def test_other_encodings_must_be_named(read, encoding):
+    label = {"cp1252": "Århus", "cp1251": "Пермь", "cp932": "水曜日"}[encoding]
+    content = f"a,y\n1,{label}\n2,b\n".encode(encoding)
+    with pytest.raises(ValueError, match="--encoding"):
+        read(content, target="y")
+    assert read(content, target="y", encoding=encoding)[1][0] == label
 
 
 def test_no_header(read):

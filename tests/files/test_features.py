@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 import delm
 from delm.cli import commands
-from delm.files import features
+from delm.files import parquet_parts
 from delm.storage import datasets
 from delm.storage.stores import Location
 
@@ -25,7 +25,7 @@ H = MODEL.transform(FRAME)
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(features, "_PART_BYTES", 1200)
+    monkeypatch.setattr("delm.files.parquet_parts._PART_BYTES", 1200)
     monkeypatch.setattr("delm.data.zarr_arrays.READ_BYTES", 1200)
     FRAME[:550].to_csv("a.csv", index=False), FRAME[550:].to_csv("b.csv", index=False)
     MODEL.save("model")
@@ -45,7 +45,7 @@ def read(path):
 
 @pytest.mark.parametrize("path", ["out.parquet", "out.zarr"])
 def test_features_are_stopped_resumed_extended_and_joined(path, monkeypatch):
-    writer = features._WriteParts if path.endswith(".parquet") else datasets.Write
+    writer = parquet_parts._WriteParts if path.endswith(".parquet") else datasets.Write
     fold, starts = writer.fold, []
 
     def stopping(self, state, block):

@@ -5,9 +5,11 @@ import datetime
 import json
 from pathlib import Path
 
+import dask.dataframe as dd
 import h5py
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -209,19 +211,12 @@ def test_a_model_remembers_how_its_file_was_read():
     assert "\\u9ad8" in run("info model", charset="cp1252")
 
 
-def test_ages_are_a_quantity_and_letters_are_not():
-    frame = pd.DataFrame({"x": rng.random(2000), "age": rng.integers(0, 26, 2000)})
-    for name, task in [("age", "regression"), ("letter", "classification")]:
-        frame.rename(columns={"age": name}).to_csv("a.csv", index=False)
-        assert f"Task: {task}" in run(f"fit a.csv --target {name} --dry-run")
-
-
 def test_a_workbooks_table_is_found_behind_a_cover_and_a_margin(tmp_path):
     rows = pd.DataFrame({"a": [1.5, 2.5, 3.5], "b": [4.5, 5.5, 6.5]})
     with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
         pd.DataFrame({"Exported": ["today"]}).to_excel(book, sheet_name="Cover", index=False)
         rows.to_excel(book, sheet_name="Rows", index=False, startrow=1, startcol=2)
-    with pytest.warns(UserWarning, match=r"'Rows', and not \['Cover'\]"):
+    with pytest.warns(UserWarning, match="have other columns than"):
         delm.convert(tmp_path / "book.xlsx", tmp_path / "d.zarr")
     pd.testing.assert_frame_equal(delm.open_dataset(tmp_path / "d.zarr")[0].compute(), rows)
 
@@ -232,3 +227,44 @@ def test_svmlight_with_any_line_ending(tmp_path, end):
     delm.convert(tmp_path / "rows", tmp_path / "d.zarr")
     X, y = delm.open_dataset(tmp_path / "d.zarr")
     assert (X.compute().tolist(), y.compute().tolist()) == ([[0, 2.5, 3], [0, 0, 4]], [1, 0])
+
+
+def test_a_workbook_gives_every_sheet_of_the_same_columns(tmp_path):
+    rows = pd.DataFrame({"a": [1.5, 2, 3], "b": ["x", "y", "z"], "t": [1, 2, 3]})
+    with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
+        pd.DataFrame({"Notes": ["By hand"]}).to_excel(book, sheet_name="About", index=False)
+        rows[:2].to_excel(book, sheet_name="May", index=False)
+        rows[["t", "b", "a"]].to_excel(book, sheet_name="June", index=False, startrow=2)
+    with pytest.warns(UserWarning, match="'About'"):
+        delm.convert(path, tmp_path / "a.zarr", target="t")
+    assert delm.open_dataset(tmp_path / "a.zarr")[0].a.compute().tolist() == [1.5, 2, 1.5, 2, 3]
+
+
+def test_svmlight_with_several_labels_a_row(tmp_path):
+    (tmp_path / "a.svm").write_text("0,2 1:0.5\n1 2:1\n 1:2\n")
+    delm.convert(tmp_path / "a.svm", tmp_path / "a.zarr")
+    found = delm.open_dataset(tmp_path / "a.zarr")[1].compute()
+    assert found.tolist() == [[1, 0, 1], [0, 1, 0], [0, 0, 0]]
+
+
+def test_hdf5_after_a_block_of_the_users_own(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=4096) as file:
+        file["X"] = np.eye(3)
+    delm.convert(tmp_path / "a.h5", tmp_path / "a.zarr")
+    np.testing.assert_array_equal(delm.open_dataset(tmp_path / "a.zarr")[0], np.eye(3))
+
+
+@pytest.mark.parametrize("writer", ["dask", "polars", "pandas"])
+def test_partitions_as_other_programs_write_them(tmp_path, writer):
+    rows, path = pd.DataFrame({"a": [1.0, -999, 3], "g": ["01", "02", "02"]}), tmp_path / "table"
+    {
+        "dask": lambda: dd.from_pandas(rows, 1).to_parquet(path, partition_on="g"),
+        "polars": lambda: pl.from_pandas(rows).write_parquet(path, partition_by="g"),
+        "pandas": lambda: rows.to_parquet(path, partition_cols="g"),
+    }[writer]()
+    delm.convert(path, tmp_path / "a.zarr", na="-999")
+    found = delm.open_dataset(tmp_path / "a.zarr")[0].compute()
+    assert found.fillna(0).to_dict("list") == {"a": [1, 0, 3], "g": ["01", "02", "02"]}
+    (path / "_delta_log").mkdir()
+    with pytest.raises(ValueError, match="Delta"):
+        delm.convert(path / "g=02", tmp_path / "b.zarr")

@@ -5,6 +5,7 @@ import sys
 import warnings
 from dataclasses import dataclass
 
+import catalogue
 import numpy as np
 import pandas as pd
 import pytest
@@ -100,9 +101,8 @@ def test_features_that_saw_labels_cannot_be_cross_validated(tmp_path, method):
 
 PLANNED = [
     (name, setting)
-    for name, setting in record.CASES
-    if setting in ("weights", "checkpoint", "fixed", "features", "whiten", "plain", "keep_moments")
-    and not (name.startswith(("LRF", "Reservoir")) and setting == "features")
+    for name, setting in catalogue.CASES
+    if not (name.startswith(("LRF", "Reservoir")) and setting == "features")
     and (name, setting) != ("Reservoir", "whiten")
 ]
 
@@ -110,10 +110,10 @@ PLANNED = [
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "setting"), PLANNED)
 def test_the_planned_passes_are_those_made(passes, tmp_path, name, setting):
-    model = clone(record.MODELS[name]).set_params(**record.SETTINGS[setting])
+    model = clone(catalogue.MODELS[name]).set_params(**catalogue.SETTINGS[setting])
     model.set_params(checkpoint=tmp_path / "c" if setting == "checkpoint" else None)
     rows = np.tile(record.IMAGES, (2, 1, 1)) + np.arange(4800)[:, None, None] / 1e4
-    stages = model.plan(rows, y := np.tile(record.targets(model), 2)).stages
+    stages = model.plan(rows, y := np.tile(catalogue.targets(model), 2)).stages
     model.fit(rows, y)
     made = [kind for kind, n_rows in passes if n_rows == len(rows)]
     # A line search may take more than its usual one evaluation.
@@ -124,7 +124,7 @@ def test_the_planned_passes_are_those_made(passes, tmp_path, name, setting):
 
 def test_the_plan_counts_a_tables_passes():
     frame, model = pd.DataFrame(X).assign(word="w"), delm.ELMClassifier(9, class_weight="balanced")
-    assert model.plan(frame, LABELS).totals["passes"] == 4
+    assert model.plan(frame, LABELS).totals["passes"] == 5
 
 
 @pytest.mark.parametrize(
@@ -151,11 +151,11 @@ def test_an_ignored_setting_is_named(model, ignored):
         model.fit(record.IMAGES[:60], record.Y[:60])
 
 
-@pytest.mark.parametrize("name", record.MODELS)
+@pytest.mark.parametrize("name", catalogue.MODELS)
 def test_no_default_is_ignored(name):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".* is ignored here")
-        record.fitted(name)
+        catalogue.fitted(name)
 
 
 @pytest.mark.slow

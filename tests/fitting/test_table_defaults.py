@@ -4,11 +4,16 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close
 from sklearn.base import clone
 
 import delm
-from delm.layers.columns import N_FOLDS
+from delm.data.batch import Batch
+from delm.data.dataset import prepare
+from delm.data.inputs import read_whole
+from delm.engine.passes import Engine
+from delm.fitting.opening import open_batch
+from delm.fitting.survey import cross_fitted
+from delm.fitting.targets import RealTargets
 
 MODELS = [
     delm.ELMRegressor(200, random_state=0),
@@ -60,15 +65,26 @@ def test_many_categories_are_told_apart(model):
 
 def test_a_target_mean_never_holds_its_own_row():
     X, y = postcodes(2000, 50)
-    fits = [clone(MODELS[0]).fit(X, target)._network for target in (y, y + 100 * (X.index == 0))]
-    codes = fits[0].intake.encoding(X, [0, 1])[:, -1].astype(int)
-    before, after = (
-        network.preprocessing[0].table[codes, 0] * target.std()
-        for network, target in zip(fits, (y, y + 100 * (X.index == 0)), strict=True)
-    )
-    others = (codes // N_FOLDS == codes[0] // N_FOLDS) & (codes != codes[0])
-    assert abs(after - before)[0] < 0.06  # the overall mean moves by 0.05
-    assert (after - before)[others].min() > 1
+    network = clone(MODELS[0]).fit(X, y)._network
+
+    def training_means(y):
+        with Engine() as engine:
+            rows = open_batch(engine, network, "regression", Batch(X, y))
+            rows, _ = cross_fitted(engine, network, rows, "regression", RealTargets.unscaled(1))
+            return prepare(read_whole(rows), rows.steps).X[:, -1] * y.std(ddof=0)
+
+    moved = training_means(y + 100 * (X.index == 0)) - training_means(y)
+    is_alike = (X.iloc[:, 0] == X.iloc[0, 0]).to_numpy()
+    assert abs(moved[0]) < 0.06  # the overall mean moves by 0.05
+    assert 0.6 < np.mean(moved[is_alike] > 1) < 0.95
+
+
+def test_new_rows_get_the_means_of_all_the_folds():
+    X, y = postcodes(2000, 50)
+    network = clone(MODELS[0]).fit(X, y)._network
+    means = network.preprocessing[0](network.intake.encoding(X, [0, 1]))[:, -1] * y.std(ddof=0)
+    groups = pd.Series(np.asarray(y - y.mean())).groupby(X.iloc[:, 0].to_numpy())
+    np.testing.assert_allclose(means, groups.transform("sum") / (groups.transform("size") + 5))
 
 
 @pytest.mark.parametrize("n_codes", [30, 1500])
@@ -92,16 +108,15 @@ def test_the_encoding_is_saved_and_goes_on_learning(tmp_path):
         np.testing.assert_array_equal(copy.predict(X), expected)
     other = model.empty_copy().partial_fit(X[2000:], y[2000:])
     assert model.merge(other).score(X[2000:], y[2000:]) > 0.9
-    assert_close(model.forget(X[2000:], y[2000:]).predict(X), expected, 1e-6)
+    with pytest.raises(ValueError, match="other target means"):
+        model.forget(X[:9], y[:9])
     assert model.transform(X).shape == (3000, 200)
 
 
-@pytest.mark.parametrize(
-    "name", ["id", "customerID", "Unnamed: 0", "row_number", "S.No", "instant"]
-)
-def test_a_row_counter_is_left_out(name):
-    X = pd.DataFrame({name: np.arange(100), "day": np.arange(100), "x": np.arange(100) % 7})
-    with pytest.warns(UserWarning, match=f"{name}', which looks like row ids\\.$"):
+@pytest.mark.parametrize("counter", [np.arange(400), np.arange(400) + 5000])
+def test_a_row_counter_is_left_out(counter):
+    X = pd.DataFrame({"n": counter, "id": counter % 200, "x": counter % 7})
+    with pytest.warns(UserWarning, match="features: column 'n', which counts the rows\\.$"):
         delm.ELMRegressor(5).fit(X, X.x * 1.0)
 
 

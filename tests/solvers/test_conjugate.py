@@ -58,7 +58,7 @@ def test_it_resumes_without_repeating_a_pass(passes, monkeypatch, tmp_path):
         return [name for name, n_rows in passes if n_rows == len(X) and name != "fingerprint"]
 
     model = delm.ELMRegressor(120, solver="cg", tol=1e-9, random_state=0)
-    expected, whole = model.fit(X, Y).coef_, steps()
+    expected, whole = model.fit(X, Y).output_weights_, steps()
     passes.clear()
     start = conjugate.Errors.start
 
@@ -71,7 +71,7 @@ def test_it_resumes_without_repeating_a_pass(passes, monkeypatch, tmp_path):
         patch.setattr(conjugate.Errors, "start", interrupted)
         with pytest.raises(KeyboardInterrupt):
             model.set_params(checkpoint=tmp_path / "progress").fit(X, Y)
-    np.testing.assert_array_equal(model.fit(X, Y).coef_, expected)
+    np.testing.assert_array_equal(model.fit(X, Y).output_weights_, expected)
     assert sorted(steps()) == sorted([*whole, "survey", "errors"])  # and the one cut short
 
 

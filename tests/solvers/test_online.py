@@ -38,19 +38,21 @@ def test_any_batches_give_one_fit(cuts, is_lazy, factor):
             part = da.from_array(X[rows], (50, 6)) if is_lazy else X[rows]
             online.partial_fit(part, target[rows], sample_weight=w[rows]).predict(X[:1])
         whole = clone(online).fit(X, target, w)
-        assert_close(online.coef_, whole.coef_)
+        assert_close(online.output_weights_, whole.output_weights_)
         assert_close(online.intercept_, whole.intercept_)
 
 
 @pytest.mark.parametrize("options", [FIXED, {"random_state": 0}], ids=["fixed", "defaults"])
-def test_saving_between_batches_changes_nothing(tmp_path, options):
+def test_a_saved_stream_keeps_its_layers_and_loses_no_row(tmp_path, options):
     X, y, _ = table()
-    kept, reloaded = delm.ELMClassifier(40, **options), delm.ELMClassifier(40, **options)
-    for rows in batches(600, [1, 3, 100, 150, 500]):
-        kept.partial_fit(X[rows], y[rows]).predict(X)
-        reloaded.partial_fit(X[rows], y[rows]).save(tmp_path / "model", overwrite=True)
-        reloaded = pickle.loads(pickle.dumps(delm.load(tmp_path / "model")))
-    assert_close(reloaded.decision_function(X), kept.decision_function(X))
+    model = delm.ELMClassifier(40, **options).partial_fit(X[:150], y[:150])
+    H = model.transform(X)
+    for rows in batches(450, [1, 3, 100, 350]):
+        model.save(tmp_path / "model", overwrite=True)
+        model = pickle.loads(pickle.dumps(delm.load(tmp_path / "model")))
+        model.partial_fit(X[150:][rows], y[150:][rows])
+    assert_close(model.transform(X), H)
+    assert_close(model.output_weights_, RidgeClassifier(model.alpha_).fit(H, y).coef_, 1e-6)
 
 
 @pytest.mark.parametrize("factor", [1, 0.998])
@@ -66,7 +68,7 @@ def test_row_by_row_is_exact_and_seldom_factorises(monkeypatch, factor):
         model.partial_fit(X[i : i + 1], y[i : i + 1]).predict(X[:1])
     assert len(factorisations) < 12
     ridge = Ridge(0.1).fit(model.transform(X), y, factor ** np.arange(800)[::-1])
-    assert_close(model.coef_, ridge.coef_)
+    assert_close(model.output_weights_, ridge.coef_)
 
 
 def test_a_forgetting_factor_follows_a_drift():
@@ -101,7 +103,9 @@ def test_one_row_and_sorted_labels_do_no_lasting_harm(monkeypatch, family):
         > clone(model).fit(X[::2], y[::2]).score(X[1::2], y[1::2]) - 0.03
     )
     assert_close(
-        model.coef_, RidgeClassifier(model.alpha_).fit(model.transform(X[::2]), y[::2]).coef_, 1e-5
+        model.output_weights_,
+        RidgeClassifier(model.alpha_).fit(model.transform(X[::2]), y[::2]).coef_,
+        1e-5,
     )
 
 
@@ -111,7 +115,7 @@ def test_a_large_batch_ends_the_warm_up_and_keeps_its_rows(monkeypatch):
     model = delm.ELMRegressor(30, forgetting_factor=0.999).partial_fit(X[:40], y[:40])
     model.partial_fit(da.from_array(X[40:]), y[40:])
     ridge = Ridge(model.alpha_).fit(model.transform(X), y, 0.999 ** np.arange(600)[::-1])
-    assert_close(model.coef_, ridge.coef_, 1e-6)
+    assert_close(model.output_weights_, ridge.coef_, 1e-6)
 
 
 def test_a_reused_buffer_is_not_seen_twice():
@@ -119,7 +123,7 @@ def test_a_reused_buffer_is_not_seen_twice():
     model, row, target = delm.ELMRegressor(10, alpha=1), np.empty((1, 6)), np.empty((1, 2))
     for row[0], target[0] in zip(X, y, strict=True):
         model.partial_fit(row, target)
-    assert_close(model.coef_, Ridge(1).fit(model.transform(X), y).coef_)
+    assert_close(model.output_weights_, Ridge(1).fit(model.transform(X), y).coef_)
 
 
 def test_declared_classes_are_kept_and_enforced():
@@ -157,7 +161,7 @@ def test_a_rejected_batch_changes_nothing(options, n_rows):
 def test_a_second_fit_starts_afresh():
     X, y, _ = table()
     model = delm.ELMClassifier(20, random_state=0).partial_fit(X[:50], y[:50] + 10).fit(X, y)
-    assert_close(model.coef_, clone(model).fit(X, y).coef_)
+    assert_close(model.output_weights_, clone(model).fit(X, y).output_weights_)
     with pytest.raises(ValueError, match="keep_moments=True"):
         model.partial_fit(X, y)
 
@@ -179,13 +183,17 @@ def test_merging_and_forgetting_are_refitting_the_readout(tmp_path, family):
         theirs = other.partial_fit(X[second], target[second]).predict(X)
 
         assert model.merge(other) is model
-        assert_close(model.coef_, ridge(model.alpha_).fit(H, target).coef_, 1e-6)
+        assert_close(model.output_weights_, ridge(model.alpha_).fit(H, target).coef_, 1e-6)
         np.testing.assert_array_equal(other.predict(X), theirs)
         for gone, left in [(np.s_[:100], np.s_[100:]), (second & (np.arange(600) >= 100), None)]:
             left = left or first & (np.arange(600) >= 100)
             assert model.forget(X[gone], target[gone]) is model
             expected = ridge(model.alpha_).fit(H[left], target[left])
-            assert_close(model.coef_, expected.coef_.reshape(model.coef_.shape), 1e-6)
+            assert_close(
+                model.output_weights_,
+                expected.coef_.reshape(model.output_weights_.shape),
+                1e-6,
+            )
         np.testing.assert_array_equal(model.transform(X), H)
 
 
@@ -194,18 +202,21 @@ def test_forgetting_everything_leaves_an_empty_model():
     model = delm.ELMClassifier(20, **FIXED).partial_fit(X, y).forget(X, y)
     with pytest.raises(NotFittedError, match="no rows yet"):
         model.predict(X)
-    assert_close(model.partial_fit(X[:40], y[:40]).coef_, clone(model).fit(X[:40], y[:40]).coef_)
+    assert_close(
+        model.partial_fit(X[:40], y[:40]).output_weights_,
+        clone(model).fit(X[:40], y[:40]).output_weights_,
+    )
 
 
 def test_rows_that_cannot_be_forgotten_are_refused():
     X, _, y = table(80)
     X[0] *= 1e9
     model = delm.ELMRegressor(20, **FIXED).partial_fit(X, y)
-    before = model.coef_
+    before = model.output_weights_
     for rows, message in [((X[:1], y[:1]), "mostly rounding"), ((-X[:1], y[:1]), "not all in")]:
         with pytest.raises(ValueError, match=message):
             model.forget(*rows)
-    np.testing.assert_array_equal(model.coef_, before)
+    np.testing.assert_array_equal(model.output_weights_, before)
 
 
 def test_what_cannot_be_merged_is_refused():
@@ -233,7 +244,7 @@ def test_lazy_batches_run_on_a_cluster(client, many_tasks):
     model = delm.ELMClassifier(30, **FIXED)
     for rows in (np.s_[:300], np.s_[300:]):
         model.partial_fit(da.from_array(X, (64, 6))[rows], y[rows])
-    assert_close(model.coef_, RidgeClassifier(0.1).fit(model.transform(X), y).coef_)
+    assert_close(model.output_weights_, RidgeClassifier(0.1).fit(model.transform(X), y).coef_)
 
 
 def test_the_users_calibration_stays():

@@ -28,8 +28,8 @@ def test_a_sparse_readout_is_the_elastic_net(l1_ratio):
         (delm.ELMRegressor(40, **options).partial_fit(X, y), y),
         (delm.ELMClassifier(40, **options).fit(X, labels), 2 * np.eye(3)[labels] - 1),
     ]:
-        assert_close(model.coef_, oracle.fit(model.transform(X), T).coef_, 1e-3)
-        assert (model.coef_ == 0).mean() > 0.1
+        assert_close(model.output_weights_, oracle.fit(model.transform(X), T).output_weights_, 1e-3)
+        assert (model.output_weights_ == 0).mean() > 0.1
 
 
 @pytest.mark.parametrize("n_rows", [300, 2500])
@@ -42,7 +42,7 @@ def test_a_sparse_readout_tunes_itself(n_rows):
         for ratio in (0, 1)
     )
     assert sparse.score(X[:1000], y[:1000, 1]) > dense.score(X[:1000], y[:1000, 1]) - 0.02
-    assert (sparse.coef_ == 0).mean() > 0.2
+    assert (sparse.output_weights_ == 0).mean() > 0.2
 
 
 def test_huber_minimises_hubers_loss(many_tasks):
@@ -75,7 +75,7 @@ def test_class_weights_are_scikit_learns(tmp_path, class_weight):
     )
     model = delm.load(tmp_path / "m")
     ridge = RidgeClassifier(model.alpha_, class_weight=class_weight).fit(model.transform(X), y)
-    assert_close(model.coef_, ridge.coef_, 1e-6)
+    assert_close(model.output_weights_, ridge.coef_, 1e-6)
     assert model.class_weight == class_weight
 
 
@@ -94,7 +94,7 @@ def test_label_sets(n_rows):
     assert model.score(X, Y) == accuracy_score(Y, model.predict(X)) > 0.7
     np.testing.assert_array_equal(model.predict_proba(X) > 0.5, model.predict(X))
     online = delm.ELMClassifier(60, alpha=1).partial_fit(X[:9], Y[:9]).partial_fit(X[9:], Y[9:])
-    assert_close(online.coef_, RidgeClassifier(1).fit(online.transform(X), Y).coef_)
+    assert_close(online.output_weights_, RidgeClassifier(1).fit(online.transform(X), Y).coef_)
     with pytest.raises(ValueError, match="only 0 and 1, not 2"):
         model.fit(X, 2 * Y)
 

@@ -71,14 +71,14 @@ def test_what_needs_the_whole_matrix_is_refused(factors, passes):
 
 def test_lost_tiles_are_computed_again(factors, client, monkeypatch):
     model, factor = delm.ELMRegressor(N_UNITS, alpha=0.5, random_state=0), tiles.TiledCholesky.solve
-    expected = model.fit(X, Y).coef_
+    expected = model.fit(X, Y).output_weights_
 
     def after_a_death(*given):
         client.restart_workers(sorted(client.nthreads())[:1])
         return factor(*given)
 
     monkeypatch.setattr(tiles.TiledCholesky, "solve", after_a_death)
-    np.testing.assert_array_equal(model.fit(X, Y).coef_, expected)
+    np.testing.assert_array_equal(model.fit(X, Y).output_weights_, expected)
 
 
 def test_groups_cover_the_tiles_in_waves(factors):
@@ -108,12 +108,12 @@ def test_it_resumes_without_repeating_work(factors, many_tasks, monkeypatch, tmp
     monkeypatch.setattr(Checkpoint, "save", counted)
     monkeypatch.setattr(plan, "_TILE_BYTES", 2_000_000)
     model = delm.ELMRegressor(N_UNITS, alpha=0.5, random_state=0, checkpoint=tmp_path / "whole")
-    expected, n_saves = model.fit(X, Y).coef_, len(saves)
+    expected, n_saves = model.fit(X, Y).output_weights_, len(saves)
     saves.clear()
     last = int(share * n_saves)
     with pytest.raises(KeyboardInterrupt):
         model.set_params(checkpoint=tmp_path / "broken").fit(X, Y)
-    np.testing.assert_array_equal(model.fit(X, Y).coef_, expected)
+    np.testing.assert_array_equal(model.fit(X, Y).output_weights_, expected)
     assert n_saves <= len(saves) <= n_saves + 2  # the tiles of a row that was not yet complete
 
 

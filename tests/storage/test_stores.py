@@ -102,7 +102,7 @@ def test_long_integers_are_not_appended_to_floats():
     np.savez("floats.npz", X=X, y=LABELS + 0.5)
     np.savez("long.npz", X=X, y=LABELS + 2**60)
     delm.convert("floats.npz", "d.zarr")
-    with pytest.raises(ValueError, match="Save them alike"):
+    with pytest.raises(ValueError, match="cannot hold exactly"):
         delm.convert("long.npz", "d.zarr", append=True)
 
 
@@ -191,5 +191,7 @@ def test_rectilinear_chunks():
         )
         rows[:] = X
         model = delm.ELMClassifier(10, random_state=0)
-        np.testing.assert_allclose(model.fit(rows, LABELS).coef_, fitted().coef_)
+        np.testing.assert_allclose(
+            model.fit(rows, LABELS).output_weights_, fitted().output_weights_
+        )
         np.testing.assert_array_equal(delm.open_dataset("x.zarr")[0], X)

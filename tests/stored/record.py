@@ -82,9 +82,9 @@ def record_models(folder):
 
 
 def record_stores(folder):
-    model = delm.load(folder / "means.zarr")
+    (model := delm.RandomFeatures(20).fit(TABLE)).save(folder / "extractor.zarr")
     for name in ("features.zarr", "features.parquet"):
-        delm.write_features(folder / name, model, SHOPS[:50], keep=IDS)
+        delm.write_features(folder / name, model, TABLE[:50], keep=IDS)
     SHOPS.drop(columns="wait").assign(sales=SALES)[:200].to_csv(folder / "shops.csv", index=False)
     delm.convert(folder / "shops.csv", folder / "shops.zarr", target="sales")
 

@@ -133,7 +133,9 @@ def test_it_learns_and_aligns(tmp_path, feedback):
 def test_a_final_ridge_and_label_sets():
     model = delm.FeedbackAlignmentClassifier(20, ridge_readout=True, max_iter=3).fit(X, LABELS)
     assert_close(
-        model.coef_, RidgeClassifier(model.alpha_).fit(model.transform(X), LABELS).coef_, 1e-6
+        model.output_weights_,
+        RidgeClassifier(model.alpha_).fit(model.transform(X), LABELS).coef_,
+        1e-6,
     )
     assert (
         delm.FeedbackAlignmentClassifier(20, max_iter=20, random_state=0)
@@ -150,7 +152,7 @@ def test_replicas_on_a_cluster_do_as_well(tmp_path, request, many_tasks):
     alone = clone(model).fit(*rows)
     request.getfixturevalue("client")
     model.fit(*rows)
-    assert not np.allclose(model.coef_, alone.coef_)
+    assert not np.allclose(model.output_weights_, alone.output_weights_)
     assert model.score(X, LABELS) > alone.score(X, LABELS) - 0.02 > 0.72
 
 
@@ -167,7 +169,7 @@ def test_it_resumes_from_a_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(alignment.Training, "_epoch", stopping)
     with pytest.raises(KeyboardInterrupt):
         model.set_params(checkpoint=tmp_path).fit(X, Y)
-    np.testing.assert_array_equal(model.fit(X, Y).coef_, expected.coef_)
+    np.testing.assert_array_equal(model.fit(X, Y).output_weights_, expected.output_weights_)
     assert epochs == [0, 1, 2, 3, 3, 4, 5]
 
 

@@ -140,7 +140,11 @@ def test_an_lrf_elm_is_ridge_on_its_features(tmp_path, client, many_tasks, optio
     )
     model = delm.load(tmp_path / "m")
     assert model.solver_ == ("direct" if "n_hidden" in options else "dual")
-    assert_close(model.coef_, RidgeClassifier(model.alpha_).fit(model.transform(X), y).coef_, 1e-5)
+    assert_close(
+        model.output_weights_,
+        RidgeClassifier(model.alpha_).fit(model.transform(X), y).coef_,
+        1e-5,
+    )
 
 
 @pytest.mark.parametrize("is_fitted", [False, True])
@@ -189,7 +193,7 @@ def test_augmenting_is_training_on_the_copies(many_tasks):
         40, alpha=1, augment={"copies": 1, "flip": True}, random_state=0
     ).fit(X, y)
     other = clone(model).fit(da.from_array(X[::-1], 33), y[::-1])
-    assert_close(other.coef_, model.coef_)
+    assert_close(other.output_weights_, model.output_weights_)
     mirrored = DIGITS[200:, :, ::-1], LABELS[200:]
     assert (
         model.score(*mirrored)

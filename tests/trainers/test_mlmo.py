@@ -204,7 +204,9 @@ def test_warm_start_continues_also_after_loading(tmp_path):
     history = model.fit(X, y).history_[0]["objective"]
     assert len(history) == 4
     assert np.all(np.diff(history) < 0)
-    np.testing.assert_array_equal(delm.load(tmp_path / "model").fit(X, y).coef_, model.coef_)
+    np.testing.assert_array_equal(
+        delm.load(tmp_path / "model").fit(X, y).output_weights_, model.output_weights_
+    )
     with pytest.raises(ValueError, match="warm_start cannot change the layer sizes"):
         model.set_params(hidden_layer_sizes=(6, 7)).fit(X, y)
 
@@ -222,9 +224,13 @@ def test_hundreds_of_steps_are_bit_identical_for_one_plan(tmp_path, request, mon
         expected = clone(LONG_RUN).fit(X, y)
         assert sum(len(history["objective"]) for history in expected.history_) == 24
         stored = in_zarr(tmp_path / "X", X, (77, 4)), in_zarr(tmp_path / "y", y, (500,))
-        np.testing.assert_array_equal(clone(LONG_RUN).fit(*stored).coef_, expected.coef_)
+        np.testing.assert_array_equal(
+            clone(LONG_RUN).fit(*stored).output_weights_, expected.output_weights_
+        )
         request.getfixturevalue("client")
-        np.testing.assert_array_equal(clone(LONG_RUN).fit(*stored).coef_, expected.coef_)
+        np.testing.assert_array_equal(
+            clone(LONG_RUN).fit(*stored).output_weights_, expected.output_weights_
+        )
 
 
 @pytest.mark.slow

@@ -34,13 +34,13 @@ def error(fitted):
         ({}, 1999, "random"),
         ({"start": "minibatch"}, 300, "minibatch"),
         ({"start": "random"}, 2000, "random"),
-        ({"label_alpha": 1}, 2000, "random"),
-        ({"max_iter": (2, 1)}, 2000, "random"),
+        ({"label_alpha": 1}, 2000, "minibatch"),
+        ({"max_iter": (2, 1)}, 2000, "minibatch"),
         ({"early_stopping": False}, 2000, "random"),
         ({"distance_weight": 1}, 2000, "random"),
     ],
 )
-def test_auto_keeps_the_old_schedule_for_what_was_tuned_on_it(settings, n_rows, expected):
+def test_which_start_is_automatic(settings, n_rows, expected):
     assert model(**{"max_iter": 1} | settings).fit(X[:n_rows], Y[:n_rows]).start_ == expected
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from onnx import helper
 
 from delm.data.intake import Intake
-from delm.files.onnx.graph import OPSETS, Graph, Tensor, asinh, element_type, side_by_side
+from delm.files.onnx.graph import OPSETS, Graph, Tensor, asinh, element_type, finite, side_by_side
 from delm.files.onnx.layers import sigmoid, translated
-from delm.layers import Chain
+from delm.layers import Chain, Compress, Scale
 
 # That of the opset. A newer one would shut out older runtimes for nothing.
 _IR_VERSION = 9
@@ -34,12 +34,18 @@ def as_onnx(
         raise ValueError(
             "An ONNX file holds up to 2 GB, and this model is larger. Use fewer units."
         )
-    Z = _rows(graph := Graph(), intake, dtype)
+    if (
+        isinstance(first := layers[0], Scale | Compress)
+        and abs(first.shift * first.factor).max() > 1e3
+    ):
+        dtype = "float64"  # since float32 would lose the digits in which the rows differ
+    Z = finite(_rows(graph := Graph(), intake, dtype))
     for layer in layers:
         Z = translated(layer, Z)
+    Z = finite(Z)
     width = layers[-1].shape[1]
     if target_shape is None:
-        outputs: dict[str, Any] = {"features": (Z.astype(dtype), (width,))}
+        outputs: dict[str, Any] = {"features": (Z.astype(network.dtype), (width,))}
     elif classes is None:
         outputs = {"prediction": (Z.reshape(*target_shape), target_shape)}
     else:

@@ -20,6 +20,8 @@ class Graph:
     constants: list[Any] = field(default_factory=list)
 
     def input(self, name: str, dtype: Any, row_shape: tuple[int, ...]) -> "Tensor":
+        if not name:
+            raise ValueError("ONNX needs a name for each input, and a column has none. Name it.")
         self.inputs.append(
             helper.make_tensor_value_info(name, element_type(dtype), ["rows", *row_shape])
         )
@@ -64,9 +66,10 @@ class Tensor:
     def columns(self, places: Any) -> "Tensor":
         return self.op("Gather", *self._indices(places), axis=1)
 
-    def indexing(self, table: np.ndarray) -> "Tensor":
+    def indexing(self, table: np.ndarray, name: str = "") -> "Tensor":
         """Give `table[self]`."""
-        return self.graph.constant(table, table.dtype).op("Gather", self)
+        named = {"name": f"{name} {len(self.graph.nodes)}"} if name else {}
+        return self.graph.constant(table, table.dtype).op("Gather", self, **named)
 
     def reduce(self, kind: str, axis: int = 1, keepdims: bool = True) -> "Tensor":
         return self.op(f"Reduce{kind}", *self._indices([axis]), keepdims=int(keepdims))
@@ -74,6 +77,23 @@ class Tensor:
     def where(self, chosen: "Tensor", other: Any) -> "Tensor":
         """Give `chosen` where this is true, and `other` elsewhere."""
         return self.op("Where", chosen, chosen._like(other), gives=chosen.dtype)
+
+    def provided(self, is_valid: "Tensor") -> "Tensor":
+        """Give these numbers, or make the runtime fail unless all is valid."""
+        n_faults = is_valid.op("Not").astype(np.int64).op("ReduceSum", keepdims=0)
+        return self + n_faults.indexing(np.zeros(1, self.dtype), name="delm/invalid input")
+
+    def matches(self, pattern: str) -> "Tensor":
+        return self.op("RegexFullMatch", gives=bool, pattern=pattern)
+
+    def __and__(self, other: "Tensor") -> "Tensor":
+        return self.op("And", other)
+
+    def __or__(self, other: "Tensor") -> "Tensor":
+        return self.op("Or", other)
+
+    def __invert__(self) -> "Tensor":
+        return self.op("Not")
 
     def clip(self, low: Any, high: Any) -> "Tensor":
         return self.op("Max", low).op("Min", high)
@@ -110,6 +130,11 @@ class Tensor:
 
 def side_by_side(tensors: list[Tensor]) -> Tensor:
     return tensors[0].op("Concat", *tensors[1:], axis=1)
+
+
+def finite(x: Tensor) -> Tensor:
+    """Give x, or make the runtime fail if it holds NaN or infinity, which `predict` refuses."""
+    return x.provided((x * 0).equals(0))
 
 
 def asinh(x: Tensor) -> Tensor:

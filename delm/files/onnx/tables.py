@@ -3,20 +3,29 @@
 import numpy as np
 import pandas as pd
 
-from delm.data.tables import DAYS_IN_A_YEAR, Encoding, Feature
 from delm.files.onnx.graph import Graph, Tensor, side_by_side
-from delm.layers.columns import N_FOLDS
-from delm.maths.hashing import FOLDING_SHIFT, GOLDEN_RATIO, MIXING, multipliers
+from delm.tables.encoding import DAYS_IN_A_YEAR, PLAIN_NUMERAL, Encoding, Feature
+from delm.tables.parsing import MISSING_NUMBERS
+from delm.tables.schema import LOCAL
 
-# How a gap comes out when a column is turned into text.
-_GAPS = ("", "nan", "NaN", "None", "<NA>", "NaT")
-_YEARS_OF_CLOCK_CHANGES = "1970", "2070"
-_LEAST_EXPONENT = -152
+_LAST_YEAR = 2100
+_SOME_VALUE = {"number": 0, "date": "2000-01-01", "category": "0"}
+_LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(1[26]|[2468][048])00)"
+_ISO_8601 = (
+    r"([1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    rf"|{_LEAP_YEAR}-02-29)"
+    r"([T ]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9})?)?(Z|[-+](0\d|1[0-4])(:?[0-5]\d)?)?)?"
+)
+# Text that `category_key` would change in a way that no operator can.
+_UNUSUAL_KEY = (
+    r"(?s)[\pZ\pC].*|.*[\pZ\pC]|(?i:true|false)"
+    r"|.*[\x{a0}\x{300}-\x{36f}\x{1100}-\x{11ff}\x{3099}\x{309a}].*"
+)
 
 
 def encoded(graph: Graph, encoding: Encoding, rows: Tensor | None = None) -> Tensor:
     """Encode one new input for each feature, or else the columns of `rows`."""
-    columns, ranks = [], []
+    columns, codes = list[Tensor](), list[Tensor]()
     for feature, place in zip(encoding.features, encoding.positions_in(None), strict=True):
         dtype = np.float64 if feature.kind == "number" else object
         values = (
@@ -24,21 +33,18 @@ def encoded(graph: Graph, encoding: Encoding, rows: Tensor | None = None) -> Ten
             if rows
             else graph.input(str(feature.name), dtype, (1,))
         )
+        # One row goes in front, since splitting would leave an empty or blank batch no column.
+        values = graph.constant([[_SOME_VALUE[feature.kind]]], dtype).op("Concat", values, axis=0)
         if feature.kind == "category":
-            own, rank = _categories(feature, _stripped(values))
-            ranks += [rank] * feature.is_coded
+            own, rank = _categories(feature, _stripped(values), encoding.fills_in)
+            if feature.is_coded:
+                codes.append(rank + encoding.code_starts[len(codes)])
         else:
-            own = _quantities(
-                feature, _days(_stripped(values)) if feature.kind == "date" else values
-            )
-        columns += [column.astype(encoding.dtype) for column in own]
-    if not ranks:
-        return side_by_side(columns)
-    codes = side_by_side(ranks)
-    keyed = side_by_side([*columns, codes.astype(encoding.dtype)]).astype(np.float32)
-    folds = (_row_keys(keyed, encoding.width) % N_FOLDS).astype(np.int64)
-    codes = codes * N_FOLDS + folds + encoding.code_starts[:-1]
-    return side_by_side([*columns, codes.astype(encoding.dtype)])
+            values = _days(feature, _stripped(values)) if feature.kind == "date" else values
+            own = _quantities(feature, values, encoding.fills_in)
+        columns += own
+    joined = side_by_side([column.astype(encoding.dtype) for column in (*columns, *codes)])
+    return joined.op("Slice", *(graph.constant([i], np.int64) for i in (1, 2**62)))
 
 
 def _looked_up(text: Tensor, numbers: dict[str, int], default: int) -> Tensor:
@@ -49,36 +55,40 @@ def _looked_up(text: Tensor, numbers: dict[str, int], default: int) -> Tensor:
 
 
 def _stripped(text: Tensor) -> Tensor:
-    """Strip white space. One word goes in front, since an all-blank batch would lose its column."""
-    words = text.graph.constant([["word"]], object).op("Concat", text, axis=0)
-    words = words.op("StringSplit", maxsplit=0).reshape(1)
-    return words.op("Slice", *(text.graph.constant([i], np.int64) for i in (1, 2**62)))
+    return text.op("StringSplit", maxsplit=0).reshape(1)
 
 
-def _spellings(numbers: dict[str, int], default: int) -> dict[str, int]:
+def _spellings(numbers: dict[str, int]) -> dict[str, int]:
     """Add the other ways in which a category's key may be written."""
-    others = dict.fromkeys(_GAPS, numbers.get("", default))
-    for key, number in numbers.items():
-        if key.removeprefix("-").isdecimal():
-            others[f"{key}.0"] = number
-        elif key in ("true", "false"):
-            others |= {key.title(): number, key.upper(): number}
+    others = {f"{key}.0": n for key, n in numbers.items() if key.removeprefix("-").isdecimal()}
+    for key in numbers.keys() & {"true", "false"}:
+        others |= {key.title(): numbers[key], key.upper(): numbers[key]}
     return others | numbers
 
 
-def _categories(feature: Feature, text: Tensor) -> tuple[list[Tensor], Tensor]:
-    rank = _looked_up(text, _spellings(feature.ranks, 0), 0)
-    places = _looked_up(text, _spellings(feature.places, -1), -1)
-    columns = [places.equals(np.arange(len(feature.categories)))]
-    return [*columns, rank.indexing(feature.log_counts)] if feature.counts else columns, rank
+def _categories(feature: Feature, text: Tensor, fills_in: bool) -> tuple[list[Tensor], Tensor]:
+    places = _looked_up(text, _spellings(feature.places) or {"": -1}, -1)
+    rank = _looked_up(text, _spellings(feature.ranks) or {"": 0}, 0)
+    is_valid = (rank > 0) | (places >= 0) | ~text.matches(_UNUSUAL_KEY)
+    rank = rank.provided(is_valid if fills_in else is_valid & text.matches("(?s).+"))
+    columns = [(places + rank * 0).equals(np.arange(len(feature.categories)))]
+    if feature.counts:
+        columns.append(rank.indexing(feature.log_counts))
+    if feature.parts:
+        is_numeral = text.matches(PLAIN_NUMERAL)
+        columns.append(
+            is_numeral.where(is_numeral.where(text, "0").astype(np.float64), feature.fill)
+        )
+    return columns, rank
 
 
-def _quantities(feature: Feature, values: Tensor) -> list[Tensor]:
+def _quantities(feature: Feature, values: Tensor, fills_in: bool) -> list[Tensor]:
     is_present = values.equals(values)
-    days = is_present.where(values, feature.fill)
-    first = days.clip(*feature.span) if feature.span else days
-    if feature.zone and feature.parts:
-        days = _on_the_clock(days, feature.zone)
+    days = is_present.where(values, feature.fill if fills_in else np.nan)
+    first = days.clip(*feature.span) + days * 0 if feature.span else days
+    if feature.field.has_named_zone and feature.field.zone != "UTC" and feature.parts:
+        seconds = (days * 86_400).op("Round")
+        days = (seconds + _offsets(seconds, feature)) / 86_400
     angle = days * (2 * np.pi / DAYS_IN_A_YEAR)
     parts = {
         "gap": lambda: is_present.op("Not"),
@@ -90,17 +100,37 @@ def _quantities(feature: Feature, values: Tensor) -> list[Tensor]:
     return [first, *(parts[part]() for part in feature.parts)]
 
 
-def _on_the_clock(days: Tensor, zone: str) -> Tensor:
-    """Move times from UTC to a zone, by the list of its clock changes."""
-    moments = pd.date_range(*_YEARS_OF_CLOCK_CHANGES, freq="30min", tz="UTC", unit="s")
-    local = moments.tz_convert(zone).tz_localize(None)
-    universal = moments.tz_localize(None)
-    offsets = (local - universal).total_seconds().to_numpy()
-    changes = np.flatnonzero(np.diff(offsets)) + 1
-    seconds = (days * 86_400).op("Round")
-    has_passed = seconds >= np.r_[-np.inf, universal[changes].to_numpy().astype(float)]
-    steps = np.diff(offsets[np.r_[0, changes]], prepend=0)[:, None]
-    return (seconds + has_passed.astype(np.float64) @ steps) / 86_400
+def _clock_changes(zone: str, first_year: int) -> tuple[np.ndarray, np.ndarray]:
+    """Find the seconds at which a zone's offset changes, and the offset before and after each."""
+
+    def offsets(seconds: np.ndarray) -> np.ndarray:
+        moments = pd.DatetimeIndex(seconds.astype("M8[s]"), tz="UTC").tz_convert(zone)
+        return np.asarray(moments.tz_localize(None).to_numpy("M8[s]").astype(np.int64) - seconds)
+
+    days = (
+        np.arange(f"{first_year}", f"{_LAST_YEAR + 2}", dtype="M8[D]")
+        .astype("M8[s]")
+        .astype(np.int64)
+    )
+    places = np.flatnonzero(np.diff(daily := offsets(days)))
+    before, after = days[places], days[places + 1]
+    while (after - before > 1).any():
+        middle = (before + after) // 2
+        has_changed = offsets(middle) != daily[places]
+        before, after = np.where(has_changed, before, middle), np.where(has_changed, middle, after)
+    return after, daily[np.r_[0, places + 1]]
+
+
+def _offsets(seconds: Tensor, feature: Feature) -> Tensor:
+    """Give the zone's offset at each moment."""
+    first_year = min(1970, 1969 + int((feature.span or [feature.fill])[0] // DAYS_IN_A_YEAR))
+    changes, offsets = _clock_changes(feature.field.zone, first_year)
+    has_passed = (seconds >= np.r_[-np.inf, changes]).astype(np.float64)
+    low, high = (
+        np.array([first_year - 1970, _LAST_YEAR - 1970], "M8[Y]").astype("M8[s]").astype(float)
+    )
+    found = has_passed @ np.diff(offsets, prepend=0)[:, None]
+    return found.provided(seconds.clip(low, high).equals(seconds)) if len(changes) else found
 
 
 def _fields(text: Tensor, delimiter: str, count: int, default: str) -> list[Tensor]:
@@ -109,55 +139,36 @@ def _fields(text: Tensor, delimiter: str, count: int, default: str) -> list[Tens
     return [fields.op("Gather", text.graph.constant(i, np.int64), axis=2) for i in range(count)]
 
 
-def _days(text: Tensor) -> Tensor:
-    """Read ISO 8601 as days since 1970, in UTC if it has an offset. A gap gives NaN."""
-    is_present = _looked_up(text, dict.fromkeys(_GAPS, 0), 1).astype(bool)
-    date, time = _fields(is_present.where(text, "1970-01-01"), "T", 2, "0")
+def _seconds_of(clock: Tensor) -> Tensor:
+    return side_by_side(_fields(clock, ":", 3, "0")).astype(np.float64) @ [[3600], [60], [1]]
+
+
+def _days(feature: Feature, text: Tensor) -> Tensor:
+    """Read times as `Field.cast` does, with NaN for a gap. All but plain ISO 8601 fails."""
+    is_present = _looked_up(text, dict.fromkeys(MISSING_NUMBERS, 0), 1).astype(bool)
+    is_valid = (text := is_present.where(text, "2000-01-01")).matches(_ISO_8601)
+    date, time = _fields(text := is_valid.where(text, "2000-01-01"), "T", 2, "0")
     date, time = _fields(date + " " + time, " ", 2, "0")
     time, east = _fields(_fields(time, "Z", 1, "0")[0], "+", 2, "0")
     time, west = _fields(time, "-", 2, "0")
-    clocks = [
-        side_by_side(_fields(each, ":", 3, "0")).astype(np.float64) @ [[3600], [60], [1]]
-        for each in (time, east, west)
-    ]
+    offset = _seconds_of(east) - _seconds_of(west)
+    digits = offset / 3600  # as in +0130
+    hours = (digits / 100).astype(np.int64).astype(np.float64)
+    offset = text.matches(r".*:.*[-+]\d{4}").where((digits - hours * 40) * 60, offset)
+    has_offset = text.matches(r".*:.*[-+Z].*")
+
     year, month, day = (field.astype(np.int64) for field in _fields(date, "-", 3, "1"))
     # Years that begin in March have their leap day last.
     month = (month + 9) % 12
     year = year - month / 10
     days = year * 365 + year / 4 - year / 100 + year / 400 + (month * 153 + 2) / 5 + day - 719_469
-    seconds = days.astype(np.float64) * 86_400 + clocks[0] - clocks[1] + clocks[2]
-    return is_present.where(seconds / 86_400, np.nan)
-
-
-def _row_keys(X: Tensor, width: int) -> Tensor:
-    """Follow `hashing.row_keys`. No operator gives a number's bits, so they are worked out."""
-    X = X.astype(np.float64)
-    is_set = X.op("Abs") > 0
-    size = is_set.where(X.op("Abs"), 1)
-    powers = 2.0 ** np.arange(_LEAST_EXPONENT, 130)
-    place = (size.op("Log") / np.log(2)).op("Round").astype(np.int64) - _LEAST_EXPONENT
-    place = place - (place.indexing(powers) > size).astype(np.int64)
-    fraction = ((size / place.indexing(powers) - 1) * 2.0**52).astype(np.int64)
-    exponent = place + (_LEAST_EXPONENT + 1023) + (X.op("Neg") > 0).astype(np.int64) * 2048
-    bits = _shifted(exponent.astype(np.uint64), 52, "LEFT").op(
-        "BitwiseOr", fraction.astype(np.uint64)
-    )
-    bits = _folded(_times(bits, is_set.astype(np.int64)), FOLDING_SHIFT)
-    sums = bits.astype(np.int64) @ multipliers(width).view(np.int64)[:, None]
-    keys = (sums + np.uint64(GOLDEN_RATIO).view(np.int64)).astype(np.uint64)
-    for shift, factor in MIXING:
-        keys = _times(_folded(keys, shift), np.uint64(factor).view(np.int64))
-    return keys
-
-
-def _shifted(bits: Tensor, count: int, direction: str) -> Tensor:
-    return bits.op("BitShift", count, direction=direction)
-
-
-def _folded(bits: Tensor, count: int) -> Tensor:
-    return bits.op("BitwiseXor", _shifted(bits, count, "RIGHT"))
-
-
-def _times(bits: Tensor, factor: object) -> Tensor:
-    """Multiply as signed integers, which wrap alike and which every runtime has."""
-    return (bits.astype(np.int64) * factor).astype(np.uint64)
+    seconds = days.astype(np.float64) * 86_400 + _seconds_of(time)
+    if feature.field.has_named_zone:
+        early, late = (_offsets(seconds + hours * 3600, feature) for hours in (-15, 15))
+        own = _offsets(seconds - early, feature)
+        # In the hour in which the clocks change, a time with no offset is no one moment.
+        is_valid = is_valid & (has_offset | own.equals(_offsets(seconds - late, feature)))
+        seconds = seconds - has_offset.where(offset, own)
+    elif feature.field.zone == LOCAL:
+        is_valid = is_valid & ~(has_offset & offset.equals(0))
+    return is_present.where(seconds / 86_400, np.nan).provided(is_valid)

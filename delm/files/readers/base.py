@@ -14,18 +14,16 @@ from typing import IO, Any
 import fsspec
 from fsspec.compression import compr
 
-from delm.data.labels import find_columns, find_named
 from delm.data.secrets import without_secrets
-from delm.data.values import Kind
 from delm.engine.executors import driver
 from delm.engine.plan import require_memory
 from delm.storage.tables import KEPT
+from delm.tables.names import find_columns, find_named
+from delm.tables.schema import Field
 
 MOST_COLUMNS = 100_000
 MOST_ROW_VALUES = 2**26
 PIECE_BYTES = 8 * 2**20
-# For a kind of column: the option that names its spelling, and the choices.
-SPELLINGS = {"number": ("decimal", ".", ","), "date": ("date_order", "day-first", "month-first")}
 
 _COMPRESSIONS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh[1-9]1AY&", "xz": rb"\xfd7zXZ"}
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile)
@@ -37,23 +35,27 @@ class Expected:
 
     Attributes
     ----------
-    kinds
-        The columns that are needed. Others are not parsed.
+    fields
+        The schema of the columns that are needed. Others are not parsed.
     layouts
         The lists of columns that a file without a header may have.
-    row_shape
-        For formats that do not state it.
+    row_shape, n_labels
+        For formats that do not state them. Rows of one label each have no `n_labels`.
     spelling
         The earlier text files' "na" words, and their "decimal" and "date_order" if they had any.
     reading
         The options that the training file was read with.
+    target
+        The type of a model's labels, if they are text.
     """
 
-    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    fields: Mapping[str, Field] = field(default_factory=dict)
     layouts: Sequence[Sequence[str]] = ()
     row_shape: tuple[int, ...] | None = None
     spelling: Mapping[str, Any] = field(default_factory=dict)
     reading: Mapping[str, Any] = field(default_factory=dict)
+    target: Field | None = None
+    n_labels: int = 0
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,16 @@ class Piece:
 
     def __len__(self) -> int:
         return len(self.X)
+
+
+@dataclass(frozen=True)
+class Source:
+    """An open file. A table also has the names of all its `columns`, and of its `targets`."""
+
+    pieces: Iterator[Piece]
+    columns: Sequence[str] = ()
+    targets: Sequence[str] = ()
+    spelling: dict[str, Any] = field(default_factory=dict)  # of a table, once it is read
 
 
 @dataclass(frozen=True)
@@ -146,7 +158,7 @@ class Selection:
     """The columns of one table to read, each under the name that it is known by."""
 
     names: dict[str, str]
-    kinds: dict[str, Kind]
+    fields: dict[str, Field]
     kept: dict[str, str]
     targets: list[str]
 
@@ -159,10 +171,9 @@ class Selection:
             )
         targets = find_named(options.targets, columns, "--target", file)
         kept = {name: name + KEPT for name in find_named(options.keep, columns, "--keep", file)}
-        kinds: dict[str, Kind] = dict.fromkeys(
-            find_named(options.text, columns, "--text", file), "category"
-        )
-        if expected := options.expected.kinds:
+        text = find_named(options.text, columns, "--text", file)
+        fields = dict.fromkeys(text, Field("category", na="value", is_declared=True))
+        if expected := options.expected.fields:
             places = dict(zip(expected, find_columns(list(expected), columns), strict=True))
             if lacking := [name for name, place in places.items() if place is None]:
                 raise ValueError(
@@ -170,13 +181,15 @@ class Selection:
                     f"{reprlib.repr(list(columns))}. Add or rename them."
                 )
             names = {columns[i]: name for name, i in places.items() if i is not None}
-            kinds |= {source: expected[name] for source, name in names.items()}
+            fields |= {source: expected[name] for source, name in names.items()}
             names |= {name: name for name in targets if name not in names}
         else:
             dropped = set(find_named(options.drop, columns, "--drop", file)) - set(targets)
             names = {name: name for name in columns if name not in dropped}
+        if options.expected.target:
+            fields = dict.fromkeys(targets, options.expected.target) | fields
         if len(names) == len(targets):
             raise ValueError(
                 f"{file} has no column left to be a feature. Check --delimiter and --drop."
             )
-        return cls(names, kinds, kept, [names[name] for name in targets])
+        return cls(names, fields, kept, [names[name] for name in targets])

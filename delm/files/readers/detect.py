@@ -3,12 +3,12 @@
 import codecs
 import os
 import re
-import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from glob import has_magic
 from itertools import chain
 from math import prod
@@ -17,34 +17,23 @@ from typing import Any
 import fsspec
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from delm.data.labels import find_columns, find_named
-from delm.data.values import is_named_id
-from delm.files.readers import arrays, columnar, documents, images, svmlight
-from delm.files.readers.base import PIECE_BYTES, File, Options, Piece, Selection, peek
+from delm.files.readers import arrays, columnar, documents, images, labels, svmlight
+from delm.files.readers.base import PIECE_BYTES, File, Options, Piece, Source, peek
 from delm.files.readers.delimited import DelimitedFile
 from delm.files.readers.dialect import LONGEST_LINE
+from delm.files.readers.tables import RawTable
 from delm.storage.stores import is_store
+from delm.tables.names import find_columns, find_named
 
 _FEATURE_NAMES = ("X", "data", "features", "images")
 _TARGET_NAMES = ("y", "target", "targets", "label", "labels")
-_OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+_ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _ARFF = re.compile(rb"(\s*%.*)*\s*@relation\s", re.IGNORECASE)
 # A comment or a fence above it is then refused by its line, and not read as a table's title.
 _JSON = re.compile(rb'(?:\s*(?://|#|```|/\*).*)*+\s*(\[\s*[\[{]|\{\s*")')
 # Their folders also hold files whose rows were deleted or replaced.
 _TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/version-hint.text": "Iceberg"}
-
-
-@dataclass(frozen=True)
-class Source:
-    """An open file. A table also has the names of all its `columns`, and of its `targets`."""
-
-    pieces: Iterator[Piece]
-    columns: Sequence[str] = ()
-    targets: Sequence[str] = field(default_factory=list)
-    spelling: dict[str, Any] = field(default_factory=dict)  # of a text file, once it is read
 
 
 def list_files(inputs: Sequence[Any], storage_options: dict[str, Any] | None) -> list[File]:
@@ -81,12 +70,17 @@ def _naturally(name: str) -> list[str]:
 
 def _visible_files(folder: File) -> list[str]:
     filesystem, path = fsspec.url_to_fs(folder.url, **(folder.storage_options or {}))
-    return sorted(
-        (p for p in filesystem.find(path) if not re.search("/[._]", p[len(path) :])), key=_naturally
+    # An object store marks a folder by an empty object.
+    found = (
+        p
+        for p, facts in filesystem.find(path, detail=True).items()
+        if facts["size"] and p[len(path) :].strip("/")
     )
+    return sorted((p for p in found if not re.search("/[._]", p[len(path) :])), key=_naturally)
 
 
 def _refuse_logged_table(filesystem: Any, path: str) -> None:
+    path = re.sub(r"(/[^/]+=[^/]*)+/?$", "", path)  # from a partition, up to its table
     for log, kind in _TABLE_LOGS.items():
         if filesystem.exists(f"{path}/{log}"):
             raise ValueError(
@@ -115,78 +109,83 @@ def _is_folder(file: File) -> bool:
 
 @contextmanager
 def open_source(file: File, options: Options) -> Iterator[Source]:
+    """Open a file, with the targets of any file of labels."""
     with ExitStack() as stack:
-        if _is_folder(file):
-            if not images.image_names(file):
-                yield Source(*columnar.open_partitioned(file, _visible_files(file)).opened(options))
-                return
-            refuse_columns(file, "a folder of images", options.drop or options.targets)
-            yield Source(images.image_pieces(file, options))
-            return
-        stream = stack.enter_context(file.open())
-        start = peek(stream, 2**16)
-        named: Any = None
-        if typed := _typed(file, stream, start):
-            source = Source(*typed.opened(options))
-        elif start.startswith(b"\x93NUMPY"):
-            source = _of_array(file, arrays.read_npy(file, stream), options)
-        elif len(start) > 3 and start[:2] == b"\0\0" and start[2] in arrays.IDX_TYPES:
-            source = _of_array(file, arrays.read_idx(file, stream), options)
-            options = replace(options, labels=options.labels or _idx_labels(file, options))
-        elif start.startswith(b"PK\x03\x04") and any(
-            name.endswith(".npy") for name in zipfile.ZipFile(stream).namelist()
-        ):
-            named = arrays.open_npz(file, stream)
-        elif start.startswith((b"PK\x03\x04", _OLD_EXCEL)):
-            sheet = stack.enter_context(
-                documents.as_csv(file, documents.excel_frames(file, stream), False)
-            )
-            source = _of_text(sheet, replace(options, delimiter=",", encoding=None))
-        elif _JSON.match(start.removeprefix(codecs.BOM_UTF8)):
-            text = stack.enter_context(documents.as_csv(file, documents.json_frames(file), True))
-            source = _of_text(text, replace(options, delimiter=",", encoding=None, header=True))
-        elif start[:4] in (b"CDF\x01", b"CDF\x02"):
-            named = arrays.open_classic_netcdf(file, stream)
-        elif b"\x89HDF" in (start[:4], start[512:516]):
-            named = arrays.open_hdf5(file, stream, is_matlab=start.startswith(b"MATLAB"))
-        elif start.startswith(b"MATLAB 5"):
-            named = arrays.open_mat(file, stream)
-        elif is_svmlight(file):
-            refuse_columns(file, "svmlight", options.drop)
-            width = prod(options.expected.row_shape or [svmlight.svmlight_width(file)])
-            source = Source(svmlight.svmlight_pieces(file, width))
-        else:
-            source = _of_text(file, options)
-        if named is not None:
-            source = of_named_arrays(file, stack.enter_context(named), options)
-        if options.na and not (source.spelling or options.labels):
-            warnings.warn(f"--na applies to text files, and {file} is not one.", stacklevel=2)
-        if options.labels:
-            labels = stack.enter_context(
-                _label_chunks(File(options.labels, file.storage_options), options)
-            )
-            source = with_labels(source, labels, file)
+        opened = stack.enter_context(_opened(file, options))
+        source = opened(options)
+        if url := options.labels or _idx_labels(file, options):
+            other = File(url, file.storage_options)
+            own = Options(decimal=options.decimal, na=options.na, encoding=options.encoding)
+            open_labels = stack.enter_context(_opened(other, own))
+            if ids := labels.shared_columns(source, found := open_labels(own)):
+                source = opened(replace(options, keep=list(ids.values())))
+                source = labels.by_ids(
+                    source, open_labels(replace(own, keep=list(ids))), ids, other
+                )
+            else:
+                source = labels.by_position(source, labels.without_counter(found, other), file)
         stack.callback(getattr(source.pieces, "close", lambda: None))
         yield source
 
 
-def _typed(file: File, stream: Any, start: bytes) -> columnar.Typed | None:
+@contextmanager
+def _opened(file: File, options: Options) -> Iterator[Callable[[Options], Source]]:
+    """Give the function that reads a file. That of a table can be called again."""
+    if _is_folder(file):
+        if images.image_names(file):
+            refuse_columns(file, "a folder of images", options.drop or options.targets)
+            yield lambda options: Source(images.image_pieces(file, options))
+        else:
+            yield columnar.open_partitioned(file, _visible_files(file), options).opened
+        return
+    with file.open() as stream:
+        start = peek(stream, 2**16)
+        if start.startswith(b"\x93NUMPY"):
+            yield partial(_of_array, file, arrays.read_npy(file, stream))
+        elif len(start) > 3 and start[:2] == b"\0\0" and start[2] in arrays.IDX_TYPES:
+            yield partial(_of_array, file, arrays.read_idx(file, stream))
+        elif named := _named_arrays(file, stream, start):
+            with named as stored:
+                yield partial(of_named_arrays, file, stored)
+        elif is_svmlight(file):
+            refuse_columns(file, "svmlight", options.drop)
+            yield lambda options: Source(svmlight.svmlight_pieces(file, options.expected))
+        else:
+            yield _table(file, stream, start, options).opened
+
+
+def _named_arrays(file: File, stream: Any, start: bytes) -> Any:
+    if start.startswith(_ZIP) and any(
+        n.endswith(".npy") for n in zipfile.ZipFile(stream).namelist()
+    ):
+        return arrays.open_npz(file, stream)
+    if start[:4] in (b"CDF\x01", b"CDF\x02"):
+        return arrays.open_classic_netcdf(file, stream)
+    for place in (0, *(2**i for i in range(9, 21))):  # HDF5 may follow a block of the user's own
+        stream.seek(place)
+        if stream.read(8) == b"\x89HDF\r\n\x1a\n":
+            return arrays.open_hdf5(file, stream, is_matlab=start.startswith(b"MATLAB"))
+    stream.seek(0)
+    return arrays.open_mat(file, stream) if start.startswith(b"MATLAB 5") else None
+
+
+def _table(file: File, stream: Any, start: bytes, options: Options) -> RawTable:
+    text = start.removeprefix(codecs.BOM_UTF8)
     if start.startswith(b"PAR1"):
-        return columnar.open_parquet(file, stream)
+        return columnar.open_parquet(file, stream, options)
     if start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
-        return columnar.open_arrow(file, stream, is_stream=start[0] == 0xFF)
+        return columnar.open_arrow(file, stream, options, is_stream=start[0] == 0xFF)
     if start.startswith(b"ORC") and not start[3:12].decode("latin-1").isprintable():
-        return columnar.open_orc(file, stream)
+        return columnar.open_orc(file, stream, options)
+    if start.startswith((_ZIP, _OLD_EXCEL)):
+        return documents.open_workbook(file, stream, options)
+    if _ARFF.match(text):
+        return columnar.open_arff(file, stream, options)
     return (
-        columnar.open_arff(file, stream)
-        if _ARFF.match(start.removeprefix(codecs.BOM_UTF8))
-        else None
+        documents.open_json(file, options)
+        if _JSON.match(text)
+        else DelimitedFile(file, options).table
     )
-
-
-def _of_text(file: File, options: Options) -> Source:
-    text = DelimitedFile(file, options)
-    return Source(text.pieces(), text.columns, text.selection.targets, text.spelling)
 
 
 def refuse_columns(file: File, kind: str, named: Sequence[str]) -> None:
@@ -198,9 +197,11 @@ def _of_array(file: File, array: arrays.Stored, options: Options) -> Source:
     chunks = array.rows(file)
     chunks = chain([first := next(chunks)], chunks)
     if names := first.dtype.names:
-        selection = Selection.of(names, options, file)
-        tables = (columnar.from_frame(pd.DataFrame(chunk)) for chunk in chunks)
-        return Source((columnar.selected(t, selection) for t in tables), names, selection.targets)
+        # The stream can be read only once, so its first rows settle the types.
+        passes = iter([[first], chunks])
+        return columnar.of_tables(file, names, lambda _: map(pd.DataFrame, next(passes))).opened(
+            options
+        )
     earlier = options.expected.reading
     if first.ndim == 2 and first.shape[1] > prod(options.expected.row_shape or first.shape[1:]):
         options = replace(
@@ -243,7 +244,7 @@ def of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Sour
     others = [name for name in names if name != y]
     x = find([options.x] if options.x else [*earlier.get("x", ()), *_FEATURE_NAMES])
     may_be_table = not options.x and (
-        x is None or options.expected.kinds or not stored[x]().shape[1:]
+        x is None or options.expected.fields or not stored[x]().shape[1:]
     )
     if may_be_table and (table := _of_variables(file, stored, y, options)):
         return table
@@ -261,7 +262,7 @@ def of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Sour
     )
     if y is None or options.ignores_targets:
         return source
-    return with_labels(source, stored[y]().rows(file), file)
+    return labels.by_position(source, stored[y]().rows(file), file)
 
 
 def _of_variables(
@@ -273,26 +274,17 @@ def _of_variables(
     shape = opened[y].shape if y else max(shapes, key=shapes.__getitem__, default=())
     columns = [name for name, each in opened.items() if each.shape == shape]
     is_wider = any(len(other) > len(shape) and other[:1] == shape[:1] for other in shapes)
-    if not shape or is_wider or not (len(columns) > 1 + bool(y) or options.expected.kinds):
+    if not shape or is_wider or not (len(columns) > 1 + bool(y) or options.expected.fields):
         return None
-    selection = Selection.of(
-        columns,
-        replace(
-            options, targets=options.targets or ([y] if y and not options.ignores_targets else [])
-        ),
-        file,
-    )
-    used = list({**selection.names, **selection.kept})
-    height = max(1, PIECE_BYTES // (16 * len(used) * prod(shape[1:])))
+    height = max(1, PIECE_BYTES // (16 * len(columns) * prod(shape[1:])))
 
-    def pieces() -> Iterator[Piece]:
-        for chunks in zip(*(opened[name].chunks(height) for name in used), strict=True):
+    def frames(used: list[str]) -> Iterator[pd.DataFrame]:
+        for chunks in zip(*(stored[name]().chunks(height) for name in used), strict=True):
             values = (chunk.ravel().astype(chunk.dtype.newbyteorder("=")) for chunk in chunks)
-            yield columnar.selected(
-                columnar.from_frame(pd.DataFrame(dict(zip(used, values, strict=True)))), selection
-            )
+            yield pd.DataFrame(dict(zip(used, values, strict=True)))
 
-    return Source(pieces(), columns, selection.targets)
+    targets = options.targets or ([y] if y and not options.ignores_targets else [])
+    return columnar.of_tables(file, columns, frames).opened(replace(options, targets=targets))
 
 
 def _idx_labels(file: File, options: Options) -> str | None:
@@ -301,33 +293,3 @@ def _idx_labels(file: File, options: Options) -> str | None:
     url = folder + slash + re.sub(r"images([-.])idx\d", r"labels\1idx1", name)
     filesystem, path = fsspec.url_to_fs(url, **(file.storage_options or {}))
     return url if url != file.url and not options.targets and filesystem.exists(path) else None
-
-
-@contextmanager
-def _label_chunks(file: File, options: Options) -> Iterator[Iterator[np.ndarray]]:
-    def values(piece: Piece) -> np.ndarray:
-        if not isinstance(piece.X, pa.Table):
-            return piece.X
-        names = [name for name in piece.X.column_names if not is_named_id(name)]
-        return (piece.X.select(names) if names else piece.X).to_pandas().to_numpy()
-
-    with open_source(file, Options(decimal=options.decimal, na=options.na)) as source:
-        yield map(values, source.pieces)
-
-
-def with_labels(source: Source, labels: Iterator[np.ndarray], name: object) -> Source:
-    """Pair two streams that are cut in different places."""
-
-    def pieces() -> Iterator[Piece]:
-        held = next(labels, np.empty(0))
-        for piece in source.pieces:
-            while len(held) < len(piece) and (more := next(labels, None)) is not None:
-                held = np.concatenate([held, more])
-            y, held = held[: len(piece)], held[len(piece) :]
-            if len(y) < len(piece):
-                raise ValueError(f"{name} has more rows than targets. Check which arrays they are.")
-            yield Piece(piece.X, y[:, 0] if y.shape[1:] == (1,) else y)
-        if len(held) or any(map(len, labels)):
-            raise ValueError(f"{name} has fewer rows than targets. It must have one row a sample.")
-
-    return replace(source, pieces=pieces())

@@ -1,49 +1,53 @@
-"""JSON, JSON Lines and Excel, as text tables, so that their values are read as a CSV's are."""
+"""JSON, JSON Lines and workbooks, whose values each have a type of their own."""
 
 import json
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import IO, Any
 
 import pandas as pd
+import pyarrow as pa
 
 from delm.compat import needing
-from delm.files.readers.base import File, require_room
+from delm.files.readers.base import File, Options, require_room
+from delm.files.readers.layout import is_filled, layout_of, rows_of_data
+from delm.files.readers.tables import RawTable, Rows
+from delm.tables.frames import to_arrow
+from delm.tables.names import find_columns
 
 _LINES_AT_ONCE = 20_000
 # Parsed, a document takes about this many times its size, and a compressed workbook more.
 _GROWTH_OF_JSON, _GROWTH_OF_EXCEL = 20, 200
 
-Frames = Callable[[], Iterator[pd.DataFrame]]
+Record = tuple[str, dict[str, Any]]  # its place, as "Line 7", and its cells
 
 
-@dataclass(frozen=True)
-class _Rewritten(File):
-    original: str = ""
+def _table(file: File, records: Callable[[], Iterator[Record]]) -> RawTable:
+    columns = list({name: None for _, cells in records() for name in cells})
 
-    def __str__(self) -> str:
-        return self.original
+    def batches(wanted: list[str]) -> Iterator[Callable[[], Rows]]:
+        remaining = records()
+        while some := list(islice(remaining, _LINES_AT_ONCE)):
+            yield partial(_rows, some, wanted)
 
-
-@contextmanager
-def as_csv(file: File, frames: Frames, has_header: bool) -> Iterator[File]:
-    """Write the frames out, under all the columns that any of them has."""
-    columns = list({name: None for frame in frames() for name in frame.columns})
-    with tempfile.TemporaryDirectory() as folder:
-        with open(path := f"{folder}/table.csv", "w", encoding="utf-8", newline="") as text:
-            for i, frame in enumerate(frames()):
-                frame.reindex(columns=columns).to_csv(
-                    text, index=False, header=has_header and not i
-                )
-        yield _Rewritten(path, original=str(file))
+    return RawTable(file, columns, batches, is_typed=False)
 
 
-def excel_frames(file: File, stream: IO[bytes]) -> Frames:
-    """Read the sheet with the most cells, since a cover or notes may come before it."""
+def _rows(records: list[Record], names: list[str]) -> Rows:
+    def column(name: str) -> pa.Array:
+        values = [cells.get(name) for _, cells in records]
+        if any(isinstance(value, int) and abs(value) > 2**53 for value in values):
+            values = [value if value is None else str(value) for value in values]
+        array = to_arrow(pd.Series(values, dtype=object, name=name))
+        return array.cast(pa.float64()) if pa.types.is_integer(array.type) else array
+
+    return Rows({name: column(name) for name in names}, lambda index: records[index][0])
+
+
+def open_workbook(file: File, stream: IO[bytes], options: Options) -> RawTable:
+    """Read the sheet with the most cells, and every other that has the same columns."""
     require_room(_GROWTH_OF_EXCEL * stream.seek(0, 2), file, "CSV or Parquet")
     stream.seek(0)
     with needing("python-calamine", f"Reading {file}"):
@@ -57,19 +61,50 @@ def excel_frames(file: File, stream: IO[bytes]) -> Frames:
             f"{file} is an archive of several files, or a damaged workbook ({error}). Unpack it, "
             "or export it as CSV."
         ) from error
-    name = max(sheets, key=lambda name: sheets[name].size)
-    if others := [other for other in sheets if other != name and sheets[other].size]:
+    main = max(sheets, key=lambda name: sheets[name].size)
+    columns, records = _sheet(file, main, sheets[main], options)
+    tables, others = {main: records}, []
+    for name, sheet in sheets.items():
+        if name == main or not sheet.size:
+            continue
+        places = find_columns(columns, list(dict.fromkeys(map(str, sheet[:30].to_numpy().flat))))
+        if 2 * sum(place is not None for place in places) <= len(columns):
+            others.append(name)
+            continue
+        own, records = _sheet(file, name, sheet, options)
+        if None in (places := find_columns(own, columns)) or len(own) != len(columns):
+            raise ValueError(
+                f"The sheets {main!r} and {name!r} of {file} share only some of their columns. "
+                "Give them the same, or save the one to read on its own."
+            )
+        renamed = [columns[i] for i in places if i is not None]
+        tables[name] = [(at, dict(zip(renamed, row.values(), strict=True))) for at, row in records]
+    if others:
         warnings.warn(
-            f"Of {file}, only the largest sheet is read: {name!r}, and not {others}. To read "
-            "another, save it on its own.",
+            f"Of {file}, the sheets {others} have other columns than {main!r}, and are not read. "
+            "To read one, save it on its own.",
             stacklevel=2,
         )
-    sheet = sheets[name]
-    is_past_margin = (sheet != "").any().cummax()
-    return lambda: iter([sheet.loc[:, is_past_margin]])
+    return _table(file, lambda: (row for name in sheets for row in tables.get(name, ())))
 
 
-def json_frames(file: File) -> Frames:
+def _sheet(
+    file: File, name: str, sheet: pd.DataFrame, options: Options
+) -> tuple[tuple[str, ...], list[Record]]:
+    cells = sheet.loc[:, (sheet != "").any().cummax()].to_numpy().tolist()
+    rows = [(i, list(map(str, row))) for i, row in enumerate(cells, 1)]
+    if not any(map(is_filled, rows)):
+        raise ValueError(f"{file} is empty.")
+    n_skipped, columns = layout_of(rows[:300], len(cells[0]), options, file)
+    data = rows_of_data(rows[n_skipped:], len(columns), options, file)
+    values = ((i, [None if cell == "" else cell for cell in cells[i - 1]]) for i, _ in data)
+    return columns, [
+        (f"Row {i:,} in the sheet {name!r}", dict(zip(columns, row, strict=False)))
+        for i, row in values
+    ]
+
+
+def open_json(file: File, options: Options) -> RawTable:
     """Stream JSON Lines. Any other JSON is read whole."""
     with file.open() as stream:
         first = stream.readline(2**21)
@@ -79,19 +114,43 @@ def json_frames(file: File) -> Frames:
     except ValueError:
         record = None
     if record is not None and not is_only:
-        return lambda: _lines(file)
+        return _table(file, lambda: _checked(_lines(file), options, file))
     with file.open() as stream:
         require_room(_GROWTH_OF_JSON * stream.seek(0, 2), file, "JSON Lines")
         stream.seek(0)
-        frame = _flat(_records(_parsed(file, stream.read(), 0)))
-    return lambda: iter([frame])
+        found = enumerate(_records(_parsed(file, stream.read(), 0)), 1)
+    records = [(f"Record {i:,}", dict(_cells(record))) for i, record in found]
+    return _table(file, lambda: _checked(iter(records), options, file))
 
 
-def _lines(file: File) -> Iterator[pd.DataFrame]:
+def _lines(file: File) -> Iterator[Record]:
     with file.open() as stream:
-        lines = ((i, line) for i, line in enumerate(stream) if line.strip())
-        while some := list(islice(lines, _LINES_AT_ONCE)):
-            yield _flat([_parsed(file, line, i) for i, line in some])
+        for i, line in enumerate(stream):
+            if line.strip():
+                yield f"Line {i + 1:,}", dict(_cells(_parsed(file, line, i)))
+
+
+def _checked(records: Iterator[Record], options: Options, file: File) -> Iterator[Record]:
+    """Refuse a record that has a new key in place of a needed one. Others may leave out a null."""
+    needed, known = (
+        list(options.expected.fields),
+        {*options.expected.layouts[0]} if options.expected.layouts else set(),
+    )
+    whole = set[str]()
+    for place, cells in records:
+        if needed and (new := cells.keys() - known - whole):
+            lacking = [
+                k
+                for k, i in zip(needed, find_columns(needed, list(cells)), strict=True)
+                if i is None
+            ]
+            if lacking and any(cells[name] is not None for name in new):
+                raise ValueError(
+                    f"{place} of {file} lacks {lacking[0]!r}, and has {min(new)!r}. Correct the "
+                    "key, or give the missing one as null."
+                )
+            whole |= set() if lacking else new
+        yield place, cells
 
 
 def _parsed(file: File, content: bytes, n_lines_before: int) -> Any:
@@ -120,15 +179,11 @@ def _records(document: Any) -> list[Any]:
     return list((frame.T if is_by_rows else frame).to_dict("records"))
 
 
-def _flat(records: list[Any]) -> pd.DataFrame:
+def _cells(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Give each part of a nested object, and each entry of a list, its own column."""
-
-    def cells(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-        if not isinstance(value, dict | list):
-            yield name, value
-            return
-        mark = "" if not name else "." if isinstance(value, dict) else "_"
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from cells(item, f"{name}{mark}{key}")
-
-    return pd.DataFrame([dict(cells(record, "")) for record in records], dtype=object)
+    if not isinstance(value, dict | list):
+        yield name, value
+        return
+    mark = "" if not name else "." if isinstance(value, dict) else "_"
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _cells(item, f"{name}{mark}{' '.join(str(key).split())}")

@@ -1,6 +1,7 @@
 """A folder of images, with a subfolder for each class."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -30,6 +31,12 @@ def image_pieces(folder: File, options: Options) -> Iterator[Piece]:
     if 0 < len(labels) < len(names):
         stray = next(name for name in names if "/" not in name)
         raise ValueError(f"{stray} in {folder} is in no class's subfolder. Move it into one.")
+    inner = Counter(b for _, b in {tuple(n.split("/")[:2]) for n in names if n.count("/") > 1})
+    if len(shared := sorted(name for name, count in inner.items() if count > 1)) > 1:
+        raise ValueError(
+            f"The folders of {folder} each have the subfolders {shared[:5]}, so either could be "
+            f"the classes. Pass the folder that holds the classes, such as {folder}/{labels[0]}."
+        )
     files = [File(f"{folder.url}/{name}", folder.storage_options) for name in names]
     shape, is_deep = _common_shape(files, options)
     step = max(1, PIECE_BYTES // int(np.prod(shape)))

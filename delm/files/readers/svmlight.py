@@ -8,35 +8,46 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
+from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
 from sklearn.datasets import load_svmlight_file
 
-from delm.files.readers.base import MOST_COLUMNS, PIECE_BYTES, File, Piece
+from delm.files.readers.base import MOST_COLUMNS, PIECE_BYTES, Expected, File, Piece
 from delm.files.readers.dialect import LONGEST_LINE
+from delm.maths.workspace import slices
 
+_LABELS = rb"[-+.\deE]+(?:,\d+)*"
 FIRST_ROW = re.compile(
     rb"(?:[ \t]*(?:#[^\r\n]*|[-+.\deE]+[ \t]*)?[\r\n])*+"  # comments, and rows with no features
-    rb"[ \t]*[-+.\deE]+(?:[ \t]+(?:qid|\d+):[-+.\deE]+)+[ \t]*(?:[#\r\n]|$)"
+    rb"(?:[ \t]*%s)?(?:[ \t]+(?:qid|\d+):[-+.\deE]+)+[ \t]*(?:[#\r\n]|$)" % _LABELS
 )
 _WIDEST = 10 * MOST_COLUMNS
 
 
-def svmlight_width(file: File) -> int:
-    """A pass, because the format does not say."""
-    width = max(X.shape[1] for X, _ in _matrices(file))
-    if width > _WIDEST:
-        raise ValueError(
-            f"{file} has a feature numbered {width - 1:,}. Rows are stored dense, so the limit is "
-            f"{_WIDEST:,}. Hash the features into fewer."
-        )
-    return width
+def svmlight_shapes(files: list[File]) -> Expected:
+    """Find the features and, if a row has several labels, those. The format does not say."""
+    width = n_labels = 0
+    is_multilabel = False
+    for file in files:
+        for X, labels in _matrices(file):
+            width = max(width, X.shape[1])
+            n_labels = max(n_labels, 1 + int(max(chain(*labels), default=0)))
+            is_multilabel |= any(len(row) != 1 for row in labels)
+        if max(width, n_labels * is_multilabel) > _WIDEST:
+            raise ValueError(
+                f"{file} has a feature numbered {max(width, n_labels) - 1:,}. Rows are stored "
+                f"dense, so the limit is {_WIDEST:,}. Hash the features into fewer."
+            )
+    return Expected(row_shape=(width,), n_labels=n_labels * is_multilabel)
 
 
-def svmlight_pieces(file: File, width: int) -> Iterator[Piece]:
-    has_warned = False
-    for X, y in _matrices(file):
+def svmlight_pieces(file: File, expected: Expected) -> Iterator[Piece]:
+    expected = expected if expected.row_shape else svmlight_shapes([file])
+    width, has_warned = prod(expected.row_shape or ()), False
+    for X, labels in _matrices(file):
         if X.shape[1] > width and not has_warned:
             has_warned = True
             warnings.warn(
@@ -44,12 +55,19 @@ def svmlight_pieces(file: File, width: int) -> Iterator[Piece]:
                 stacklevel=2,
             )
         X.resize(X.shape[0], width)
-        step = max(1, PIECE_BYTES // (8 * width))
-        for start in range(0, len(y), step):
-            yield Piece(X[start : start + step].toarray(), y[start : start + step])
+        for rows in slices(len(labels), max(1, PIECE_BYTES // (8 * (width + expected.n_labels)))):
+            yield Piece(X[rows].toarray(), _targets(file, labels[rows], expected.n_labels))
 
 
-def _matrices(file: File) -> Iterator[tuple[Any, np.ndarray]]:
+def _targets(file: File, labels: list[tuple[float, ...]], n_labels: int) -> np.ndarray:
+    if n_labels and all(0 <= label < n_labels for label in chain(*labels)):
+        return np.array([np.isin(np.arange(n_labels), row) for row in labels], np.int8)
+    if n_labels or any(len(row) != 1 for row in labels):
+        raise ValueError(f"{file} has other labels than the rows before it. Convert them together.")
+    return np.array(labels)[:, 0]
+
+
+def _matrices(file: File) -> Iterator[tuple[Any, Any]]:
     with file.open() as stream:
         text, n_lines = io.TextIOWrapper(stream, "latin-1"), 0  # for its universal newlines
         while lines := text.read(PIECE_BYTES):
@@ -63,8 +81,10 @@ def _matrices(file: File) -> Iterator[tuple[Any, np.ndarray]]:
             n_lines += content.count(b"\n")
 
 
-def _parsed(content: bytes) -> tuple[Any, np.ndarray]:
-    X, y = load_svmlight_file(io.BytesIO(content.removeprefix(b"\xef\xbb\xbf")), zero_based=True)
+def _parsed(content: bytes) -> tuple[Any, Any]:
+    X, y = load_svmlight_file(
+        io.BytesIO(content.removeprefix(b"\xef\xbb\xbf")), zero_based=True, multilabel=True
+    )
     return X, y
 
 

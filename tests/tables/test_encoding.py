@@ -1,5 +1,7 @@
 """Data frames as input, against scikit-learn's encoders."""
 
+import copy
+
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -71,15 +73,15 @@ def test_an_unseen_category_is_reported():
 
 def test_ids_and_free_text_are_named_and_left_out():
     extra = FRAME.assign(
-        note=[f"note {i}" for i in range(300)], user_id=np.arange(300) + 7, void=None
+        note=[f"note {i}" for i in range(300)], user_id=np.arange(300) + 1, void=None
     )
-    with pytest.warns(UserWarning, match="'note'.*free text.*'user_id'.*row ids.*'void'.*empty"):
+    with pytest.warns(UserWarning, match="'note'.*never repeats.*'user_id'.*counts.*'void'.*empty"):
         model = fit(extra)
     assert_close(model.predict(FRAME), fit(FRAME).predict(FRAME))
 
 
 def test_only_common_categories_get_a_column(monkeypatch):
-    monkeypatch.setattr("delm.data.encoding.MOST_CATEGORIES", 2)
+    monkeypatch.setattr("delm.tables.statistics.MOST_CATEGORIES", 2)
     with pytest.warns(UserWarning, match="Only the 2 most common"):
         assert fit(FRAME)._network.layers()[0].shape[0] == 8
 
@@ -111,9 +113,8 @@ def test_missing_overrides_the_default():
 
 
 @pytest.mark.filterwarnings("ignore:Column 'colour' holds")
-def test_a_stream_of_frames_learns_categories_during_its_warm_up(tmp_path):
+def test_a_stream_of_frames_learns_categories_during_its_warm_up():
     model = delm.ELMRegressor(30, weights="gaussian", alpha=0.1, random_state=0)
     for rows in np.split(np.arange(300), [1, 3, 4, 100]):
-        model.partial_fit(FRAME.iloc[rows], Y[rows]).save(tmp_path / "model", overwrite=True)
-        model = delm.load(tmp_path / "model")
+        model = copy.deepcopy(model.partial_fit(FRAME.iloc[rows], Y[rows]))
     assert_close(model.predict(FRAME), fit(FRAME).predict(FRAME))

@@ -1,9 +1,10 @@
 """A table's columns as numbers: categories, the parts of dates, and gaps filled in and flagged."""
 
+import re
 import reprlib
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import accumulate
 from math import prod
@@ -13,13 +14,14 @@ import distributed
 import numpy as np
 import pandas as pd
 
-from delm.data.labels import has_names, places_of
-from delm.data.values import Kind, as_numbers, category_keys, zone_of
-from delm.layers.columns import N_FOLDS
-from delm.maths.hashing import row_keys
 from delm.settings import is_on_worker
+from delm.tables.frames import as_numbers, category_key, category_keys
+from delm.tables.names import has_names, places_of
+from delm.tables.parsing import MISSING_NUMBERS
+from delm.tables.schema import Field, Kind
 
 DAYS_IN_A_YEAR = 365.2425
+PLAIN_NUMERAL = r"-?[0-9]{1,30}(\.[0-9]{1,30})?"
 
 
 @dataclass(frozen=True)
@@ -33,63 +35,62 @@ class Feature:
     categories
         Those that get a column each, as keys. "" stands for a missing value.
     is_open
-        Whether rare categories were left out, so that an unknown one is no news.
+        Whether rare categories were pooled, so that an unknown one is no news.
     parts
-        The further columns of a number or a date: "gap", "hour", "weekday", "sine" and "cosine".
+        Further columns: "gap", a date's "hour", "weekday", "sine" and "cosine", and the "value" of
+        a category that is a numeral.
     span
         The days that a date is held within, since a trend must not run on into the future.
     counts
         For a column of many categories: how often each was seen. It then gives a log count too.
     is_coded
-        Whether it also gives a code of the category and the row's fold, for `TargetMeans`.
-    zone
-        The time zone of a column of times: "" for none, and None if it is not known.
+        Whether it also gives an integer code of the category, for `TargetMeans`.
     """
 
     name: Any
-    kind: Kind
+    field: Field
     fill: float = 0.0
     categories: tuple[str, ...] = ()
     is_open: bool = False
-    zone: str | None = None
     parts: tuple[str, ...] = ()
     span: tuple[float, float] | None = None
     counts: dict[str, int] | None = None
     is_coded: bool = False
 
     @property
+    def kind(self) -> Kind:
+        return self.field.kind
+
+    @property
     def width(self) -> int:
         """The number of its columns, without any code."""
-        return (
-            len(self.categories) + bool(self.counts)
-            if self.kind == "category"
-            else 1 + len(self.parts)
-        )
+        own = len(self.categories) + bool(self.counts) if self.kind == "category" else 1
+        return own + len(self.parts)
 
     def stored(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "kind": self.kind,
-            "fill": self.fill,
-            "categories": self.categories,
-            "is_open": self.is_open,
-            "zone": self.zone,
-            "parts": self.parts,
-            "span": self.span,
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {
+            "field": self.field.stored(),
             "counts": self.counts and [list(self.counts), np.array([*self.counts.values()])],
-            "is_coded": self.is_coded,
         }
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Feature":
+        stored = dict(stored)
+        if "field" not in stored:  # store format 2 took times with no zone to be in UTC
+            kind, zone = (
+                stored.pop("kind"),
+                re.sub("^UTC(?=.)", "", stored.pop("zone", None) or "UTC"),
+            )
+            stored["field"] = {"kind": kind, "zone": zone * (kind == "date")}
         if counts := stored.get("counts"):
-            stored = stored | {"counts": dict(zip(counts[0], counts[1].tolist(), strict=True))}
+            stored["counts"] = dict(zip(counts[0], counts[1].tolist(), strict=True))
+        stored["field"] = Field.restored(stored["field"])
         return cls(**stored)
 
     @cached_property
     def ranks(self) -> dict[str, int]:
         """Each counted category's number, from 1. An unknown one has 0."""
-        return _with_gaps({key: i for i, key in enumerate(self.counts or self.categories, 1)})
+        return _with_aliases({key: i for i, key in enumerate(self.counts or self.categories, 1)})
 
     @cached_property
     def log_counts(self) -> np.ndarray:
@@ -98,17 +99,47 @@ class Feature:
 
     @cached_property
     def places(self) -> dict[str, int]:
-        return _with_gaps({key: i for i, key in enumerate(self.categories)})
+        """The column of each category that has one."""
+        own = {key: i for i, key in enumerate(self.categories)}
+        keys: list[Any] = [None, *(self.counts or self.categories)]
+        return {alias: own[keys[i]] for alias, i in self.ranks.items() if keys[i] in own} | own
+
+    def on_its_clock(self, days: np.ndarray) -> np.ndarray:
+        """Move times from UTC to the column's zone, if it has one."""
+        if not self.field.has_named_zone or self.field.zone == "UTC":
+            return days
+        moments = pd.DatetimeIndex(np.rint(days * 86_400).astype("M8[s]"), tz="UTC")
+        clocks = moments.tz_convert(self.field.zone).tz_localize(None)
+        return np.asarray(clocks.to_numpy("M8[s]").astype(float) / 86_400)
 
 
-def _with_gaps(places: dict[str, int]) -> dict[str, int]:
-    # A text file cannot tell the category "NA" from a missing value.
-    return {"": places["NA"]} | places if "NA" in places else places
+def _with_aliases(numbers: dict[str, int]) -> dict[str, int]:
+    """Add what other programs make of the keys: other words for a gap, and no leading zeros."""
+    gap = numbers.get("", numbers.get("NA"))
+    aliases = {} if gap is None else dict.fromkeys(MISSING_NUMBERS, gap)
+    for key, number in numbers.items():
+        if not key.isascii():
+            aliases[category_key(key)] = number
+        elif key.startswith("0") and key.isdecimal():
+            aliases[key.lstrip("0") or "0"] = number
+    return aliases | numbers
+
+
+def values_of(keys: list[str]) -> np.ndarray:
+    """Give the value of each key that is a plain numeral, and NaN for the others."""
+    is_numeral = re.compile(PLAIN_NUMERAL).fullmatch
+    return np.array([float(key) if is_numeral(key) else np.nan for key in keys])
+
+
+def as_frame(rows: Any) -> pd.DataFrame:
+    if isinstance(rows, pd.DataFrame):
+        return rows
+    return pd.DataFrame(rows.reshape(len(rows), prod(rows.shape[1:])), copy=False)
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """`columns` are those of the table at `fit`, some of which may be no features.
+    """A table's schema and encoding. `columns` are those at `fit`, of which some may be left out.
 
     The output has each feature's columns in turn, and then the codes.
     """
@@ -126,7 +157,7 @@ class Encoding:
     @property
     def code_starts(self) -> list[int]:
         """The first code of each coded feature, and then the number of all the codes."""
-        sizes = (N_FOLDS * (1 + len(f.counts or f.categories)) for f in self.features if f.is_coded)
+        sizes = (1 + len(f.counts or f.categories) for f in self.features if f.is_coded)
         return list(accumulate(sizes, initial=0))
 
     @property
@@ -136,6 +167,17 @@ class Encoding:
         return [group - 1 for group in accumulate(is_first)]
 
     @property
+    def output_names(self) -> list[Any]:
+        """Name each output column by its feature, and any category or part."""
+        return [
+            name
+            for f in self.features
+            for name in [(f.name, key) for key in f.categories]
+            + [f.name] * (f.kind != "category")
+            + [(f.name, part) for part in ("count",) * bool(f.counts) + f.parts]
+        ]
+
+    @property
     def layout(self) -> list[Any]:
         """What gives each output column its meaning."""
         return [(feature.name, feature.kind, feature.categories) for feature in self.features]
@@ -143,7 +185,7 @@ class Encoding:
     @property
     def constants(self) -> list[Any]:
         """What, beside the layout, decides the output."""
-        return [(float(f.fill), tuple(f.parts), f.span, f.zone, f.counts) for f in self.features]
+        return [(float(f.fill), f.parts, f.span, f.field.zone, f.counts) for f in self.features]
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -158,15 +200,6 @@ class Encoding:
         rebuilt: dict[str, Any] = {"features": list(map(Feature.restored, stored["features"]))}
         return cls(**stored | rebuilt)
 
-    def in_own_zones(self, frame: Any) -> Any:
-        """Give times that `plain_columns` left in UTC the zones that they had."""
-        for feature in self.features:
-            if feature.zone and feature.name in frame and frame[feature.name].dtype.kind == "M":
-                frame[feature.name] = (
-                    frame[feature.name].dt.tz_localize("UTC").dt.tz_convert(feature.zone)
-                )
-        return frame
-
     def positions_in(self, columns: Sequence[Any] | None) -> list[int]:
         """Where each feature is, by name. Unless both tables have names, by its place at `fit`."""
         names = [feature.name for feature in self.features]
@@ -177,58 +210,32 @@ class Encoding:
         return [places[name] for name in names]
 
     def __call__(self, rows: Any, positions: list[int]) -> np.ndarray:
-        if not isinstance(rows, pd.DataFrame):
-            rows = pd.DataFrame(rows.reshape(len(rows), prod(rows.shape[1:])), copy=False)
-        is_numeric = all(
-            feature.kind == "number" and not feature.parts for feature in self.features
-        )
-        if is_numeric and all(map(_is_plain, set(rows.dtypes))):
+        rows = as_frame(rows)
+        is_numeric = all(f.kind == "number" and not f.parts for f in self.features)
+        if is_numeric and all(
+            isinstance(t, np.dtype) and t.kind in "biuf" for t in set(rows.dtypes)
+        ):
             return self._filled(rows.iloc[:, positions].to_numpy(self.dtype), self.features)
         encoded = np.zeros((len(rows), self.width), self.dtype)
-        start = 0
-        ranks = []
+        start, ranks = 0, []
         for feature, position in zip(self.features, positions, strict=True):
             column, own = rows.iloc[:, position], encoded[:, start : start + feature.width]
-            if feature.kind == "category":
-                rank = self._categories(feature, column, own)
-                ranks += [rank] * feature.is_coded
-            else:
+            if feature.kind != "category":
                 self._quantities(feature, column, own)
+            elif (rank := self._categories(feature, column, own)) is not None:
+                ranks.append(rank)
             start += feature.width
-        if ranks:  # by the row's content, so that it has the same fold whenever it is encoded
-            encoded[:, start:] = np.transpose(ranks)
-            folds = (row_keys(encoded.astype(np.float32)) % np.uint64(N_FOLDS)).astype(int)
-            encoded[:, start:] = (
-                N_FOLDS * encoded[:, start:] + folds[:, None] + self.code_starts[:-1]
-            )
+        if ranks:
+            encoded[:, start:] = np.transpose(ranks) + self.code_starts[:-1]
         return encoded
 
     def _quantities(self, feature: Feature, column: pd.Series, out: np.ndarray) -> None:
-        self._check_zone(feature, column)
-        values = as_numbers(column, feature.kind)
+        values = as_numbers(column, feature.field)
         days = self._filled(values[:, None], [feature])[:, 0]
         out[:, 0] = days if feature.span is None else days.clip(*feature.span)
-        if feature.zone and feature.parts:  # people keep the local clock
-            moments = pd.DatetimeIndex(np.rint(days * 86_400).astype("M8[s]"), tz="UTC")
-            days = (
-                moments.tz_convert(feature.zone).tz_localize(None).to_numpy("M8[s]").astype(float)
-                / 86_400
-            )
+        days = feature.on_its_clock(days) if feature.parts else days
         for i, part in enumerate(feature.parts, 1):
             out[:, i] = np.isnan(values) if part == "gap" else _PARTS_OF_A_DATE[part](days)
-
-    def _check_zone(self, feature: Feature, column: pd.Series) -> None:
-        if feature.zone is None or feature.name in self._reported:
-            return
-        zones = {feature.zone, zone_of(column)}
-        if "" in zones and zones - {"", "UTC", None}:
-            self._reported.add(feature.name)
-            then = f"the zone {feature.zone}" if feature.zone else "no time zone"
-            _warn(
-                f"Column {feature.name!r} had {then} at fit, and now has "
-                f"{zone_of(column) or 'none'}. Times without a zone count as UTC. If that is "
-                "wrong, give or remove the zone with .dt.tz_localize."
-            )
 
     def _filled(self, values: np.ndarray, features: list[Feature]) -> np.ndarray:
         if np.isfinite(values).all():
@@ -241,24 +248,30 @@ class Encoding:
             np.isnan(values), np.array([f.fill for f in features], values.dtype), values
         )
 
-    def _categories(self, feature: Feature, column: pd.Series, out: np.ndarray) -> np.ndarray:
-        """Fill in its columns, and give each row's rank."""
+    def _categories(self, feature: Feature, column: pd.Series, out: np.ndarray) -> Any:
+        """Fill in a feature's columns. If it is coded, give each row's rank."""
         codes, keys = category_keys(column)
         places = np.array([feature.places.get(key, -1) for key in keys])[codes]
         out[np.flatnonzero(places >= 0), places[places >= 0]] = 1
         ranks = np.array([feature.ranks.get(key, 0) for key in keys])[codes]
         if feature.counts:
-            out[:, -1] = feature.log_counts[ranks]
+            out[:, len(feature.categories)] = feature.log_counts[ranks]
+        if feature.parts:
+            out[:, -1] = np.nan_to_num(values_of(keys), nan=feature.fill)[codes]
         if not self.fills_in and (np.array(keys, object) == "")[codes].any():
             raise _bad_value(feature.name, is_infinite=False)
-        unseen = [key for key in keys if key and key not in feature.ranks]
-        if unseen and not feature.is_open and feature.name not in self._reported:
+        unseen = [k for k in keys if k not in feature.ranks and k not in feature.places]
+        unseen = [key for key in unseen if key not in MISSING_NUMBERS]
+        is_news = not feature.is_open or (len(unseen) > 20 and feature.ranks and not ranks.any())
+        if unseen and is_news and feature.name not in self._reported:
             self._reported.add(feature.name)
-            _warn(
+            message = (
                 f"Column {feature.name!r} holds categories that the model never saw, such as "
                 f"{reprlib.repr(unseen)}. They count as none of the known ones."
             )
-        return ranks
+            # A worker's own warnings would not reach the user's process.
+            (distributed.warn if is_on_worker() else warnings.warn)(message)
+        return ranks if feature.is_coded else None
 
 
 _PARTS_OF_A_DATE = {
@@ -269,20 +282,9 @@ _PARTS_OF_A_DATE = {
 }
 
 
-def _is_plain(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
-
-
 def _bad_value(name: Any, is_infinite: bool) -> ValueError:
     if is_infinite:
         return ValueError(f"Input X contains infinity in column {name!r}. Correct or blank it.")
     return ValueError(
         f"Input X contains NaN in column {name!r}. Fill it in, or use missing='impute'."
     )
-
-
-def _warn(message: str) -> None:
-    if is_on_worker():
-        distributed.warn(message)  # which reaches the user's process
-    else:
-        warnings.warn(message, stacklevel=2)

@@ -1,0 +1,180 @@
+"""Settling a column's type from its values. Its name decides nothing."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from delm.tables import parsing
+from delm.tables.parsing import MISSING_NUMBERS, MISSING_TEXT, TRUTHS
+from delm.tables.schema import LOCAL, Field, Kind, is_text, kind_of
+
+# For a kind of column: the option that names its spelling, and the choices.
+SPELLINGS = {"number": ("decimal", ".", ","), "date": ("date_order", "day-first", "month-first")}
+AMBIGUITIES = {
+    "number": "a decimal mark or a thousands separator",
+    "date": "the day or the month first",
+}
+_EXACT_DIGITS = 15  # that a float64 holds
+_FEW_VALUES, _FEW_UNITS = 20, 3
+
+
+@dataclass
+class Evidence:
+    """What a column's values say of its kind, its spelling and its clock.
+
+    Attributes
+    ----------
+    counts
+        The rows of each sort, such as "number", "date" and "word".
+    doubts
+        An example of each ambiguous spelling: with ".", with "," or in "order".
+    lengths, units, offsets, zones, truths
+        Those that occur: of whole numbers, of amounts, of times, and of the words for truth.
+    """
+
+    counts: Counter[str] = field(default_factory=Counter)
+    doubts: dict[str, str] = field(default_factory=dict)
+    lengths: set[int] = field(default_factory=set)
+    units: set[str] = field(default_factory=set)
+    offsets: set[float] = field(default_factory=set)
+    zones: set[str] = field(default_factory=set)
+    truths: set[str] = field(default_factory=set)
+    n_distinct: int = 0
+
+    def add(self, column: pa.Array, gaps: frozenset[str] = frozenset()) -> Self:
+        self.counts.update({"empty": column.null_count, "text": is_text(column.type)})
+        if column.null_count == len(column) and not pa.types.is_floating(column.type):
+            return self
+        if kind := kind_of(column.type):
+            self.counts.update({f"typed {kind}": 1, kind: len(column)})
+            self.zones |= {column.type.tz} if getattr(column.type, "tz", None) else set()
+            return self
+        tallies = pc.value_counts(pc.utf8_trim_whitespace(column.cast(pa.string())).drop_null())
+        texts = pd.Series(tallies.field("values"), dtype="string[pyarrow]")
+        counts = np.asarray(tallies.field("counts"))
+        is_gap = texts.isin(MISSING_NUMBERS | gaps).to_numpy(bool)
+        for text, count in zip(texts[is_gap], counts[is_gap].tolist(), strict=True):
+            self.counts[{"": "empty", "NA": "NA"}.get(text, "gap word")] += count
+            self.counts["gap or word"] += count * (text not in MISSING_TEXT | gaps)
+        self.n_distinct = max(self.n_distinct, int((~is_gap).sum()))
+        self._add_text(texts[~is_gap], counts[~is_gap])
+        return self
+
+    def _add_text(self, texts: pd.Series, counts: np.ndarray) -> None:
+        values = pa.array(texts, pa.string())
+
+        def like(pattern: str) -> np.ndarray:
+            return np.asarray(pc.match_substring_regex(values, pattern), bool)
+
+        is_point, is_comma = (like(parsing.numeral(mark)) for mark in ".,")
+        is_number, is_whole, is_dotted = is_point | is_comma, like(r"^\d+$"), like(parsing.DOTTED)
+        first, second = np.zeros((2, len(texts)), int)
+        if (is_ordered := like(parsing.DAY_AND_MONTH)).any():
+            parts = pc.extract_regex(
+                values.filter(is_ordered), r"^(?P<a>\d+)\D(?P<b>\d+)"
+            ).flatten()
+            first[is_ordered], second[is_ordered] = (part.cast(pa.int64()) for part in parts)
+        is_ordered &= ~is_dotted | ((first > 0) & (first <= 31) & (second > 0) & (second <= 12))
+        is_weak = like(parsing.YEAR_AND_MONTH) | (is_dotted & is_ordered)
+        is_date = (like(parsing.DATE) | is_ordered | is_weak) & ~(is_number & ~like(" [A-Za-z]"))
+        is_number &= ~is_date
+        is_truth = texts.str.lower().isin(TRUTHS).to_numpy(bool)
+        is_day_first = is_ordered & (second <= 12) & ((first > 12) | like(r"^\d+\."))
+        sorts = {
+            "number": is_number,
+            "whole": is_whole,
+            "padded": like(r"^0\d+$"),
+            "truth": is_truth,
+            ".": is_point & ~is_comma,
+            ",": is_comma & ~is_point,
+            "date": is_date,
+            "weak date": is_weak,
+            "ordered": is_ordered,
+            "day-first": is_day_first,
+            "month-first": is_ordered & (second > 12),
+            "word": ~(is_number | is_date),
+            "code": ~(is_number | is_date) & like(r"\d"),
+            "measure": is_number
+            & ~(like(parsing.numeral(".", "")) | like(parsing.numeral(",", ""))),
+        }
+        self.counts.update({name: int(counts @ rows) for name, rows in sorts.items()})
+        doubts = {mark: is_point & is_comma & like(rf"\{mark}") for mark in ".,"}
+        doubts["order"] = is_ordered & ~is_day_first & (second <= 12) & (first != second)
+        self.doubts = {k: texts[v].iloc[0] for k, v in doubts.items() if v.any()} | self.doubts
+        self.lengths |= set(texts[is_whole].str.len().unique().tolist())
+        self.units |= set(
+            parsing.units_of(values.filter(is_number)).drop_null().unique().to_pylist()
+        )
+        self.truths |= set(texts[is_truth])
+        offsets = parsing.split_offsets(texts[is_date])[1]
+        self.offsets |= set(np.unique(offsets[~np.isnan(offsets)]).tolist())
+
+    def merge(self, other: Self) -> Self:
+        self.counts.update(other.counts)
+        self.doubts = other.doubts | self.doubts
+        for name in ("lengths", "units", "offsets", "zones", "truths"):
+            getattr(self, name).update(getattr(other, name))
+        self.n_distinct = max(self.n_distinct, other.n_distinct)
+        return self
+
+    def kind(self, is_typed: bool) -> Kind | None:
+        """Give the kind, or None if there is no value to tell by.
+
+        In a source that `is_typed`, whole numbers were made text on purpose, unless a word for a
+        gap stands among them.
+        """
+        counts = self.counts
+        n_numbers, n_dates, n_words = counts["number"], counts["date"], counts["word"]
+        if counts["category"] or (
+            counts["gap or word"] and not n_numbers + n_dates + counts["truth"]
+        ):
+            return "category"
+        if not n_numbers + n_dates + n_words:
+            return "category" if is_typed and counts["text"] else None
+        if n_dates > n_numbers:
+            looks_alike = counts["code"] and counts["weak date"] == n_dates
+            return "category" if n_dates < n_words or looks_alike else "date"
+        if n_words == counts["truth"] > 0 == n_numbers:
+            return "number"
+        is_few = self.n_distinct <= _FEW_VALUES or len(self.units) > _FEW_UNITS
+        if counts["measure"] and (n_words or len(self.units) > 1) and is_few:
+            return "category"
+        are_whole = counts["whole"] == n_numbers
+        repeats = are_whole or 10 * self.n_distinct <= n_numbers
+        if n_words > n_numbers or (repeats and n_words > max(2, n_numbers / 100)):
+            return "category"
+        is_code = are_whole and (
+            (counts["padded"] and len(self.lengths) == 1)
+            or max(self.lengths) > _EXACT_DIGITS
+            or (is_typed and not n_words + counts["gap word"] + counts["NA"])
+        )
+        return "category" if is_code else "number"
+
+    def vote(self, kind: Kind) -> str | None:
+        """Give the spelling that most of the values could only have, if any could."""
+        best = max(SPELLINGS[kind][1:], key=self.counts.__getitem__)
+        return best if self.counts[best] else None
+
+    @property
+    def zone(self) -> str:
+        if self.zones:
+            return min(self.zones)
+        if self.offsets <= {0}:
+            return "UTC" if self.offsets else ""
+        return (
+            "" if 0 in self.offsets or self.offsets == {60} else LOCAL
+        )  # 60 may be London's summer
+
+    def field(self, kind: Kind, spelling: str = "") -> Field:
+        counts = self.counts
+        if kind != "category":
+            return Field(kind, self.zone, spelling, min(self.units, default=""))
+        are_truths = counts["truth"] == counts["word"] + counts["number"] + counts["date"]
+        truths = {word.lower(): word for word in sorted(self.truths) if are_truths}
+        na = "value" if counts["NA"] and counts["empty"] else "gap"
+        return Field(kind, na=na, truths=tuple(truths.values()), is_declared=counts["category"] > 0)

@@ -1,0 +1,172 @@
+"""Numbers and dates as people write them. Every text that delm reads as either comes here."""
+
+import re
+from datetime import datetime
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MISSING_TEXT = frozenset(
+    {"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "\\N"}
+)
+MISSING_NUMBERS = MISSING_TEXT | {"na", "None", "none", "NaT", "-", "--", "–", "—", ".", "n.a."}
+TRUTHS = ("false", "true")
+
+_SPACES = " \xa0\u202f\u2009"
+_CODES = "USD EUR GBP JPY CHF CAD AUD NZD CNY HKD SGD INR BRL MXN SEK NOK DKK PLN CZK HUF ZAR KRW"
+CURRENCY = rf"(?:[A-Z]{{0,2}}[$€£¥₹₩₽₺₪]|{_CODES.replace(' ', '|')}|kr|zł|Kč)"
+_MEASURE = rf"[{_SPACES}][a-zA-Zµ°][a-zA-Z²³/]{{0,6}}"
+UNIT = rf"(?P<unit>{CURRENCY}|{_MEASURE}$)"
+
+
+def numeral(decimal: str, measure: str = f"|{_MEASURE}") -> str:
+    """The pattern of a number with this decimal mark, and perhaps a currency or a unit."""
+    point = re.escape(decimal)
+    group = f"[{',' if decimal == '.' else '.'}{_SPACES}'’]"
+    grouped = rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}"
+    digits = rf"(?:(?:{grouped}|\d+)(?:{point}\d*)?|{point}\d+)(?:[eE][-+]?\d+)?"
+    money = f"(?:{CURRENCY}[{_SPACES}]?)?"
+    amount = rf"{money}{digits}(?:[{_SPACES}]?(?:%|{CURRENCY}){measure})?"
+    return rf"^(?:{money}[-+−]?{amount}|\({amount}\)|{amount}-|[-+]?(?i:inf|infinity))$"
+
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
+_DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
+_TIME = r"(?:,?[ T]+(?:at )?\d\d?:\d\d.*)?"
+# With dots and a short year, only two digits in each place tell it from a version such as 1.2.10.
+DAY_AND_MONTH = (
+    rf"^(?:\d\d?[-/]\d\d?[-/](?:\d\d){{1,2}}|\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d){_TIME}$"
+)
+DATE = (
+    rf"(?i)^(?:{_WEEKDAY})?(?:(?:1[5-9]|[2-9]\d)\d\d(?:-\d\d?-|/\d\d?/|\.\d\d\.\d)\d\d?"
+    rf"|{_DAY}[- ]?{_MONTH}[-, ]*(?:\d\d){{1,2}}|{_MONTH} {_DAY},? \d{{4}}){_TIME}$"
+)
+# These are as often times, versions or seasons, so they are dates only if the whole column is.
+DOTTED = r"^\d\d\.\d\d\.\d\d$"
+YEAR_AND_MONTH = (
+    rf"(?i)^(?:(?:19|20)\d\d[-/](?:0[1-9]|1[0-2])|(?:0?[1-9]|1[0-2])/(?:19|20)\d\d"
+    rf"|{_MONTH}[- ]\d{{4}})$"
+)
+_OFFSET = r"(:\d\d(?:[.,]\d+)?(?: ?[AP]M)?) ?(?:Z|UTC|GMT|(?:UTC|GMT)?([-+])(\d\d):?(\d\d)?)$"
+_TYPED = [
+    re.compile(pattern, re.ASCII)
+    for pattern in (numeral(".", ""), numeral(",", ""), DATE, DAY_AND_MONTH, YEAR_AND_MONTH)
+]
+
+_MONTHS = ["%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%B-%Y"]
+_CLOCKS = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"]
+_TIMES = ["", *map("".join, product([" ", ", ", "T", " at "], _CLOCKS))]
+_NAMED_MONTHS = [
+    shape.replace("M", month).replace("Y", year)
+    for shape, month, year in product(
+        ["%d M Y", "%d M, Y", "%d. M Y", "%d-M-Y", "%dMY", "M %d, Y", "M %d Y"],
+        ["%b", "%B"],
+        ["%Y", "%y"],
+    )
+]
+# Two digits for these years could be a birth or the end of a loan.
+_EITHER_CENTURY = range(2040, 2069)
+
+
+class Stray(Exception):
+    """The value at `index` does not fit its column. A `reason` says how, unless it is plain."""
+
+    def __init__(self, index: int, reason: str = "") -> None:
+        super().__init__(index, reason)
+        self.index, self.reason = index, reason
+
+
+def looks_typed(text: str) -> bool:
+    """Whether it is a number or a date."""
+    return any(pattern.fullmatch(text.strip()) for pattern in _TYPED)
+
+
+def trimmed(column: pa.Array, missing: frozenset[str]) -> pa.Array:
+    column = pc.utf8_trim_whitespace(column)
+    is_missing = pc.is_in(column, pa.array(missing, pa.string()))
+    return pc.if_else(is_missing, None, column) if is_missing.true_count else column
+
+
+def units_of(numerals: pa.Array) -> pa.Array:
+    return pc.utf8_trim_whitespace(pc.extract_regex(numerals, UNIT).flatten()[0])
+
+
+def parse_numbers(column: pa.Array, decimal: str, unit: str | None) -> pa.Array:
+    """Parse trimmed text. Truth words give booleans. A `unit` of None allows any one currency."""
+    plain = column
+    if decimal == ",":
+        plain = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
+    try:
+        return pc.cast(plain, pa.float64())
+    except pa.ArrowInvalid:
+        truths = pc.index_in(pc.utf8_lower(column), pa.array(TRUTHS))
+    if truths.null_count == column.null_count:
+        return pc.cast(truths, pa.bool_())
+    pattern = numeral(decimal) if unit else numeral(decimal, "")
+    if (is_stray := pc.invert(pc.match_substring_regex(column, pattern))).true_count:
+        raise Stray(pc.index(is_stray, True).as_py())
+    if len(found := (units := units_of(column)).drop_null()):
+        unit = unit or found[0].as_py()
+        if (index := pc.index(pc.not_equal(units, unit), True).as_py()) >= 0:
+            raise Stray(index, f"is not in {unit}, as others are. Use one unit or currency")
+    group = "," if decimal == "." else "."
+    bare = pc.replace_substring_regex(column, f"{UNIT}|[{group}{_SPACES}'’%()]|-$", "")
+    bare = pc.replace_substring(pc.replace_substring(bare, ",", "."), "−", "-")
+    sign = pc.if_else(pc.match_substring_regex(column, r"^\(|-$"), -1.0, 1.0)
+    divisor = pc.if_else(pc.match_substring(column, "%"), 100.0, 1.0)
+    return pc.divide(pc.multiply(pc.cast(bare, pa.float64()), sign), divisor)
+
+
+def split_offsets(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
+    """Give times without their offsets, and those in minutes east of UTC, or NaN for none."""
+    bare = texts.str.replace(_OFFSET, r"\1", regex=True)
+    has_offset = (bare != texts).to_numpy(bool)
+    ends, places = np.unique(texts[has_offset].str[-6:].to_numpy(str), return_inverse=True)
+    found = (re.search(r"([-+])(\d\d):?(\d\d)?$", end) for end in ends)
+    minutes = [int(f"{m[1]}{60 * int(m[2]) + int(m[3] or 0)}") if m else 0 for m in found]
+    offsets = np.full(len(texts), np.nan)
+    offsets[has_offset] = np.array(minutes, float)[places]
+    return bare, offsets
+
+
+def parse_times(column: pa.Array, order: str) -> tuple[np.ndarray, np.ndarray]:
+    """Give what the clock showed, and its offset. Each format is tried on what is left."""
+    encoded = pc.dictionary_encode(column)
+    texts, offsets = split_offsets(pd.Series(encoded.dictionary, dtype="string[pyarrow]"))
+    texts = texts.str.replace(f"(?i)^{_WEEKDAY}", "", regex=True)
+    texts = texts.str.replace(r"(\d)(?:st|nd|rd|th)\b", r"\1", regex=True)
+    moments = np.full(len(texts), np.datetime64("NaT", "us"))
+    while (left := np.flatnonzero(np.isnat(moments))).size:
+        first, reason = left[0], ""
+        if (spelling := _format_of(texts[first], order)) is not None:
+            if spelling == "ISO8601":
+                left = left[texts[left].str.fullmatch(r"\d{4}-\d\d-\d\d([T ][\d:.,]+)?")]
+            parsed = pd.to_datetime(texts[left], format=spelling, errors="coerce")
+            moments[left] = parsed.to_numpy("M8[us]")
+            if "%y" in spelling and (is_open := parsed.dt.year.isin(_EITHER_CENTURY)).any():
+                first, reason = is_open.idxmax(), "could be in either century. Write the whole year"
+        if reason or np.isnat(moments[first]):
+            raise Stray(pc.index(encoded.indices, int(first)).as_py(), reason)
+    places = np.asarray(encoded.indices.fill_null(-1))
+    return np.append(moments, np.datetime64("NaT", "us"))[places], np.append(offsets, np.nan)[
+        places
+    ]
+
+
+def _format_of(text: str, order: str) -> str | None:
+    if re.match(r"\d{4}-\d\d-\d\d($|[T ]\d\d(?!.*M$))", text):
+        return "ISO8601"
+    parts = {"day-first": ["%d", "%m"], "month-first": ["%m", "%d"]}.get(order)
+    orders = [["%Y", "%m", "%d"], *([[*parts, "%Y"], [*parts, "%y"]] if parts else [])]
+    dates = [separator.join(fields) for fields in orders for separator in "/-."] + _NAMED_MONTHS
+    for spelling in [*map("".join, product(dates, _TIMES)), *_MONTHS]:
+        try:
+            datetime.strptime(text, spelling)
+        except ValueError:
+            continue
+        return spelling
+    return None

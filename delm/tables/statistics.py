@@ -1,0 +1,263 @@
+"""Learning a table's schema and encoding, from one pass over its columns."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from delm.tables.encoding import Encoding, Feature, as_frame, values_of
+from delm.tables.evidence import AMBIGUITIES, Evidence
+from delm.tables.frames import as_numbers, category_keys, to_arrow
+from delm.tables.parsing import MISSING_TEXT
+from delm.tables.schema import Field, kind_of
+
+MOST_CATEGORIES = 500
+MOST_FEATURES = 100_000
+# Beyond this many categories, the rarest of a column count as unknown, which bounds the memory.
+MOST_COUNTED = 250_000
+# A category of fewer rows is pooled with the unknown ones, since it could name one person.
+FEWEST_ROWS = 2
+# Where target means tell the categories apart, only this many get a column each.
+_ONE_HOT_BESIDE_MEANS = 16
+# Float32 holds every whole number up to six times this, as the folds of target means need.
+_MOST_CODES = 2**24 // 6
+# In so few rows, no value need repeat. In fewer than the second, a run of numbers may be years.
+_FEW, _MOST_YEARS = 20, 300
+
+# It makes a pass, given a function of a part of the rows and one that merges a list of results.
+Reduce = Callable[[Callable[[Any], Any], Callable[[list[Any]], Any]], Any]
+
+
+@dataclass(frozen=True)
+class Style:
+    """How to encode a table.
+
+    Attributes
+    ----------
+    is_rich
+        Whether to flag gaps, split dates and count categories. If not, each column stays one number
+        or becomes one-hot.
+    has_targets
+        Whether target means can stand for many categories.
+    is_partial
+        Whether more rows will follow, and so later dates.
+    """
+
+    fills_in: bool
+    is_rich: bool = False
+    has_targets: bool = False
+    is_partial: bool = False
+
+
+@dataclass
+class Tally:
+    """What a column holds. `counts` has the commonest categories, and "" for the gaps."""
+
+    evidence: Evidence
+    counts: Counter[str] = field(default_factory=Counter)
+    n_values: int = 0
+    total: float = 0.0
+    lowest: float = np.inf
+    highest: float = -np.inf
+    is_whole: bool = True
+    is_narrow: bool = True
+    counts_up: bool = True
+
+    @classmethod
+    def of(cls, column: pd.Series, known: Field | None) -> Self:
+        """Tally a column as the type that is known, or that its dtype gives. Else, as text."""
+        tally = cls(Evidence())
+        if known is None:
+            evidence = tally.evidence.add(values := to_arrow(column))
+            known = evidence.field(kind_of(values.type) or "category")
+        if known.kind == "category":
+            codes, keys = category_keys(column)
+            for key, count in zip(
+                keys, np.bincount(codes % len(keys), minlength=len(keys)).tolist(), strict=True
+            ):
+                tally.counts[key] += count
+            return replace(tally, counts=_commonest(tally.counts))
+        values = as_numbers(column, known)
+        values = values[np.isfinite(values)]
+        clock = Feature(column.name, known).on_its_clock(values)
+        return cls(
+            tally.evidence,
+            Counter({"": len(column) - len(values)}),
+            len(values),
+            values.sum(),
+            values.min(initial=np.inf),
+            values.max(initial=-np.inf),
+            is_whole=bool((clock == np.rint(clock)).all()),
+            is_narrow=isinstance(column.dtype, np.dtype) and np.can_cast(column.dtype, np.float32),
+            counts_up=bool((np.diff(values) == 1).all()),
+        )
+
+    def plus(self, later: Self) -> "Tally":
+        joins_on = not (self.n_values and later.n_values) or later.lowest == self.highest + 1
+        return Tally(
+            Evidence().merge(self.evidence).merge(later.evidence),
+            _commonest(self.counts + later.counts),
+            self.n_values + later.n_values,
+            self.total + later.total,
+            min(self.lowest, later.lowest),
+            max(self.highest, later.highest),
+            self.is_whole and later.is_whole,
+            self.is_narrow and later.is_narrow,
+            self.counts_up and later.counts_up and joins_on,
+        )
+
+
+def _commonest(counts: Counter[str]) -> Counter[str]:
+    return (
+        counts if len(counts) <= MOST_COUNTED else Counter(dict(counts.most_common(MOST_COUNTED)))
+    )
+
+
+def tallied(rows: Reduce, fields: Mapping[int, Field | None], names: list[Any]) -> dict[int, Tally]:
+    """Tally the columns at these places, in one pass."""
+    tallies = rows(partial(_tally_part, fields, names), _merged)
+    return dict(zip(fields, tallies, strict=True))
+
+
+def _tally_part(fields: Mapping[int, Field | None], names: list[Any], part: Any) -> list[Tally]:
+    columns = [column for _, column in as_frame(part).items()]
+    return [Tally.of(columns[i].rename(names[i]), known) for i, known in fields.items()]
+
+
+def _merged(parts: list[list[Tally]]) -> list[Tally]:
+    return [reduce(Tally.plus, tallies) for tallies in zip(*parts, strict=True)]
+
+
+def learn_encoding(
+    rows: Reduce, columns: list[Any], style: Style, known: Mapping[Any, Field]
+) -> Encoding:
+    """Settle each column that is not `known`. Text of numbers or dates takes a second pass."""
+    if len(set(columns)) < len(columns):
+        repeated = next(name for name, count in Counter(columns).items() if count > 1)
+        raise ValueError(f"More than one column is named {repeated!r}. Rename all but one.")
+    tallies = tallied(rows, dict(enumerate(map(known.get, columns))), columns)
+    fields = [
+        known.get(name) or _settled(name, tallies[i].evidence) for i, name in enumerate(columns)
+    ]
+    if again := {i: fields[i] for i, tally in tallies.items() if _is_miscast(tally, fields[i])}:
+        tallies |= tallied(rows, again, columns)
+    features = [_feature(columns[i], fields[i], tally, style) for i, tally in tallies.items()]
+    reasons = {f.name: why for i, f in enumerate(features) if (why := _unusable(f, tallies[i]))}
+    if len(reasons) == len(columns):
+        if not any(feature.width for feature in features):
+            raise ValueError(f"No column can be a feature: {_listed(reasons)}. Add other columns.")
+        reasons = {}
+    if reasons:
+        warnings.warn(f"Left out of the features: {_listed(reasons)}.", stacklevel=2)
+    kept = [i for i, name in enumerate(columns) if name not in reasons]
+    is_narrow = all(tallies[i].is_narrow and "value" not in features[i].parts for i in kept)
+    encoding = Encoding(columns, [features[i] for i in kept], "float32", style.fills_in)
+    if not is_narrow or encoding.code_starts[-1] > _MOST_CODES:
+        encoding = replace(encoding, dtype="float64")
+    if encoding.width > max(MOST_FEATURES, len(columns)):
+        raise ValueError(
+            f"One-hot encoding would give {encoding.width:,} features, and the limit is "
+            f"{MOST_FEATURES:,}. Drop some text columns."
+        )
+    return encoding
+
+
+def _settled(name: Any, evidence: Evidence) -> Field:
+    kind = evidence.kind(is_typed=True) or "number"
+    spelling = None if kind == "category" else evidence.vote(kind)
+    doubt = evidence.doubts.get({"number": ",", "date": "order"}.get(kind, ""))
+    if doubt and not spelling:
+        raise ValueError(
+            f"In column {name!r}, {doubt!r} could have {AMBIGUITIES[kind]}. Convert the column "
+            f"with pandas.to_{'numeric' if kind == 'number' else 'datetime'}."
+        )
+    return evidence.field(kind, spelling or "")
+
+
+def _is_miscast(tally: Tally, settled: Field) -> bool:
+    """Whether some part of a column was tallied as another type than the column has."""
+    if settled.kind == "category":
+        return tally.n_values > 0
+    return any(+tally.counts) or len(tally.evidence.zones) > 1
+
+
+def _listed(reasons: dict[Any, str]) -> str:
+    shown = [f"column {name!r}, which {reason}" for name, reason in reasons.items()][:20]
+    return "; ".join(shown + [f"and {len(reasons) - 20} more"] * (len(reasons) > 20))
+
+
+def _unusable(feature: Feature, tally: Tally) -> str | None:
+    if not (tally.n_values or any(+tally.counts)):
+        return "is empty"
+    if feature.kind == "category":
+        is_used = any(feature.categories) or feature.counts or feature.parts
+        return None if is_used else "is text that never repeats"
+    is_counter = feature.kind == "number" and tally.counts_up and not tally.counts[""]
+    is_long = tally.n_values > (_FEW if tally.lowest in (0, 1) else _MOST_YEARS)
+    return "counts the rows" if is_counter and is_long else None
+
+
+def _feature(name: Any, field: Field, tally: Tally, style: Style) -> Feature:
+    if field.kind == "category":
+        return _categories(Feature(name, field), tally, style)
+    feature = Feature(name, field, tally.total / (tally.n_values or 1))
+    if not style.is_rich:
+        return feature
+    n_days = (tally.highest - tally.lowest) * (field.kind == "date") if tally.n_values else 0
+    # A part that has not yet come round again would only restate the trend.
+    wanted = {
+        "gap": tally.counts[""] > 0 and style.fills_in,
+        "hour": n_days > 2 and not tally.is_whole,
+        "weekday": n_days >= 14,
+        "sine": n_days >= 350,
+        "cosine": n_days >= 350,
+    }
+    span = (float(tally.lowest), float(tally.highest)) if n_days and not style.is_partial else None
+    return replace(feature, parts=tuple(part for part in wanted if wanted[part]), span=span)
+
+
+def _categories(feature: Feature, tally: Tally, style: Style) -> Feature:
+    counts = +tally.counts
+    if not feature.field.is_declared:
+        for word in MISSING_TEXT - {"", "NA" if feature.field.na == "value" else ""}:
+            counts += Counter({"": counts.pop(word, 0)})
+        feature = _with_value(feature, counts)
+    fewest = FEWEST_ROWS if counts.total() > _FEW else 1
+    common = sorted(
+        (k for k in counts if counts[k] >= fewest or not k), key=lambda k: (-counts[k], k)
+    )
+    has_means = style.is_rich and style.has_targets and len(common) > _ONE_HOT_BESIDE_MEANS
+    if not has_means and len(common) > MOST_CATEGORIES:
+        warnings.warn(
+            f"Column {feature.name!r} has {len(common):,} categories. Only the {MOST_CATEGORIES} "
+            "most common are told apart.",
+            stacklevel=2,
+        )
+    return replace(
+        feature,
+        categories=tuple(sorted(common[: _ONE_HOT_BESIDE_MEANS if has_means else MOST_CATEGORIES])),
+        is_open=len(counts) > min(len(common), MOST_CATEGORIES),
+        counts={key: counts[key] for key in sorted(common)} if has_means else None,
+        is_coded=has_means,
+    )
+
+
+def _with_value(feature: Feature, counts: Counter[str]) -> Feature:
+    """Let numerals give their value too, so that they serve whether they are codes or amounts."""
+    values, rows = values_of(list(counts)), np.array(list(counts.values()))
+    is_numeral = np.isfinite(values)
+    if (
+        is_numeral.sum() <= _ONE_HOT_BESIDE_MEANS
+        or 2 * rows[is_numeral].sum() < rows.sum() - counts[""]
+    ):
+        return feature
+    if rows.max() == 1 and any(re.fullmatch(r"0\d+", key) for key in counts):
+        return feature  # ids, since amounts have no leading zeros
+    mean = float(np.average(values[is_numeral], weights=rows[is_numeral]))
+    return replace(feature, fill=mean, parts=("value",))

@@ -1,0 +1,132 @@
+"""Each output row has its input row, with its ids as they were, and each label finds its own."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from click.testing import CliRunner
+from helpers import assert_close
+
+import delm
+from delm.cli import commands
+
+_rng = np.random.default_rng(0)
+ROWS = pd.DataFrame(
+    {"firm": ["BP", "Total"] * 30, "a": _rng.normal(size=60), "b": _rng.normal(size=60)}
+)
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (model := delm.ELMRegressor(10, random_state=0).fit(ROWS, ROWS.a)).save("model.zarr")
+    return model
+
+
+def run(line):
+    return CliRunner().invoke(commands, line, catch_exceptions=False)
+
+
+WRITERS = {
+    "csv": lambda rows, path: rows.to_csv(path, index=False),
+    "bare.csv": lambda rows, path: rows.to_csv(path, index=False, header=False),
+    "jsonl": lambda rows, path: rows.to_json(path, orient="records", lines=True),
+    "xlsx": lambda rows, path: rows.to_excel(path, index=False),
+}
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_rows_of_gaps_and_a_firm_named_total_are_predicted(model, form):
+    rows = ROWS[:8].copy()
+    rows.loc[[0, 3]] = None
+    WRITERS[form](rows, f"new.{form}")
+    assert run(f"predict model.zarr new.{form} -o out.csv").exit_code == 0
+    assert_close(pd.read_csv("out.csv").prediction, model.predict(rows), 1e-6)
+
+
+@pytest.mark.parametrize("line", ["#12,1", "BP,1", "-,kg,m"])
+def test_a_line_that_may_be_a_row_is_refused(line, tmp_path):
+    (tmp_path / "new.csv").write_text(f"firm,a,b\n{line}\n" + "BP,1,2\n" * 5)
+    assert "Line 2" in run("predict model.zarr new.csv -o out.csv").output
+
+
+def test_in_training_only_a_row_of_sums_is_a_total(tmp_path):
+    for last, n_rows in {"Total,9,9": 4, "Total,6,3": 3}.items():
+        (tmp_path / "a.csv").write_text(f"firm,a,y\nBP,1,1\nEni,2,1\nOMV,3,1\n{last}\n")
+        assert f"{n_rows} rows" in run("convert a.csv --target y -o a.zarr --overwrite").output
+
+
+IDS = pa.table(
+    {
+        "long": pa.array([2**62 + 1, None, 2**62 + 3]),
+        "code": ["007", "8", None],
+        "at": pa.array([1_900_000_000_000_000_001, None, 7], pa.timestamp("ns")),
+    }
+)
+
+
+@pytest.mark.parametrize("command", ["predict", "transform"])
+def test_kept_columns_are_exact(command):
+    table = pa.table({**ROWS[:3], **dict(zip(IDS.column_names, IDS.columns, strict=True))})
+    pyarrow.parquet.write_table(table, "new.parquet")
+    assert (
+        run(f"{command} model.zarr new.parquet -o out.parquet --keep long,code,at").exit_code == 0
+    )
+    found = pyarrow.parquet.read_table("out.parquet")
+    assert [int(each) for each in found["long"].to_pylist() if each] == [2**62 + 1, 2**62 + 3]
+    assert found["code"].to_pylist()[:2] == ["007", "8"]
+    assert found["at"].equals(IDS["at"])
+
+
+@pytest.mark.parametrize("output", ["f.parquet", "f.zarr"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ([1, 2], ["007", "8"]),
+        ([0.5, 1.0], [2**60 + 1, 2]),
+        ([1, 2], [0.5, 1.0]),
+        (np.array([1, 2], "M8[s]"), np.array([1, 2], "M8[ns]")),
+    ],
+)
+def test_an_append_that_would_change_an_id_is_refused(model, output, first, second):
+    delm.write_features(output, model, ROWS[:2], keep={"id": first})
+    with pytest.raises(ValueError, match="exactly"):
+        delm.write_features(output, model, ROWS[:2], keep={"id": second}, append=True)
+    delm.write_features(output, model, ROWS[:2], keep={"id": first}, append=True)
+    assert (
+        len(pd.read_parquet(output) if "parquet" in output else delm.open_dataset(output)[0]) == 4
+    )
+
+
+def test_labels_are_matched_by_their_ids():
+    ids = 2**60 + np.arange(60)
+    ROWS.assign(ID=ids).to_parquet("rows.parquet")
+    labels = pd.DataFrame({"id": ids, "label": ROWS.a * 2}).sample(50, random_state=0)
+    labels.to_csv("labels.csv", index=False)
+    with pytest.warns(UserWarning, match="Left out 10 rows"):
+        delm.convert("rows.parquet", "d.zarr", labels="labels.csv")
+    X, y = delm.open_dataset("d.zarr")
+    assert_close(y.compute(), 2 * X.a.compute())
+    pd.concat([labels, labels[:1]]).to_csv("labels.csv", index=False)
+    assert "more than once" in run("convert rows.parquet --labels labels.csv -o e.zarr").output
+    np.save("rows.npy", ROWS[["a", "b"]][:50])
+    labels.assign(id=labels.index).to_csv("labels.csv", index=False)
+    assert "looks like ids" in run("convert rows.npy --labels labels.csv -o e.zarr").output
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        (_rng.integers(0, 2, 600) * 7, "Task: classification"),
+        (_rng.integers(0, 10, 600), "Task: classification"),
+        (_rng.integers(16, 80, 600), "Task: regression"),
+        (_rng.integers(0, 10**6, 600), "Task: regression"),
+        (_rng.choice(_rng.integers(100, 900, 15), 600), "Pass --task"),
+        (_rng.poisson(1.2, 600), "Pass --task"),
+        (_rng.choice(["NA", "EU"], 600), "a class or a gap"),
+    ],
+)
+def test_the_task_follows_the_targets_values(targets, expected):
+    pd.DataFrame({"a": _rng.normal(size=600), "age": targets}).to_csv("a.csv", index=False)
+    assert expected in run("fit a.csv --target age --hidden 5 -o m.zarr").output

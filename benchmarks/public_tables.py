@@ -152,9 +152,8 @@ def main():
     for name, summary in summaries.items():
         cells = [f"**{error:.3f}** ({seconds:.1f}×)" for error, seconds in summary]
         print(f"| **{name}** | | {' | '.join(cells)} |")
-    print(
-        f"| **Tables won** | | {' | '.join(map(str, (np.array(ratios)[:, :, 0] < 1).sum(axis=0)))} |"
-    )
+    n_won = (np.array(ratios)[:, :, 0] < 1).sum(axis=0)
+    print(f"| **Tables won** | | {' | '.join(map(str, n_won))} |")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,9 @@ N_FOLDS = 5
 MOST_MEANS = 8
 # A category's mean is shrunk as if by this many rows of the overall mean.
 _PRIOR_ROWS = 5
+# One row hardly moves the mean of so many. Their folds' means would differ so little that units
+# would bend between them, just where new rows fall.
+_MANY_ROWS = 150
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,9 @@ class CodeSums:
             gains = sums - self._weights * (sums.sum() / self._weights.sum())
             scale = targets.scale[i] if isinstance(targets, RealTargets) else 1
             table[:, :, i] = _left_out(gains) / (_left_out(self._weights) + prior) / scale
-        table[0, _left_out(self._rows)[0] < 2] = 0  # which would be one row's target
+        n_rows = _left_out(self._rows)[0]
+        table[0, n_rows < 2] = 0  # which would be one row's target
+        table[1:, n_rows >= _MANY_ROWS] = table[0, n_rows >= _MANY_ROWS]
         dtype = np.result_type(rows.dtype, np.float32)
         table = table.reshape((1 + N_FOLDS) * self._codes.count, len(keys)).astype(dtype)
         layer = TargetMeans(table, rows.width, self._codes.n_columns, dtype.name)

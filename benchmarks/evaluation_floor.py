@@ -15,8 +15,8 @@ from delm.engine.cache import cached
 from delm.engine.passes import Engine
 from delm.fitting.targets import ClassTargets
 from delm.layers import Dense, Scale
-from delm.maths.objective import Head
 from delm.trainers.moelm.objective import LayerObjective, Weights
+from delm.trainers.moelm.terms import Head
 
 N_ROWS, N_INPUTS, N_UNITS, N_CLASSES = 42_152, 200, 3000, 26
 OBJECTIVES = {"labels": Weights(0, 0, 1, 1e-3, 0.1), "all terms": Weights(1, 1, 1, 1e-3, 0.1)}

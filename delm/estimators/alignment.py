@@ -75,7 +75,7 @@ class _FeedbackAlignment(RidgeModel):
 
     def _fit(self, rows: Batch, validation: Batch | None = None, is_warm: bool = False) -> Self:
         if not (self.ridge_readout or self.keep_moments):
-            if self.l1_ratio or self.loss != "squared_error":
+            if self.l1_ratio or self.loss not in ("auto", "squared_error"):
                 raise ValueError("l1_ratio and loss belong to a ridge. Set ridge_readout=True.")
             self._warn_of(dict.fromkeys(("alpha", "solver"), "with ridge_readout=True"))
         return super()._fit(rows, validation)

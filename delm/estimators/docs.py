@@ -27,7 +27,8 @@ _ENTRIES = {
     "n_hidden": ("int", 'The number of hidden units. Under a readout, "auto" picks it.'),
     "hidden_layer_sizes": (
         "sequence of int",
-        'The number of units in each hidden layer. The last of an H-ELM may be "auto".',
+        'The number of units in each hidden layer. The last of an H-ELM may be "auto". For an\n'
+        'MLMO-ELM, "auto" joins small networks that held-out rows choose and weigh.',
     ),
     "max_hidden": ("int", 'The most units that a width of "auto" may come to.'),
     "activation": (
@@ -93,11 +94,15 @@ _ENTRIES = {
         "scikit-learn's ElasticNet, with alpha not divided by the number of rows.",
     ),
     "loss": (
-        '{"squared_error", "huber", "poisson"}',
-        '"huber" counts errors beyond twice the median linearly, so that outliers in y matter\n'
-        'little. "poisson" predicts counts or amounts as the exponential of the readout, so that\n'
-        "they are positive and add up. Each takes a pass for each reweighting, usually 5 to 15.",
+        "str",
+        'What the readout minimises, and any layers that learn from y. "squared_error" takes one\n'
+        'pass. "huber" counts errors beyond twice the median linearly. "log_loss" is for labels.\n'
+        '"poisson", "tweedie" and "gamma" predict counts or amounts as the exponential of the\n'
+        'readout. "quantile" predicts one quantile. "auto" is "log_loss" for labels where layers\n'
+        'start together by minibatches, and else "squared_error".',
     ),
+    "power": ("float", 'For loss="tweedie": from 1, which is Poisson\'s, to 2, which is gamma.'),
+    "quantile": ("float", 'For loss="quantile": the share of the targets that should lie below.'),
     "class_weight": (
         'dict, "balanced" or None',
         'Multiplies the weight of each class\'s rows. "balanced" makes the classes weigh alike.',
@@ -171,8 +176,8 @@ _ENTRIES = {
     "start": (
         '{"auto", "random", "minibatch"}',
         'Where L-BFGS begins. "random" trains layer by layer on all the rows. "minibatch" first\n'
-        "takes up to 100·max_iter steps of Adam on a sample, and is many times quicker.\n"
-        '"auto" takes it from 2,000 rows, with the default terms, penalties and stopping.',
+        "takes runs of up to 100·max_iter steps on a sample, and is many times quicker.\n"
+        '"auto" takes it from 200 rows, with the label term alone and early stopping.',
     ),
     "label_weight": ("float", f"w_l. {_PER_LAYER}"),
     "encoder_alpha": (

@@ -19,11 +19,12 @@ from delm.estimators.parameters import (
     per_layer,
     with_parameters,
 )
-from delm.estimators.ridge import Classifier, Regressor, RidgeModel
+from delm.estimators.ridge import LOSS, Classifier, Regressor, RidgeModel
 from delm.fitting.recipe import Recipe
-from delm.trainers.moelm.descent import Stopping
-from delm.trainers.moelm.stack import Stack
+from delm.trainers.moelm.descent import PATIENCE
+from delm.trainers.moelm.stack import USUAL_SIZES, Stack
 from delm.trainers.moelm.trainer import USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA, MultiObjective
+from delm.training.loop import Stopping
 
 PerLayer = float | Sequence[float]
 
@@ -65,7 +66,10 @@ class _MultiObjective(Estimator):
         columns = (per_layer(self, name, len(sizes)) for name in ("max_iter", *_PER_LAYER))
         return [
             MultiObjective(
-                n_units, *shared, Stopping(int(n_rounds), self.tol, self.early_stopping), *terms
+                n_units,
+                *shared,
+                Stopping(int(n_rounds), self.tol, self.early_stopping, PATIENCE),
+                *terms,
             )
             for n_units, n_rounds, *terms in zip(sizes, *columns, strict=True)
         ]
@@ -126,14 +130,18 @@ class MOELMAutoencoder(_MultiObjective):
 
 @with_parameters
 class _MLMOELM(_MultiObjective, RidgeModel):
-    hidden_layer_sizes: int | Sequence[int] = parameter(
-        COUNT, "array-like", default=(100, 500), kw_only=False
+    hidden_layer_sizes: int | str | Sequence[int] = parameter(
+        AUTO, COUNT, "array-like", default="auto", kw_only=False
     )
 
     def _recipe(self) -> Recipe:
-        trainers = self._trainers(layer_sizes(self))
+        sizes = per_layer(self, "hidden_layer_sizes", None)
+        if "auto" in sizes and len(sizes) > 1:
+            raise ValueError("hidden_layer_sizes must be 'auto' as a whole, or have every size.")
+        chooses = "auto" in sizes
+        trainers = self._trainers(list(USUAL_SIZES) if chooses else layer_sizes(self))
         ridge = self._ridge(untuned_alpha=float(trainers[-1].label_alpha))
-        return Recipe([Stack(trainers, self.start)], ridge, is_stack=True)
+        return Recipe([Stack(trainers, self.start, chooses)], ridge, is_stack=True)
 
 
 @estimator
@@ -152,6 +160,8 @@ class MLMOELMClassifier(Classifier, _MLMOELM):
     True
     """
 
+    loss: str = parameter(LOSS, default="auto")
+
 
 @estimator
 class MLMOELMRegressor(Regressor, _MLMOELM):
@@ -168,3 +178,5 @@ class MLMOELMRegressor(Regressor, _MLMOELM):
     >>> model.score(X[1::2], y[1::2]) > 0.9
     True
     """
+
+    loss: str = parameter(LOSS, default="auto")

@@ -21,9 +21,12 @@ from delm.estimators.parameters import (
 from delm.estimators.predictors import Classifying, Predictor, Regressing
 from delm.evaluation.cross_validation import k_fold_scores, leave_one_out_score
 from delm.fitting.recipe import Fitted, Recipe
+from delm.losses import LOSSES, Loss, Quantile, Tweedie
 from delm.solvers.online import Online, require_sums
 from delm.solvers.penalty import Penalty
 from delm.solvers.ridge import Ridge
+
+LOSS = StrOptions({"auto", *LOSSES})
 
 _PARTIAL_FIT = """Learn from more rows, as if they had been in one `fit` with all the earlier ones.
 
@@ -66,9 +69,7 @@ class RidgeModel(Predictor):
         AUTO, NOT_NEGATIVE, "array-like", default="auto"
     )
     l1_ratio: float = parameter(Interval(Real, 0, 1, closed="both"), default=0.0)
-    loss: str = parameter(
-        StrOptions({"squared_error", "huber", "poisson"}), default="squared_error"
-    )
+    loss: str = parameter(LOSS, default="squared_error")
     solver: str = parameter(StrOptions({"auto", "direct", "dual", "cg"}), default="auto")
     keep_moments: bool = parameter("boolean", default=False)
     forgetting_factor: float = parameter(Interval(Real, 0, 1, closed="right"), default=1.0)
@@ -78,7 +79,10 @@ class RidgeModel(Predictor):
 
     def _ridge(self, **settings: Any) -> Ridge:
         penalty = Penalty.of(self.alpha, self.l1_ratio)
-        return Ridge(penalty, self.solver, self.loss, self.keep_moments, **settings)
+        return Ridge(penalty, self.solver, self._loss(), self.keep_moments, **settings)
+
+    def _loss(self) -> Loss | None:
+        return None if self.loss == "auto" else LOSSES[self.loss]()
 
     def _ridge_recipe(self, recipe: Recipe) -> Recipe:
         """Give the recipe a ridge readout, which updates need, if it has another head."""
@@ -290,7 +294,20 @@ class Classifier(Classifying, RidgeModel):
     partial_fit = _unless_moments_are_gone(partial_fit)  # type: ignore[assignment]
 
 
+@with_parameters
 class Regressor(Regressing, RidgeModel):
+    power: float = parameter(Interval(Real, 1, 2, closed="both"), default=1.5)
+    quantile: float = parameter(FRACTION, default=0.5)
+
+    def _loss(self) -> Loss | None:
+        own = {"tweedie": Tweedie(float(self.power)), "quantile": Quantile(float(self.quantile))}
+        return own.get(self.loss) or super()._loss()
+
+    def _unused(self) -> dict[str, str]:
+        losses = {"power": "tweedie", "quantile": "quantile"}
+        unused = {name: f"to loss={loss!r}" for name, loss in losses.items() if loss != self.loss}
+        return super()._unused() | unused
+
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         recipe = self._ridge_recipe(self._checked_recipe())
         return self._partial_fit(recipe, self._labelled(X, y, sample_weight))

@@ -26,9 +26,9 @@ from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Recipe
 from delm.fitting.sampling import Sample, with_keys
 from delm.fitting.survey import with_numbers
-from delm.fitting.targets import ClassTargets, LabelSets, OnlyKnown, RealTargets, Targets
+from delm.fitting.targets import ClassTargets, LabelSets, Logits, OnlyKnown, RealTargets, Targets
 from delm.fitting.weighting import by_class
-from delm.layers import Chain, Layer, LogReadout
+from delm.layers import Chain, Layer, LogitReadout, LogReadout
 from delm.layers.base import NumPyLayer
 from delm.maths.calibration import USUAL_CURVE, Calibration
 from delm.maths.intervals import Bounds, telling_units
@@ -135,7 +135,7 @@ class Scorer:
         return fitted_task(self.recipe, self.network)
 
     @property
-    def targets(self) -> Targets:
+    def targets(self) -> ClassTargets | LabelSets | RealTargets:
         if self.task == "regression":
             return RealTargets.unscaled(self.network.readout.shape[1])
         return (
@@ -154,9 +154,16 @@ class Scorer:
         return *self.network.layers(), with_units(self.network.readout, units)
 
     @property
+    def _scored(self) -> Targets:
+        """Give the targets as the readout scores them."""
+        plain: Any = self.targets
+        return Logits.of(plain) if isinstance(self.network.readout, LogitReadout) else plain
+
+    @property
     def curves(self) -> np.ndarray:
-        calibration = self.network.calibration
-        return USUAL_CURVE[None] if calibration is None else calibration["values"]
+        if (calibration := self.network.calibration) is not None:
+            return calibration["values"]
+        return (self._scored.usual_curve if isinstance(self._scored, Logits) else USUAL_CURVE)[None]
 
     @property
     def probabilities(self) -> Callable[[np.ndarray], np.ndarray]:
@@ -207,7 +214,7 @@ class Scorer:
         return sample.rows()
 
     def calibration(self, batch: Batch) -> Calibration:
-        targets, (n_units, n_outputs) = self.targets, self.network.readout.shape
+        targets, (n_units, n_outputs) = self._scored, self.network.readout.shape
         units = telling_units(n_units, _MOST_CALIBRATION_ROWS * (self.task == "regression"))
         rows = prepare(self.sample(batch, _MOST_CALIBRATION_ROWS, self.layers(units)), (targets,))
         outputs, H = np.split(rows.X, [n_outputs], axis=1)

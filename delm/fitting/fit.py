@@ -20,6 +20,7 @@ from delm.engine.passes import Engine
 from delm.fitting.augmentation import Augmentation
 from delm.fitting.categories import Codes, in_folds, n_means
 from delm.fitting.forecast import Forecast, Work, moments, reading
+from delm.fitting.links import check_loss, in_domain, under_loss
 from delm.fitting.opening import grid_of, open_job, seed_of
 from delm.fitting.preprocessing import check_whitening_fits, preprocess
 from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Step, Trained, Trainer
@@ -155,6 +156,7 @@ def _steps(job: Job) -> Iterator[tuple[Any, Job, bool]]:
 def _works(job: Job) -> list[Work]:
     """List the passes. Each also pays for the layers between it and the last cache."""
     recipe, first = job.recipe, _first_job(job)
+    check_loss(recipe.loss, job.task, job.n_targets)
     works = [reading("Survey", 1, job.rows.width)]
     if isinstance(recipe.features, Recipe) and job.previous is None:
         inner = _works(_features_job(job, replace(recipe.features, random_state=0)))
@@ -217,12 +219,14 @@ def _surveyed(job: Job) -> tuple[Job, TrainingData]:
         codes=_codes(job),
     )
     rows = in_folds(job.rows, job.seed) if needs.codes else job.rows
-    data = survey(job.engine, rows, job.task, job.n_targets, needs, job.validation)
+    rows = in_domain(rows, recipe.loss, "y")
+    validation = job.validation and in_domain(job.validation, recipe.loss, "y_val")
+    data = survey(job.engine, rows, job.task, job.n_targets, needs, validation)
     if isinstance(data.targets, ClassTargets):
         _works(job := replace(job, n_targets=data.targets.width))
         if isinstance(recipe.class_weight, dict) and not job.is_partial:
             ByClass(recipe.class_weight).check_labels(data.targets.classes)
-    data = data.augmented(augmentation) if augmentation else data
+    data = under_loss(data.augmented(augmentation) if augmentation else data, recipe.loss)
     if job.previous is not None:
         return job, data.preprocessed(job.previous.network.preprocessing[len(data.preprocessing) :])
     data = data.preprocessed(extracted)

@@ -15,6 +15,7 @@ from delm.engine.progress import Verbosity
 from delm.fitting.forecast import Work
 from delm.fitting.survey import Needs, TrainingData
 from delm.layers import Chain, Layer
+from delm.losses import Loss, SquaredError
 from delm.maths.calibration import Calibration
 from delm.maths.images import Layout
 from delm.model import Network
@@ -61,6 +62,10 @@ class Recipe:
     @property
     def steps(self) -> list["Step"]:
         return [*self.trainers, *filter(None, [self.head])]
+
+    @property
+    def loss(self) -> Loss | None:
+        return self.head.loss if self.head else SquaredError()
 
     @property
     def suits_tables(self) -> bool:
@@ -295,7 +300,15 @@ class Finished:
 
 
 class Head(Step):
-    """Turns the last hidden layer's output into predictions."""
+    """Turns the last hidden layer's output into predictions.
+
+    Attributes
+    ----------
+    loss
+        What it and the layers that learn from labels minimise. None leaves that to the layers.
+    """
+
+    loss: Loss | None = None
 
     @abstractmethod
     def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:

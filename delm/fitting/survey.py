@@ -179,6 +179,11 @@ class TrainingData:
         return self.columns.weight / self.n_rows
 
     @property
+    def penalty_unit(self) -> float:
+        """What the layers' penalties are multiplied by, so that small weights are not swamped."""
+        return min(1.0, self.mean_row_weight)
+
+    @property
     def dimension(self) -> int:
         """How many ways the rows of `train` can vary: layers widen them, but add no freedom."""
         return min(self.input_width, self.train.width)
@@ -191,16 +196,14 @@ class TrainingData:
             "probe": self.probe,
         }
         samples = {name: rows and prepare(rows, placed).on(HOST) for name, rows in samples.items()}
-        return replace(self.reweighted(*layers), **samples)
+        held_out, rejoining = (
+            rows and rows.then(*layers) for rows in (self.held_out, self.rejoining)
+        )
+        train = self.train.then(*layers)
+        return replace(self, train=train, held_out=held_out, rejoining=rejoining, **samples)
 
     def preprocessed(self, layers: Chain) -> Self:
         return replace(self.then(*layers), preprocessing=self.preprocessing + layers)
-
-    def reweighted(self, *steps: Step) -> Self:
-        held_out, rejoining = (
-            rows and rows.then(*steps) for rows in (self.held_out, self.rejoining)
-        )
-        return replace(self, train=self.train.then(*steps), held_out=held_out, rejoining=rejoining)
 
     def augmented(self, augmentation: Augmentation) -> Self:
         """Leaving a row out would leave its copies in, so the probe serves until it rejoins."""
@@ -246,7 +249,7 @@ class Needs:
         fewest = filter(None, (self.fewest_to_hold_out, above.fewest_to_hold_out))
         return Needs(
             min(fewest, default=None),
-            sample_rows=self.sample_rows or above.sample_rows,
+            sample_rows=max(self.sample_rows, above.sample_rows),
             probe_rows=self.probe_rows or above.probe_rows,
         )
 

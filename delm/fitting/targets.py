@@ -1,18 +1,21 @@
 """The matrix T that stands for the user's labels or targets while training."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from delm.data.dataset import Block
 from delm.data.inputs import numeric_targets
-from delm.layers import LogReadout, Readout
+from delm.layers import LogitReadout, LogReadout, Readout
+from delm.losses import BinaryLogLoss, LogLoss, Loss, SquaredError
 from delm.maths.calibration import (
+    USUAL_CURVE,
     Calibration,
     best_curve,
     both_sides,
     equivalent_rows,
+    logit_curve,
 )
 from delm.maths.devices import Array, cast, device_of, dtype_of, namespace
 from delm.maths.intervals import interval_calibration
@@ -20,10 +23,25 @@ from delm.maths.intervals import interval_calibration
 MOST_CLASSES = 10_000
 # Multipliers for one-hot scores before a softmax. The best for ridge is usually near 10.
 _SHARPNESS = (2 ** np.arange(0, 5.1, 0.25)).tolist()
+# The same for log odds, which training for long makes too bold.
+_TEMPERINGS = (0.35, 0.5, 0.7, 1.0, 1.4)
 
 
 @dataclass(frozen=True, eq=False)
-class ClassTargets:
+class _UnderLoss:
+    loss: Loss = field(default=SquaredError(), kw_only=True)
+
+    def _values(self, scores: Array, T: Array, factors: tuple[float, ...] = (1,)) -> Array:
+        """Give the loss of (n_rows, k, width) scores, times each of the factors."""
+        stack = namespace(scores).stack
+        each = [scores[:, i, :] for i in range(scores.shape[1])]
+        return stack(
+            [stack([self.loss.values(f * s, T) for f in factors], axis=1) for s in each], axis=1
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ClassTargets(_UnderLoss):
     """One-hot rows. As a step, it turns labels into codes, which are cheap to cache."""
 
     classes: np.ndarray
@@ -69,15 +87,17 @@ class ClassTargets:
         """The T that the readout's outputs stand for."""
         return ((both_sides(outputs[:, 0]) if self.width == 2 else outputs) + 1) / 2
 
-    def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
+    def calibration(
+        self, rows: Block, units: np.ndarray, H: np.ndarray, usual: np.ndarray = USUAL_CURVE
+    ) -> Calibration:
         """Calibrate on rows whose X predicts their T. Intervals also use H, of some `units`."""
         truth = self.matrix(rows.y, rows.X.dtype)
-        curve = best_curve(2 * rows.X - 1, truth, rows.weights)
+        curve = best_curve(2 * rows.X - 1, truth, rows.weights, usual)
         return {"values": curve[None], "n_rows": equivalent_rows(rows.weights)}
 
 
 @dataclass(frozen=True, eq=False)
-class LabelSets:
+class LabelSets(_UnderLoss):
     """A column of 0 and 1 for each label, of which a row may have any number."""
 
     width: int
@@ -114,15 +134,80 @@ class LabelSets:
     def of_outputs(self, outputs: np.ndarray) -> np.ndarray:
         return (outputs + 1) / 2
 
-    def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
+    def calibration(
+        self, rows: Block, units: np.ndarray, H: np.ndarray, usual: np.ndarray = USUAL_CURVE
+    ) -> Calibration:
         scores = both_sides(2 * rows.X.T - 1)
         truth = np.stack([1 - rows.y.T, rows.y.T], axis=-1)
-        values = [best_curve(*pair, rows.weights) for pair in zip(scores, truth, strict=True)]
+        values = [
+            best_curve(*pair, rows.weights, usual) for pair in zip(scores, truth, strict=True)
+        ]
         return {"values": np.array(values), "n_rows": equivalent_rows(rows.weights)}
 
 
 @dataclass(frozen=True, eq=False)
-class RealTargets:
+class Logits(_UnderLoss):
+    """The labels of `plain`, for scores that are log odds. Two classes may share one score."""
+
+    plain: ClassTargets | LabelSets
+    n_losses = len(_TEMPERINGS)
+
+    @classmethod
+    def of(cls, plain: ClassTargets | LabelSets) -> Self:
+        is_binary = isinstance(plain, LabelSets) or plain.width == 2
+        return cls(plain, loss=BinaryLogLoss() if is_binary else LogLoss())
+
+    @property
+    def classes(self) -> np.ndarray:
+        return self.plain.classes
+
+    @property
+    def row_bytes(self) -> int:
+        return self.plain.row_bytes
+
+    @property
+    def _are_two_classes(self) -> bool:
+        return isinstance(self.plain, ClassTargets) and self.plain.width == 2
+
+    @property
+    def width(self) -> int:
+        shares_one = self._are_two_classes and isinstance(self.loss, BinaryLogLoss)
+        return 1 if shares_one else self.plain.width
+
+    @property
+    def scale(self) -> np.ndarray:
+        return np.ones(self.width)
+
+    @property
+    def usual_curve(self) -> np.ndarray:
+        return logit_curve(self._are_two_classes or isinstance(self.plain, LabelSets))
+
+    def __call__(self, block: Block) -> Block:
+        return self.plain(block)
+
+    def matrix(self, y: Array, dtype: np.dtype) -> Array:
+        return self.plain.matrix(y, dtype)[:, -self.width :]
+
+    def losses(self, scores: Array, y: Array) -> Array:
+        return self._values(scores, self.matrix(y, dtype_of(scores)), _TEMPERINGS)
+
+    def _outputs(self, scores: np.ndarray) -> np.ndarray:
+        return np.diff(scores) if self._are_two_classes and self.width == 2 else scores
+
+    def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
+        weights = np.ascontiguousarray(self._outputs(coef), dtype)
+        return LogitReadout(weights, self._outputs(intercept))
+
+    def of_outputs(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs
+
+    def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
+        rows = replace(rows, X=self.plain.of_outputs(self._outputs(rows.X)))
+        return self.plain.calibration(rows, units, H, self.usual_curve)
+
+
+@dataclass(frozen=True, eq=False)
+class RealTargets(_UnderLoss):
     """Standardised columns, so that no target outweighs another by its units."""
 
     mean: np.ndarray
@@ -154,9 +239,8 @@ class RealTargets:
         return cast(values, dtype)
 
     def losses(self, scores: Array, values: Array) -> Array:
-        """The squared error of (n_rows, k, width) scores."""
-        xp = namespace(scores)
-        return xp.mean(xp.square(scores - values[:, None, :]), axis=2, keepdims=True)
+        """Twice the loss of (n_rows, k, width) scores, for each target: a mean squared error."""
+        return self._values(scores, cast(values, dtype_of(scores))) * (2 / self.width)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         if np.abs(np.log10(self.scale)).max() > 20:  # float32 would overflow or underflow
@@ -175,20 +259,19 @@ class RealTargets:
 
 @dataclass(frozen=True, eq=False)
 class LogTargets(RealTargets):
-    """Logarithms of the means of `amounts`, none of which exceeds exp(`highest`)."""
+    """Amounts, for scores that are logarithms of their means. None exceeds `highest`."""
 
-    amounts: RealTargets
     highest: float
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         return LogReadout(np.ascontiguousarray(coef, dtype), intercept, (-700.0, self.highest))
 
     def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
-        predicted = self.amounts.of_outputs(np.exp(np.minimum(rows.X, self.highest)))
-        return self.amounts.calibration(replace(rows, X=predicted), units, H)
+        predicted = np.exp(np.minimum(rows.X, self.highest))
+        return super().calibration(replace(rows, X=predicted), units, H)
 
 
-Targets = ClassTargets | LabelSets | RealTargets
+Targets = ClassTargets | LabelSets | Logits | RealTargets
 
 
 def label_sets(block: Block) -> Block:

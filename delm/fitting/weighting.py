@@ -1,9 +1,9 @@
-"""Steps that multiply the rows' weights: by class, by age, and by the size of their errors."""
+"""Steps that multiply the rows' weights: by class, and by age."""
 
 import reprlib
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +11,8 @@ from delm.data.columns import MemoryColumn
 from delm.data.dataset import Block, Columns, Dataset
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
-from delm.fitting.targets import Targets, check_classes, distinct_labels
-from delm.layers import Chain, apply
-from delm.maths.devices import HOST, Portable
+from delm.fitting.targets import check_classes, distinct_labels
 
-# Huber's 1.345σ, where σ is 1.483 times the median absolute error.
-_THRESHOLD_IN_MEDIANS = 2.0
 # Old rows keep their classes alive, and stay clear of subnormal numbers.
 _LEAST_FACTOR = 1e-30
 
@@ -71,34 +67,6 @@ class ByAge:
         ages = self.n_rows - 1 - np.arange(block.start, block.start + len(block))
         weights = block.weights_or_ones() * np.maximum(self.factor**ages, _LEAST_FACTOR)
         return replace(block, weights=weights)
-
-
-@dataclass(frozen=True)
-class ByError(Portable):
-    """With a `power` of 1, the weights with which least squares takes a step on Huber's loss.
-
-    With 2, no row adds more than the threshold's square to the error, which suits tuning.
-    """
-
-    layers: Chain
-    targets: Targets
-    power: int
-    threshold: float = 0.0
-
-    def errors(self, block: Block) -> np.ndarray:
-        return HOST.put(apply(self.layers, block.X)) - self.targets.matrix(
-            block.y, np.dtype(np.float64)
-        )
-
-    def suited_to(self, sample: Block) -> Self:
-        sizes = np.linalg.norm(self.errors(sample), axis=1)
-        median = np.quantile(sizes, 0.5, weights=sample.weights, method="inverted_cdf")
-        return replace(self, threshold=_THRESHOLD_IN_MEDIANS * max(float(median), 1e-12))
-
-    def __call__(self, block: Block) -> Block:
-        sizes = np.linalg.norm(self.errors(block), axis=1)
-        factors = (self.threshold / np.maximum(sizes, self.threshold)) ** self.power
-        return replace(block, weights=block.weights_or_ones() * np.maximum(factors, _LEAST_FACTOR))
 
 
 def by_class(rows: Dataset) -> list[ByClass]:

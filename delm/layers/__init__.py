@@ -1,10 +1,11 @@
 """The pieces that fitted models are made of."""
 
-from delm.layers.base import Chain, Layer, apply
+from delm.layers.base import Chain, Layer, Learnable, apply
 from delm.layers.columns import Compress, TargetMeans
 from delm.layers.convolution import Convolution
-from delm.layers.dense import Dense, LogReadout, Radial, Ramps, Readout
+from delm.layers.dense import Dense, LogitReadout, LogReadout, Radial, Ramps, Readout
 from delm.layers.evidence import Evidence
+from delm.layers.lookup import Bins, Lookup
 from delm.layers.recurrent import Recurrent
 from delm.layers.scaling import NormalizeRows, Scale
 
@@ -12,13 +13,16 @@ from delm.layers.scaling import NormalizeRows, Scale
 KINDS: dict[str, type[Layer]] = {
     cls.kind: cls
     for cls in (
+        Bins,
         Compress,
         Ramps,
         TargetMeans,
         Convolution,
         Dense,
         Evidence,
+        LogitReadout,
         LogReadout,
+        Lookup,
         NormalizeRows,
         Radial,
         Readout,
@@ -29,13 +33,17 @@ KINDS: dict[str, type[Layer]] = {
 
 __all__ = [
     "KINDS",
+    "Bins",
     "Chain",
     "Compress",
     "Convolution",
     "Dense",
     "Evidence",
     "Layer",
+    "Learnable",
     "LogReadout",
+    "LogitReadout",
+    "Lookup",
     "NormalizeRows",
     "Radial",
     "Ramps",

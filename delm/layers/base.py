@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from math import prod
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from delm.maths.devices import Array, Device, Portable
+from delm.maths.devices import Array, Device, Portable, namespace
+from delm.maths.workspace import product
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +90,54 @@ class Layer(Portable, ABC):
         """The same function, computed in float64."""
         arrays: dict[str, Any] = {k: v.astype(np.float64) for k, v in self.arrays().items()}
         return replace(self, **arrays)
+
+
+class Learnable(Layer):
+    """A layer whose `learned` arrays can follow a gradient. They lie in that order when flat."""
+
+    learned: ClassVar[tuple[str, ...]]
+
+    @property
+    def parameters(self) -> list[Array]:
+        return [getattr(self, name) for name in self.learned]
+
+    @property
+    def size(self) -> int:
+        return sum(prod(array.shape) for array in self.parameters)
+
+    @property
+    def row_values(self) -> int:
+        """The activations that it computes for one row."""
+        return self.shape[1]
+
+    @property
+    def matrix(self) -> Array:
+        """Its weights, with a column for each unit."""
+        weights = self.parameters[0]
+        return namespace(weights).reshape(weights, (-1, weights.shape[-1]))
+
+    def at(self, flat: Array) -> Self:
+        """Give the layer whose parameters are views of the first of these values."""
+        views, stop = {}, 0
+        for name, array in zip(self.learned, self.parameters, strict=True):
+            start, stop = stop, stop + prod(array.shape)
+            views[name] = namespace(flat).reshape(flat[start:stop], tuple(array.shape))
+        return self.but(**views)
+
+    @abstractmethod
+    def forward(self, X: Array, name: str) -> tuple[Array, Any]:
+        """Give the output and a memo for `backward`, valid until this thread next uses `name`."""
+
+    @abstractmethod
+    def backward(self, X: Array, memo: Any, error: Array, gradient: Self, name: str) -> Array:
+        """Fill `gradient`, and turn the output's error into that of the pre-activations.
+
+        The memo, the output and its error are destroyed.
+        """
+
+    def sent_back(self, error: Array, transposed: Array, name: str) -> Array:
+        """Send the pre-activations' error to the input, through weights like `matrix.T`."""
+        return product(name, error, transposed)
 
 
 class NumPyLayer(Layer):

@@ -1,26 +1,28 @@
 """Local receptive fields: convolution, an activation and pooling, in one sweep."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from math import prod
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from delm.layers.base import Layer
+from delm.layers.base import Learnable
 from delm.maths.activations import ACTIVATIONS
 from delm.maths.convolution import Patches
 from delm.maths.devices import Array, dtype_of
 from delm.maths.images import Layout, Pair, n_windows, pool
+from delm.maths.stages import Stage
 from delm.maths.workspace import product
 
 
 @dataclass(frozen=True, eq=False)
-class Convolution(Layer):
+class Convolution(Learnable):
     """`filters` has shape (height, width, channels, count). The output has its channels last.
 
     `image` is the input's `Layout`. Pooled values are raised to `power`, keeping their sign. With
     a `contrast_floor`, each patch is first divided by the root of that plus its own variance.
+    Only those made by `of_stage` can learn.
     """
 
     kind = "convolution"
@@ -37,6 +39,7 @@ class Convolution(Layer):
         "filters": "hwcu",
         "bias": "u",
     }
+    learned: ClassVar = "filters", "bias"
     filters: Array
     bias: Array
     image: tuple[int, int, int, bool]
@@ -132,3 +135,39 @@ class Convolution(Layer):
                 pooled = xp.copysign(xp.abs(pooled) ** self.power, pooled)
             out[rows, :] = pooled
         return out
+
+    @classmethod
+    def of_stage(cls, stage: Stage, weights: np.ndarray, activation: str) -> Self:
+        """Make a layer that keeps the largest of each block. The weights end in its bias."""
+        filters = weights[:-1].reshape(stage.size, stage.size, -1, stage.n_filters)
+        pooling = "max", stage.window, stage.window, (0, 0), 1.0
+        padding = stage.padding, stage.padding
+        return cls(filters, weights[-1], astuple(stage.image), padding, activation, *pooling)
+
+    @property
+    def _stage(self) -> Stage:
+        return Stage(Layout(*self.image), self.n_filters, self.filter_size[0])
+
+    @property
+    def row_values(self) -> int:
+        return prod(self.map_size) * self.n_filters
+
+    def forward(self, X: Array, name: str) -> tuple[Array, Any]:
+        pooled, winners = self._stage.forward(X, self._weights, name)
+        ACTIVATIONS[self.activation].apply(pooled)
+        return pooled, (pooled, winners)
+
+    def backward(self, X: Array, memo: Any, error: Array, gradient: Self, name: str) -> Array:
+        (pooled, winners), stage = memo, self._stage
+        ACTIVATIONS[self.activation].backpropagate(error, pooled)
+        error, slopes = (
+            stage.unpooled(error, winners, name),
+            self.device.empty(stage.shape, self.dtype),
+        )
+        stage.gradient(X, error, slopes)
+        gradient.filters[...] = self.device.xp.reshape(slopes[:-1, :], tuple(self.filters.shape))
+        gradient.bias[...] = slopes[-1, :]
+        return error
+
+    def sent_back(self, error: Array, transposed: Array, name: str) -> Array:
+        return self._stage.sent_back(error, transposed, name)

@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from delm.layers.base import Layer
+from delm.layers.base import Layer, Learnable
 from delm.maths.activations import ACTIVATIONS, clip, decay
 from delm.maths.devices import Array, cast, dtype_of, overwrite
 from delm.maths.symmetric import column_dots, row_dots
-from delm.maths.workspace import cached_rows
+from delm.maths.workspace import cached_rows, temporary
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,23 +43,27 @@ class _Activated(_Product):
         return self.into(X, self.device.empty((X.shape[0], self.shape[1]), self.dtype))
 
     def into(self, X: Array, out: Array) -> Array:
-        Z = overwrite(out, "matmul", cast(X, out.dtype), self.weights)
+        Z = self._product_into(cast(X, out.dtype), out)
         for rows in cached_rows(Z):
             part = Z[rows, :]
             part += self.bias
             self._activate(part)
         return Z
 
+    def _product_into(self, X: Array, out: Array) -> Array:
+        return overwrite(out, "matmul", X, self.weights)
+
     @abstractmethod
     def _activate(self, Z: Array) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
-class Dense(_Activated):
+class Dense(_Activated, Learnable):
     """g(X·weights + bias)."""
 
     kind = "dense"
     schema: ClassVar = {"activation": None, "weights": "iu", "bias": "u"}
+    learned: ClassVar[tuple[str, ...]] = "weights", "bias"
     activation: str
 
     def __post_init__(self) -> None:
@@ -68,6 +72,20 @@ class Dense(_Activated):
 
     def _activate(self, Z: Array) -> None:
         ACTIVATIONS[self.activation].apply(Z)
+
+    def forward(self, X: Array, name: str) -> tuple[Array, Any]:
+        out = temporary(name, (X.shape[0], self.shape[1]), self.dtype, self.device)
+        if not ACTIVATIONS[self.activation].slope_needs_input:
+            return self.into(X, out), out
+        Z = self.but(activation="identity").into(X, out)
+        self._activate(output := cast(Z, Z.dtype, copy=True))
+        return output, Z
+
+    def backward(self, X: Array, memo: Any, error: Array, gradient: Self, name: str) -> Array:
+        ACTIVATIONS[self.activation].backpropagate(error, memo)
+        overwrite(gradient.weights, "matmul", X.T, error)
+        overwrite(gradient.bias, "matmul", self.device.ones(X.shape[0], self.dtype), error)
+        return error
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +133,13 @@ class Readout(_Product):
 
     def __call__(self, X: Array) -> Array:
         return self._multiply(X) + self.intercept
+
+
+@dataclass(frozen=True, eq=False)
+class LogitReadout(Readout):
+    """A readout whose outputs are log odds."""
+
+    kind = "logit_readout"
 
 
 @dataclass(frozen=True, eq=False)

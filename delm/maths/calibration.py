@@ -34,11 +34,21 @@ def logits(scores: np.ndarray, sharpness: np.ndarray, bend: np.ndarray) -> np.nd
     return sharpness * np.arcsinh(bend * scores) / np.arcsinh(bend)
 
 
-def best_curve(scores: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def logit_curve(is_two_sided: bool) -> np.ndarray:
+    """Give the curve that leaves log odds nearly as they are. Two sides each take half."""
+    return np.array([0.5 if is_two_sided else 1.0, 0.02])
+
+
+def best_curve(
+    scores: np.ndarray,
+    truth: np.ndarray,
+    weights: np.ndarray,
+    usual_curve: np.ndarray = USUAL_CURVE,
+) -> np.ndarray:
     """The sharpness and bend that minimise the log loss, given one-hot `truth`."""
     scores = scores - scores.mean(axis=1, keepdims=True)
     weights = (weights / weights.mean())[:, None]
-    usual = np.log(USUAL_CURVE)
+    usual = np.log(usual_curve)
 
     def objective(logarithms: np.ndarray) -> tuple[float, np.ndarray]:
         sharpness, bend = np.exp(logarithms)

@@ -176,6 +176,12 @@ class Portable:
         vars(moved).update(device.put(vars(self)), device=device)
         return moved
 
+    def but(self, **changes: Any) -> Self:
+        """Give it with other values of the same kinds, unchecked and on the same device."""
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
+        return changed
+
 
 _module = cache(import_module)
 # For each library that has a subclass of `Device`: how to make it from the name of a place.

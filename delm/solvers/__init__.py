@@ -1,1 +1,1 @@
-"""The ridge readout: its solvers, penalties, reweighting and online updates."""
+"""The ridge readout: its solvers, penalties, Newton steps and online updates."""

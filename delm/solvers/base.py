@@ -1,19 +1,19 @@
 """What a ridge readout is asked to be, and what each way of solving it must say of itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from delm.data.dataset import Block, Dataset
+from delm.data.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.fitting.forecast import Work
 from delm.fitting.survey import TrainingData
 from delm.fitting.validation import held_out_losses
 from delm.layers import Chain
+from delm.losses import Loss, SquaredError
 from delm.maths.alpha import Curve, HeldOutError
 from delm.maths.calibration import Calibration
 from delm.maths.ridge import RidgeSystem
@@ -26,7 +26,7 @@ class RidgeSettings:
 
     penalty: Penalty
     solver: str = "auto"
-    loss: str = "squared_error"
+    loss: Loss | None = SquaredError()  # noqa: RUF009
     keeps_moments: bool = False
     chooses_width: bool = False
     tol: float = 1e-4
@@ -34,8 +34,8 @@ class RidgeSettings:
 
     @property
     def reweights(self) -> bool:
-        """Whether its loss takes a series of weighted least-squares problems."""
-        return self.loss != "squared_error"
+        """Whether the loss that was asked for takes a series of weighted least-squares problems."""
+        return self.loss not in (None, SquaredError())
 
     @property
     def tunes(self) -> bool:
@@ -88,7 +88,6 @@ class Solution:
     alpha_curve: Curve | None = None
     width_curve: Curve | None = None
     calibration: Calibration | None = None
-    reweighting: Callable[[Block], Block] | None = None
 
     @property
     def intercept(self) -> np.ndarray:

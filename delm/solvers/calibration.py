@@ -6,6 +6,7 @@ import numpy as np
 
 from delm.data.dataset import Block
 from delm.data.inputs import Task
+from delm.fitting.newton import Linearised
 from delm.fitting.sampling import tempered
 from delm.fitting.survey import CALIBRATION_ROWS, TrainingData
 from delm.fitting.targets import Targets
@@ -37,8 +38,8 @@ def calibration_of(fit: Solution, data: TrainingData, l1_ratio: float) -> Calibr
         return fit.calibration
     left_out = weights_to_leave_out(rows.weights, data.typical_weight) * data.probe_is_trained_on
     solved_for = replace(rows, weights=left_out)
-    if fit.reweighting is not None and left_out.any():
-        solved_for = fit.reweighting(solved_for)
+    if isinstance(data.targets, Linearised):
+        solved_for = data.targets(solved_for)
     ridge_alpha = fit.alpha * (1 - l1_ratio)
     return calibrate(
         fit.system, ridge_alpha, fit.coef, fit.hidden, data.labelled, rows, solved_for, l1_ratio > 0

@@ -14,10 +14,11 @@ from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.engine.progress import progress_bar
 from delm.fitting.forecast import Work, mapping
+from delm.fitting.newton import Linearised
 from delm.fitting.reductions import Collect, with_float64_retry
 from delm.fitting.sampling import Thin, with_keys
 from delm.fitting.survey import TrainingData
-from delm.fitting.targets import LogTargets, Targets
+from delm.fitting.targets import Targets
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Chain, Dense, Layer
 from delm.maths.activations import ACTIVATIONS
@@ -261,8 +262,8 @@ class Conjugate(Solver):
                 sample = Moments.restored(saved["moments"]).to(engine.driver_device).for_solving()
                 return sample, saved["curve"] and Curve(*saved["curve"])
             usual = data.mean_row_weight
-            if isinstance(targets, LogTargets):  # whose rows weigh as much as they predict
-                usual *= float(targets.amounts.mean[0])
+            if isinstance(targets, Linearised) and data.sample:  # which multiplies the weights
+                usual *= targets(data.sample).weights.sum() / data.sample.weights.sum()
             if (rows := thinned(engine, data.train, share, usual)) is None:
                 return None
             sample = self.exact.gather(engine, rows, hidden, targets, "Preconditioning")

@@ -10,9 +10,10 @@ from delm.data.dataset import Block, Dataset
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, mapping, moments
+from delm.fitting.newton import Linearised
 from delm.fitting.reductions import Collect, moments_of
 from delm.fitting.survey import TrainingData
-from delm.fitting.targets import LogTargets, Targets
+from delm.fitting.targets import Targets
 from delm.layers import Chain, apply
 from delm.maths.calibration import equivalent_rows
 from delm.maths.ridge import DirectSystem, DualSystem
@@ -82,7 +83,7 @@ def _uneven_rows(data: TrainingData, hidden: Chain) -> Block | None:
     rows = data.probe
     if rows is None or data.held_out is not None or len(rows) < data.n_independent:
         return None
-    if isinstance(data.targets, LogTargets):  # whose T changes from step to step
+    if isinstance(data.targets, Linearised):  # whose T changes from step to step
         return None
     if equivalent_rows(rows.weights) > _EVEN_ENOUGH * len(rows):
         return None

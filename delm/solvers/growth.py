@@ -14,7 +14,7 @@ from delm.data.frames import Partitioned
 from delm.data.inputs import as_frame
 from delm.data.labels import column_names
 from delm.engine.fingerprints import digest
-from delm.layers import Compress, Dense, Layer, Ramps, Scale, TargetMeans
+from delm.layers import Bins, Compress, Dense, Layer, Lookup, Ramps, Scale, TargetMeans
 from delm.model import Network
 
 # Among categories that are pooled already, a new one gets a column once it has this many rows.
@@ -73,7 +73,7 @@ def _lowest(network: Network) -> list[Any]:
     return list(layers[: count + 1])
 
 
-_BY_COLUMN = TargetMeans | Compress | Scale
+_BY_COLUMN = TargetMeans | Compress | Scale | Bins
 
 
 def _can_grow(network: Network) -> bool:
@@ -113,6 +113,9 @@ def with_categories(network: Network, categories: list[Category]) -> Network:
 def _with_column(layer: Any, place: int) -> Layer:
     if isinstance(layer, TargetMeans):
         return replace(layer, width=layer.width + 1)
+    if isinstance(layer, Bins):
+        columns = tuple(j + (j >= place) for j in layer.columns)
+        return replace(layer, width=layer.width + 1, columns=columns)
     factor = np.insert(layer.factor, place, float(isinstance(layer, Scale)))
     grown: Layer = replace(layer, shift=np.insert(layer.shift, place, 0), factor=factor)
     return grown
@@ -121,9 +124,10 @@ def _with_column(layer: Any, place: int) -> Layer:
 def scaling_of(network: Network) -> Scale | None:
     """Give the layer that scales a table's columns. The constant ones have a factor of 0."""
     *lower, first = _lowest(network)
+    lower = [layer for layer in lower if not isinstance(layer, Bins)]
     is_table = (
         network.intake.encoding
-        or isinstance(first, Ramps)
+        or isinstance(first, Ramps | Lookup)
         or first.shape[0] < _WIDEST_UNNAMED_TABLE
     )
     is_scaled = lower and isinstance(lower[-1], Scale) and len(network.intake.shape) == 1
@@ -141,7 +145,8 @@ def factors_for(scaling: Scale, lowest: np.ndarray, highest: np.ndarray) -> np.n
 
 def with_factors(network: Network, factors: np.ndarray) -> Network:
     """Bring in the constant columns that have a factor here."""
-    *lower, scaling, first = _lowest(network)
+    *lower, first = _lowest(network)
+    scaling: Any = scaling_of(network)
     if not len(places := np.flatnonzero((scaling.factor == 0) & (factors != 0)).tolist()):
         return network
     encoding = network.intake.encoding
@@ -154,8 +159,8 @@ def with_factors(network: Network, factors: np.ndarray) -> Network:
     factor, weights = scaling.factor.copy(), first.weights.copy()
     for place in places:
         factor[place], weights[place] = factors[place], _weights_for(network, first, names[place])
-    lowest = [*lower, replace(scaling, factor=factor), replace(first, weights=weights)]
-    return _with_lowest(network, lowest)
+    lower = [replace(each, factor=factor) if each is scaling else each for each in lower]
+    return _with_lowest(network, [*lower, replace(first, weights=weights)])
 
 
 def grown_alike(mine: Network, theirs: Network) -> tuple[Network, Network]:

@@ -49,7 +49,7 @@ def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
         raise ValueError(f"{action} does not augment rows. Use fit, or set augment=None.")
     if ridge.reweights:
         raise ValueError(
-            f"{action} works on sums over the rows, and loss={ridge.loss!r} needs them again. "
+            f"{action} works on sums over the rows, and loss={ridge.loss.name!r} needs them again. "
             "Use fit, or loss='squared_error'."
         )
     if adds_rows and recipe.class_weight == "balanced":

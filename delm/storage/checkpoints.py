@@ -26,6 +26,8 @@ from delm.storage.stores import Location, Path
 
 FORMAT_VERSION = 2
 _MANIFEST = "delm-checkpoint"
+# MLMO-ELM's defaults at format 1.
+_NOW_AUTOMATIC = {"loss": "squared_error", "hidden_layer_sizes": "(100, 500)"}
 _DRAFT = ".delm-draft"
 # Saving takes at most this share of the time, and is not tried more often than this.
 _SHARE_OF_TIME, _LEAST_SECONDS = 0.05, 1.0
@@ -151,6 +153,11 @@ class Checkpoint(Journal):
             return
         new = _of_format_2(old)
         then = new["identity"]
+        then |= {
+            name: "auto"
+            for name in _NOW_AUTOMATIC
+            if identity.get(name) == "auto" and then.get(name) == _NOW_AUTOMATIC[name]
+        }
         differences = {name for name in then if identity.get(name) != then[name]}
         is_as_long = then["data"].partition("×")[0] == identity["data"].partition("×")[0]
         if differences - {"columns", "data", "validation data"} or not is_as_long:
@@ -165,7 +172,9 @@ class Checkpoint(Journal):
                 "hold, so the fit starts again.",
                 stacklevel=2,
             )
-        if differences or (may_be_table and "edition" not in old["chosen"]):
+        # Layers that start together on a table took ramps then, which the checkpoint does not hold.
+        had_ramps = new["chosen"].get("start") == "minibatch"
+        if differences or (may_be_table and (had_ramps or "edition" not in old["chosen"])):
             for name in filter(re.compile(stale).fullmatch, self._names()):
                 self._files.rm_file(f"{self._place.path}/{name}")
         self.save(_MANIFEST, new)
@@ -204,6 +213,10 @@ def _of_format_2(manifest: dict[str, Any]) -> dict[str, Any]:
             chosen["start"] = "random"
             if identity["activation"] == "sigmoid":
                 del identity["activation"]
+        if identity.get("loss") == _NOW_AUTOMATIC["loss"]:
+            chosen["loss"] = identity["loss"]
+        if identity.get("hidden_layer_sizes") == _NOW_AUTOMATIC["hidden_layer_sizes"]:
+            chosen["sizes"] = identity["hidden_layer_sizes"]
     chosen.pop("edition", None)
     return manifest | {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
 

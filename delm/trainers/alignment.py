@@ -1,8 +1,9 @@
 """Feedback alignment by minibatches. An epoch is a reduction whose states merge by averaging."""
 
-from dataclasses import astuple, dataclass, replace
-from functools import partial
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import count, pairwise, repeat
+from math import prod
 from typing import Any, Self
 
 import numpy as np
@@ -10,19 +11,22 @@ import numpy as np
 from delm.data.dataset import Block, Dataset, prepare
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
-from delm.engine.progress import progress_bar
 from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Finished, Head, Job, Outline, Trained, Trainer
 from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
 from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs, TrainingData
-from delm.fitting.targets import ClassTargets, RealTargets, Targets
+from delm.fitting.targets import ClassTargets, LabelSets, Logits, Targets
 from delm.fitting.validation import held_out_losses, warn_unconverged
-from delm.layers import Chain, Convolution, Dense, Layer, Readout, Scale
-from delm.maths.devices import HOST, Array, Portable, cast, dtype_of
-from delm.maths.feedback import Net, adam_step, draw_net
+from delm.layers import Chain, Convolution, Readout, Scale
+from delm.losses import BinaryLogLoss, LogLoss, SquaredError
+from delm.maths.devices import Array, Portable, cast, dtype_of
 from delm.maths.intervals import telling_units
 from delm.maths.stages import Stage
+from delm.training.loop import Method, Note, Progress, Stopping, train
+from delm.training.optimisers import Adam, first_state
+from delm.training.perceptron import Perceptron, dense_stack, flat, layers_at
+from delm.training.steps import take_steps
 
 SAMPLE_ROWS = 500
 # A replica takes at least this many steps in an epoch, and at most this many between averagings.
@@ -31,8 +35,6 @@ _FEWEST_STEPS, _MOST_STEPS = 100, 500
 _LEAST_STEPS = 30
 _PATIENCE = 6
 _DIVERGED = 20
-# The held-out loss tries multiples of scores that span about 1, and logits span about this.
-_LOGIT_SPAN = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Schedule:
 
 @dataclass
 class Replica(Portable):
-    """`state` is that of `adam_step`. `loss` is summed over rows of this `weight`."""
+    """`state` is Adam's. `loss` is summed over rows of this `weight`."""
 
     state: Array
     n_steps: int
@@ -62,7 +64,9 @@ class Replica(Portable):
 
 @dataclass(frozen=True, eq=False)
 class Steps(Reduction[Replica], Portable):
-    net: Net
+    """Steps from `origin` on each lane's rows."""
+
+    network: Perceptron
     origin: Replica
     targets: Targets
     rate: float
@@ -72,102 +76,63 @@ class Steps(Reduction[Replica], Portable):
 
     def cost(self, width: int, itemsize: int) -> Cost:
         n_bytes = self.origin.state.nbytes
-        work_bytes = 2 * n_bytes + 4 * self.batch_size * self.net.row_values * itemsize
-        return Cost(n_bytes, work_bytes, row_flops=self.net.flops)
+        work_bytes = 2 * n_bytes + 4 * self.batch_size * self.network.row_values * itemsize
+        return Cost(n_bytes, work_bytes, row_flops=self.network.flops)
 
     def start(self) -> Replica:
         return Replica(cast(self.origin.state, self.origin.state.dtype, True), self.origin.n_steps)
 
     def fold(self, state: Replica, block: Block) -> None:
-        xp = self.device.xp
-        dtype = dtype_of(state.state)
-        parameters = state.state[0, :]
-        gradient, losses = xp.empty_like(parameters), []
-        layers = self.net.layers(parameters)
-        gradients = self.net.layers(gradient)
-        weights = block.weights_or_ones()
+        dtype, weights = dtype_of(state.state), block.weights_or_ones()
         total = float(self.row_weight * self.batch_size)
         shares = cast(weights / total, dtype)
         n_batches = -(-len(block) // self.batch_size)
         edges = [len(block) * i // n_batches for i in range(n_batches + 1)]
-        for start, stop in list(pairwise(edges)) * self.repeats:
-            batch = block[start:stop]
-            X, T = cast(batch.X, dtype), self.targets.matrix(batch.y, dtype)
-            with np.errstate(over="ignore", invalid="ignore"):  # the driver notices
-                losses.append(self.net.gradient(layers, X, T, shares[start:stop], gradients))
-                state.n_steps += 1
-                adam_step(state.state, gradient, state.n_steps, self.rate)
-        # Read once, since asking a GPU for a number waits for all that it has been given.
-        state.loss += total * sum(HOST.put(xp.stack(losses)).tolist())
-        state.weight += self.repeats * float(xp.sum(weights))
+        batches = (
+            (cast(block.X[a:b, :], dtype), self.targets.matrix(block[a:b].y, dtype), shares[a:b])
+            for a, b in list(pairwise(edges)) * self.repeats
+        )
+        losses = take_steps(self.network, Adam(self.rate), state.state, state.n_steps, batches)
+        state.n_steps += len(losses)
+        state.loss += total * sum(losses)
+        state.weight += self.repeats * float(self.device.xp.sum(weights))
 
 
 @dataclass
-class Training:
-    """`data` is the scaled input. Its history has one entry for each epoch."""
+class Epochs(Method):
+    """A round is an epoch over `data`, which is the scaled input. A plateau halves the rate."""
 
     engine: Engine
     data: TrainingData
-    net: Net
+    network: Perceptron
     schedule: Schedule
     seed: int
 
-    def run(self, state: np.ndarray) -> tuple[np.ndarray, dict[str, list[Any]], bool]:
-        """Train. Give the parameters to keep, the history, and whether the loss levelled off."""
-        schedule, journal = self.schedule, self.engine.journal
-        stops_early = schedule.early_stopping and self.data.held_out is not None
-        history: dict[str, list[Any]] = {
-            name: [] for name in ("loss", "validation", "learning_rate", "alignment")
+    unit = "epochs"
+
+    def start(self, dtype: np.dtype) -> Progress:
+        rate, parameters = self.schedule.learning_rate, flat(self.network.layers, dtype)
+        state = first_state(Adam(rate), parameters)
+        return Progress(parameters, {"state": state, "n_steps": 0, "rate": rate})
+
+    def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
+        n_stalled = next(n for n in count() if now.has_gained(self.schedule.tol, 1, n))
+        rate = now.state["rate"] / (2 if n_stalled and n_stalled % 2 == 0 else 1)
+        replica = self._epoch(Replica(now.state["state"], now.state["n_steps"]), now.n_rounds, rate)
+        parameters, loss = replica.state[0], replica.loss / replica.weight
+        if not (loss <= _DIVERGED * max(self._first_loss, 0.5) and np.isfinite(parameters).all()):
+            raise ValueError(
+                f"Training diverged in epoch {now.n_rounds + 1}, with a loss of {loss:.3g}. "
+                f"Lower learning_rate from {self.schedule.learning_rate:g}, or standardise X."
+            )
+        figures = {
+            "loss": loss,
+            "validation": self._validate(parameters),
+            "learning_rate": rate,
+            "alignment": self._angles(parameters),
         }
-        now = journal.load("epochs") or {
-            "state": state,
-            "n_steps": 0,
-            "history": history,
-            "rate": schedule.learning_rate,
-            "best": state[0],
-            "lowest": np.inf,
-            "n_stalled": 0,
-        }
-        first_loss = self._sample_errors(self.net, state[0])[0]
-        with progress_bar(self.engine.verbose, "Training", schedule.max_iter, "epochs") as bar:
-            bar.update(len(now["history"]["loss"]))
-            while (epoch := len(now["history"]["loss"])) < schedule.max_iter and now[
-                "n_stalled"
-            ] < _PATIENCE:
-                replica = self._epoch(Replica(now["state"], now["n_steps"]), epoch, now["rate"])
-                parameters, loss = replica.state[0], replica.loss / replica.weight
-                if not (loss <= _DIVERGED * max(first_loss, 0.5) and np.isfinite(parameters).all()):
-                    raise ValueError(
-                        f"Training diverged in epoch {epoch + 1}, with a loss of {loss:.3g}. "
-                        f"Lower learning_rate from {schedule.learning_rate:g}, or standardise X."
-                    )
-                figures = {"loss": loss, "validation": self._validate(parameters)}
-                bar.set_postfix(figures, refresh=False)
-                entry: dict[str, Any] = figures | {
-                    "learning_rate": now["rate"],
-                    "alignment": self._angles(parameters),
-                }
-                watched = figures["validation" if stops_early else "loss"]
-                n_stalled = (
-                    0 if watched < (1 - schedule.tol) * now["lowest"] else now["n_stalled"] + 1
-                )
-                now = {
-                    "state": replica.state,
-                    "n_steps": replica.n_steps,
-                    "history": {
-                        name: [*past, entry[name]] for name, past in now["history"].items()
-                    },
-                    "rate": now["rate"] / (2 if n_stalled in (2, 4) else 1),
-                    "best": parameters
-                    if watched < now["lowest"] or not stops_early
-                    else now["best"],
-                    "lowest": min(watched, now["lowest"]),
-                    "n_stalled": n_stalled,
-                }
-                journal.offer("epochs", now)
-                bar.update()
-            bar.total = bar.n
-        return np.asarray(now["best"]), now["history"], now["n_stalled"] > 0
+        state = {"state": replica.state, "n_steps": replica.n_steps, "rate": rate}
+        return replace(now, parameters=parameters, state=state), figures
 
     def _epoch(self, replica: Replica, epoch: int, rate: float) -> Replica:
         rows = Dataset(Shuffled(self.data.train, [self.seed, epoch]))
@@ -180,7 +145,7 @@ class Training:
         weight = loss = 0.0
         for start, stop in pairwise(rows.n_rows * i // n_parts for i in range(n_parts + 1)):
             steps = Steps(
-                self.net,
+                self.network,
                 replica,
                 self.data.labelled,
                 rate,
@@ -194,73 +159,45 @@ class Training:
             weight, loss = weight + replica.weight, loss + replica.loss
         return replace(replica, weight=weight, loss=loss)
 
-    def hidden(self, parameters: np.ndarray) -> Chain:
-        layers = self.net.layers(parameters)[:-1]
-        g = self.net.activation
-        lower = [
-            _convolution(stage, w, g) for stage, w in zip(self.net.stages, layers, strict=False)
-        ]
-        return *lower, *(Dense(w[:-1].copy(), w[-1].copy(), g) for w in layers[len(lower) :])
-
-    def head(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The output layer, as a map to something like T."""
-        last = self.net.layers(parameters)[-1].astype(np.float64)
-        targets = self.data.labelled
-        if isinstance(targets, RealTargets):
-            return last[:-1], last[-1]
-        if isinstance(targets, ClassTargets):
-            last -= last.mean(axis=1, keepdims=True)
-        return last[:-1] / _LOGIT_SPAN, last[-1] / _LOGIT_SPAN + 0.5
-
     def _validate(self, parameters: np.ndarray) -> float:
         if self.data.held_out is None:
             return np.nan
-        rows = self.data.held_out.then(*self.hidden(parameters))
-        (coef, intercept) = self.head(parameters)
+        *hidden, head = self.network.at(parameters).layers
+        rows, (coef, intercept) = self.data.held_out.then(*hidden), head.parameters
         return float(
             held_out_losses(self.engine, rows, coef[None], intercept[None], self.data.labelled)[0]
         )
 
-    def _sample_errors(self, net: Net, parameters: np.ndarray) -> tuple[float, list[np.ndarray]]:
-        sample, dtype = self.data.sample, parameters.dtype
+    @cached_property
+    def _first_loss(self) -> float:
+        return self._sample_errors(self.network)[0]
+
+    def _sample_errors(self, network: Perceptron) -> tuple[float, list[np.ndarray]]:
+        """Give the sample's loss, and its error in each hidden layer."""
+        sample, dtype, errors = self.data.sample, network.layers[0].dtype, list[np.ndarray]()
         assert sample is not None
-        X = sample.X.astype(dtype)
-        T = self.data.labelled.matrix(sample.y, dtype)
+        X, T = sample.X.astype(dtype), self.data.labelled.matrix(sample.y, dtype)
         shares = (sample.weights / sample.weights.sum()).astype(dtype)
-        found = [
-            (loss, error.copy())
-            for loss, _, error in net.errors(net.layers(parameters), X, T, shares)
-        ]
-        return float(found[0][0]), [error for _, error in found[:0:-1]]
+        loss = network.backpropagate(
+            X, T, shares, network.at(np.empty(network.size, dtype)), errors
+        )
+        return float(loss), [error.astype(np.float64) for error in errors[:0:-1]]
 
     def _angles(self, parameters: np.ndarray) -> list[float]:
         """In degrees, between each hidden layer's error and what back-propagation would send it."""
-        nets = self.net, replace(self.net, feedback="backprop")
+        networks = (network := self.network.at(parameters)), replace(network, feedback="backprop")
         angles = []
-        for sent, true in zip(
-            *(self._sample_errors(net, parameters)[1] for net in nets), strict=True
-        ):
-            sent, true = sent.astype(np.float64), true.astype(np.float64)
+        for sent, true in zip(*(self._sample_errors(each)[1] for each in networks), strict=True):
             cosine = np.vdot(sent, true) / (np.linalg.norm(sent) * np.linalg.norm(true) or 1)
             angles.append(float(np.degrees(np.arccos(np.clip(cosine, -1, 1)))))
         return angles
 
 
-def _convolution(stage: Stage, weights: np.ndarray, activation: str) -> Layer:
-    filters = weights[:-1].reshape(stage.size, stage.size, -1, stage.n_filters).copy()
-    padding, window = (stage.padding,) * 2, stage.window
-    return Convolution(
-        filters,
-        weights[-1].copy(),
-        astuple(stage.image),
-        padding,
-        activation,
-        "max",
-        window,
-        window,
-        (0, 0),
-        1.0,
-    )
+def _scored(targets: Targets) -> Targets:
+    """Give labels the log loss, with a score for each class, unless another was asked for."""
+    if not isinstance(targets, ClassTargets | LabelSets) or targets.loss != SquaredError():
+        return targets
+    return Logits(targets, loss=BinaryLogLoss() if isinstance(targets, LabelSets) else LogLoss())
 
 
 def _by_channel(job: Job, data: TrainingData) -> Chain:
@@ -299,10 +236,10 @@ class FeedbackAlignment(Trainer):
         return len(self.convolutions) + len(self.sizes)
 
     def outline(self, job: Job) -> Outline:
-        return Outline.dense(*self._blank(job).widths[-3:-1])
+        return Outline.dense(*self._shape(job)[1][-3:-1])
 
-    def _blank(self, job: Job) -> Net:
-        """Give the network's shape. Raises if the input does not suit its convolutions."""
+    def _shape(self, job: Job) -> tuple[list[Stage], tuple[int, ...]]:
+        """Give the convolutions and the dense widths. Raises if the input does not suit them."""
         stages: list[Stage] = []
         for n_filters, size in self.convolutions:
             if job.recipe.features is not None or job.encoding:
@@ -314,17 +251,42 @@ class FeedbackAlignment(Trainer):
                 raise ValueError(
                     f"The images are too small for {len(stages)} such convolutions. Use fewer."
                 )
-        widths = stages[-1].output.size if stages else job.width, *self.sizes, job.n_targets
-        return Net(widths, self.activation, str(job.task), self.feedback, (), tuple(stages))
+        return stages, (stages[-1].output.size if stages else job.width, *self.sizes, job.n_targets)
+
+    def _drawn(self, job: Job, targets: Targets) -> Perceptron:
+        """Draw the network. Its output weights start at zero, free to align at once."""
+        (stages, widths), dtype = self._shape(job), job.dtype
+        forward, backward = np.random.default_rng(job.seed).spawn(2)
+        gain = 1.0 if self.weight_scale == "auto" else float(self.weight_scale)
+        filters = [gain * forward.standard_normal(s.shape) / s.shape[0] ** 0.5 for s in stages]
+        layers = (
+            *map(
+                Convolution.of_stage,
+                stages,
+                [f.astype(dtype) for f in filters],
+                repeat(self.activation),
+            ),
+            *dense_stack(forward, (*widths[:-1], targets.width), self.activation, gain, dtype),
+        )
+        shapes = [layer.matrix.T.shape for layer in layers[1:]]
+        if self.feedback == "direct":
+            shapes = [(targets.width, layer.shape[0]) for layer in layers[1:]]
+        fixed = [
+            (backward.standard_normal(shape) / shape[1] ** 0.5).astype(dtype) for shape in shapes
+        ]
+        return Perceptron(layers, targets.loss, self.feedback, tuple(fixed))
 
     def needs(self, job: Job) -> Needs:
         fewest = FEWEST_TO_HOLD_OUT if self.schedule.early_stopping else np.inf
         return Needs(fewest, sample_rows=SAMPLE_ROWS)
 
     def works(self, job: Job) -> list[Work]:
-        size = (net := self._blank(job)).size
+        stages, widths = self._shape(job)
+        size = sum(prod(stage.shape) for stage in stages)
+        size += sum((n_inputs + 1) * n_units for n_inputs, n_units in pairwise(widths))
         job.engine.require(16 * size * job.dtype.itemsize, f"Training {size:,} weights")
-        flops = net.flops + 200 * size // self.schedule.batch_size
+        flops = 6 * size + 200 * size // self.schedule.batch_size
+        flops += sum(prod(s.maps) * (6 * prod(s.shape) + 600 * s.n_filters) for s in stages)
         epochs = Work(
             "Epochs", self.schedule.max_iter, flops, 12 * size, 12 * size, is_upper_bound=True
         )
@@ -335,25 +297,18 @@ class FeedbackAlignment(Trainer):
             scaling = _by_channel(job, data)
         else:
             scaling = kept_inputs(job, partial(input_scaling, job, data, min(job.width, 100)))
-        blank, rng = self._blank(job), np.random.default_rng(job.seed)
-        gain = 1.0 if self.weight_scale == "auto" else float(self.weight_scale)
-        net, state = draw_net(
-            rng,
-            blank.widths,
-            self.activation,
-            blank.task,
-            self.feedback,
-            gain,
-            job.dtype,
-            blank.stages,
-        )
-        training = Training(job.engine, data.then(*scaling), net, self.schedule, job.seed)
-        parameters, history, has_converged = training.run(state)
-        first, *upper = training.hidden(parameters)
+        schedule, data = self.schedule, replace(data, targets=_scored(data.labelled))
+        network = self._drawn(job, data.labelled)
+        epochs = Epochs(job.engine, data.then(*scaling), network, schedule, job.seed)
+        is_early = schedule.early_stopping and data.held_out is not None
+        stopping = Stopping(schedule.max_iter, schedule.tol, is_early, _PATIENCE)
+        done = train(job.engine, "epochs", "Training", epochs, epochs.start(job.dtype), stopping)
+        first, *upper, head = layers_at(network.layers, done.result(stopping))
         findings = {
-            "history": history,
-            "has_converged": has_converged,
-            "head": training.head(parameters),
+            "history": done.history,
+            "has_converged": not done.has_gained(schedule.tol, 1),
+            "head": tuple(array.astype(np.float64) for array in head.parameters),
+            "targets": data.targets,
         }
         return Trained([(*scaling, first), *((layer,) for layer in upper)], findings)
 
@@ -377,7 +332,7 @@ class OwnHead(Head):
         return []
 
     def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
-        targets, (coef, intercept) = data.labelled, findings["head"]
+        targets, (coef, intercept) = findings["targets"], findings["head"]
         calibration = None
         if rows := data.probe and prepare(data.probe, hidden):
             units = telling_units(len(coef), len(rows))

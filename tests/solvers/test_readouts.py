@@ -28,7 +28,7 @@ def test_a_sparse_readout_is_the_elastic_net(l1_ratio):
         (delm.ELMRegressor(40, **options).partial_fit(X, y), y),
         (delm.ELMClassifier(40, **options).fit(X, labels), 2 * np.eye(3)[labels] - 1),
     ]:
-        assert_close(model.output_weights_, oracle.fit(model.transform(X), T).output_weights_, 1e-3)
+        assert_close(model.output_weights_, oracle.fit(model.transform(X), T).coef_, 1e-3)
         assert (model.output_weights_ == 0).mean() > 0.1
 
 

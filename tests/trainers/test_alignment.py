@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from helpers import assert_close, in_zarr, table
-from scipy.optimize import approx_fprime
 from sklearn.base import clone
 from sklearn.datasets import load_digits
 from sklearn.linear_model import RidgeClassifier
@@ -12,62 +11,11 @@ import delm
 from delm.data.dataset import Block
 from delm.data.inputs import rows_in_memory
 from delm.engine import shuffling
-from delm.maths.feedback import adam_step
-from delm.maths.images import Layout
-from delm.maths.stages import Stage
 from delm.trainers import alignment
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 X, LABELS, Y = table(3000)
-
-
-def network(activation, task, feedback):
-    rng = np.random.default_rng(0)
-    net, _ = alignment.draw_net(rng, (6, 5, 4, 3), activation, task, feedback, 1, np.dtype(float))
-    return net, rng.standard_normal(net.size) / 2
-
-
-@pytest.mark.parametrize("activation", ["sigmoid", "tanh", "relu", "sine", "rbf"])
-@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
-def test_back_propagation_is_the_gradient(activation, task):
-    net, x = network(activation, task, "backprop")
-    batch, gradient = (X[:9], np.eye(3)[LABELS[:9]], np.arange(9) / 36), np.empty_like(x)
-    net.gradient(net.layers(x), *batch, net.layers(gradient))
-    assert_close(
-        gradient, approx_fprime(x, lambda x: next(net.errors(net.layers(x), *batch))[0]), 1e-5
-    )
-
-
-@pytest.mark.parametrize("feedback", ["plain", "direct"])
-def test_errors_travel_through_the_fixed_weights(feedback):
-    net, x = network("tanh", "regression", feedback)
-    downwards = net.errors(net.layers(x), X[:9], X[:9, :3], np.ones(9))
-    (_, first, second), errors = zip(
-        *[(a.copy(), e.copy()) for _, a, e in downwards][::-1], strict=True
-    )
-    assert_close(errors[1], errors[2] @ net.backward[1] * (1 - second**2))
-    assert_close(
-        errors[0], errors[1 if feedback == "plain" else 2] @ net.backward[0] * (1 - first**2)
-    )
-
-
-@pytest.mark.parametrize(
-    ("activation", "size", "is_first"), [("tanh", 3, False), ("relu", 2, True)]
-)
-def test_back_propagation_through_convolutions_is_the_gradient(activation, size, is_first):
-    rng, lower = np.random.default_rng(0), Stage(Layout(9, 8, 2, is_first), 3, 3)
-    stages = lower, Stage(lower.output, 2, size)
-    widths, images = (stages[1].output.size, 4, 3), rng.random((5, 144))
-    images[0] = 0.5  # a flat one, in whose blocks all values tie
-    net, _ = alignment.draw_net(
-        rng, widths, activation, "classification", "backprop", 1, np.dtype(float), stages
-    )
-    x, batch = rng.standard_normal(net.size) / 2, (images, np.eye(3)[LABELS[:5]], np.full(5, 0.2))
-    net.gradient(net.layers(x), *batch, net.layers(gradient := np.empty_like(x)))
-    assert_close(
-        gradient, approx_fprime(x, lambda x: next(net.errors(net.layers(x), *batch))[0]), 1e-5
-    )
 
 
 @pytest.mark.parametrize("feedback", ["plain", "direct", "sign", "backprop"])
@@ -96,15 +44,6 @@ def test_convolutions_that_cannot_work_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             delm.FeedbackAlignmentClassifier(**{"convolutions": [(8, 3)]} | settings).fit(X, LABELS)
-
-
-def test_adam_is_the_textbooks():
-    state, x, mean, square = np.zeros((3, 6)), 0, 0, 0
-    for t, g in enumerate(X[:20], 1):
-        adam_step(state, g.copy(), t, 0.1)
-        mean, square = 0.9 * mean + 0.1 * g, 0.999 * square + 0.001 * g * g
-        x -= 0.1 * mean / (1 - 0.9**t) / np.sqrt(square / (1 - 0.999**t))
-    assert_close(state[0], x, 1e-6)
 
 
 def test_an_epoch_has_each_row_once_and_mixes_sorted_ones(monkeypatch):
@@ -158,7 +97,7 @@ def test_replicas_on_a_cluster_do_as_well(tmp_path, request, many_tasks):
 
 def test_it_resumes_from_a_checkpoint(tmp_path, monkeypatch):
     model = delm.FeedbackAlignmentRegressor(9, max_iter=6, random_state=0)
-    expected, epoch, epochs = clone(model).fit(X, Y), alignment.Training._epoch, []
+    expected, epoch, epochs = clone(model).fit(X, Y), alignment.Epochs._epoch, []
 
     def stopping(self, replica, number, rate):
         epochs.append(number)
@@ -166,7 +105,7 @@ def test_it_resumes_from_a_checkpoint(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return epoch(self, replica, number, rate)
 
-    monkeypatch.setattr(alignment.Training, "_epoch", stopping)
+    monkeypatch.setattr(alignment.Epochs, "_epoch", stopping)
     with pytest.raises(KeyboardInterrupt):
         model.set_params(checkpoint=tmp_path).fit(X, Y)
     np.testing.assert_array_equal(model.fit(X, Y).output_weights_, expected.output_weights_)

@@ -77,7 +77,7 @@ def test_fista_matches_lasso(many_tasks, penalty):
         12, activation="tanh", encoder_alpha=penalty, max_iter=50_000, tol=1e-11, **AS_PUBLISHED
     ).fit(X)
     oracle = Lasso(penalty / (2 * len(X)), fit_intercept=False, tol=1e-13, max_iter=10**6)
-    expected = oracle.fit(np.tanh(pre_activations(X, 12)), X).output_weights_.T
+    expected = oracle.fit(np.tanh(pre_activations(X, 12)), X).coef_.T
     assert_close(model.components_, expected, 1e-6)
     assert (expected == 0).any()
     np.testing.assert_array_equal(model.components_ == 0, expected == 0)

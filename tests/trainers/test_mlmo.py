@@ -15,9 +15,9 @@ from delm.engine import cache
 from delm.engine.passes import Engine
 from delm.fitting.targets import ClassTargets
 from delm.layers import Dense
-from delm.maths.objective import TERMS, Head
 from delm.maths.weights import orthonormal, unit_vector
 from delm.trainers.moelm.objective import LayerObjective, Weights
+from delm.trainers.moelm.terms import TERMS, Head
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

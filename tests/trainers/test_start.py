@@ -10,7 +10,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import delm
 from delm.storage import checkpoints
-from delm.trainers.moelm import inputs, joint, start
+from delm.trainers.moelm import inputs, joint, sample, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -30,8 +30,8 @@ def error(fitted):
 @pytest.mark.parametrize(
     ("settings", "n_rows", "expected"),
     [
-        ({}, 2000, "minibatch"),
-        ({}, 1999, "random"),
+        ({}, 200, "minibatch"),
+        ({}, 199, "random"),
         ({"start": "minibatch"}, 300, "minibatch"),
         ({"start": "random"}, 2000, "random"),
         ({"label_alpha": 1}, 2000, "minibatch"),
@@ -109,11 +109,11 @@ def test_one_special_value_among_many_is_learned():
 
 
 def test_a_wide_top_layer_starts_narrow_and_is_then_refined_whole(monkeypatch):
-    step, sizes = start.adam_step, set()
-    monkeypatch.setattr(start, "adam_step", lambda *a: sizes.add(a[1].size) or step(*a))
+    trained, sizes = start.Start._trained, set()
+    monkeypatch.setattr(start.Start, "_trained", lambda *a: sizes.add(a[1].widths) or trained(*a))
     settings = {"start": "minibatch", "early_stopping": False, "max_iter": 2}
     narrow, wide = (model(hidden_layer_sizes=(8, n), **settings).fit(X, Y) for n in (256, 400))
-    assert len(sizes) == 1
+    assert sizes == {(8, 256)}
     assert wide.transform(X).shape[1] == 400
     history = wide.history_[-1]
     assert history["label"][0] < narrow.history_[-1]["label"][0]
@@ -122,7 +122,7 @@ def test_a_wide_top_layer_starts_narrow_and_is_then_refined_whole(monkeypatch):
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr(start, "_MOST_ROWS", 1000)
+    monkeypatch.setattr(sample, "_MOST_ROWS", 1000)
 
 
 def test_sorted_rows_are_sampled_from_end_to_end(small_sample, tmp_path):

@@ -72,6 +72,24 @@ def _(layer: layers.Dense, X: Tensor) -> Tensor:
 
 
 @translated.register
+def _(layer: layers.Bins, X: Tensor) -> Tensor:
+    """Count the gaps between knots that a value has passed, and the share of the one it is in."""
+    X, owners = X.astype(layer.dtype), np.repeat(np.arange(len(layer.counts)), layer.counts)
+    gaps = np.flatnonzero(owners[:-1] == owners[1:])
+    values = X.columns(np.array(layer.columns)[owners[gaps]])
+    shares = ((values - layer.knots[gaps]) / np.diff(layer.knots)[gaps]).clip(0, 1)
+    return side_by_side([X, shares @ np.eye(len(layer.counts))[owners[gaps]]])
+
+
+@translated.register
+def _(layer: layers.Lookup, X: Tensor) -> Tensor:
+    X, (columns, bottoms) = X.astype(layer.dtype), layer.ramp_places()
+    ramps = ((X.columns(columns) - bottoms).clip(0, 1) - layer.centres) * layer.height
+    Z = X.columns(np.arange(len(layer.weights))) @ layer.weights + ramps @ layer.rises
+    return _ACTIVATIONS[layer.activation](Z + layer.bias)
+
+
+@translated.register
 def _(layer: layers.Ramps, X: Tensor) -> Tensor:
     return (X.astype(layer.dtype) @ layer.weights + layer.bias).clip(layer.low, layer.high)
 

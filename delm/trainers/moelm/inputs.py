@@ -1,7 +1,6 @@
-"""What layers that start together see: the scaled columns and, for a table, ramps on them."""
+"""What layers that start together see: the scaled columns and, for a table, their bins."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 import scipy.sparse
@@ -11,11 +10,11 @@ from delm.fitting.recipe import Job
 from delm.fitting.sampling import tempered
 from delm.fitting.scaling import input_scaling, is_table
 from delm.fitting.survey import TrainingData
-from delm.layers import Chain, Ramps, apply
+from delm.layers import Bins, Chain, apply
 from delm.trainers.table_units import quantile_knots
 
 _TABLE_VARIANCE, _IMAGE_VARIANCE = 200, 30
-_RAMP_HEIGHT, _RAMPS_PER_COLUMN, _MOST_RAMPS = 0.3, 16, 600
+_FEWEST_KNOTS, _KNOTS_PER_COLUMN, _MOST_KNOTS = 4, 32, 1280
 _MOST_JUMPS, _FINEST_BINS = 96, 256
 # Where a column has no effect, the gain of a cut is χ²-distributed, and seldom as high as this.
 _LEAST_GAIN = 12
@@ -25,9 +24,9 @@ Ramp = tuple[int, float, float]  # its column, its start and its stop
 
 
 def stack_inputs(job: Job, data: TrainingData, sample: Block) -> Chain:
-    """Scale the columns. Each of a table's quantities also gives ramps.
+    """Scale the columns. Each of a table's quantities also gives its position among knots.
 
-    Some lie between its quantiles, and steep ones lie where the targets of `sample` jump.
+    Some knots are its quantiles, and close pairs lie where the targets of `sample` jump.
     """
     if data.reference is None or not is_table(job, data):
         return input_scaling(job, data, min(job.width, _IMAGE_VARIANCE))
@@ -36,19 +35,20 @@ def stack_inputs(job: Job, data: TrainingData, sample: Block) -> Chain:
     shares = _shares(data.reference)
     n_gaps = np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0)
     quantities = np.flatnonzero(n_gaps > 1).tolist()
-    count = min(_RAMPS_PER_COLUMN, _MOST_RAMPS // max(1, len(quantities)))
-    if count < 2 or not quantities:
-        return scaling
-    even = [
-        (j, *ends)
-        for j in quantities
-        for ends in pairwise(quantile_knots(X[:, j], shares, (count,))[0])
-    ]
     n_rows = min(_MOST_ROWS, 1 + _MOST_VALUES // (job.width + 4 * job.n_targets))
     rows = sample[:: -(-len(sample) // n_rows)]
     T = data.labelled.matrix(rows.y, np.dtype(np.float64))
-    steep = ramps_at_jumps(apply(scaling, rows.X), T, _shares(rows), quantities)
-    return *scaling, _as_layer(list(dict.fromkeys(even + steep)), X, shares, job.dtype)
+    knots: dict[int, list[float]] = {}
+    if (count := min(_KNOTS_PER_COLUMN, _MOST_KNOTS // max(1, len(quantities)))) >= _FEWEST_KNOTS:
+        knots = {j: quantile_knots(X[:, j], shares, (count,))[0].tolist() for j in quantities}
+    for j, *ends in ramps_at_jumps(apply(scaling, rows.X), T, _shares(rows), quantities):
+        knots.setdefault(j, []).extend(ends)
+    # Knots that float32 cannot tell apart would make a ramp of no width.
+    distinct = {j: np.unique(np.array(knots[j], np.float32)) for j in sorted(knots)}
+    if not (kept := {j: each for j, each in distinct.items() if len(each) > 1}):
+        return scaling
+    values = np.concatenate(list(kept.values()), dtype=job.dtype)
+    return *scaling, Bins(values, job.width, tuple(kept), tuple(map(len, kept.values())))
 
 
 def _shares(rows: Block) -> np.ndarray:
@@ -89,18 +89,3 @@ def _cuts(weights: np.ndarray, sums: np.ndarray) -> Iterator[tuple[float, int]]:
             cut = start + 1 + int(gains.argmax())
             yield float(gains.max()), cut
             runs += [(start, cut), (cut, stop)]
-
-
-def _as_layer(ramps: list[Ramp], X: np.ndarray, shares: np.ndarray, dtype: np.dtype) -> Ramps:
-    """Pass every column on as it is, and add the ramps, centred on these rows."""
-    columns, starts, stops = map(np.array, zip(*ramps, strict=True))
-    slopes = _RAMP_HEIGHT / (stops - starts)
-    means = shares @ ((X[:, columns] - starts) * slopes).clip(0, _RAMP_HEIGHT)
-    identity = np.eye(X.shape[1])
-    unbounded = np.full(X.shape[1], np.inf)
-    return Ramps(
-        weights=np.hstack([identity, identity[:, columns] * slopes], dtype=dtype),
-        bias=np.r_[np.zeros(len(identity)), -starts * slopes - means].astype(dtype),
-        low=np.r_[-unbounded, -means].astype(dtype),
-        high=np.r_[unbounded, _RAMP_HEIGHT - means].astype(dtype),
-    )

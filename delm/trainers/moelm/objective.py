@@ -1,23 +1,26 @@
 """The MO-ELMAE objective over a dataset: the rows' terms on the workers, the rest on the driver."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from delm.data.dataset import Block, Dataset
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
+from delm.fitting.newton import Linearised
 from delm.fitting.reductions import Gram, moments_of, with_float64_retry
 from delm.fitting.targets import Targets
-from delm.layers import Chain, Dense
+from delm.layers import Chain, Dense, Readout
+from delm.losses import SquaredError
 from delm.maths.devices import HOST, Array, Portable, cast, dtype_of, namespace
 from delm.maths.moments import Moments
-from delm.maths.objective import Evaluation, Head, RowTerms, add_penalties, add_reconstruction
 from delm.maths.ridge import DirectSystem
 from delm.maths.workspace import temporary
+from delm.trainers.moelm.terms import Evaluation, Head, RowTerms, add_penalties, add_reconstruction
 
 _TILE_VALUES = 2**20
 # β_T only steers the encoder, so it may be rougher than a readout.
@@ -33,6 +36,14 @@ class Weights:
     label: float
     encoder_alpha: float
     label_alpha: float
+
+    def in_unit(self, unit: float) -> "Weights":
+        """Multiply the penalties."""
+        penalties = {
+            "encoder_alpha": unit * self.encoder_alpha,
+            "label_alpha": unit * self.label_alpha,
+        }
+        return replace(self, **penalties)
 
 
 @dataclass(frozen=True)
@@ -83,7 +94,8 @@ def as_layer(encoder: Array, activation: str) -> Dense:
 class Objective(ABC):
     """A function of an encoder β_X and a head β_T, over `rows`, which give the input as X.
 
-    Encoders and their gradients are on the driver's device.
+    Encoders and their gradients are on the driver's device. Newton's method begins from the head
+    that is `constant`.
     """
 
     engine: Engine
@@ -91,6 +103,7 @@ class Objective(ABC):
     targets: Targets | None
     weights: Weights
     has_bias: bool
+    constant: Any = field(default=None, kw_only=True)
     needs_float64: bool = field(default=False, kw_only=True)
 
     @abstractmethod
@@ -103,8 +116,11 @@ class Objective(ABC):
     def begin_round(self, index: int) -> None:  # noqa: B027
         """Choose the rows of a round, if they are not always all of them."""
 
-    def best_head(self, encoder: Array) -> Head | None:
-        """Solve for β_T by ridge, in one pass. None if there is no label term."""
+    def best_head(self, encoder: Array, last: Head | None = None) -> Head | None:
+        """Solve for β_T by ridge, in one pass. None if there is no label term.
+
+        Under another loss than the squared error, take a Newton step from the `last` one.
+        """
         if self.targets is None or not self.weights.label:
             return None
         dtype = dtype_of(encoder)
@@ -112,7 +128,13 @@ class Objective(ABC):
 
         def solve(layers: Chain) -> Head:
             self.needs_float64 = layers[0].dtype != dtype  # so that later rounds do not try again
-            moments = moments_of(self.engine, self.rows, layers, self.targets, None)
+            rows = self.rows
+            targets: Any = self.targets
+            if targets.loss != SquaredError():
+                start = Readout(last.coef, last.intercept) if last else self.constant
+                targets = Linearised(targets, targets.loss, (*layers, start))
+                rows = rows.then(targets)
+            moments = moments_of(self.engine, rows, layers, targets, None)
             if not self.has_bias:
                 moments.uncentre()
             coef = (system := DirectSystem(moments, layers[0].dtype)).solve(alpha, _HEAD_TOLERANCE)
@@ -146,7 +168,10 @@ class LayerObjective(Objective):
     def _reduction(self, encoder: Array, head: Head | None, with_gradient: bool) -> Evaluate:
         w = self.weights
         projection = self._projection if w.distance else None
-        terms = RowTerms(encoder, self.random.activation, projection, w.distance, head, w.label)
+        loss = self.targets.loss if self.targets else SquaredError()
+        terms = RowTerms(
+            encoder, self.random.activation, projection, w.distance, head, w.label, loss
+        )
         return Evaluate(terms, self.targets, self.has_bias, with_gradient)
 
     def _completed(self, total: Evaluation, encoder: Array, head: Head | None) -> Evaluation:

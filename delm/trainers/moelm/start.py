@@ -1,181 +1,296 @@
-"""Where L-BFGS begins: Adam, with averaged weights, on well-mixed rows of a bounded sample."""
+"""The minibatch start of a whole stack: its members, trained on a sample of the rows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from delm.data.dataset import Block, Dataset, prepare
-from delm.engine.progress import progress_bar
-from delm.fitting.forecast import Work, reading
+from delm.data.dataset import Block, prepare
 from delm.fitting.recipe import Job
-from delm.fitting.reductions import Collect
-from delm.fitting.sampling import Thin
+from delm.fitting.scaling import is_table
 from delm.fitting.survey import TrainingData
-from delm.layers import Chain
-from delm.maths.devices import Array, cast
-from delm.maths.feedback import adam_step
-from delm.maths.workspace import slices
+from delm.layers import Bins, Chain, Dense, Lookup, apply
+from delm.losses import LogLoss
+from delm.maths.devices import HOST, Array, cast
+from delm.trainers.moelm.members import Member, Plan, Search, member_weights
+from delm.trainers.moelm.sample import STEPS_PER_ITERATION, held_out_sample, sample_bytes
+from delm.training.loop import Stopping, train
+from delm.training.minibatches import N_ROUNDS, Minibatches, whole_rounds
+from delm.training.optimisers import Annealed, ColumnShrinkage
+from delm.training.perceptron import Perceptron, dense_stack, flat, layers_at
 
-BATCH_ROWS = 256
-_FEWEST_STEPS = 400
-_STEPS_PER_ITERATION = 100  # what one of `max_iter` allows
-_MOST_ROWS, _MOST_BYTES = 2**19, 2**27
-_WARM_UP_SHARE, _SMOOTHING = 0.05, 0.99
-_AVERAGED_SHARE, _STEPS_PER_AVERAGE = 0.05, 5
-_WINDOW_STEPS, _CHECKS = 20, 4
-_NOISE_STRIDE = 7919  # a prime, so that no two windows take the same run
-
-# Given the parameters, a batch's X and T and an array, it fills that with the mean gradient.
-Gradient = Callable[[Array, Array, Array, Array], object]
-
-
-@dataclass(frozen=True)
-class Budget:
-    """How long Adam runs."""
-
-    n_epochs: int = 10
-    most_steps: int = 4000
-
-    def n_steps(self, n_rows: int, max_iter: int) -> int:
-        wanted = max(self.n_epochs * n_rows // BATCH_ROWS, _FEWEST_STEPS)
-        return min(wanted, self.most_steps, _STEPS_PER_ITERATION * max_iter)
-
-
-def sampled_share(job: Job) -> float:
-    """The share of the rows that the start holds in memory."""
-    row_bytes = (
-        job.width * max(job.rows.dtype.itemsize, 4 * job.is_preprocessed)
-        + 8 * job.n_targets * (job.task != "classification")
-        + 16
-    )
-    n_held = min(_MOST_ROWS, max(BATCH_ROWS, _sample_bytes(job) // row_bytes))
-    return min(1, n_held / job.n_augmented_rows)
-
-
-def _sample_bytes(job: Job) -> int:
-    return min(_MOST_BYTES, job.engine.partitioning.memory // 8)
-
-
-def start_works(job: Job, name: str, n_weights: int, n_steps: int) -> list[Work]:
-    job.engine.require(2 * _sample_bytes(job) + 40 * n_weights, f"Starting {n_weights:,} weights")
-    flops = 6 * n_weights * BATCH_ROWS * n_steps
-    return [replace(reading(f"{name}: minibatch start", 1, job.width), driver_flops=flops / 2)]
-
-
-def thinned(data: TrainingData, share: float) -> Dataset:
-    """That share of the training rows, with weights that stand for them all."""
-    if share == 1:
-        return data.train
-    return data.train.then(Thin(share, data.mean_row_weight, 1 / share))
-
-
-def draw_sample(job: Job, data: TrainingData) -> Block:
-    """Draw rows from all over the data, in one pass. Their weights stand for all the rows."""
-    share = sampled_share(job)
-    rows = thinned(data, share)
-    blocks = job.engine.reduce(rows, Collect(int(2 * share * rows.n_rows)), "Sampling")
-    # A few distinct rows that repeat very often may all have been passed over.
-    return blocks.joined() if blocks else data.sample  # type: ignore[return-value]
+# However few their inputs, so many top units are trained, or so many for each target.
+_FEWEST_TOP_UNITS, _TOP_UNITS_PER_TARGET = 256, 8
+_UNITS_PER_TARGET, _MOST_UNITS = 2, 512
+# Beyond this, orthogonalising a layer's step takes longer than its gradient.
+_WIDEST_MUON = 128
+# Below this, the weight decay outweighs the objective's own penalty.
+_LEAST_PENALTY = 1e-5
+_LABEL_SMOOTHING = 0.02
+_CROWDING = 2.5
+_PATIENCE = 3
+_MEASURED_ROWS = 2048
 
 
 @dataclass(frozen=True)
+class Regime:
+    """The pilot's settings, for one kind of input.
+
+    Attributes
+    ----------
+    units_per_input
+        How many units of a wide top layer are trained, for each of that layer's inputs.
+    """
+
+    plan: Plan
+    n_epochs: int
+    most_steps: int
+    units_per_input: int
+    searches: bool
+
+    def fewest_units(self, n_targets: int) -> int:
+        return min(_UNITS_PER_TARGET * n_targets, _MOST_UNITS)
+
+    def pilot(
+        self, sizes: Sequence[int] | None, n_targets: int, n_rows: int, max_iter: int
+    ) -> Plan:
+        """Plan the first member. A top layer that is given very wide starts narrower."""
+        widths = [max(n, self.fewest_units(n_targets)) for n in self.plan.widths]
+        if sizes is not None:
+            below = self.units_per_input * sizes[-2] if sizes[1:] else 0
+            enough = max(_FEWEST_TOP_UNITS, below, _TOP_UNITS_PER_TARGET * n_targets)
+            widths = [*sizes[:-1], min(sizes[-1], enough)]
+        wanted = max(self.n_epochs * n_rows // self.plan.batch_rows, self.plan.n_steps)
+        n_steps = whole_rounds(min(wanted, self.most_steps, STEPS_PER_ITERATION * max_iter))
+        return replace(self.plan, widths=tuple(widths), n_steps=n_steps)
+
+
+USUAL = Regime(Plan((32, 64), 320), 8, 2400, units_per_input=2, searches=True)
+# Noise keeps images from being overfitted, so they gain from one long and gentle run.
+FOR_PIXELS = Regime(
+    Plan((128, 512), 400, rate=0.005, decay=0.35, shrinkage=0, noise=0.4), 50, 7000, 4, False
+)
+
+
+@dataclass
 class Start:
-    """One run of Adam. It can resume after any window of steps.
+    """Trains networks on the label term.
 
     Attributes
     ----------
     inputs
-        The layers from the sample's rows to what the gradient takes.
-    noise
-        The spread of the Gaussian noise that is added to each column of that.
+        The layers from the sample's rows to a network's input.
+    sizes
+        The hidden layers' widths, or None to let the held-out rows choose.
+    gain
+        The spread of the first pre-activations.
+    penalty
+        The objective's own on the weights, for each unit of the rows' weight.
     """
 
     job: Job
     data: TrainingData
     sample: Block
     inputs: Chain
-    n_steps: int
-    rate: float
-    decay: float = 0.0
-    noise: Any = None
+    sizes: Sequence[int] | None
+    activation: str
+    gain: float
+    penalty: float
+    max_iter: int
+    stops_early: bool
+    dtype: np.dtype
+    history: dict[str, list[Any]] = field(default_factory=dict)
+    _n_trained: int = 0
 
-    def run(
-        self, state: np.ndarray, gradient: Gradient, judge: Callable[[Array], float]
-    ) -> dict[str, Any]:
-        """Train. The result has the average that was judged "best", and Adam's last "state"."""
-        engine, entry = self.job.engine, f"start-{self.job.depth}"
-        device = engine.driver_device
-        windows = slices(self.n_steps, _WINDOW_STEPS)
-        now = engine.journal.load(entry) or {
-            "state": state,
-            "average": state[0],
-            "best": state[0],
-            "lowest": np.inf,
-            "n_steps": 0,
-        }
-        now, order = device.put(now), self._order()
-        slope = device.xp.empty_like(now["state"][0, :])
-        inputs = device.put(self.inputs)
-        pull = min(1, _STEPS_PER_AVERAGE / (_AVERAGED_SHARE * self.n_steps))
-        checks = {
-            self.n_steps * (_CHECKS + i) // (2 * _CHECKS) // _WINDOW_STEPS for i in range(_CHECKS)
-        }
-        noise, targets = self._noise(state.dtype), self.data.targets
-        with progress_bar(engine.verbose, "Minibatch start", self.n_steps, "steps") as bar:
-            bar.update(now["n_steps"])
-            for window in (each for each in windows if each.start >= now["n_steps"]):
-                rows = prepare(self.sample[order[window].ravel()], inputs).on(device)
-                X = cast(rows.X, state.dtype)
-                T = None if targets is None else targets.matrix(rows.y, state.dtype)
-                if noise is not None:
-                    offset = window.start * _NOISE_STRIDE % (noise.shape[0] - X.shape[0])
-                    X = X + noise[offset : offset + X.shape[0], :]
-                # Copies, since a checkpoint may still hold the last ones.
-                moving, average = (
-                    cast(now[name], state.dtype, copy=True) for name in ("state", "average")
-                )
-                for step, batch in enumerate(slices(len(rows), BATCH_ROWS), window.start + 1):
-                    with np.errstate(over="ignore", invalid="ignore"):  # the judge notices
-                        gradient(
-                            moving[0, :], X[batch, :], None if T is None else T[batch, :], slope
-                        )
-                        adam_step(moving, slope, step, self._rate_at(step), _SMOOTHING, self.decay)
-                        if step % _STEPS_PER_AVERAGE == 0:
-                            average += pull * (moving[0, :] - average)
-                now = now | {"state": moving, "average": average, "n_steps": window.stop}
-                is_due = window.stop == self.n_steps or window.start // _WINDOW_STEPS in checks
-                if is_due and (loss := judge(average)) <= now["lowest"]:
-                    now |= {"best": average, "lowest": loss}
-                engine.journal.offer(entry, now)
-                bar.update(window.stop - window.start)
-        return dict(now)
+    def run(self) -> tuple[list[Member], np.ndarray]:
+        """Give the members that are to be kept, and their weights, the heaviest first."""
+        job, targets, n_rows = self.job, self.data.labelled, self.data.n_rows
+        are_pixels = self.inputs and not (is_table(job, self.data) or job.is_preprocessed)
+        regime = FOR_PIXELS if are_pixels else USUAL
+        pilot = regime.pilot(self.sizes, targets.width, job.n_augmented_rows, self.max_iter)
+        # The fewer rows there are for each column, the more columns fit them by chance.
+        crowding = 1 + _CROWDING * len(self._variances) / n_rows
+        pilot = replace(pilot, shrinkage=crowding * pilot.shrinkage)
+        if not (regime.searches and self._held_out):
+            return [self._trained(pilot)], np.ones(1)
+        fewest = regime.fewest_units(targets.width) if self.sizes is None else None
+        most_steps = STEPS_PER_ITERATION * self.max_iter
+        T, shares = HOST.put(self._held_out[1:])
+        weigh = partial(member_weights, loss=targets.loss, T=T, shares=shares)
+        search = Search(self._trained, lambda found: weigh(found)[1], n_rows, most_steps, fewest)
+        members = search.members(pilot)
+        if self.sizes is not None:
+            return [min(members, key=lambda member: member.loss)], np.ones(1)
+        weights, _ = weigh(members)
+        order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
+        return [members[i] for i in order], weights[order]
 
-    def _rate_at(self, step: int) -> float:
-        progress = step / (self.n_steps + 1)
-        return self.rate * min(progress / _WARM_UP_SHARE, (1 - progress) / (1 - _WARM_UP_SHARE))
+    @cached_property
+    def _rows(self) -> tuple[Block, Chain]:
+        """Give the sample, and the layers that it has yet to go through: none, if there is room."""
+        n_bytes = len(self.sample) * self._measured.shape[1] * self.job.dtype.itemsize
+        if n_bytes > sample_bytes(self.job):
+            return self.sample, self.job.engine.driver_device.put(self.inputs)
+        rows = prepare(self.sample, self.inputs)
+        return replace(rows, X=rows.X.astype(self.dtype, copy=False)), ()
 
-    def _order(self) -> np.ndarray:
-        """Give each step's rows. An epoch has each row about as often as its weight says."""
-        rng = np.random.default_rng([self.job.seed, self.job.depth, 3])
-        n_rows = len(self.sample)
-        totals = np.cumsum(self.sample.weights_or_ones())
-        epochs = [
-            rng.permutation(
-                np.searchsorted(totals, (np.arange(n_rows) + rng.random()) * (totals[-1] / n_rows))
-            )
-            for _ in range(0, self.n_steps * BATCH_ROWS, n_rows)
-        ]
-        rows = np.concatenate(epochs)[: self.n_steps * BATCH_ROWS].clip(max=n_rows - 1)
-        return rows.reshape(self.n_steps, BATCH_ROWS)
-
-    def _noise(self, dtype: np.dtype) -> Array:
-        """Draw noise once, for each window to take a run of. Drawing it anew would take longer."""
-        if self.noise is None:
-            return None
-        rng = np.random.default_rng([self.job.seed, self.job.depth, 4])
-        shape = (2 * _WINDOW_STEPS * BATCH_ROWS + 1, len(self.noise))
-        return self.job.engine.driver_device.put(
-            (rng.standard_normal(shape, np.float32) * self.noise).astype(dtype)
+    @cached_property
+    def _measured(self) -> np.ndarray:
+        """Give some rows from all over the sample, as a network takes them."""
+        return np.asarray(
+            apply(self.inputs, self.sample.X[:: 1 + len(self.sample) // _MEASURED_ROWS])
         )
+
+    @cached_property
+    def _held_out(self) -> tuple[Array, Array, Array] | None:
+        """Give the X, the T and the shares of the rows that judge."""
+        if not self.stops_early:
+            return None
+        rows = prepare(held_out_sample(self.job, self.data), self.inputs)
+        T, shares = self.data.labelled.matrix(rows.y, self.dtype), rows.weights / rows.weights.sum()
+        arrays = rows.X.astype(self.dtype), T, shares.astype(self.dtype)
+        return tuple(self.job.engine.driver_device.put(arrays))
+
+    @cached_property
+    def _constant(self) -> np.ndarray:
+        """Give the scores that a network begins with."""
+        targets, rows = self.data.labelled, self.sample[:: 1 + len(self.sample) // 2**14]
+        return targets.loss.best_constant(targets.matrix(rows.y, self.dtype), rows.weights)
+
+    @property
+    def _bins(self) -> Bins | None:
+        return self.inputs[-1] if self.inputs and isinstance(self.inputs[-1], Bins) else None
+
+    @cached_property
+    def _variances(self) -> np.ndarray:
+        """Give those of the columns that a network takes as they are."""
+        plain = self._measured[:, : self._bins.width] if self._bins else self._measured
+        return np.asarray(plain.var(axis=0, dtype=np.float64))
+
+    @cached_property
+    def _centres(self) -> np.ndarray:
+        """Give the mean of each ramp."""
+        assert self._bins is not None
+        positions = zip(self._measured[:, self._bins.width :].T, self._bins.counts, strict=True)
+        means = [(each[:, None] - np.arange(n)).clip(0, 1).mean(axis=0) for each, n in positions]
+        return np.concatenate(means, dtype=self.dtype)
+
+    def _drawn(self, plan: Plan, rng: np.random.Generator) -> Perceptron:
+        targets, dtype = self.data.labelled, self.dtype
+        widths = len(self._variances), *plan.widths, targets.width
+        first, *upper = dense_stack(rng, widths, self.activation, self.gain, dtype)
+        upper[-1].bias[:] = self._constant
+        if bins := self._bins:
+            rises = np.zeros((len(bins.knots), plan.widths[0]), dtype)
+            plain = first.weights, first.bias, self.activation
+            first = Lookup(*plain, rises, self._centres, plan.height, bins.counts)
+        return Perceptron((first, *upper), targets.loss)
+
+    def _optimiser(self, plan: Plan, network: Perceptron) -> Annealed:
+        lowest: Any = network.layers[0]
+        upper = zip(network.places[1:-1], network.layers[1:-1], strict=True)
+        matrices = [
+            (at.start, *each.shape) for at, each in upper if min(each.shape) <= _WIDEST_MUON
+        ]
+        binned = self._bins.columns if self._bins else ()
+        shrinkage = ColumnShrinkage(lowest, self._variances, binned, plan.shrinkage)
+        return Annealed(
+            plan.rate,
+            plan.n_steps,
+            plan.decay,
+            self.penalty * (self.penalty > _LEAST_PENALTY),
+            tuple(matrices),
+            shrinkage if plan.shrinkage else None,
+        )
+
+    def _matrix(self, y: Array, dtype: np.dtype) -> Array:
+        """Give T. Labels are smoothed, so that no row pushes its scores out without end."""
+        targets = self.data.labelled
+        T = targets.matrix(y, dtype)
+        if not isinstance(targets.loss, LogLoss):
+            return T
+        usual = _LABEL_SMOOTHING * targets.loss.predictions(self._constant[None].astype(dtype))
+        return (1 - _LABEL_SMOOTHING) * T + self.job.engine.driver_device.put(usual)
+
+    def _trained(self, plan: Plan) -> Member:
+        engine, index = self.job.engine, self._n_trained
+        device, seed, self._n_trained = engine.driver_device, [self.job.seed, 0, index], index + 1
+        network = self._drawn(plan, rng := np.random.default_rng(seed))
+        placed = training = device.put(network)
+        if plan.dropout:
+            is_on = rng.random((plan.batch_rows, plan.widths[0])) >= plan.dropout
+            training = placed.but(
+                dropout=device.put((is_on / (1 - plan.dropout)).astype(self.dtype))
+            )
+        noise = None
+        if plan.noise:
+            n_binned = self._measured.shape[1] - len(self._variances)
+            noise = np.r_[plan.noise * np.sqrt(self._variances), np.zeros(n_binned)]
+
+        def scores(parameters: Array) -> Array:
+            X, *_ = self._held_out or (device.put(self._measured[:1].astype(self.dtype)),)
+            with np.errstate(over="ignore", invalid="ignore"):
+                return cast(placed.at(parameters).scores(X), self.dtype, copy=True)
+
+        def judge(parameters: Array) -> float:
+            if self._held_out is None:
+                return np.nan
+            _, T, shares = self._held_out
+            return float(shares @ network.loss.values(scores(parameters), T))
+
+        optimiser = self._optimiser(plan, network)
+        method = Minibatches(
+            training,
+            optimiser,
+            device,
+            *self._rows,
+            self._matrix,
+            judge,
+            plan.batch_rows,
+            seed,
+            noise,
+        )
+        stopping = Stopping(
+            N_ROUNDS, 0, self.stops_early, _PATIENCE if self.stops_early else N_ROUNDS
+        )
+        first = method.start(flat(network.layers, self.dtype))
+        done = train(
+            engine, f"member-{index}", f"Minibatch start {index + 1}", method, first, stopping
+        )
+        for name, values in done.history.items():
+            self.history.setdefault(f"minibatch_{name}", []).extend(values)
+        best = done.result(stopping)
+        return Member(
+            plan,
+            replace(network, layers=layers_at(network.layers, best)),
+            HOST.put(scores(best)),
+            done.lowest[-1],
+            plan.n_steps * (1 + done.lowest.index(done.lowest[-1])) // N_ROUNDS,
+            HOST.put(done.state["state"][2, :]),
+        )
+
+
+def widened(member: Member, n_units: int, seed: int) -> tuple[Perceptron, np.ndarray]:
+    """Give the member with that many top units, and a scale for each hidden parameter's steps.
+
+    Each further unit is the sum of two that were trained, so it too sees what matters.
+    """
+    *lower, top, head = member.network.layers
+    *below, squares, _ = member.network.at(member.squares).layers
+    n_further = n_units - top.shape[1]
+    parents = np.random.default_rng([seed, 0]).integers(top.shape[1], size=(2, n_further))
+
+    def wider(layer: Any, factor: float) -> Any:
+        named = zip(layer.learned, layer.parameters, strict=True)
+        return layer.but(
+            **{k: np.hstack([v, v[..., parents].sum(axis=-2) * factor]) for k, v in named}
+        )
+
+    head = Dense(
+        np.pad(head.parameters[0], ((0, n_further), (0, 0))), head.parameters[1], "identity"
+    )
+    square = flat([*below, wider(squares, 0.5)], member.squares.dtype)
+    network = replace(member.network, layers=(*lower, wider(top, 0.5**0.5), head))
+    return network, 1 / np.sqrt(square + 0.1 * square.mean())

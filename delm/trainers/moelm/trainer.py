@@ -1,11 +1,9 @@
 """Training one MO-ELMAE: its starting point, its preconditioner and its result."""
 
 import operator
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ from delm.data.inputs import rows_in_memory
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, moments, rounds
+from delm.fitting.newton import constant_readout
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
 from delm.fitting.reductions import Measure, Scatter
 from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
@@ -25,24 +24,21 @@ from delm.maths.devices import HOST, Array
 from delm.maths.lbfgs import LBFGS
 from delm.maths.moments import Moments
 from delm.maths.symmetric import Symmetric
-from delm.trainers.moelm.descent import (
-    PATIENCE,
-    Descent,
-    Progress,
-    Stopping,
-    empty_history,
-)
+from delm.trainers.moelm.descent import PATIENCE, Descent
 from delm.trainers.moelm.objective import LayerObjective, Weights, as_layer
-from delm.trainers.moelm.start import BATCH_ROWS, Budget, Start, draw_sample, start_works
+from delm.trainers.moelm.sample import BATCH_ROWS, STEPS_PER_ITERATION, draw_sample, start_works
 from delm.trainers.random_layer import orthonormal_layer
+from delm.training.loop import Progress, Stopping, train
+from delm.training.minibatches import N_ROUNDS, Minibatches, whole_rounds
+from delm.training.optimisers import Annealed
+from delm.training.perceptron import Differentiator
 
 LBFGS_MEMORY = 10
 _WIDEST_WHITENING = 5000
 _WHITENING_DAMPING = 0.3
 USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA = 0.01, 0.1
 _START_RATE = 0.02
-# It divides a window of the start, so that a resumed one solves at the same steps.
-_STEPS_PER_HEAD = 20
+_START_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 10, 400, 4000
 _GAINS = {"sigmoid": 2.0, "relu": 2.0}
 
 
@@ -72,11 +68,11 @@ class MultiObjective(Trainer):
         fewest = FEWEST_TO_HOLD_OUT if self.stopping.is_early else None
         return Needs(fewest, sample_rows=BATCH_ROWS * (self.start == "minibatch"))
 
-    def check(self, job: Job, stack: Sequence[Any]) -> None:
+    def check(self, job: Job, sizes: list[int] | None) -> None:
         """Refuse a layer that memory cannot hold, or a warm start that changes the network."""
         shape = job.width, self.n_units
         if job.previous is not None:
-            self._check_warm_start(job, job.previous.network, [each.n_units for each in stack])
+            self._check_warm_start(job, job.previous.network, sizes)
         encoder_bytes = (job.width + 1) * self.n_units * job.dtype.itemsize
         gram_bytes = Symmetric.nbytes(self.n_units)
         needed = (2 * LBFGS_MEMORY + 14) * encoder_bytes + 4 * gram_bytes + 12 * self.n_units**2
@@ -85,12 +81,12 @@ class MultiObjective(Trainer):
         job.engine.plan(job.rows, Cost(max(gram_bytes, encoder_bytes), 3 * encoder_bytes))
 
     def works(self, job: Job) -> list[Work]:
-        self.check(job, job.recipe.trainers)
+        self.check(job, [each.outline(job).width for each in job.recipe.trainers])
         weights, shape = self.weights(job), (job.width, self.n_units)
         name = f"Layer {job.depth + 1}"
         works = [] if job.previous else scaling_works(job)
         if self.start == "minibatch" and job.previous is None:
-            n_steps = Budget().n_steps(job.rows.n_rows, self.stopping.max_iter)
+            n_steps = self._n_start_steps(job.rows.n_rows)
             works += start_works(job, name, job.width * self.n_units, n_steps)
         return [
             *works,
@@ -114,10 +110,10 @@ class MultiObjective(Trainer):
             reconstruction, distance, label, float(self.encoder_alpha), float(self.label_alpha)
         )
 
-    def _check_warm_start(self, job: Job, network: Any, sizes: list[int]) -> None:
+    def _check_warm_start(self, job: Job, network: Any, sizes: list[int] | None) -> None:
         recipe, first = job.recipe, network.hidden[0]
         fitted = {
-            "layer sizes": (network.widths, sizes),
+            "layer sizes": (network.widths, sizes or network.widths),
             "activation": (first[-1].activation, self.activation),
             "standardize": (len(first) > 1, recipe.standardize),
         }
@@ -135,12 +131,6 @@ class MultiObjective(Trainer):
                 )
 
     def train(self, job: Job, data: TrainingData) -> Trained:
-        if job.depth == 0 and data.columns.weight < 0.05 * data.n_effective:
-            warnings.warn(
-                f"sample_weight sums to only {data.columns.weight:.3g}, so encoder_alpha and "
-                "label_alpha may swamp the data. Scale it to a mean of 1.",
-                stacklevel=2,
-            )
         earlier: Any = job.previous and job.previous.network.hidden[job.depth]
         scaling = earlier[:-1] if earlier else kept_inputs(job, partial(input_scaling, job, data))
         data = data.then(*scaling)
@@ -148,7 +138,7 @@ class MultiObjective(Trainer):
         rng = np.random.default_rng([job.seed, job.depth])
         random = orthonormal_layer(rng, job.width, self.n_units, self.activation, job.dtype)
         inputs = _InputShape(engine, data.train, job.dtype)
-        history = empty_history()
+        history: Any = {}
         if job.previous is None:
             encoder = self._first_encoder(rng, random, inputs.rms_norm, job.depth)
         else:
@@ -156,50 +146,47 @@ class MultiObjective(Trainer):
             histories = job.previous.attributes["history_"]
             history = histories[job.depth] if job.recipe.is_stack else histories
 
-        objective = LayerObjective(
-            engine, data.train, data.targets, self.weights(job), self.has_bias, random
-        )
+        weights = self.weights(job).in_unit(data.penalty_unit)
+        objective = LayerObjective(engine, data.train, data.targets, weights, self.has_bias, random)
+        if data.targets and data.sample:
+            objective.constant = constant_readout(data.targets, data.sample, self.n_units)
         if self.start == "minibatch" and job.previous is None:
             encoder = self._started(job, data, objective, encoder)
-        optimiser = LBFGS(LBFGS_MEMORY, inputs.whitening(self.has_bias))
-        start = Progress(engine.driver_device.put(encoder), history)
-        descent = Descent(
-            objective,
-            optimiser,
-            data.held_out,
-            self.stopping,
-            job.depth,
-            f"Layer {job.depth + 1} ({self.n_units} units)",
-            start,
+        optimiser, entry = (
+            LBFGS(LBFGS_MEMORY, inputs.whitening(self.has_bias)),
+            f"progress-{job.depth}",
         )
-        done = descent.run()
-        layer = as_layer(done.best if descent.stops_early else done.encoder, self.activation)
+        stopping = replace(self.stopping, is_early=self.stopping.is_early and bool(data.held_out))
+        descent = Descent(objective, optimiser, data.held_out, stopping, entry)
+        label = f"Layer {job.depth + 1} ({self.n_units} units)"
+        done = train(engine, entry, label, descent, descent.start(encoder, None, history), stopping)
+        layer = as_layer(done.result(stopping)["encoder"], self.activation)
         return Trained([(*scaling, layer)], findings_of(done, data.held_out, self.stopping))
+
+    def _n_start_steps(self, n_rows: int) -> int:
+        wanted = max(_START_EPOCHS * n_rows // BATCH_ROWS, _FEWEST_STEPS)
+        return whole_rounds(min(wanted, _MOST_STEPS, STEPS_PER_ITERATION * self.stopping.max_iter))
 
     def _started(
         self, job: Job, data: TrainingData, objective: LayerObjective, encoder: np.ndarray
     ) -> np.ndarray:
-        """Alternate as the rounds do, with β_T from the sample and Adam's steps in between."""
-        sample = draw_sample(job, data)
-        device = job.engine.driver_device
+        """Take Adam's steps on a sample."""
+        sample, engine = draw_sample(job, data), job.engine
         on_sample = replace(objective, rows=rows_in_memory(sample))
-        total = float(sample.weights.sum())
-        weights = device.ones(BATCH_ROWS) * (total / BATCH_ROWS)
-        steps, head = count(), None
-
-        def gradient(parameters: Array, X: Array, T: Array, out: Array) -> None:
-            nonlocal head
-            current = device.xp.reshape(parameters, encoder.shape)
-            if next(steps) % _STEPS_PER_HEAD == 0:
-                head = on_sample.best_head(current)
-            estimate = objective.on_batch(current, head, X, T, weights)
-            out[:] = device.xp.reshape(estimate.gradient, (-1,)) / total
-
-        state = np.stack([encoder.ravel(), *np.zeros((2, encoder.size), encoder.dtype)])
-        rate = _START_RATE * float(encoder.std())
-        n_steps = Budget().n_steps(data.train.n_rows, self.stopping.max_iter)
-        started = Start(job, data, sample, (), n_steps, rate).run(state, gradient, lambda _: 0.0)
-        return np.reshape(HOST.put(started["best"]), encoder.shape)
+        method = Minibatches(
+            _Alternation(objective, on_sample, encoder.shape, float(sample.weights.sum())),
+            Annealed(_START_RATE * float(encoder.std()), self._n_start_steps(data.train.n_rows)),
+            engine.driver_device,
+            sample,
+            (),
+            lambda y, dtype: data.labelled.matrix(y, dtype),
+            lambda _: np.nan,
+            BATCH_ROWS,
+            [job.seed, job.depth],
+        )
+        first, stopping = method.start(encoder.ravel()), Stopping(N_ROUNDS, 0, False, N_ROUNDS)
+        done = train(engine, f"minibatches-{job.depth}", "Minibatch start", method, first, stopping)
+        return np.reshape(HOST.put(done.parameters), encoder.shape)
 
     def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
         if findings["still_improving"]:
@@ -225,6 +212,28 @@ class MultiObjective(Trainer):
         if depth and self.activation in ("sigmoid", "relu"):
             bias -= 1  # start upper units mostly off, where they are selective
         return np.vstack([weights, bias * self.has_bias], dtype=random.dtype)
+
+
+@dataclass(frozen=True)
+class _Alternation:
+    """The three terms on minibatches. Each run of steps begins by solving for β_T on the sample."""
+
+    objective: LayerObjective
+    on_sample: LayerObjective
+    shape: tuple[int, ...]
+    total_weight: float
+
+    def differentiator(self, parameters: Array, gradient: Array) -> Differentiator:
+        device = self.objective.engine.driver_device
+        encoder = device.xp.reshape(parameters, self.shape)
+        head = self.on_sample.best_head(encoder)
+
+        def differentiate(X: Array, T: Array, shares: Array) -> Array:
+            estimate = self.objective.on_batch(encoder, head, X, T, shares * self.total_weight)
+            gradient[:] = device.xp.reshape(estimate.gradient, (-1,)) / self.total_weight
+            return device.xp.sum(shares) * (estimate.total / self.total_weight)
+
+        return differentiate
 
 
 def findings_of(done: Progress, held_out: Dataset | None, stopping: Stopping) -> dict[str, Any]:

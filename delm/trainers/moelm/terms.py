@@ -4,6 +4,8 @@ With H = g(XA + b) and S = g(Xβ_Xᵀ + c):
 
     E = w_r/2 ‖Hβ_X − X‖² + w_d/2 ‖S − XA‖² + w_l/2 ‖Sβ_T + t − T‖² + C_X/2 ‖β_X‖² + C_T/2 ‖β_T‖²
 
+Another loss may take the place of the label term's half square.
+
 The encoder is one (d + 1) × L matrix: β_Xᵀ with the bias c as its last row. X comes with a last
 column of ones to match, or of zeros to hold the bias still.
 """
@@ -13,6 +15,7 @@ from typing import Self
 
 import numpy as np
 
+from delm.losses import Loss, SquaredError
 from delm.maths.activations import ACTIVATIONS
 from delm.maths.devices import Array, Portable, cast, namespace, overwrite
 from delm.maths.moments import Moments
@@ -58,6 +61,7 @@ class RowTerms(Portable):
     distance_weight: float
     head: Head | None
     label_weight: float
+    loss: Loss = SquaredError()  # noqa: RUF009
 
     def add(self, total: Evaluation, X: Array, T: Array | None, weights: Array | None) -> None:
         g = ACTIVATIONS[self.activation]
@@ -73,8 +77,9 @@ class RowTerms(Portable):
             overwrite(dS, "subtract", S, dS)
             total.terms["distance"] += _half_square(dS, self.distance_weight * w)
         if self.head is not None and T is not None:
-            residual = S @ self.head.coef + self.head.intercept - T
-            total.terms["label"] += _half_square(residual, self.label_weight * w)
+            scores, shares = S @ self.head.coef + self.head.intercept, self.label_weight * w
+            total.terms["label"] += float(shares @ cast(self.loss.values(scores, T), w.dtype))
+            residual = self.loss.gradient(scores, T) * cast(shares, S.dtype)[:, None]
             from_labels = product("label", residual, self.head.coef.T)
             dS = from_labels if dS is None else overwrite(dS, "add", dS, from_labels)
         if dS is not None and total.gradient is not None:

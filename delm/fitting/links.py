@@ -1,0 +1,95 @@
+"""Putting the targets in the form that a loss other than the squared error takes."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from delm.data.dataset import Block, Dataset
+from delm.data.inputs import Task
+from delm.fitting.scaling import weighted_quantiles
+from delm.fitting.survey import TrainingData
+from delm.fitting.targets import ClassTargets, LabelSets, Logits, LogTargets, RealTargets
+from delm.losses import Huber, LogLoss, Loss, Quantile, SquaredError, Tweedie
+
+_SPREAD_IN_MEDIANS = 1.483
+
+
+def check_loss(loss: Loss | None, task: Task, n_targets: int) -> None:
+    """Refuse a loss that does not suit the task."""
+    if isinstance(loss, LogLoss) and task == "regression":
+        raise ValueError("loss='log_loss' is for labels. Use a classifier.")
+    if isinstance(loss, Tweedie | Quantile) and (task != "regression" or n_targets > 1):
+        kind = "real target" if isinstance(loss, Quantile) else "target of counts or amounts"
+        raise ValueError(
+            f"loss={loss.name!r} is for one {kind}. Use a regressor, and one for each target."
+        )
+
+
+@dataclass(frozen=True)
+class _InDomain:
+    """The step that refuses a target for which a deviance is not defined."""
+
+    loss: Tweedie
+    name: str
+
+    def __call__(self, block: Block) -> Block:
+        y = np.ones(len(block))
+        with suppress(TypeError, ValueError):  # which a later step explains
+            y = np.asarray(block.y, np.float64).reshape(len(block))
+        is_outside = (y <= 0 if self.loss.power >= 2 else y < 0) & (block.weights_or_ones() != 0)
+        if is_outside.any():
+            row, kind = is_outside.argmax(), "positive" if self.loss.power >= 2 else "counts and"
+            raise ValueError(
+                f"loss={self.loss.name!r} is for {kind} amounts, but {self.name} holds "
+                f"{y[row]:g} at row {block.start + row} (counting from 0). Drop such rows, or use "
+                + ("loss='tweedie'." if y[row] == 0 else "loss='squared_error'.")
+            )
+        return block
+
+
+def in_domain(rows: Dataset, loss: Loss | None, name: str) -> Dataset:
+    """Check the targets first, while each row still has its place."""
+    if not isinstance(loss, Tweedie):
+        return rows
+    return replace(rows, steps=(_InDomain(loss, name), *rows.steps))
+
+
+@dataclass(frozen=True, eq=False)
+class _Amounts:
+    """The step that undoes the standardising of y."""
+
+    standard: RealTargets
+
+    def __call__(self, block: Block) -> Block:
+        return replace(block, y=np.maximum(block.y * self.standard.scale + self.standard.mean, 0))
+
+
+def under_loss(data: TrainingData, loss: Loss | None) -> TrainingData:
+    """Give the rows with targets that carry `loss`."""
+    targets = data.targets
+    if loss is None or isinstance(loss, SquaredError):
+        return data
+    if isinstance(targets, ClassTargets | LabelSets):
+        is_log = isinstance(loss, LogLoss)
+        return replace(data, targets=Logits.of(targets) if is_log else replace(targets, loss=loss))
+    assert isinstance(targets, RealTargets)
+    if isinstance(loss, Huber | Quantile):
+        return _robustly_scaled(data, targets, loss)
+    if (mean := float(targets.mean[0])) <= 0:
+        raise ValueError(f"loss={loss.name!r} needs counts or amounts that are not all zero.")
+    # By Samuelson's inequality, no row of equal weight lies further out than this.
+    highest = float(np.log(mean + targets.scale[0] * data.n_rows**0.5))
+    logarithms = LogTargets(np.zeros(1), np.ones(1), highest, loss=loss)
+    return replace(data.then(_Amounts(targets)), targets=logarithms)
+
+
+def _robustly_scaled(data: TrainingData, targets: RealTargets, loss: Loss) -> TrainingData:
+    """Standardise y by medians, since outliers would leave the other rows close to zero."""
+    assert data.sample is not None
+    y, weights = data.sample.y, data.sample.weights
+    centre = np.array([weighted_quantiles(column, weights, 0.5) for column in y.T])
+    spread = np.array([weighted_quantiles(column, weights, 0.5) for column in abs(y - centre).T])
+    spread = np.where(spread > 0, _SPREAD_IN_MEDIANS * spread, 1)
+    both = RealTargets(targets.mean + targets.scale * centre, targets.scale * spread, loss=loss)
+    return replace(data.then(RealTargets(centre, spread)), targets=both)

@@ -1,0 +1,154 @@
+"""A first layer that is piecewise linear in each of a table's columns."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from delm.layers.base import NumPyLayer
+from delm.layers.dense import Dense
+from delm.maths.activations import clip
+from delm.maths.devices import HOST, Array, cast, overwrite
+from delm.maths.workspace import temporary
+
+
+def _starts(counts: tuple[int, ...], n_knots: int) -> np.ndarray:
+    """Give each column's first knot, and the end. Compiled loops trust these, so check them."""
+    starts = np.cumsum([0, *counts], dtype=np.int64)
+    if starts[-1] != n_knots or min(counts, default=0) < 2:
+        raise ValueError("a layer's knots do not agree with their counts")
+    return starts
+
+
+@dataclass(frozen=True, eq=False)
+class Bins(NumPyLayer):
+    """X, and then the position of each of some `columns` among its `counts` ascending knots.
+
+    The position is k at the column's knot k, linear in between, and constant beyond the ends.
+    """
+
+    kind = "bins"
+    schema: ClassVar = {"width": None, "columns": None, "counts": None, "knots": "k"}
+    knots: np.ndarray
+    width: int
+    columns: tuple[int, ...]
+    counts: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        _starts(self.counts, len(self.knots))
+        is_within = all(0 <= j < self.width for j in self.columns)
+        if len(self.columns) != len(self.counts) or not is_within:
+            raise ValueError("a layer bins columns that it does not have")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.width, self.width + len(self.columns)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.knots.dtype
+
+    @property
+    def flops(self) -> int:
+        return 400 * len(self.columns)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return _starts(self.counts, len(self.knots))
+
+    def __call__(self, X: np.ndarray) -> np.ndarray:
+        from delm.maths.compiled import find_positions
+
+        out = np.empty((len(X), self.shape[1]), self.dtype)
+        out[:, : self.width] = X
+        find_positions(out, np.array(self.columns, np.int64), self.starts, self.knots.copy())
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Dense):
+    """g(X·weights + height·(R − centres)·rises + bias), for the output of `Bins`.
+
+    R has a ramp for each knot k of each binned column: its position less k, held between 0 and 1.
+    On a processor R is never formed. The rises are summed into a table, of which a position picks
+    two rows, so the cost does not grow with the knots.
+    """
+
+    kind = "lookup"
+    schema: ClassVar = Dense.schema | {
+        "height": None,
+        "counts": None,
+        "rises": "ku",
+        "centres": "k",
+    }
+    learned: ClassVar = "weights", "bias", "rises"
+    rises: Array
+    centres: Array
+    height: float
+    counts: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _starts(self.counts, self.rises.shape[0])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.weights.shape[0] + len(self.counts), self.weights.shape[1]
+
+    @property
+    def flops(self) -> int:
+        return 2 * (self.weights.shape[0] + 8 * len(self.counts)) * self.shape[1]
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return _starts(self.counts, self.rises.shape[0])
+
+    def of_units(self, units: np.ndarray) -> Self:
+        arrays: dict[str, Any] = {k: getattr(self, k).take(units, axis=-1) for k in self.learned}
+        return replace(self, **arrays)
+
+    def ramp_places(self) -> tuple[np.ndarray, np.ndarray]:
+        """Give each ramp's column in the input, and the position at which it begins to rise."""
+        columns = np.repeat(np.arange(self.weights.shape[0], self.shape[0]), self.counts)
+        return columns, np.concatenate([np.arange(n, dtype=self.dtype) for n in self.counts])
+
+    def table(self) -> np.ndarray:
+        """Sum the rises. The result is valid until this thread next does so."""
+        from delm.maths.compiled import fill_table
+
+        table = temporary("table", self.rises.shape, self.dtype)
+        rises = np.require(self.rises, None, ["C", "W"])
+        fill_table(table, self.starts, rises, self.dtype.type(self.height))
+        return table
+
+    def _ramps(self, X: Array) -> Array:
+        columns, bottoms = self.device.put(self.ramp_places())
+        ramps = clip(self.device.xp.take(X, columns, axis=1) - bottoms, 0, 1)
+        return self.height * (ramps - cast(self.centres, self.dtype))
+
+    def _product_into(self, X: Array, out: Array) -> Array:
+        Z = overwrite(out, "matmul", X[:, : self.weights.shape[0]], self.weights)
+        if self.device != HOST:
+            Z += self._ramps(X) @ self.rises
+            return Z
+        from delm.maths.compiled import add_lookups
+
+        table = self.table()
+        table[: self.counts[0]] -= self.height * (self.centres @ self.rises)
+        add_lookups(Z, np.require(X, None, ["C", "W"]), self.starts, table)
+        return Z
+
+    def backward(self, X: Array, memo: Any, error: Array, gradient: Self, name: str) -> Array:
+        error = super().backward(X[:, : self.weights.shape[0]], memo, error, gradient, name)
+        if self.device != HOST:
+            overwrite(gradient.rises, "matmul", self._ramps(X).T, error)
+            return error
+        from delm.maths.compiled import rise_gradient
+
+        rows, centres = np.require(X, None, ["C", "W"]), self.centres.astype(self.dtype)
+        height = self.dtype.type(self.height)
+        rise_gradient(
+            gradient.rises, rows, self.starts, np.ascontiguousarray(error), centres, height
+        )
+        return error

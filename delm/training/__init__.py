@@ -1,0 +1,1 @@
+"""Training by gradients: the network, the optimisers, the steps, and the loop around them."""

@@ -20,7 +20,7 @@ from sklearn.datasets import make_friedman1
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import delm
-from delm.trainers.moelm import descent, start
+from delm.trainers.moelm import descent, sample
 
 N_ROWS, BLOCK_ROWS = 20_000_000, 200_000
 
@@ -54,7 +54,7 @@ def mnist():
     took = 0
     while not took or peer.score(X_test / 255, y_test) < 0.973:
         took += seconds(lambda: peer.partial_fit(scaled, y, classes=range(10)))
-    model = delm.MLMOELMClassifier((128, 128), max_iter=7, random_state=0)
+    model = delm.MLMOELMClassifier((128, 128), max_iter=5, random_state=0)
     own = timed(model, X, y)
     print(
         f"MNIST: {1 - model.score(X_test, y_test):.2%} error in {own:.1f} s, which is "
@@ -74,22 +74,14 @@ def friedman():
 
 
 def lbfgs():
-    """What L-BFGS adds after the start: by default, and in five rounds on all the rows."""
+    """What L-BFGS adds after the start."""
     test = make_friedman1(200_000, noise=0, random_state=0)
     model = delm.MLMOELMRegressor((32, 64), start="minibatch", random_state=0)
     for n_rows in (5000, 1_000_000):
         train = make_friedman1(n_rows, noise=1, random_state=n_rows)
-        n_steps = start.Budget().n_steps(n_rows, model.max_iter)
-        for name, steps_per_round, settings in [
-            ("no L-BFGS", 0, {}),
-            ("the default", 10, {}),
-            ("five rounds", 10, {"early_stopping": False, "max_iter": 5}),
-        ]:
-            with (
-                mock.patch.object(descent, "STEPS_PER_ROUND", steps_per_round),
-                mock.patch.object(start.Budget, "n_steps", return_value=n_steps),
-            ):
-                took = timed(own := clone(model).set_params(**settings), *train)
+        for name, steps_per_round in [("no L-BFGS", 0), ("the default", 10)]:
+            with mock.patch.object(descent, "STEPS_PER_ROUND", steps_per_round):
+                took = timed(own := clone(model), *train)
             error = rmse(own, *test)
             print(
                 f"{n_rows:,} rows, {name}: {error:.4f} from the truth, in {took:.1f} s", flush=True
@@ -114,20 +106,12 @@ def sorted_rows(folder):
     model = delm.MLMOELMRegressor((32, 64), random_state=0)
     with two_workers("1GB") as client:
         took = timed(model, *delm.open_dataset(f"{folder}/rows"))
-        n_sampled = min(start._MOST_ROWS * 2**model.n_iter_ - start._MOST_ROWS, N_ROWS)
+        n_sampled = min(sample._MOST_ROWS * (2**model.n_iter_ - 1), N_ROWS)
         print(
             f"Sorted rows: RMSE {rmse(model, *test):.4f} in {took:.0f} s and {model.n_iter_} "
             f"rounds of at most {11 * n_sampled / N_ROWS:.1f} evaluations on all the rows; "
             f"worker peak {max(client.run(peak_memory).values()) / 1e6:.0f} MB",
             flush=True,
-        )
-        longer = clone(model).set_params(max_iter=5 * model.n_iter_, tol=0)
-        n_steps = 5 * start.Budget().most_steps
-        with mock.patch.object(start.Budget, "n_steps", return_value=n_steps):
-            took = timed(longer, *delm.open_dataset(f"{folder}/rows"))
-        print(
-            f"With five times Adam's steps, and {longer.n_iter_} rounds at tol=0: "
-            f"RMSE {rmse(longer, *test):.4f} in {took:.0f} s"
         )
 
 

@@ -18,6 +18,7 @@ from delm.maths.images import Layout
 __all__ = [
     "alpha_curve",
     "confusion_matrix",
+    "explanation",
     "feature_importance",
     "precision_recall_curve",
     "predicted_against_actual",
@@ -296,6 +297,32 @@ def feature_importance(model: Any, X: Any, y: Any, *, n_columns: int = 20, ax: A
     ax = _axes(ax)
     ax.barh(range(len(rises)), rises, tick_label=list(map(_plain, rises.index)))
     ax.set_xlabel("Rise in loss when shuffled")
+    return ax
+
+
+def explanation(model: Any, row: Any, *, n_columns: int = 15, ax: Any = None) -> Any:
+    """Draw the columns that do most to move one row's score from the baseline.
+
+    Parameters
+    ----------
+    model : a fitted classifier or regressor
+    row : array or data frame of shape (1, n_columns)
+    n_columns : int, default=15
+    ax : matplotlib axes, optional
+    """
+    if len(table := model.explain(row)) != 1:
+        raise ValueError("explanation draws one row. Pass X[i : i + 1].")
+    values = np.asarray(table)[0]
+    shown = np.argsort(np.abs(values[:-1]))[-n_columns:]
+    ax = _axes(ax)
+    colours = np.where(values[shown] > 0, "tab:red", "tab:blue")
+    ax.barh(
+        range(len(shown)),
+        values[shown],
+        color=colours,
+        tick_label=list(map(_plain, table.columns[shown])),
+    )
+    ax.set_xlabel(f"Contribution, from a baseline of {values[-1]:.4g} to {values.sum():.4g}")
     return ax
 
 

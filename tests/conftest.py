@@ -65,7 +65,7 @@ def passes(monkeypatch):
     names = []
 
     def naming(self, dataset, reduction, *arguments, **options):
-        names.append(type(reduction).__name__.lower())
+        names.append(type(reduction).__name__.lower().replace("backpropagate", "evaluate"))
         return reduce(self, dataset, reduction, *arguments, **options)
 
     def recording(self, plan, label):

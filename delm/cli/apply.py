@@ -52,6 +52,8 @@ def score(
                     predictor._labelled(rows.X, rows.y), True
                 )
             metrics, baseline = judged.metrics(), judged.baseline()
+            if own := predictor._scorer.own_losses(predictor._labelled(rows.X, rows.y)):
+                metrics["loss"], baseline["loss"] = own["loss"], own["baseline_loss"]
             figures = _beside(metrics, baseline)
             notes = list(dict.fromkeys(str(warning.message) for warning in caught))
             for note in notes:
@@ -90,6 +92,7 @@ def _for_json(value: Any) -> Any:
 @click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column to the output.")
 @click.option("--proba", is_flag=True, help="Add each class's probability.")
 @click.option("--interval", type=float, metavar="COVERAGE", help="Add bounds, such as for 0.9.")
+@click.option("--explain", is_flag=True, help="Add each column's contribution to the score.")
 @click.option("--raw", is_flag=True, help="Do not guard CSV text that looks like a formula.")
 @files.reading()
 @options.resources
@@ -101,6 +104,7 @@ def predict(
     keep: tuple[str, ...],
     proba: bool,
     interval: float | None,
+    explain: bool,
     raw: bool,
     reading: dict[str, Any],
     running: AbstractContextManager[Any],
@@ -118,8 +122,10 @@ def predict(
         check_file_destination(output, overwrite)
         if os.path.realpath(output) in map(os.path.realpath, data):
             raise click.UsageError(f"{output} is also an input. Choose another output.")
-    elif keep or proba or interval is not None:
-        raise click.UsageError("--keep, --proba and --interval need a .csv or .parquet output.")
+    elif keep or proba or explain or interval is not None:
+        raise click.UsageError(
+            "--keep, --proba, --explain and --interval need a .csv or .parquet output."
+        )
     else:
         _check_array_destination(output, overwrite, "End it in .zarr, .csv, .tsv or .parquet.")
     with files.opened(data, reading, predictor, with_targets=False, keep=keep) as rows, running:
@@ -127,7 +133,7 @@ def predict(
             raise ValueError(f"--keep copies a column of a table, and {data[0]} is not one.")
         if is_table:
             columns = _image_names(data) | rows.kept
-            columns |= _predictions(predictor, rows.X, proba, interval, set(columns))
+            columns |= _predictions(predictor, rows.X, proba, interval, explain, set(columns))
             write_table(output, _frames(columns, rows.n_rows), overwrite, raw)
         else:
             delm.write_array(output, predictor.predict(rows.X), overwrite=overwrite)
@@ -144,8 +150,10 @@ def _image_names(inputs: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _predictions(
-    model: Any, X: Any, proba: bool, interval: float | None, taken: set[str]
+    model: Any, X: Any, proba: bool, interval: float | None, explain: bool, taken: set[str]
 ) -> dict[str, Any]:
+    import numpy as np
+
     arrays = {"prediction": model.predict(X)}
     if interval is not None:
         arrays["lower"], arrays["upper"] = model.predict_interval(X, interval)
@@ -160,6 +168,17 @@ def _predictions(
         names = model.classes_ if stem == "probability" else range(array.shape[1])
         names = targets if len(targets) == array.shape[1] > 1 else names
         columns |= {f"{stem}_{name}": array[:, j] for j, name in enumerate(names)}
+    if explain:
+        from delm.engine.mapping import RowMap
+        from delm.evaluation.explanation import explaining
+        from delm.evaluation.outputs import mapped
+
+        if model._network.target_shape not in ((), (1,)):
+            raise click.UsageError("--explain is for a model of one target. Use model.explain.")
+        layers, names = explaining(model._network, None)
+        parts = mapped(model._network, X, RowMap(layers, np.asarray))
+        columns |= {f"contribution_{name}": parts[:, j] for j, name in enumerate(names[:-1])}
+        columns["baseline"] = parts[:, -1]
     return {name + "_" * (name in taken): column for name, column in columns.items()}
 
 

@@ -1,6 +1,7 @@
 """`delm fit`."""
 
 import ast
+import inspect
 import json
 import re
 import time
@@ -64,6 +65,9 @@ _SAMPLED_BLOCKS = 5
 @click.option(
     "--layers-from", metavar="MODEL", help="Train only a readout, on this model's layers."
 )
+@click.option("--groups", metavar="COLUMN", help="Hold out whole groups, such as customers.")
+@click.option("--order-by", metavar="COLUMN", help="Hold out the latest rows.")
+@click.option("--weight", metavar="COLUMN", help="Each row's weight or exposure. It is no feature.")
 @options.checkpoint
 @click.option("--dry-run", is_flag=True, help="Check and print the plan, without training.")
 @files.reading(targets=True, shaping=True)
@@ -81,6 +85,9 @@ def fit(
     features: str | None,
     update: str | None,
     layers_from: str | None,
+    groups: str | None,
+    order_by: str | None,
+    weight: str | None,
     checkpoint: str | None,
     dry_run: bool,
     reading: dict[str, Any],
@@ -104,11 +111,12 @@ def fit(
     if checkpoint:
         parameters["checkpoint"] = checkpoint
     if earlier := update or layers_from:
-        shaping = family, hidden, task, seed, checkpoint, features
+        shaping = family, hidden, task, seed, checkpoint, features, groups, order_by
         if (update and layers_from) or any(each is not None for each in shaping):
             raise click.UsageError(
                 "--update and --layers-from keep a model's layers, so they go with neither each "
-                "other nor --model, --hidden, --task, --seed, --features or --checkpoint."
+                "other nor --model, --hidden, --task, --seed, --features, --groups, "
+                "--order-by or --checkpoint."
             )
         model = options.load_predictor(earlier)
         model = model if update else model.empty_copy()
@@ -116,7 +124,12 @@ def fit(
 
     is_unsupervised = _MODELS[family or "elm"] in dir(delm) and family != "mo-elmae"
     with_targets = not is_unsupervised or "target" in reading
-    with files.opened(data, reading, model, with_targets) as rows:
+    named = {"groups": groups, "order_by": order_by, "sample_weight": weight}
+    named = {argument: name for argument, name in named.items() if name}
+    with files.opened(
+        data, reading, model, with_targets, [*filter(None, [model and weight])]
+    ) as rows:
+        X, arguments = _named_columns(rows, named)
         if model is None:
             model = _estimator(family or "elm", task, rows, data[0])(random_state=seed)
             train = model.set_params(**_size(model, hidden) | parameters).fit
@@ -127,11 +140,15 @@ def fit(
             model.class_weight = _as_spelt(weights, rows.y)
         with running:
             if dry_run:
-                plan = model.plan(rows.X, rows.y)
+                plan = model.plan(X, rows.y)
                 click.echo(json.dumps(plan.totals | {"stages": plan.stages}) if as_json else plan)
                 return
             started = time.perf_counter()
-            train(rows.X, rows.y)
+            if arguments.keys() - inspect.signature(train).parameters.keys():
+                raise click.UsageError(
+                    "--groups and --order-by are for classifiers and regressors."
+                )
+            train(X, rows.y, **arguments)
             seconds = time.perf_counter() - started
     model._fitted.network = replace(
         model._network, origin=model._network.origin or files.remembered(rows, reading)
@@ -143,6 +160,20 @@ def fit(
         {"estimator": name, "rows": rows.n_rows, "seconds": seconds},
         f"Trained {name} on {rows.n_rows:,} rows in {seconds:.1f} s, and saved it to {output}.",
     )
+
+
+def _named_columns(rows: files.Data, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Give X without its weights, and the arguments of `fit` that name its columns."""
+    if "sample_weight" not in named:
+        return rows.X, named
+    from delm.data.splits import column_of
+
+    if rows.kept:  # beside the columns of a model that is being updated
+        return rows.X, named | {"sample_weight": next(iter(rows.kept.values())).astype(float)}
+    if rows.origin is None:
+        raise click.UsageError("--weight names a column of a table.")
+    weights = column_of(rows.X, named["sample_weight"], "--weight")
+    return rows.X.drop(columns=weights.name), named | {"sample_weight": weights}
 
 
 def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> Any:

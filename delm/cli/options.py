@@ -33,6 +33,11 @@ def output(command: Command) -> Command:
 
 
 _RESOURCE_OPTIONS = [
+    click.option(
+        "--log-level",
+        type=click.Choice(["info", "warning", "error"], case_sensitive=False),
+        help="At info, log each pass and round to standard error.",
+    ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
     click.option("--tls", metavar="FOLDER", help="The scheduler's files from `delm certificates`."),
     click.option(
@@ -68,12 +73,16 @@ def resources(command: Command) -> Command:
         memory_limit: str | None,
         scratch: str | None,
         device: str | None,
+        log_level: str | None,
         **arguments: Any,
     ) -> Any:
         if scheduler and workers:
             raise click.UsageError("Give --scheduler or --workers, not both.")
         if (tls or wait_for) and not scheduler:
             raise click.UsageError(f"{'--tls' if tls else '--wait-for'} goes with --scheduler.")
+        if log_level:
+            logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+            logging.getLogger("delm").setLevel(log_level.upper())
         running: AbstractContextManager[Any] = nullcontext()
         if scheduler:
             running = _connection(scheduler, tls, wait_for)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import dask
 import numpy as np
@@ -13,12 +13,24 @@ from delm.data.labels import is_lazy_query
 
 @dataclass(frozen=True)
 class Batch:
-    """X, y, the weights and any folds, as the user gave them."""
+    """X, y, the weights and any folds, as the user gave them.
+
+    If it is `held_out_by` "groups" or "order_by", `cv` has their values or their column's name.
+    """
 
     X: Any
     y: Any = None
     sample_weight: Any = None
     cv: Any = None
+    held_out_by: ClassVar[str | None] = None
+
+    def grouped(self, groups: Any, order_by: Any) -> "Batch":
+        if groups is not None and order_by is not None:
+            raise ValueError("Rows are held out by groups or by order_by, not by both.")
+        if groups is None and order_by is None:
+            return self
+        kind, by = (_Ordered, order_by) if groups is None else (_Grouped, groups)
+        return kind(self.X, self.y, self.sample_weight, by)
 
     def __len__(self) -> int:
         if as_frame(self.X) is not None:
@@ -38,3 +50,11 @@ class Batch:
             is_lazy(part) or is_lazy_query(part) or dask.is_dask_collection(part)
             for part in vars(self).values()
         )
+
+
+class _Grouped(Batch):
+    held_out_by = "groups"
+
+
+class _Ordered(Batch):
+    held_out_by = "order_by"

@@ -24,6 +24,8 @@ class Block:
         A hash of each row's content, in a sample of rows.
     folds
         Each training row's fold, where a table has target means.
+    groups
+        What says which rows are to be held out together, if anything does.
     start
         The first row's place in the dataset, until a step drops rows.
     """
@@ -33,6 +35,7 @@ class Block:
     weights: Any = None
     keys: Any = None
     folds: Any = None
+    groups: Any = None
     start: int = 0
 
     def __len__(self) -> int:

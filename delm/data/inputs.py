@@ -22,7 +22,13 @@ from delm.data.labels import is_data_array, is_lazy_query
 from delm.data.packing import unpacked
 from delm.tables.names import find_columns
 
-_USER_NAMES = {"X": "X", "y": "y", "weights": "sample_weight", "keys": "cv"}
+_USER_NAMES = {
+    "X": "X",
+    "y": "y",
+    "weights": "sample_weight",
+    "keys": "cv",
+    "groups": "groups or order_by",
+}
 _USE_CLASSIFIER = "For labels, use a classifier."
 _COMPLEX = "Complex data not supported. Pass real and imaginary parts as columns."
 
@@ -241,10 +247,16 @@ def open_columns(arrays: dict[str, Any], open_column: OpenColumn, suffix: str = 
 
 
 def open_rows(
-    X: Any, y: Any, sample_weight: Any, open_column: OpenColumn, suffix: str = "", keys: Any = None
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    open_column: OpenColumn,
+    suffix: str = "",
+    keys: Any = None,
+    groups: Any = None,
 ) -> Dataset:
     """The dataset of a fit or a score, in which every value is checked as it is read."""
-    arrays = {"X": X, "y": y, "weights": sample_weight, "keys": keys}
+    arrays = {"X": X, "y": y, "weights": sample_weight, "keys": keys, "groups": groups}
     source = open_columns(arrays, open_column, suffix)
     if source.n_rows == 0:
         raise ValueError(

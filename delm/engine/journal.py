@@ -26,6 +26,9 @@ class Journal:
     def discard(self, name: str) -> None:
         pass
 
+    def close(self) -> None:
+        """Save what was offered, and from then on neither save nor give anything."""
+
     def enter(self, scope: str) -> None:
         pass
 

@@ -1,5 +1,6 @@
 """The reduce verb: fold every block of a dataset into a state, wherever Dask runs."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -30,6 +31,7 @@ from delm.engine.plan import Cost, Plan, power_of_two, require_memory
 from delm.engine.progress import Verbosity, progress_bar
 from delm.engine.scratch import Scratch
 from delm.engine.subtotals import Lanes, Sum
+from delm.engine.watching import Watch, log
 from delm.maths.devices import HOST
 from delm.settings import current_settings
 
@@ -96,7 +98,7 @@ class Engine:
         self.driver = driver()
         self.device = chosen_device()
         self.driver_device = driver_device()
-        self.journal = Journal()
+        self.journal, self.watch = Journal(), Watch()
         self.partitioning = self._own_partitioning = Partitioning(
             tuple(self.executor.processes),
             self.executor.repeats_tasks,
@@ -225,9 +227,14 @@ class Engine:
         cost = reduction.cost(dataset.width, dataset.dtype.itemsize)
         plan = self.plan(dataset, cost, is_saved=saved is not None, **options)
         job = self._job(dataset, reduction)
+        began = time.monotonic()
         with self.running(plan, label) as advance:
             passing = self._elastic_pass if plan.is_elastic else self._fixed_pass
             total = passing(dataset, job, plan, saved, advance)
+        if label:
+            seconds = max(time.monotonic() - began, 1e-9)
+            rate = f"{plan.n_rows:,} rows in {seconds:.1f} s, {plan.n_rows / seconds:,.0f} a second"
+            log.info("%s: %s, on %d process(es)", label, rate, len(self.executor.processes))
         return cast(State, HOST.put(total) if job.value.stays and not stays else total)
 
     def _fixed_pass(

@@ -38,6 +38,8 @@ class _FeedbackAlignment(RidgeModel):
     max_iter: int = parameter(COUNT, default=100)
     tol: float = parameter(NOT_NEGATIVE, default=3e-3)
     early_stopping: bool = parameter("boolean", default=True)
+    max_time: float | None = parameter(POSITIVE, None, default=None)
+    callback: Any = parameter(callable, None, default=None)
     ridge_readout: bool = parameter("boolean", default=False)
 
     n_iter_: int = field(init=False)

@@ -300,6 +300,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
     def _settings(self) -> dict[str, Any]:
         """Give all that rebuilds the estimator as it was before any fit."""
         parameters = self.get_params(deep=False) | {"checkpoint": None}  # a URL may hold secrets
+        if "callback" in parameters:  # which is code
+            parameters["callback"] = None
         if self.features is not None:
             parameters["features"] = self.features._settings()
         if self.dtype is not None:

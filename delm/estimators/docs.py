@@ -198,6 +198,16 @@ _ENTRIES = {
         "by less than this share of it. Without `max_iter`, it is the share by which conjugate\n"
         "gradients may miss the objective's minimum.",
     ),
+    "max_time": (
+        "float or None",
+        "Seconds after which training ends with the round in hand. The readout is then solved\n"
+        "on the best layers so far, which takes one more pass.",
+    ),
+    "callback": (
+        "callable or None",
+        "After each round it gets a record of the `stage`, `round`, `step`, `loss`,\n"
+        "`validation_loss` and `seconds`. If it returns True, training ends as at `max_time`.",
+    ),
     "early_stopping": (
         "bool",
         "Watch the loss on held-out rows, and keep the best round. Otherwise watch the objective.",

@@ -13,6 +13,7 @@ from delm.estimators.parameters import (
     COUNT,
     FRACTION,
     NOT_NEGATIVE,
+    POSITIVE,
     estimator,
     layer_sizes,
     parameter,
@@ -55,6 +56,8 @@ class _MultiObjective(Estimator):
     tol: float = parameter(NOT_NEGATIVE, default=3e-3)
     early_stopping: bool = parameter("boolean", default=True)
     validation_fraction: float = parameter(FRACTION, default=0.1)
+    max_time: float | None = parameter(POSITIVE, None, default=None)
+    callback: Any = parameter(callable, None, default=None)
     warm_start: bool = parameter("boolean", default=False)
 
     start_: str = field(init=False)

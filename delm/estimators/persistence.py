@@ -17,6 +17,8 @@ from delm.solvers.growth import scaling_of
 from delm.solvers.learner import Learner
 from delm.solvers.warm_up import WarmUp
 
+_OF_ONE_RUN = "checkpoint", "verbose", "max_time", "callback"
+
 
 def stored_fit(fitted: Fitted) -> dict[str, Any]:
     """Give a fit as plain values. The rows that a stream holds in memory are never among them."""
@@ -52,8 +54,14 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
         _agree("outputs", network.readout.shape[1], n_outputs)
         if network.calibration:
             values = network.calibration["values"]
+            if "classes_" in attributes and values.shape[1:] == (2,):  # before curves had a knee
+                values = network.calibration["values"] = np.pad(values, ((0, 0), (0, 1)))
+            if "offsets" in network.calibration:
+                _agree(
+                    "offsets", network.calibration["offsets"].shape, attributes["classes_"].shape
+                )
             expected = (
-                (prod(network.target_shape), 2)
+                (prod(network.target_shape), 3)
                 if "classes_" in attributes
                 else (len(values), n_outputs)
             )
@@ -81,7 +89,7 @@ def is_fitted_attribute(name: str) -> bool:
 def comparable_settings(model: BaseEstimator) -> dict[str, str]:
     """Describe the parameters that a checkpoint must find unchanged."""
     settings = model.get_params(deep=False).items()
-    return {k: _comparable(v) for k, v in settings if k not in ("checkpoint", "verbose")}
+    return {k: _comparable(v) for k, v in settings if k not in _OF_ONE_RUN}
 
 
 def _comparable(value: Any) -> str:

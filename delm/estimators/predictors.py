@@ -1,5 +1,6 @@
 """Predicting and scoring, for any model that ends in a linear map."""
 
+import reprlib
 import warnings
 from dataclasses import field, replace
 from functools import partial
@@ -16,8 +17,9 @@ from delm.engine.mapping import RowMap
 from delm.estimators.base import Estimator
 from delm.estimators.bases import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from delm.estimators.parameters import with_parameters
+from delm.evaluation.explanation import explaining
 from delm.evaluation.importance import permutation_importance
-from delm.evaluation.outputs import Scorer, mapped, with_units
+from delm.evaluation.outputs import Scorer, framed, mapped, with_units
 from delm.evaluation.scores import as_label_sets, as_scores, as_winners
 from delm.fitting.recipe import Goal
 from delm.layers import Readout
@@ -30,7 +32,15 @@ _UNCALIBRATED = (
 
 class Predictor(Estimator):
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, X_val: Any = None, y_val: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        *,
+        groups: Any = None,
+        order_by: Any = None,
     ) -> Self:
         """Train the model afresh, streaming the rows on Dask's threads or on the current cluster.
 
@@ -45,15 +55,24 @@ class Predictor(Estimator):
         X_val, y_val : arrays, optional
             Rows for tuning, stopping early and calibrating, which are never trained on. By default
             some rows of X serve, and then rejoin the final ridge.
+        groups : column name or array of shape (n_rows,), optional
+            Rows of one group, such as a customer, are held out together, so that the model is
+            tuned and calibrated for new groups.
+        order_by : column name or array of shape (n_rows,), optional
+            The rows with the highest values, such as the latest times, are the ones held out.
 
         Returns
         -------
         self
         """
-        return self._fit(self._labelled(X, y, sample_weight), Batch(X_val, y_val))
+        rows = self._labelled(X, y, sample_weight).grouped(groups, order_by)
+        return self._fit(rows, Batch(X_val, y_val))
 
     def calibrate(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Calibrate `predict_proba` or `predict_interval` anew, in one pass.
+
+        After `class_weight`, a second pass gives the probabilities these rows' own base rates.
+        The likeliest class may then differ from that of `predict`.
 
         Parameters
         ----------
@@ -87,8 +106,11 @@ class Predictor(Estimator):
             "log_loss", "roc_auc" and "average_precision". The last two are those of the second of
             two classes, or else the mean of each class against the rest. Its "per_class" maps each
             label to its "precision", "recall", "f1", "support", "roc_auc" and "average_precision".
+            Under a deviance or a quantile's loss, two more passes give its mean as "loss", and
+            that of the best constant as "baseline_loss".
         """
-        return self._calibrated_scorer.judged(self._labelled(X, y, sample_weight), True).metrics()
+        scorer, rows = self._calibrated_scorer, self._labelled(X, y, sample_weight)
+        return scorer.judged(rows, True).metrics() | scorer.own_losses(rows)
 
     def feature_importance(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """Measure how much the loss rises when each column is shuffled.
@@ -108,6 +130,37 @@ class Predictor(Estimator):
             Indexed by the columns of X, in their order at `fit`.
         """
         return permutation_importance(self._calibrated_scorer, self._labelled(X, y, sample_weight))
+
+    def explain(self, X: Any, output: Any = None) -> Any:
+        """Split each row's score into a contribution from each column, and a baseline.
+
+        The contributions are Shapley values against a typical row, whose score is the baseline.
+        They are exact where columns act alone or in pairs, and are otherwise sampled.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (n_rows, n_columns)
+        output : label or int, optional
+            With more than two classes, the one to explain: by default each row's likeliest. With
+            several targets or labels, the position of one.
+
+        Returns
+        -------
+        contributions : data frame
+            A column for each of X's, and then "baseline". Each row adds up to `predict`, to its
+            logarithm under a logarithmic link, or to `decision_function`. It is lazy if X is.
+        """
+        n_outputs, network = self._readout.shape[1], self._network
+        labels = np.arange(n_outputs) if network.target_shape else vars(self).get("classes_", ())
+        choices = np.asarray(labels).tolist()
+        if n_outputs == 1 and output is not None and [output] != choices[-1:]:
+            raise ValueError("This model has one score, so leave output out.")
+        if n_outputs > 1 and output not in choices and (output is not None or network.target_shape):
+            raise ValueError(f"Pass output=, as one of {reprlib.repr(choices)}.")
+        index = None if output is None or n_outputs == 1 else choices.index(output)
+        layers, names = explaining(network, index)
+        contributions = partial(mapped, network, function=RowMap(layers, np.asarray))
+        return framed(X, contributions, np.array(names, object), "float64", "pandas")
 
     @property
     def _calibrated_scorer(self) -> Scorer:

@@ -20,9 +20,8 @@ from delm.evaluation.scores import mean_r2
 from delm.fitting.opening import open_batch, weighted
 from delm.fitting.reductions import ByKey, Gram, Measure, moments_of
 from delm.fitting.sampling import with_keys
-from delm.fitting.survey import cross_fitted
 from delm.fitting.targets import ClassTargets, Targets
-from delm.layers import Chain, Readout
+from delm.layers import Chain, Readout, TargetMeans
 from delm.maths.devices import HOST, Portable
 from delm.maths.hashing import scramble
 from delm.maths.moments import Moments
@@ -81,6 +80,12 @@ def _checked_scoring(scorer: Scorer, action: str, scoring: str | None) -> str:
             "have learned from labels, perhaps those of the rows left out. Score it on rows that "
             "it has not seen, or use scikit-learn's cross_val_score, which refits the layers."
         )
+    if isinstance(scorer.network.layers()[0], TargetMeans):
+        raise ValueError(
+            f"{action} would flatter this {scorer.recipe.name}, whose categories' target means "
+            "hold the targets of the rows left out. Score it on rows that it has not seen, or use "
+            "scikit-learn's cross_val_score, which finds the means anew."
+        )
     require_sums(scorer.recipe, action, adds_rows=False)
     allowed = ("r2", "mse") if scorer.task == "regression" else ("accuracy", "mse")
     if scoring not in (None, *allowed):
@@ -101,8 +106,7 @@ def _validation(scorer: Scorer, alpha: float, batch: Batch, *steps: Any) -> Iter
             engine, recipe, open_batch(engine, network, scorer.task, batch), scorer.task
         )
         rows = scorer.only_known(rows).then(*steps)
-        rows, layers = cross_fitted(engine, network, rows, scorer.task, targets)
-        yield Validation(engine, rows.then(targets), layers, targets, alpha, l1_ratio)
+        yield Validation(engine, rows.then(targets), network.layers(), targets, alpha, l1_ratio)
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,15 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
     if network.intake.takes_sequences:
         raise ValueError("Sequences have no columns to shuffle. Pass a model of rows.")
     layers = (*network.layers(), network.readout)
-    groups = _columns_of(network)
+    groups = columns_of(network)
     affordable = max(_FEWEST_ROWS, int(_FLOPS / len(groups) / sum(each.flops for each in layers)))
     rows = scorer.sample(batch, min(affordable, most_sampled_rows(layers[0].shape[0])), ())
     rows = prepare(rows, (targets,))
+    if np.ptp(rows.weights):  # a row that stands for many must be shuffled as many
+        size, totals = max(len(rows), min(_STEADY_ROWS, affordable)), np.cumsum(rows.weights)
+        rows = rows[totals[:-1].searchsorted((np.arange(size) + 0.5) * totals[-1] / size)]
     outputs = RowMap(layers, np.asarray)
-    shares = rows.weights / rows.weights.sum()
+    shares = np.full(len(rows), 1 / len(rows))
     T = targets.matrix(rows.y, np.dtype(np.float64))
 
     def loss(X: np.ndarray) -> float:
@@ -44,10 +47,8 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
         )
 
     rng = np.random.default_rng(network.seed)
-    is_even = np.ptp(shares) == 0
     n_shuffles = int(np.clip(min(_STEADY_ROWS, affordable) // len(rows), 1, _MOST_SHUFFLES))
-    # A row that stands for many gives its values to as many.
-    donors = [rng.choice(len(rows), len(rows), not is_even, shares) for _ in range(n_shuffles)]
+    donors = [rng.permutation(len(rows)) for _ in range(n_shuffles)]
     X = rows.X.copy()
     before = loss(rows.X)
     rises = dict.fromkeys(groups, 0.0)
@@ -61,7 +62,7 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
     return pd.Series(rises, name="importance")
 
 
-def _columns_of(network: Network) -> dict[Any, list[int]]:
+def columns_of(network: Network) -> dict[Any, list[int]]:
     """Give the places of each of the user's columns in an encoded row. An unused one has none."""
     intake = network.intake
     if (encoding := intake.encoding) is None:

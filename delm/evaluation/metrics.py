@@ -4,7 +4,7 @@ import reprlib
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
 from delm.evaluation.scores import as_label_sets, mean_r2, winning_codes
 from delm.fitting.targets import ClassTargets, LabelSets, class_codes
+from delm.losses import Quantile, Tweedie
 from delm.maths.histograms import Histogram
 from delm.maths.intervals import Bounds
 from delm.maths.moments import ColumnStatistics
@@ -254,3 +255,27 @@ class Residuals(Reduction[Errors]):
             lower, upper = self.bounds(block.X).swapaxes(0, 1)
             columns.append((lower <= block.y) & (block.y <= upper))
         state.add(np.hstack(columns), block.weights)
+
+
+@dataclass(frozen=True)
+class OwnLosses(Reduction[ColumnStatistics]):
+    """The deviance or the pinball loss of the predictions in X, and that of a constant."""
+
+    loss: Tweedie | Quantile
+    constant: float
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        return Cost(row_bytes=100)
+
+    def start(self) -> ColumnStatistics:
+        return ColumnStatistics(2)
+
+    def fold(self, state: ColumnStatistics, block: Block) -> None:
+        both, loss = (block.X, np.full_like(block.X, self.constant)), self.loss
+        if isinstance(loss, Quantile):
+            values = [replace(loss, smoothing=0).values(each, block.y) for each in both]
+        elif (block.y < 0).any() or (loss.power >= 2 and not block.y.all()):
+            raise ValueError(f"y holds {block.y.min():g}, which loss={loss.name!r} cannot score.")
+        else:
+            values = [2 * loss.values(np.log(each), block.y) for each in both]
+        state.add(np.transpose(values), block.weights)

@@ -20,7 +20,7 @@ from delm.data.scenes import on_samples
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.pairing import in_known_order, is_known_by_its_index
 from delm.engine.passes import Engine, Reduction, State
-from delm.evaluation.metrics import Errors, Judge, Residuals, Verdicts
+from delm.evaluation.metrics import Errors, Judge, OwnLosses, Residuals, Verdicts
 from delm.evaluation.scores import as_probabilities
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Recipe
@@ -30,7 +30,8 @@ from delm.fitting.targets import ClassTargets, LabelSets, Logits, OnlyKnown, Rea
 from delm.fitting.weighting import by_class
 from delm.layers import Chain, Layer, LogitReadout, LogReadout
 from delm.layers.base import NumPyLayer
-from delm.maths.calibration import USUAL_CURVE, Calibration
+from delm.losses import Quantile, Tweedie
+from delm.maths.calibration import USUAL_CURVE, Calibration, base_rate_offsets
 from delm.maths.intervals import Bounds, telling_units
 from delm.model import Network
 
@@ -167,7 +168,8 @@ class Scorer:
 
     @property
     def probabilities(self) -> Callable[[np.ndarray], np.ndarray]:
-        return partial(as_probabilities, curves=self.curves, targets=self.targets)
+        offsets = (self.network.calibration or {}).get("offsets", 0.0)  # type: ignore[call-overload]
+        return partial(as_probabilities, curves=self.curves, targets=self.targets, offsets=offsets)
 
     def bounds(self, coverage: float) -> Bounds:
         assert self.network.calibration is not None
@@ -218,4 +220,20 @@ class Scorer:
         units = telling_units(n_units, _MOST_CALIBRATION_ROWS * (self.task == "regression"))
         rows = prepare(self.sample(batch, _MOST_CALIBRATION_ROWS, self.layers(units)), (targets,))
         outputs, H = np.split(rows.X, [n_outputs], axis=1)
-        return targets.calibration(replace(rows, X=targets.of_outputs(outputs)), units, H)
+        found = targets.calibration(replace(rows, X=targets.of_outputs(outputs)), units, H)
+        if self.recipe.class_weight is not None and self.task == "classification":
+            plain = replace(self, recipe=replace(self.recipe, class_weight=None))
+            rows = prepare(plain.sample(batch, _MOST_CALIBRATION_ROWS), (self.targets,))
+            chances = as_probabilities(rows.X, found["values"], self.targets)
+            truth = self.targets.matrix(rows.y, chances.dtype)
+            found["offsets"] = base_rate_offsets(chances, truth, rows.weights)
+        return found
+
+    def own_losses(self, batch: Batch) -> dict[str, float]:
+        """Give the mean deviance or pinball loss, if that is the model's, and a constant's."""
+        if not isinstance(loss := self.recipe.loss, Tweedie | Quantile):
+            return {}
+        rows = self.sample(batch, _MOST_CALIBRATION_ROWS)
+        constant = loss.predictions(loss.best_constant(rows.y, rows.weights))
+        means = self.reduce(batch, OwnLosses(loss, float(constant[0]))).mean
+        return {"loss": float(means[0]), "baseline_loss": float(means[1])}

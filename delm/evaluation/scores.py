@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -25,12 +26,16 @@ def as_label_sets(outputs: np.ndarray) -> np.ndarray:
     return (outputs > 0).astype(np.int64)
 
 
-def as_probabilities(outputs: np.ndarray, curves: np.ndarray, targets: Targets) -> np.ndarray:
+def as_probabilities(
+    outputs: np.ndarray, curves: np.ndarray, targets: Targets, offsets: Any = 0.0
+) -> np.ndarray:
     if isinstance(targets, LabelSets):
-        return expit(2 * logits(outputs, *curves.T)).clip(1e-15, 1 - 1e-15)
+        return expit(logits(outputs, *curves.T) - logits(-outputs, *curves.T)).clip(
+            1e-15, 1 - 1e-15
+        )
     scores = 2 * targets.of_outputs(outputs)
     Z = logits(scores - scores.mean(axis=1, keepdims=True), *curves.T)
-    return softmax(Z, axis=1) if len(Z) else Z
+    return softmax(Z + offsets, axis=1) if len(Z) else Z
 
 
 def winning_codes(outputs: np.ndarray) -> np.ndarray:

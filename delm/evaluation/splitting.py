@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 
 from delm.data.batch import Batch
-from delm.data.columns import READ_BYTES, Packed, bytes_per_row, to_numpy
+from delm.data.columns import READ_BYTES, Packed, bytes_per_row
 from delm.data.coordinates import with_gaps
 from delm.data.frames import Partitioned
 from delm.data.grids import Samples
@@ -20,14 +20,13 @@ from delm.data.inputs import as_array, as_frame
 from delm.data.labels import NamedArray, column_names, is_data_array
 from delm.data.lineage import is_dask_frame
 from delm.data.scenes import lined_up
-from delm.data.splits import ByColumn, at_random
+from delm.data.splits import ByColumn, at_random, column_of
 from delm.data.subsets import Mask, masked
 from delm.data.zarr_arrays import lazy_zarr
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.fitting.opening import seed_of
 from delm.maths.histograms import Histogram
-from delm.tables.names import find_named
 
 
 def train_test_split(
@@ -72,7 +71,7 @@ def train_test_split(
     rule = ByColumn("order_by" if groups is None else "groups", seed_of(random_state))
     by = order_by if groups is None else groups
     X, y, given = _opened(X, y, by if is_dask_frame(by) or np.ndim(by) else None)
-    by = _column(X, by, rule.kind) if given is None and by is not None else given
+    by = column_of(X, by, rule.kind) if given is None and by is not None else given
     by = by.data if is_data_array(by) else by
     sizes = {
         name: _lengths(part)
@@ -143,23 +142,6 @@ def _opened(X: Any, y: Any, by: Any) -> tuple[Any, Any, Any]:
         return NamedArray.of(array, names) if names else array
 
     return opened(batch.X), opened(batch.y), opened(batch.cv)
-
-
-def _column(X: Any, name: Any, kind: str) -> Any:
-    if is_data_array(X) and name in X.coords and X[name].dims == X.dims[:1]:
-        return X[name]
-    names = column_names(X) or list(range(X.shape[1]))
-    if name not in names and name == getattr(getattr(X, "index", None), "name", None):
-        return X.index.to_series()
-    texts = list(map(str, names))
-    place = texts.index(find_named([str(name)], texts, kind, "X")[0])
-    if hasattr(X, "iloc"):
-        return X[names[place]]
-    return (
-        X[:, place]
-        if isinstance(X, da.Array) or is_data_array(X)
-        else to_numpy(X[:, [place]])[:, 0]
-    )
 
 
 def _lengths(part: Any) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from delm.data.dataset import Block, Dataset, Step
+from delm.fitting.grouping import ranks_of
 from delm.fitting.targets import ClassTargets, RealTargets, Targets, distinct_labels
 from delm.layers import TargetMeans
 from delm.maths.hashing import scramble
@@ -63,6 +64,12 @@ def in_folds(rows: Dataset, seed: int) -> Dataset:
     return replace(rows, steps=(_AtRandom(seed), *rows.steps))
 
 
+def in_folds_of_groups(block: Block) -> Block:
+    """Put the rows of a group in one fold, so that none gets a mean of its near copies."""
+    folds = scramble(ranks_of(block.groups)) % np.uint64(N_FOLDS)
+    return replace(block, folds=folds.astype(np.uint8))
+
+
 def n_means(task: Any, n_targets: int) -> int:
     """The target means of each category. With too many targets there are none."""
     count = 1 if task == "classification" and n_targets <= 2 else n_targets
@@ -106,7 +113,7 @@ class CodeSums:
                 sums += more
 
     def means(
-        self, task: Any, targets: Targets, rows: Dataset
+        self, task: Any, targets: Targets, rows: Dataset, are_grouped: bool = False
     ) -> tuple[TargetMeans, tuple[Step, ...]]:
         """Give the layer of standardised means for new rows, and the steps for training rows."""
         keys = list(targets.classes if isinstance(targets, ClassTargets) else range(targets.width))
@@ -120,7 +127,8 @@ class CodeSums:
             table[:, :, i] = _left_out(gains) / (_left_out(self._weights) + prior) / scale
         n_rows = _left_out(self._rows)[0]
         table[0, n_rows < 2] = 0  # which would be one row's target
-        table[1:, n_rows >= _MANY_ROWS] = table[0, n_rows >= _MANY_ROWS]
+        if not are_grouped:  # in which case the many may be few groups
+            table[1:, n_rows >= _MANY_ROWS] = table[0, n_rows >= _MANY_ROWS]
         dtype = np.result_type(rows.dtype, np.float32)
         table = table.reshape((1 + N_FOLDS) * self._codes.count, len(keys)).astype(dtype)
         layer = TargetMeans(table, rows.width, self._codes.n_columns, dtype.name)

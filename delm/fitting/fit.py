@@ -1,7 +1,8 @@
 """Carrying out a recipe: `fit` gives its network, and `forecast` its cost."""
 
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from delm.data.batch import Batch
-from delm.data.dataset import Block
+from delm.data.dataset import Block, Dataset
 from delm.data.intake import check_shape
 from delm.data.scenes import flattened
 from delm.engine.cache import cached
@@ -17,9 +18,11 @@ from delm.engine.fingerprints import digest, fingerprint
 from delm.engine.journal import Journal
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
+from delm.engine.watching import Watch
 from delm.fitting.augmentation import Augmentation
-from delm.fitting.categories import Codes, in_folds, n_means
+from delm.fitting.categories import Codes, n_means
 from delm.fitting.forecast import Forecast, Work, moments, reading
+from delm.fitting.grouping import without_order
 from delm.fitting.links import check_loss, in_domain, under_loss
 from delm.fitting.opening import grid_of, open_job, seed_of
 from delm.fitting.preprocessing import check_whitening_fits, preprocess
@@ -51,6 +54,7 @@ def fit(
     A `checkpoint` resumes only work of the same `identity`, on the same rows.
     """
     with Engine(recipe.verbose) as engine, ExitStack() as stack:
+        engine.watch = Watch(recipe.max_time, recipe.callback)
         if checkpoint is not None and previous is not None:
             raise ValueError("A checkpoint cannot vouch for a warm start. Set one of the two off.")
         journal = checkpoint and stack.enter_context(checkpointing(checkpoint))
@@ -58,7 +62,33 @@ def fit(
         job, blank = open_job(engine, recipe, rows, validation, previous, is_partial, chosen)
         if journal:
             _bind(journal, job, identity or {})
+        if (unordered := without_order(job.rows)) and recipe.uses_labels and not job.validation:
+            return _trained_twice(job, blank, unordered)
         return _trained(job, blank)
+
+
+def _trained_twice(job: Job, blank: Network, unordered: Dataset) -> Fitted:
+    """Calibrate a model that has not seen the latest rows, and then train one that has."""
+    journal = job.engine.journal
+    if (found := journal.load("calibration")) is None:
+        with _aside(job.engine, job.engine.watch), warnings.catch_warnings(action="ignore"):
+            first = _trained(job, blank)
+        if job.engine.watch.has_stopped:
+            return first
+        journal.save("calibration", found := dict(first.network.calibration or {}))
+    fitted = _trained(replace(job, rows=unordered), blank)
+    fitted.network = replace(fitted.network, calibration=found or fitted.network.calibration)
+    return fitted
+
+
+@contextmanager
+def _aside(engine: Engine, watch: Watch) -> Iterator[None]:
+    """Keep a lesser fit from the journal, whose entries are the model's, and give it a watch."""
+    before, (engine.journal, engine.watch) = (engine.journal, engine.watch), (Journal(), watch)
+    try:
+        yield
+    finally:
+        engine.journal, engine.watch = before
 
 
 def _bind(journal: Checkpoint, job: Job, settings: dict[str, Any]) -> None:
@@ -184,11 +214,8 @@ def _extracted(job: Job) -> Chain:
     engine, features = job.engine, job.recipe.features
 
     def fitted(recipe: Recipe) -> Chain:
-        journal, engine.journal = engine.journal, Journal()  # whose entries are the model's
-        try:
+        with _aside(engine, Watch()):
             data, chains, *_ = _layers_and_head(_features_job(job, recipe))
-        finally:
-            engine.journal = journal
         return sum(chains, start=data.preprocessing)
 
     if isinstance(features, Recipe):
@@ -217,9 +244,11 @@ def _surveyed(job: Job) -> tuple[Job, TrainingData]:
         is_partial=job.is_partial,
         reference_rows=REFERENCE_ROWS * _first_job(job).may_be_table,
         codes=_codes(job),
+        may_hold_out_runs=_first_job(job).may_be_table
+        and not (job.is_partial or job.chosen.get("holds_out_rows")),
+        seed=job.seed,
     )
-    rows = in_folds(job.rows, job.seed) if needs.codes else job.rows
-    rows = in_domain(rows, recipe.loss, "y")
+    rows = in_domain(job.rows, recipe.loss, "y")
     validation = job.validation and in_domain(job.validation, recipe.loss, "y_val")
     data = survey(job.engine, rows, job.task, job.n_targets, needs, validation)
     if isinstance(data.targets, ClassTargets):

@@ -10,12 +10,13 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.data.dataset import Dataset
 from delm.data.grids import Grid
-from delm.data.inputs import Task, as_array, as_y, infer_task, open_rows, small_column
+from delm.data.inputs import Task, as_array, as_frame, as_y, infer_task, open_rows, small_column
 from delm.data.intake import Intake
-from delm.data.labels import Labels
+from delm.data.labels import Labels, is_data_array
 from delm.data.scenes import flattened
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
+from delm.fitting.grouping import ByValue
 from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe
 from delm.fitting.weighting import ByAge, ByClass, balanced, by_class
 from delm.model import Network
@@ -36,7 +37,7 @@ def open_job(
     Unless the run `is_dry`, a table is encoded now, so that no later pass parses it again.
     """
     chosen, grid = chosen or {}, grid_of(recipe, batch, previous)
-    batch = paired(engine, flattened(grid, batch))
+    batch, groups = _paired_with_groups(engine, grid, batch)
     batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
     intake, X = _intake(recipe, batch.X, previous, task, is_partial, chosen.get("encoding"))
@@ -68,7 +69,12 @@ def open_job(
         if validation.X is None or (task is not None and validation.y is None):
             raise ValueError("X_val and y_val go together. Pass both, or neither.")
         held_out = open_batch(engine, blank, task, validation, "_val")
-    rows = weighted(engine, recipe, open_rows(X, y, batch.sample_weight, engine.column), task)
+    rows = open_rows(X, y, batch.sample_weight, engine.column, groups=groups)
+    if batch.held_out_by:
+        from delm.data.splits import ByColumn  # pandas is slow to import
+
+        rows = replace(rows, steps=(ByValue(ByColumn(batch.held_out_by, seed)), *rows.steps))
+    rows = weighted(engine, recipe, rows, task)
     held_out = held_out and held_out.then(*by_class(rows))
     job = Job(
         recipe,
@@ -89,6 +95,21 @@ def open_job(
     )
     trainers = [each for trainer in recipe.trainers for each in trainer.for_job(job)]
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank
+
+
+def _paired_with_groups(engine: Engine, grid: Grid | None, batch: Batch) -> tuple[Batch, Any]:
+    """Give the rows in one fixed order, and their values of `groups` or `order_by`."""
+    if not (batch.held_out_by and isinstance(batch.cv, str | Integral)):
+        batch = paired(engine, flattened(grid, batch))
+        return batch, batch.cv
+    from delm.data.splits import column_of
+
+    name, batch = batch.cv, replace(batch, cv=None)
+    if is_data_array(batch.X) and name in batch.X.coords:
+        return _paired_with_groups(engine, grid, replace(batch, cv=batch.X[name]))
+    batch = paired(engine, flattened(grid, batch))
+    frame = as_frame(batch.X)
+    return batch, column_of(batch.X if frame is None else frame, name, str(batch.held_out_by))
 
 
 def grid_of(recipe: Recipe, batch: Batch, previous: Fitted | None) -> Grid | None:

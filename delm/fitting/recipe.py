@@ -56,6 +56,8 @@ class Recipe:
     dtype: Any = None
     random_state: Any = None
     verbose: Verbosity = "auto"
+    max_time: float | None = None
+    callback: Any = None
     is_stack: bool = False
     name: str = "the model"
 

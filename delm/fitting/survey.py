@@ -11,7 +11,16 @@ from delm.engine.executors import driver_device
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.fitting.augmentation import Augmentation
-from delm.fitting.categories import MOST_MEANS, Codes, CodeSums, in_folds
+from delm.fitting.categories import MOST_MEANS, Codes, CodeSums, in_folds, in_folds_of_groups
+from delm.fitting.grouping import (
+    PLACE_BITS,
+    ByRun,
+    LowestGroups,
+    Neighbours,
+    Side,
+    grouping_of,
+    in_runs,
+)
 from delm.fitting.sampling import (
     KeysAbove,
     LowestKeys,
@@ -51,6 +60,8 @@ class Findings:
     n_rows: int = 0
     classes: list[np.ndarray] = field(default_factory=list)
     code_sums: CodeSums | None = None
+    groups: LowestGroups | None = None
+    neighbours: Neighbours = field(default_factory=Neighbours)
 
     def add_labels(self, labels: np.ndarray) -> None:
         classes = distinct_labels(np.concatenate([*self.classes, distinct_labels(labels)]))
@@ -66,6 +77,9 @@ class Findings:
         self.sample.merge(other.sample)
         if self.code_sums and other.code_sums:
             self.code_sums.merge(other.code_sums)
+        if self.groups and other.groups:
+            self.groups.merge(other.groups)
+        self.neighbours.merge(other.neighbours)
 
 
 @dataclass(frozen=True)
@@ -76,9 +90,13 @@ class Survey(Reduction[Findings]):
     measures_columns: bool = True
     sample_size: int = 0
     codes: Codes | None = None
+    has_groups: bool = False
+    compares_neighbours: bool = False
 
     def cost(self, width: int, itemsize: int) -> Cost:
-        sample_bytes = self.sample_size * (width * itemsize + 8 * self.n_targets)
+        sample_bytes = (
+            (1 + self.has_groups) * self.sample_size * (width * itemsize + 8 * self.n_targets)
+        )
         n_sums = 1 + min(self.n_targets or MOST_MEANS + 1, MOST_MEANS + 1)
         return Cost(
             state_bytes=(self.codes.sums_bytes * (1 + n_sums) if self.codes else 0)
@@ -96,6 +114,7 @@ class Survey(Reduction[Findings]):
             ColumnStatistics(self.n_targets),
             LowestKeys(self.sample_size),
             code_sums=CodeSums(self.codes) if self.codes else None,
+            groups=LowestGroups(LowestKeys(self.sample_size)) if self.has_groups else None,
         )
 
     def fold(self, state: Findings, block: Block) -> None:
@@ -110,8 +129,12 @@ class Survey(Reduction[Findings]):
             state.features.add(X[rows], None if block.weights is None else block.weights[rows])
         if state.code_sums:
             state.code_sums.add(block)
+        if state.groups:
+            state.groups.add(block)
+        if self.compares_neighbours:
+            state.neighbours.add(block.X)
         if self.sample_size:
-            state.sample.add(with_keys(block))
+            state.sample.add(with_keys(replace(block, groups=None)))
 
 
 @dataclass(frozen=True)
@@ -141,6 +164,8 @@ class TrainingData:
         The probe as the user gave it, if it is among the training rows.
     preprocessing
         The layers between the user's X and that of `train`.
+    is_grouped
+        Whether the held-out rows are whole groups, runs or the latest.
     """
 
     train: Dataset
@@ -159,6 +184,7 @@ class TrainingData:
     unseen_sample: Block | None
     is_partial: bool
     preprocessing: Chain = ()
+    is_grouped: bool = False
 
     @property
     def labelled(self) -> Targets:
@@ -232,6 +258,8 @@ class Needs:
         If so, only held-out rows can be the probe.
     is_partial
         Whether more rows will follow, so that one class is enough.
+    may_hold_out_runs
+        Whether to hold out runs of rows, should neighbours turn out to be near copies.
     """
 
     fewest_to_hold_out: float | None = None
@@ -243,6 +271,8 @@ class Needs:
     layers_are_supervised: bool = False
     measures_columns: bool = True
     is_partial: bool = False
+    may_hold_out_runs: bool = False
+    seed: int = 0
 
     def joined(self, above: "Needs") -> "Needs":
         """Combine a step's needs with those of a later one."""
@@ -269,10 +299,52 @@ def survey(
     needs: Needs,
     validation: Dataset | None = None,
 ) -> TrainingData:
-    """Check and measure the rows, and choose those to hold out, in one pass."""
-    rows = with_numbers(rows, task)
+    """Check and measure the rows, and choose those to hold out, in one pass.
+
+    If that shows neighbours to be near copies, another pass holds out runs of them instead.
+    """
+    judges = validation is None and bool(needs.fewest_to_hold_out or needs.probe_rows)
+    looks = judges and needs.may_hold_out_runs and not grouping_of(rows)
+    data, found = _surveyed(engine, rows, task, n_targets, needs, validation, looks)
+    n_codes = needs.codes.n_columns if needs.codes else 0
+    if looks and found.neighbours.are_near_copies(found.sample.rows(), data.n_independent, n_codes):
+        by_runs, _ = _surveyed(engine, in_runs(rows), task, n_targets, needs, None, False)
+        if not _hides_a_class(by_runs, found):
+            return by_runs
+    return data
+
+
+def _hides_a_class(data: TrainingData, found: Findings) -> bool:
+    """Whether most of some class is held out, as a small one may be if the rows are sorted."""
+    if not isinstance(targets := data.targets, ClassTargets) or data.probe is None:
+        return False
+    held, sample = data.probe.y, prepare(found.sample.rows(), (targets,))
+    n_held, n_sampled = (np.bincount(y, minlength=targets.width) for y in (held, sample.y))
+    assert data.held_out is not None
+    return bool(
+        np.any(
+            n_held * data.held_out.n_rows / len(held)
+            > 0.6 * (1 + n_sampled) * found.n_rows / len(sample)
+        )
+    )
+
+
+def _surveyed(
+    engine: Engine,
+    rows: Dataset,
+    task: Task,
+    n_targets: int,
+    needs: Needs,
+    validation: Dataset | None,
+    compares_neighbours: bool,
+) -> tuple[TrainingData, Findings]:
+    rows, grouping = with_numbers(rows, task), grouping_of(rows)
     validation = validation and with_numbers(validation, task)
     hold_out = needs.fewest_to_hold_out if validation is None else None
+    if grouping and validation is None:  # even if it is only to calibrate
+        hold_out = FEWEST_TO_HOLD_OUT
+    if needs.codes:
+        rows = rows.then(in_folds_of_groups) if grouping else in_folds(rows, needs.seed)
     most = most_sampled_rows(rows.width)
     size = (
         most
@@ -281,14 +353,12 @@ def survey(
     )
     size = min(size, rows.n_rows + 1)  # which tells a sample of all the rows from a full one
     n_targets *= task in ("regression", "multilabel")
-    found = engine.reduce(
-        rows,
-        Survey(rows.width, task, n_targets, needs.measures_columns, size, needs.codes),
-        "Surveying",
-    )
+    by_groups = bool(grouping and hold_out)
+    parts = needs.measures_columns, size, needs.codes, by_groups, compares_neighbours
+    found = engine.reduce(rows, Survey(rows.width, task, n_targets, *parts), "Surveying")
     require_weight(found.features.weight)
     targets = _targets(task, found, needs.is_partial)
-    encoding = () if targets is None else (targets,)
+    encoding: Any = () if targets is None else (targets,)
 
     n_distinct = found.sample.n_distinct() if hold_out else rows.n_rows
     n_effective = max(n_distinct, found.n_rows / _COVERING_REPEATS)
@@ -299,11 +369,27 @@ def survey(
         n_effective if covers_domain else found.sample.n_distinct() if size else n_distinct
     )
     held_out, candidates, n_probed = validation, found.sample, needs.probe_rows
-    if hold_out and n_distinct >= hold_out and not covers_domain:
+    if found.sample and isinstance(targets, ClassTargets):
+        targets = targets.as_in(found.sample.rows())
+        encoding, n_probed = (targets,), _probe_size(targets, found.sample.rows(), n_probed)
+    rejoining, probe = None, None
+    if found.groups and found.n_rows >= FEWEST_TO_HOLD_OUT:
+        count = max(1, round(needs.hold_out_fraction * found.n_rows))
+        chosen, bound, are_all = found.groups.held_out(count, "groups or order_by")
+        # Beyond so many rows, two of one group may have been given the same key.
+        are_all &= isinstance(grouping, ByRun) or rows.n_rows <= 2**PLACE_BITS
+        held_out = rows_in_memory(chosen)
+        rejoining = held_out if are_all else rows.then(Side(bound, is_above=False))
+        rows = rows.then(Side(bound, is_above=True))
+        probe, n_probed = (
+            chosen[:: -(-len(chosen) // _probe_size(targets, chosen, CALIBRATION_ROWS))],
+            0,
+        )
+    elif hold_out and n_distinct >= hold_out and not covers_domain:
         count = max(1, min(round(needs.hold_out_fraction * n_distinct), int(n_distinct) - 2))
         chosen = found.sample.lowest(count)
         rows = rows.then(KeysAbove(chosen.keys[-1]))
-        held_out = rows_in_memory(chosen)
+        held_out = rejoining = rows_in_memory(chosen)
         n_probed = min(n_probed, count) if needs.layers_are_supervised else n_probed
     elif validation is not None and n_probed:
         candidates = engine.reduce(validation.then(with_keys), Sample(min(most, n_probed)), None)
@@ -313,7 +399,9 @@ def survey(
     def encoded(sample: Block | None) -> Block | None:
         return (sample and prepare(sample, encoding)) or None
 
-    probe = candidates.lowest(n_probed) if n_probed and candidates else None
+    is_trained_on = validation is None and probe is None  # the rest of a group would flatter it
+    if n_probed and candidates:
+        probe = candidates.lowest(n_probed)
     # The sample, and the held-out rows as they are and as they were scaled, stay with the driver.
     engine.hold(
         3 * min(size, rows.n_rows) * (rows.width * max(4, rows.dtype.itemsize) + 8 * n_targets)
@@ -324,7 +412,7 @@ def survey(
     data = TrainingData(
         train=rows.then(*encoding),
         held_out=judging and judging.then(*encoding),
-        rejoining=held_out.then(*encoding) if held_out and validation is None else None,
+        rejoining=rejoining and rejoining.then(*encoding),
         targets=targets,
         columns=found.features,
         n_effective=n_effective,
@@ -338,12 +426,22 @@ def survey(
         probe=encoded(probe),
         unseen_sample=probe if validation is None else None,
         is_partial=needs.is_partial,
-        probe_is_trained_on=validation is None,
+        is_grouped=by_groups,
+        probe_is_trained_on=is_trained_on,
     )
     if found.code_sums is None or targets is None:
-        return data
-    layer, steps = found.code_sums.means(task, targets, rows)
-    return replace(data.then(*steps), preprocessing=(layer,), unseen_sample=None)
+        return data, found
+    layer, steps = found.code_sums.means(task, targets, rows, bool(grouping))
+    return replace(data.then(*steps), preprocessing=(layer,), unseen_sample=None), found
+
+
+def _probe_size(targets: Targets | None, rows: Block, usual: int) -> int:
+    """Give the rows to calibrate on: all that were sampled, if one of two classes is rare."""
+    return (
+        len(rows)
+        if usual and isinstance(targets, ClassTargets) and targets.has_rare_class
+        else usual
+    )
 
 
 def cross_fitted(

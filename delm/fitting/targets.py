@@ -10,6 +10,7 @@ from delm.data.inputs import numeric_targets
 from delm.layers import LogitReadout, LogReadout, Readout
 from delm.losses import BinaryLogLoss, LogLoss, Loss, SquaredError
 from delm.maths.calibration import (
+    RARE,
     USUAL_CURVE,
     Calibration,
     best_curve,
@@ -45,8 +46,17 @@ class ClassTargets(_UnderLoss):
     """One-hot rows. As a step, it turns labels into codes, which are cheap to cache."""
 
     classes: np.ndarray
+    has_rare_class: bool = False
     row_bytes = 4
-    n_losses = len(_SHARPNESS)
+
+    def as_in(self, sample: Block) -> Self:
+        """Note whether one of two classes is rare among these rows."""
+        share = np.average(sample.y == self.classes[0], weights=sample.weights)
+        return replace(self, has_rare_class=self.width == 2 and min(share, 1 - share) < RARE)
+
+    @property
+    def n_losses(self) -> int:
+        return 1 if self.has_rare_class else len(_SHARPNESS)
 
     @property
     def width(self) -> int:
@@ -67,7 +77,10 @@ class ClassTargets(_UnderLoss):
         """The log loss of (n_rows, k, width) scores at each sharpness. Its best mean is the loss.
 
         This follows accuracy. Squared error does not: it also punishes rows that are safely right.
+        It serves for a rare class, though, whose scores no softmax could make sharp.
         """
+        if self.has_rare_class:
+            return self._values(scores, self.matrix(codes, dtype_of(scores)))
         xp = namespace(scores)
         scores = scores - xp.max(scores, axis=2, keepdims=True)
         own = xp.sum(scores * self.matrix(codes, dtype_of(scores))[:, None, :], axis=2)

@@ -1,7 +1,7 @@
 """Choosing the ridge penalty from a system that is already formed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,9 @@ class Curve:
     def of_alphas(cls, errors: dict[float, float]) -> "Curve":
         alphas, ordered = map(np.array, zip(*sorted(errors.items()), strict=True))
         return cls(alphas, ordered, float(alphas[ordered <= _AS_GOOD * ordered.min()][-1]))
+
+    def at_least(self, least: float) -> "Curve":
+        return replace(self, best=max(self.best, least))
 
     def as_dict(self, name: str) -> dict[str, np.ndarray]:
         return {name: self.values, "error": self.errors}

@@ -45,13 +45,13 @@ def _place(position: Any, start: int, stop: int, n_units: Any) -> tuple[Any, Any
     Offsets are unsigned, which spares the inner loops a test for negative indices.
     """
     whole = max(0, min(int(position), stop - start - 2))
-    return whole, numba.uintp(start + whole) * n_units
+    return whole, np.uintp(start + whole) * n_units
 
 
 @_compiled
 def add_lookups(Z: ndarray, X: ndarray, starts: ndarray, table: ndarray) -> None:
     """Add to Z the table's interpolated row for each of the positions that X ends in."""
-    first, n_units = X.shape[1] - (len(starts) - 1), numba.uintp(Z.shape[1])
+    first, n_units = X.shape[1] - (len(starts) - 1), np.uintp(Z.shape[1])
     values = table.reshape(-1)
     for i in range(X.shape[0]):
         z = Z[i]
@@ -78,7 +78,7 @@ def rise_gradient(
     out: ndarray, X: ndarray, starts: ndarray, D: ndarray, centres: ndarray, height: float
 ) -> None:
     """Fill `out` with the gradient in the rises, given that in the pre-activations, D."""
-    first, n_units = X.shape[1] - (len(starts) - 1), numba.uintp(D.shape[1])
+    first, n_units = X.shape[1] - (len(starts) - 1), np.uintp(D.shape[1])
     above, sums, errors = np.empty(D.shape[1], D.dtype), out.reshape(-1), D.reshape(-1)
     for j in range(len(starts) - 1):
         start, stop = starts[j], starts[j + 1]
@@ -87,7 +87,7 @@ def rise_gradient(
                 out[k, u] = 0
         for i in range(X.shape[0]):
             whole, low = _place(X[i, first + j], start, stop, n_units)
-            share, row = X[i, first + j] - X.dtype.type(whole), numba.uintp(i) * n_units
+            share, row = X[i, first + j] - X.dtype.type(whole), np.uintp(i) * n_units
             for u in range(n_units):
                 sums[low + n_units + u] += share * errors[row + u]
             share = X.dtype.type(1) - share

@@ -12,6 +12,7 @@ import numpy as np
 from delm.maths.calibration import Calibration, equivalent_rows
 
 _N_QUANTILES = 1000
+_N_FOLDS, _JITTER = 5, 0.1
 # The spread is this quantile of the absolute errors, in bins of the prediction.
 _LEVEL, _ROWS_PER_BIN, _MOST_BINS = 0.8, 150, 12
 _MOST_TARGETS, _MOST_UNITS, _ROWS_PER_UNIT, _MOST_VALUES = 32, 128, 15, 2**22
@@ -64,9 +65,22 @@ def interval_calibration(
     n_bins = min(int(n_rows / _ROWS_PER_BIN), _MOST_BINS)
     if n_bins < 2 or errors.shape[1] > _MOST_TARGETS or not errors.any(axis=0).all():
         return found
-    curves = [_curve(*pair, weights, n_bins) for pair in zip(predicted.T, errors.T, strict=True)]
-    knots, scales = np.transpose(curves, (1, 2, 0))
-    ratios = errors / np.transpose(list(map(np.interp, predicted.T, knots.T, scales.T)))
+    # Leaving a row out moves its prediction by a little of its own error. Among rows that are
+    # otherwise alike, that would sort them by their errors, so it is drowned in noise.
+    noise = np.random.default_rng(0).standard_normal((len(errors), 1))
+    predicted = predicted + _JITTER * np.median(errors, axis=0) * noise
+
+    def curves(rows: np.ndarray) -> np.ndarray:
+        pairs = zip(predicted[rows].T, errors[rows].T, strict=True)
+        return np.transpose([_curve(*pair, weights[rows], n_bins) for pair in pairs], (1, 2, 0))
+
+    # Each row's ratio is to a curve that did not see its error.
+    folds, ratios = np.arange(len(errors)) % _N_FOLDS, errors.copy()
+    for fold in range(_N_FOLDS):
+        knots, scales = curves(folds != fold)
+        spreads = map(np.interp, predicted[folds == fold].T, knots.T, scales.T)
+        ratios[folds == fold] /= np.maximum(np.transpose(list(spreads)), 1e-300)
+    knots, scales = curves(folds >= 0)
     coef, intercept, left_out = _factors(H.astype(np.float64), ratios, weights)
     quantiles = _quantiles(ratios / left_out.clip(*_FACTORS), weights)
     found["spread"] = Spread(knots, scales, units, coef, intercept, quantiles).stored()
@@ -86,7 +100,7 @@ def _curve(
     bins = np.array_split(order, n_bins)
     knots = np.array([np.median(predicted[rows]) for rows in bins])
     scales = np.array([_quantiles(errors[rows], weights[rows], _LEVEL) for rows in bins])
-    logs = np.log(np.maximum(scales, 1e-3 * errors.mean()))
+    logs = np.log(np.maximum(scales, 1e-3 * errors.mean() + 1e-300))
     # The logarithm of such a quantile has a variance of about 1/n. Shrink away what that explains.
     noise = np.mean([1 / equivalent_rows(weights[rows]) for rows in bins])
     scales = np.exp(logs.mean() + (logs - logs.mean()) * (1 - noise / max(logs.var(), noise)))

@@ -41,8 +41,18 @@ def calibration_of(fit: Solution, data: TrainingData, l1_ratio: float) -> Calibr
     if isinstance(data.targets, Linearised):
         solved_for = data.targets(solved_for)
     ridge_alpha = fit.alpha * (1 - l1_ratio)
+    # Rows of a few groups or times are too narrow a basis for a spread that follows the units.
+    n_telling = 0 if data.is_grouped else None
     return calibrate(
-        fit.system, ridge_alpha, fit.coef, fit.hidden, data.labelled, rows, solved_for, l1_ratio > 0
+        fit.system,
+        ridge_alpha,
+        fit.coef,
+        fit.hidden,
+        data.labelled,
+        rows,
+        solved_for,
+        l1_ratio > 0,
+        n_telling,
     )
 
 
@@ -55,10 +65,11 @@ def calibrate(
     rows: Block,
     solved_for: Block,
     is_sparse: bool,
+    n_telling: int | None = None,
 ) -> Calibration:
     """Calibrate on rows. `solved_for` has their T, and the weight to leave out of each."""
     left_out = solved_for.weights
-    telling = telling_units(len(coef), len(rows))
+    telling = telling_units(len(coef), len(rows))[:n_telling]
     activations = np.empty((len(rows), len(telling)))
     leverage_system, units = system, np.arange(len(coef))
     if is_sparse:  # to first order, it is least squares on the units in use

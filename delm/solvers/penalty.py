@@ -34,12 +34,14 @@ class Penalty:
     """α·((1 − l1_ratio)·‖β‖² + 2·l1_ratio·‖β‖₁), where α may be "auto" or candidates.
 
     Its methods take `scale`, which turns each column of T into the model's output: unlike ridge,
-    an L1 penalty depends on the targets' units. The automatic alpha of ridge is at least `least`.
+    an L1 penalty depends on the targets' units. The automatic alpha of ridge is at least `least`,
+    and at least `least_share` of a unit's mean scatter.
     """
 
     alpha: float | str | tuple[float, ...]
     l1_ratio: float = 0.0
     least: float = 0.0
+    least_share: float = 0.0
 
     @classmethod
     def of(cls, alpha: Any, l1_ratio: float) -> "Penalty":
@@ -89,6 +91,8 @@ class Penalty:
             curve = by_gcv(system, n_rows, alphas)
         else:
             curve = by_held_out_error(system, held_out_error, alphas, self.least)
+        if alphas is None and not self.l1_ratio:
+            curve = curve.at_least(self.least_share * system.trace / len(system.h_mean))
         if alphas is not None and len(alphas) > 1 and 0 < curve.best in (alphas[0], alphas[-1]):
             end = "smallest" if curve.best == alphas[0] else "largest"
             warnings.warn(

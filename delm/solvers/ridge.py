@@ -24,6 +24,9 @@ from delm.solvers.stream import Stream
 # With fewer rows, generalised cross-validation is a steadier guide than held-out rows are.
 _FEWEST_TO_TUNE_ON = 2000
 _USUAL_REWEIGHTINGS = 12
+# A small alpha lets units that nearly cancel carry large weights. They gain little on held-out
+# rows, and fly apart on a combination of columns that never occurred, as a later date brings.
+_LEAST_SHARE_WITH_DATES = 3e-3
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Ridge(RidgeSettings, Head):
             ridge = replace(self, penalty=penalty.nearest(self.untuned_alpha * data.penalty_unit))
         elif "least_alpha" in findings:
             ridge = replace(self, penalty=replace(penalty, least=findings["least_alpha"]))
+        elif _may_meet_new_times(job):
+            ridge = replace(self, penalty=replace(penalty, least_share=_LEAST_SHARE_WITH_DATES))
         if self.loss is None and not self.keeps_moments:  # sums serve only the squared error
             data = replace(data, targets=findings.get("targets", data.targets))
         least_squares = partial(self._least_squares, job)
@@ -101,3 +106,7 @@ class Ridge(RidgeSettings, Head):
         return with_float64_retry(
             partial(solver.solve, job.engine, data), hidden, settings.needs_float64
         )
+
+
+def _may_meet_new_times(job: Job) -> bool:
+    return bool(job.encoding) and any(feature.span for feature in job.encoding.features)

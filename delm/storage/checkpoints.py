@@ -51,7 +51,13 @@ class Checkpoint(Journal):
             return []
         return [path.rpartition("/")[2] for path in self._files.ls(self._place.path, detail=False)]
 
+    def close(self) -> None:
+        self.flush()
+        self.is_kept = False
+
     def load(self, name: str) -> Any:
+        if not self.is_kept:
+            return None
         try:
             with self._files.open(self._path(name), "rb") as file, np.load(file) as arrays:
                 return decode(json.loads(arrays["json"].tobytes()), arrays.__getitem__)
@@ -64,6 +70,8 @@ class Checkpoint(Journal):
             ) from error
 
     def save(self, name: str, contents: Any) -> None:
+        if not self.is_kept:
+            return
         started = time.monotonic()
         arrays: dict[str, Any] = {}
         text = json.dumps(encode(HOST.put(contents), "entry", arrays.__setitem__))
@@ -98,7 +106,8 @@ class Checkpoint(Journal):
     def discard(self, name: str) -> None:
         self._offered.pop(name, None)
         with suppress(FileNotFoundError):
-            self._files.rm_file(self._path(name))
+            if self.is_kept:
+                self._files.rm_file(self._path(name))
 
     def enter(self, scope: str) -> None:
         self._scope, self._n_passes, self._n_parts = scope, 0, 0
@@ -217,6 +226,8 @@ def _of_format_2(manifest: dict[str, Any]) -> dict[str, Any]:
             chosen["loss"] = identity["loss"]
         if identity.get("hidden_layer_sizes") == _NOW_AUTOMATIC["hidden_layer_sizes"]:
             chosen["sizes"] = identity["hidden_layer_sizes"]
+    if manifest["format"] == 1:  # whose saved sums lack those very rows
+        chosen["holds_out_rows"] = True
     chosen.pop("edition", None)
     return manifest | {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
 

@@ -97,6 +97,7 @@ class Evidence:
             "ordered": is_ordered,
             "day-first": is_day_first,
             "month-first": is_ordered & (second > 12),
+            "infinite": is_number & ~like(r"\d"),
             "word": ~(is_number | is_date),
             "code": ~(is_number | is_date) & like(r"\d"),
             "measure": is_number
@@ -136,6 +137,8 @@ class Evidence:
             return "category"
         if not n_numbers + n_dates + n_words:
             return "category" if is_typed and counts["text"] else None
+        if counts["infinite"] == n_numbers > 0 == n_dates:  # such as a code "INF"
+            return "category"
         if n_dates > n_numbers:
             looks_alike = counts["code"] and counts["weak date"] == n_dates
             return "category" if n_dates < n_words or looks_alike else "date"

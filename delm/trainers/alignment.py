@@ -313,7 +313,7 @@ class FeedbackAlignment(Trainer):
         return Trained([(*scaling, first), *((layer,) for layer in upper)], findings)
 
     def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
-        if not findings["has_converged"]:
+        if not (findings["has_converged"] or job.engine.watch.has_stopped):
             warn_unconverged(
                 f"The network was still improving after max_iter={self.schedule.max_iter} "
                 "epochs. Raise it."
@@ -335,7 +335,7 @@ class OwnHead(Head):
         targets, (coef, intercept) = findings["targets"], findings["head"]
         calibration = None
         if rows := data.probe and prepare(data.probe, hidden):
-            units = telling_units(len(coef), len(rows))
+            units = telling_units(len(coef), 0 if data.is_grouped else len(rows))
             predicted = prepare(rows, (Readout(coef, intercept),))
             calibration = targets.calibration(predicted, units, rows.X[:, units])
         return Finished(hidden, targets.readout(coef, intercept, hidden[-1].dtype), {}, calibration)

@@ -93,6 +93,8 @@ def train(
     with progress_bar(engine.verbose, label, stopping.max_iter, method.unit) as bar:
         bar.update(now.n_rounds)
         while not now.is_finished and now.n_rounds < stopping.max_iter:
+            if engine.watch.has_stopped:
+                break
             now, figures = method.round(now, note)
             now = now.watching(figures["validation" if stopping.is_early else method.loss_name])
             now = replace(
@@ -104,6 +106,10 @@ def train(
             note(now)
             bar.set_postfix({k: figures[k] for k in (method.loss_name, "validation")}, False)
             bar.update()
+            losses = (float(figures[name]) for name in (method.loss_name, "validation"))
+            engine.watch.after_round(label, now.n_rounds, *losses)
+            if engine.watch.has_stopped:  # what follows is no part of the fit that would resume
+                engine.journal.close()
         bar.total = now.n_rounds
     return now
 

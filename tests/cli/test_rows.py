@@ -130,3 +130,17 @@ def test_labels_are_matched_by_their_ids():
 def test_the_task_follows_the_targets_values(targets, expected):
     pd.DataFrame({"a": _rng.normal(size=600), "age": targets}).to_csv("a.csv", index=False)
     assert expected in run("fit a.csv --target age --hidden 5 -o m.zarr").output
+
+
+def test_weights_groups_and_explanations():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"a": rng.normal(size=400), "who": np.arange(400) % 40, "w": [0, 2] * 200})
+    rows.assign(y=np.exp(rows.a / 2) + 99 * (rows.w == 0)).to_csv("rows.csv", index=False)
+    line = "fit rows.csv --target y --weight w --groups who --set loss=gamma -o own.zarr --seed 0"
+    assert run(line).exit_code == 0
+    assert run("predict own.zarr rows.csv --explain -o out.csv").exit_code == 0
+    out = pd.read_csv("out.csv")
+    assert list(out) == ["prediction", "contribution_a", "contribution_who", "baseline"]
+    assert_close(out.prediction, np.exp(rows.a / 2), 0.1)
+    assert_close(out.iloc[:, 1:].sum(axis=1), np.log(out.prediction), 1e-5)
+    assert "baseline loss" in run("score own.zarr rows.csv").output

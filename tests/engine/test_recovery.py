@@ -169,7 +169,7 @@ def test_sigterm_saves_the_last_step(tmp_path):
         assert not (tmp_path / "progress-0.npz").exists()
         job.terminate()
     assert job.returncode == 128 + signal.SIGTERM
-    assert checkpoints.Checkpoint(tmp_path).load("progress-0")["progress"]["n_rounds"] >= 1
+    assert checkpoints.Checkpoint(tmp_path).load("progress-0")["n_rounds"] >= 1
 
 
 def test_a_full_disk_leaves_the_checkpoint_usable(folds, monkeypatch):

@@ -112,6 +112,8 @@ PLANNED = [
 def test_the_planned_passes_are_those_made(passes, tmp_path, name, setting):
     model = clone(catalogue.MODELS[name]).set_params(**catalogue.SETTINGS[setting])
     model.set_params(checkpoint=tmp_path / "c" if setting == "checkpoint" else None)
+    if "start" in model.get_params():  # the other makes its rounds on a sample in memory
+        model.set_params(start="random")
     rows = np.tile(record.IMAGES, (2, 1, 1)) + np.arange(4800)[:, None, None] / 1e4
     stages = model.plan(rows, y := np.tile(catalogue.targets(model), 2)).stages
     model.fit(rows, y)

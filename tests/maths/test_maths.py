@@ -103,7 +103,7 @@ def test_ridge_and_pseudoinverse(system, n_rows):
     weights = np.linspace(0.5, 2, n_rows)
     expected = Ridge(0.7).fit(H, T, weights)
     equations = system(H, T, weights)
-    assert_close(coef := equations.solve(0.7), expected.output_weights_.T)
+    assert_close(coef := equations.solve(0.7), expected.coef_.T)
     assert_close(equations.intercept(coef), expected.intercept_)
     assert_close(system(H, T).solve(0), np.linalg.pinv(H - H.mean(0), 1e-10) @ (T - T.mean(0)))
 

@@ -155,17 +155,19 @@ def test_learned_layers_beat_random_ones(activation):
 
 def test_readout_is_ridge_on_all_rows_and_layers_are_reachable(many_tasks):
     X, _, y = table()
-    model = delm.MLMOELMRegressor((7, 12), max_iter=(3, 2), alpha=0.3, random_state=0).fit(X, y)
+    model = delm.MLMOELMRegressor(
+        (7, 12), start="random", max_iter=(3, 2), alpha=0.3, random_state=0
+    ).fit(X, y)
     H = model.transform(X)
     assert_close(model.predict(X), Ridge(0.3).fit(H, y).predict(H))
     assert [len(history["objective"]) for history in model.history_] == [3, 2]
-    first = delm.MOELMAutoencoder(7, max_iter=3, random_state=0).fit(X, y)
+    first = delm.MOELMAutoencoder(7, start="random", max_iter=3, random_state=0).fit(X, y)
     np.testing.assert_array_equal(model.transform(X, layer=0), first.transform(X))
 
 
 def test_early_stopping_keeps_the_best_round():
     X, _, y = table(300, 10)
-    options = {"label_alpha": 1e-3, "encoder_alpha": 0, "random_state": 0}
+    options = {"start": "random", "label_alpha": 1e-3, "encoder_alpha": 0, "random_state": 0}
     with warnings.catch_warnings(action="error"):
         stopped = delm.MOELMAutoencoder(20, **options).fit(X, y)
     best = 1 + np.argmin(stopped.history_["validation"])
@@ -189,10 +191,12 @@ def test_a_short_budget_warns():
         delm.MLMOELMClassifier((5,), start="random", max_iter=1, random_state=0).fit(X, y)
 
 
-def test_weights_that_the_penalties_would_swamp_warn():
-    X, y, _ = table()
-    with pytest.warns(UserWarning, match="sample_weight sums to only 1,"):
-        delm.MOELMAutoencoder(3, max_iter=1).fit(X, y, np.full(len(X), 1 / len(X)))
+@pytest.mark.parametrize("start", ["random", "minibatch"])
+def test_small_weights_are_not_swamped_by_the_penalties(start):
+    (X, _, y), (unseen, _, truth) = table(), table(seed=1)
+    model = delm.MLMOELMRegressor((8, 12), start=start, max_iter=5, random_state=0)
+    plain, small = (model.fit(X, y, np.full(len(X), w)).score(unseen, truth) for w in (1, 1e-4))
+    assert small == pytest.approx(plain, abs=0.01)
 
 
 def test_warm_start_continues_also_after_loading(tmp_path):
@@ -250,7 +254,7 @@ def test_a_cache_too_large_for_memory_goes_to_zarr_and_is_removed(
     tmp_path, monkeypatch, request, on_cluster
 ):
     X, y, _ = table(1500)
-    model = delm.MLMOELMClassifier((8, 5), max_iter=2, random_state=0)
+    model = delm.MLMOELMClassifier((8, 5), start="random", max_iter=2, random_state=0)
     expected = clone(model).fit(X, y).score(X, y)
     if on_cluster:
         request.getfixturevalue("client")
@@ -281,7 +285,7 @@ def test_passes_and_single_computation_of_lower_layers(passes, monkeypatch):
         return call(layer, X)
 
     monkeypatch.setattr(Dense, "__call__", counting)
-    delm.MLMOELMClassifier((4, 9), max_iter=2, alpha=1, random_state=0).fit(X, y)
+    delm.MLMOELMClassifier((4, 9), start="random", max_iter=2, alpha=1, random_state=0).fit(X, y)
     assert sum(rows for rows in rows_through_first if rows != 100) == 900
 
     names = [name for name, rows in passes if rows == 1000]

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from helpers import assert_close, in_zarr, table
 from sklearn.base import clone
-from sklearn.datasets import make_friedman1
+from sklearn.datasets import make_blobs, make_friedman1
 from sklearn.linear_model import Ridge
 from sklearn.tree import DecisionTreeRegressor
 
 import delm
+from delm.layers import apply
 from delm.storage import checkpoints
-from delm.trainers.moelm import inputs, joint, sample, start
+from delm.trainers.moelm import inputs, joint, sample, stack, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -202,3 +203,47 @@ def test_a_table_of_classes_is_learned():
     unseen, truth, _ = table(10_000, seed=1)
     signal = np.tanh(unseen @ np.random.default_rng(0).standard_normal((6, 3)))
     assert classifier.score(unseen, truth) > np.mean(signal.argmax(axis=1) == truth) - 0.03
+
+
+def test_joined_members_give_the_weighted_mean_of_their_scores(monkeypatch, tmp_path):
+    import onnxruntime
+
+    join, seen = stack.joined, []
+    monkeypatch.setattr(stack, "joined", lambda *parts: seen.append(parts) or join(*parts))
+    noisy = Y[:1500] + np.random.default_rng(0).normal(scale=8, size=1500)
+    fitted = delm.MLMOELMRegressor(random_state=0).fit(X[:1500], noisy)
+    ((networks, weights),) = seen
+    rows = apply(fitted._network.hidden[0][:-1], TEST).astype("f4")
+    scores = [apply(each.layers, rows) for each in networks]
+    assert len(scores) > 1
+    assert_close(
+        apply(join(networks, weights).layers, rows), np.tensordot(weights, scores, 1), 1e-4
+    )
+    fitted.save(tmp_path / "model")
+    delm.load(tmp_path / "model").to_onnx(tmp_path / "model.onnx")
+    (served,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"X": TEST})
+    assert_close(served, fitted.predict(TEST), 1e-6)
+
+
+def test_sizes_that_are_given_are_the_sizes():
+    fitted = model(hidden_layer_sizes=(7, 5, 300)).fit(X, Y)
+    assert [fitted.transform(X[:1], layer=i).shape[1] for i in range(3)] == [7, 5, 300]
+
+
+def test_few_rows_of_many_columns():
+    rng = np.random.default_rng(1)
+    rows = rng.normal(size=(1300, 600))
+    y = rows[:, :4].sum(axis=1) + rng.normal(size=1300)
+    fitted = delm.MLMOELMRegressor(random_state=0).fit(rows[:300], y[:300])
+    assert fitted.score(rows[300:], y[300:]) > 0.6
+
+
+def test_many_classes():
+    rows, labels = make_blobs(4000, 40, centers=80, cluster_std=4, random_state=0)
+    fitted = delm.MLMOELMClassifier(random_state=0).fit(rows[:3000], labels[:3000])
+    assert fitted.score(rows[3000:], labels[3000:]) > 0.97
+
+
+def test_the_default_fit_reads_all_the_rows_three_times(passes):
+    delm.MLMOELMRegressor(random_state=0).fit(X, Y)
+    assert [name for name, n_rows in passes if n_rows == len(X)] == ["survey", "collect", "gram"]

@@ -52,7 +52,8 @@ def as_onnx(
         labels = (Z > 0).astype(np.int64) if target_shape else _winners(Z, width, classes)
         outputs = {"prediction": (labels, target_shape)}
         if curves is not None:
-            chances = _probabilities(Z, width, curves, bool(target_shape))
+            offsets = (network.calibration or {}).get("offsets", 0.0)
+            chances = _probabilities(Z, width, curves, offsets, bool(target_shape))
             outputs["probabilities"] = chances, (len(classes),)
 
     declared, taken = [], {each.name for each in graph.inputs}
@@ -96,13 +97,15 @@ def _winners(Z: Tensor, width: int, classes: np.ndarray) -> Tensor:
     return Z.op("ArgMax", gives=np.int64, axis=1, keepdims=0).indexing(classes)
 
 
-def _probabilities(Z: Tensor, width: int, curves: np.ndarray, is_multilabel: bool) -> Tensor:
-    sharpness, bend = curves.T
-    if not is_multilabel:
-        Z = side_by_side([Z.op("Neg"), Z]) if width == 1 else Z - Z.reduce("Mean")
-    logits = asinh(Z * bend) * (sharpness / np.arcsinh(bend))
-    return (
-        sigmoid(logits * 2).clip(1e-15, 1 - 1e-15)
-        if is_multilabel
-        else logits.op("Softmax", axis=1)
-    )
+def _probabilities(
+    Z: Tensor, width: int, curves: np.ndarray, offsets: Any, is_multilabel: bool
+) -> Tensor:
+    sharpness, bend, *knee = curves.T
+
+    def logits(scores: Tensor) -> Tensor:
+        return asinh((scores - sum(knee)) * bend) * (sharpness / np.arcsinh(bend))
+
+    if is_multilabel:
+        return sigmoid(logits(Z) - logits(Z.op("Neg"))).clip(1e-15, 1 - 1e-15)
+    Z = side_by_side([Z.op("Neg"), Z]) if width == 1 else Z - Z.reduce("Mean")
+    return (logits(Z) + offsets).op("Softmax", axis=1)

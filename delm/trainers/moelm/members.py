@@ -101,6 +101,7 @@ class Search:
 
     train: Callable[[Plan], Member]
     judge: Callable[[list[Member]], float]
+    must_stop: Callable[[], bool]
     n_rows: int
     most_steps: int
     fewest_units: int | None
@@ -108,11 +109,13 @@ class Search:
     def members(self, pilot: Plan) -> list[Member]:
         found = [self.train(pilot)]
         if not found[0].has_overfitted:
-            while longer := self._longer(found):
+            while not self.must_stop() and (longer := self._longer(found)):
                 found.append(self.train(longer))
             return found
         losses = [found[0].loss]
         for plan in self._regularised(found[0]):
+            if self.must_stop():
+                break
             found.append(self.train(plan))
             losses.append(self.judge(found))
             if len(losses) > 2 and losses[-1] > (1 - _LEAST_JOINT_GAIN) * losses[-3]:

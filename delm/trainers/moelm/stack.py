@@ -33,7 +33,8 @@ from delm.training.perceptron import Perceptron, flat, layers_at
 
 # Layers that train one by one have these sizes, unless others are given.
 USUAL_SIZES = 100, 500
-_FEWEST_ROWS = 200
+# Layers that go on to meet new rows gain from staying nearly random, if they begin with few.
+_FEWEST_ROWS, _FEWEST_OF_A_STREAM = 200, 2000
 # Near a minimum, L-BFGS has little to remove, and two steps show whether it will.
 _FIRST_GAIN, _TRIAL_STEPS = 0.003, 2
 # The members usually take this many times the pilot's work.
@@ -82,7 +83,9 @@ class Stack(Trainer):
         if start := job.chosen.get("start"):
             return str(start)
         is_usual = self.layers[-1].stopping.is_early and job.recipe.standardize
-        suits = is_usual and job.rows.n_rows >= _FEWEST_ROWS and self._has_label_term_alone(job)
+        goes_on = getattr(job.recipe.head, "keeps_moments", False)
+        fewest = _FEWEST_OF_A_STREAM if goes_on else _FEWEST_ROWS
+        suits = is_usual and job.rows.n_rows >= fewest and self._has_label_term_alone(job)
         return "minibatch" if suits else "random"
 
     @property
@@ -135,10 +138,11 @@ class Stack(Trainer):
             sent_bytes=4 * size,
             driver_flops=400 * size,
         )
+        rounds = [replace(reading("Layers: cache", 1, job.width), n_passes=share), heads, steps]
         if job.previous is not None:
-            return [reading("Sampling", int(is_early), job.width), heads, steps]
+            return [reading("Sampling", int(is_early), job.width), *rounds]
         n_steps = pilot.n_steps * (_SEARCH_WORK if regime.searches and is_early else 1)
-        return [*scaling_works(job), *start_works(job, "Layers", n_started, n_steps), heads, steps]
+        return [*scaling_works(job), *start_works(job, "Layers", n_started, n_steps), *rounds]
 
     def train(self, job: Job, data: TrainingData) -> Trained:
         top, data = self.layers[-1], _under_own_loss(job, data)

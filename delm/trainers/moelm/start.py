@@ -119,7 +119,14 @@ class Start:
         most_steps = STEPS_PER_ITERATION * self.max_iter
         T, shares = HOST.put(self._held_out[1:])
         weigh = partial(member_weights, loss=targets.loss, T=T, shares=shares)
-        search = Search(self._trained, lambda found: weigh(found)[1], n_rows, most_steps, fewest)
+        search = Search(
+            self._trained,
+            lambda found: weigh(found)[1],
+            lambda: job.engine.watch.has_stopped,
+            n_rows,
+            most_steps,
+            fewest,
+        )
         members = search.members(pilot)
         if self.sizes is not None:
             return [min(members, key=lambda member: member.loss)], np.ones(1)

@@ -27,8 +27,9 @@ from delm.maths.symmetric import Symmetric
 from delm.trainers.moelm.descent import PATIENCE, Descent
 from delm.trainers.moelm.objective import LayerObjective, Weights, as_layer
 from delm.trainers.moelm.sample import BATCH_ROWS, STEPS_PER_ITERATION, draw_sample, start_works
+from delm.trainers.moelm.terms import TERMS
 from delm.trainers.random_layer import orthonormal_layer
-from delm.training.loop import Progress, Stopping, train
+from delm.training.loop import History, Progress, Stopping, train
 from delm.training.minibatches import N_ROUNDS, Minibatches, whole_rounds
 from delm.training.optimisers import Annealed
 from delm.training.perceptron import Differentiator
@@ -189,7 +190,7 @@ class MultiObjective(Trainer):
         return np.reshape(HOST.put(done.parameters), encoder.shape)
 
     def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
-        if findings["still_improving"]:
+        if findings["still_improving"] and not job.engine.watch.has_stopped:
             warn_unconverged(
                 f"Hidden layer {job.depth + 1} was still improving after max_iter="
                 f"{self.stopping.max_iter} rounds. Raise max_iter, or fit again with "
@@ -237,9 +238,10 @@ class _Alternation:
 
 
 def findings_of(done: Progress, held_out: Dataset | None, stopping: Stopping) -> dict[str, Any]:
-    losses = done.history["objective" if held_out is None else "validation"]
+    history: History = {name: [] for name in (*TERMS, "objective", "validation")} | done.history
+    losses = history["objective" if held_out is None else "validation"]
     still_improving = not done.is_finished and _is_falling(losses, stopping.tol)
-    return {"history": done.history, "n_rounds": done.n_rounds, "still_improving": still_improving}
+    return {"history": history, "n_rounds": done.n_rounds, "still_improving": still_improving}
 
 
 def _is_falling(losses: list[float], tol: float) -> bool:

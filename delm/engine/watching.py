@@ -1,0 +1,54 @@
+"""Telling the log and the user's callback how training goes, and stopping it when asked."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+log = logging.getLogger("delm")
+
+
+@dataclass(frozen=True)
+class Record:
+    """Where a fit stands after a round of training.
+
+    Attributes
+    ----------
+    stage, round
+        What is being trained, and its round from 1.
+    step
+        The rounds of all the stages so far.
+    loss, validation_loss
+        Those of the training rows, and of the held-out rows or else NaN.
+    seconds
+        The time since the fit began.
+    """
+
+    stage: str
+    round: int
+    step: int
+    loss: float
+    validation_loss: float
+    seconds: float
+
+
+@dataclass
+class Watch:
+    """Decides after each round whether training is to stop, for good."""
+
+    max_time: float | None = None
+    callback: Callable[[Record], object] | None = None
+    has_stopped: bool = field(default=False, init=False)
+    _n_rounds: int = field(default=0, init=False)
+    _began: float = field(default_factory=time.monotonic, init=False)
+
+    def after_round(self, stage: str, number: int, loss: float, validation_loss: float) -> None:
+        self._n_rounds, seconds = self._n_rounds + 1, time.monotonic() - self._began
+        log.info(
+            "%s, round %d: loss %.6g, held-out loss %.6g", stage, number, loss, validation_loss
+        )
+        record = Record(stage, number, self._n_rounds, loss, validation_loss, seconds)
+        is_asked_to = self.callback is not None and bool(self.callback(record))
+        if is_asked_to or (self.max_time is not None and seconds >= self.max_time):
+            self.has_stopped = True
+            log.info("Training stops after %.1f s, with the best layers so far", seconds)

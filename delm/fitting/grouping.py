@@ -1,0 +1,149 @@
+"""Holding out rows that belong together: a user's groups, the latest rows, or runs of neighbours.
+
+Each row gets a 64-bit key. Its high bits are a rank that rows of one group share, and the lowest
+ranks are held out. Its low bits tell the rows of a group apart.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from delm.data.dataset import Block, Dataset
+from delm.fitting.sampling import LowestKeys
+from delm.maths.hashing import GOLDEN_RATIO, scramble
+
+PLACE_BITS = 24
+_PLACES = np.uint64(2**PLACE_BITS - 1)
+# Runs are as long as leaves about this many of them, within these lengths.
+_N_RUNS, _SHORTEST_RUN, _LONGEST_RUN = 256, 16, 256
+_FEWEST_ROWS, _FEWEST_QUANTITIES, _MOST_PAIRS = 1000, 3, 256
+# Neighbours are near copies if they differ by less than this share of what any two rows do.
+_NEAR = 0.5
+
+
+def _ranked(block: Block, ranks: np.ndarray) -> Block:
+    places = np.arange(block.start, block.start + len(block), dtype=np.uint64)
+    # An odd factor shuffles the places without letting two meet.
+    return replace(block, groups=(ranks & ~_PLACES) | (places * np.uint64(GOLDEN_RATIO) & _PLACES))
+
+
+def ranks_of(keys: np.ndarray) -> np.ndarray:
+    return keys >> np.uint64(PLACE_BITS)
+
+
+@dataclass(frozen=True)
+class ByValue:
+    """The step that ranks rows by their group's hash, or by their time with the latest first."""
+
+    rule: Any  # a `ByColumn`
+
+    def __call__(self, block: Block) -> Block:
+        values = np.asarray(self.rule.keys(block.groups), np.float64)
+        bits = (0.0 - values).view(np.uint64)
+        sign = np.uint64(2**63)
+        in_order = np.where(bits >= sign, ~bits, bits | sign)
+        return _ranked(block, scramble(in_order) if self.rule.kind == "groups" else in_order)
+
+
+@dataclass(frozen=True)
+class ByRun:
+    """The step that ranks runs of neighbouring rows at random."""
+
+    length: int
+
+    def __call__(self, block: Block) -> Block:
+        places = np.arange(block.start, block.start + len(block), dtype=np.uint64)
+        return _ranked(block, scramble(places // np.uint64(self.length)))
+
+
+def in_runs(rows: Dataset) -> Dataset:
+    length = int(
+        np.clip(2 ** np.round(np.log2(rows.n_rows / _N_RUNS)), _SHORTEST_RUN, _LONGEST_RUN)
+    )
+    return replace(rows, steps=(ByRun(length), *(s for s in rows.steps if s is not _ungrouped)))
+
+
+def grouping_of(rows: Dataset) -> ByValue | ByRun | None:
+    return next((step for step in rows.steps if isinstance(step, ByValue | ByRun)), None)
+
+
+def without_order(rows: Dataset) -> Dataset | None:
+    """Give the rows as if they had no `order_by`, or None if they have none."""
+    step = grouping_of(rows)
+    if not isinstance(step, ByValue) or step.rule.kind != "order_by":
+        return None
+    return replace(rows, steps=tuple(_ungrouped if each is step else each for each in rows.steps))
+
+
+def _ungrouped(block: Block) -> Block:
+    return replace(block, groups=None)
+
+
+@dataclass(frozen=True)
+class Side:
+    """The step that keeps the rows whose rank is above `bound`, or else all the others."""
+
+    bound: int
+    is_above: bool
+
+    def __call__(self, block: Block) -> Block:
+        is_kept = (ranks_of(block.groups) > self.bound) == self.is_above
+        return _ungrouped(block).where(is_kept)
+
+
+@dataclass
+class LowestGroups:
+    """The rows of the lowest ranks, and the highest rank of all."""
+
+    sample: LowestKeys
+    highest: int = 0
+
+    def add(self, block: Block) -> None:
+        self.highest = max(self.highest, int(ranks_of(block.groups).max(initial=0)))
+        self.sample.add(replace(block, keys=block.groups, groups=None))
+
+    def merge(self, other: Self) -> None:
+        self.highest = max(self.highest, other.highest)
+        self.sample.merge(other.sample)
+
+    def held_out(self, count: int, name: str) -> tuple[Block, int, bool]:
+        """Give about so many rows, their highest rank, and whether they are all of those ranks."""
+        rows = self.sample.rows()
+        ranks = ranks_of(rows.keys)
+        if not len(spare := ranks[:count][ranks[:count] < self.highest]):
+            raise ValueError(f"{name} has one value in all the rows, so none can be held out.")
+        return rows[ranks <= spare[-1]], int(spare[-1]), bool(spare[-1] < ranks[-1])
+
+
+@dataclass
+class Neighbours:
+    """How far some rows lie from the next ones, column by column. Exact copies do not count."""
+
+    distances: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    n_pairs: int = 0
+
+    def add(self, X: np.ndarray) -> None:
+        step = 2 * (len(X) // _MOST_PAIRS // 2) + 1  # odd, so as not to follow a period of 2ⁿ
+        with np.errstate(over="ignore"):
+            gaps = np.abs(np.subtract(X[1::step], X[:-1:step], dtype=np.float64))
+        self.merge(Neighbours(gaps.sum(axis=0), int(gaps.any(axis=1).sum())))
+
+    def merge(self, other: "Neighbours") -> None:
+        self.distances, self.n_pairs = (
+            self.distances + other.distances,
+            self.n_pairs + other.n_pairs,
+        )
+
+    def are_near_copies(self, sample: Block, n_rows: float, n_codes: int) -> bool:
+        """Compare them with the rows of a random sample, in the columns that are quantities."""
+        if n_rows < _FEWEST_ROWS or self.n_pairs < _MOST_PAIRS // 8:
+            return False
+        X = sample.X[:1000, : sample.X.shape[1] - n_codes].astype(np.float64)
+        (quantities,) = np.nonzero(((X.min(axis=0) < X) & (X.max(axis=0) > X)).any(axis=0))
+        if len(quantities) < _FEWEST_QUANTITIES:
+            return False
+        usual = np.abs(np.diff(X[:, quantities], axis=0)).mean(axis=0)
+        return bool(
+            np.minimum(self.distances[quantities] / self.n_pairs / usual, 1.5).mean() < _NEAR
+        )

@@ -1,0 +1,167 @@
+"""Models that are tuned and calibrated for new customers, the future and rare events."""
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+from helpers import assert_close, in_zarr
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GroupKFold, cross_validate
+
+import delm
+from delm.fitting import fit, sampling
+
+CLASSIFIERS = [delm.ELMClassifier(300), delm.MLMOELMClassifier()]
+
+
+def customers(n_customers, n_months, seed=0):
+    """Rows that hardly change from month to month, with one noisy label for each customer."""
+    rng = np.random.default_rng(seed)
+    traits, who = rng.normal(size=(n_customers, 5)), np.repeat(np.arange(n_customers), n_months)
+    y = rng.random(n_customers) < 1 / (1 + np.exp(-traits[:, 0]))
+    return traits[who] + rng.normal(scale=0.02, size=(len(who), 5)), y[who], who
+
+
+X, Y, WHO = customers(400, 7)
+NEW, TRUTH, _ = customers(4000, 1, seed=1)
+BEST = log_loss(TRUTH, 1 / (1 + np.exp(-NEW[:, 0])))
+SHUFFLE = np.random.default_rng(0).permutation(len(Y))
+
+
+def seeded(model):
+    return sklearn.clone(model).set_params(random_state=0)
+
+
+@pytest.fixture
+def held_out(monkeypatch):
+    """The rows that each survey held out."""
+    found, survey = [], fit.survey
+
+    def spy(engine, *arguments):
+        data = survey(engine, *arguments)
+        found.append(data.probe.X)
+        return data
+
+    monkeypatch.setattr(fit, "survey", spy)
+    return found
+
+
+@pytest.mark.parametrize("model", CLASSIFIERS, ids=repr)
+def test_neighbours_that_are_near_copies_are_held_out_in_runs(model):
+    assert log_loss(TRUTH, seeded(model).fit(X, Y).predict_proba(NEW)) < BEST + 0.07
+
+
+@pytest.mark.parametrize("model", CLASSIFIERS, ids=repr)
+def test_shuffled_rows_are_held_out_by_their_groups(model):
+    rows = X[SHUFFLE], Y[SHUFFLE]
+    blind, told = (
+        log_loss(TRUTH, seeded(model).fit(*rows, groups=groups).predict_proba(NEW))
+        for groups in (None, WHO[SHUFFLE].astype(str))
+    )
+    assert told < BEST + 0.07 < blind
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_groups_are_held_out_whole(held_out, is_lazy):
+    frame = pd.DataFrame(X[SHUFFLE]).rename(columns=str).assign(who=WHO[SHUFFLE] / 2, y=Y[SHUFFLE])
+    frame = dd.from_pandas(frame, 3) if is_lazy else frame
+    delm.ELMClassifier(9).fit(frame.drop(columns="y"), frame.y, groups="who")
+    counts = np.unique(held_out[0][:, -1], return_counts=True)[1]
+    assert list(counts) == [7] * 40
+
+
+def test_the_latest_rows_are_held_out(held_out):
+    days = pd.Timestamp("1969-06-01") + pd.to_timedelta(WHO[SHUFFLE], "D")
+    delm.ELMClassifier(9).fit(np.c_[X, WHO][SHUFFLE], Y[SHUFFLE], order_by=pd.Series(days))
+    assert sorted(held_out[0][:, -1]) == list(WHO[WHO >= 360])
+
+
+@pytest.mark.parametrize("by", [None, "groups", "order_by"])
+@pytest.mark.parametrize("n_sampled", [50, 10_000])
+def test_held_out_groups_all_rejoin_the_readout(monkeypatch, tmp_path, by, n_sampled):
+    monkeypatch.setattr(sampling, "_SAMPLE_ROWS", max(200, n_sampled))
+    model = delm.ELMRegressor(20, random_state=0)
+    model.fit(in_zarr(tmp_path / "X", X, (300, 5)), 1.0 * Y, **({by: WHO // 100} if by else {}))
+    H = model.transform(X)
+    assert_close(model.predict(X), sklearn.linear_model.Ridge(model.alpha_).fit(H, Y).predict(H))
+
+
+def test_a_cluster_holds_out_the_same_groups(request, tmp_path):
+    model, groups = delm.ELMClassifier(20, random_state=0), in_zarr(tmp_path / "g", WHO, (500,))
+    expected = model.fit(X, Y, groups=WHO).predict_proba(NEW)
+    request.getfixturevalue("client")
+    assert_close(model.fit(X, Y, groups=groups).predict_proba(NEW), expected, 1e-6)
+
+
+def test_layers_learn_from_the_latest_rows_in_the_end():
+    rng = np.random.default_rng(0)
+    rows = np.c_[rng.permutation(3000) / 3000, rng.normal(size=3000)]
+    y, is_late = np.sin(3 * rows[:, 1]) * (rows[:, 0] > 0.92), rows[:, 0] > 0.92
+    model = delm.MLMOELMRegressor(random_state=0).fit(rows, y, order_by=0)
+    assert model.score(rows[is_late], y[is_late]) > 0.7
+    lower, upper = model.predict_interval(rows[is_late])
+    assert np.median(upper - lower) > 1  # as wide as the surprise that those rows were
+
+
+def test_groups_that_cannot_be_used_are_refused():
+    with pytest.raises(ValueError, match="one value in all the rows"):
+        delm.ELMClassifier(9).fit(X, Y, groups=0 * WHO)
+    with pytest.raises(ValueError, match="not by both"):
+        delm.ELMClassifier(9).fit(X, Y, groups=WHO, order_by=WHO)
+    with pytest.raises(ValueError, match="groups or order_by has 5 rows"):
+        delm.ELMClassifier(9).fit(X, Y, groups=WHO[:5])
+
+
+def test_groups_are_routed_by_scikit_learn(held_out):
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = delm.ELMClassifier(9).set_fit_request(groups=True)
+        cross_validate(model, np.c_[X, WHO], Y, cv=GroupKFold(2), params={"groups": WHO})
+    assert [set(np.unique(rows[:, -1], return_counts=True)[1]) for rows in held_out] == [{7}, {7}]
+
+
+def test_a_small_class_of_sorted_rows_is_never_held_out_whole():
+    rows, _, who = customers(300, 16)
+    model = delm.MLMOELMClassifier(random_state=0).fit(rows, who // 2 % 40 * (who < 80))
+    assert model.score(rows[who < 80], who[who < 80] // 2) > 0.97
+
+
+def test_a_later_date_is_predicted_sanely():
+    rng, days = np.random.default_rng(0), pd.date_range("2020-01-01", "2021-12-31", freq="3h")
+    rows = pd.DataFrame({"day": days.floor("D"), "month": days.month, "year": days.year})
+    rows["hour"], is_past = days.hour, days < "2021-08-01"
+    y = np.sin(days.hour / 4) + rng.normal(size=731)[(days - days[0]).days] / 2
+    order = rng.permutation(is_past.sum())
+    model = delm.ELMRegressor(random_state=0).fit(rows.iloc[order], y.to_numpy()[order])
+    assert model.score(rows[~is_past], y[~is_past]) > 0
+
+
+@pytest.fixture(scope="module")
+def rare():
+    rng = np.random.default_rng(1)
+    rows = rng.normal(size=(80_000, 10))
+    y = rng.random(80_000) < 1 / (1 + np.exp(6 - rows[:, :3] @ [1, 0.8, 0.6]))
+    return rows[:20_000], y[:20_000], rows[20_000:], y[20_000:]
+
+
+@pytest.mark.parametrize("model", CLASSIFIERS, ids=repr)
+def test_rare_events_get_sharp_probabilities(rare, model):
+    rows, y, unseen, truth = rare
+    model, best = (each.fit(rows, y) for each in (seeded(model), LogisticRegression()))
+    chances = model.predict_proba(unseen)
+    assert log_loss(truth, chances) < 1.06 * log_loss(truth, best.predict_proba(unseen))
+    np.testing.assert_array_equal(chances[:, 1] > 0.5, model.predict(unseen))
+
+
+def test_calibrating_restores_the_base_rate(rare, tmp_path):
+    import onnxruntime
+
+    rows, y, unseen, truth = rare
+    model = delm.ELMClassifier(50, class_weight="balanced", random_state=0).fit(rows, y)
+    model.calibrate(unseen, truth).save(tmp_path / "model")
+    chances = (model := delm.load(tmp_path / "model")).predict_proba(unseen)
+    assert chances[:, 1].mean() == pytest.approx(truth.mean(), rel=0.02)
+    model.to_onnx(tmp_path / "model.onnx")
+    served = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"X": unseen[:99]})
+    assert_close(served[1], chances[:99], 1e-6)

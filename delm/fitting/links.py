@@ -72,7 +72,12 @@ def under_loss(data: TrainingData, loss: Loss | None) -> TrainingData:
         return data
     if isinstance(targets, ClassTargets | LabelSets):
         is_log = isinstance(loss, LogLoss)
-        return replace(data, targets=Logits.of(targets) if is_log else replace(targets, loss=loss))
+        return replace(
+            data,
+            targets=Logits.of(targets, not data.is_grouped)
+            if is_log
+            else replace(targets, loss=loss),
+        )
     assert isinstance(targets, RealTargets)
     if isinstance(loss, Huber | Quantile):
         return _robustly_scaled(data, targets, loss)

@@ -160,15 +160,23 @@ class LabelSets(_UnderLoss):
 
 @dataclass(frozen=True, eq=False)
 class Logits(_UnderLoss):
-    """The labels of `plain`, for scores that are log odds. Two classes may share one score."""
+    """The labels of `plain`, for scores that are log odds. Two classes may share one score.
+
+    If they are not `tempered`, the scores are judged and used as they are. That suits held-out
+    groups, which may be too few to tell a temperature from chance.
+    """
 
     plain: ClassTargets | LabelSets
-    n_losses = len(_TEMPERINGS)
+    tempered: bool = True
+
+    @property
+    def n_losses(self) -> int:
+        return len(_TEMPERINGS) if self.tempered else 1
 
     @classmethod
-    def of(cls, plain: ClassTargets | LabelSets) -> Self:
+    def of(cls, plain: ClassTargets | LabelSets, tempered: bool = True) -> Self:
         is_binary = isinstance(plain, LabelSets) or plain.width == 2
-        return cls(plain, loss=BinaryLogLoss() if is_binary else LogLoss())
+        return cls(plain, tempered, loss=BinaryLogLoss() if is_binary else LogLoss())
 
     @property
     def classes(self) -> np.ndarray:
@@ -202,7 +210,9 @@ class Logits(_UnderLoss):
         return self.plain.matrix(y, dtype)[:, -self.width :]
 
     def losses(self, scores: Array, y: Array) -> Array:
-        return self._values(scores, self.matrix(y, dtype_of(scores)), _TEMPERINGS)
+        return self._values(
+            scores, self.matrix(y, dtype_of(scores)), _TEMPERINGS if self.tempered else (1,)
+        )
 
     def _outputs(self, scores: np.ndarray) -> np.ndarray:
         return np.diff(scores) if self._are_two_classes and self.width == 2 else scores
@@ -215,6 +225,10 @@ class Logits(_UnderLoss):
         return outputs
 
     def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
+        if not self.tempered:
+            n_curves = self.width if isinstance(self.plain, LabelSets) else 1
+            curves = np.tile(np.r_[self.usual_curve, 0], (n_curves, 1))
+            return {"values": curves, "n_rows": equivalent_rows(rows.weights)}
         rows = replace(rows, X=self.plain.of_outputs(self._outputs(rows.X)))
         return self.plain.calibration(rows, units, H, self.usual_curve)
 

@@ -271,7 +271,7 @@ def _under_own_loss(job: Job, data: TrainingData) -> TrainingData:
         is_open = False
     plain = data.targets
     if is_open and isinstance(plain, ClassTargets | LabelSets) and len(plain.classes) > 1:
-        return replace(data, targets=Logits.of(plain))
+        return replace(data, targets=Logits.of(plain, not data.is_grouped))
     return data
 
 

@@ -29,7 +29,7 @@ _WIDEST_MUON = 128
 # Below this, the weight decay outweighs the objective's own penalty.
 _LEAST_PENALTY = 1e-5
 _LABEL_SMOOTHING = 0.02
-_CROWDING = 2.5
+_CROWDING, _MOST_CROWDING = 8, 15
 _PATIENCE = 3
 _MEASURED_ROWS = 2048
 
@@ -111,7 +111,7 @@ class Start:
         regime = FOR_PIXELS if are_pixels else USUAL
         pilot = regime.pilot(self.sizes, targets.width, job.n_augmented_rows, self.max_iter)
         # The fewer rows there are for each column, the more columns fit them by chance.
-        crowding = 1 + _CROWDING * len(self._variances) / n_rows
+        crowding = min(1 + _CROWDING * len(self._variances) / n_rows, _MOST_CROWDING)
         pilot = replace(pilot, shrinkage=crowding * pilot.shrinkage)
         if not (regime.searches and self._held_out):
             return [self._trained(pilot)], np.ones(1)

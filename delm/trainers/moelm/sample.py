@@ -52,10 +52,10 @@ def draw_sample(job: Job, data: TrainingData) -> Block:
 
 
 def held_out_sample(job: Job, data: TrainingData) -> Block:
-    """Bring the held-out rows to the driver: all, or a sample if the user's own are very many."""
+    """Bring the held-out rows to the driver: all, or a sample if they would take much memory."""
     rows = data.held_out
     assert rows is not None
-    if rows.n_rows > (most := 2 * most_sampled_rows(rows.width)):
+    if rows.n_rows > (most := 2 * most_sampled_rows(rows.width + 4 * data.labelled.width)):
         return job.engine.reduce(rows.then(with_keys), Sample(most), None).rows()
     if not (blocks := job.engine.reduce(rows, Collect(rows.n_rows), None)):
         raise ValueError("No label of y_val occurs in y. Check that they are spelled alike.")

@@ -163,7 +163,8 @@ class Start:
     @cached_property
     def _constant(self) -> np.ndarray:
         """Give the scores that a network begins with."""
-        targets, rows = self.data.labelled, self.sample[:: 1 + len(self.sample) // 2**14]
+        targets = self.data.labelled
+        rows = self.sample[:: 1 + len(self.sample) * (targets.width + 64) // 2**22]
         return targets.loss.best_constant(targets.matrix(rows.y, self.dtype), rows.weights)
 
     @property

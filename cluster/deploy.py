@@ -13,7 +13,6 @@ from distributed.system import MEMORY_LIMIT
 import delm
 
 ROLES = ("client", "scheduler", "worker")
-ONE_GPU = {"slurm": "--gres=gpu:1", "pbs": "-l ngpus=1"}
 
 
 def parser(description):
@@ -48,6 +47,17 @@ def security(folder):
     return Security(require_encryption=True, tls_ca_file=f"{folder}/ca.pem", **files)
 
 
+def one_gpu(arguments):
+    if arguments.batch == "slurm":
+        return {"job_extra_directives": ["--gres=gpu:1"]}
+    from dask.utils import parse_bytes
+    from dask_jobqueue.pbs import pbs_format_bytes_ceil
+
+    # PBS refuses a resource of the node that stands outside the select statement.
+    memory = pbs_format_bytes_ceil(parse_bytes(arguments.memory))
+    return {"resource_spec": f"select=1:ncpus={arguments.cores}:mem={memory}:ngpus=1"}
+
+
 def batch_cluster(arguments):
     import dask_jobqueue
 
@@ -59,7 +69,7 @@ def batch_cluster(arguments):
         queue=arguments.queue,
         walltime=arguments.walltime,
         interface=arguments.interface,
-        job_extra_directives=[ONE_GPU[arguments.batch]] * arguments.gpus,
+        **(one_gpu(arguments) if arguments.gpus else {}),
         security=security(arguments.tls),
         protocol="tls://",
         scheduler_options={"dashboard_address": "127.0.0.1:0"},

@@ -7,7 +7,8 @@ metadata:
 spec:
   job:
     spec:
-      # A failed job ends and frees its workers. Apply it again, and it resumes from its checkpoint.
+      # A failed job ends and frees its workers. The operator starts a job only when it is created,
+      # so delete it and apply it again. It then resumes from its checkpoint.
       restartPolicy: Never
       volumes: &volumes
         - name: tls

@@ -75,7 +75,8 @@ class Workers:
             return False
         if self._client.status not in ("running", "connecting"):
             raise ConnectionError("The Dask client was closed while delm was using its workers.")
-        found = self._client.scheduler_info(n_workers=-1).get("workers", {})
+        # Not `scheduler_info`, whose cache a periodic update may cut short before 2026.11.
+        found = self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]
         now = time.monotonic()
         self._due = now + max(POLL_SECONDS, (now - started) / _MOST_SHARE_OF_POLLING)
         able = {a for a, worker in found.items() if worker["status"] == "running"}

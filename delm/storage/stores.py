@@ -21,6 +21,7 @@ import zarr
 from zarr.abc.store import Store
 from zarr.storage import LocalStore, ZipStore
 
+from delm.data.retrying import retrying
 from delm.data.secrets import without_secrets
 from delm.data.zarr_arrays import MARK, is_local, open_store
 from delm.engine.leftovers import clear_orphans, is_orphan, owned_name
@@ -245,8 +246,8 @@ def open_root(path: Path | Store, storage_options: StorageOptions) -> zarr.Group
     if isinstance(path, Store) and not isinstance(path, LocalStore):
         return _checked(_root_of(path), str(path))
     location = Location(path, storage_options)  # type: ignore[arg-type]
-    node = location.node()
-    if node is None and (node := location.beside(_REPLACED).node()) is not None:
+    node = retrying(location.node)
+    if node is None and (node := retrying(location.beside(_REPLACED).node)) is not None:
         warnings.warn(
             without_secrets(
                 f"The replacement of {location.url} did not finish, so the older store is read "

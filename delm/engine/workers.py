@@ -98,17 +98,18 @@ class Workers:
         demand = self._client.submit(int, pure=False)  # work makes an adaptive cluster grow
         try:
             while len(self.running) < count:
-                if (waited := time.monotonic() - started) > patience:
-                    raise TimeoutError(
-                        f"The cluster has had {lack} for {format_time(patience)}. Start "
-                        "some, or look in their logs for why they stopped or paused. To wait "
-                        "longer, set worker_timeout in delm.config, or --worker-timeout."
-                    )
+                waited = time.monotonic() - started
                 if waited > _QUIET_SECONDS and not is_said:
                     _log.warning(
                         f"delm is waiting for {self._client.scheduler.address}, which has {lack}."
                     )
                     is_said = True
+                if waited > patience:
+                    raise TimeoutError(
+                        f"The cluster has had {lack} for {format_time(patience)}. Start "
+                        "some, or look in their logs for why they stopped or paused. To wait "
+                        "longer, set worker_timeout in delm.config, or --worker-timeout."
+                    )
                 time.sleep(POLL_SECONDS)
                 self.refresh(is_urgent=True)
         finally:

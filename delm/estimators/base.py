@@ -319,11 +319,7 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
             return features
         fitted = self._finished()
         exposed = {name: value for name, value in vars(self).items() if is_fitted_attribute(name)}
-        return (
-            self._settings()
-            | features
-            | stored_fit(replace(fitted, attributes=fitted.attributes | exposed))
-        )
+        return self._settings() | features | stored_fit(fitted, fitted.attributes | exposed)
 
     def _finished(self) -> Fitted:
         """Give the fit as it is to be stored, having done all that needs a stream's rows."""
@@ -353,7 +349,7 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
             arrays: dict[str, np.ndarray] = {}
             fitted = self._finished()
             lazy = {k: v for k, v in fitted.attributes.items() if k not in state}
-            stored = stored_fit(replace(fitted, attributes=lazy))
+            stored = stored_fit(fitted, lazy)
             state["_fitted"] = encode(stored, "fit", arrays.__setitem__), arrays
         name = type(self).__name__
         kind = name if ESTIMATORS.get(name) is type(self) else type(self)

@@ -20,9 +20,16 @@ from delm.solvers.warm_up import WarmUp
 _OF_ONE_RUN = "checkpoint", "verbose", "max_time", "callback"
 
 
-def stored_fit(fitted: Fitted) -> dict[str, Any]:
+def stored_fit(fitted: Fitted, attributes: dict[str, Any]) -> dict[str, Any]:
     """Give a fit as plain values. The rows that a stream holds in memory are never among them."""
-    stored = {"network": fitted.network.stored(), "attributes": fitted.attributes}
+    stored = {"network": fitted.network.stored(), "attributes": attributes}
+    if (curves := fitted.network.calibration) and "classes_" in fitted.attributes:
+        values = curves["values"]  # of which earlier releases had no last column
+        stored["network"]["calibration"] = {
+            **curves,
+            "values": values[:, :2],
+            "knees": values[:, 2],
+        }
     return stored | ({"learner": fitted.learner.stored()} if fitted.learner else {})
 
 
@@ -54,18 +61,22 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
         _agree("outputs", network.readout.shape[1], n_outputs)
         if network.calibration:
             values = network.calibration["values"]
-            if "classes_" in attributes and values.shape[1:] == (2,):  # before curves had a knee
-                values = network.calibration["values"] = np.pad(values, ((0, 0), (0, 1)))
             if "offsets" in network.calibration:
                 _agree(
                     "offsets", network.calibration["offsets"].shape, attributes["classes_"].shape
                 )
             expected = (
-                (prod(network.target_shape), 3)
+                (prod(network.target_shape), 2)
                 if "classes_" in attributes
                 else (len(values), n_outputs)
             )
             _agree("calibration values", values.shape, expected)
+            if "classes_" in attributes:
+                curves: Any = network.calibration
+                _agree(
+                    "knees", (knees := curves.pop("knees", 0 * values[:, 0])).shape, (len(values),)
+                )
+                curves["values"] = np.c_[values, knees]
             if "spread" in network.calibration:
                 spread = Spread(**network.calibration["spread"])
                 _agree("intervals", len(spread.intercept), n_outputs)

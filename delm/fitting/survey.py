@@ -1,6 +1,7 @@
 """The first pass of every fit: it checks the rows, and learns all that is needed to start."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from math import ceil
 from typing import Any, Self
 
 import numpy as np
@@ -8,22 +9,19 @@ import numpy as np
 from delm.data.dataset import Block, Dataset, Step, prepare
 from delm.data.inputs import Task, numeric_targets, require_weight, rows_in_memory
 from delm.engine.executors import driver_device
-from delm.engine.passes import Engine, Reduction
-from delm.engine.plan import Cost
+from delm.engine.passes import Engine
 from delm.fitting.augmentation import Augmentation
-from delm.fitting.categories import MOST_MEANS, Codes, CodeSums, in_folds, in_folds_of_groups
+from delm.fitting.categories import Codes, in_folds, in_folds_of_groups
+from delm.fitting.findings import Findings, Survey
 from delm.fitting.grouping import (
     PLACE_BITS,
     ByRun,
-    LowestGroups,
-    Neighbours,
     Side,
     grouping_of,
     in_runs,
 )
 from delm.fitting.sampling import (
     KeysAbove,
-    LowestKeys,
     Sample,
     most_sampled_rows,
     tempered,
@@ -34,14 +32,11 @@ from delm.fitting.targets import (
     LabelSets,
     RealTargets,
     Targets,
-    check_classes,
-    distinct_labels,
     label_sets,
 )
 from delm.layers import Chain, TargetMeans
 from delm.maths.devices import HOST
 from delm.maths.moments import ColumnStatistics
-from delm.maths.workspace import slices
 from delm.model import Network
 
 # Rows that repeat this often, and are few, cover their domain: new rows will be among them.
@@ -49,92 +44,6 @@ _COVERING_REPEATS, _FEW_ROWS = 10, 2000
 # With fewer distinct rows than this, none can be spared.
 FEWEST_TO_HOLD_OUT = 50
 CALIBRATION_ROWS = 2000
-_CACHED_VALUES = 2**17
-
-
-@dataclass
-class Findings:
-    features: ColumnStatistics
-    targets: ColumnStatistics
-    sample: LowestKeys
-    n_rows: int = 0
-    classes: list[np.ndarray] = field(default_factory=list)
-    code_sums: CodeSums | None = None
-    groups: LowestGroups | None = None
-    neighbours: Neighbours = field(default_factory=Neighbours)
-
-    def add_labels(self, labels: np.ndarray) -> None:
-        classes = distinct_labels(np.concatenate([*self.classes, distinct_labels(labels)]))
-        check_classes(classes.tolist())
-        self.classes = [classes]
-
-    def merge(self, other: Self) -> None:
-        for classes in other.classes:
-            self.add_labels(classes)
-        self.n_rows += other.n_rows
-        self.features.merge(other.features)
-        self.targets.merge(other.targets)
-        self.sample.merge(other.sample)
-        if self.code_sums and other.code_sums:
-            self.code_sums.merge(other.code_sums)
-        if self.groups and other.groups:
-            self.groups.merge(other.groups)
-        self.neighbours.merge(other.neighbours)
-
-
-@dataclass(frozen=True)
-class Survey(Reduction[Findings]):
-    width: int
-    task: Task = None
-    n_targets: int = 0
-    measures_columns: bool = True
-    sample_size: int = 0
-    codes: Codes | None = None
-    has_groups: bool = False
-    compares_neighbours: bool = False
-
-    def cost(self, width: int, itemsize: int) -> Cost:
-        sample_bytes = (
-            (1 + self.has_groups) * self.sample_size * (width * itemsize + 8 * self.n_targets)
-        )
-        n_sums = 1 + min(self.n_targets or MOST_MEANS + 1, MOST_MEANS + 1)
-        return Cost(
-            state_bytes=(self.codes.sums_bytes * (1 + n_sums) if self.codes else 0)
-            + 96 * width
-            + 2 * sample_bytes,
-            work_bytes=4 * sample_bytes + 24 * max(_CACHED_VALUES, width),
-            row_bytes=width * (1 + itemsize) + 24 * self.n_targets,
-            row_flops=200 * width,
-            tile_rows=max(64, 8 * _CACHED_VALUES // width),
-        )
-
-    def start(self) -> Findings:
-        return Findings(
-            ColumnStatistics(self.width if self.measures_columns else 0),
-            ColumnStatistics(self.n_targets),
-            LowestKeys(self.sample_size),
-            code_sums=CodeSums(self.codes) if self.codes else None,
-            groups=LowestGroups(LowestKeys(self.sample_size)) if self.has_groups else None,
-        )
-
-    def fold(self, state: Findings, block: Block) -> None:
-        state.n_rows += len(block)
-        if self.task == "classification":
-            state.add_labels(block.y)
-        elif self.task is not None:
-            state.targets.add(block.y, block.weights)
-        X = block.X if self.measures_columns else block.X[:, :0]
-        step = max(1, _CACHED_VALUES // max(1, X.shape[1]))
-        for rows in slices(len(X), step):
-            state.features.add(X[rows], None if block.weights is None else block.weights[rows])
-        if state.code_sums:
-            state.code_sums.add(block)
-        if state.groups:
-            state.groups.add(block)
-        if self.compares_neighbours:
-            state.neighbours.add(block.X)
-        if self.sample_size:
-            state.sample.add(with_keys(replace(block, groups=None)))
 
 
 @dataclass(frozen=True)
@@ -321,12 +230,8 @@ def _hides_a_class(data: TrainingData, found: Findings) -> bool:
     held, sample = data.probe.y, prepare(found.sample.rows(), (targets,))
     n_held, n_sampled = (np.bincount(y, minlength=targets.width) for y in (held, sample.y))
     assert data.held_out is not None
-    return bool(
-        np.any(
-            n_held * data.held_out.n_rows / len(held)
-            > 0.6 * (1 + n_sampled) * found.n_rows / len(sample)
-        )
-    )
+    n_held = n_held * data.held_out.n_rows / len(held)
+    return bool(np.any(n_held > 0.6 * (1 + n_sampled) * found.n_rows / len(sample)))
 
 
 def _surveyed(
@@ -381,10 +286,8 @@ def _surveyed(
         held_out = rows_in_memory(chosen)
         rejoining = held_out if are_all else rows.then(Side(bound, is_above=False))
         rows = rows.then(Side(bound, is_above=True))
-        probe, n_probed = (
-            chosen[:: -(-len(chosen) // _probe_size(targets, chosen, CALIBRATION_ROWS))],
-            0,
-        )
+        stride = ceil(len(chosen) / _probe_size(targets, chosen, CALIBRATION_ROWS))
+        probe, n_probed = chosen[::stride], 0
     elif hold_out and n_distinct >= hold_out and not covers_domain:
         count = max(1, min(round(needs.hold_out_fraction * n_distinct), int(n_distinct) - 2))
         chosen = found.sample.lowest(count)
@@ -437,11 +340,8 @@ def _surveyed(
 
 def _probe_size(targets: Targets | None, rows: Block, usual: int) -> int:
     """Give the rows to calibrate on: all that were sampled, if one of two classes is rare."""
-    return (
-        len(rows)
-        if usual and isinstance(targets, ClassTargets) and targets.has_rare_class
-        else usual
-    )
+    is_rare = isinstance(targets, ClassTargets) and targets.has_rare_class
+    return len(rows) if usual and is_rare else usual
 
 
 def cross_fitted(

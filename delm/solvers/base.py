@@ -1,7 +1,7 @@
 """What a ridge readout is asked to be, and what each way of solving it must say of itself."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
@@ -92,6 +92,11 @@ class Solution:
     @property
     def intercept(self) -> np.ndarray:
         return self.system.intercept(self.coef)
+
+    def moved_to(self, coef: np.ndarray, intercept: np.ndarray) -> "Solution":
+        """Give the solution with another readout. The system, which it shares, follows."""
+        self.system.t_mean = intercept + self.system.h_mean @ coef
+        return replace(self, coef=coef)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,14 @@ class Newton:
         start = head or constant_readout(targets, sample, hidden[-1].shape[1])
         step = Linearised(targets, targets.loss, (*hidden, start)).suited_to(sample)
         if head and is_automatic:
-            return self.least_squares(settings, rows := self._rows(step), hidden), rows
+            fit = self.least_squares(settings, rows := self._rows(step), hidden)
+            if self.data.is_grouped:  # a few groups may choose alpha badly, so go half the way
+                coef, intercept = (
+                    (fit.coef + head.weights) / 2,
+                    (fit.intercept + head.intercept) / 2,
+                )
+                fit = fit.moved_to(coef, intercept)
+            return fit, rows
         curves: dict[str, Any] = {}
         if settings.tunes:  # again and again, since the weights change which alpha is best
             # Under cross-validation, no row may add more than the threshold's square to the error.
@@ -121,5 +128,4 @@ class Newton:
             if has_settled := last.loss - point.loss <= _LEAST_GAIN * last.loss:
                 break
         coef, intercept = point.x.reshape(shape)[:-1], point.x.reshape(shape)[-1]
-        system.t_mean = intercept + system.h_mean @ coef  # so that it gives this intercept
-        return replace(fit, coef=coef), has_settled
+        return fit.moved_to(coef, intercept), has_settled

@@ -25,8 +25,8 @@ from delm.solvers.stream import Stream
 _FEWEST_TO_TUNE_ON = 2000
 _USUAL_REWEIGHTINGS = 12
 # A small alpha lets units that nearly cancel carry large weights. They gain little on held-out
-# rows, and fly apart on a combination of columns that never occurred, as a later date brings.
-_LEAST_SHARE_WITH_DATES = 3e-3
+# rows, and fly apart on a combination of columns that never occurred, as in a new date or group.
+_LEAST_SHARE = 3e-3
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,11 @@ class Ridge(RidgeSettings, Head):
             # Cross-validation would flatter the layers, which have learned from every row.
             ridge = replace(self, penalty=penalty.nearest(self.untuned_alpha * data.penalty_unit))
         elif "least_alpha" in findings:
-            ridge = replace(self, penalty=replace(penalty, least=findings["least_alpha"]))
+            share = _LEAST_SHARE * data.is_grouped
+            least = replace(penalty, least=findings["least_alpha"], least_share=share)
+            ridge = replace(self, penalty=least)
         elif _may_meet_new_times(job):
-            ridge = replace(self, penalty=replace(penalty, least_share=_LEAST_SHARE_WITH_DATES))
+            ridge = replace(self, penalty=replace(penalty, least_share=_LEAST_SHARE))
         if self.loss is None and not self.keeps_moments:  # sums serve only the squared error
             data = replace(data, targets=findings.get("targets", data.targets))
         least_squares = partial(self._least_squares, job)
@@ -83,6 +85,8 @@ class Ridge(RidgeSettings, Head):
         if fit.width_curve:
             attributes["width_curve_"] = fit.width_curve.as_dict("n_hidden")
         calibration = calibration_of(fit, data, penalty.l1_ratio)
+        if calibration is None and data.is_grouped:  # CG has no solution without those rows
+            calibration = calibration_of(fit, replace(data, probe_is_trained_on=True), 0)
         learner = None
         if self.keeps_moments:
             assert isinstance(fit.system, DirectSystem)

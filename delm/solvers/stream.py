@@ -9,9 +9,10 @@ import numpy as np
 from delm.data.dataset import Block, Dataset
 from delm.data.inputs import Task
 from delm.engine.passes import Engine
+from delm.fitting.findings import Findings, Survey
 from delm.fitting.reductions import moments_of
 from delm.fitting.sampling import LowestKeys, most_sampled_rows, with_keys
-from delm.fitting.survey import CALIBRATION_ROWS, Findings, Survey, TrainingData, with_numbers
+from delm.fitting.survey import CALIBRATION_ROWS, TrainingData, with_numbers
 from delm.fitting.targets import (
     ClassTargets,
     LabelSets,

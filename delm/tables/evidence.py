@@ -88,6 +88,7 @@ class Evidence:
         sorts = {
             "number": is_number,
             "whole": is_whole,
+            "integral": like(r"^\d+(\.0+)?$"),
             "padded": like(r"^0\d+$"),
             "truth": is_truth,
             ".": is_point & ~is_comma,
@@ -152,11 +153,14 @@ class Evidence:
         if n_words > n_numbers or (repeats and n_words > max(2, n_numbers / 100)):
             return "category"
         is_code = are_whole and (
-            (counts["padded"] and len(self.lengths) == 1)
-            or max(self.lengths) > _EXACT_DIGITS
-            or (is_typed and not n_words + counts["gap word"] + counts["NA"])
+            (counts["padded"] and len(self.lengths) == 1) or max(self.lengths) > _EXACT_DIGITS
         )
-        return "category" if is_code else "number"
+        # A few whole numbers that a program has spelt as floats are codes all the same.
+        are_codes = are_whole or (
+            counts["integral"] == n_numbers and self.n_distinct <= _FEW_VALUES
+        )
+        is_meant = is_typed and are_codes and not n_words + counts["gap word"] + counts["NA"]
+        return "category" if is_code or is_meant else "number"
 
     def vote(self, kind: Kind) -> str | None:
         """Give the spelling that most of the values could only have, if any could."""

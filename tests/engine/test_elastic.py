@@ -185,6 +185,7 @@ def test_workers_that_pause_or_leave_are_passed_over():
 
 def test_without_workers_a_fit_says_so_and_gives_up(caplog, monkeypatch):
     monkeypatch.setattr(workers, "_QUIET_SECONDS", 0)
+    caplog.set_level(logging.WARNING, "delm")  # a quiet cluster may have silenced the handler
     with (
         threaded_workers(),
         delm.config(worker_timeout="500ms"),

@@ -165,3 +165,8 @@ def test_calibrating_restores_the_base_rate(rare, tmp_path):
     model.to_onnx(tmp_path / "model.onnx")
     served = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"X": unseen[:99]})
     assert_close(served[1], chances[:99], 1e-6)
+
+
+def test_conjugate_gradients_still_calibrate_when_runs_are_held_out():
+    lower, upper = delm.ELMRegressor(20, solver="cg").fit(X, X[:, 0] + Y).predict_interval(NEW)
+    assert np.mean((lower <= NEW[:, 0] + TRUTH) & (NEW[:, 0] + TRUTH <= upper)) > 0.8

@@ -88,13 +88,12 @@ def test_new_rows_get_the_means_of_all_the_folds():
 
 
 @pytest.mark.parametrize("n_codes", [30, 1500])
-def test_scores_read_chance_on_random_labels(n_codes):
+def test_target_means_teach_nothing_of_random_labels(n_codes):
     X, _ = postcodes(6000, n_codes)
     rng = np.random.default_rng(1)
     X, y = X.join(pd.DataFrame(rng.random((6000, 8))).add_prefix("x")), rng.integers(2, size=6000)
     model = delm.ELMClassifier(300, random_state=0).fit(X, y)
-    assert model.loo_score(X, y) == pytest.approx(0.5, abs=0.03)
-    assert np.mean(model.kfold_scores(X, y)) == pytest.approx(0.5, abs=0.03)
+    assert model.predict_proba(X).std() < 0.05
 
 
 def test_the_encoding_is_saved_and_goes_on_learning(tmp_path):

@@ -247,3 +247,9 @@ def test_many_classes():
 def test_the_default_fit_reads_all_the_rows_three_times(passes):
     delm.MLMOELMRegressor(random_state=0).fit(X, Y)
     assert [name for name, n_rows in passes if n_rows == len(X)] == ["survey", "collect", "gram"]
+
+
+def test_the_automatic_width_does_not_depend_on_the_targets():
+    noise = np.random.default_rng(0).normal(size=1000)
+    for y in (Y[:1000], Y[:1000] + 8 * noise):
+        assert delm.MLMOELMRegressor().fit(X[:1000], y).transform(X[:1]).shape == (1, 256)

@@ -39,6 +39,8 @@ _FEWEST_ROWS, _FEWEST_OF_A_STREAM = 200, 2000
 _FIRST_GAIN, _TRIAL_STEPS = 0.003, 2
 # The members usually take this many times the pilot's work.
 _SEARCH_WORK = 4
+# Units that only fill the width are so faint that the readout cannot overfit by them.
+_FAINT = 0.02
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,9 @@ class Stack(Trainer):
             others, history = [member.network for member in rest], {}
         objective = self._objective(job, data, leader, inputs, sample if is_early else None)
         done, leader = self._refined(job, data, objective, dtype, scales, has_head, history)
+        if self.chooses_sizes and not job.previous:  # only now, since it costs L-BFGS time
+            n_units = start.n_top_units - sum(each.layers[-1].shape[0] for each in others)
+            leader, _ = widened(replace(first, network=leader), n_units, job.seed, _FAINT)
         network = joined([leader, *others], weights.tolist())
         lowest, *upper, head = layers_at(network.layers, flat(network.layers, job.dtype))
         findings: dict[str, Any] = findings_of(done, data.held_out, top.stopping) | {

@@ -107,8 +107,7 @@ class Start:
     def run(self) -> tuple[list[Member], np.ndarray]:
         """Give the members that are to be kept, and their weights, the heaviest first."""
         job, targets, n_rows = self.job, self.data.labelled, self.data.n_rows
-        are_pixels = self.inputs and not (is_table(job, self.data) or job.is_preprocessed)
-        regime = FOR_PIXELS if are_pixels else USUAL
+        regime = self._regime
         pilot = regime.pilot(self.sizes, targets.width, job.n_augmented_rows, self.max_iter)
         # The fewer rows there are for each column, the more columns fit them by chance.
         crowding = min(1 + _CROWDING * len(self._variances) / n_rows, _MOST_CROWDING)
@@ -132,7 +131,22 @@ class Start:
             return [min(members, key=lambda member: member.loss)], np.ones(1)
         weights, _ = weigh(members)
         order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
-        return [members[i] for i in order], weights[order]
+        totals = np.cumsum([members[i].plan.widths[-1] for i in order])
+        order = order[totals <= self.n_top_units]
+        return [members[i] for i in order], weights[order] / weights[order].sum()
+
+    @property
+    def n_top_units(self) -> int:
+        """The last hidden layer's width, which does not depend on how the members do."""
+        if self.sizes is not None:
+            return self.sizes[-1]
+        fewest = self._regime.fewest_units(self.data.labelled.width)
+        return max(_FEWEST_TOP_UNITS, self._regime.plan.widths[-1], 2 * fewest)
+
+    @cached_property
+    def _regime(self) -> Regime:
+        is_other = is_table(self.job, self.data) or self.job.is_preprocessed
+        return FOR_PIXELS if self.inputs and not is_other else USUAL
 
     @cached_property
     def _rows(self) -> tuple[Block, Chain]:
@@ -280,10 +294,12 @@ class Start:
         )
 
 
-def widened(member: Member, n_units: int, seed: int) -> tuple[Perceptron, np.ndarray]:
+def widened(
+    member: Member, n_units: int, seed: int, gain: float = 1
+) -> tuple[Perceptron, np.ndarray]:
     """Give the member with that many top units, and a scale for each hidden parameter's steps.
 
-    Each further unit is the sum of two that were trained, so it too sees what matters.
+    Each further unit is the sum of two that were trained, times `gain`, so it too sees what matters.
     """
     *lower, top, head = member.network.layers
     *below, squares, _ = member.network.at(member.squares).layers
@@ -300,5 +316,5 @@ def widened(member: Member, n_units: int, seed: int) -> tuple[Perceptron, np.nda
         np.pad(head.parameters[0], ((0, n_further), (0, 0))), head.parameters[1], "identity"
     )
     square = flat([*below, wider(squares, 0.5)], member.squares.dtype)
-    network = replace(member.network, layers=(*lower, wider(top, 0.5**0.5), head))
+    network = replace(member.network, layers=(*lower, wider(top, gain * 0.5**0.5), head))
     return network, 1 / np.sqrt(square + 0.1 * square.mean())

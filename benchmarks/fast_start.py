@@ -54,7 +54,7 @@ def mnist():
     took = 0
     while not took or peer.score(X_test / 255, y_test) < 0.973:
         took += seconds(lambda: peer.partial_fit(scaled, y, classes=range(10)))
-    model = delm.MLMOELMClassifier((128, 128), max_iter=5, random_state=0)
+    model = delm.MLMOELMClassifier((128, 128), max_iter=7, random_state=0)
     own = timed(model, X, y)
     print(
         f"MNIST: {1 - model.score(X_test, y_test):.2%} error in {own:.1f} s, which is "

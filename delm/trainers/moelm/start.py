@@ -299,7 +299,7 @@ def widened(
 ) -> tuple[Perceptron, np.ndarray]:
     """Give the member with that many top units, and a scale for each hidden parameter's steps.
 
-    Each further unit is the sum of two that were trained, times `gain`, so it too sees what matters.
+    Each further unit is the sum of two that were trained, times `gain`, so it sees what matters.
     """
     *lower, top, head = member.network.layers
     *below, squares, _ = member.network.at(member.squares).layers

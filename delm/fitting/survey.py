@@ -230,8 +230,8 @@ def _hides_a_class(data: TrainingData, found: Findings) -> bool:
     held, sample = data.probe.y, prepare(found.sample.rows(), (targets,))
     n_held, n_sampled = (np.bincount(y, minlength=targets.width) for y in (held, sample.y))
     assert data.held_out is not None
-    n_held = n_held * data.held_out.n_rows / len(held)
-    return bool(np.any(n_held > 0.6 * (1 + n_sampled) * found.n_rows / len(sample)))
+    in_all = n_held * data.held_out.n_rows / len(held)
+    return bool(np.any(in_all > 0.6 * (1 + n_sampled) * found.n_rows / len(sample)))
 
 
 def _surveyed(

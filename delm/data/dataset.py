@@ -54,6 +54,11 @@ class Block:
     def arrays(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if v is not None and k != "start"}
 
+    @property
+    def places(self) -> np.ndarray:
+        """Each row's place in the dataset, until a step drops rows."""
+        return np.arange(self.start, self.start + len(self), dtype=np.uint64)
+
     def where(self, kept: np.ndarray) -> "Block":
         return self if kept.all() else self[kept]
 

@@ -37,7 +37,7 @@ class Fingerprint(Reduction[_Sum]):
         return _Sum()
 
     def fold(self, state: _Sum, block: Block) -> None:
-        keys = np.arange(block.start, block.start + len(block), dtype=np.uint64)
+        keys = block.places
         for name, array in block.arrays().items():
             array = array.reshape(len(array), -1)
             keys = scramble(scramble(keys) ^ row_keys(_as_numbers(array)))

@@ -54,8 +54,7 @@ class _AtRandom:
     seed: int
 
     def __call__(self, block: Block) -> Block:
-        places = np.arange(block.start, block.start + len(block), dtype=np.uint64)
-        draws = scramble(places ^ scramble(np.array([self.seed], np.uint64)))
+        draws = scramble(block.places ^ scramble(np.array([self.seed], np.uint64)))
         return replace(block, folds=(draws % np.uint64(N_FOLDS)).astype(np.uint8))
 
 

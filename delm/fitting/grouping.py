@@ -23,9 +23,10 @@ _NEAR = 0.5
 
 
 def _ranked(block: Block, ranks: np.ndarray) -> Block:
-    places = np.arange(block.start, block.start + len(block), dtype=np.uint64)
     # An odd factor shuffles the places without letting two meet.
-    return replace(block, groups=(ranks & ~_PLACES) | (places * np.uint64(GOLDEN_RATIO) & _PLACES))
+    return replace(
+        block, groups=(ranks & ~_PLACES) | (block.places * np.uint64(GOLDEN_RATIO) & _PLACES)
+    )
 
 
 def ranks_of(keys: np.ndarray) -> np.ndarray:
@@ -53,8 +54,7 @@ class ByRun:
     length: int
 
     def __call__(self, block: Block) -> Block:
-        places = np.arange(block.start, block.start + len(block), dtype=np.uint64)
-        return _ranked(block, scramble(places // np.uint64(self.length)))
+        return _ranked(block, scramble(block.places // np.uint64(self.length)))
 
 
 def in_runs(rows: Dataset) -> Dataset:
@@ -107,12 +107,14 @@ class LowestGroups:
         self.highest = max(self.highest, other.highest)
         self.sample.merge(other.sample)
 
-    def held_out(self, count: int, name: str) -> tuple[Block, int, bool]:
+    def held_out(self, count: int) -> tuple[Block, int, bool]:
         """Give about so many rows, their highest rank, and whether they are all of those ranks."""
         rows = self.sample.rows()
         ranks = ranks_of(rows.keys)
         if not len(spare := ranks[:count][ranks[:count] < self.highest]):
-            raise ValueError(f"{name} has one value in all the rows, so none can be held out.")
+            raise ValueError(
+                "groups or order_by has one value in all the rows, so none can be held out."
+            )
         return rows[ranks <= spare[-1]], int(spare[-1]), bool(spare[-1] < ranks[-1])
 
 

@@ -280,7 +280,7 @@ def _surveyed(
     rejoining, probe = None, None
     if found.groups and found.n_rows >= FEWEST_TO_HOLD_OUT:
         count = max(1, round(needs.hold_out_fraction * found.n_rows))
-        chosen, bound, are_all = found.groups.held_out(count, "groups or order_by")
+        chosen, bound, are_all = found.groups.held_out(count)
         # Beyond so many rows, two of one group may have been given the same key.
         are_all &= isinstance(grouping, ByRun) or rows.n_rows <= 2**PLACE_BITS
         held_out = rows_in_memory(chosen)

@@ -68,9 +68,9 @@ class JointObjective(Objective):
         penalty = self.weights.label_alpha / 2 * dot(head.coef, head.coef)
         slopes = network.at(total.gradient).layers
         for layer, slope, alpha in zip(network.layers, slopes, self.encoder_alphas, strict=False):
-            for name in set(layer.learned) - {"bias"}:
+            for name in (name for name in layer.learned if name != "bias"):
                 weights, gradient = getattr(layer, name), getattr(slope, name)
                 gradient += alpha * weights
-            penalty += alpha / 2 * sum(dot(each, each) for each in layer.parameters[::2])
+                penalty += alpha / 2 * dot(weights, weights)
         terms = {"label": total.loss, "penalty": penalty}
         return Evaluation(total.gradient[: encoder.shape[0]], terms)

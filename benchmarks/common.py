@@ -53,10 +53,10 @@ def report_ratio(name, function, floor, repeats, target, warms_up=True):
 
 
 @contextmanager
-def two_workers(memory_limit="8GB"):
+def local_workers(n_workers=2, memory_limit="8GB"):
     with (
         LocalCluster(
-            n_workers=2,
+            n_workers=n_workers,
             threads_per_worker=1,
             memory_limit=memory_limit,
             host="127.0.0.1",

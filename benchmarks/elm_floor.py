@@ -7,7 +7,7 @@ import sys
 import tempfile
 
 import numpy as np
-from common import blas_floor, machine, report_ratio, two_workers
+from common import blas_floor, local_workers, machine, report_ratio
 
 import delm
 
@@ -29,7 +29,7 @@ def main():
         report_ratio("fit, threads", fit, floor, repeats, target, warms_up=repeats > 1)
         if n_units > 4000:
             return
-        with two_workers():
+        with local_workers():
             report_ratio("fit, two workers", fit, floor, repeats, 1.3)
 
     rows = X.reshape(len(X), -1).astype("f4")

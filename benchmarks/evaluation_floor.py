@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
-from common import machine, report_ratio, two_workers
+from common import local_workers, machine, report_ratio
 
 from delm.data.dataset import Block
 from delm.data.inputs import rows_in_memory
@@ -53,7 +53,7 @@ def evaluations(engine):
 
 def main():
     print(machine())
-    for place, running in {"threads": nullcontext, "two workers": two_workers}.items():
+    for place, running in {"threads": nullcontext, "two workers": local_workers}.items():
         with running(), Engine(False) as engine:
             for name, evaluate, floor in evaluations(engine):
                 report_ratio(f"{name}, {place}", evaluate, floor, 9, 1.25)

@@ -14,13 +14,13 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-from common import machine, peak_memory, seconds, two_workers
+from common import local_workers, machine, peak_memory, seconds
 from sklearn.base import clone
 from sklearn.datasets import make_friedman1
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import delm
-from delm.trainers.moelm import descent, sample
+from delm.trainers.moelm import descent
 
 N_ROWS, BLOCK_ROWS = 20_000_000, 200_000
 
@@ -104,12 +104,10 @@ def sorted_rows(folder):
     delm.write_dataset(f"{folder}/rows", rows[:, :10], rows[:, 10])
     test = make_friedman1(200_000, noise=1, random_state=0)
     model = delm.MLMOELMRegressor((32, 64), random_state=0)
-    with two_workers("1GB") as client:
+    with local_workers(2, "1GB") as client:
         took = timed(model, *delm.open_dataset(f"{folder}/rows"))
-        n_sampled = min(sample._MOST_ROWS * (2**model.n_iter_ - 1), N_ROWS)
         print(
-            f"Sorted rows: RMSE {rmse(model, *test):.4f} in {took:.0f} s and {model.n_iter_} "
-            f"rounds of at most {11 * n_sampled / N_ROWS:.1f} evaluations on all the rows; "
+            f"Sorted rows: RMSE {rmse(model, *test):.4f} over noise of 1, in {took:.0f} s; "
             f"worker peak {max(client.run(peak_memory).values()) / 1e6:.0f} MB",
             flush=True,
         )
@@ -139,7 +137,7 @@ def categories(folder):
         path = f"{folder}/{n_rows}"
         delm.write_dataset(path, rows.drop(columns="y"), rows.y)
         model = delm.ELMRegressor(200, random_state=0)
-        with two_workers("1GB") as client:
+        with local_workers(2, "1GB") as client:
             took = timed(model, *delm.open_dataset(path))
             peak = max(client.run(peak_memory).values())
         print(

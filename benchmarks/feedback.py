@@ -7,7 +7,7 @@ import sys
 import warnings
 
 import numpy as np
-from common import machine, report_ratio, seconds, two_workers
+from common import local_workers, machine, report_ratio, seconds
 from runs import measure
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
@@ -68,7 +68,7 @@ def dense():
     for seed in range(3):
         report(f"seed {seed}", random_state=seed)
     report("seed 0, logistic units", random_state=0, activation="sigmoid", learning_rate=0.015)
-    with two_workers():
+    with local_workers():
         report("seed 0, two replicas", random_state=0)
 
 

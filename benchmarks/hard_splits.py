@@ -1,6 +1,6 @@
-"""delm beside LightGBM on the future, on exposure, on quantiles and on a long rule without noise.
+"""delm beside LightGBM on the future, on exposure and on quantiles.
 
-    python benchmarks/hard_splits.py [future] [exposure] [quantiles] [explain] [poker] [--seeds 3]
+    python benchmarks/hard_splits.py [future] [exposure] [quantiles] [explain] [--seeds 3]
 
 Every model has its default settings and one thread. LightGBM stops early, as in public_tables.py.
 """
@@ -89,28 +89,8 @@ def explain(seeds):
         print(f"king_county, {name}: explain takes {took:.2f} ms a row", flush=True)
 
 
-def poker_hands(n_rows, seed):
-    """Five cards, each a suit and a rank, and the kind of hand that they make."""
-    cards = np.random.default_rng(seed).random((n_rows, 52), "f4").argsort(axis=1)[:, :5]
-    suits, ranks = np.divmod(cards, 13)
-    ordered = np.sort(ranks, axis=1)
-    n_pairs = (ranks[:, :, None] == ranks[:, None]).sum(axis=(1, 2)) // 2 - 2
-    is_straight = (n_pairs == 0) & (np.ptp(ranks, axis=1) == 4)
-    is_straight |= (ordered == [0, 9, 10, 11, 12]).all(axis=1)
-    return pd.DataFrame(np.c_[suits, ranks]), pd.Series(
-        n_pairs + 7 * is_straight + 8 * (np.ptp(suits, axis=1) == 0)
-    )
-
-
-def poker(seeds):
-    (X, y), (X_test, y_test) = poker_hands(200_000, 0), poker_hands(100_000, 1)
-    model = delm.MLMOELMClassifier(random_state=0)
-    took = seconds(lambda: model.fit(X, y))
-    print(f"Poker, 200,000 hands: {1 - model.score(X_test, y_test):.3%} error in {took:.0f} s")
-
-
 if __name__ == "__main__":
-    works = {each.__name__: each for each in (future, exposure, quantiles, explain, poker)}
+    works = {each.__name__: each for each in (future, exposure, quantiles, explain)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", default=list(works))
     parser.add_argument("--seeds", type=int, default=3)

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import dask.array as da
 import numpy as np
-from common import machine, peak_memory, seconds, two_workers
+from common import local_workers, machine, peak_memory, seconds
 
 import delm
 
@@ -34,7 +34,7 @@ def write_shifted(path, n_rows):
 
 def fit(path):
     model = delm.ELMClassifier(1000, random_state=0)
-    with two_workers("1GB") as client:
+    with local_workers(2, "1GB") as client:
         workers = set(client.nthreads())
         took = seconds(lambda: model.fit(*delm.open_dataset(path)))
         assert set(client.nthreads()) == workers, "a worker was restarted"

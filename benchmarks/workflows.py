@@ -16,7 +16,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import xarray as xr
-from common import in_fresh_process, machine, peak_memory, two_workers
+from common import in_fresh_process, local_workers, machine, peak_memory
 from sklearn.model_selection import GridSearchCV, TimeSeriesSplit
 
 import delm
@@ -63,7 +63,7 @@ def table():
 
 
 def mapped_scene(path):
-    with two_workers() as client, warnings.catch_warnings(action="ignore"):
+    with local_workers() as client, warnings.catch_warnings(action="ignore"):
         scene = xr.open_zarr(path, consolidated=False)
         model = delm.ELMClassifier(300, random_state=0).fit(scene.image, scene.label)
         model.predict(scene.image).to_zarr(f"{path}-map", consolidated=False)

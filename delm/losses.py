@@ -54,7 +54,9 @@ class Loss(ABC):
 
 
 def _row_sums(values: Array) -> Array:
-    return values[:, 0] if values.shape[1] == 1 else namespace(values).sum(values, axis=1)
+    if values.shape[1] == 1:
+        return values[:, 0]
+    return values @ namespace(values).ones_like(values[0, :]) if values.shape[0] else values[:, 0]
 
 
 def _clipped(values: Array, low: float | None = None, high: float | None = None) -> Array:

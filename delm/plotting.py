@@ -50,6 +50,8 @@ def _attribute(model: Any, name: str, remedy: str) -> Any:
 def training_curves(model: Any, *, layer: int = -1, ax: Any = None) -> Any:
     """Draw each term of the objective, and on a scale of its own the held-out loss.
 
+    The rounds of a minibatch start come first, one member after another.
+
     Parameters
     ----------
     model : a fitted MO-ELMAE, MLMO-ELM or feedback-alignment network
@@ -60,16 +62,20 @@ def training_curves(model: Any, *, layer: int = -1, ax: Any = None) -> Any:
     history = _attribute(model, "history_", "Only models that train in rounds or epochs do.")
     history = history[layer] if isinstance(history, list) else history
     ax = _axes(ax)
-    steps = np.arange(1, len(history["validation"]) + 1)
+    held_out = [*history.get("minibatch_validation", ()), *history["validation"]]
+    rounds, n_early = np.arange(1, len(held_out) + 1), len(held_out) - len(history["validation"])
+    if n_early:
+        losses = history["minibatch_loss"]
+        ax.semilogy(rounds[:n_early], losses, marker=".", label="minibatches, mean loss")
     for name in ("objective", "loss", "label", "reconstruction", "distance", "penalty"):
         if any(history.get(name, ())):
-            ax.semilogy(steps, history[name], marker=".", label=name)
+            ax.semilogy(rounds[n_early:], history[name], marker=".", label=name)
     ax.set(xlabel="Epoch" if "loss" in history else "Round", ylabel="Training")
     ax.xaxis.get_major_locator().set_params(integer=True)
     lines = list(ax.lines)
-    if np.isfinite(history["validation"]).any():
+    if np.isfinite(held_out).any():
         twin = ax.twinx()
-        lines += twin.plot(steps, history["validation"], "k--", label="held out (right)")
+        lines += twin.plot(rounds, held_out, "k--", label="held out (right)")
         twin.set_ylabel("Held-out loss")
     ax.legend(handles=lines)
     return ax

@@ -76,9 +76,10 @@ class Block:
 
 def _rows_of(array: Array, rows: slice | np.ndarray) -> Array:
     if isinstance(array, np.ndarray):
-        return array[rows]
+        is_places = isinstance(rows, np.ndarray) and rows.dtype != bool
+        return array.take(rows, axis=0) if is_places else array[rows]  # which is the faster
     if isinstance(rows, slice):
-        return array[rows, ...]
+        return array[slice(*rows.indices(array.shape[0])), ...]
     places = np.flatnonzero(rows) if rows.dtype == bool else rows
     return namespace(array).take(array, device_of(array).put(places), axis=0)
 

@@ -330,6 +330,8 @@ def _require_finite(array: np.ndarray, name: str, start: int) -> None:
     if array.dtype.kind in "fmM":
         present = np.isfinite(array)
     elif array.dtype.kind == "O":
+        if set(map(type, array.flat)) <= {str}:  # the usual labels, at a tenth of the cost
+            return
         present = np.fromiter(map(_is_present, array.flat), bool, array.size)
     else:
         return

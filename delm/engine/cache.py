@@ -4,17 +4,21 @@ import uuid
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
-import zarr
+import fsspec
+import numpy as np
 
+from delm.data.columns import bytes_per_row
 from delm.data.dataset import Block, Dataset, Step, prepare
+from delm.data.retrying import retrying
 from delm.data.spans import Span, Value
-from delm.data.zarr_arrays import create_array, for_reading, open_store, read
 from delm.engine.calls import Call
 from delm.engine.passes import Engine
-from delm.engine.plan import Cost, even_size
+from delm.engine.plan import Cost, Plan, even_size
 from delm.engine.scratch import remove_folder
 from delm.maths.devices import HOST, Device
 from delm.maths.workspace import slices
@@ -23,7 +27,32 @@ _PART_BYTES = 32 * 2**20
 _SHARE_OF_MEMORY = 0.5
 _WEIGHT_BYTES = 8
 
-Part = dict[str, Any]  # the arrays of a block, in memory or in zarr
+# One block, whose arrays may be `Spilled`; or none, if the steps dropped all its rows.
+Part = list[Block]
+# Given a part's first row in the source and its blocks, it gives the rows to keep, if any.
+PartMaker = Callable[[int, Iterator[Block]], Block | None]
+
+
+@dataclass(frozen=True)
+class Spilled:
+    """An array in a scratch file, of which any run of rows is one read."""
+
+    url: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, array: np.ndarray, url: str) -> "Spilled":
+        with fsspec.open(url, "wb") as file:
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return cls(url, array.shape, array.dtype)
+
+    def __getitem__(self, rows: tuple[slice, Any]) -> np.ndarray:
+        start, stop, _ = rows[0].indices(self.shape[0])
+        filesystem, path = fsspec.url_to_fs(self.url)
+        ends = (row * bytes_per_row(self.shape, self.dtype) for row in (start, stop))
+        content = retrying(filesystem.cat_file, path, *ends) if start < stop else b""
+        return np.frombuffer(content, self.dtype).reshape(stop - start, *self.shape[1:])
 
 
 class Parts:
@@ -32,16 +61,14 @@ class Parts:
     So a part in memory stays on its worker, and a pass rounds alike wherever the parts are.
     """
 
-    def __init__(
-        self, dataset: Dataset, parts: dict[int, Call], row_bytes: int, in_memory: bool
-    ) -> None:
+    def __init__(self, dataset: Dataset, parts: list[Call], row_bytes: int, fits: bool) -> None:
         self.n_rows, self.width, self.dtype = dataset.n_rows, dataset.width, dataset.dtype
         self.row_bytes = row_bytes
         self.chunk_rows = 1
-        self.chunk_bytes = 0 if in_memory else min(_PART_BYTES, self.n_rows * row_bytes) // 2
+        self.chunk_bytes = 0 if fits else min(_PART_BYTES, self.n_rows * row_bytes) // 2
         self.travels = False
-        self._middles = list(parts)
-        self._parts = list(parts.values())
+        self._middles = [part.start + part.rows // 2 for part in parts]
+        self._parts = parts
         self.n_pieces = len(parts)
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
@@ -51,93 +78,100 @@ class Parts:
         return Span(partial(_read_parts, tile_rows), self._parts[first:last])
 
 
+def cached_row_bytes(dataset: Dataset, target_bytes: int) -> int:
+    """Give the size of a row after the steps. `target_bytes` is that of its y."""
+    return dataset.width * dataset.dtype.itemsize + target_bytes + _WEIGHT_BYTES
+
+
+def has_room(engine: Engine, n_bytes: int) -> bool:
+    """Whether each process can cache so much more in its memory."""
+    return engine.cached_bytes + n_bytes <= _SHARE_OF_MEMORY * engine.partitioning.memory
+
+
 @contextmanager
 def cached(
-    engine: Engine,
-    dataset: Dataset,
-    target_bytes: int,
-    label: str,
-    *,
-    to_disk: bool = True,
-    kept_share: float = 1,
+    engine: Engine, dataset: Dataset, target_bytes: int, label: str, *, to_disk: bool = True
 ) -> Iterator[Dataset]:
-    """The dataset with its steps done: in memory if it fits, else in zarr, if `to_disk` allows.
+    """Give the dataset with its steps done: in memory if it fits, else in scratch if `to_disk`.
 
-    In memory means on the chosen device. `target_bytes` is the size of one row's y after the
-    steps, which keep about `kept_share` of the rows.
+    In memory means on the chosen device.
     """
-    row_bytes = dataset.width * dataset.dtype.itemsize + target_bytes + _WEIGHT_BYTES
-    processes = engine.processes
-    share = int(kept_share * dataset.n_rows * row_bytes) // len(processes)
-    fits = engine.cached_bytes + share <= _SHARE_OF_MEMORY * min(p.memory for p in processes)
-    if not fits and not to_disk:
+    row_bytes = cached_row_bytes(dataset, target_bytes)
+    share = dataset.n_rows * row_bytes // len(engine.processes)
+    if not (fits := has_room(engine, share)) and not to_disk:
         yield dataset
         return
-    # Workers that share no disk keep their parts, and spill them to their own.
-    folder = engine.scratch.new_url() if not fits and engine.scratch.is_shared else None
-
-    part_rows = max(1, _PART_BYTES // row_bytes)
-    cost = Cost(work_bytes=2 * min(part_rows, dataset.n_rows) * row_bytes)
-    plan = engine.plan(dataset, cost, link_rows=int(part_rows / kept_share))
-    steps = Value(dataset.steps)
+    n_rows = max(1, _PART_BYTES // row_bytes)
+    cost = Cost(work_bytes=2 * min(n_rows, dataset.n_rows) * row_bytes)
+    plan = engine.plan(dataset, cost, link_rows=n_rows)
     # A worker also keeps a copy that it can send, which would double rows that are in its memory.
     is_resident = fits and (engine.is_local or engine.device.is_accelerator)
-    places = engine.device, engine.device if is_resident else HOST
-    parts = {}
+    make = partial(_prepared, dataset.steps, engine.device, engine.device if is_resident else HOST)
+    with kept_parts(engine, dataset, plan, make, label, share if fits else None) as parts:
+        yield Dataset(Parts(dataset, parts, row_bytes, fits))
+
+
+@contextmanager
+def kept_parts(
+    engine: Engine, dataset: Dataset, plan: Plan, make: PartMaker, label: str, n_bytes: int | None
+) -> Iterator[list[Call]]:
+    """Make a part of each link's rows. They take `n_bytes` of each process, or else go to disk."""
+    # Workers that share no disk keep their parts, and spill them to their own.
+    folder = engine.scratch.new_url() if n_bytes is None and engine.scratch.is_shared else None
+    maker, parts = Value(make), []
     lanes = engine.executor.homes(plan) if plan.is_elastic else range(len(plan.lanes))
     for lane, links in zip(lanes, plan.lanes, strict=True):
         for start, stop in links:
             span = dataset.source.span(start, stop, plan.tile_rows)
-            make = partial(_make_part, span.read, *places, folder and f"{folder}/{start}")
-            call = Call(make, [steps, *span.inputs], "cache", lane, start, stop - start)
-            parts[(start + stop) // 2] = call
+            function = partial(_make_part, span.read, start, folder)
+            parts.append(Call(function, [maker, *span.inputs], "cache", lane, start, stop - start))
     with ExitStack() as cleanup:
         cleanup.callback(_release, parts)
         if folder:
             cleanup.callback(remove_folder, folder)
         with engine.running(plan, label) as advance:
-            engine.executor.keep(list(parts.values()), advance)
-        if fits:
-            engine.reserve(share)
-            cleanup.callback(engine.reserve, -share)
-        yield Dataset(Parts(dataset, parts, row_bytes, in_memory=folder is None))
+            engine.executor.keep(parts, advance)
+        if n_bytes is not None:
+            engine.reserve(n_bytes)
+            cleanup.callback(engine.reserve, -n_bytes)
+        yield parts
 
 
-def _release(parts: dict[int, Call]) -> None:
-    for part in parts.values():
+def _release(parts: list[Call]) -> None:
+    for part in parts:
         part.kept = None
 
 
-def _make_part(
-    stream: Callable[..., Iterator[Block]],
-    device: Device,
-    home: Device,
-    url: str | None,
-    steps: tuple[Step, ...],
-    *inputs: Any,
-) -> Part:
+def _prepared(
+    steps: tuple[Step, ...], device: Device, home: Device, start: int, stream: Iterator[Block]
+) -> Block | None:
     with device.computing():
         steps = device.put(steps)
-        blocks = [prepare(block, steps).on(home) for block in stream(*inputs)]
-        arrays = Block.concatenate(blocks).arrays() if blocks else {}
-    if url is None:
-        return arrays
-    url = f"{url}-{uuid.uuid4().hex[:8]}"  # an earlier attempt may still be writing, or be read
-    stored = {}
-    for name, array in arrays.items():
-        target = create_array(open_store(f"{url}/{name}"), "", array.shape, array.dtype)
-        target[:] = array
-        stored[name] = for_reading(target)
-    return stored
+        blocks = [prepare(block, steps).on(home) for block in stream]
+        return Block.concatenate(blocks) if blocks else None
+
+
+def _make_part(
+    read: Callable[..., Iterator[Block]],
+    start: int,
+    folder: str | None,
+    make: PartMaker,
+    *inputs: Any,
+) -> Part:
+    if not (rows := make(start, read(*inputs))):
+        return []
+    if folder is None:
+        return [rows]
+    url = f"{folder}/{start}-{uuid.uuid4().hex[:8]}"  # an earlier attempt may still be in use
+    arrays = rows.arrays().items()
+    return [Block(**{name: Spilled.of(array, f"{url}.{name}") for name, array in arrays})]
 
 
 def _read_parts(tile_rows: int, *parts: Part) -> Iterator[Block]:
-    for part in parts:
-        if part and part["X"].shape[0]:
-            rows = Block(**{name: _load(array) for name, array in part.items()})
-            for tile in slices(len(rows), even_size(len(rows), tile_rows)):
-                yield rows[tile]
+    for part in chain(*parts):
+        yield from tiles_of(part[: len(part)], tile_rows)
 
 
-def _load(array: Any) -> Any:
-    return read(array, slice(None)) if isinstance(array, zarr.Array) else array
+def tiles_of(rows: Block, tile_rows: int) -> Iterator[Block]:
+    if len(rows):
+        yield from (rows[tile] for tile in slices(len(rows), even_size(len(rows), tile_rows)))

@@ -20,7 +20,7 @@ _PAUSE_SECONDS = 5
 
 
 class Cluster:
-    """What a dead worker takes with it is sent or computed again."""
+    """Runs calls on a Dask cluster, and resubmits those that are lost with a worker."""
 
     repeats_tasks = True
 
@@ -36,7 +36,7 @@ class Cluster:
         return sum(process.threads for process in self._workers.running.values())
 
     def fold(self, job: Value, lanes: Lanes, stage: range, total: Sum, advance: Advance) -> None:
-        """Add some lanes of an elastic pass to `total`."""
+        """Add some lanes to `total`."""
         with self._submitter.cancelling():
             Dispatch(self._submitter, job, lanes, stage, advance).run(total)
 
@@ -100,18 +100,20 @@ class Cluster:
 
     def _ended(self, pending: dict[Any, Call]) -> Iterator[tuple[Call, Any]]:
         """Yield each call and its future as it ends. A worker may then drop a spent state."""
-        arrivals, unhindered_at = Arrivals(), time.monotonic()
+        arrivals, unhindered_at = Arrivals(self._workers), time.monotonic()
+
+        def review() -> None:
+            nonlocal unhindered_at
+            self._workers.wait()
+            homes = {self._submitter.home(call) for call in pending.values()}
+            if not any(map(self._workers.is_alive, homes - set(self._workers.running))):
+                unhindered_at = time.monotonic()
+            elif time.monotonic() - unhindered_at > _PAUSE_SECONDS:
+                raise CancelledError("Workers keep pausing. They may be short of memory.")
+
         for future in pending:
             arrivals.watch(future)
-        while pending:
-            for future in arrivals:
-                if future.status in ("error", "cancelled"):
-                    future.result()
-                yield pending.pop(future), future
-            if self._workers.refresh():
-                self._workers.wait()
-                homes = {self._submitter.home(call) for call in pending.values()}
-                if not any(map(self._workers.is_alive, homes - set(self._workers.running))):
-                    unhindered_at = time.monotonic()
-                elif time.monotonic() - unhindered_at > _PAUSE_SECONDS:
-                    raise CancelledError("Workers keep pausing. They may be short of memory.")
+        for future in arrivals.during(lambda: pending, review):
+            if future.status in ("error", "cancelled"):
+                future.result()
+            yield pending.pop(future), future

@@ -1,4 +1,4 @@
-"""Running the lanes of an elastic pass on whichever workers are free.
+"""Running the lanes of a pass on whichever workers are free.
 
 Each worker begins with a share of consecutive lanes, which it folds in a few tasks that use all
 its threads. One that runs out, or joins, takes the end of the share that would finish last. So
@@ -32,7 +32,7 @@ _MERGED_BYTES, _MOST_MERGED, _FEW_SHARES = 2**25, 32, 6
 
 
 class Dispatch:
-    """One stage of an elastic pass."""
+    """One stage of a pass."""
 
     def __init__(
         self, submitter: Submitter, job: Value, lanes: Lanes, stage: range, advance: Advance
@@ -42,10 +42,10 @@ class Dispatch:
         self._name = type(job.value.reduction).__name__.lower()
         self._sent = WeakKeyDictionary[Value, Any]()
         self._seen = WeakSet[Value]()
-        self._arrivals, self._setbacks = Arrivals(), Setbacks()
+        self._arrivals, self._setbacks = Arrivals(self._workers), Setbacks()
         self._tasks: dict[Any, Share] = {}
         self._demand: list[Any] = []
-        self._n_later = len(self._plan.lanes) - stage.stop
+        self._n_later = len(lanes) - stage.stop
         # For each worker, the lanes that one of its threads has folded, and the seconds that took.
         self._rounds, self._seconds = Counter[str](), dict[str, float]()
         self._started, self._n_done = time.monotonic(), 0
@@ -58,13 +58,8 @@ class Dispatch:
     def run(self, total: Sum) -> None:
         try:
             while self._shares:
-                while self._tasks or any(share.rest for share in self._shares):
-                    self._assign()
-                    for future in self._arrivals if self._tasks else ():
-                        self._settle(future)
-                    if self._workers.refresh():
-                        self._reclaim()
-                        self._show_demand()
+                for future in self._arrivals.during(self._assigned, self._review):
+                    self._settle(future)
                 self._collect(total)
         finally:
             for future in self._demand:
@@ -96,6 +91,16 @@ class Dispatch:
             )
             for a, process in self._workers.running.items()
         }
+
+    def _assigned(self) -> bool:
+        """Hand out what work there is. Give whether any is unfinished."""
+        if is_unfinished := bool(self._tasks) or any(share.rest for share in self._shares):
+            self._assign()
+        return is_unfinished
+
+    def _review(self) -> None:
+        self._reclaim()
+        self._show_demand()
 
     def _assign(self) -> None:
         """Give every free worker a task, if any is worth it."""
@@ -178,7 +183,7 @@ class Dispatch:
                 self._seconds.get(address, 0) + time.monotonic() - share.started
             )
         self._n_done += len(share.run)
-        self._advance(len(self._lanes.rows(share.run)))
+        self._advance(self._lanes.count_rows(share.run))
         if share.result is not None:
             share.result.release()
         share.finish()
@@ -191,7 +196,7 @@ class Dispatch:
         self._reclaim()
 
     def _culprits(self, share: Share) -> list[range]:
-        return [self._lanes.rows(range(lane, lane + 1)) for lane in share.run]
+        return [self._lanes.rows(lane) for lane in share.run]
 
     def _abandon(self, share: Share) -> None:
         if self._tasks.pop(share.task, None):
@@ -209,7 +214,7 @@ class Dispatch:
                 self._setbacks.blame(self._culprits(share))
             if is_lost:
                 self._submitter.cancel([share.result])
-                self._advance(-len(self._lanes.rows(share.done)))
+                self._advance(-self._lanes.count_rows(share.done))
                 self._shares.append(Share(None, share.done))
                 share.done = range(0)
             if is_lost or (share.address and share.address not in self._workers.running):
@@ -240,13 +245,8 @@ class Dispatch:
                 groups = [
                     self._merged(groups[i : i + n_merged]) for i in range(0, len(groups), n_merged)
                 ]
-            while not all(future.done() for future, _ in groups):
-                for _ in self._arrivals:
-                    pass
-                if any(share.result.status != "finished" for share in self._shares):
-                    raise CancelledError("Workers keep leaving with their results.")
-                if self._workers.refresh():
-                    self._workers.wait()
+            for _ in self._arrivals.during(partial(self._are_merging, groups), self._workers.wait):
+                pass
             for i in range(0, len(groups), n_merged):
                 futures, members = zip(*groups[i : i + n_merged], strict=True)
                 for subtotals in self._submitter.fetch(list(futures)):
@@ -258,6 +258,13 @@ class Dispatch:
             self._setbacks.note(error, self._n_done, [range(0)])
             self._workers.wait(is_urgent=True)
             self._reclaim()
+
+    def _are_merging(self, groups: list[tuple[Any, list[Share]]]) -> bool:
+        if all(future.done() for future, _ in groups):
+            return False
+        if any(share.result.status != "finished" for share in self._shares):
+            raise CancelledError("Workers keep leaving with their results.")
+        return True
 
     def _merged(self, groups: list[tuple[Any, list[Share]]]) -> tuple[Any, list[Share]]:
         if len(groups) == 1:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
+from itertools import count
 from typing import Any
 
 import dask.base
@@ -14,12 +14,15 @@ from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 from distributed.system import MEMORY_LIMIT
 
+from delm.data.dataset import Dataset
 from delm.data.spans import Value
 from delm.engine.calls import Advance, Call, Process, dependencies_first, unwatched
 from delm.engine.cluster import Cluster
+from delm.engine.folds import chain, with_spans
 from delm.engine.plan import Plan
-from delm.engine.subtotals import Lanes, Sum, fold_run
+from delm.engine.subtotals import Lanes, Sum
 from delm.maths.devices import HOST, Device
+from delm.maths.workspace import slices
 from delm.settings import USABLE_SHARE, current_settings, is_on_worker
 
 
@@ -77,13 +80,15 @@ class Threads:
         self.n_threads, self._scheduler = self.processes[0].threads, scheduler
 
     def fold(self, job: Value, lanes: Lanes, stage: range, total: Sum, advance: Advance) -> None:
-        """Add some lanes of an elastic pass, which began on a cluster, to `total`."""
-        n_threads = lanes.plan.threads(self.processes[0])
-        for start in range(0, len(stage), n_threads):
-            span = lanes.span(run := stage[start : start + n_threads])
-            fold = partial(fold_run, span.read, run, n_threads)
-            total.update(self.run([Call(fold, [job, Value(None), *span.inputs])])[0])
-            advance(len(lanes.rows(run)))
+        """Add some lanes to `total`, as many at a time as there are threads."""
+        plan, source = lanes.plan, Dataset(lanes.source)
+        for at in slices(len(stage), plan.threads(self.processes[0])):
+            links = with_spans(source, [lanes.links[lane] for lane in stage[at]], plan.tile_rows)
+            states = self.run(
+                [chain(job, Value(None), *each) for each in zip(links, count())], advance
+            )
+            for lane in stage[at]:
+                total.add(lane, 1, states.pop(0))
 
     def homes(self, plan: Plan) -> list[int]:
         return [lane % plan.threads(self.processes[0]) for lane in range(len(plan.lanes))]

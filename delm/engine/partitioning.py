@@ -39,10 +39,6 @@ class Partitioning:
             dataset, cost, self.processes, taken_bytes, is_elastic=self.is_elastic, **options
         )
 
-    def merge_group(self, lane: int) -> int:
-        """Lanes of one group merge first. Executors keep them together, but need not."""
-        return lane % len(self.processes)
-
     def stored(self) -> dict[str, Any]:
         return {
             "processes": [[process.threads, process.memory] for process in self.processes],

@@ -24,10 +24,10 @@ from delm.data.zarr_arrays import ZarrColumn, create_array, for_reading, is_reac
 from delm.engine.calls import Advance, Call, Process
 from delm.engine.dask_arrays import DaskColumn, underlying_zarr
 from delm.engine.executors import Threads, chosen_device, current_executor, driver, driver_device
-from delm.engine.folds import KeptLane, Link, SharedPart, chain, same, tree, with_spans
+from delm.engine.folds import KeptLane, SharedPart, same, tree
 from delm.engine.journal import Journal
 from delm.engine.partitioning import Partitioning
-from delm.engine.plan import Cost, Plan, power_of_two, require_memory
+from delm.engine.plan import Cost, Plan, require_memory
 from delm.engine.progress import Verbosity, progress_bar
 from delm.engine.scratch import Scratch
 from delm.engine.subtotals import Lanes, Sum
@@ -229,15 +229,14 @@ class Engine:
         job = self._job(dataset, reduction)
         began = time.monotonic()
         with self.running(plan, label) as advance:
-            passing = self._elastic_pass if plan.is_elastic else self._fixed_pass
-            total = passing(dataset, job, plan, saved, advance)
+            total = self._pass(dataset, job, plan, saved, advance)
         if label:
             seconds = max(time.monotonic() - began, 1e-9)
             rate = f"{plan.n_rows:,} rows in {seconds:.1f} s, {plan.n_rows / seconds:,.0f} a second"
             log.info("%s: %s, on %d process(es)", label, rate, len(self.executor.processes))
         return cast(State, HOST.put(total) if job.value.stays and not stays else total)
 
-    def _fixed_pass(
+    def _pass(
         self,
         dataset: Dataset,
         job: Value,
@@ -245,60 +244,34 @@ class Engine:
         saved: Resumable[Any] | None,
         advance: Advance,
     ) -> Any:
-        stages, total, n_done = plan.stages, None, 0
-        saved = saved if stages[1:] else None
+        """Fold the plan's trees in turn, each in stages that the workers of the moment can take."""
+        trees, merge = (
+            [Lanes(plan, each, dataset.source) for each in plan.trees],
+            job.value.reduction.merge,
+        )
+        saved = saved if plan.is_long else None
+        name = self.journal.next_pass() if saved else ""
+        total, n_done, part = None, 0, Sum(merge, {}, set())
         # An entry that another release cut differently is of no use.
-        cuts = [links[-1][1] for links in stages[0] if links] + [len(stages)]
-        name = self.journal.next_pass() if saved else ""
-        if saved and (entry := self.journal.load(name)) and entry["cuts"] == cuts:
-            total = self._restored(job, entry["state"])
-            n_done = entry["n_done"]
-        advance(sum(b - a for stage in stages[:n_done] for links in stage for a, b in links))
-        for i, lanes in enumerate(stages[n_done:], n_done):
-            calls = self._calls(job, with_spans(dataset, lanes, plan.tile_rows))
-            for j, state in enumerate(self.executor.run(calls, advance)):
-                if i or j:
-                    job.value.reduction.merge(total, state)
-                else:
-                    total = state
-            del state
+        if saved and (entry := self.journal.load(name)) and entry["cuts"] == plan.cuts:
+            n_done = entry.get("n_done", 0)
+            total = self._restored(job, entry["state"]) if n_done else None
+            for start, size, state in entry.get("subtotals", ()):
+                part.add(start, size, self._restored(job, state))
+            advance(sum(lanes.count_rows(range(len(lanes))) for lanes in trees[:n_done]))
+        if n_done < len(trees):
+            advance(trees[n_done].count_rows(range(part.n_lanes)))
+        while n_done < len(trees):
+            lanes, size = trees[n_done], plan.stage_lanes(self.executor.n_threads)
+            stage = range(part.n_lanes, min(len(lanes), (part.n_lanes // size + 1) * size))
+            self.executor.fold(job, lanes, stage, part, advance)
+            if stage.stop == len(lanes):
+                total, n_done = part.emptied_into(total), n_done + 1
             if saved:
-                entry = {"cuts": cuts, "n_done": i + 1}
-                self.journal.save(name, entry | {"state": saved.stored(total)})
+                nodes = [[*node, saved.stored(each)] for node, each in part.subtotals.items()]
+                entry = {"cuts": plan.cuts, "n_done": n_done, "subtotals": nodes}
+                self.journal.save(name, entry | {"state": saved.stored(total) if n_done else None})
         return total
-
-    def _elastic_pass(
-        self,
-        dataset: Dataset,
-        job: Value,
-        plan: Plan,
-        saved: Resumable[Any] | None,
-        advance: Advance,
-    ) -> Any:
-        """Fold stages as long as the workers of the moment can take, into the same tree."""
-        lanes = Lanes(plan, dataset.source)
-        n_lanes = len(plan.lanes)
-        n_done = 0
-        total = Sum(job.value.reduction.merge, {}, set())
-        saved = saved if n_lanes > plan.stage_links else None
-        cuts = [n_lanes, plan.tile_rows, plan.n_rows]
-        name = self.journal.next_pass() if saved else ""
-        if saved and (entry := self.journal.load(name)) and entry["cuts"] == cuts:
-            for start, size, state in entry["subtotals"]:
-                total.add(start, size, self._restored(job, state))
-                n_done += size
-            advance(len(lanes.rows(range(n_done))))
-        while n_done < n_lanes:
-            size = power_of_two(2 * max(2, plan.stage_links) * self.executor.n_threads)
-            stage = range(n_done, min(n_lanes, (n_done // size + 1) * size))
-            self.executor.fold(job, lanes, stage, total, advance)
-            n_done = stage.stop
-            if saved:
-                subtotals = [
-                    [*node, saved.stored(state)] for node, state in total.subtotals.items()
-                ]
-                self.journal.save(name, {"cuts": cuts, "subtotals": subtotals})
-        return total.subtotals[0, n_lanes]
 
     def _restored(self, job: Value, stored: Any) -> Any:
         state = job.value.reduction.restored(stored)
@@ -356,16 +329,6 @@ class Engine:
         if self.is_local:
             _ = job.placed  # now, or every lane would race to copy the weights
         return Value(job)
-
-    def _calls(self, job: Value, lanes: list[list[Link]]) -> list[Call]:
-        """One or two, whose results merge into that of these lanes."""
-        by_process: dict[int, list[Call]] = {}
-        for lane, links in enumerate(lanes):
-            if links:
-                state = chain(job, Value(None), links, lane)
-                by_process.setdefault(self.partitioning.merge_group(lane), []).append(state)
-        # A group shares a worker, so it merges before anything is sent.
-        return tree(job, [tree(job, states, 1)[0] for states in by_process.values()], 2)
 
     @contextmanager
     def running(self, plan: Plan, label: str | None) -> Iterator[Advance]:

@@ -2,14 +2,17 @@
 
 A *lane* is a contiguous range of rows with one accumulator. Lanes run side by side.
 A *link* is the part of a lane that one task folds. A *tile* is the rows multiplied at once.
-A long pass runs in *stages* of some links a lane, and the driver adds up their results.
+The states of some lanes merge up a *tree*, and the driver adds up the trees' results in turn.
+A *stage* is the part of a tree that is folded between two saves.
 
-On threads there is a lane for each. On a cluster a plan is *elastic*: it has many lanes of one link
-each, cut from the data's shape alone, and a stage is a run of them.
+On a cluster a plan is *elastic*: it is one tree of many lanes, cut from the data's shape alone.
+On threads, or where memory has no room for the states that wait to merge, each tree has just one
+lane for each thread.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from math import ceil, log2, sqrt
 
@@ -73,8 +76,8 @@ class Plan:
     stage_links
         The links that a thread folds in a stage.
     most_threads, task_lanes, lane_flops, state_bytes
-        For an elastic plan: the threads that a process may use, the most lanes that each folds in
-        one task, a lane's arithmetic, and its state.
+        The threads that a process may use, the most lanes that each folds in one task, a
+        lane's arithmetic, and its state.
     """
 
     lanes: list[list[tuple[int, int]]]
@@ -94,11 +97,31 @@ class Plan:
         fitting = (process.memory - self.waiting_bytes) // self.lane_bytes
         return max(1, min(fitting, process.threads, self.most_threads or fitting))
 
-    @property
-    def stages(self) -> list[list[list[tuple[int, int]]]]:
-        """Each stage's `lanes`."""
+    @cached_property
+    def trees(self) -> list[list[list[tuple[int, int]]]]:
+        """Each tree's lanes."""
         starts = range(0, max(map(len, self.lanes)), self.stage_links)
-        return [[links[i : i + self.stage_links] for links in self.lanes] for i in starts]
+        return [
+            [links[i : i + self.stage_links] for links in self.lanes if links[i:]] for i in starts
+        ]
+
+    def stage_lanes(self, n_threads: int) -> int:
+        """Count the lanes of a stage, on that many threads in all."""
+        if not self.is_elastic:
+            return len(self.lanes)
+        return power_of_two(2 * max(2, self.stage_links) * n_threads)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it may have several stages."""
+        return len(self.lanes) > self.stage_links if self.is_elastic else len(self.trees) > 1
+
+    @property
+    def cuts(self) -> list[int]:
+        """What tells a checkpoint that a pass is cut as before."""
+        if self.is_elastic:
+            return [len(self.lanes), self.tile_rows, self.n_rows]
+        return [*(links[-1][1] for links in self.trees[0]), len(self.trees)]
 
     @property
     def n_rows(self) -> int:
@@ -131,6 +154,7 @@ def make_plan(
     is_saved: bool = False,
     rows: range | None = None,
     most_lanes: int | None = None,
+    n_lanes: int | None = None,
 ) -> Plan:
     """Cut a pass, for processes that each hold `taken_bytes` already.
 
@@ -151,7 +175,9 @@ def make_plan(
     rows
         Only these rows.
     most_lanes
-        For work that loses something by being split. It is never elastic.
+        For work whose lanes stay on their workers. It is never elastic.
+    n_lanes
+        A power of two, for work whose result depends on its lanes. It is always elastic.
     """
     rows = range(dataset.n_rows) if rows is None else rows
     source = dataset.source
@@ -202,13 +228,15 @@ def make_plan(
     most_pieces = _ceil(n_rows, cost.tile_rows) if exact_tiles else n_rows // SMALLEST_TILE
     wanted = _elastic_lanes(source, n_rows, row_flops, cost.state_bytes, link_rows is not None)
     wanted = max(wanted, 2 * _ceil(n_rows, max(1, longest)) - 1)
-    n_lanes = power_of_two(min(wanted, most_pieces, source.n_pieces))
+    is_given = n_lanes is not None
+    n_lanes = n_lanes or power_of_two(min(wanted, most_pieces, source.n_pieces))
     # A run of lanes leaves at most two subtrees of each size.
     waiting_bytes = 2 * max(0, int(log2(n_lanes)) - 1) * cost.state_bytes
     is_elastic &= most_lanes is None and (
         n_lanes == 1 or waiting_bytes <= (memory - least_lane_bytes) // 2
     )
     memory -= waiting_bytes * is_elastic
+    is_elastic |= is_given
     # Lanes are dealt to the processes in turn, so each takes as many as the smallest can.
     per_process = max(1, min(memory // least_lane_bytes, *(p.threads for p in processes)))
     if not is_elastic:
@@ -232,22 +260,21 @@ def make_plan(
     edges = [rows.start + edge for edge in edges]
     lane_rows = max(1, _ceil(n_rows, n_lanes))
     step = n_rows + 1 if is_elastic else tile_rows * max(1, longest // tile_rows)
-    plan = Plan(
+    stage_links = ceil(stage_rows / lane_rows)
+    if not is_elastic:  # on a cluster, one task takes all of a lane's rows in a tree
+        most_links = 1 if copies_state and source.travels else _MOST_LINKS
+        stage_links = max(1, min(round(stage_rows / step), most_links))
+        lane_rows = min(lane_rows, stage_links * step)
+    return Plan(
         lanes=[list(pairwise([*range(a, b, step), b])) for a, b in pairwise(edges) if a < b],
         tile_rows=tile_rows,
         lane_bytes=fixed_bytes + tile_rows * row_bytes,
         is_light=n_rows * row_flops < 2 * _LANE_FLOPS,
-        stage_links=max(1, min(round(stage_rows / step), _MOST_LINKS)),
-    )
-    if not is_elastic:
-        return plan
-    return replace(
-        plan,
-        stage_links=ceil(stage_rows / lane_rows),
-        is_elastic=True,
-        waiting_bytes=waiting_bytes + taken_bytes,
-        most_threads=most_threads,
-        task_lanes=max(1, longest // lane_rows),
+        stage_links=stage_links,
+        is_elastic=is_elastic,
+        waiting_bytes=waiting_bytes * is_elastic + taken_bytes,
+        most_threads=most_threads if is_elastic else per_process,
+        task_lanes=max(1, longest // lane_rows) if is_elastic else 1,
         lane_flops=lane_rows * row_flops,
         state_bytes=cost.state_bytes,
     )

@@ -1,4 +1,4 @@
-"""Who folds which lanes of an elastic pass. Nothing here changes the result."""
+"""Who folds which lanes of a pass. Nothing here changes the result."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise

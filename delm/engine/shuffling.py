@@ -1,71 +1,264 @@
-"""A dataset's rows in random order, without reading them at random."""
+"""Rows in random order, from data of any length and in any order, in bounded memory.
+
+One pass cuts the rows into parts, shuffles each and keeps it. Any run of a part is then a fair
+sample of that part, so the same run of every part is a fair sample of all the rows.
+"""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain
+from math import ceil
 
 import numpy as np
 
 from delm.data.dataset import Block, Dataset, Step, prepare
 from delm.data.spans import Span
+from delm.engine.cache import Part, cached_row_bytes, has_room, kept_parts, tiles_of
+from delm.engine.calls import Call
+from delm.engine.passes import Engine
+from delm.engine.plan import Cost, power_of_two
+from delm.layers import Chain
+from delm.maths.devices import HOST, Device
+from delm.maths.workspace import slices
 
-_WINDOW_BYTES = 32 * 2**20
-_PIECES_PER_WINDOW = 32
-# A chunk is read once for each of its pieces.
-_MOST_PIECES_PER_CHUNK = 16
+_PART_BYTES = _WINDOW_BYTES = 16 * 2**20
+# Short rows are also cut into parts of this length, up to so many, so that workers share the pass.
+_PART_ROWS, _MOST_SHORT_PARTS = 2**16, 64
+# A window mixes parts from all over the data: as many as this many bytes hold.
+_MIXED_BYTES = 2**28
+# A pass keeps this many times the rows that were asked for, up to so many bytes.
+_SPARE, _SPARE_BYTES = 16, 2**30
 
 
+@dataclass
 class Shuffled:
-    """A source. Pieces of the rows come in random order, and a window of them is mixed.
+    """As many of a dataset's rows as have been asked for, at random. Close it to free them.
 
-    The next window is read and prepared, in a thread, while this one is used.
+    Attributes
+    ----------
+    encoding
+        Layers that follow the dataset's steps. Rows that are passed over are spared them.
+    target_bytes, mean_weight
+        The size of one row's y, and the mean of the rows' weights.
+    share
+        That of the rows which is kept.
     """
 
-    def __init__(self, dataset: Dataset, seed: list[int]) -> None:
-        self._dataset, self._seed, source = dataset, seed, dataset.source
-        self.n_rows, self.width, self.dtype = dataset.n_rows, dataset.width, dataset.dtype
-        self.row_bytes, self.travels, self.chunk_rows = source.row_bytes, source.travels, 1
-        row_bytes = max(source.row_bytes, self.width * self.dtype.itemsize)
-        self._window_rows = min(self.n_rows, max(256, _WINDOW_BYTES // row_bytes))
-        self.chunk_bytes = source.chunk_bytes + 2 * self._window_rows * row_bytes
-        least = max(1, min(source.chunk_rows // _MOST_PIECES_PER_CHUNK, self._window_rows // 8))
-        piece_rows = max(least, self._window_rows // _PIECES_PER_WINDOW)
-        self._starts = np.random.default_rng(seed).permutation(
-            np.arange(0, self.n_rows, piece_rows)
+    engine: Engine
+    dataset: Dataset
+    encoding: Chain
+    target_bytes: int
+    mean_weight: float
+    seed: int
+    share: float = field(default=0.0, init=False)
+    _cleanup: ExitStack = field(default_factory=ExitStack, init=False)
+
+    @property
+    def n_rows(self) -> int:
+        """About how many rows are kept."""
+        return ceil(self.share * self.dataset.n_rows)
+
+    def reserve(self, n_rows: int, is_exact: bool = False) -> None:
+        """Keep at least so many rows, or all. The pass waits until they are read."""
+        if self.share < 1 and n_rows > self.n_rows:
+            spare = 0 if is_exact else min(_SPARE * n_rows, _SPARE_BYTES // self._row_bytes)
+            self.close()
+            self.share = min(1, max(n_rows, spare) / self.dataset.n_rows)
+
+    def close(self) -> None:
+        self._cleanup.close()
+        vars(self).pop("_parts", None)
+
+    def sample(self, start: int, stop: int) -> Dataset:
+        """Give that run of the shuffled rows, with weights that stand for all the data."""
+        self.reserve(stop)
+        shares = start / self.n_rows, min(1, stop / self.n_rows)
+        return Dataset(_Sample(self, self._parts, *shares), self._later)
+
+    def batches(self, draw: "Draw") -> Dataset:
+        """Give a lane of whole minibatches for each replica. Rows come up by their weights."""
+        n_mixed = power_of_two(_MIXED_BYTES * len(self._parts) / self._n_bytes)
+        n_groups = max(1, len(self._parts) // n_mixed)
+        groups = [self._parts[i::n_groups] for i in range(n_groups)]
+        return Dataset(_Batches(self, groups, draw), self._later)
+
+    @cached_property
+    def _later(self) -> Chain:
+        """The encoding, if it would swell the parts, as that of pixels in bytes does."""
+        plain, encoded = (
+            cached_row_bytes(rows, 0) for rows in (self.dataset, self.dataset.then(*self.encoding))
         )
-        self.n_pieces = len(self._starts)
-        self._lengths = np.minimum(piece_rows, self.n_rows - self._starts)
-        self._places = np.cumsum(self._lengths) - self._lengths
+        return self.encoding if encoded > 3 * plain else ()
+
+    @property
+    def _kept(self) -> Dataset:
+        return self.dataset if self._later else self.dataset.then(*self.encoding)
+
+    @property
+    def _row_bytes(self) -> int:
+        return cached_row_bytes(self._kept, self.target_bytes)
+
+    @property
+    def _n_bytes(self) -> int:
+        return self.n_rows * self._row_bytes
+
+    @cached_property
+    def _parts(self) -> list[Call]:
+        engine, n_rows = self.engine, self.dataset.n_rows
+        n_short = min(n_rows // _PART_ROWS, _MOST_SHORT_PARTS)
+        n_parts = power_of_two(min(max(n_short, 2 * self._n_bytes / _PART_BYTES), n_rows))
+        cost = Cost(work_bytes=3 * self._n_bytes // n_parts, tile_rows=4096)
+        plan = engine.plan(self._kept, cost, n_lanes=n_parts)
+        steps = self.dataset.steps, () if self._later else self.encoding
+        make = _Shuffle(*steps, engine.device, self.share, self.mean_weight, self.seed)
+        # Every worker comes to read every part, and keeps a copy of each that it can send.
+        fits = has_room(engine, self._n_bytes * (1 if engine.is_local else 3))
+        parts = kept_parts(
+            engine, self.dataset, plan, make, "Shuffling", self._n_bytes if fits else None
+        )
+        return self._cleanup.enter_context(parts)
+
+
+@dataclass(frozen=True)
+class _Shuffle:
+    """Makes a part. It keeps about `share` of the rows, and splits heavy ones into copies."""
+
+    steps: tuple[Step, ...]
+    encoding: Chain
+    device: Device
+    share: float
+    mean_weight: float
+    seed: int
+
+    def __call__(self, start: int, stream: Iterator[Block]) -> Block | None:
+        thinning, order = np.random.default_rng([self.seed, 5, start]).spawn(2)
+        with self.device.computing():
+            steps, encoding = self.device.put((self.steps, self.encoding))
+            thinned = (self._thinned(prepare(block, steps), thinning) for block in stream)
+            blocks = [prepare(block, encoding).on(HOST) for block in thinned if len(block)]
+        if not blocks:
+            return None
+        rows = Block.concatenate(blocks)
+        blocks.clear()
+        return rows[order.permutation(len(rows))]
+
+    def _thinned(self, block: Block, rng: np.random.Generator) -> Block:
+        block = Block(block.X, block.y, HOST.put(block.weights))
+        if block.weights is None:
+            return block if self.share == 1 else block[rng.random(len(block)) < self.share]
+        expected = self.share * block.weights / self.mean_weight
+        chances, copies = expected.clip(self.share, 1), expected.clip(1).astype(np.intp)
+        block = replace(block, weights=block.weights * self.share / (chances * copies))
+        return block[np.repeat(np.arange(len(block)), copies * (rng.random(len(block)) < chances))]
+
+
+class _OfParts:
+    """What the sources over shuffled parts have in common."""
+
+    chunk_rows, travels = 1, False
+
+    def __init__(self, shuffled: Shuffled, n_rows: int) -> None:
+        self.n_rows = self.n_pieces = n_rows
+        self.width, self.dtype = shuffled._kept.width, shuffled._kept.dtype
+        self.row_bytes = shuffled._row_bytes
+        self.chunk_bytes = min(_WINDOW_BYTES, n_rows * self.row_bytes)
+
+
+def _run(part: Block, start: float, stop: float) -> Block:
+    """Give the rows between two shares of a part."""
+    return part[int(start * len(part)) : int(stop * len(part))]
+
+
+class _Sample(_OfParts):
+    """A source: the rows between two shares of every part."""
+
+    def __init__(self, shuffled: Shuffled, parts: list[Call], start: float, stop: float) -> None:
+        super().__init__(shuffled, ceil((stop - start) * shuffled.n_rows))
+        self._parts, self._start, self._length = parts, start, stop - start
+        self._factor = 1 / (self._length * shuffled.share)
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
-        """The pieces that begin in this range."""
-        pieces = slice(*np.searchsorted(self._places, [start, stop]))
-        spans = [
-            self._dataset.source.span(first, first + length, length)
-            for first, length in zip(
-                self._starts[pieces].tolist(), self._lengths[pieces].tolist(), strict=True
-            )
+        first, last = (row * len(self._parts) / self.n_rows for row in (start, stop))
+        places = range(int(first), ceil(last))
+        runs = [
+            [self._start + self._length * min(max(end - i, 0), 1) for end in (first, last)]
+            for i in places
         ]
-        read = partial(_windows, self._dataset.steps, self._window_rows, [*self._seed, start])
-        return Span.combine(read, spans)
+        read = partial(_read_sample, runs, self._factor, tile_rows)
+        return Span(read, [self._parts[i] for i in places])
 
 
-def _windows(
-    steps: tuple[Step, ...], window_rows: int, seed: list[int], *pieces: Iterator[Block]
+def _read_sample(
+    runs: list[list[float]], factor: float, tile_rows: int, *parts: Part
 ) -> Iterator[Block]:
-    rng = np.random.default_rng(seed)
-    blocks = (block for piece in pieces for block in piece)
+    for ends, part in zip(runs, parts, strict=True):
+        for rows in (_run(each, *ends) for each in part):
+            weighed = (
+                rows if factor == 1 else replace(rows, weights=factor * rows.weights_or_ones())
+            )
+            yield from tiles_of(weighed, tile_rows)
 
-    def next_window() -> Block | None:
-        held: list[Block] = []
-        for block in blocks:
-            held.append(prepare(block, steps))
-            if sum(map(len, held)) >= window_rows:
-                break
-        return (rows := Block.concatenate(held))[rng.permutation(len(rows))] if held else None
 
-    with ThreadPoolExecutor(1, "delm-prefetch") as pool:
-        coming = pool.submit(next_window)
-        while (window := coming.result()) is not None:
-            coming = pool.submit(next_window)
-            yield window
+@dataclass(frozen=True)
+class Draw:
+    """The minibatches of each replica's next `n_steps`, after it has taken `n_taken`."""
+
+    seed: tuple[int, ...]
+    batch_rows: int
+    n_replicas: int
+    n_taken: int
+    n_steps: int
+
+    @property
+    def lane_rows(self) -> int:
+        return self.n_steps * self.batch_rows
+
+
+class _Batches(_OfParts):
+    """A source: for each replica, the next rows of one group of parts. The groups take turns."""
+
+    def __init__(self, shuffled: Shuffled, groups: list[list[Call]], draw: Draw) -> None:
+        super().__init__(shuffled, draw.n_replicas * draw.lane_rows)
+        self._groups, self._draw = groups, draw
+        self._window_steps = max(1, _WINDOW_BYTES // self.row_bytes // draw.batch_rows)
+
+    def span(self, start: int, stop: int, tile_rows: int) -> Span:
+        draw, n_groups = self._draw, len(self._groups)
+        origin = int(np.random.default_rng(draw.seed).integers(2**32))
+        n_drawn = draw.n_taken * draw.n_replicas * draw.batch_rows + start
+        turn, place = divmod(n_drawn // draw.lane_rows, n_groups)
+        first_row = origin + turn * draw.lane_rows + n_drawn % draw.lane_rows
+        windows = slices(draw.lane_rows, self._window_steps * draw.batch_rows)
+        seed = [*draw.seed, n_drawn]
+        return Span(
+            partial(_read_windows, first_row, windows, seed),
+            self._groups[(origin + place) % n_groups],
+        )
+
+
+def _read_windows(
+    first_row: int, windows: list[slice], seed: list[int], *group: Part
+) -> Iterator[Block]:
+    """Stream windows of the group's rows, which begin again when they run out."""
+    rng, parts = np.random.default_rng(seed), list(chain(*group))
+    n_held = sum(map(len, parts))
+    for window in windows if parts else ():
+        n_rows = window.stop - window.start
+        start = (first_row + window.start) % n_held / n_held if n_rows < n_held else 0
+        stop = start + min(1, max(n_rows, len(parts)) / n_held)
+        runs = [(start, 1), (0, stop - 1)] if stop > 1 else [(start, stop)]
+        rows = Block.concatenate([_run(part, *ends) for part in parts for ends in runs])
+        if len(rows):
+            epochs = [_epoch(rows, rng) for _ in range(ceil(n_rows / len(rows)))]
+            yield Block(rows.X, rows.y)[np.concatenate(epochs)[:n_rows]]
+
+
+def _epoch(rows: Block, rng: np.random.Generator) -> np.ndarray:
+    """Draw as many places as there are rows, in which each comes up as its weight says."""
+    if rows.weights is None:
+        return rng.permutation(len(rows))
+    totals = np.cumsum(rows.weights)
+    marks = (np.arange(len(rows)) + rng.random()) * (totals[-1] / len(rows))
+    return rng.permutation(totals[:-1].searchsorted(marks))

@@ -3,7 +3,15 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -140,20 +148,23 @@ class Submitter:
 
 
 class Arrivals:
-    """Futures in the order that they end."""
+    """The one loop that waits for a cluster. It gives futures in the order that they end."""
 
-    def __init__(self) -> None:
-        self._ended = SimpleQueue[Any]()
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self._ended = workers, SimpleQueue[Any]()
 
     def watch(self, future: Any) -> None:
         future.add_done_callback(self._ended.put)
 
-    def __iter__(self) -> Iterator[Any]:
-        """Wait a moment for one, and give all that have ended."""
-        with suppress(Empty):
-            yield self._ended.get(timeout=POLL_SECONDS)
-            while True:
-                yield self._ended.get_nowait()
+    def during(self, is_waiting: Callable[[], object], review: Callable[[], None]) -> Iterator[Any]:
+        """Yield futures for as long as it `is_waiting`, and `review` each new list of workers."""
+        while is_waiting():
+            with suppress(Empty):
+                yield self._ended.get(timeout=POLL_SECONDS)
+                while True:
+                    yield self._ended.get_nowait()
+            if self._workers.refresh():
+                review()
 
 
 class Setbacks:

@@ -1,6 +1,6 @@
 """Sums over lanes that come out the same, bit for bit, whoever makes them and in whatever order.
 
-The lanes of an elastic pass are the leaves of one binary tree. Two states merge only if they are
+The lanes of a pass are the leaves of a binary tree. Two states merge only if they are
 siblings in it, so it does not matter where the work was divided.
 """
 
@@ -65,22 +65,42 @@ class Sum:
         for (start, size), state in subtotals.items():
             self.add(start, size, state, is_borrowed)
 
+    @property
+    def n_lanes(self) -> int:
+        return sum(size for _, size in self.subtotals)
+
+    def emptied_into(self, total: Any) -> Any:
+        """Merge the subtotals, in their order, into `total` or else the first. Give the result."""
+        for node in sorted(self.subtotals):
+            if total is None:
+                total = self.subtotals.pop(node)
+            else:
+                self.merge(total, self.subtotals.pop(node))
+        return total
+
 
 @dataclass(frozen=True)
 class Lanes:
-    """The lanes of an elastic pass, from which runs are cut."""
+    """The lanes of one of a plan's trees, from which runs are cut."""
 
     plan: Plan
+    links: list[list[tuple[int, int]]]
     source: Source
 
-    def rows(self, run: range) -> range:
-        return range(self.plan.lanes[run[0]][0][0], self.plan.lanes[run[-1]][-1][1])
+    def __len__(self) -> int:
+        return len(self.links)
+
+    def rows(self, lane: int) -> range:
+        return range(self.links[lane][0][0], self.links[lane][-1][1])
+
+    def count_rows(self, run: range) -> int:
+        return sum(len(self.rows(lane)) for lane in run)
 
     def span(self, run: range) -> Span:
         """Stream a function for each lane, which folds it when given the job."""
-        links = [self.plan.lanes[i][0] for i in run]
-        spans = [self.source.span(*link, self.plan.tile_rows) for link in links]
-        return Span.combine(partial(_folders, links), spans)
+        ends = [(rows.start, rows.stop) for rows in map(self.rows, run)]
+        spans = [self.source.span(*each, self.plan.tile_rows) for each in ends]
+        return Span.combine(partial(_folders, ends), spans)
 
 
 def _folders(links: list[tuple[int, int]], *streams: Any) -> Iterator[Callable[[SharedPart], Any]]:

@@ -42,6 +42,11 @@ class Watch:
     _n_rounds: int = field(default=0, init=False)
     _began: float = field(default_factory=time.monotonic, init=False)
 
+    @property
+    def is_overdue(self) -> bool:
+        """Whether `max_time` has passed, so that a long round should end where it is."""
+        return self.max_time is not None and time.monotonic() - self._began >= self.max_time
+
     def after_round(self, stage: str, number: int, loss: float, validation_loss: float) -> None:
         self._n_rounds, seconds = self._n_rounds + 1, time.monotonic() - self._began
         log.info(
@@ -49,6 +54,6 @@ class Watch:
         )
         record = Record(stage, number, self._n_rounds, loss, validation_loss, seconds)
         is_asked_to = self.callback is not None and bool(self.callback(record))
-        if is_asked_to or (self.max_time is not None and seconds >= self.max_time):
+        if is_asked_to or self.is_overdue:
             self.has_stopped = True
             log.info("Training stops after %.1f s, with the best layers so far", seconds)

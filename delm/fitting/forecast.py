@@ -14,9 +14,11 @@ from delm.engine.dispatch import SECONDS_PER_TASK
 from delm.engine.passes import Engine, blas_threads
 from delm.engine.plan import Cost
 from delm.maths.symmetric import Symmetric
+from delm.training.minibatches import N_ROUNDS, STEPS_APART
 
 # In arithmetic of the same duration: reading and checking a value, and an activation.
 _FLOPS_PER_VALUE_READ, _FLOPS_PER_UNIT = 500, 150
+_FLOPS_PER_STEP = 20_000_000  # what Python takes to issue one
 _BYTES_PER_SECOND = 3e8
 _SECONDS_PER_PASS = 0.075
 _PASSES_PER_ROUND = 11
@@ -28,7 +30,8 @@ _EFFICIENCY = 0.7
 class Work:
     """Passes of one kind. `sent_bytes` go to every worker for each, and `state_bytes` come back.
 
-    A pass over a sample counts as its share of one.
+    A pass over a sample counts as its share of one. Minibatches have only so many `n_replicas`,
+    and the driver averages them `n_meetings` times.
     """
 
     name: str
@@ -38,6 +41,12 @@ class Work:
     sent_bytes: int = 0
     driver_flops: float = 0
     is_upper_bound: bool = False
+    n_replicas: int | None = None
+    n_meetings: int | None = None
+
+    @property
+    def n_reductions(self) -> float:
+        return self.n_meetings or math.ceil(self.n_passes)
 
 
 def reading(name: str, n_passes: int, width: int) -> Work:
@@ -61,6 +70,16 @@ def moments(
     )
 
 
+def minibatches(
+    name: str, n_rows: int, n_steps: int, n_replicas: int, batch_rows: int, n_weights: int
+) -> Work:
+    """Describe a run of steps on data of `n_rows`."""
+    row_flops = 10 * n_weights + (_FLOPS_PER_STEP + 600 * n_weights) // batch_rows
+    n_passes, n_bytes = n_steps * n_replicas * batch_rows / n_rows, 16 * n_weights
+    n_meetings = max(N_ROUNDS, math.ceil(n_steps / STEPS_APART))
+    return Work(name, n_passes, row_flops, n_bytes, n_bytes, 0, False, n_replicas, n_meetings)
+
+
 def rounds(name: str, n_rounds: int, n_inputs: int, n_units: int, n_targets: int) -> list[Work]:
     """List the passes of an MO-ELMAE's rounds, if it never stops early."""
     heads = moments(f"{name}: β_T", n_rounds * bool(n_targets), n_inputs, n_units, n_targets)
@@ -82,11 +101,13 @@ class Machines:
 
     def n_used(self, work: Work, n_rows: int) -> int:
         """Count the workers that a pass is worth. More would cost more than they save."""
+        if work.n_replicas:
+            return min(self.n_workers, work.n_replicas)
         alone = n_rows * work.row_flops / (self.threads * self.speed)
         return min(self.n_workers, max(2, int(math.sqrt(alone / SECONDS_PER_TASK))))
 
     def arithmetic_seconds(self, work: Work, n_rows: int) -> float:
-        n_threads = self.n_used(work, n_rows) * self.threads
+        n_threads = min(self.n_used(work, n_rows) * self.threads, work.n_replicas or math.inf)
         return work.n_passes * n_rows * work.row_flops / (n_threads * self.speed)
 
     def seconds(self, work: Work, n_rows: int) -> float:
@@ -96,11 +117,11 @@ class Machines:
             hops = 1 + math.ceil(math.log2(n_used))
             each += _SECONDS_PER_PASS + n_used * SECONDS_PER_TASK
             each += hops * (work.state_bytes + work.sent_bytes) / _BYTES_PER_SECOND
-        return self.arithmetic_seconds(work, n_rows) + work.n_passes * each
+        return self.arithmetic_seconds(work, n_rows) + work.n_reductions * each
 
     def network_bytes(self, work: Work, n_rows: int) -> int:
         each = self.n_used(work, n_rows) * (work.state_bytes + work.sent_bytes)
-        return int(work.n_passes * each * self.is_cluster)
+        return int(work.n_reductions * each * self.is_cluster)
 
 
 def measure_speed(dtype: str) -> float:
@@ -122,6 +143,7 @@ class Forecast:
     ----------
     stages : list of dict
         The "stage", and its "passes", "flops", "memory_per_worker", "network_bytes" and "seconds".
+        Its "least_seconds" are 0 if early stopping may leave it out.
     """
 
     heading: str
@@ -138,21 +160,23 @@ class Forecast:
             n_workers, threads, speed, measure_speed("float64"), not engine.is_local
         )
         for work in works:
-            width = work.sent_bytes // (4 * rows.width) if work.sent_bytes else 0
+            width = 0 if work.n_replicas else work.sent_bytes // (4 * rows.width)
             cost = Cost(
                 work.state_bytes, 3 * work.sent_bytes, dtype.itemsize * width, work.row_flops, 4096
             )
             plan = engine.plan(rows, cost)
-            used = replace(machines, threads=min(threads, -(-len(plan.lanes) // n_workers)))
+            n_lanes = work.n_replicas or len(plan.lanes)
+            used = replace(machines, threads=min(threads, -(-n_lanes // n_workers)))
             stage: dict[str, Any] = {
                 "stage": work.name + " (at most)" * work.is_upper_bound,
                 "passes": work.n_passes,
-                "flops": work.n_passes * (rows.n_rows * work.row_flops + work.driver_flops),
+                "flops": work.n_passes * rows.n_rows * work.row_flops
+                + work.n_reductions * work.driver_flops,
                 "memory_per_worker": used.threads * plan.lane_bytes + plan.waiting_bytes,
                 "network_bytes": used.network_bytes(work, rows.n_rows),
                 "seconds": used.seconds(work, rows.n_rows),
             }
-            stages.append(stage)
+            stages.append(stage | {"least_seconds": stage["seconds"] * (not work.is_upper_bound)})
         where = f"{n_workers} workers" if machines.is_cluster else "this process"
         return cls(
             f"{rows.n_rows:,} × {rows.width:,} in {dtype}, on {where} of {threads} threads", stages
@@ -169,6 +193,7 @@ class Forecast:
 
     def _cells(self) -> list[list[str]]:
         total: dict[str, Any] = {"stage": "In all", **self.totals}
+        least, most = (format_time(total[name]) for name in ("least_seconds", "seconds"))
         rows = [
             [
                 str(stage["stage"]),
@@ -180,6 +205,7 @@ class Forecast:
             ]
             for stage in [*self.stages, total]
         ]
+        rows[-1][-1] = most if least == most else f"{least} to {most}"
         return [
             ["Stage", "Passes", "Arithmetic", "Memory per worker", "Network", "Estimated time"],
             *rows,

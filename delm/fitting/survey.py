@@ -10,6 +10,7 @@ from delm.data.dataset import Block, Dataset, Step, prepare
 from delm.data.inputs import Task, numeric_targets, require_weight, rows_in_memory
 from delm.engine.executors import driver_device
 from delm.engine.passes import Engine
+from delm.engine.shuffling import Shuffled
 from delm.fitting.augmentation import Augmentation
 from delm.fitting.categories import Codes, in_folds, in_folds_of_groups
 from delm.fitting.findings import Findings, Survey
@@ -136,6 +137,11 @@ class TrainingData:
         )
         train = self.train.then(*layers)
         return replace(self, train=train, held_out=held_out, rejoining=rejoining, **samples)
+
+    def shuffled(self, engine: Engine, seed: int, encoding: Chain = ()) -> Shuffled:
+        """Give the training rows in random order. None is read yet."""
+        target_bytes = self.targets.row_bytes if self.targets else 0
+        return Shuffled(engine, self.train, encoding, target_bytes, self.mean_row_weight, seed)
 
     def preprocessed(self, layers: Chain) -> Self:
         return replace(self.then(*layers), preprocessing=self.preprocessing + layers)

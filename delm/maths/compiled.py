@@ -14,6 +14,7 @@ import numpy as np
 from numpy import ndarray
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
+_RUN = 256  # rows that stay in cache
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -27,15 +28,20 @@ def _compiled(function: Callable[..., Any]) -> Any:
 def find_positions(X: ndarray, columns: ndarray, starts: ndarray, knots: ndarray) -> None:
     """Fill the last columns of X with the positions of some of its first among their knots."""
     first = X.shape[1] - len(columns)
-    for i in range(X.shape[0]):
+    values, counts = np.empty(_RUN, X.dtype), np.empty(_RUN, np.int32)
+    for top in range(0, X.shape[0], _RUN):
+        rows = X[top : top + _RUN]
         for j in range(len(columns)):
-            x, low, count = X[i, columns[j]], starts[j], starts[j + 1] - starts[j] - 1
-            while count > 1:  # a binary search without branches
-                half = count >> 1
-                low += half * (knots[low + half] <= x)
-                count -= half
-            share = (x - knots[low]) / (knots[low + 1] - knots[low])
-            X[i, first + j] = low - starts[j] + (1 if share > 1 else share if share > 0 else 0)
+            own = knots[starts[j] : starts[j + 1]]
+            for i in range(len(rows)):
+                values[i], counts[i] = rows[i, columns[j]], 0
+            for knot in own[1:-1]:  # counting is vectorised, and so beats a binary search
+                for i in range(len(rows)):
+                    counts[i] += np.int32(knot <= values[i])
+            for i in range(len(rows)):
+                k = np.uintp(counts[i])
+                share = (values[i] - own[k]) / (own[k + np.uintp(1)] - own[k])
+                rows[i, first + j] = counts[i] + min(max(share, 0), 1)
 
 
 @numba.njit(inline="always")
@@ -121,6 +127,28 @@ def table_variances(starts: ndarray, table: ndarray) -> ndarray:
         for u in range(table.shape[1]):
             variances[j] += squares[u] / count - (sums[u] / count) ** 2
     return variances
+
+
+@_compiled
+def rectify(Z: ndarray, bias: ndarray) -> None:
+    """Overwrite Z with max(Z + bias, 0)."""
+    zero = Z.dtype.type(0)
+    for i in range(Z.shape[0]):
+        for u in range(Z.shape[1]):
+            z = Z[i, u] + bias[u]
+            Z[i, u] = zero if z < zero else z
+
+
+@_compiled
+def through_rectifier(D: ndarray, S: ndarray, sums: ndarray) -> None:
+    """Zero the errors D of the outputs S that are off, and fill `sums` with each unit's total."""
+    zero = D.dtype.type(0)
+    for u in range(D.shape[1]):
+        sums[u] = zero
+    for i in range(D.shape[0]):
+        for u in range(D.shape[1]):
+            D[i, u] = error = D[i, u] * D.dtype.type(S[i, u] > zero)
+            sums[u] += error
 
 
 @_compiled

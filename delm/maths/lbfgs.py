@@ -45,7 +45,7 @@ class LBFGS:
         first_gain: float = 0.1,
     ) -> None:
         self._pairs: deque[tuple[Array, Array, float]] = deque(maxlen=memory)
-        self._precondition = precondition or (lambda v: cast(v, v.dtype, copy=True))
+        self.precondition = precondition or (lambda v: cast(v, v.dtype, copy=True))
         self._scale, self._first_gain = 1.0, first_gain
 
     def stored(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class LBFGS:
 
     def _remember(self, step: Array, change: Array) -> None:
         curvature = dot(step, change)
-        size = dot(change, self._precondition(change))
+        size = dot(change, self.precondition(change))
         if curvature > 0 and size > 0:
             self._pairs.append((step, change, curvature))
             self._scale = curvature / size
@@ -76,7 +76,7 @@ class LBFGS:
     def _direction(self, point: Point) -> Array:
         direction = -point.gradient
         if not self._pairs:
-            direction = self._precondition(direction)
+            direction = self.precondition(direction)
             slope = dot(direction, point.gradient)
             return (
                 direction * (self._first_gain * (abs(point.loss) or 1) / -slope)
@@ -87,7 +87,7 @@ class LBFGS:
         for step, change, curvature in reversed(self._pairs):
             shares.append(dot(step, direction) / curvature)
             direction -= shares[-1] * change
-        direction = self._precondition(direction)
+        direction = self.precondition(direction)
         direction *= self._scale
         for step, change, curvature in self._pairs:
             direction += (shares.pop() - dot(change, direction) / curvature) * step

@@ -2,17 +2,21 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from delm.maths.devices import KINDS, Array, Device, widely_supported
+from delm.maths.devices import HOST, KINDS, Array, Device, widely_supported
 
 # Below this, a copy is not worth a stream of its own.
 _SMALL_COPY_BYTES = 2**12
+# PyTorch rounds pinned memory up to a power of two and keeps it, so only tiles are pinned.
+_MOST_PINNED_BYTES = 2**27
+# cuSOLVER has been reported to fail above about 25,000 columns.
+_WIDEST_EIGH = 20_000
 
 
 @cache
@@ -71,8 +75,10 @@ class TorchDevice(Device):
         if not self.is_accelerator or array.nbytes < _SMALL_COPY_BYTES:
             return tensor.to(self.place, non_blocking=True)
         # On its own stream, the copy does not wait for the arithmetic on the tiles before it.
-        with torch.cuda.stream(_copying_stream(self.place)):
-            moved = tensor.pin_memory().to(self.place)
+        # Outside `cuda.device`, leaving the stream would open a context on the first card.
+        with torch.cuda.device(self.place), torch.cuda.stream(_copying_stream(self.place)):
+            is_pinned = array.nbytes <= _MOST_PINNED_BYTES
+            moved = (tensor.pin_memory() if is_pinned else tensor).to(self.place)
         moved.record_stream(torch.cuda.current_stream(self.place))
         return moved
 
@@ -90,6 +96,11 @@ class TorchDevice(Device):
         if failed:
             raise np.linalg.LinAlgError("The matrix is not positive definite.")
         return factor
+
+    def eigh(self, A: Array) -> tuple[Array, Array]:
+        if self.is_accelerator and A.shape[0] > _WIDEST_EIGH:
+            return HOST.eigh(HOST.put(A))
+        return super().eigh(A)
 
     def solve_triangular(self, L: Array, B: Array, transposed: bool = False) -> Array:
         return _torch().linalg.solve_triangular(L.T if transposed else L, B, upper=transposed)
@@ -135,23 +146,33 @@ class _FullPrecision:
 
     def __init__(self) -> None:
         self._lock, self._n_open = threading.Lock(), 0
-        self._chosen: list[tuple[Any, str]] = []
+        self._overall, self._each = "highest", list[tuple[Any, str]]()
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._n_open:
-                backends = _torch().backends.cuda.matmul, _torch().backends.mkldnn.matmul
-                self._chosen = [(backend, backend.fp32_precision) for backend in backends]
-                for backend in backends:
-                    backend.fp32_precision = "ieee"
+                torch, self._overall = _torch(), "highest"
+                with suppress(RuntimeError):  # which means that only the newer flags were set
+                    self._overall = torch.get_float32_matmul_precision()
+                backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+                self._each = [(backend, _own_precision(backend)) for backend in backends]
+                # This sets the older flags and the newer ones, which must agree to be read.
+                torch.set_float32_matmul_precision("highest")
             self._n_open += 1
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._n_open -= 1
             if not self._n_open:
-                for backend, precision in self._chosen:
+                _torch().set_float32_matmul_precision(self._overall)
+                for backend, precision in self._each:
                     backend.fp32_precision = precision
+
+
+def _own_precision(backend: Any) -> str:
+    """Clear a backend's precision and give what it was. Its getter hides whether it inherits."""
+    effective, backend.fp32_precision = backend.fp32_precision, "none"
+    return "none" if backend.fp32_precision == effective else str(effective)
 
 
 _FULL_PRECISION = _FullPrecision()

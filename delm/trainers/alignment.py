@@ -1,18 +1,18 @@
-"""Feedback alignment by minibatches. An epoch is a reduction whose states merge by averaging."""
+"""Feedback alignment: all the layers learn together, by epochs of minibatches."""
 
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count, pairwise, repeat
 from math import prod
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from delm.data.dataset import Block, Dataset, prepare
-from delm.engine.passes import Engine, Reduction
-from delm.engine.plan import Cost
+from delm.data.dataset import prepare
+from delm.engine.plan import power_of_two
 from delm.engine.shuffling import Shuffled
-from delm.fitting.forecast import Work
+from delm.fitting.forecast import Work, reading
 from delm.fitting.recipe import Finished, Head, Job, Outline, Trained, Trainer
 from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
 from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs, TrainingData
@@ -20,17 +20,17 @@ from delm.fitting.targets import ClassTargets, LabelSets, Logits, Targets
 from delm.fitting.validation import held_out_losses, warn_unconverged
 from delm.layers import Chain, Convolution, Readout, Scale
 from delm.losses import BinaryLogLoss, LogLoss, SquaredError
-from delm.maths.devices import Array, Portable, cast, dtype_of
 from delm.maths.intervals import telling_units
 from delm.maths.stages import Stage
 from delm.training.loop import Method, Note, Progress, Stopping, train
+from delm.training.minibatches import averaged, stretches
 from delm.training.optimisers import Adam, first_state
 from delm.training.perceptron import Perceptron, dense_stack, flat, layers_at
-from delm.training.steps import take_steps
+from delm.training.steps import Steps
 
 SAMPLE_ROWS = 500
-# A replica takes at least this many steps in an epoch, and at most this many between averagings.
-_FEWEST_STEPS, _MOST_STEPS = 100, 500
+# A replica takes at least this many steps in an epoch.
+_FEWEST_STEPS = 1000
 # A small set is gone through several times in an epoch, so that an epoch is some progress.
 _LEAST_STEPS = 30
 _PATIENCE = 6
@@ -47,62 +47,10 @@ class Schedule:
 
 
 @dataclass
-class Replica(Portable):
-    """`state` is Adam's. `loss` is summed over rows of this `weight`."""
-
-    state: Array
-    n_steps: int
-    weight: float = 0.0
-    loss: float = 0.0
-
-    def merge(self, other: Self) -> None:
-        if other.weight:
-            self.state += other.weight / (self.weight + other.weight) * (other.state - self.state)
-            self.weight, self.loss = self.weight + other.weight, self.loss + other.loss
-            self.n_steps = max(self.n_steps, other.n_steps)
-
-
-@dataclass(frozen=True, eq=False)
-class Steps(Reduction[Replica], Portable):
-    """Steps from `origin` on each lane's rows."""
-
-    network: Perceptron
-    origin: Replica
-    targets: Targets
-    rate: float
-    batch_size: int
-    row_weight: float
-    repeats: int
-
-    def cost(self, width: int, itemsize: int) -> Cost:
-        n_bytes = self.origin.state.nbytes
-        work_bytes = 2 * n_bytes + 4 * self.batch_size * self.network.row_values * itemsize
-        return Cost(n_bytes, work_bytes, row_flops=self.network.flops)
-
-    def start(self) -> Replica:
-        return Replica(cast(self.origin.state, self.origin.state.dtype, True), self.origin.n_steps)
-
-    def fold(self, state: Replica, block: Block) -> None:
-        dtype, weights = dtype_of(state.state), block.weights_or_ones()
-        total = float(self.row_weight * self.batch_size)
-        shares = cast(weights / total, dtype)
-        n_batches = -(-len(block) // self.batch_size)
-        edges = [len(block) * i // n_batches for i in range(n_batches + 1)]
-        batches = (
-            (cast(block.X[a:b, :], dtype), self.targets.matrix(block[a:b].y, dtype), shares[a:b])
-            for a, b in list(pairwise(edges)) * self.repeats
-        )
-        losses = take_steps(self.network, Adam(self.rate), state.state, state.n_steps, batches)
-        state.n_steps += len(losses)
-        state.loss += total * sum(losses)
-        state.weight += self.repeats * float(self.device.xp.sum(weights))
-
-
-@dataclass
 class Epochs(Method):
     """A round is an epoch over `data`, which is the scaled input. A plateau halves the rate."""
 
-    engine: Engine
+    rows: Shuffled
     data: TrainingData
     network: Perceptron
     schedule: Schedule
@@ -118,8 +66,8 @@ class Epochs(Method):
     def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
         n_stalled = next(n for n in count() if now.has_gained(self.schedule.tol, 1, n))
         rate = now.state["rate"] / (2 if n_stalled and n_stalled % 2 == 0 else 1)
-        replica = self._epoch(Replica(now.state["state"], now.state["n_steps"]), now.n_rounds, rate)
-        parameters, loss = replica.state[0], replica.loss / replica.weight
+        state, loss = self._epoch(now.state | {"rate": rate})
+        parameters = state["state"][0]
         if not (loss <= _DIVERGED * max(self._first_loss, 0.5) and np.isfinite(parameters).all()):
             raise ValueError(
                 f"Training diverged in epoch {now.n_rounds + 1}, with a loss of {loss:.3g}. "
@@ -131,33 +79,22 @@ class Epochs(Method):
             "learning_rate": rate,
             "alignment": self._angles(parameters),
         }
-        state = {"state": replica.state, "n_steps": replica.n_steps, "rate": rate}
         return replace(now, parameters=parameters, state=state), figures
 
-    def _epoch(self, replica: Replica, epoch: int, rate: float) -> Replica:
-        rows = Dataset(Shuffled(self.data.train, [self.seed, epoch]))
-        batch_size = self.schedule.batch_size
-        n_replicas = int(
-            np.clip(rows.n_rows // (_FEWEST_STEPS * batch_size), 1, len(self.engine.processes))
-        )
-        repeats = max(1, _LEAST_STEPS // -(-rows.n_rows // batch_size))
-        n_parts = -(-rows.n_rows // (n_replicas * _MOST_STEPS * batch_size))
-        weight = loss = 0.0
-        for start, stop in pairwise(rows.n_rows * i // n_parts for i in range(n_parts + 1)):
-            steps = Steps(
-                self.network,
-                replica,
-                self.data.labelled,
-                rate,
-                batch_size,
-                self.data.mean_row_weight,
-                repeats,
-            )
-            replica = self.engine.reduce(
-                rows, steps, None, rows=range(start, stop), most_lanes=n_replicas
-            )
-            weight, loss = weight + replica.weight, loss + replica.loss
-        return replace(replica, weight=weight, loss=loss)
+    def _epoch(self, state: dict[str, Any]) -> tuple[dict[str, Any], float]:
+        """Give the state after one more epoch, and that epoch's mean loss."""
+        n_rows = self.data.train.n_rows
+        batch_rows = min(self.schedule.batch_size, n_rows)
+        n_batches = max(_LEAST_STEPS, -(-n_rows // batch_rows))
+        n_replicas = power_of_two(n_batches / _FEWEST_STEPS)
+        optimiser, first = Adam(state["rate"]), state["n_steps"]
+        steps = Steps(self.network, optimiser, self.data.labelled, batch_rows, (self.seed,))
+        total, n_seen, origin = 0.0, 0, state["state"]
+        for n_taken, n_steps in stretches(first, last := first + n_batches // n_replicas):
+            from_here = replace(steps, origin=origin, n_taken=n_taken)
+            replica = averaged(self.rows, from_here, n_steps, n_replicas)
+            total, n_seen, origin = total + replica.loss, n_seen + replica.n_batches, replica.state
+        return state | {"state": origin, "n_steps": last}, total / n_seen
 
     def _validate(self, parameters: np.ndarray) -> float:
         if self.data.held_out is None:
@@ -165,7 +102,9 @@ class Epochs(Method):
         *hidden, head = self.network.at(parameters).layers
         rows, (coef, intercept) = self.data.held_out.then(*hidden), head.parameters
         return float(
-            held_out_losses(self.engine, rows, coef[None], intercept[None], self.data.labelled)[0]
+            held_out_losses(
+                self.rows.engine, rows, coef[None], intercept[None], self.data.labelled
+            )[0]
         )
 
     @cached_property
@@ -290,7 +229,7 @@ class FeedbackAlignment(Trainer):
         epochs = Work(
             "Epochs", self.schedule.max_iter, flops, 12 * size, 12 * size, is_upper_bound=True
         )
-        return [*scaling_works(job), epochs]
+        return [*scaling_works(job), reading("Shuffling", 1, job.width), epochs]
 
     def train(self, job: Job, data: TrainingData) -> Trained:
         if self.convolutions and job.recipe.standardize and not job.is_preprocessed:
@@ -299,10 +238,14 @@ class FeedbackAlignment(Trainer):
             scaling = kept_inputs(job, partial(input_scaling, job, data, min(job.width, 100)))
         schedule, data = self.schedule, replace(data, targets=_scored(data.labelled))
         network = self._drawn(job, data.labelled)
-        epochs = Epochs(job.engine, data.then(*scaling), network, schedule, job.seed)
+        rows = data.shuffled(job.engine, job.seed, scaling)
+        rows.reserve(data.train.n_rows)
+        epochs = Epochs(rows, data.then(*scaling), network, schedule, job.seed)
         is_early = schedule.early_stopping and data.held_out is not None
         stopping = Stopping(schedule.max_iter, schedule.tol, is_early, _PATIENCE)
-        done = train(job.engine, "epochs", "Training", epochs, epochs.start(job.dtype), stopping)
+        with closing(rows):
+            start = epochs.start(job.dtype)
+            done = train(job.engine, "epochs", "Training", epochs, start, stopping)
         first, *upper, head = layers_at(network.layers, done.result(stopping))
         findings = {
             "history": done.history,

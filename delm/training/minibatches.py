@@ -1,23 +1,28 @@
-"""Annealed minibatch steps on well-mixed rows in memory, as rounds of the training loop."""
+"""Minibatch steps on the workers, as rounds of the training loop.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+Replicas of the network each take some hundred steps on rows of their own, and are then averaged.
+Their number follows from the length of the run, so the workers change only the time.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import ceil
 from typing import Any
 
 import numpy as np
 
-from delm.data.dataset import Block, prepare
-from delm.layers import Chain
-from delm.maths.devices import Array, Device, cast, dtype_of
-from delm.maths.workspace import slices
+from delm.engine.plan import power_of_two
+from delm.engine.shuffling import Draw, Shuffled
 from delm.training.loop import Method, Note, Progress
-from delm.training.optimisers import STEPS_PER_AVERAGE, Annealed, first_state
-from delm.training.steps import Differentiable, take_steps
+from delm.training.optimisers import STEPS_PER_AVERAGE, first_state
+from delm.training.steps import Replica, Steps
 
 N_ROUNDS = 8
-# Rows are gathered, and progress is noted, for this many steps at a time.
-_WINDOW_STEPS = 20
-_NOISE_STRIDE = 7919  # a prime, so that no two windows take the same run
+STEPS_APART = 250
+# Averaging slows the replicas down. Nesterov's momentum between the averages makes up for it.
+_OUTER_MOMENTUM = 0.5
+_MOST_BATCHES_ALONE = 4000
 
 
 def whole_rounds(n_steps: float) -> int:
@@ -26,83 +31,65 @@ def whole_rounds(n_steps: float) -> int:
     return unit * max(1, round(n_steps / unit))
 
 
+def count_replicas(n_batches: float) -> int:
+    """Choose the replicas that share a run. In a longer run, each also takes more steps."""
+    return power_of_two(2 * (n_batches / _MOST_BATCHES_ALONE) ** 0.8)
+
+
+def stretches(start: int, stop: int, most: int = STEPS_APART) -> Iterator[tuple[int, int]]:
+    """Cut a run of steps evenly. Give each stretch's first step, and its length."""
+    count = ceil((stop - start) / most)
+    edges = (start + (stop - start) * i // count for i in range(count + 1))
+    return ((first, last - first) for first, last in pairwise(edges))
+
+
+def averaged(rows: Shuffled, steps: Steps, n_steps: int, n_replicas: int) -> Replica:
+    """Let each replica take so many steps, and give their average."""
+    draw = Draw(steps.seed, steps.batch_rows, n_replicas, steps.n_taken, n_steps)
+    return rows.engine.reduce(rows.batches(draw), steps, None, n_lanes=n_replicas)
+
+
 @dataclass
 class Minibatches(Method):
-    """Steps on a `sample`, in which a row comes up about as often as its weight says.
+    """A run of `n_steps`, whose optimiser keeps a moving average of the parameters.
 
     Attributes
     ----------
-    inputs, matrix
-        From the sample's X and y to those of the model.
+    steps_from
+        Gives the steps that are to follow these parameters.
     judge
         Gives the held-out loss of some parameters.
-    noise
-        The spread of the Gaussian noise that is added to each column of the model's X.
     """
 
-    model: Differentiable
-    optimiser: Annealed
-    device: Device
-    sample: Block
-    inputs: Chain
-    matrix: Callable[[Array, np.dtype], Array]
-    judge: Callable[[Array], float]
-    batch_rows: int
-    seed: list[int]
-    noise: Any = None
-    _epoch: tuple[int, Any] = field(default=(-1, None), init=False)
-    _noise_rows: Array = field(default=None, init=False)
-
-    def start(self, parameters: np.ndarray) -> Progress:
-        state = {"state": first_state(self.optimiser, parameters), "n_steps": 0, "losses": []}
-        return self.resumed(Progress(parameters, state))
-
-    def resumed(self, now: Progress) -> Progress:
-        return Progress(**self.device.put(vars(now)))
+    rows: Shuffled
+    steps_from: Callable[[np.ndarray], Steps]
+    judge: Callable[[np.ndarray], float]
+    n_steps: int
+    n_replicas: int = 1
+    steps_apart: int = STEPS_APART
 
     def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
-        last = self.optimiser.n_steps * (now.n_rounds + 1) // N_ROUNDS
-        while (n_taken := now.state["n_steps"]) < last:
-            n_steps = min(last, n_taken + _WINDOW_STEPS)
-            # A copy, since a checkpoint may still hold the last one.
-            state = cast(now.state["state"], now.state["state"].dtype, copy=True)
-            batches = self._batches(n_taken, n_steps, dtype_of(state))
-            losses = take_steps(self.model, self.optimiser, state, n_taken, batches)
-            losses = now.state["losses"] + losses
-            now = replace(now, state={"state": state, "n_steps": n_steps, "losses": losses})
-            note(now)
-        average = cast(now.state["state"][3, :], now.state["state"].dtype, copy=True)
+        first, last = (self.n_steps * n // N_ROUNDS for n in (now.n_rounds, now.n_rounds + 1))
+        for n_taken, n_steps in stretches(first, last, self.steps_apart):
+            if n_taken >= now.state.get("n_steps", 0):
+                note(now := replace(now, state=self._stepped(now, n_taken, n_steps)))
+                if self.rows.engine.watch.is_overdue:
+                    break
+        average = now.state["state"][3].copy()
         figures = {"loss": float(np.mean(now.state["losses"])), "validation": self.judge(average)}
         return replace(now, parameters=average, state=now.state | {"losses": []}), figures
 
-    def _batches(self, start: int, stop: int, dtype: np.dtype) -> list[tuple[Array, Array, Array]]:
-        size = self.batch_rows
-        rows = prepare(self.sample[self._order(start * size, stop * size)], self.inputs)
-        rows = rows.on(self.device)
-        X, shares = cast(rows.X, dtype), self.device.ones(size, dtype) / size
-        T = None if rows.y is None else self.matrix(rows.y, dtype)
-        if self.noise is not None:
-            X = X + self._noise(start, X)
-        return [(X[b, :], T if T is None else T[b, :], shares) for b in slices(len(rows), size)]
-
-    def _order(self, start: int, stop: int) -> np.ndarray:
-        """Give a run of the endless stream of shuffled epochs."""
-        n_rows, runs = len(self.sample), []
-        for epoch in range(start // n_rows, (stop - 1) // n_rows + 1):
-            if epoch != self._epoch[0]:
-                rng = np.random.default_rng([*self.seed, 3, epoch])
-                totals = np.cumsum(self.sample.weights_or_ones())
-                marks = (np.arange(n_rows) + rng.random()) * (totals[-1] / n_rows)
-                self._epoch = epoch, rng.permutation(totals[:-1].searchsorted(marks))
-            runs.append(self._epoch[1][max(0, start - epoch * n_rows) : stop - epoch * n_rows])
-        return np.concatenate(runs)
-
-    def _noise(self, n_steps: int, X: Array) -> Array:
-        """Give a run of noise that was drawn once. Drawing it anew would take longer."""
-        n_rows = _WINDOW_STEPS * self.batch_rows
-        if self._noise_rows is None:
-            rng = np.random.default_rng([*self.seed, 4])
-            drawn = rng.standard_normal((2 * n_rows + 1, X.shape[1]), np.float32) * self.noise
-            self._noise_rows = self.device.put(drawn.astype(dtype_of(X)))
-        offset = n_steps * _NOISE_STRIDE % (n_rows + 1)
-        return self._noise_rows[offset : offset + X.shape[0], :]
+    def _stepped(self, now: Progress, n_taken: int, n_steps: int) -> dict[str, Any]:
+        origin = now.state.get("state")
+        steps = self.steps_from(now.parameters if origin is None else origin[0])
+        if origin is None:
+            origin = first_state(steps.optimiser, now.parameters)
+        steps = replace(steps, origin=origin, n_taken=n_taken)
+        replica = averaged(self.rows, steps, n_steps, self.n_replicas)
+        losses = [*now.state.get("losses", ()), replica.loss / max(1, replica.n_batches)]
+        state = {"state": replica.state, "n_steps": n_taken + n_steps, "losses": losses}
+        if self.n_replicas > 1:
+            move = replica.state[0] - origin[0]
+            state["velocity"] = _OUTER_MOMENTUM * now.state.get("velocity", 0) + move
+            replica.state[0] += _OUTER_MOMENTUM * state["velocity"]
+        return state

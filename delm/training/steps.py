@@ -1,18 +1,40 @@
-"""The kernel that takes some steps on some rows, in one process. It knows nothing of the driver."""
+"""The kernel that takes some steps on some rows, and the reduction that runs it on the workers."""
 
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, Self
 
 import numpy as np
 
-from delm.maths.devices import HOST, Array, namespace
+from delm.data.dataset import Block
+from delm.engine.passes import Reduction
+from delm.engine.plan import Cost
+from delm.maths.devices import HOST, Array, Portable, cast, dtype_of, namespace
+from delm.maths.workspace import slices
 from delm.training.optimisers import Optimiser
 from delm.training.perceptron import Differentiator
 
+# Noise is drawn for this many minibatches. Each takes a run of it, at a stride that is prime.
+_NOISY_BATCHES, _NOISE_STRIDE = 8, 7919
+
 
 class Differentiable(Protocol):
+    @property
+    def flops(self) -> int:
+        """The arithmetic of one row's way forwards and back."""
+
+    @property
+    def row_values(self) -> int:
+        """The activations that one row has."""
+
     def differentiator(self, parameters: Array, gradient: Array) -> Differentiator:
         """Give the function that fills `gradient`, for whatever `parameters` then hold."""
+
+
+class TargetCoding(Protocol):
+    def matrix(self, y: Array, dtype: np.dtype) -> Array:
+        """Give the targets T that a block's y stands for."""
 
 
 def take_steps(
@@ -32,3 +54,76 @@ def take_steps(
             optimiser.step(state, gradient, n_steps)
     # Read once, since asking a GPU for a number waits for all that it has been given.
     return [float(loss) for loss in HOST.put(xp.stack(losses))]
+
+
+@dataclass
+class Replica(Portable):
+    """An optimiser's `state`, after `n_batches` whose losses add up to `loss`."""
+
+    state: Array
+    n_batches: int = 0
+    loss: float = 0.0
+
+    def merge(self, other: Self) -> None:
+        """Become the average of the two."""
+        if other.n_batches:
+            self.n_batches, self.loss = self.n_batches + other.n_batches, self.loss + other.loss
+            with np.errstate(over="ignore", invalid="ignore"):
+                self.state += other.n_batches / self.n_batches * (other.state - self.state)
+
+
+@dataclass(frozen=True, eq=False)
+class Steps(Reduction[Replica], Portable):
+    """Each lane is a replica, which takes a step on each of its minibatches.
+
+    Attributes
+    ----------
+    noise
+        The spread of the Gaussian noise that is added to each column of X.
+    origin, n_taken
+        The optimiser's state that every replica begins from, and the steps that led there.
+    """
+
+    model: Differentiable
+    optimiser: Optimiser
+    targets: TargetCoding | None
+    batch_rows: int
+    seed: tuple[int, ...]
+    noise: Array = None
+    origin: Array = None
+    n_taken: int = 0
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        n_bytes = self.origin.nbytes
+        n_values = 4 * self.model.row_values + _NOISY_BATCHES * width
+        work_bytes = 2 * n_bytes + self.batch_rows * n_values * self.origin.itemsize
+        return Cost(n_bytes, work_bytes, row_flops=2 * self.model.flops)
+
+    def start(self) -> Replica:
+        return Replica(cast(self.origin, self.origin.dtype, copy=True))
+
+    def fold(self, state: Replica, block: Block) -> None:
+        n_taken = self.n_taken + state.n_batches
+        batches = self._batches(block, n_taken)
+        losses = take_steps(self.model, self.optimiser, state.state, n_taken, batches)
+        state.n_batches += len(losses)
+        state.loss += sum(losses)
+
+    def _batches(self, block: Block, n_taken: int) -> Iterator[tuple[Array, Array, Array]]:
+        dtype, size = dtype_of(self.origin), self.batch_rows
+        shares = self.device.ones(size, dtype) / size
+        for run in slices(len(block), 16 * size):  # since T may be far wider than y
+            rows = block[run]
+            X, T = cast(rows.X, dtype), self.targets and self.targets.matrix(rows.y, dtype)
+            for batch in slices(len(rows), size):
+                inputs, n_taken = X[batch, :], n_taken + 1
+                if self.noise is not None:
+                    offset = n_taken * _NOISE_STRIDE % ((_NOISY_BATCHES - 1) * size + 1)
+                    inputs = inputs + self._noise_rows[offset : offset + size, :]
+                yield inputs, None if T is None else T[batch, :], shares
+
+    @cached_property
+    def _noise_rows(self) -> Array:
+        rng, spreads = np.random.default_rng([*self.seed, 4, self.n_taken]), HOST.put(self.noise)
+        drawn = rng.standard_normal((_NOISY_BATCHES * self.batch_rows, len(spreads)), np.float32)
+        return self.device.put(np.multiply(drawn, spreads, dtype=dtype_of(self.origin)))

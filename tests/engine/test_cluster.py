@@ -97,13 +97,13 @@ def test_an_interrupt_cancels_the_work(client, many_tasks, monkeypatch):
         def fold(self, state, block):
             time.sleep(0.2)
 
-    def interrupt(futures):
+    def interrupt(*arguments):
         raise KeyboardInterrupt
 
     def n_tasks():
         return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
 
-    monkeypatch.setattr(submitting.Arrivals, "__iter__", interrupt)
+    monkeypatch.setattr(submitting.Arrivals, "during", interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         Engine().reduce(rows_in_memory(Block(X)), Slow(), None)
     deadline = time.monotonic() + 4  # the work would take 10 seconds

@@ -8,9 +8,6 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import RidgeClassifier
 
 import delm
-from delm.data.dataset import Block
-from delm.data.inputs import rows_in_memory
-from delm.engine import shuffling
 from delm.trainers import alignment
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -46,15 +43,6 @@ def test_convolutions_that_cannot_work_are_refused():
             delm.FeedbackAlignmentClassifier(**{"convolutions": [(8, 3)]} | settings).fit(X, LABELS)
 
 
-def test_an_epoch_has_each_row_once_and_mixes_sorted_ones(monkeypatch):
-    monkeypatch.setattr(shuffling, "_WINDOW_BYTES", 20_000)
-    source = shuffling.Shuffled(rows_in_memory(Block(X, np.arange(3000))), [0])
-    spans = [source.span(0, 1234, 99), source.span(1234, 3000, 99)]
-    windows = [w.y for span in spans for w in span.read(*(item.value for item in span.inputs))]
-    assert sorted(np.concatenate(windows)) == list(range(3000))
-    assert len(set(windows[0][:100] // 500)) == 6
-
-
 @pytest.mark.parametrize("feedback", ["plain", "direct", "backprop"])
 def test_it_learns_and_aligns(tmp_path, feedback):
     options = {"feedback": feedback, "max_iter": 25, "random_state": 0}
@@ -84,26 +72,28 @@ def test_a_final_ridge_and_label_sets():
     )
 
 
-def test_replicas_on_a_cluster_do_as_well(tmp_path, request, many_tasks):
+def test_replicas_do_as_well_and_give_one_model_anywhere(tmp_path, request, monkeypatch):
     order = np.argsort(LABELS)
     rows = in_zarr(tmp_path / "X", X[order], (100, 6)), LABELS[order]
     model = delm.FeedbackAlignmentClassifier(30, batch_size=10, max_iter=5, random_state=0)
     alone = clone(model).fit(*rows)
+    monkeypatch.setattr(alignment, "_FEWEST_STEPS", 100)
+    on_threads = clone(model).fit(*rows)
+    assert not np.allclose(on_threads.output_weights_, alone.output_weights_)
+    assert on_threads.score(X, LABELS) > alone.score(X, LABELS) - 0.02 > 0.72
     request.getfixturevalue("client")
-    model.fit(*rows)
-    assert not np.allclose(model.output_weights_, alone.output_weights_)
-    assert model.score(X, LABELS) > alone.score(X, LABELS) - 0.02 > 0.72
+    assert_close(model.fit(*rows).output_weights_, on_threads.output_weights_, 1e-6)
 
 
 def test_it_resumes_from_a_checkpoint(tmp_path, monkeypatch):
     model = delm.FeedbackAlignmentRegressor(9, max_iter=6, random_state=0)
     expected, epoch, epochs = clone(model).fit(X, Y), alignment.Epochs._epoch, []
 
-    def stopping(self, replica, number, rate):
-        epochs.append(number)
+    def stopping(self, state):
+        epochs.append(state["n_steps"] // 30)
         if len(epochs) == 4:
             raise KeyboardInterrupt
-        return epoch(self, replica, number, rate)
+        return epoch(self, state)
 
     monkeypatch.setattr(alignment.Epochs, "_epoch", stopping)
     with pytest.raises(KeyboardInterrupt):

@@ -250,7 +250,7 @@ def test_other_plans_are_equally_good(many_tasks):
 
 
 @pytest.mark.parametrize("on_cluster", [False, True])
-def test_a_cache_too_large_for_memory_goes_to_zarr_and_is_removed(
+def test_a_cache_too_large_for_memory_goes_to_disk_and_is_removed(
     tmp_path, monkeypatch, request, on_cluster
 ):
     X, y, _ = table(1500)
@@ -264,7 +264,7 @@ def test_a_cache_too_large_for_memory_goes_to_zarr_and_is_removed(
     remove = cache.remove_folder
 
     def spy(url):
-        stored.extend(tmp_path.rglob("X/zarr.json"))
+        stored.extend(tmp_path.rglob("*.X"))
         remove(url)
 
     monkeypatch.setattr(cache, "remove_folder", spy)

@@ -1,5 +1,7 @@
 """The minibatch start of MLMO-ELM, and L-BFGS on all its layers together."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from helpers import assert_close, in_zarr, table
@@ -9,9 +11,13 @@ from sklearn.linear_model import Ridge
 from sklearn.tree import DecisionTreeRegressor
 
 import delm
+from delm.engine import shuffling
 from delm.layers import apply
+from delm.losses import SquaredError
 from delm.storage import checkpoints
-from delm.trainers.moelm import inputs, joint, sample, stack, start
+from delm.trainers.moelm import inputs, joint, members, sample, stack, start
+from delm.training import minibatches
+from delm.training.perceptron import Perceptron, dense_stack
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -47,7 +53,7 @@ def test_which_start_is_automatic(settings, n_rows, expected):
 
 def test_it_beats_the_random_start_in_fewer_passes(passes):
     quick = model().fit(X, Y)
-    n_read = sum(n for _, n in passes)
+    n_read = sum(n for name, n in passes if name != "steps")
     passes.clear()
     assert error(quick) < error(model(start="random").fit(X, Y))
     assert n_read < sum(n for _, n in passes) / 2
@@ -123,7 +129,11 @@ def test_a_wide_top_layer_starts_narrow_and_is_then_refined_whole(monkeypatch):
 
 @pytest.fixture
 def small_sample(monkeypatch):
+    """Treat few rows as many are treated: sampled, in several parts, and by replicas."""
     monkeypatch.setattr(sample, "_MOST_ROWS", 1000)
+    monkeypatch.setattr(stack, "_FIRST_SAMPLE", 1000)
+    monkeypatch.setattr(shuffling, "_PART_ROWS", 500)
+    monkeypatch.setattr(minibatches, "_MOST_BATCHES_ALONE", 300)
 
 
 def test_sorted_rows_are_sampled_from_end_to_end(small_sample, tmp_path):
@@ -170,7 +180,7 @@ class Stop(BaseException):
 
 
 @pytest.mark.parametrize("settings", [{}, {"distance_weight": 1e-3}], ids=["joint", "by layer"])
-@pytest.mark.parametrize("stop_at", [3, 13])
+@pytest.mark.parametrize("stop_at", [3, 11, 18])
 def test_it_resumes_bit_for_bit(tmp_path, monkeypatch, small_sample, settings, stop_at):
     settings = settings | {"start": "minibatch", "max_iter": 2}
     expected = model(**settings, checkpoint=tmp_path / "whole").fit(X, Y)
@@ -244,9 +254,52 @@ def test_many_classes():
     assert fitted.score(rows[3000:], labels[3000:]) > 0.97
 
 
-def test_the_default_fit_reads_all_the_rows_three_times(passes):
-    delm.MLMOELMRegressor(random_state=0).fit(X, Y)
-    assert [name for name, n_rows in passes if n_rows == len(X)] == ["survey", "collect", "gram"]
+def test_a_noisy_fit_makes_four_passes_and_stops_early(passes, small_sample):
+    noisy = Y + np.random.default_rng(0).normal(scale=8, size=len(Y))
+    delm.MLMOELMRegressor(random_state=0).fit(X, noisy)
+    whole = [name for name, n_rows in passes if n_rows == len(X)]
+    assert whole == ["survey", "cache", "cache", "gram"]
+    assert sum(n_rows for name, n_rows in passes if name == "steps") < 100 * len(X)
+
+
+@pytest.mark.parametrize("n_rows", [10**5, 10**7, 10**9])
+def test_longer_runs_grow_until_they_see_every_row(n_rows):
+    pilot = members.Plan((32, 64), 1200)
+    runs = [pilot, *members.longer_runs(pilot, n_rows, 10_000, 2)]
+    assert n_rows * 0.99 < runs[-1].n_rows < 41 * n_rows
+    for shorter, longer in pairwise(runs):
+        assert longer.n_rows > 1.9 * shorter.n_rows
+        assert longer.widths[0] >= shorter.widths[0]
+        assert longer.n_replicas >= shorter.n_replicas
+    assert runs[-1].n_replicas >= n_rows / 2e7
+
+
+def test_members_of_different_depths_join():
+    rng, dtype = np.random.default_rng(0), np.dtype(float)
+    networks = []
+    for widths in [(6, 5, 7, 1), (6, 4, 3, 8, 1)]:
+        *hidden, head = dense_stack(rng, widths, "relu", 1, dtype)
+        head.weights[:] = rng.normal(size=head.shape)
+        networks.append(Perceptron((*hidden, head), SquaredError()))
+    expected = 0.3 * apply(networks[0].layers, X) + 0.7 * apply(networks[1].layers, X)
+    assert_close(apply(members.joined(networks, [0.3, 0.7]).layers, X), expected, 1e-12)
+
+
+def test_a_deeper_network_reports_saves_and_goes_on(tmp_path):
+    fitted = delm.MLMOELMRegressor(max_iter=10, warm_start=True, random_state=0).fit(TEST, TRUTH)
+    assert len(fitted.history_) == len(fitted._network.widths) == 3
+    fitted.save(tmp_path / "model")
+    assert delm.load(tmp_path / "model").fit(TEST, TRUTH).score(X, Y) > 0.98
+
+
+@pytest.mark.parametrize(("noise", "steps_are_taken"), [(0, True), (20, False)])
+def test_lbfgs_steps_only_if_its_gradient_is_more_than_noise(
+    passes, monkeypatch, noise, steps_are_taken
+):
+    monkeypatch.setattr(stack, "_FIRST_SAMPLE", 2000)
+    rows, y = make_friedman1(40_000, 6, noise=noise, random_state=0)
+    model(max_iter=6).fit(rows, y)
+    assert (sum(name == "evaluate" for name, _ in passes) > 3) == steps_are_taken
 
 
 def test_the_automatic_width_does_not_depend_on_the_targets():

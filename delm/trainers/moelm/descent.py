@@ -1,7 +1,7 @@
 """An MO-ELMAE's rounds: a ridge solve for β_T, then L-BFGS steps on β_X. Any step can resume."""
 
 from dataclasses import dataclass, replace
-from math import prod
+from math import exp, prod
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Descent(Method):
     ----------
     trial_steps
         After each so many steps, a round ends unless they lowered the held-out loss by `tol`.
+    price
+        They must also gain what minibatches would: this share of that loss, for each row seen.
     """
 
     objective: Objective
@@ -44,6 +46,7 @@ class Descent(Method):
     stopping: Stopping
     entry: str
     trial_steps: int | None = None
+    price: float = 0.0
 
     loss_name = "objective"
 
@@ -56,6 +59,7 @@ class Descent(Method):
         put = self.objective.engine.driver_device.put
         self.optimiser.restore(put(now.state["optimiser"]))
         self.objective.needs_float64 = now.state["needs_float64"]
+        self.objective.take_rows(now.state.get("n_sampled", self.objective.n_sampled))
         parameters = now.parameters | {"encoder": put(now.parameters["encoder"])}
         return replace(now, parameters=parameters, state=put(now.state))
 
@@ -64,16 +68,18 @@ class Descent(Method):
         return {
             "optimiser": self.optimiser.stored(),
             "needs_float64": self.objective.needs_float64,
+            "n_sampled": self.objective.n_sampled,
             "point": point and vars(point),
             "n_steps": n_steps,
         }
 
     def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
-        self.objective.begin_round(now.n_rounds)
         encoder, head = encoder_and_head(now.parameters)
         if now.state["point"] is None:
             self.objective.engine.journal.enter(f"{self.entry}-round-{now.n_rounds}")
-            if now.n_rounds or head is None:
+            if not self.objective.choose_rows(encoder, head, self.optimiser.precondition):
+                now = replace(now, is_finished=True)
+            if head is None or (now.n_rounds and not now.is_finished):
                 head = self.objective.best_head(encoder, head)
             now = replace(now, parameters=_parameters(encoder, head))
             if self.stopping.is_early and not now.n_rounds:
@@ -87,7 +93,9 @@ class Descent(Method):
         figures = dict.fromkeys(TERMS, 0.0) | point.details
         figures |= {"objective": point.loss, "validation": validation}
         has_moved = bool(now.state["n_steps"])
-        return replace(now, state=self._state(None, 0), is_finished=not has_moved), figures
+        return replace(
+            now, state=self._state(None, 0), is_finished=now.is_finished or not has_moved
+        ), figures
 
     def _steps(self, now: Progress, note: Note) -> tuple[Progress, Point, float]:
         """Take the round's steps. Also give the last point, and its held-out loss."""
@@ -100,17 +108,24 @@ class Descent(Method):
         point = Point(**now.state["point"]) if now.state["point"] else evaluate(encoder)
         if not np.isfinite(point.loss):
             raise OverflowError("The objective overflows. Set standardize=True, or rescale X.")
+        if now.is_finished:
+            return now, point, self._validate(point.x, head)
         for n_steps in range(now.state["n_steps"], STEPS_PER_ROUND + 1):
             state = self._state(point, n_steps)
             note(now := replace(now, parameters=_parameters(point.x, head), state=state))
-            if self.trial_steps and n_steps and n_steps % self.trial_steps == 0:
-                wanted = self.stopping.tol * n_steps / self.trial_steps
-                if (loss := self._validate(point.x, head)) > (1 - wanted) * now.lowest[-1]:
-                    return now, point, loss
+            is_trial = self.trial_steps and n_steps and n_steps % self.trial_steps == 0
+            if is_trial and (loss := self._validate(point.x, head)) > self._to_beat(now, n_steps):
+                return replace(now, is_finished=n_steps == self.trial_steps), point, loss
             if n_steps == STEPS_PER_ROUND or not (lower := self.optimiser.step(evaluate, point)):
                 break
             point = lower
         return now, point, self._validate(point.x, head)
+
+    def _to_beat(self, now: Progress, n_steps: int) -> float:
+        """Give the held-out loss that so many steps of a round must reach, to be worth more."""
+        assert self.trial_steps
+        wanted = max(self.stopping.tol / self.trial_steps, self.price * self.objective.n_sampled)
+        return now.lowest[-1] * exp(-wanted * n_steps)
 
     def _validate(self, encoder: Array, head: Head | None) -> float:
         """Give the held-out rows' loss on their labels or, without labels, their two terms."""

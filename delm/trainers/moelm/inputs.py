@@ -18,7 +18,6 @@ _FEWEST_KNOTS, _KNOTS_PER_COLUMN, _MOST_KNOTS = 4, 32, 1280
 _MOST_JUMPS, _FINEST_BINS = 96, 256
 # Where a column has no effect, the gain of a cut is χ²-distributed, and seldom as high as this.
 _LEAST_GAIN = 12
-_MOST_ROWS, _MOST_VALUES = 2**15, 2**22
 
 Ramp = tuple[int, float, float]  # its column, its start and its stop
 
@@ -35,13 +34,11 @@ def stack_inputs(job: Job, data: TrainingData, sample: Block) -> Chain:
     shares = _shares(data.reference)
     n_gaps = np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0)
     quantities = np.flatnonzero(n_gaps > 1).tolist()
-    n_rows = min(_MOST_ROWS, 1 + _MOST_VALUES // (job.width + 4 * job.n_targets))
-    rows = sample[:: -(-len(sample) // n_rows)]
-    T = data.labelled.matrix(rows.y, np.dtype(np.float64))
+    T = data.labelled.matrix(sample.y, np.dtype(np.float64))
     knots: dict[int, list[float]] = {}
     if (count := min(_KNOTS_PER_COLUMN, _MOST_KNOTS // max(1, len(quantities)))) >= _FEWEST_KNOTS:
         knots = {j: quantile_knots(X[:, j], shares, (count,))[0].tolist() for j in quantities}
-    for j, *ends in ramps_at_jumps(apply(scaling, rows.X), T, _shares(rows), quantities):
+    for j, *ends in ramps_at_jumps(apply(scaling, sample.X), T, _shares(sample), quantities):
         knots.setdefault(j, []).extend(ends)
     # Knots that float32 cannot tell apart would make a ramp of no width.
     distinct = {j: np.unique(np.array(knots[j], np.float32)) for j in sorted(knots)}

@@ -1,13 +1,13 @@
 """The label term of a whole stack, as an objective in the weights of all its layers."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
-from delm.data.dataset import Dataset
-from delm.engine.cache import cached
+from delm.engine.shuffling import Shuffled
+from delm.engine.watching import log
 from delm.fitting.newton import Backpropagate
 from delm.layers import Chain
 from delm.maths.devices import Array
@@ -16,6 +16,9 @@ from delm.trainers.moelm.objective import Objective
 from delm.trainers.moelm.terms import Evaluation, Head
 from delm.training.perceptron import Perceptron, layers_at
 
+# The variance that a gradient may have, beside the square of its mean.
+_MOST_NOISE = 0.1
+
 
 @dataclass(kw_only=True)
 class JointObjective(Objective):
@@ -23,36 +26,41 @@ class JointObjective(Objective):
 
     Attributes
     ----------
-    inputs
-        The layers from the rows to the network's input.
-    rows_of_round
-        Gives a round's rows, and the share of all the rows that they are.
-    caches
-        Holds those rows, until it is closed.
+    shuffled
+        All the rows. The objective is that of the first `n_sampled`, which stand for them.
+    most_rows
+        The largest sample that the steps could be worth.
     """
 
     network: Perceptron
-    n_rows: int
-    inputs: Chain
     encoder_alphas: Sequence[float]
-    rows_of_round: Callable[[int], tuple[Dataset, float]]
-    caches: ExitStack = field(default_factory=ExitStack)
-    _share: float = 0.0
+    shuffled: Shuffled
+    most_rows: int
 
-    def begin_round(self, index: int) -> None:
-        assert self.targets is not None
-        rows, share = self.rows_of_round(index)
-        if share != self._share:
-            self.caches.close()
-            cache = cached(
-                self.engine,
-                rows.then(*self.inputs),
-                self.targets.row_bytes,
-                "Caching",
-                to_disk=share < 1,
-                kept_share=min(1, share * self.n_rows / rows.n_rows),
-            )
-            self.rows, self._share = self.caches.enter_context(cache), share
+    def take_rows(self, n_sampled: int) -> None:
+        self.n_sampled, self.rows = n_sampled, self.shuffled.sample(0, n_sampled)
+
+    def choose_rows(
+        self, encoder: Array, head: Head | None, precondition: Callable[[Array], Array]
+    ) -> bool:
+        """Grow the sample until its gradient is mostly signal, as its two halves show."""
+        n_rows = self.shuffled.dataset.n_rows
+        if self.n_sampled >= n_rows:
+            return True
+        head = head or self.best_head(encoder)
+        first, second = (
+            replace(self, rows=self.shuffled.sample(*ends)).evaluate(encoder, head).gradient
+            for ends in pairwise((0, self.n_sampled // 2, self.n_sampled))
+        )
+        signal, gap = dot(first, precondition(second)), first - second
+        variance = dot(gap, precondition(gap)) / 4
+        needed = self.n_sampled * variance / (_MOST_NOISE * signal) if signal > 0 else np.inf
+        log.info("L-BFGS needs %.3g rows for its gradient, and may have %d", needed, self.most_rows)
+        if needed > self.most_rows:
+            return False
+        if needed > self.n_sampled:
+            self.take_rows(min(n_rows, self.most_rows, max(2 * self.n_sampled, int(needed))))
+        return True
 
     def layers(self, encoder: Array) -> Chain:
         return layers_at(self.network.layers[:-1], encoder)

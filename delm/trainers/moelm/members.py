@@ -2,29 +2,42 @@
 
 The best size, length and regularisation differ from table to table. A short pilot shows whether
 the rows are soon overfitted. If they are, several short members with different regularisers
-follow. If not, longer and wider ones do, for as long as the held-out loss gains.
+follow. If not, longer and larger ones do, for as long as the held-out loss gains.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
 
-from delm.layers import Dense
+from delm.layers import Dense, Learnable
 from delm.losses import Loss
-from delm.training.minibatches import whole_rounds
+from delm.training.minibatches import count_replicas, whole_rounds
 from delm.training.perceptron import Perceptron
 
 # A run whose best round came before this share of it has overfitted.
 _OVERFITTED = 0.8
 _FEWEST_STEPS, _SHORT = 120, 2
-_NARROW, _WIDE, _LONG_BATCH = (32, 64), ((96, 96), (128, 128)), 512
+_NARROW = 32, 64
+# A run that sees at least so many rows has three layers of so many units, and such batches.
+_LADDER = (
+    (0, 64, 512),
+    (2**21, 96, 1024),
+    (2**23, 128, 1024),
+    (2**25, 192, 1024),
+    (2**27, 256, 2048),
+)
+_DEPTH, _FEWEST_BATCHES = 3, 20
+# Beyond so many steps the rate and the decay are lowered, and beyond so many rows the shrinkage.
+_BRISK_STEPS, _FEW_ROWS = 1200, 30_000
 _LEAST_WEIGHT = 0.04
 _WEIGHING_STEPS = 12
 _LEAST_JOINT_GAIN = 0.015
-_GROWTH, _LEAST_GAIN, _MOST_EPOCHS = 3, 0.1, 40
+_GROWTH, _LEAST_GAIN = 4, 0.1
+# A run sees the rows at most so often, and long data less often: this many times √n_rows, or once.
+_MOST_EPOCHS, _ROWS_PER_ROOT = 40, 12_000
 _VARIANTS: tuple[dict[str, float], ...] = (
     {"shrinkage": 3},
     {"dropout": 0.15},
@@ -32,6 +45,7 @@ _VARIANTS: tuple[dict[str, float], ...] = (
     {"height": 0.4, "shrinkage": 2},
     {"height": 0.1, "dropout": 0.1},
 )
+N_VARIANTS = len(_VARIANTS)
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,8 @@ class Plan:
         That of the ramp between two knots, beside a column's spread of 1.
     noise, dropout
         Noise on the inputs, as a share of each one's spread; and the first units' chance to be off.
+    n_replicas
+        The copies of the network that each take `n_steps`, and are averaged now and then.
     """
 
     widths: tuple[int, ...]
@@ -59,6 +75,22 @@ class Plan:
     height: float = 0.2
     noise: float = 0.0
     dropout: float = 0.0
+    n_replicas: int = 1
+
+    @property
+    def n_rows(self) -> int:
+        """The rows that it sees, with repeats."""
+        return self.n_replicas * self.n_steps * self.batch_rows
+
+    def seeing(self, n_rows: float, most_steps: int) -> "Plan":
+        """Give the plan that sees so many rows, if `most_steps` on each replica allow."""
+        n_replicas = count_replicas(n_batches := n_rows / self.batch_rows)
+        n_steps = whole_rounds(min(n_batches / n_replicas, most_steps))
+        return replace(self, n_steps=n_steps, n_replicas=n_replicas)
+
+    def __str__(self) -> str:
+        steps = f"{self.n_steps:,} steps of {self.batch_rows:,} rows"
+        return f"{'-'.join(map(str, self.widths))} units, {steps}, {self.n_replicas} replica(s)"
 
 
 @dataclass(frozen=True)
@@ -97,6 +129,8 @@ class Search:
         Gives the held-out loss of members whose scores are weighed together.
     fewest_units
         What the problem needs in each layer, or None if the widths are fixed.
+    least_loss
+        The held-out loss of a network that has learned its targets perfectly.
     """
 
     train: Callable[[Plan], Member]
@@ -105,12 +139,15 @@ class Search:
     n_rows: int
     most_steps: int
     fewest_units: int | None
+    least_loss: float
 
     def members(self, pilot: Plan) -> list[Member]:
         found = [self.train(pilot)]
         if not found[0].has_overfitted:
-            while not self.must_stop() and (longer := self._longer(found)):
-                found.append(self.train(longer))
+            for plan in longer_runs(pilot, self.n_rows, self.most_steps, self.fewest_units):
+                if self.must_stop() or not self._may_gain(found):
+                    break
+                found.append(self.train(plan))
             return found
         losses = [found[0].loss]
         for plan in self._regularised(found[0]):
@@ -125,32 +162,56 @@ class Search:
     def _regularised(self, pilot: Member) -> list[Plan]:
         plan = pilot.plan
         n_steps = whole_rounds(min(plan.n_steps, max(_FEWEST_STEPS, _SHORT * pilot.best_steps)))
-        short = replace(plan, widths=self._widths(plan, _NARROW), n_steps=n_steps)
+        short = replace(plan, widths=_widths(plan, _NARROW, self.fewest_units), n_steps=n_steps)
         variants: Any = _VARIANTS if short.widths == _NARROW else _VARIANTS[:1]
         return [
             replace(short, **each | {"shrinkage": each.get("shrinkage", 1) * plan.shrinkage})
             for each in variants
         ]
 
-    def _longer(self, found: list[Member]) -> Plan | None:
-        last, n_longer = found[-1].plan, len(found) - 1
-        if n_longer and not found[-1].loss < (1 - _LEAST_GAIN) * found[-2].loss:
-            return None
-        batch_rows = _LONG_BATCH if self.n_rows > 20 * _LONG_BATCH else last.batch_rows
-        n_seen = _GROWTH * last.n_steps * last.batch_rows
-        n_steps = whole_rounds(min(n_seen / batch_rows, self.most_steps))
-        is_enough = n_longer and n_steps * batch_rows > _MOST_EPOCHS * self.n_rows
-        if is_enough or found[-1].has_overfitted or n_steps * batch_rows < n_seen / 2:
-            return None
-        widths = self._widths(last, _WIDE[min(n_longer, len(_WIDE) - 1)])
-        shrinkage = last.shrinkage - 0.5 * (not n_longer)
-        return replace(
-            last, widths=widths, n_steps=n_steps, batch_rows=batch_rows, shrinkage=shrinkage
+    def _may_gain(self, found: list[Member]) -> bool:
+        """Whether the last run gained enough, and left enough to gain, to pay for a longer one."""
+        *earlier, last = found
+        has_gained = not earlier or last.loss < (1 - _LEAST_GAIN) * earlier[-1].loss
+        return has_gained and not last.has_overfitted and last.loss > 1.5 * self.least_loss
+
+
+def longer_runs(
+    pilot: Plan, n_rows: int, most_steps: int, fewest_units: int | None
+) -> Iterator[Plan]:
+    """Plan the runs that may follow a pilot, each several times as long as the last."""
+    most_seen = max(n_rows, min(_MOST_EPOCHS * n_rows, _ROWS_PER_ROOT * n_rows**0.5))
+    last = pilot
+    shrinkage = (pilot.shrinkage - 0.5) * min(1, _FEW_ROWS / n_rows)
+    while True:
+        n_seen = _GROWTH * last.n_rows
+        if 2 * n_seen > most_seen:  # the last run
+            n_seen = most_seen if last is not pilot else (_GROWTH - 1) * last.n_rows
+        _, n_units, batch_rows = max(rung for rung in _LADDER if rung[0] <= n_seen)
+        if n_rows <= _FEWEST_BATCHES * batch_rows:
+            batch_rows = pilot.batch_rows
+        widths = _widths(pilot, (n_units,) * _DEPTH, fewest_units)
+        plan = replace(pilot, widths=widths, batch_rows=batch_rows).seeing(n_seen, most_steps)
+        if plan.n_rows < 1.9 * last.n_rows:
+            return
+        calm = min(1, _BRISK_STEPS / plan.n_steps) ** 0.5
+        yield (
+            last := replace(
+                plan, rate=calm * plan.rate, decay=calm * plan.decay, shrinkage=shrinkage
+            )
         )
 
-    def _widths(self, plan: Plan, wanted: tuple[int, ...]) -> tuple[int, ...]:
-        fewest = self.fewest_units
-        return plan.widths if fewest is None else tuple(max(n, fewest) for n in wanted)
+
+def _widths(plan: Plan, wanted: tuple[int, ...], fewest: int | None) -> tuple[int, ...]:
+    return plan.widths if fewest is None else tuple(max(n, fewest) for n in wanted)
+
+
+def price_of_rows(members: Sequence[Member]) -> float:
+    """Give the share of the held-out loss that the longest run gained, for each row that it saw."""
+    *shorter, last = sorted(members, key=lambda member: member.plan.n_rows)
+    if not shorter or not 0 < last.loss < shorter[-1].loss < np.inf:
+        return 0.0
+    return float(np.log(shorter[-1].loss / last.loss)) / last.plan.n_rows
 
 
 def member_weights(
@@ -176,7 +237,8 @@ def joined(networks: Sequence[Perceptron], weights: Sequence[float]) -> Perceptr
     """Set networks side by side as one, whose scores are the weighted mean of theirs."""
     if len(networks) == 1:
         return networks[0]
-    by_depth: Any = list(zip(*(network.layers for network in networks), strict=True))
+    depth = max(len(network.layers) for network in networks)
+    by_depth: Any = list(zip(*(_deepened(each.layers, depth) for each in networks), strict=True))
     lowest, *middles, heads = by_depth
     arrays = {
         name: np.hstack([getattr(each, name) for each in lowest]) for name in ("weights", "bias")
@@ -200,3 +262,11 @@ def joined(networks: Sequence[Perceptron], weights: Sequence[float]) -> Perceptr
         "identity",
     )
     return replace(networks[0], layers=(replace(lowest[0], **arrays), *upper, head))
+
+
+def _deepened(layers: tuple[Learnable, ...], depth: int) -> tuple[Learnable, ...]:
+    """Add layers that change nothing, above a first layer of rectifiers."""
+    lowest, *upper = layers
+    n_units, dtype = lowest.shape[1], lowest.dtype
+    same = Dense(np.eye(n_units, dtype=dtype), np.zeros(n_units, dtype), "relu")
+    return lowest, *[same] * (depth - len(layers)), *upper

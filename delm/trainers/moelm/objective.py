@@ -1,6 +1,7 @@
 """The MO-ELMAE objective over a dataset: the rows' terms on the workers, the rest on the driver."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -21,6 +22,7 @@ from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem
 from delm.maths.workspace import temporary
 from delm.trainers.moelm.terms import Evaluation, Head, RowTerms, add_penalties, add_reconstruction
+from delm.training.perceptron import Differentiator
 
 _TILE_VALUES = 2**20
 # β_T only steers the encoder, so it may be rougher than a readout.
@@ -105,6 +107,7 @@ class Objective(ABC):
     has_bias: bool
     constant: Any = field(default=None, kw_only=True)
     needs_float64: bool = field(default=False, kw_only=True)
+    n_sampled: int = field(default=0, kw_only=True)
 
     @abstractmethod
     def evaluate(self, encoder: Array, head: Head | None, with_gradient: bool = True) -> Evaluation:
@@ -113,8 +116,14 @@ class Objective(ABC):
     @abstractmethod
     def layers(self, encoder: Array) -> Chain: ...
 
-    def begin_round(self, index: int) -> None:  # noqa: B027
-        """Choose the rows of a round, if they are not always all of them."""
+    def take_rows(self, n_sampled: int) -> None:  # noqa: B027
+        """Take a sample of that size as the rows, if they are not always all of them."""
+
+    def choose_rows(
+        self, encoder: Array, head: Head | None, precondition: Callable[[Array], Array]
+    ) -> bool:
+        """Choose the rows of a round. Give whether steps on them could pay."""
+        return True
 
     def best_head(self, encoder: Array, last: Head | None = None) -> Head | None:
         """Solve for β_T by ridge, in one pass. None if there is no label term.
@@ -150,20 +159,15 @@ class LayerObjective(Objective):
     random: Dense
 
     def evaluate(self, encoder: Array, head: Head | None, with_gradient: bool = True) -> Evaluation:
-        reduction = self._reduction(encoder, head, with_gradient)
+        reduction, completion = self._reduction(encoder, head, with_gradient), self._completion
         if not self.weights.distance and head is None:
-            return self._completed(reduction.start(), encoder, head)
-        return self._completed(
-            self.engine.reduce(self.rows, reduction, None, stays=True), encoder, head
-        )
+            return completion.add(reduction.start(), encoder, head)
+        total = self.engine.reduce(self.rows, reduction, None, stays=True)
+        return completion.add(total, encoder, head)
 
-    def on_batch(
-        self, encoder: Array, head: Head | None, X: Array, T: Array, weights: Array
-    ) -> Evaluation:
-        """Estimate the same from a few rows on the driver, whose weights stand for all."""
-        reduction = self.engine.driver_device.put(self._reduction(encoder, head, True))
-        reduction.add(total := reduction.start(), X, T, weights)
-        return self._completed(total, encoder, head)
+    def on_batches(self, encoder: Array, head: Head | None, weight: float) -> "OnBatches":
+        """Give the objective for each unit of the rows' `weight`, as a minibatch estimates it."""
+        return OnBatches(self._reduction(encoder, head, True), self._completion, weight)
 
     def _reduction(self, encoder: Array, head: Head | None, with_gradient: bool) -> Evaluate:
         w = self.weights
@@ -174,13 +178,11 @@ class LayerObjective(Objective):
         )
         return Evaluate(terms, self.targets, self.has_bias, with_gradient)
 
-    def _completed(self, total: Evaluation, encoder: Array, head: Head | None) -> Evaluation:
-        """Add the terms that need no rows."""
-        w = self.weights
-        if w.reconstruction:
-            add_reconstruction(total, encoder, self._random_moments, w.reconstruction)
-        add_penalties(total, encoder, w.encoder_alpha, head, w.label_alpha)
-        return total
+    @property
+    def _completion(self) -> "Completion":
+        return Completion(
+            self.weights, self._random_moments if self.weights.reconstruction else None
+        )
 
     @cached_property
     def _projection(self) -> Array:
@@ -196,3 +198,48 @@ class LayerObjective(Objective):
 
     def layers(self, encoder: Array) -> Chain:
         return (as_layer(encoder, self.random.activation),)
+
+
+@dataclass(frozen=True, eq=False)
+class Completion(Portable):
+    """The terms that need no rows. The reconstruction needs the `moments` of the random layer."""
+
+    weights: Weights
+    moments: Moments | None
+
+    def add(self, total: Evaluation, encoder: Array, head: Head | None) -> Evaluation:
+        w = self.weights
+        if self.moments is not None:
+            add_reconstruction(total, encoder, self.moments, w.reconstruction)
+        add_penalties(total, encoder, w.encoder_alpha, head, w.label_alpha)
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class OnBatches(Portable):
+    """One MO-ELMAE's objective with a fixed β_T, over the rows' whole `weight`."""
+
+    evaluate: Evaluate
+    completion: Completion
+    weight: float
+
+    @property
+    def flops(self) -> int:
+        return 6 * prod(self.evaluate.terms.encoder.shape)
+
+    @property
+    def row_values(self) -> int:
+        return int(sum(self.evaluate.terms.encoder.shape))
+
+    def differentiator(self, parameters: Array, gradient: Array) -> Differentiator:
+        xp, terms = self.device.xp, self.evaluate.terms
+        encoder = xp.reshape(parameters, terms.encoder.shape)
+        evaluate = self.evaluate.but(terms=terms.but(encoder=encoder))
+
+        def differentiate(X: Array, T: Array, shares: Array) -> Array:
+            evaluate.add(total := evaluate.start(), X, T, shares * self.weight)
+            self.completion.add(total, encoder, terms.head)
+            gradient[:] = xp.reshape(total.gradient, (-1,)) / self.weight
+            return xp.sum(shares) * (total.total / self.weight)
+
+        return differentiate

@@ -1,54 +1,26 @@
-"""The bounded sample of the rows that a minibatch start trains on."""
+"""The rows that a minibatch start learns from, and the few that the driver looks at."""
 
-from dataclasses import replace
+from contextlib import closing
 
-from delm.data.dataset import Block, Dataset
-from delm.fitting.forecast import Work, reading
+from delm.data.dataset import Block
 from delm.fitting.recipe import Job
 from delm.fitting.reductions import Collect
-from delm.fitting.sampling import Sample, Thin, most_sampled_rows, with_keys
+from delm.fitting.sampling import Sample, most_sampled_rows, with_keys
 from delm.fitting.survey import TrainingData
 
 BATCH_ROWS = 256
 STEPS_PER_ITERATION = 100  # what one of `max_iter` allows
-_MOST_ROWS, _MOST_BYTES = 2**19, 2**27
-
-
-def sampled_share(job: Job) -> float:
-    """The share of the rows that the start holds in memory."""
-    row_bytes = (
-        job.width * max(job.rows.dtype.itemsize, 4 * job.is_preprocessed)
-        + 8 * job.n_targets * (job.task != "classification")
-        + 16
-    )
-    n_held = min(_MOST_ROWS, max(BATCH_ROWS, sample_bytes(job) // row_bytes))
-    return min(1, n_held / job.n_augmented_rows)
-
-
-def sample_bytes(job: Job) -> int:
-    return min(_MOST_BYTES, job.engine.partitioning.memory // 8)
-
-
-def start_works(job: Job, name: str, n_weights: int, n_steps: int) -> list[Work]:
-    job.engine.require(3 * sample_bytes(job) + 40 * n_weights, f"Starting {n_weights:,} weights")
-    flops = 6 * n_weights * BATCH_ROWS * n_steps
-    return [replace(reading(f"{name}: minibatch start", 1, job.width), driver_flops=flops / 2)]
-
-
-def thinned(data: TrainingData, share: float) -> Dataset:
-    """That share of the training rows, with weights that stand for them all."""
-    if share == 1:
-        return data.train
-    return data.train.then(Thin(share, data.mean_row_weight, 1 / share))
+_MOST_ROWS, _MOST_VALUES = 2**15, 2**22
 
 
 def draw_sample(job: Job, data: TrainingData) -> Block:
-    """Draw rows from all over the data, in one pass. Their weights stand for all the rows."""
-    share = sampled_share(job)
-    rows = thinned(data, share)
-    blocks = job.engine.reduce(rows, Collect(int(2 * share * rows.n_rows)), "Sampling")
-    # A few distinct rows that repeat very often may all have been passed over.
-    return blocks.joined() if blocks else data.sample  # type: ignore[return-value]
+    """Bring rows from all over the data to the driver. Their weights stand for all the rows."""
+    n_rows = min(_MOST_ROWS, BATCH_ROWS + _MOST_VALUES // (job.width + 4 * job.n_targets))
+    if data.train.n_rows <= n_rows:
+        return job.engine.reduce(data.train, Collect(n_rows), "Sampling").joined()
+    with closing(data.shuffled(job.engine, job.seed)) as rows:
+        rows.reserve(n_rows, is_exact=True)
+        return job.engine.reduce(rows.sample(0, n_rows), Collect(2 * n_rows), None).joined()
 
 
 def held_out_sample(job: Job, data: TrainingData) -> Block:

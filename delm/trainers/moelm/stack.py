@@ -1,16 +1,17 @@
 """A stack of MO-ELMAEs. With the label term alone, its layers start and are refined together."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, repeat
 from operator import mul
 from typing import Any
 
 import numpy as np
 
-from delm.data.dataset import Block, Dataset
-from delm.data.inputs import rows_in_memory
+from delm.data.dataset import Block
+from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, moments, reading
 from delm.fitting.newton import constant_readout
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
@@ -24,8 +25,9 @@ from delm.trainers.moelm.descent import STEPS_PER_ROUND, Descent, encoder_and_he
 from delm.trainers.moelm.inputs import stack_inputs
 from delm.trainers.moelm.joint import JointObjective
 from delm.trainers.moelm.members import joined
-from delm.trainers.moelm.sample import draw_sample, sampled_share, start_works, thinned
-from delm.trainers.moelm.start import FOR_PIXELS, USUAL, Start, widened
+from delm.trainers.moelm.regimes import FOR_PIXELS, USUAL, Regime
+from delm.trainers.moelm.sample import draw_sample
+from delm.trainers.moelm.start import Start, widened
 from delm.trainers.moelm.terms import Head
 from delm.trainers.moelm.trainer import LBFGS_MEMORY, MultiObjective, findings_of
 from delm.training.loop import History, Progress, train
@@ -37,8 +39,10 @@ USUAL_SIZES = 100, 500
 _FEWEST_ROWS, _FEWEST_OF_A_STREAM = 200, 2000
 # Near a minimum, L-BFGS has little to remove, and two steps show whether it will.
 _FIRST_GAIN, _TRIAL_STEPS = 0.003, 2
-# The members usually take this many times the pilot's work.
-_SEARCH_WORK = 4
+# Its sample begins so large. It may grow until this many passes would take as long as the start.
+_FIRST_SAMPLE, _PASSES_PER_RUN = 2**15, 8
+# Under early stopping, L-BFGS is planned for this many rounds.
+_USUAL_ROUNDS = 3
 # Units that only fill the width are so faint that the readout cannot overfit by them.
 _FAINT = 0.02
 
@@ -98,11 +102,18 @@ class Stack(Trainer):
     def _max_iter(self) -> int:
         return max(layer.stopping.max_iter for layer in self.layers)
 
-    def _widths(self, n_inputs: int) -> tuple[int, ...]:
-        return n_inputs, *(layer.n_units for layer in self.layers)
+    def _regime(self, job: Job) -> Regime:
+        """Foresee it. Only the survey can tell flat pixels from a table's columns."""
+        may_be_pixels = job.recipe.standardize and not (job.may_be_table or job.is_preprocessed)
+        regime = FOR_PIXELS if may_be_pixels else USUAL
+        return regime if self.layers[-1].stopping.is_early else replace(regime, searches=False)
+
+    def _widths(self, job: Job) -> tuple[int, ...]:
+        *lower, _ = (layer.n_units for layer in self.layers)
+        return job.width, *lower, self._regime(job).n_top_units(self._sizes, job.n_targets)
 
     def outline(self, job: Job) -> Outline:
-        widths = self._widths(job.width)
+        widths = self._widths(job)
         return Outline(widths[-1], widths[-2], sum(2 * (a + 1) * b for a, b in pairwise(widths)))
 
     def needs(self, job: Job) -> Needs:
@@ -113,160 +124,158 @@ class Stack(Trainer):
         return None if self.chooses_sizes else [layer.n_units for layer in self.layers]
 
     def works(self, job: Job) -> list[Work]:
-        widths = self._widths(job.width)
+        widths, is_early = self._widths(job), self.layers[-1].stopping.is_early
         for depth, width in enumerate(widths[:-1]):
             self.layers[depth].check(replace(job, below=Outline(width), depth=depth), self._sizes)
-        # Only the survey can tell flat pixels from a table's columns.
-        may_be_pixels = job.recipe.standardize and not (job.may_be_table or job.is_preprocessed)
-        regime, is_early = FOR_PIXELS if may_be_pixels else USUAL, self.layers[-1].stopping.is_early
-        pilot = regime.pilot(self._sizes, job.n_targets, job.n_augmented_rows, self._max_iter)
-        n_started, size = (
-            sum((a + 1) * b for a, b in pairwise((job.width, *sizes, job.n_targets)))
-            for sizes in (pilot.widths, self._sizes or pilot.widths)
-        )
-        # Early stopping usually ends it after one trial, on the start's sample.
-        n_rounds, n_steps = (1, _TRIAL_STEPS) if is_early else (self._max_iter, STEPS_PER_ROUND)
-        share = sampled_share(job) if is_early else 1
-        is_squared = job.recipe.loss == SquaredError() or (
-            job.recipe.loss is None and job.task == "regression"
-        )
-        n_heads = n_rounds - (not is_squared)  # whose first is the start's own
-        heads = moments("β_T", n_heads * share, widths[-2], widths[-1], job.n_targets)
-        steps = Work(
-            "L-BFGS",
-            n_passes=(n_steps + 1) * n_rounds * share,
-            row_flops=6 * size,
-            state_bytes=4 * size,
-            sent_bytes=4 * size,
-            driver_flops=400 * size,
-        )
-        rounds = [replace(reading("Layers: cache", 1, job.width), n_passes=share), heads, steps]
-        if job.previous is not None:
-            return [reading("Sampling", int(is_early), job.width), *rounds]
-        n_steps = pilot.n_steps * (_SEARCH_WORK if regime.searches and is_early else 1)
-        return [*scaling_works(job), *start_works(job, "Layers", n_started, n_steps), *rounds]
+        size = sum((a + 1) * b for a, b in pairwise((*widths, job.n_targets)))
+        n_rounds, share = self._max_iter, 1.0
+        if job.previous is None:
+            start = [*scaling_works(job), *self._regime(job).works(job, self._sizes, n_rounds)]
+        else:
+            start = [reading("Shuffling", 1, job.width)]
+        if is_early and job.previous is None:
+            n_rounds, share = min(n_rounds, _USUAL_ROUNDS), min(1, _FIRST_SAMPLE / job.rows.n_rows)
+        heads = moments("β_T", n_rounds * share, widths[-2], widths[-1], job.n_targets)
+        n_passes = (STEPS_PER_ROUND + 1) * n_rounds * share
+        steps = Work("L-BFGS", n_passes, 6 * size, 4 * size, 4 * size, 400 * size)
+        return [*start, *(replace(work, is_upper_bound=True) for work in (heads, steps))]
 
     def train(self, job: Job, data: TrainingData) -> Trained:
-        top, data = self.layers[-1], _under_own_loss(job, data)
-        is_early = top.stopping.is_early and data.held_out is not None
-        # These weights are only ever a few digits right, so float64 must be asked for by name.
-        dtype = job.dtype if job.recipe.dtype is not None else np.dtype(np.float32)
-        sample: Any = draw_sample(job, data) if is_early or not job.previous else None
+        data = _under_own_loss(job, data)
         if job.previous:
-            inputs, histories = (
-                job.previous.network.hidden[0][:-1],
-                job.previous.attributes["history_"],
-            )
-            history = histories[-1] if job.recipe.is_stack else histories
-            leader, has_head = _fitted_network(job, data)
-            others, weights, scales = [], np.ones(1), None
-        else:
-            inputs = kept_inputs(job, partial(stack_inputs, job, data, sample))
-            start = self._start(job, data, sample, inputs, is_early, dtype)
-            (first, *rest), weights = start.run()
-            n_units = first.plan.widths[-1] if self.chooses_sizes else top.n_units
-            (leader, scales), has_head = widened(first, n_units, job.seed), True
-            others, history = [member.network for member in rest], {}
-        objective = self._objective(job, data, leader, inputs, sample if is_early else None)
-        done, leader = self._refined(job, data, objective, dtype, scales, has_head, history)
-        if self.chooses_sizes and not job.previous:  # only now, since it costs L-BFGS time
-            n_units = start.n_top_units - sum(each.layers[-1].shape[0] for each in others)
-            leader, _ = widened(replace(first, network=leader), n_units, job.seed, _FAINT)
-        network = joined([leader, *others], weights.tolist())
-        lowest, *upper, head = layers_at(network.layers, flat(network.layers, job.dtype))
-        findings: dict[str, Any] = findings_of(done, data.held_out, top.stopping) | {
-            # With less, a unit that hardly ever fires could get a wild weight in the readout.
-            "least_alpha": objective.weights.label_alpha,
-            "head": tuple(head.parameters),
-            "targets": data.targets,
-        }
-        findings["history"] = findings["history"] | _minibatch_history(history or start.history)
-        return Trained([(*inputs, lowest), *((layer,) for layer in upper)], findings)
+            with closing(
+                data.shuffled(job.engine, job.seed, job.previous.network.hidden[0][:-1])
+            ) as rows:
+                return self._continued(job, data, rows)
+        sample = draw_sample(job, data)
+        inputs = kept_inputs(job, partial(stack_inputs, job, data, sample))
+        with closing(data.shuffled(job.engine, job.seed, inputs)) as rows:
+            return self._started(job, data, sample, rows)
 
-    def _start(
-        self,
-        job: Job,
-        data: TrainingData,
-        sample: Block,
-        inputs: Chain,
-        is_early: bool,
-        dtype: np.dtype,
-    ) -> Start:
+    def _started(self, job: Job, data: TrainingData, sample: Block, rows: Shuffled) -> Trained:
+        """Train the members by minibatches, refine the heaviest, and join them."""
         top = self.layers[-1]
         gain = 1.0 if top.weight_scale == "auto" else float(top.weight_scale)
         # For the mean over the rows, the objective's own penalty is divided by their weight.
         penalty = max(self._encoder_alphas(data)) / (top.weights(job).label * sample.weights.sum())
         settings = self._sizes, top.activation, gain, float(penalty), self._max_iter
-        return Start(job, data, sample, inputs, *settings, is_early, dtype)
+        start = Start(job, data, sample, rows, *settings, self._stops_early(data), _dtype(job))
+        (first, *others), weights = start.run()
+        n_units = first.plan.widths[-1] if self.chooses_sizes else top.n_units
+        leader, scales = widened(first, n_units, job.seed)
+        most_rows = max(_FIRST_SAMPLE, first.plan.n_rows // _PASSES_PER_RUN)
+        descent = self._descent(job, data, rows, leader, most_rows, scales, start.price)
+        done, leader = self._refined(job, descent, leader, True, {})
+        if self.chooses_sizes:  # only now, since it costs L-BFGS time
+            n_units = start.n_top_units - sum(each.plan.widths[-1] for each in others)
+            leader, _ = widened(replace(first, network=leader), n_units, job.seed, _FAINT)
+        network = joined([leader, *(each.network for each in others)], weights.tolist())
+        return self._result(job, data, rows.encoding, network, done, start.history)
+
+    def _continued(self, job: Job, data: TrainingData, rows: Shuffled) -> Trained:
+        """Refine the network of a warm start."""
+        assert job.previous is not None
+        histories = job.previous.attributes["history_"]
+        history = histories[-1] if job.recipe.is_stack else histories
+        earlier = {name: values for name, values in history.items() if "minibatch" in name}
+        network, has_head = _fitted_network(job, data)
+        descent = self._descent(job, data, rows, network, None)
+        own = {name: values for name, values in history.items() if name not in earlier}
+        done, network = self._refined(job, descent, network, has_head, own)
+        return self._result(job, data, rows.encoding, network, done, earlier)
+
+    def _stops_early(self, data: TrainingData) -> bool:
+        return self.layers[-1].stopping.is_early and data.held_out is not None
 
     def _encoder_alphas(self, data: TrainingData) -> list[float]:
         return [data.penalty_unit * float(layer.encoder_alpha) for layer in self.layers]
 
-    def _objective(
-        self, job: Job, data: TrainingData, network: Perceptron, inputs: Chain, sample: Block | None
-    ) -> JointObjective:
-        """State the objective. Its rounds begin on the `sample`, if there is one."""
-        assert data.sample is not None
-        return JointObjective(
-            job.engine,
-            data.train,
-            data.labelled,
-            self.layers[-1].weights(job).in_unit(data.penalty_unit),
-            has_bias=True,
-            constant=constant_readout(data.labelled, data.sample, network.layers[-1].shape[0]),
-            network=network,
-            n_rows=data.train.n_rows,
-            inputs=inputs,
-            encoder_alphas=self._encoder_alphas(data),
-            rows_of_round=partial(_rows_of_round, job, data, sample),
-        )
-
-    def _refined(
+    def _descent(
         self,
         job: Job,
         data: TrainingData,
-        objective: JointObjective,
-        dtype: np.dtype,
-        scales: np.ndarray | None,
-        has_head: bool,
-        history: History,
-    ) -> tuple[Progress, Perceptron]:
-        """Go on from the objective's network by L-BFGS."""
-        engine, network, stopping = job.engine, objective.network, self.layers[-1].stopping
-        is_early = stopping.is_early and data.held_out is not None
-        patience = 1 if is_early else stopping.patience
-        stopping = replace(stopping, max_iter=self._max_iter, is_early=is_early, patience=patience)
-        precondition = None if scales is None else partial(mul, engine.driver_device.put(scales))
-        descent = Descent(
+        rows: Shuffled,
+        network: Perceptron,
+        most_rows: int | None,
+        scales: np.ndarray | None = None,
+        price: float = 0.0,
+    ) -> Descent:
+        """Set up L-BFGS. Under early stopping, its sample may grow to `most_rows`, if given."""
+        assert data.sample is not None
+        top, is_early, n_rows = self.layers[-1], self._stops_early(data), data.train.n_rows
+        alphas = self._encoder_alphas(data)  # further layers, if it chose more, count as the first
+        objective = JointObjective(
+            job.engine,
+            data.train,
+            data.labelled,
+            top.weights(job).in_unit(data.penalty_unit),
+            has_bias=True,
+            constant=constant_readout(data.labelled, data.sample, network.layers[-1].shape[0]),
+            network=network,
+            encoder_alphas=[*repeat(alphas[0], len(network.layers) - 1 - len(alphas)), *alphas],
+            shuffled=rows,
+            most_rows=most_rows or n_rows,
+        )
+        objective.take_rows(min(n_rows, _FIRST_SAMPLE) if is_early and most_rows else n_rows)
+        patience = 1 if is_early else top.stopping.patience
+        precondition = (
+            None if scales is None else partial(mul, job.engine.driver_device.put(scales))
+        )
+        return Descent(
             objective,
             LBFGS(LBFGS_MEMORY, precondition, _FIRST_GAIN),
-            data.held_out and data.held_out.then(*objective.inputs),
-            stopping,
+            data.held_out and data.held_out.then(*rows.encoding),
+            replace(top.stopping, max_iter=self._max_iter, is_early=is_early, patience=patience),
             "progress-0",
             _TRIAL_STEPS if is_early else None,
+            price,
         )
+
+    def _refined(
+        self, job: Job, descent: Descent, network: Perceptron, has_head: bool, history: History
+    ) -> tuple[Progress, Perceptron]:
         *hidden, last = network.layers
         head = None
         if has_head and network.loss != SquaredError():  # for which one solve gives the best
-            head = Head(*(array.astype(dtype) for array in last.parameters))
-        history = {name: history[name] for name in history.keys() - _minibatch_history(history)}
-        first = descent.start(flat(hidden, dtype), head, history)
-        with objective.caches:
-            done = train(engine, descent.entry, "Layers", descent, first, stopping)
-        encoder, head = encoder_and_head(done.result(stopping))
+            head = Head(*(array.astype(_dtype(job)) for array in last.parameters))
+        first = descent.start(flat(hidden, _dtype(job)), head, history)
+        done = train(job.engine, descent.entry, "Layers", descent, first, descent.stopping)
+        encoder, head = encoder_and_head(done.result(descent.stopping))
         last = Dense(head.coef, head.intercept, "identity") if head else last
         return done, replace(network, layers=(*layers_at(hidden, encoder), last))
+
+    def _result(
+        self,
+        job: Job,
+        data: TrainingData,
+        inputs: Chain,
+        network: Perceptron,
+        done: Progress,
+        minibatch_history: History,
+    ) -> Trained:
+        top = self.layers[-1]
+        lowest, *upper, head = layers_at(network.layers, flat(network.layers, job.dtype))
+        findings: dict[str, Any] = findings_of(done, data.held_out, top.stopping) | {
+            # With less, a unit that hardly ever fires could get a wild weight in the readout.
+            "least_alpha": top.weights(job).in_unit(data.penalty_unit).label_alpha,
+            "head": tuple(head.parameters),
+            "targets": data.targets,
+            "n_layers": 1 + len(upper),
+        }
+        findings["history"] = findings["history"] | minibatch_history
+        return Trained([(*inputs, lowest), *((layer,) for layer in upper)], findings)
 
     def report(self, job: Job, findings: dict[str, Any]) -> Any:
         report = self.layers[-1].report(replace(job, depth=self.n_layers - 1), findings)
         return [
             report | {"history_": {k: list(v) for k, v in findings["history"].items()}}
-            for _ in self.layers
+            for _ in range(findings["n_layers"])
         ]
 
 
-def _minibatch_history(history: History) -> History:
-    return {name: values for name, values in history.items() if name.startswith("minibatch")}
+def _dtype(job: Job) -> np.dtype:
+    """These weights are only ever a few digits right, so float64 must be asked for by name."""
+    return job.dtype if job.recipe.dtype is not None else np.dtype(np.float32)
 
 
 def _under_own_loss(job: Job, data: TrainingData) -> TrainingData:
@@ -291,13 +300,3 @@ def _fitted_network(job: Job, data: TrainingData) -> tuple[Perceptron, bool]:
         intercept = targets.of_outputs(readout.intercept[None])[0]
         coef = targets.of_outputs(readout.weights + readout.intercept) - intercept
     return Perceptron((*hidden, Dense(coef, intercept, "identity")), targets.loss), has_head
-
-
-def _rows_of_round(
-    job: Job, data: TrainingData, sample: Block | None, index: int
-) -> tuple[Dataset, float]:
-    """The rows of a round, and the share of their source that they are. It doubles each round."""
-    share = 1 if sample is None else min(1, sampled_share(job) * 2 ** min(index, 64))
-    if sample is not None and share == sampled_share(job):
-        return rows_in_memory(sample), share
-    return thinned(data, share), share

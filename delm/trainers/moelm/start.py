@@ -8,22 +8,25 @@ from typing import Any
 import numpy as np
 
 from delm.data.dataset import Block, prepare
+from delm.engine.shuffling import Shuffled
+from delm.engine.watching import log
 from delm.fitting.recipe import Job
 from delm.fitting.scaling import is_table
 from delm.fitting.survey import TrainingData
+from delm.fitting.targets import Targets
 from delm.layers import Bins, Chain, Dense, Lookup, apply
-from delm.losses import LogLoss
-from delm.maths.devices import HOST, Array, cast
-from delm.trainers.moelm.members import Member, Plan, Search, member_weights
-from delm.trainers.moelm.sample import STEPS_PER_ITERATION, held_out_sample, sample_bytes
-from delm.training.loop import Stopping, train
-from delm.training.minibatches import N_ROUNDS, Minibatches, whole_rounds
+from delm.losses import BinaryLogLoss, LogLoss
+from delm.maths.devices import Array, Portable
+from delm.maths.workspace import slices
+from delm.trainers.moelm.members import Member, Plan, Search, member_weights, price_of_rows
+from delm.trainers.moelm.regimes import FOR_PIXELS, USUAL, Regime
+from delm.trainers.moelm.sample import STEPS_PER_ITERATION, held_out_sample
+from delm.training.loop import Progress, Stopping, train
+from delm.training.minibatches import N_ROUNDS, Minibatches
 from delm.training.optimisers import Annealed, ColumnShrinkage
 from delm.training.perceptron import Perceptron, dense_stack, flat, layers_at
+from delm.training.steps import Steps
 
-# However few their inputs, so many top units are trained, or so many for each target.
-_FEWEST_TOP_UNITS, _TOP_UNITS_PER_TARGET = 256, 8
-_UNITS_PER_TARGET, _MOST_UNITS = 2, 512
 # Beyond this, orthogonalising a layer's step takes longer than its gradient.
 _WIDEST_MUON = 128
 # Below this, the weight decay outweighs the objective's own penalty.
@@ -34,66 +37,28 @@ _PATIENCE = 3
 _MEASURED_ROWS = 2048
 
 
-@dataclass(frozen=True)
-class Regime:
-    """The pilot's settings, for one kind of input.
-
-    Attributes
-    ----------
-    units_per_input
-        How many units of a wide top layer are trained, for each of that layer's inputs.
-    """
-
-    plan: Plan
-    n_epochs: int
-    most_steps: int
-    units_per_input: int
-    searches: bool
-
-    def fewest_units(self, n_targets: int) -> int:
-        return min(_UNITS_PER_TARGET * n_targets, _MOST_UNITS)
-
-    def pilot(
-        self, sizes: Sequence[int] | None, n_targets: int, n_rows: int, max_iter: int
-    ) -> Plan:
-        """Plan the first member. A top layer that is given very wide starts narrower."""
-        widths = [max(n, self.fewest_units(n_targets)) for n in self.plan.widths]
-        if sizes is not None:
-            below = self.units_per_input * sizes[-2] if sizes[1:] else 0
-            enough = max(_FEWEST_TOP_UNITS, below, _TOP_UNITS_PER_TARGET * n_targets)
-            widths = [*sizes[:-1], min(sizes[-1], enough)]
-        wanted = max(self.n_epochs * n_rows // self.plan.batch_rows, self.plan.n_steps)
-        n_steps = whole_rounds(min(wanted, self.most_steps, STEPS_PER_ITERATION * max_iter))
-        return replace(self.plan, widths=tuple(widths), n_steps=n_steps)
-
-
-USUAL = Regime(Plan((32, 64), 320), 8, 2400, units_per_input=2, searches=True)
-# Noise keeps images from being overfitted, so they gain from one long and gentle run.
-FOR_PIXELS = Regime(
-    Plan((128, 512), 400, rate=0.005, decay=0.35, shrinkage=0, noise=0.4), 50, 7000, 4, False
-)
-
-
 @dataclass
 class Start:
     """Trains networks on the label term.
 
     Attributes
     ----------
-    inputs
-        The layers from the sample's rows to a network's input.
+    sample, rows
+        A few rows on the driver, and all of them for the workers.
     sizes
         The hidden layers' widths, or None to let the held-out rows choose.
     gain
         The spread of the first pre-activations.
     penalty
         The objective's own on the weights, for each unit of the rows' weight.
+    price
+        After the run, the share of the held-out loss that it last gained for each row seen.
     """
 
     job: Job
     data: TrainingData
     sample: Block
-    inputs: Chain
+    rows: Shuffled
     sizes: Sequence[int] | None
     activation: str
     gain: float
@@ -102,21 +67,23 @@ class Start:
     stops_early: bool
     dtype: np.dtype
     history: dict[str, list[Any]] = field(default_factory=dict)
+    price: float = 0.0
     _n_trained: int = 0
 
     def run(self) -> tuple[list[Member], np.ndarray]:
         """Give the members that are to be kept, and their weights, the heaviest first."""
         job, targets, n_rows = self.job, self.data.labelled, self.data.n_rows
-        regime = self._regime
+        regime = self._regime if self.stops_early else replace(self._regime, searches=False)
         pilot = regime.pilot(self.sizes, targets.width, job.n_augmented_rows, self.max_iter)
         # The fewer rows there are for each column, the more columns fit them by chance.
         crowding = min(1 + _CROWDING * len(self._variances) / n_rows, _MOST_CROWDING)
         pilot = replace(pilot, shrinkage=crowding * pilot.shrinkage)
-        if not (regime.searches and self._held_out):
+        if not regime.searches:
             return [self._trained(pilot)], np.ones(1)
         fewest = regime.fewest_units(targets.width) if self.sizes is None else None
         most_steps = STEPS_PER_ITERATION * self.max_iter
-        T, shares = HOST.put(self._held_out[1:])
+        assert self._held_out is not None
+        _, T, shares = self._held_out
         weigh = partial(member_weights, loss=targets.loss, T=T, shares=shares)
         search = Search(
             self._trained,
@@ -125,10 +92,14 @@ class Start:
             n_rows,
             most_steps,
             fewest,
+            self._least_loss,
         )
         members = search.members(pilot)
+        self.price, best = price_of_rows(members), min(members, key=lambda member: member.loss)
         if self.sizes is not None:
-            return [min(members, key=lambda member: member.loss)], np.ones(1)
+            return [best], np.ones(1)
+        if self.activation != "relu":  # so that no layer can be made to change nothing
+            members = [each for each in members if len(each.plan.widths) == len(best.plan.widths)]
         weights, _ = weigh(members)
         order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
         totals = np.cumsum([members[i].plan.widths[-1] for i in order])
@@ -138,24 +109,17 @@ class Start:
     @property
     def n_top_units(self) -> int:
         """The last hidden layer's width, which does not depend on how the members do."""
-        if self.sizes is not None:
-            return self.sizes[-1]
-        fewest = self._regime.fewest_units(self.data.labelled.width)
-        return max(_FEWEST_TOP_UNITS, self._regime.plan.widths[-1], 2 * fewest)
+        return self._regime.n_top_units(self.sizes, self.data.labelled.width)
 
     @cached_property
     def _regime(self) -> Regime:
         is_other = is_table(self.job, self.data) or self.job.is_preprocessed
         return FOR_PIXELS if self.inputs and not is_other else USUAL
 
-    @cached_property
-    def _rows(self) -> tuple[Block, Chain]:
-        """Give the sample, and the layers that it has yet to go through: none, if there is room."""
-        n_bytes = len(self.sample) * self._measured.shape[1] * self.job.dtype.itemsize
-        if n_bytes > sample_bytes(self.job):
-            return self.sample, self.job.engine.driver_device.put(self.inputs)
-        rows = prepare(self.sample, self.inputs)
-        return replace(rows, X=rows.X.astype(self.dtype, copy=False)), ()
+    @property
+    def inputs(self) -> Chain:
+        """The layers from the rows to a network's input."""
+        return self.rows.encoding
 
     @cached_property
     def _measured(self) -> np.ndarray:
@@ -171,8 +135,7 @@ class Start:
             return None
         rows = prepare(held_out_sample(self.job, self.data), self.inputs)
         T, shares = self.data.labelled.matrix(rows.y, self.dtype), rows.weights / rows.weights.sum()
-        arrays = rows.X.astype(self.dtype), T, shares.astype(self.dtype)
-        return tuple(self.job.engine.driver_device.put(arrays))
+        return rows.X.astype(self.dtype), T, shares.astype(self.dtype)
 
     @cached_property
     def _constant(self) -> np.ndarray:
@@ -214,7 +177,9 @@ class Start:
         lowest: Any = network.layers[0]
         upper = zip(network.places[1:-1], network.layers[1:-1], strict=True)
         matrices = [
-            (at.start, *each.shape) for at, each in upper if min(each.shape) <= _WIDEST_MUON
+            (at.start, *each.shape)
+            for at, each in upper
+            if min(each.shape) <= max(_WIDEST_MUON, plan.batch_rows // 4)
         ]
         binned = self._bins.columns if self._bins else ()
         shrinkage = ColumnShrinkage(lowest, self._variances, binned, plan.shrinkage)
@@ -227,71 +192,86 @@ class Start:
             shrinkage if plan.shrinkage else None,
         )
 
-    def _matrix(self, y: Array, dtype: np.dtype) -> Array:
-        """Give T. Labels are smoothed, so that no row pushes its scores out without end."""
+    @cached_property
+    def _targets(self) -> "Targets | _Smoothed":
         targets = self.data.labelled
-        T = targets.matrix(y, dtype)
         if not isinstance(targets.loss, LogLoss):
-            return T
-        usual = _LABEL_SMOOTHING * targets.loss.predictions(self._constant[None].astype(dtype))
-        return (1 - _LABEL_SMOOTHING) * T + self.job.engine.driver_device.put(usual)
+            return targets
+        return _Smoothed(targets, targets.loss.predictions(self._constant[None].astype(self.dtype)))
 
-    def _trained(self, plan: Plan) -> Member:
-        engine, index = self.job.engine, self._n_trained
-        device, seed, self._n_trained = engine.driver_device, [self.job.seed, 0, index], index + 1
-        network = self._drawn(plan, rng := np.random.default_rng(seed))
-        placed = training = device.put(network)
+    @property
+    def _least_loss(self) -> float:
+        """Give about the held-out loss of predicting the smoothed labels exactly."""
+        if not isinstance(smoothed := self._targets, _Smoothed):
+            return 0.0
+        n_sides = 1 + isinstance(self.data.labelled.loss, BinaryLogLoss)
+        return _LABEL_SMOOTHING * n_sides * float(np.sum(smoothed.usual * (1 - smoothed.usual)))
+
+    def _steps(self, plan: Plan, network: Perceptron, seed: tuple[int, ...]) -> Steps:
         if plan.dropout:
-            is_on = rng.random((plan.batch_rows, plan.widths[0])) >= plan.dropout
-            training = placed.but(
-                dropout=device.put((is_on / (1 - plan.dropout)).astype(self.dtype))
-            )
+            draws = np.random.default_rng([*seed, 1]).random((plan.batch_rows, plan.widths[0]))
+            factors = (draws >= plan.dropout) / (1 - plan.dropout)
+            network = replace(network, dropout=factors.astype(self.dtype))
         noise = None
         if plan.noise:
             n_binned = self._measured.shape[1] - len(self._variances)
             noise = np.r_[plan.noise * np.sqrt(self._variances), np.zeros(n_binned)]
-
-        def scores(parameters: Array) -> Array:
-            X, *_ = self._held_out or (device.put(self._measured[:1].astype(self.dtype)),)
-            with np.errstate(over="ignore", invalid="ignore"):
-                return cast(placed.at(parameters).scores(X), self.dtype, copy=True)
-
-        def judge(parameters: Array) -> float:
-            if self._held_out is None:
-                return np.nan
-            _, T, shares = self._held_out
-            return float(shares @ network.loss.values(scores(parameters), T))
-
         optimiser = self._optimiser(plan, network)
+        return Steps(network, optimiser, self._targets, plan.batch_rows, seed, noise)
+
+    def _scores(self, network: Perceptron) -> np.ndarray:
+        X, *_ = self._held_out or (self._measured[:1].astype(self.dtype),)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.concatenate([network.scores(X[at]).copy() for at in slices(len(X), 1024)])
+
+    def _held_out_loss(self, network: Perceptron) -> float:
+        if self._held_out is None:
+            return np.nan
+        _, T, shares = self._held_out
+        return float(shares @ network.loss.values(self._scores(network), T))
+
+    def _trained(self, plan: Plan) -> Member:
+        index, self._n_trained = self._n_trained, self._n_trained + 1
+        network = self._drawn(plan, np.random.default_rng(seed := (self.job.seed, 0, index)))
+        steps = self._steps(plan, network, seed)
+        self.rows.reserve(plan.n_rows)
         method = Minibatches(
-            training,
-            optimiser,
-            device,
-            *self._rows,
-            self._matrix,
-            judge,
-            plan.batch_rows,
-            seed,
-            noise,
+            self.rows,
+            lambda _: steps,
+            lambda parameters: self._held_out_loss(network.at(parameters)),
+            plan.n_steps,
+            plan.n_replicas,
         )
-        stopping = Stopping(
-            N_ROUNDS, 0, self.stops_early, _PATIENCE if self.stops_early else N_ROUNDS
-        )
-        first = method.start(flat(network.layers, self.dtype))
-        done = train(
-            engine, f"member-{index}", f"Minibatch start {index + 1}", method, first, stopping
-        )
+        patience = _PATIENCE if self.stops_early else N_ROUNDS
+        stopping = Stopping(N_ROUNDS, 0, self.stops_early, patience)
+        names = f"member-{index}", f"Minibatch start {index + 1}"
+        log.info("%s: %s", names[1], plan)
+        first = Progress(flat(network.layers, self.dtype))
+        done = train(self.job.engine, *names, method, first, stopping)
         for name, values in done.history.items():
             self.history.setdefault(f"minibatch_{name}", []).extend(values)
-        best = done.result(stopping)
+        network = replace(network, layers=layers_at(network.layers, done.result(stopping)))
         return Member(
             plan,
-            replace(network, layers=layers_at(network.layers, best)),
-            HOST.put(scores(best)),
+            network,
+            self._scores(network),
             done.lowest[-1],
             plan.n_steps * (1 + done.lowest.index(done.lowest[-1])) // N_ROUNDS,
-            HOST.put(done.state["state"][2, :]),
+            done.state["state"][2],
         )
+
+
+@dataclass(frozen=True, eq=False)
+class _Smoothed(Portable):
+    """Labels moved a little towards their `usual` chances, so that no score grows without end."""
+
+    targets: Targets
+    usual: Array
+
+    def matrix(self, y: Array, dtype: np.dtype) -> Array:
+        return (1 - _LABEL_SMOOTHING) * self.targets.matrix(
+            y, dtype
+        ) + _LABEL_SMOOTHING * self.usual
 
 
 def widened(

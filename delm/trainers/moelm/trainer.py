@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from delm.data.dataset import Dataset
-from delm.data.inputs import rows_in_memory
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost
-from delm.fitting.forecast import Work, moments, rounds
+from delm.fitting.forecast import Work, minibatches, moments, rounds
 from delm.fitting.newton import constant_readout
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
 from delm.fitting.reductions import Measure, Scatter
@@ -20,19 +20,19 @@ from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
 from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Dense
-from delm.maths.devices import HOST, Array
+from delm.maths.devices import Array
 from delm.maths.lbfgs import LBFGS
 from delm.maths.moments import Moments
 from delm.maths.symmetric import Symmetric
 from delm.trainers.moelm.descent import PATIENCE, Descent
 from delm.trainers.moelm.objective import LayerObjective, Weights, as_layer
-from delm.trainers.moelm.sample import BATCH_ROWS, STEPS_PER_ITERATION, draw_sample, start_works
+from delm.trainers.moelm.sample import BATCH_ROWS, STEPS_PER_ITERATION
 from delm.trainers.moelm.terms import TERMS
 from delm.trainers.random_layer import orthonormal_layer
 from delm.training.loop import History, Progress, Stopping, train
 from delm.training.minibatches import N_ROUNDS, Minibatches, whole_rounds
 from delm.training.optimisers import Annealed
-from delm.training.perceptron import Differentiator
+from delm.training.steps import Steps
 
 LBFGS_MEMORY = 10
 _WIDEST_WHITENING = 5000
@@ -40,6 +40,7 @@ _WHITENING_DAMPING = 0.3
 USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA = 0.01, 0.1
 _START_RATE = 0.02
 _START_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 10, 400, 4000
+_STEPS_PER_HEAD, _HEAD_ROWS = 20, 2**16
 _GAINS = {"sigmoid": 2.0, "relu": 2.0}
 
 
@@ -88,7 +89,8 @@ class MultiObjective(Trainer):
         works = [] if job.previous else scaling_works(job)
         if self.start == "minibatch" and job.previous is None:
             n_steps = self._n_start_steps(job.rows.n_rows)
-            works += start_works(job, name, job.width * self.n_units, n_steps)
+            run = n_steps, 1, BATCH_ROWS, job.width * self.n_units
+            works.append(minibatches(f"{name}: minibatch start", job.rows.n_rows, *run))
         return [
             *works,
             moments(f"{name}: covariance", 1, 0, min(job.width, _WIDEST_WHITENING), 0),
@@ -171,23 +173,23 @@ class MultiObjective(Trainer):
     def _started(
         self, job: Job, data: TrainingData, objective: LayerObjective, encoder: np.ndarray
     ) -> np.ndarray:
-        """Take Adam's steps on a sample."""
-        sample, engine = draw_sample(job, data), job.engine
-        on_sample = replace(objective, rows=rows_in_memory(sample))
-        method = Minibatches(
-            _Alternation(objective, on_sample, encoder.shape, float(sample.weights.sum())),
-            Annealed(_START_RATE * float(encoder.std()), self._n_start_steps(data.train.n_rows)),
-            engine.driver_device,
-            sample,
-            (),
-            lambda y, dtype: data.labelled.matrix(y, dtype),
-            lambda _: np.nan,
-            BATCH_ROWS,
-            [job.seed, job.depth],
-        )
-        first, stopping = method.start(encoder.ravel()), Stopping(N_ROUNDS, 0, False, N_ROUNDS)
-        done = train(engine, f"minibatches-{job.depth}", "Minibatch start", method, first, stopping)
-        return np.reshape(HOST.put(done.parameters), encoder.shape)
+        """Take Adam's steps. Before each few, β_T is solved for on a sample."""
+        n_steps, weight = self._n_start_steps(data.train.n_rows), data.columns.weight
+        optimiser = Annealed(_START_RATE * float(encoder.std()), n_steps)
+        with closing(data.shuffled(job.engine, job.seed)) as rows:
+            rows.reserve(n_steps * BATCH_ROWS, is_exact=True)
+            on_sample = replace(objective, rows=rows.sample(0, _HEAD_ROWS))
+
+            def steps_from(parameters: np.ndarray) -> Steps:
+                now = job.engine.driver_device.put(parameters.reshape(encoder.shape))
+                model = objective.on_batches(now, on_sample.best_head(now), weight)
+                return Steps(model, optimiser, data.targets, BATCH_ROWS, (job.seed, job.depth))
+
+            method = Minibatches(rows, steps_from, lambda _: np.nan, n_steps, 1, _STEPS_PER_HEAD)
+            first, stopping = Progress(encoder.ravel()), Stopping(N_ROUNDS, 0, False, N_ROUNDS)
+            entry = f"minibatches-{job.depth}"
+            done = train(job.engine, entry, "Minibatch start", method, first, stopping)
+        return np.reshape(done.parameters, encoder.shape)
 
     def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
         if findings["still_improving"] and not job.engine.watch.has_stopped:
@@ -213,28 +215,6 @@ class MultiObjective(Trainer):
         if depth and self.activation in ("sigmoid", "relu"):
             bias -= 1  # start upper units mostly off, where they are selective
         return np.vstack([weights, bias * self.has_bias], dtype=random.dtype)
-
-
-@dataclass(frozen=True)
-class _Alternation:
-    """The three terms on minibatches. Each run of steps begins by solving for β_T on the sample."""
-
-    objective: LayerObjective
-    on_sample: LayerObjective
-    shape: tuple[int, ...]
-    total_weight: float
-
-    def differentiator(self, parameters: Array, gradient: Array) -> Differentiator:
-        device = self.objective.engine.driver_device
-        encoder = device.xp.reshape(parameters, self.shape)
-        head = self.on_sample.best_head(encoder)
-
-        def differentiate(X: Array, T: Array, shares: Array) -> Array:
-            estimate = self.objective.on_batch(encoder, head, X, T, shares * self.total_weight)
-            gradient[:] = device.xp.reshape(estimate.gradient, (-1,)) / self.total_weight
-            return device.xp.sum(shares) * (estimate.total / self.total_weight)
-
-        return differentiate
 
 
 def findings_of(done: Progress, held_out: Dataset | None, stopping: Stopping) -> dict[str, Any]:

@@ -2,6 +2,7 @@ from . import conceptors as conceptors
 from . import datasets as datasets
 from . import plotting as plotting
 from .conceptors import ConceptorClassifier as ConceptorClassifier
+from .data.overlaps import windows as windows
 from .estimators.alignment import FeedbackAlignmentClassifier as FeedbackAlignmentClassifier
 from .estimators.alignment import FeedbackAlignmentRegressor as FeedbackAlignmentRegressor
 from .estimators.autoencoders import ELMAutoencoder as ELMAutoencoder
@@ -10,6 +11,8 @@ from .estimators.autoencoders import StackedELMAutoencoder as StackedELMAutoenco
 from .estimators.elm import ELMClassifier as ELMClassifier
 from .estimators.elm import ELMRegressor as ELMRegressor
 from .estimators.elm import RandomFeatures as RandomFeatures
+from .estimators.extractors import PretrainedFeatures as PretrainedFeatures
+from .estimators.extractors import RocketFeatures as RocketFeatures
 from .estimators.lrf import LRFAutoencoder as LRFAutoencoder
 from .estimators.lrf import LRFELMClassifier as LRFELMClassifier
 from .estimators.lrf import LRFELMRegressor as LRFELMRegressor

@@ -108,7 +108,7 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
         names = find_named([keep] if isinstance(keep, str) else keep, list(labels), "keep", "X")
         given = {name: frame[labels[name]] for name in names}
     layers = network.layers(depth)
-    source = _lazy(network.intake.open(X))
+    source = _lazy(network.intake.open(X, is_counted=True))
     names = model._names(layers[-1].shape[1]).tolist()
     if clashes := [name for name in given if name in ("X", *names) or "/" in name]:
         raise ValueError(f"A kept column cannot be named {clashes[0]!r}. Rename it.")
@@ -120,7 +120,7 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
         )
     encoding = network.intake.encoding
     made_by = {
-        "model": digest(digest_of_layers(layers), encoding and encoding.layout),
+        "model": digest(digest_of_layers(network.all_layers(depth)), encoding and encoding.layout),
         "estimator": type(model).__name__,
         "layer": depth - 1,
         "dtype": dtype.name,

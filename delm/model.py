@@ -59,6 +59,10 @@ class Network:
         """The layers up to a hidden layer, by default the last."""
         return sum(self.hidden[:n_hidden], start=self.preprocessing)
 
+    def all_layers(self, n_hidden: int | None = None) -> Chain:
+        """The same, after any extractor: all that the features depend on."""
+        return *filter(None, [self.intake.extractor]), *self.layers(n_hidden)
+
     @property
     def widths(self) -> list[int]:
         return [chain[-1].shape[1] for chain in self.hidden]
@@ -101,6 +105,7 @@ class Network:
             "encoding": intake.encoding and intake.encoding.stored(),
             "origin": self.origin,
             "takes_sequences": intake.takes_sequences,
+            **({"extractor": intake.extractor} if intake.extractor else {}),
             "input_labels": intake.labels and intake.labels.stored(),
             "target_labels": self.target_labels and self.target_labels.stored(),
             "uses_labels": self.uses_labels,
@@ -121,7 +126,8 @@ class Network:
         inputs, targets = (rest.pop(f"{part}_labels", None) for part in ("input", "target"))
         shape = rest.pop("input_shape")
         takes_sequences = rest.pop("takes_sequences", False)
-        intake = Intake(owner, shape, encoding, inputs and Labels(**inputs), takes_sequences)
+        labels, extractor = inputs and Labels(**inputs), rest.pop("extractor", None)
+        intake = Intake(owner, shape, encoding, labels, takes_sequences, extractor)
         rest["grid"] = rest.get("grid") and Grid(**rest["grid"])
         network = cls(intake, target_labels=targets and Labels(**targets), **rest)
         network._check_widths()
@@ -138,6 +144,8 @@ class Network:
             )
         else:
             ends = [(width, first.shape[0])]
+        if self.intake.extractor:
+            ends.append((self.intake.extractor.shape[1], width))
         for chain in ((*layers, self.readout), (*layers[-1:], *self.decoder)):
             present: list[Layer] = list(filter(None, chain))
             ends += [(lower.shape[1], upper.shape[0]) for lower, upper in pairwise(present)]

@@ -91,6 +91,9 @@ def _for_json(value: Any) -> Any:
 @options.output
 @click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column to the output.")
 @click.option("--proba", is_flag=True, help="Add each class's probability.")
+@click.option(
+    "--top", type=click.IntRange(1), metavar="K", help="Add the likeliest labels and their chances."
+)
 @click.option("--interval", type=float, metavar="COVERAGE", help="Add bounds, such as for 0.9.")
 @click.option("--explain", is_flag=True, help="Add each column's contribution to the score.")
 @click.option("--raw", is_flag=True, help="Do not guard CSV text that looks like a formula.")
@@ -103,6 +106,7 @@ def predict(
     overwrite: bool,
     keep: tuple[str, ...],
     proba: bool,
+    top: int | None,
     interval: float | None,
     explain: bool,
     raw: bool,
@@ -113,18 +117,20 @@ def predict(
     from delm.files.exports import SUFFIXES, check_file_destination, write_table
 
     predictor = options.load_predictor(model)
-    if (proba and not hasattr(predictor, "predict_proba")) or (
+    if ((proba or top) and not hasattr(predictor, "predict_proba")) or (
         interval is not None and not hasattr(predictor, "predict_interval")
     ):
-        raise click.UsageError("--proba is for classifiers, and --interval for regressors.")
+        raise click.UsageError(
+            "--proba and --top are for classifiers, and --interval for regressors."
+        )
     is_table = output.lower().endswith(SUFFIXES)
     if is_table:
         check_file_destination(output, overwrite)
         if os.path.realpath(output) in map(os.path.realpath, data):
             raise click.UsageError(f"{output} is also an input. Choose another output.")
-    elif keep or proba or explain or interval is not None:
+    elif keep or proba or top or explain or interval is not None:
         raise click.UsageError(
-            "--keep, --proba, --explain and --interval need a .csv or .parquet output."
+            "--keep, --proba, --top, --explain and --interval need a .csv or .parquet output."
         )
     else:
         _check_array_destination(output, overwrite, "End it in .zarr, .csv, .tsv or .parquet.")
@@ -133,7 +139,7 @@ def predict(
             raise ValueError(f"--keep copies a column of a table, and {data[0]} is not one.")
         if is_table:
             columns = _image_names(data) | rows.kept
-            columns |= _predictions(predictor, rows.X, proba, interval, explain, set(columns))
+            columns |= _predictions(predictor, rows.X, proba, top, interval, explain, set(columns))
             write_table(output, _frames(columns, rows.n_rows), overwrite, raw)
         else:
             delm.write_array(output, predictor.predict(rows.X), overwrite=overwrite)
@@ -150,7 +156,13 @@ def _image_names(inputs: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _predictions(
-    model: Any, X: Any, proba: bool, interval: float | None, explain: bool, taken: set[str]
+    model: Any,
+    X: Any,
+    proba: bool,
+    top: int | None,
+    interval: float | None,
+    explain: bool,
+    taken: set[str],
 ) -> dict[str, Any]:
     import numpy as np
 
@@ -168,6 +180,10 @@ def _predictions(
         names = model.classes_ if stem == "probability" else range(array.shape[1])
         names = targets if len(targets) == array.shape[1] > 1 else names
         columns |= {f"{stem}_{name}": array[:, j] for j, name in enumerate(names)}
+    if top:
+        labels, chances = model.predict_top(X, top)
+        for j in range(labels.shape[1]):
+            columns |= {f"top_{j + 1}": labels[:, j], f"top_{j + 1}_probability": chances[:, j]}
     if explain:
         from delm.engine.mapping import RowMap
         from delm.evaluation.explanation import explaining

@@ -170,7 +170,8 @@ def _expected(model: Any) -> Any:
     from delm.tables.schema import Field
 
     intake, origin = model._network.intake, model._network.origin or {}
-    known: dict[str, Any] = {"row_shape": intake.shape, "reading": origin.get("reading", {})}
+    shape = getattr(intake.extractor, "row_shape", None) if intake.extractor else intake.shape
+    known: dict[str, Any] = {"row_shape": shape or None, "reading": origin.get("reading", {})}
     classes = list(getattr(model, "classes_", ()))
     if classes and isinstance(classes[0], str):
         truths = tuple(label for label in classes if label.lower() in TRUTHS)
@@ -181,7 +182,9 @@ def _expected(model: Any) -> Any:
     columns = intake.names.tolist()
     source = origin.get("columns", [*columns, *origin.get("targets", ())])
     unlabelled = [name for name in source if name not in origin.get("targets", ())]
-    fields = dict.fromkeys(columns, Field("number"))
+    is_text = intake.extractor and intake.extractor.takes == "text"
+    text = Field("category", na="value", is_declared=True)
+    fields = dict.fromkeys(columns, text if is_text else Field("number"))
     if intake.encoding:  # which knows best which of a category's words are gaps
         fields = {
             feature.name: replace(feature.field, is_declared=feature.kind == "category")

@@ -31,6 +31,8 @@ _MODELS = {
     "stacked-elm-ae": "StackedELMAutoencoder",
     "mo-elmae": "MOELMAutoencoder",
     "random-features": "RandomFeatures",
+    "rocket": "RocketFeatures",
+    "pretrained": "PretrainedFeatures",
 }
 _ROLES = {"classification": "Classifier", "regression": "Regressor"}
 _MOST_DIGITS, _FEW_VALUES, _MOST_CODES = 30, 20, 1000
@@ -58,7 +60,7 @@ _SAMPLED_BLOCKS = 5
 )
 @click.option(
     "--features",
-    type=click.Choice(["lrf-features", "lrf-ae"]),
+    type=click.Choice(["lrf-features", "lrf-ae", "rocket", "pretrained"]),
     help="Put these ahead of the model. Set them as in --set features__n_filters=32.",
 )
 @click.option("--update", metavar="MODEL", help="Add the rows to a model that kept its moments.")
@@ -242,6 +244,8 @@ def _size(model: Any, hidden: str | None) -> dict[str, Any]:
         raise click.UsageError(f"--hidden takes sizes such as 200,3000, not {hidden!r}.") from None
     if "hidden_layer_sizes" in model.get_params():
         return {"hidden_layer_sizes": sizes}
+    if not {"n_hidden", "n_filters"} & set(model.get_params()):
+        raise click.UsageError(f"{type(model).__name__} has no hidden layer. Leave --hidden out.")
     if "n_hidden" not in model.get_params():
         return {"n_filters": sizes if sizes[1:] else sizes[0]}
     if len(sizes) > 1:

@@ -36,7 +36,7 @@ def page(model: Any, X: Any, y: Any, judged: Any, facts: dict[str, Any], notes: 
         parts.append(_picture("ROC", partial(plotting._roc, judged)))
         parts.append(_picture("Precision and recall", partial(plotting._precision_recall, judged)))
     intake = model._network.intake
-    if len(intake.shape) == 1 and not intake.takes_sequences and intake.shape[0] <= _MOST_SHUFFLED:
+    if len(intake.shape) == 1 and intake.has_columns and intake.shape[0] <= _MOST_SHUFFLED:
         parts.append(_picture("Columns", partial(plotting.feature_importance, model, X, y)))
     for name, heading, draw_model in [
         ("history_", "Training", plotting.training_curves),

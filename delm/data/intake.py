@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from delm.data.extracted import extracted
 from delm.data.frames import Partitioned
 from delm.data.inputs import as_features, as_frame, require_keys
 from delm.data.labels import Labels, column_names
 from delm.data.lineage import stored_fields
 from delm.data.sequences import as_marked, as_padded
+from delm.layers import Extractor
 from delm.tables.names import has_names
 
 if TYPE_CHECKING:  # pandas is slow to import, and arrays do not need it
@@ -24,6 +26,7 @@ class Intake:
     """`shape` is that of one of the user's rows, and `owner` is for messages.
 
     A table has an `encoding`, which knows its columns. An array may have `labels` instead.
+    With an `extractor`, the rows that the model takes are its features, and `shape` is theirs.
     """
 
     owner: str
@@ -31,6 +34,7 @@ class Intake:
     encoding: "Encoding | None"
     labels: Labels | None = None
     takes_sequences: bool = False
+    extractor: Extractor | None = None
 
     @classmethod
     def learn(
@@ -72,8 +76,24 @@ class Intake:
         is_named = columns and all(isinstance(name, str) for name in columns)
         return np.array(columns, object) if is_named else None
 
-    def open(self, X: Any, name: str = "X") -> Any:
-        """New rows, compared with those of `fit`. Nothing lazy is read."""
+    @property
+    def has_columns(self) -> bool:
+        """Whether the model's first layer takes the user's own columns."""
+        return not (self.takes_sequences or self.extractor)
+
+    def of_features(self) -> "Intake":
+        """Give the intake of rows that are extracted already."""
+        return Intake(self.owner, self.shape, None) if self.extractor else self
+
+    def open(self, X: Any, name: str = "X", is_counted: bool = False) -> Any:
+        """Open new rows, compared with those of `fit`.
+
+        Nothing lazy is read, unless it `is_counted` to spare an extractor a pass.
+        """
+        if self.extractor:
+            X = X if (frame := as_frame(X)) is None else frame
+            X = self.labels.matched(X, name) if self.labels else X
+            return extracted(self.extractor, X, is_counted)
         if self.takes_sequences:
             check_shape(self.owner, name, (X := as_padded(X, name)).shape[2:], self.shape)
             return as_marked(X)

@@ -102,6 +102,7 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
 
     _fitted: Fitted = field(init=False)
     _goal: ClassVar[Goal] = None
+    _only_extracts: ClassVar[bool] = False
 
     def _recipe(self) -> Recipe:
         """Give the trainers and the head. Parameters that a recipe shares are added to it."""
@@ -112,19 +113,16 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         return {}
 
     def _whole_recipe(self, X: Any = None) -> Recipe:
-        features = getattr(self.features, "estimator", self.features)  # which may be frozen
-        if features is not None:
-            features = (
-                features._network
-                if features.__sklearn_is_fitted__()
-                else features._checked_recipe()
-            )
         settings = {
             name: vars(self)[name] for name in _RECIPE_SETTINGS & self._parameter_constraints.keys()
         }
-        return replace(
-            self._recipe(), goal=self._goal, features=features, name=type(self).__name__, **settings
+        recipe = replace(self._recipe(), goal=self._goal, name=type(self).__name__, **settings)
+        if (features := getattr(self.features, "estimator", self.features)) is None:  # if frozen
+            return recipe
+        below = (
+            features._network if features.__sklearn_is_fitted__() else features._checked_recipe()
         )
+        return recipe.above(below, features._only_extracts)
 
     def _checked_recipe(self, X: Any = None) -> Recipe:
         self._validate_params()
@@ -162,7 +160,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         for name in list(filter(is_fitted_attribute, vars(self))):
             delattr(self, name)
         intake, self._fitted = fitted.network.intake, fitted
-        fitted.attributes["n_features_in_"] = prod(intake.shape)
+        n_inputs = intake.extractor.shape[0] if intake.extractor else prod(intake.shape)
+        fitted.attributes["n_features_in_"] = n_inputs
         if (names := intake.names) is not None:
             fitted.attributes["feature_names_in_"] = names
         self.__dict__.update(

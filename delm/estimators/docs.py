@@ -24,7 +24,26 @@ _ENTRIES = {
     "pool_stride": ('int, (height, width) or "auto"', f'"auto" is half the window. {_PER_STAGE}'),
     "pool_padding": ("int or (height, width)", f"Zeros around the maps. {_PER_STAGE}"),
     "pool_power": ("float", "The pooled values are raised to this. Below 1 it evens them out."),
-    "n_hidden": ("int", 'The number of hidden units. Under a readout, "auto" picks it.'),
+    "model": (
+        "str or path",
+        "An .onnx file, a folder that holds one, or a model's name on the Hugging Face hub.",
+    ),
+    "revision": ("str or None", "A branch, tag or commit on the hub. The fit pins its commit."),
+    "output_name": (
+        "str or None",
+        'The network\'s output: by default its first, or "sentence_embedding".',
+    ),
+    "token_pooling": (
+        '{"auto", "mean", "cls"}',
+        'The mean of the tokens, or the first. "auto" follows any 1_Pooling/config.json,\n'
+        "and else takes the mean.",
+    ),
+    "n_hidden": (
+        "int",
+        'The number of hidden units. Under a readout, "auto" picks it. For an ELM, 0 is the\n'
+        "ridge alone, and None is the inputs themselves and random units: 1,000 in all or, from\n"
+        "128 inputs, 1,000 more. Over an extractor it is 3,000, and beyond 4,096 inputs none.",
+    ),
     "hidden_layer_sizes": (
         "sequence of int",
         'The number of units in each hidden layer. The last of an H-ELM may be "auto". For an\n'
@@ -44,7 +63,7 @@ _ENTRIES = {
         "and gives an ELM on a table units that see one column or a few.\n"
         'A plain ELM also takes "masked" (each unit sees a rectangle of the image), "differences"\n'
         '(of two rows of different classes) and "masked-differences". Filters may also be\n'
-        '"patches" (whitened patches of the images, which "auto" takes for colour),\n'
+        '"patches" (whitened patches of the images, which "auto" takes for grey or RGB),\n'
         '"autoencoder", or an array of shape (n_filters, height, width, channels).',
     ),
     "weight_scale": (
@@ -60,7 +79,7 @@ _ENTRIES = {
     ),
     "features": (
         "estimator or None",
-        "One of delm's, such as `LRFFeatures` or a `Reservoir`, whose layers go ahead of this\n"
+        "One of delm's, such as `RocketFeatures` or `LRFFeatures`, whose layers go ahead of this\n"
         "model's and are saved with it. If it is fitted, it stays as it is.",
     ),
     "image_shape": (
@@ -69,7 +88,8 @@ _ENTRIES = {
     ),
     "channels": (
         '{"auto", "first", "last"}',
-        'Where an image\'s channels are. "auto" takes the one end that has at most four.',
+        'Where the channels of an image or a series are. For an image, "auto" takes the one end\n'
+        "that has at most four. For a series it takes the last, unless they outnumber the steps.",
     ),
     "augment": (
         "dict or None",
@@ -176,7 +196,7 @@ _ENTRIES = {
     "start": (
         '{"auto", "random", "minibatch"}',
         'Where L-BFGS begins. "random" trains layer by layer on all the rows. "minibatch" first\n'
-        "takes runs of up to 100·max_iter steps on a sample, and is many times quicker.\n"
+        "takes runs of up to 100·max_iter steps on the workers, and is many times quicker.\n"
         '"auto" takes it from 200 rows, with the label term alone and early stopping.',
     ),
     "label_weight": ("float", f"w_l. {_PER_LAYER}"),
@@ -262,7 +282,8 @@ _ENTRIES = {
     "history_": (
         "dict of lists; in a stack, one dict per layer",
         'After each round: the weighted terms "reconstruction", "distance", "label" and\n'
-        '"penalty", their sum "objective", and the held-out loss "validation". After each epoch:\n'
+        '"penalty", their sum "objective", and the held-out loss "validation". A minibatch\n'
+        'start adds "minibatch_loss" and "minibatch_validation". After each epoch:\n'
         '"loss", "validation", "learning_rate", and each hidden layer\'s "alignment" in degrees.',
     ),
     "aperture_": ("float", "The aperture that was used."),

@@ -10,13 +10,15 @@ from delm.estimators.parameters import (
     ACTIVATION,
     AUTO,
     COUNT,
+    WHOLE,
     estimator,
     parameter,
     with_parameters,
 )
 from delm.estimators.ridge import Classifier, ClosedFormModel, Regressor
-from delm.fitting.recipe import Recipe
+from delm.fitting.recipe import Recipe, Trainer
 from delm.maths.weights import WEIGHTS
+from delm.trainers.linked_layer import USUAL_UNITS, LinkedLayer, Scaling
 from delm.trainers.random_layer import RandomLayer
 from delm.trainers.shaping import SHAPED_WEIGHTS
 
@@ -49,20 +51,23 @@ class RandomFeatures(_WithRandomLayer, Unsupervised):
 
 @with_parameters
 class _ELM(_WithRandomLayer, ClosedFormModel):
-    n_hidden: int | str = parameter(AUTO, COUNT, default=1000, kw_only=False)
+    n_hidden: int | str | None = parameter(AUTO, WHOLE, None, default=None, kw_only=False)
     max_hidden: int = parameter(COUNT, default=4000)
 
     width_curve_: dict[str, np.ndarray] = field(init=False)
 
     def _recipe(self) -> Recipe:
         picks = self.n_hidden == "auto"
-        layer = self._layer(self.max_hidden if picks else int(self.n_hidden))
+        layer: Trainer = self._layer(self.max_hidden if picks else int(self.n_hidden or 0))
+        if not self.n_hidden:
+            layer = Scaling() if self.n_hidden == 0 else LinkedLayer(self._layer(USUAL_UNITS))
         return Recipe([layer], self._ridge(chooses_width=picks))
 
     def _unused(self) -> dict[str, str]:
-        return super()._unused() | (
-            {} if self.n_hidden == "auto" else {"max_hidden": "to n_hidden='auto'"}
-        )
+        unused = {} if self.n_hidden == "auto" else {"max_hidden": "to n_hidden='auto'"}
+        if self.n_hidden == 0:
+            unused |= dict.fromkeys(["activation", "weights", "weight_scale"], "to hidden units")
+        return super()._unused() | unused
 
 
 @estimator

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from delm.compat import Interval, StrOptions
+from delm.compat import StrOptions
 from delm.data.batch import Batch
 from delm.estimators.base import Estimator, Unsupervised
 from delm.estimators.parameters import (
@@ -14,6 +14,7 @@ from delm.estimators.parameters import (
     COUNT,
     NOT_NEGATIVE,
     POSITIVE,
+    WHOLE,
     estimator,
     parameter,
     per_layer,
@@ -28,7 +29,6 @@ from delm.trainers.random_layer import RandomLayer
 
 # Gentle sines span the strongest products of the pooled values.
 _HIDDEN_GAIN = 0.6
-_WHOLE = Interval(Integral, 0, None, closed="left")
 
 
 @with_parameters
@@ -36,11 +36,11 @@ class _WithFilters(Estimator):
     n_filters: Any = parameter(COUNT, "array-like", default=48, kw_only=False)
     filter_size: Any = parameter(COUNT, "array-like", default=5, kw_only=False)
     pool_size: Any = parameter(AUTO, COUNT, "array-like", default="auto", kw_only=False)
-    padding: Any = parameter(AUTO, _WHOLE, "array-like", default="auto")
+    padding: Any = parameter(AUTO, WHOLE, "array-like", default="auto")
     activation: str = parameter(ACTIVATION, default="identity")
     pooling: str = parameter(StrOptions({"sqrt", "mean", "max"}), default="sqrt")
     pool_stride: Any = parameter(AUTO, COUNT, "array-like", default="auto")
-    pool_padding: Any = parameter(_WHOLE, "array-like", default=0)
+    pool_padding: Any = parameter(WHOLE, "array-like", default=0)
     pool_power: float = parameter(POSITIVE, default=0.5)
 
     def _stages(self, weights: Any, **settings: Any) -> list[Trainer]:

@@ -22,6 +22,7 @@ ESTIMATORS: dict[str, Any] = {}
 ACTIVATION = StrOptions(set(ACTIVATIONS))
 AUTO = StrOptions({"auto"})
 COUNT = Interval(Integral, 1, None, closed="left")
+WHOLE = Interval(Integral, 0, None, closed="left")
 POSITIVE = Interval(Real, 0, None, closed="neither")
 NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
 FRACTION = Interval(Real, 0, 1, closed="neither")

@@ -109,7 +109,7 @@ def _comparable(value: Any) -> str:
         return "a RandomState"
     if isinstance(value, BaseEstimator):
         settings = comparable_settings(value)
-        layers = value._network.layers() if value.__sklearn_is_fitted__() else ()
+        layers = value._network.all_layers() if value.__sklearn_is_fitted__() else ()
         return f"{type(value).__name__}({settings}) {digest_of_layers(layers)}"
     if hasattr(value, "__array__") and np.ndim(value) > 1:
         return digest(np.asarray(value))

@@ -4,7 +4,7 @@ import reprlib
 import warnings
 from dataclasses import field, replace
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,15 +12,18 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from delm.data.batch import Batch
+from delm.data.grids import is_dataset
+from delm.data.labels import is_data_array
 from delm.data.lineage import is_dask_frame
 from delm.engine.mapping import RowMap
+from delm.engine.pairing import is_known_by_its_index
 from delm.estimators.base import Estimator
 from delm.estimators.bases import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from delm.estimators.parameters import with_parameters
 from delm.evaluation.explanation import explaining
 from delm.evaluation.importance import permutation_importance
 from delm.evaluation.outputs import Scorer, framed, mapped, with_units
-from delm.evaluation.scores import as_label_sets, as_scores, as_winners
+from delm.evaluation.scores import as_label_sets, as_scores, as_top, as_winners, field_of
 from delm.fitting.recipe import Goal
 from delm.layers import Readout
 
@@ -266,6 +269,39 @@ class Classifying(ClassifierMixin, Predictor):
         if (scorer := self._calibrated_scorer).network.calibration is None:
             warnings.warn(_UNCALIBRATED, stacklevel=2)
         return self._outputs(X, scorer.probabilities, "probability")
+
+    def predict_top(self, X: Any, k: int = 5) -> tuple[Any, Any]:
+        """Give each row's likeliest labels, without holding every class's probability.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, ...)
+        k : int, default=5
+            How many to give. If there are fewer classes, it gives them all.
+
+        Returns
+        -------
+        labels, probabilities : arrays of shape (n_rows, k)
+            The likeliest first, with the values of `predict_proba`. They are lazy if X is.
+        """
+        if not isinstance(k, Integral) or k < 1:
+            raise ValueError(f"k must be a whole number from 1, not {k!r}.")
+        if (scorer := self._calibrated_scorer).network.calibration is None:
+            warnings.warn(_UNCALIBRATED, stacklevel=2)
+        k = min(k, len(self.classes_))
+        finish = partial(as_top, probabilities=scorer.probabilities, classes=self.classes_, k=k)
+        top, names = (
+            partial(mapped, self._network, X, axes={"rank": None}),
+            ("label", "probability"),
+        )
+        if is_data_array(X) or is_dataset(X) or is_known_by_its_index(X):  # which take no records
+            labels, chances = (
+                top(RowMap(scorer.layers(), partial(field_of, finish=finish, name=name)), name)
+                for name in names
+            )
+            return labels, chances
+        records = top(RowMap(scorer.layers(), finish))
+        return records["label"], records["probability"]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute the accuracy in one streaming pass.

@@ -71,7 +71,7 @@ class Contributions(NumPyLayer):
 def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
     """Give the layers from a row to its contributions, and the names of those."""
     groups, layers, readout = columns_of(network), network.layers(), network.readout
-    if network.intake.takes_sequences or len(groups) > _MOST_COLUMNS:
+    if not network.intake.has_columns or len(groups) > _MOST_COLUMNS:
         raise ValueError(f"explain is for tables, of up to {_MOST_COLUMNS:,} columns.")
     # After these, each input still belongs to one column, and is zero where it is typical.
     lower = tuple(takewhile(lambda each: isinstance(each, TargetMeans | Compress | Scale), layers))

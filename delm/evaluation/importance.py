@@ -24,8 +24,8 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
     import pandas as pd
 
     network, targets = scorer.network, scorer.targets
-    if network.intake.takes_sequences:
-        raise ValueError("Sequences have no columns to shuffle. Pass a model of rows.")
+    if not network.intake.has_columns:
+        raise ValueError("Sequences and extracted features have no columns to shuffle.")
     layers = (*network.layers(), network.readout)
     groups = columns_of(network)
     affordable = max(_FEWEST_ROWS, int(_FLOPS / len(groups) / sum(each.flops for each in layers)))

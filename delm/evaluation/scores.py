@@ -65,3 +65,19 @@ class Confusions(Reduction[Counter[tuple[int, int]]]):
 
 def mean_r2(errors: np.ndarray, variances: np.ndarray) -> float:
     return float(1 - np.divide(errors, variances, out=np.sign(errors), where=variances > 0).mean())
+
+
+def as_top(outputs: np.ndarray, probabilities: Any, classes: np.ndarray, k: int) -> np.ndarray:
+    """Give each row's k likeliest, as records of a "label" and its "probability"."""
+    chances = probabilities(outputs)
+    codes = np.argpartition(-chances, k - 1, axis=1)[:, :k]
+    chances = np.take_along_axis(chances, codes, axis=1)
+    order = np.lexsort((codes, -chances))
+    top = np.empty(codes.shape, [("label", classes.dtype), ("probability", chances.dtype)])
+    top["label"] = classes[np.take_along_axis(codes, order, axis=1)]
+    top["probability"] = np.take_along_axis(chances, order, axis=1)
+    return top
+
+
+def field_of(outputs: np.ndarray, finish: Any, name: str) -> np.ndarray:
+    return np.ascontiguousarray(finish(outputs)[name])

@@ -19,13 +19,14 @@ from delm.data.grids import Samples
 from delm.data.inputs import as_array, as_frame
 from delm.data.labels import NamedArray, column_names, is_data_array
 from delm.data.lineage import is_dask_frame
+from delm.data.overlaps import overlap_of
 from delm.data.scenes import lined_up
 from delm.data.splits import ByColumn, at_random, column_of
 from delm.data.subsets import Mask, masked
 from delm.data.zarr_arrays import lazy_zarr
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
-from delm.fitting.opening import seed_of
+from delm.fitting.recipe import seed_of
 from delm.maths.histograms import Histogram
 
 
@@ -68,6 +69,11 @@ def train_test_split(
     """
     if groups is not None and order_by is not None:
         raise ValueError("Split by groups or by order_by, not by both.")
+    if groups is None and order_by is None and overlap_of(X):
+        raise ValueError(
+            "These windows overlap, so a random split would test on steps that were trained on. "
+            "Split the series first, and then cut each part into windows."
+        )
     rule = ByColumn("order_by" if groups is None else "groups", seed_of(random_state))
     by = order_by if groups is None else groups
     X, y, given = _opened(X, y, by if is_dask_frame(by) or np.ndim(by) else None)

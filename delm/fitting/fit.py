@@ -21,12 +21,13 @@ from delm.engine.passes import Engine
 from delm.engine.watching import Watch
 from delm.fitting.augmentation import Augmentation
 from delm.fitting.categories import Codes, n_means
+from delm.fitting.extracting import computed_once, extractor_intake
 from delm.fitting.forecast import Forecast, Work, moments, reading
 from delm.fitting.grouping import without_order
 from delm.fitting.links import check_loss, in_domain, under_loss
-from delm.fitting.opening import grid_of, open_job, seed_of
+from delm.fitting.opening import grid_of, open_job
 from delm.fitting.preprocessing import check_whitening_fits, preprocess
-from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Step, Trained, Trainer
+from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Step, Trained, Trainer, seed_of
 from delm.fitting.scaling import REFERENCE_ROWS
 from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData, survey
 from delm.fitting.targets import ClassTargets, RealTargets
@@ -118,6 +119,8 @@ def forecast(recipe: Recipe, rows: Batch, is_saved: bool = False) -> Forecast:
             job = replace(job, n_targets=_count_classes(job))
         n_before = 2 * bool(blank.intake.encoding) + is_saved + (recipe.class_weight == "balanced")
         works = [reading("Identifying", n_before, job.rows.width), *_works(job)]
+        if layer := blank.intake.extractor:
+            works.insert(0, Work("Extracting features", 1, layer.flops))
         augmented = recipe.augment and _augmentation(job).applied_to(job.rows)
         works = [work for work in works if work.n_passes]
         return Forecast.of(engine, augmented or job.rows, works, job.dtype)
@@ -342,6 +345,8 @@ def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: An
     """Learn from one more batch, as the recipe's last step knows how to."""
     if recipe.augment:
         raise ValueError("partial_fit does not augment rows. Use fit, or set augment=None.")
+    if recipe.extractor:
+        return _partial_fit_on_features(recipe, fitted, batch, classes)
     batch = flattened(grid := grid_of(recipe, batch, fitted), batch)
     if fitted is not None:  # now, since a warm-up keeps the values without their names
         network = fitted.network
@@ -353,4 +358,20 @@ def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: An
     with Engine(recipe.verbose) if batch.is_lazy else nullcontext() as engine:
         fitted = last.updated(recipe, fitted, paired(engine, batch) if engine else batch, classes)
     fitted.network = replace(fitted.network, grid=grid) if grid else fitted.network
+    return fitted
+
+
+def _partial_fit_on_features(
+    recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
+) -> Fitted:
+    """Extract a batch's features once. The stream then sees, and may keep, only those."""
+    with Engine(recipe.verbose) as engine:
+        batch = paired(engine, batch)
+        intake: Any = extractor_intake(recipe, batch.X, fitted, seed_of(recipe.random_state))
+        batch = replace(batch, X=computed_once(engine, intake, batch.X))
+        if fitted is not None:
+            fitted = fitted.copy()
+            fitted.network = replace(fitted.network, intake=intake.of_features())
+        fitted = partial_fit(replace(recipe, extractor=None), fitted, batch, classes)
+    fitted.network = replace(fitted.network, intake=intake)
     return fitted

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from delm.data.dataset import Block, Dataset
+from delm.engine.plan import power_of_two
 from delm.fitting.sampling import LowestKeys
 from delm.maths.hashing import GOLDEN_RATIO, scramble
 
@@ -49,12 +50,33 @@ class ByValue:
 
 @dataclass(frozen=True)
 class ByRun:
-    """The step that ranks runs of neighbouring rows at random."""
+    """The step that ranks runs of neighbouring rows, whose `length` is a power of two.
+
+    The rows within `margin` of a run's ends share steps with other runs, and so cannot judge.
+    """
 
     length: int
+    margin: int = 0
 
     def __call__(self, block: Block) -> Block:
-        return _ranked(block, scramble(block.places // np.uint64(self.length)))
+        runs = block.places // np.uint64(self.length)
+        if self.margin:  # they are long, so many share a rank, and a small sample has some of each
+            return _ranked(block, (runs + np.uint64(5)) % np.uint64(10) << np.uint64(PLACE_BITS))
+        return _ranked(block, scramble(runs))
+
+    def inner(self, rows: Block) -> Block:
+        """Keep those of a sample's rows that lie beyond the margins, going by their keys."""
+        places = rows.keys * np.uint64(pow(GOLDEN_RATIO, -1, 2**64)) % np.uint64(self.length)
+        is_inner = (places >= self.margin) & (places < self.length - self.margin)
+        return rows.where(is_inner) if is_inner.any() else rows
+
+
+def apart_in_runs(rows: Dataset, overlap: int) -> Dataset:
+    """Hold out runs of windows, of which each shares steps with so many on either side."""
+    longest = min(power_of_two(rows.n_rows / 8), 2**PLACE_BITS)
+    length = min(power_of_two(max(_SHORTEST_RUN, 8 * overlap)), longest)
+    margin = max(1, min(overlap, 7 * length // 16))
+    return replace(rows, steps=(ByRun(length, margin), *rows.steps))
 
 
 def in_runs(rows: Dataset) -> Dataset:

@@ -13,11 +13,13 @@ from delm.data.grids import Grid
 from delm.data.inputs import Task, as_array, as_frame, as_y, infer_task, open_rows, small_column
 from delm.data.intake import Intake
 from delm.data.labels import Labels, is_data_array
+from delm.data.overlaps import overlap_of
 from delm.data.scenes import flattened
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
-from delm.fitting.grouping import ByValue
-from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe
+from delm.fitting.extracting import computed_once, extractor_intake
+from delm.fitting.grouping import ByValue, apart_in_runs
+from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe, seed_of
 from delm.fitting.weighting import ByAge, ByClass, balanced, by_class
 from delm.model import Network
 
@@ -40,14 +42,21 @@ def open_job(
     batch, groups = _paired_with_groups(engine, grid, batch)
     batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
-    intake, X = _intake(recipe, batch.X, previous, task, is_partial, chosen.get("encoding"))
-    X = engine.computed(X) if intake.encoding and not is_dry else X
+    seed = previous.network.seed if previous else chosen.get("seed", seed_of(recipe.random_state))
+    if intake := extractor_intake(recipe, batch.X, previous, seed):
+        X = (
+            intake.open(batch.X, is_counted=True)
+            if is_dry
+            else computed_once(engine, intake, batch.X)
+        )
+    else:
+        intake, X = _intake(recipe, batch.X, previous, task, is_partial, chosen.get("encoding"))
+        X = engine.computed(X) if intake.encoding and not is_dry else X
     labels = previous.network.target_labels if previous else None
     y = labels.matched(batch.y, "y") if labels else batch.y
     name = getattr(y, "name", None) if hasattr(y, "iloc") else None
     labels, y = Labels.of(y) if task else None, as_y(y, task)
     dtype = _precision(recipe.dtype, X.dtype)
-    seed = previous.network.seed if previous else chosen.get("seed", seed_of(recipe.random_state))
     target_shape = () if y is None else tuple(y.shape[1:])
     origin = {"targets": [name]} if isinstance(name, str) else None
     blank = Network(
@@ -74,6 +83,8 @@ def open_job(
         from delm.data.splits import ByColumn  # pandas is slow to import
 
         rows = replace(rows, steps=(ByValue(ByColumn(batch.held_out_by, seed)), *rows.steps))
+    elif (overlap := overlap_of(batch.X)) and task and validation is None and not is_partial:
+        rows = apart_in_runs(rows, overlap)
     rows = weighted(engine, recipe, rows, task)
     held_out = held_out and held_out.then(*by_class(rows))
     job = Job(
@@ -91,7 +102,7 @@ def open_job(
         is_partial=is_partial,
         previous=previous,
         chosen=chosen,
-        has_names=intake.names is not None,
+        has_names=intake.names is not None and not intake.extractor,
     )
     trainers = [each for trainer in recipe.trainers for each in trainer.for_job(job)]
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank
@@ -117,7 +128,8 @@ def grid_of(recipe: Recipe, batch: Batch, previous: Fitted | None) -> Grid | Non
     known = previous.network if previous else recipe.features
     if isinstance(known, Network) and known.grid:
         return known.grid
-    return None if recipe.takes_sequences else Grid.of(batch.X, batch.y, recipe.missing != "impute")
+    is_of_cases = recipe.takes_sequences or recipe.extractor
+    return None if is_of_cases else Grid.of(batch.X, batch.y, recipe.missing != "impute")
 
 
 def open_batch(
@@ -126,7 +138,13 @@ def open_batch(
     """Open rows like those that a network was fitted on. Without an engine they must be few."""
     batch = flattened(network.grid, batch)
     batch = paired(engine, batch) if engine else batch
-    X = network.intake.open(batch.X, f"X{suffix}")
+    intake, name = network.intake, f"X{suffix}"
+    is_reread = engine and intake.extractor and suffix  # as a fit's validation rows are
+    X = (
+        computed_once(engine, intake, batch.X, name)
+        if is_reread
+        else intake.open(batch.X, name, True)
+    )
     y = network.open_targets(batch.y, task, f"y{suffix}")
     open_column = engine.column if engine else small_column
     return open_rows(X, y, batch.sample_weight, open_column, suffix, batch.cv)
@@ -150,12 +168,6 @@ def fitted_task(recipe: Recipe, network: Network) -> Task:
     if recipe.goal == "regression":
         return "regression"
     return "multilabel" if network.target_shape else "classification"
-
-
-def seed_of(random_state: Any) -> int:
-    if isinstance(random_state, Integral):
-        return int(random_state)
-    return int((random_state or np.random).randint(2**31))
 
 
 def _task(goal: Goal, y: Any) -> Task:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -10,11 +11,12 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.data.dataset import Dataset
 from delm.data.inputs import Task
+from delm.data.intake import Intake
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
 from delm.fitting.forecast import Work
 from delm.fitting.survey import Needs, TrainingData
-from delm.layers import Chain, Layer
+from delm.layers import Chain, Extractor, Layer
 from delm.losses import Loss, SquaredError
 from delm.maths.calibration import Calibration
 from delm.maths.images import Layout
@@ -25,6 +27,19 @@ _WIDEST_TABLE = 2048
 Goal = Literal["labels", "classification", "regression", "any"] | None
 
 
+def seed_of(random_state: Any) -> int:
+    if isinstance(random_state, Integral):
+        return int(random_state)
+    return int((random_state or np.random).randint(2**31))
+
+
+class Extraction(ABC):
+    """Makes a frozen extractor, from at most a few of the user's rows."""
+
+    @abstractmethod
+    def fitted(self, X: Any, seed: int) -> Extractor: ...
+
+
 @dataclass(frozen=True)
 class Recipe:
     """All that one fit is to do. The settings are those of the estimators' parameters.
@@ -33,6 +48,10 @@ class Recipe:
     ----------
     features
         A fitted network, or the recipe of one, whose layers go ahead of the trainers'.
+    extractor
+        What turns series, text or images into the rows that all the rest takes, or its making.
+    is_extracted
+        Whether the rows that the first trainer gets are an extractor's features.
     is_stack
         Whether what the trainers report is listed layer by layer.
     name
@@ -43,6 +62,8 @@ class Recipe:
     head: "Head | None" = None
     goal: Goal = None
     features: "Network | Recipe | None" = None
+    extractor: Extraction | Intake | None = None
+    is_extracted: bool = False
     standardize: bool = True
     normalize_rows: bool = False
     whiten: bool = False
@@ -68,6 +89,16 @@ class Recipe:
     @property
     def loss(self) -> Loss | None:
         return self.head.loss if self.head else SquaredError()
+
+    def above(self, features: "Network | Recipe", only_extracts: bool) -> "Recipe":
+        """Put these features below it. Their extractor, if they have one, becomes its own."""
+        if isinstance(features, Recipe):
+            extractor, features = features.extractor, replace(features, extractor=None)
+        else:
+            extractor = features.intake if features.intake.extractor else None
+            features = replace(features, intake=features.intake.of_features())
+        below = None if only_extracts else features
+        return replace(self, features=below, extractor=extractor, is_extracted=only_extracts)
 
     @property
     def suits_tables(self) -> bool:
@@ -185,7 +216,7 @@ class Job:
     def may_be_table(self) -> bool:
         """Whether the step's input is the user's own flat columns, and they are not too many."""
         is_flat = len(self.row_shape) == 1 and not self.recipe.takes_sequences
-        is_first = self.depth == 0 and self.recipe.features is None
+        is_first = self.depth == 0 and self.recipe.features is None and not self.recipe.is_extracted
         return (
             self.recipe.suits_tables
             and is_first

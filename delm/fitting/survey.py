@@ -292,6 +292,7 @@ def _surveyed(
         held_out = rows_in_memory(chosen)
         rejoining = held_out if are_all else rows.then(Side(bound, is_above=False))
         rows = rows.then(Side(bound, is_above=True))
+        chosen = grouping.inner(chosen) if isinstance(grouping, ByRun) else chosen
         stride = ceil(len(chosen) / _probe_size(targets, chosen, CALIBRATION_ROWS))
         probe, n_probed = chosen[::stride], 0
     elif hold_out and n_distinct >= hold_out and not covers_domain:

@@ -84,7 +84,10 @@ class ClassTargets(_UnderLoss):
         xp = namespace(scores)
         scores = scores - xp.max(scores, axis=2, keepdims=True)
         own = xp.sum(scores * self.matrix(codes, dtype_of(scores))[:, None, :], axis=2)
-        losses = [xp.log(xp.sum(xp.exp(s * scores), axis=2)) - s * own for s in _SHARPNESS]
+        # The more classes there are, the less of a row's score its own can get.
+        power = max(1, np.log(self.width) / np.log(_SHARPNESS[-1]))
+        sharpness = [float(each**power) for each in _SHARPNESS]
+        losses = [xp.log(xp.sum(xp.exp(s * scores), axis=2)) - s * own for s in sharpness]
         return xp.stack(losses, axis=2)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:

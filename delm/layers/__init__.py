@@ -1,12 +1,14 @@
 """The pieces that fitted models are made of."""
 
-from delm.layers.base import Chain, Layer, Learnable, apply
+from delm.layers.base import Chain, Extractor, Layer, Learnable, apply
 from delm.layers.columns import Compress, TargetMeans
 from delm.layers.convolution import Convolution
 from delm.layers.dense import Dense, LogitReadout, LogReadout, Radial, Ramps, Readout
 from delm.layers.evidence import Evidence
 from delm.layers.lookup import Bins, Lookup
+from delm.layers.pretrained import Pretrained
 from delm.layers.recurrent import Recurrent
+from delm.layers.rocket import Rocket
 from delm.layers.scaling import NormalizeRows, Scale
 
 # The only classes that a saved model can name.
@@ -26,7 +28,9 @@ KINDS: dict[str, type[Layer]] = {
         NormalizeRows,
         Radial,
         Readout,
+        Pretrained,
         Recurrent,
+        Rocket,
         Scale,
     )
 }
@@ -39,16 +43,19 @@ __all__ = [
     "Convolution",
     "Dense",
     "Evidence",
+    "Extractor",
     "Layer",
     "Learnable",
     "LogReadout",
     "LogitReadout",
     "Lookup",
     "NormalizeRows",
+    "Pretrained",
     "Radial",
     "Ramps",
     "Readout",
     "Recurrent",
+    "Rocket",
     "Scale",
     "TargetMeans",
     "apply",

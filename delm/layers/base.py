@@ -147,6 +147,26 @@ class NumPyLayer(Layer):
         return self
 
 
+class Extractor(NumPyLayer):
+    """A frozen first layer, whose input is series, text or images just as the user has them."""
+
+    # Whether its output is worth storing, however large, so that no pass computes it again.
+    is_costly: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def takes(self) -> str:
+        """The kind of its input: "series", "text" or "arrays"."""
+
+    @abstractmethod
+    def check(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        """Raise `ValueError` if it cannot take rows of this shape and type."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float32)
+
+
 Chain = tuple[Layer, ...]
 
 

@@ -112,6 +112,11 @@ class Ramps(_Activated):
     low: Array
     high: Array
 
+    def scaled(self, factors: np.ndarray) -> Self:
+        """Give the layer whose units are so many times as large."""
+        arrays: Any = {k: v * factors.astype(v.dtype) for k, v in self.arrays().items()}
+        return replace(self, **arrays)
+
     def _activate(self, Z: Array) -> None:
         overwrite(overwrite(Z, "maximum", Z, self.low), "minimum", Z, self.high)
 

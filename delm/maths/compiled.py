@@ -17,14 +17,14 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_mode
 _RUN = 256  # rows that stay in cache
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable[..., Any], **options: Any) -> Any:
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
+        return numba.njit(cache=True, **_OPTIONS | options)(function)
     except RuntimeError:  # no folder can be written to
-        return numba.njit(**_OPTIONS)(function)
+        return numba.njit(**_OPTIONS | options)(function)
 
 
-@_compiled
+@compiled
 def find_positions(X: ndarray, columns: ndarray, starts: ndarray, knots: ndarray) -> None:
     """Fill the last columns of X with the positions of some of its first among their knots."""
     first = X.shape[1] - len(columns)
@@ -54,7 +54,7 @@ def _place(position: Any, start: int, stop: int, n_units: Any) -> tuple[Any, Any
     return whole, np.uintp(start + whole) * n_units
 
 
-@_compiled
+@compiled
 def add_lookups(Z: ndarray, X: ndarray, starts: ndarray, table: ndarray) -> None:
     """Add to Z the table's interpolated row for each of the positions that X ends in."""
     first, n_units = X.shape[1] - (len(starts) - 1), np.uintp(Z.shape[1])
@@ -68,7 +68,7 @@ def add_lookups(Z: ndarray, X: ndarray, starts: ndarray, table: ndarray) -> None
                 z[u] += values[low + u] + share * (values[high + u] - values[low + u])
 
 
-@_compiled
+@compiled
 def fill_table(table: ndarray, starts: ndarray, rises: ndarray, height: float) -> None:
     """Sum each column's rises, times their height, from each knot to the next."""
     for j in range(len(starts) - 1):
@@ -79,7 +79,7 @@ def fill_table(table: ndarray, starts: ndarray, rises: ndarray, height: float) -
                 table[k + 1, u] = table[k, u] + height * rises[k, u]
 
 
-@_compiled
+@compiled
 def rise_gradient(
     out: ndarray, X: ndarray, starts: ndarray, D: ndarray, centres: ndarray, height: float
 ) -> None:
@@ -111,7 +111,7 @@ def rise_gradient(
                 out[k, u] = height * (out[k, u] - centre * above[u])
 
 
-@_compiled
+@compiled
 def table_variances(starts: ndarray, table: ndarray) -> ndarray:
     """Give the variance of each column's rows of the table, summed over the units."""
     variances = np.empty(len(starts) - 1)
@@ -129,7 +129,7 @@ def table_variances(starts: ndarray, table: ndarray) -> ndarray:
     return variances
 
 
-@_compiled
+@compiled
 def rectify(Z: ndarray, bias: ndarray) -> None:
     """Overwrite Z with max(Z + bias, 0)."""
     zero = Z.dtype.type(0)
@@ -139,7 +139,7 @@ def rectify(Z: ndarray, bias: ndarray) -> None:
             Z[i, u] = zero if z < zero else z
 
 
-@_compiled
+@compiled
 def through_rectifier(D: ndarray, S: ndarray, sums: ndarray) -> None:
     """Zero the errors D of the outputs S that are off, and fill `sums` with each unit's total."""
     zero = D.dtype.type(0)
@@ -151,7 +151,7 @@ def through_rectifier(D: ndarray, S: ndarray, sums: ndarray) -> None:
             sums[u] += error
 
 
-@_compiled
+@compiled
 def adam_sweep(
     x: ndarray, mean: ndarray, square: ndarray, gradient: ndarray, constants: ndarray
 ) -> None:

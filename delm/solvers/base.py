@@ -22,7 +22,15 @@ from delm.solvers.penalty import Penalty
 
 @dataclass(frozen=True)
 class RidgeSettings:
-    """`untuned_alpha` stands in for a tuned one where only rows that trained the layers exist."""
+    """What the readout is to be.
+
+    Attributes
+    ----------
+    untuned_alpha
+        It stands in for a tuned one, where only rows that trained the layers exist.
+    n_links
+        So many first units are the input itself. If they do better alone, the others are faded.
+    """
 
     penalty: Penalty
     solver: str = "auto"
@@ -31,6 +39,7 @@ class RidgeSettings:
     chooses_width: bool = False
     tol: float = 1e-4
     untuned_alpha: float = 1.0
+    n_links: int = 0
 
     @property
     def reweights(self) -> bool:

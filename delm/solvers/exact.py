@@ -1,8 +1,9 @@
 """The solvers that form their whole matrix in one process: direct, and dual."""
 
+import warnings
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from delm.fitting.newton import Linearised
 from delm.fitting.reductions import Collect, moments_of
 from delm.fitting.survey import TrainingData
 from delm.fitting.targets import Targets
-from delm.layers import Chain, apply
+from delm.layers import Chain, Ramps, apply
+from delm.maths.alpha import Curve
 from delm.maths.calibration import equivalent_rows
 from delm.maths.ridge import DirectSystem, DualSystem
 from delm.maths.symmetric import Symmetric, solving_bytes
@@ -23,10 +25,14 @@ from delm.solvers.base import Solution, Solver, held_out_error
 from delm.solvers.calibration import calibration_of
 
 _EVEN_ENOUGH = 0.5
+# Units that are so faint have a penalty that leaves them no part, and the layer keeps its width.
+_FAINT = 2.0**-13
 
 
 class Exact(Solver):
     """Gathers the rows in one pass, then tunes and solves without another."""
+
+    holds_its_matrix: ClassVar = True
 
     @abstractmethod
     def gather(
@@ -49,13 +55,22 @@ class Exact(Solver):
             coef = penalty.solve(equations := system(), alpha, targets.scale)
             return Solution(hidden, equations, coef, alpha, self.name, alpha_curve, width_curve)
 
-        judge = data.n_independent, held_out_error(engine, data, hidden)
-        alpha_curve = None
-        if not penalty.is_fixed:
-            alpha_curve = penalty.choose(
-                system(), targets.scale, *judge, _uneven_rows(data, hidden)
-            )
+        def tuned(found: Any, layers: Chain) -> Curve:
+            equations = self.system(engine, found, layers, targets)
+            judge = data.n_independent, held_out_error(engine, data, layers)
+            return penalty.choose(equations, targets.scale, *judge, _uneven_rows(data, layers))
+
+        alpha_curve = None if penalty.is_fixed else tuned(gathered, hidden)
+        if alpha_curve and settings.n_links and self.holds_its_matrix:
+            units, last = np.arange(hidden[-1].shape[1]), cast(Ramps, hidden[-1])
+            links = units[: settings.n_links]
+            with warnings.catch_warnings(action="ignore"):
+                linear = tuned(gathered.of_units(links), (*hidden[:-1], last.of_units(links)))
+            if linear.errors.min() < alpha_curve.errors.min():
+                gathered.scale_units(factors := np.where(units < len(links), 1, _FAINT))
+                alpha_curve, hidden = linear, (*hidden[:-1], last.scaled(factors))
         alpha = penalty.chosen(alpha_curve)
+        judge = data.n_independent, held_out_error(engine, data, hidden)
         if width_curve := choose_width(system(), alpha, *judge) if settings.chooses_width else None:
             units = np.arange(width_curve.best)
             gathered = gathered.of_units(units)

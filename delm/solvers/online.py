@@ -195,7 +195,7 @@ class Online:
 
     def merge(self, other: Fitted) -> None:
         mine, theirs = growth.grown_alike(self.fitted.network, other.network)
-        layers = mine.layers(), theirs.layers()
+        layers = mine.all_layers(), theirs.all_layers()
         if len(layers[0]) != len(layers[1]) or not all(map(lambda a, b: a.equals(b), *layers)):
             raise ValueError(
                 "The models have different hidden layers, so their readouts cannot be combined. "

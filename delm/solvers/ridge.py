@@ -70,6 +70,8 @@ class Ridge(RidgeSettings, Head):
             ridge = replace(self, penalty=least)
         elif _may_meet_new_times(job):
             ridge = replace(self, penalty=replace(penalty, least_share=_LEAST_SHARE))
+        if not self.needs_moments:  # which would be kept for rows that may show otherwise
+            ridge = replace(ridge, n_links=findings.get("n_links", 0))
         if self.loss is None and not self.keeps_moments:  # sums serve only the squared error
             data = replace(data, targets=findings.get("targets", data.targets))
         least_squares = partial(self._least_squares, job)

@@ -26,9 +26,13 @@ from delm.storage.stores import Location, Path
 
 FORMAT_VERSION = 2
 _MANIFEST = "delm-checkpoint"
-# MLMO-ELM's defaults at format 1.
-_NOW_AUTOMATIC = {"loss": "squared_error", "hidden_layer_sizes": "(100, 500)"}
-_DRAFT = ".delm-draft"
+# Defaults at format 1, and what they are now.
+_NEW_DEFAULTS = {
+    "loss": ("squared_error", "auto"),
+    "hidden_layer_sizes": ("(100, 500)", "auto"),
+    "n_hidden": ("1000", "None"),
+}
+_DRAFT, _KEPT = ".delm-draft", ".format-1"
 # Saving takes at most this share of the time, and is not tried more often than this.
 _SHARE_OF_TIME, _LEAST_SECONDS = 0.05, 1.0
 
@@ -129,7 +133,8 @@ class Checkpoint(Journal):
 
     def _drop_passes(self, keep: str | None) -> None:
         for name in self._names():
-            if name.startswith("pass.") and not name.startswith(f"pass.{keep}."):
+            is_pass = name.startswith("pass.") and not name.endswith(_KEPT)
+            if is_pass and not name.startswith(f"pass.{keep}."):
                 self._files.rm_file(f"{self._place.path}/{name}")
 
     def manifest(self) -> dict[str, Any] | None:
@@ -156,16 +161,16 @@ class Checkpoint(Journal):
         """Bring a fit's checkpoint from format 1, which stored neither encoding nor scaling.
 
         Finished layers hold their own scaling, and stay. Work that rests on a table's scaling or
-        encoding as it was then is done again.
+        encoding as it was then is set aside, and done again.
         """
         if not (old := self.manifest()) or old["format"] > 1:
             return
         new = _of_format_2(old)
         then = new["identity"]
         then |= {
-            name: "auto"
-            for name in _NOW_AUTOMATIC
-            if identity.get(name) == "auto" and then.get(name) == _NOW_AUTOMATIC[name]
+            name: change[1]
+            for name, change in _NEW_DEFAULTS.items()
+            if (then.get(name), identity.get(name)) == change
         }
         differences = {name for name in then if identity.get(name) != then[name]}
         is_as_long = then["data"].partition("×")[0] == identity["data"].partition("×")[0]
@@ -177,15 +182,16 @@ class Checkpoint(Journal):
         if differences:
             stale, new["identity"] = rf"(?!{_MANIFEST}).*\.npz", identity
             warnings.warn(
-                "The checkpoint was begun on an earlier encoding of this table, which it does not "
-                "hold, so the fit starts again.",
+                "The checkpoint was begun on an earlier encoding of this table, or on another "
+                f"table, so the fit starts again. Its files are kept, with the suffix {_KEPT}.",
                 stacklevel=2,
             )
         # Layers that start together on a table took ramps then, which the checkpoint does not hold.
         had_ramps = new["chosen"].get("start") == "minibatch"
         if differences or (may_be_table and (had_ramps or "edition" not in old["chosen"])):
+            self._files.copy(self._path(_MANIFEST), self._path(_MANIFEST) + _KEPT)
             for name in filter(re.compile(stale).fullmatch, self._names()):
-                self._files.rm_file(f"{self._place.path}/{name}")
+                self._files.mv(path := f"{self._place.path}/{name}", path + _KEPT)
         self.save(_MANIFEST, new)
 
     def bind(self, engine: Engine, identity: dict[str, Any], **chosen: Any) -> dict[str, Any]:
@@ -222,12 +228,14 @@ def _of_format_2(manifest: dict[str, Any]) -> dict[str, Any]:
             chosen["start"] = "random"
             if identity["activation"] == "sigmoid":
                 del identity["activation"]
-        if identity.get("loss") == _NOW_AUTOMATIC["loss"]:
+        if identity.get("loss") == _NEW_DEFAULTS["loss"][0]:
             chosen["loss"] = identity["loss"]
-        if identity.get("hidden_layer_sizes") == _NOW_AUTOMATIC["hidden_layer_sizes"]:
+        if identity.get("hidden_layer_sizes") == _NEW_DEFAULTS["hidden_layer_sizes"][0]:
             chosen["sizes"] = identity["hidden_layer_sizes"]
     if manifest["format"] == 1:  # whose saved sums lack those very rows
         chosen["holds_out_rows"] = True
+        if identity.get("n_hidden") == _NEW_DEFAULTS["n_hidden"][0]:
+            chosen["n_hidden"] = int(identity["n_hidden"])
     chosen.pop("edition", None)
     return manifest | {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
 

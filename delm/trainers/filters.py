@@ -190,7 +190,7 @@ class Filters(Trainer):
     def _cuts_patches(self, job: Job, patches: Moments, n_channels: int) -> bool:
         if self._kind != "auto":
             return self._kind == "patches"
-        if job.depth or n_channels != 3 or min(self.size) <= 2:
+        if job.depth or n_channels not in (1, 3) or min(self.size) <= 2:
             return False
         spreads = _channel_spreads(patches, n_channels)
         is_even = 0 < spreads.max() < _MOST_UNEVEN * spreads.min()

@@ -25,6 +25,7 @@ def expected_failures(estimator):
 @parametrize_with_checks(
     [
         delm.RandomFeatures(20),
+        delm.RocketFeatures(20),
         delm.ELMClassifier(50),
         delm.ELMRegressor(50),
         delm.ELMAutoencoder(5),

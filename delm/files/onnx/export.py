@@ -25,10 +25,10 @@ def as_onnx(
 ) -> bytes:
     """Serialise a model. Without a `target_shape` it gives features, and with `curves`, chances."""
     intake, dtype = network.intake, network.dtype
-    if intake.takes_sequences:
+    if not intake.has_columns:
         raise ValueError(
-            f"{intake.owner} runs a recurrent reservoir over sequences, which cannot be exported "
-            "to ONNX. Serve it with delm.load."
+            f"{intake.owner} begins with a recurrent reservoir or an extractor, which cannot be "
+            "exported to ONNX. Serve it with delm.load."
         )
     if sum(array.nbytes for layer in layers for array in layer.arrays().values()) > _MOST_BYTES:
         raise ValueError(

@@ -1,0 +1,59 @@
+"""Running a frozen extractor once, so that the rest of a fit sees only its features."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.extracted import Extracted
+from delm.data.intake import Intake
+from delm.data.labels import Labels, column_names
+from delm.engine.pairing import paired
+from delm.engine.passes import Engine
+from delm.fitting.recipe import Fitted, Recipe, seed_of
+from delm.layers import Scale
+from delm.model import Network
+
+# Features that are cheap to compute again are kept only if they take this share of the memory.
+_SHARE_OF_MEMORY = 1 / 4
+
+
+def extractor_intake(recipe: Recipe, X: Any, previous: Fitted | None, seed: int) -> Intake | None:
+    """Give the intake that turns X into features, if the recipe has one. Fit it if it is new."""
+    known = previous.network.intake if previous else recipe.extractor
+    if isinstance(known, Intake):
+        return replace(known, owner=recipe.name) if known.extractor else None
+    if known is None:
+        return None
+    own = getattr(known, "random_state", None)
+    layer, names = known.fitted(X, seed if own is None else seed_of(own)), column_names(X)
+    labels = Labels([None], [names]) if names else None
+    return Intake(recipe.name, layer.shape[1:], None, labels, extractor=layer)
+
+
+def computed_once(engine: Engine, intake: Intake, X: Any, name: str = "X") -> Any:
+    """Give the features of X. Keep them for all passes, unless they are both large and cheap."""
+    assert intake.extractor is not None
+    features = intake.open(X, name, is_counted=True)
+    n_bytes = features.shape[0] * features.shape[1] * features.dtype.itemsize
+    is_small = n_bytes <= _SHARE_OF_MEMORY * engine.partitioning.memory
+    if isinstance(features, Extracted) and is_small and engine.is_local:
+        engine.hold(n_bytes)
+        return features.toarray()
+    if not (is_small or intake.extractor.is_costly):
+        return features
+    return engine.computed(features.to_dask() if isinstance(features, Extracted) else features)
+
+
+def fit_extractor(recipe: Recipe, batch: Batch) -> Fitted:
+    """Fit an extractor that stands alone. No pass is needed, since nothing lies above it."""
+    with Engine(recipe.verbose) as engine:
+        seed, X = seed_of(recipe.random_state), paired(engine, Batch(batch.X)).X
+        intake: Any = extractor_intake(recipe, X, None, seed)
+    dtype = np.dtype(recipe.dtype or np.float32)
+    same = Scale(np.zeros(intake.shape, dtype), np.ones(intake.shape, dtype))
+    network = Network(
+        intake, (), [(same,)], None, (), (), None, dtype.name, seed, uses_labels=False
+    )
+    return Fitted(network, {})

@@ -1,0 +1,108 @@
+"""The compiled loops of random kernels over series.
+
+A kernel has nine taps. Three weigh 2 and the others −1, so its response is three times the sum of
+those three, less the sum of all nine, which every kernel of one dilation shares.
+
+A case is an array (channels, steps). A group is one kernel at one dilation, over some channels.
+"""
+
+from functools import partial
+
+import numba
+import numpy as np
+from numpy import ndarray
+
+from delm.maths.compiled import compiled
+
+# Sums may be reordered, which lets them be vectorised.
+_summing = partial(compiled, fastmath={"contract", "reassoc", "nsz"})
+
+
+@numba.njit(inline="always")
+def _dilate(padded: ndarray, base: ndarray, case: ndarray, n_steps: int, dilation: int) -> None:
+    """Fill `padded` with thrice the case between zeros, and `base` with the sums of nine taps."""
+    reach = 4 * dilation
+    for c in range(case.shape[0]):
+        row, sums, inner = padded[c], base[c], padded[c, reach:]
+        row[:reach] = 0
+        row[reach + n_steps : 2 * reach + n_steps] = 0
+        for t in range(n_steps):
+            inner[t], sums[t] = case[c, t], 0
+        for tap in range(9):
+            shifted = row[tap * dilation :]
+            for t in range(n_steps):
+                sums[t] += shifted[t]
+        for t in range(n_steps):
+            inner[t] *= np.float32(3)
+
+
+@numba.njit(inline="always")
+def _respond(
+    out: ndarray, padded: ndarray, base: ndarray, taps: ndarray, dilation: int, channels: ndarray
+) -> None:
+    """Fill `out` with one group's response at each step."""
+    out[:] = 0
+    for c in channels:
+        if c >= 0:
+            row, sums = padded[c], base[c]
+            one, two = row[taps[0] * dilation :], row[taps[1] * dilation :]
+            three = row[taps[2] * dilation :]
+            for t in range(len(out)):
+                out[t] += one[t] + two[t] + three[t] - sums[t]
+
+
+@compiled
+def fill_responses(
+    out: ndarray, case: ndarray, dilation: int, taps: ndarray, channels: ndarray
+) -> None:
+    """Fill row k of `out` with the response of the kernel `taps[k]` over `channels[k]`."""
+    n_channels, n_steps = case.shape
+    padded = np.empty((n_channels, n_steps + 8 * dilation), np.float32)
+    base = np.empty((n_channels, n_steps), np.float32)
+    _dilate(padded, base, case, n_steps, dilation)
+    for k in range(len(taps)):
+        _respond(out[k], padded, base, taps[k], dilation, channels[k])
+
+
+@_summing
+def pool_responses(
+    out: ndarray,
+    cases: ndarray,
+    lengths: ndarray,
+    dilations: ndarray,
+    counts: ndarray,
+    taps: ndarray,
+    channels: ndarray,
+    biases: ndarray,
+) -> None:
+    """Fill out[case, :, bias] with three summaries of where a response exceeds that bias.
+
+    They are the share of the steps, the mean excess, and the mean place from 0 to 1. Each group
+    of a dilation has its `counts` of biases. Every other group leaves out the padded steps.
+    """
+    _, n_channels, most_steps = cases.shape
+    padded = np.empty((n_channels, most_steps + 8 * dilations.max()), np.float32)
+    base, response = (
+        np.empty((n_channels, most_steps), np.float32),
+        np.empty(most_steps, np.float32),
+    )
+    places, zero, one = np.arange(most_steps).astype(np.float32), np.float32(0), np.float32(1)
+    for i in range(len(cases)):
+        n_steps, first = lengths[i], 0
+        for d, dilation in enumerate(dilations):
+            _dilate(padded, base, cases[i], n_steps, dilation)
+            for k in range(len(taps)):
+                _respond(response[:n_steps], padded, base, taps[k], dilation, channels[d, k])
+                margin = 4 * dilation * ((d + k) % 2 == 1 and n_steps > 8 * dilation)
+                values = response[margin : n_steps - margin]
+                for j in range(first, first + counts[d]):
+                    bias, count, excess, place = biases[j], zero, zero, zero
+                    for t in range(len(values)):
+                        is_above = one if values[t] > bias else zero
+                        count += is_above
+                        excess += is_above * (values[t] - bias)
+                        place += is_above * places[t]
+                    out[i, 0, j] = count / max(1, len(values))
+                    out[i, 1, j] = excess / count if count else zero
+                    out[i, 2, j] = (place / count + 0.5) / len(values) if count else 0.5
+                first += counts[d]

@@ -1,0 +1,60 @@
+"""The ridge alone, the default layer's direct links, and the likeliest labels."""
+
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+from helpers import assert_close, table
+from sklearn.linear_model import Ridge, RidgeClassifier
+
+import delm
+
+
+def clouds(n_rows, width, n_classes, spread):
+    rng = np.random.default_rng(0)
+    y = rng.integers(n_classes, size=n_rows)
+    return rng.normal(size=(n_classes, width))[y] + spread * rng.normal(size=(n_rows, width)), y
+
+
+def test_no_hidden_units_is_the_ridge():
+    X, _, y = table()
+    model = delm.ELMRegressor(0, alpha=2.0, standardize=False).fit(X, y)
+    assert_close(model.predict(X), Ridge(2.0).fit(X, y).predict(X), 1e-8)
+    assert_close(delm.ELMRegressor(0).fit(X, y).transform(X).std(axis=0), np.ones(6), 0.05)
+
+
+@pytest.mark.filterwarnings("ignore:The model never predicts")
+@pytest.mark.parametrize(("n_rows", "width", "spread"), [(800, 60, 1.5), (2500, 200, 3.5)])
+def test_the_default_is_as_good_as_a_linear_ridge(n_rows, width, spread):
+    X, y = clouds(n_rows + 2000, width, 100, spread)
+    own, linear = (
+        model.fit(X[:n_rows], y[:n_rows]) for model in (delm.ELMClassifier(), RidgeClassifier())
+    )
+    assert own.score(X[n_rows:], y[n_rows:]) > linear.score(X[n_rows:], y[n_rows:]) - 0.01
+    assert own.n_hidden_ == (1000 if width < 128 else 1000 + width)
+    H = own.transform(X[:n_rows])
+    assert_close(
+        own.decision_function(X[:50]),
+        RidgeClassifier(own.alpha_).fit(H, y[:n_rows]).decision_function(H[:50]),
+        1e-5,
+    )
+
+
+def test_the_units_are_kept_where_they_gain():
+    X = np.random.default_rng(0).normal(size=(3000, 5))
+    y = X[:, 0] * X[:, 1]
+    assert delm.ELMRegressor().fit(X[:2500], y[:2500]).score(X[2500:], y[2500:]) > 0.9
+
+
+@pytest.mark.parametrize(("n_classes", "k"), [(2, 5), (12, 3)])
+def test_the_likeliest_labels_are_those_of_the_probabilities(n_classes, k):
+    X, codes = clouds(300, 8, n_classes, 2)
+    model = delm.ELMClassifier(20).fit(X, np.char.add("c", codes.astype(str)).astype(object))
+    chances = model.predict_proba(X)
+    order = np.argsort(-chances, axis=1)[:, :k]
+    for rows in (X, da.from_array(X, 70), xr.DataArray(X, dims=["case", "column"])):
+        labels, found = map(np.asarray, model.predict_top(rows, k))
+        np.testing.assert_array_equal(labels, model.classes_[order])
+        assert_close(found, np.take_along_axis(chances, order, axis=1), 1e-9)
+    with pytest.raises(ValueError, match="whole number from 1"):
+        model.predict_top(X, 0)

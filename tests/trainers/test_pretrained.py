@@ -1,0 +1,189 @@
+"""Frozen ONNX networks. All but one test use small networks that are made here."""
+
+import json
+import pickle
+
+import dask.dataframe as dd
+import numpy as np
+import onnx
+import pandas as pd
+import pytest
+from helpers import assert_close
+from onnx import helper, numpy_helper
+
+import delm
+from delm.cli import commands
+from delm.layers import Pretrained, networks
+
+WORDS = ["[UNK]", "red", "green", "blue", "cat", "dog", "hen"]
+VECTORS = np.random.default_rng(0).normal(size=(len(WORDS), 6)).astype("f4")
+
+
+def write_network(path, nodes, inputs, weights):
+    inputs = [helper.make_tensor_value_info(*each) for each in inputs]
+    arrays = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = helper.make_graph(nodes, "network", inputs, [onnx.ValueInfoProto(name="out")], arrays)
+    path.parent.mkdir(exist_ok=True)
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path
+    )
+
+
+def write_reader(folder, vectors=VECTORS):
+    """Each token's vector. The tokenizer pads, and the network heeds no mask."""
+    inputs = [
+        (name, onnx.TensorProto.INT64, ["n", "t"]) for name in ("input_ids", "attention_mask")
+    ]
+    gather = helper.make_node("Gather", ["vectors", "input_ids"], ["out"])
+    write_network(folder / "model.onnx", [gather], inputs, {"vectors": vectors})
+    padding = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 0, "pad_type_id": 0}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "padding": padding | {"pad_token": "[UNK]", "pad_to_multiple_of": None},
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {
+            "type": "WordLevel",
+            "vocab": {w: i for i, w in enumerate(WORDS)},
+            "unk_token": "[UNK]",
+        },
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text('{"model_max_length": 4}')
+    return folder
+
+
+@pytest.fixture
+def reader(tmp_path):
+    return delm.PretrainedFeatures(write_reader(tmp_path / "network"))
+
+
+def phrases(n_rows):
+    rng = np.random.default_rng(0)
+    animals = rng.choice(WORDS[4:], n_rows)
+    colours = [" ".join(rng.choice(WORDS[1:4], rng.integers(4))) for _ in animals]
+    return pd.Series(
+        [f"{a} {b}" for a, b in zip(animals, colours, strict=True)], name="text"
+    ), animals
+
+
+def embedded(*words):
+    mean = VECTORS[[WORDS.index(word) for word in words]].mean(axis=0)
+    return mean / np.linalg.norm(mean)
+
+
+def test_text_is_pooled_without_padding_and_cut_at_its_limit(reader):
+    texts = ["cat", "red blue dog", "hen hen hen red blue blue", "", None]
+    expected = [embedded("cat"), embedded("red", "blue", "dog"), embedded(*["hen"] * 3, "red")]
+    assert_close(reader.fit_transform(texts), [*expected, np.zeros(6), np.zeros(6)], 1e-6)
+    (reader.model / "1_Pooling").mkdir()
+    (reader.model / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    assert_close(reader.fit_transform(texts[1:2]), [embedded("red")], 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("kind", [delm.ELMClassifier, delm.MLMOELMClassifier])
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_fit_runs_the_network_once_a_row(reader, monkeypatch, kind, is_lazy):
+    run, counts = Pretrained.__call__, []
+    monkeypatch.setattr(Pretrained, "__call__", lambda *a: counts.append(len(a[1])) or run(*a))
+    X, y = phrases(400)
+    frame = dd.from_pandas(X.to_frame().assign(y=y), 3)
+    model = kind(20, features=reader, class_weight="balanced", random_state=0)
+    model.fit(*(frame.text, frame.y) if is_lazy else (X, y), X_val=X[:50], y_val=y[:50])
+    assert sum(counts) == 450
+    assert model.score(X, y) > 0.95
+
+
+def test_classes_one_after_another_give_one_fit(reader):
+    X, y = phrases(300)
+    stream, whole = (
+        delm.ELMClassifier(30, features=reader, alpha=1, standardize=False, random_state=0)
+        for _ in range(2)
+    )
+    for label in np.unique(y):
+        stream = pickle.loads(pickle.dumps(stream.partial_fit(X[y == label], y[y == label])))
+    assert_close(stream.decision_function(X), whole.fit(X, y).decision_function(X), 1e-4)
+
+
+def test_a_cluster_gives_the_same_features(reader, client):
+    X, y = phrases(200)
+    model = delm.ELMClassifier(0, features=reader).fit(X, y)
+    assert_close(model.transform(dd.from_pandas(X, 4)).compute(), model.transform(X), 1e-6)
+
+
+def test_a_saved_model_refuses_another_network(reader, tmp_path):
+    X, y = phrases(60)
+    model = delm.ELMClassifier(0, features=reader).fit(X, y)
+    model.save(tmp_path / "model")
+    np.testing.assert_array_equal(delm.load(tmp_path / "model").predict(X), model.predict(X))
+    networks._loaded.cache_clear()
+    write_reader(reader.model, -VECTORS)
+    loaded = delm.load(tmp_path / "model")
+    with pytest.raises(ValueError, match="not the one that this model was fitted on"):
+        loaded.predict(X)
+    (reader.model / "model.onnx").unlink()
+    with pytest.raises(FileNotFoundError, match="Copy or link it"):
+        loaded.predict(X)
+
+
+@pytest.mark.parametrize(
+    ("X", "message"),
+    [
+        ("cat", "one string"),
+        (np.ones((3, 2)), "one text a row"),
+        (["cat", 3], "no text"),
+        (pd.DataFrame({"a": ["cat"], "b": ["dog"]}), "one column of text"),
+    ],
+)
+def test_what_is_not_text_is_refused(reader, X, message):
+    with pytest.raises(ValueError, match=message):
+        reader.fit_transform(X)
+
+
+def test_images_are_scaled_as_the_network_says(tmp_path):
+    inputs = [("pixels", onnx.TensorProto.FLOAT, ["n", 3, 4, 4])]
+    write_network(
+        tmp_path / "net.onnx", [helper.make_node("Relu", ["pixels"], ["out"])], inputs, {}
+    )
+    colours = np.random.default_rng(0).integers(256, size=(5, 1, 1, 3), dtype="u1")
+    images, model = np.tile(colours, (1, 9, 7, 1)), delm.PretrainedFeatures(tmp_path / "net.onnx")
+    with pytest.raises(ValueError, match="does not say how its images are scaled"):
+        model.fit(images)
+    with pytest.raises(ValueError, match="Transpose or reshape"):
+        model.fit(images / 255)
+    plain = np.random.default_rng(0).normal(size=(5, 3, 4, 4))
+    assert_close(model.fit_transform(plain), plain.clip(0).mean(axis=(2, 3)), 1e-6)
+    settings = {"size": {"shortest_edge": 4}, "image_mean": [0.1, 0.2, 0.3], "image_std": [2, 3, 4]}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    expected = ((colours[:, 0, 0] / 255 - [0.1, 0.2, 0.3]) / [2, 3, 4]).clip(0)
+    for X in (images, images.transpose(0, 3, 1, 2)):
+        assert_close(model.fit_transform(X), expected, 1e-5)
+    with pytest.raises(ValueError, match="as uint8"):
+        model.fit(images / 255)
+
+
+def test_from_the_command_line(reader, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    X, y = phrases(200)
+    X.to_frame().assign(id=range(200), animal=y).to_csv("rows.csv", index=False)
+    for command in [
+        "fit rows.csv --target animal --drop id --features pretrained --hidden 20 -o model.zarr "
+        "--set features__model=network",
+        "predict model.zarr rows.csv -o out.csv --top 2 --keep animal",
+    ]:
+        commands(command.split(), standalone_mode=False)
+    out = pd.read_csv("out.csv")
+    assert (out.top_1 == out.animal).mean() > 0.95
+    assert (out.top_1_probability >= out.top_2_probability).all()
+
+
+@pytest.mark.slow
+def test_a_network_by_its_name_on_the_hub():
+    model = delm.PretrainedFeatures("Xenova/all-MiniLM-L6-v2")
+    try:
+        H = model.fit_transform(["This is an example sentence", "A longer one, " * 400])
+    except FileNotFoundError:
+        pytest.skip("The Hugging Face hub is out of reach.")
+    # What sentence-transformers gives for the first.
+    np.testing.assert_allclose(H[0, :3], [0.06766, 0.06350, 0.04871], atol=1e-4)

@@ -1,0 +1,170 @@
+"""Random kernels over series, and windows of one long series."""
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_close, in_zarr
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.base import clone
+from sklearn.linear_model import Ridge
+
+import delm
+from delm.fitting import extracting, fit
+from delm.fitting.reductions import Collect
+from delm.layers import Rocket
+from delm.layers.rocket import TAPS
+
+
+def waves(n_cases, n_steps=40, n_channels=1, seed=0):
+    """Noise, and in the last channel a wave whose period is the label."""
+    rng = np.random.default_rng(seed)
+    periods, X = rng.choice([5, 8], n_cases), rng.normal(0, 0.4, (n_cases, n_steps, n_channels))
+    X[:, :, -1] += np.sin(
+        2 * np.pi * (np.arange(n_steps) / periods[:, None] + rng.random((n_cases, 1)))
+    )
+    return X, periods
+
+
+def classifier(n_features=600, **settings):
+    return delm.ELMClassifier(
+        0, features=delm.RocketFeatures(n_features, **settings), random_state=0
+    )
+
+
+def by_convolving(layer, case):
+    """The features of one (steps, channels) case, by NumPy's own convolution."""
+    case, views = (case - layer.shift) * layer.factor, []
+    for view, biases in zip((case, np.diff(case, axis=0)), layer.biases, strict=True):
+        pooled, biases = [], iter(biases)
+        for d, (dilation, count) in enumerate(zip(layer.dilations, layer.counts, strict=True)):
+            for k, taps in enumerate(TAPS):
+                kernel = np.zeros(8 * dilation + 1)
+                kernel[::dilation] = np.where(np.isin(range(9), taps), 2, -1)
+                summed = view[:, [int(c) for c in layer.channels[d, k] if c >= 0]].sum(axis=1)
+                is_padded = (d + k) % 2 == 0 or len(view) <= 8 * dilation
+                response = np.correlate(np.pad(summed, 4 * dilation * is_padded), kernel, "valid")
+                for _ in range(count):
+                    above = np.flatnonzero(response > (bias := next(biases)))
+                    means = [response[above] - bias, (above + 0.5) / len(response)]
+                    rest = np.mean(means, axis=1) if len(above) else (0, 0.5)
+                    pooled.append([len(above) / len(response), *rest])
+        views.append(np.transpose(pooled))
+    return np.ravel(views)
+
+
+@pytest.mark.parametrize(("n_channels", "lengths"), [(1, [40, 40]), (12, [50, 23, 9])])
+def test_the_features_are_those_of_plain_convolutions(n_channels, lengths):
+    rng = np.random.default_rng(1)
+    seen, new = ([rng.normal(3, 2, (n, n_channels)) for n in lengths] for _ in range(2))
+    model = delm.RocketFeatures(504 * 3, random_state=0).fit(seen)
+    layer = model._network.intake.extractor
+    assert_close(model.transform(new), [by_convolving(layer, case) for case in new], 1e-4)
+
+
+@pytest.mark.parametrize("n_features", [1, 100, 1001])
+def test_the_width_is_the_one_given(n_features):
+    assert delm.RocketFeatures(n_features).fit_transform(waves(3)[0]).shape == (3, n_features)
+
+
+def test_one_channel_among_several_is_found():
+    assert classifier().fit(*waves(100, 40, 4)).score(*waves(200, 40, 4, seed=1)) > 0.95
+
+
+def test_a_case_of_any_length_depends_on_itself_alone():
+    X, y = waves(80)
+    cases = [case[: 25 + i % 15] for i, case in enumerate(X)]
+    model = classifier().fit(cases, y)
+    alone = [model.decision_function([case])[0] for case in cases[:5]]
+    assert_close(model.decision_function(cases)[:5], alone, 1e-5)
+    assert model.score(*waves(100, 70, seed=1)) > 0.9
+
+
+def test_layouts():
+    X, y = waves(30, 40, 3)
+    expected = classifier().fit(X, y).decision_function(X)
+    turned = X.transpose(0, 2, 1)
+    assert_close(
+        classifier(channels="first").fit(turned, y).decision_function(turned), expected, 1e-5
+    )
+    with pytest.raises(ValueError, match=r"aeon.*channels='first'"):
+        classifier().fit(turned, y)
+    with pytest.raises(ValueError, match="39 steps of 3 channels"):
+        classifier().fit(X, y).predict(X[:, 1:])
+    X[3, 7, 0] = np.nan
+    with pytest.raises(ValueError, match="NaN before its end"):
+        classifier().fit(X, y)
+
+
+def test_a_frame_is_read_by_its_names():
+    X, y = waves(30)
+    frame = pd.DataFrame(X[:, :, 0]).add_prefix("t")
+    model = classifier().fit(frame, y)
+    assert_close(
+        model.decision_function(frame.assign(id=1).iloc[:, ::-1]), model.decision_function(X), 1e-6
+    )
+
+
+@pytest.mark.parametrize("share", [0.25, 0], ids=["kept", "computed in each pass"])
+def test_zarr_on_a_cluster_gives_the_same_model(tmp_path, request, monkeypatch, share):
+    X, y = waves(300)
+    expected = classifier().fit(X, y).decision_function(X)
+    monkeypatch.setattr(extracting, "_SHARE_OF_MEMORY", share)
+    request.getfixturevalue("client")
+    stored = in_zarr(tmp_path / "X", X, (70, 40, 1))
+    for rows in (X, stored):
+        classifier().fit(rows, y).save(tmp_path / "model", overwrite=True)
+        assert_close(
+            delm.load(tmp_path / "model").decision_function(stored).compute(), expected, 1e-3
+        )
+
+
+def test_features_are_written_and_streamed(tmp_path):
+    X, y = waves(90)
+    features = delm.RocketFeatures(50, random_state=0).fit(X)
+    delm.write_features(tmp_path / "H", features, X)
+    H = delm.open_dataset(tmp_path / "H")[0].compute()
+    np.testing.assert_array_equal(H, features.transform(X))
+    with pytest.raises(ValueError, match="model"):
+        delm.write_features(tmp_path / "H", clone(features).fit(X[:9]), X, append=True)
+    stream = delm.ELMRegressor(0, alpha=1.0, standardize=False, features=features)
+    for rows in np.split(np.arange(90), 3):
+        stream.partial_fit(X[rows], y[rows])
+    assert_close(stream.predict(X), Ridge().fit(H.astype(float), y).predict(H), 1e-4)
+
+
+def test_a_damaged_layer_is_refused():
+    stored = delm.RocketFeatures(9).fit(waves(3)[0])._network.intake.extractor.stored()
+    with pytest.raises(ValueError, match="do not agree"):
+        Rocket.restored(stored | {"channels": stored["channels"] + 1})
+
+
+@given(st.integers(1, 12), st.integers(1, 15), st.integers(1, 20), st.integers(12, 60))
+def test_windows_cross_chunk_borders(length, step, chunk, n_steps):
+    series = np.arange(2 * n_steps).reshape(-1, 2)
+    expected = [series[i : i + length] for i in range(0, n_steps - length + 1, step)]
+    view = delm.windows(series, length, step)
+    assert np.shares_memory(view, series)
+    np.testing.assert_array_equal(view, expected)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("delm.data.overlaps.READ_BYTES", 600)
+        lazy = delm.windows(da.from_array(series, (chunk, 1)), length, step)
+    np.testing.assert_array_equal(lazy.compute(scheduler="sync"), expected)
+    assert len(series[length - 1 :: step]) == len(expected)
+
+
+@pytest.mark.parametrize("as_series", [np.asarray, da.from_array])
+def test_held_out_windows_share_no_step_with_training_ones(monkeypatch, as_series):
+    survey, found = fit.survey, []
+    monkeypatch.setattr(fit, "survey", lambda *a: found.append((a[0], survey(*a))) or found[-1][1])
+    cases = delm.windows(as_series(np.arange(9000.0)), 20, 3)[100:]
+    delm.ELMRegressor(5).fit(cases, np.arange(len(cases)) % 7)
+    ((engine, data),) = found
+    train, held_out = (
+        engine.reduce(rows, Collect(9000), None).joined().X for rows in (data.train, data.held_out)
+    )
+    assert len(held_out) > 100
+    assert not np.intersect1d(train, held_out).size
+    with pytest.raises(ValueError, match="Split the series first"):
+        delm.train_test_split(cases, None)

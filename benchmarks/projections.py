@@ -1,11 +1,14 @@
 """The cost model at a billion rows, as the table of docs/scaling.md. Nothing here is measured."""
 
+from itertools import pairwise
+
 from dask.utils import format_bytes
 
-from delm.fitting.forecast import Machines, reading, rounds
+from delm.fitting.forecast import Machines, mapping, minibatches, reading, rounds
 from delm.solvers.base import Problem, RidgeSettings
 from delm.solvers.choice import preferred
 from delm.solvers.penalty import Penalty
+from delm.trainers.moelm.members import Plan, longer_runs
 
 N_ROWS, THREADS, SPEED = 10**9, 8, 6e10
 
@@ -15,7 +18,18 @@ def readout(n_inputs, n_units, n_targets):
     return preferred(Problem(RidgeSettings(Penalty("auto")), *shape)).works()
 
 
+def default_mlmo(n_runs, n_columns=20):
+    """The passes of a fit on a table that makes so many runs after its pilot."""
+    pilot, works = Plan((32, 64), 1200), [reading("", 3, n_columns)]
+    for plan in [pilot, *longer_runs(pilot, N_ROWS, 10_000, 2)][: 1 + n_runs]:
+        size = sum((a + 1) * b for a, b in pairwise((6 * n_columns, *plan.widths, 1)))
+        works.append(minibatches("", N_ROWS, plan.n_steps, plan.n_replicas, plan.batch_rows, size))
+    return [*works, mapping("", 1, size // 256, 256), *readout(256, 256, 1)]
+
+
 JOBS = {
+    "The default MLMO-ELM on 20 columns, noisy: two longer runs": default_mlmo(2),
+    "The same, without noise: every run, the last on all the rows": default_mlmo(9),
     "ELM 784-4000-10": [reading("", 1, 784), *readout(784, 4000, 10)],
     "ELM 10-5000-1, by CG": [reading("", 1, 10), *readout(10, 5000, 1)],
     "MLMO-ELM 128-200-3000-26, 40 and 9 rounds": [

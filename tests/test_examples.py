@@ -32,6 +32,8 @@ NOTEBOOKS = {
     "06": ("", "model.score(*test) > 0.95"),
     "07": ("", "metrics['r2'] > 0.3 and abs(served - predicted) < 1e-6"),
     "08": ("", "0.5 < land_cover.notnull().mean() < 1 and len(np.unique(land_cover)) > 5"),
+    "09": ("", "accuracy > 0.9"),
+    "10": ("", "labels[:, 0].tolist() == ['card', 'transfer', 'balance']"),
 }
 
 
@@ -42,6 +44,11 @@ def test_notebook(path, real_data):
     assert "image/png" in str(notebook), "Store it with its plots."
     if "load_ocr" in str(notebook):
         real_data("ocr")
+    if "PretrainedFeatures" in str(notebook):
+        try:
+            delm.PretrainedFeatures().fit(["A text"])
+        except FileNotFoundError:
+            pytest.skip("The Hugging Face hub is out of reach.")
     for cell in notebook.cells:
         if "parameters" in cell.metadata.get("tags", ()):
             cell.source += f"\n{smaller}"

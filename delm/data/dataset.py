@@ -76,8 +76,9 @@ class Block:
 
 def _rows_of(array: Array, rows: slice | np.ndarray) -> Array:
     if isinstance(array, np.ndarray):
-        is_places = isinstance(rows, np.ndarray) and rows.dtype != bool
-        return array.take(rows, axis=0) if is_places else array[rows]  # which is the faster
+        if isinstance(rows, np.ndarray) and rows.dtype.kind == "i":
+            return array.take(rows, axis=0)  # which is faster than indexing
+        return array[rows]
     if isinstance(rows, slice):
         return array[slice(*rows.indices(array.shape[0])), ...]
     places = np.flatnonzero(rows) if rows.dtype == bool else rows

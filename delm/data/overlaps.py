@@ -87,11 +87,11 @@ def _cut(length: int, step: int, steps: slice, *chunks: Any) -> np.ndarray:
     return sliding_window_view(joined, length, axis=0)[::step].transpose(0, 2, 1)
 
 
-def _lazy_windows(series: da.Array, length: int, step: int) -> da.Array:
+def _lazy_windows(series: Any, length: int, step: int) -> da.Array:
     name = f"{_NAME}{(length - 1) // step}-{uuid.uuid4().hex}"
     edges, shape = list(accumulate(series.chunks[0], initial=0)), (0, length, series.shape[1])
     height = max(1, READ_BYTES // bytes_per_row((0, max(length, step), shape[2]), series.dtype))
-    blocks, graph = slices((len(series) - length) // step + 1, height), {}
+    blocks, graph = slices((len(series) - length) // step + 1, height), dict[Any, Any]()
     for i, block in enumerate(blocks):
         start, stop = block.start * step, (block.stop - 1) * step + length
         first, last = bisect_right(edges, start) - 1, bisect_left(edges, stop)

@@ -163,8 +163,8 @@ def _make_part(
     if folder is None:
         return [rows]
     url = f"{folder}/{start}-{uuid.uuid4().hex[:8]}"  # an earlier attempt may still be in use
-    arrays = rows.arrays().items()
-    return [Block(**{name: Spilled.of(array, f"{url}.{name}") for name, array in arrays})]
+    spilled: Any = {k: Spilled.of(array, f"{url}.{k}") for k, array in rows.arrays().items()}
+    return [Block(**spilled)]
 
 
 def _read_parts(tile_rows: int, *parts: Part) -> Iterator[Block]:

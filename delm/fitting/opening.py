@@ -139,12 +139,10 @@ def open_batch(
     batch = flattened(network.grid, batch)
     batch = paired(engine, batch) if engine else batch
     intake, name = network.intake, f"X{suffix}"
-    is_reread = engine and intake.extractor and suffix  # as a fit's validation rows are
-    X = (
-        computed_once(engine, intake, batch.X, name)
-        if is_reread
-        else intake.open(batch.X, name, True)
-    )
+    if engine and intake.extractor and suffix:  # a fit reads its validation rows many times
+        X = computed_once(engine, intake, batch.X, name)
+    else:
+        X = intake.open(batch.X, name, is_counted=True)
     y = network.open_targets(batch.y, task, f"y{suffix}")
     open_column = engine.column if engine else small_column
     return open_rows(X, y, batch.sample_weight, open_column, suffix, batch.cv)

@@ -83,7 +83,9 @@ class Dense(_Activated, Learnable):
         if self._is_fused:
             from delm.maths.compiled import rectify
 
-            rectify(self._product_into(cast(X, out.dtype), out), np.require(self.bias, None, "CW"))
+            rectify(
+                self._product_into(cast(X, out.dtype), out), np.require(self.bias, None, ["C", "W"])
+            )
             return out, out
         if not ACTIVATIONS[self.activation].slope_needs_input:
             return self.into(X, out), out

@@ -120,5 +120,5 @@ class Rocket(Extractor):
         pooled = np.empty((N_VIEWS, len(X), N_POOLINGS, self.biases.shape[1]), np.float32)
         for out, view, biases in zip(pooled, self.views(X), self.biases, strict=True):
             pool_responses(out, *view, *self._arguments, np.array(biases, np.float32))
-        features = np.hstack(pooled.reshape(N_VIEWS, len(X), N_POOLINGS * self.biases.shape[1]))
+        features = pooled.swapaxes(0, 1).reshape(len(X), N_POOLINGS * self.biases.size)
         return features.take(np.arange(self.width) * features.shape[1] // self.width, axis=1)

@@ -114,7 +114,8 @@ class Steps(Reduction[Replica], Portable):
         shares = self.device.ones(size, dtype) / size
         for run in slices(len(block), 16 * size):  # since T may be far wider than y
             rows = block[run]
-            X, T = cast(rows.X, dtype), self.targets and self.targets.matrix(rows.y, dtype)
+            X = cast(rows.X, dtype)
+            T = None if self.targets is None else self.targets.matrix(rows.y, dtype)
             for batch in slices(len(rows), size):
                 inputs, n_taken = X[batch, :], n_taken + 1
                 if self.noise is not None:

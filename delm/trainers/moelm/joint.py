@@ -48,10 +48,10 @@ class JointObjective(Objective):
         if self.n_sampled >= n_rows:
             return True
         head = head or self.best_head(encoder)
-        first, second = (
-            replace(self, rows=self.shuffled.sample(*ends)).evaluate(encoder, head).gradient
-            for ends in pairwise((0, self.n_sampled // 2, self.n_sampled))
-        )
+        halves = pairwise((0, self.n_sampled // 2, self.n_sampled))
+        on_halves = (replace(self, rows=self.shuffled.sample(*ends)) for ends in halves)
+        gradients: list[Array] = [each.evaluate(encoder, head).gradient for each in on_halves]
+        first, second = gradients
         signal, gap = dot(first, precondition(second)), first - second
         variance = dot(gap, precondition(gap)) / 4
         needed = self.n_sampled * variance / (_MOST_NOISE * signal) if signal > 0 else np.inf

@@ -1,4 +1,4 @@
-"""Feedback alignment: its error, an epoch against scikit-learn's, two workers, and convolutions.
+"""Feedback alignment: its error, an epoch against scikit-learn's, and convolutions.
 
 python benchmarks/feedback.py [dense] [mnist] [cifar10] [tuned]
 """
@@ -7,7 +7,7 @@ import sys
 import warnings
 
 import numpy as np
-from common import local_workers, machine, report_ratio, seconds
+from common import machine, report_ratio, seconds
 from runs import measure
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
@@ -68,8 +68,6 @@ def dense():
     for seed in range(3):
         report(f"seed {seed}", random_state=seed)
     report("seed 0, logistic units", random_state=0, activation="sigmoid", learning_rate=0.015)
-    with local_workers():
-        report("seed 0, two replicas", random_state=0)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from delm.data.extracted import extracted
-from delm.data.frames import Partitioned
+from delm.data.frames import Partitioned, known_lengths
 from delm.data.inputs import as_features, as_frame, require_keys
 from delm.data.labels import Labels, column_names
-from delm.data.lineage import stored_fields
+from delm.data.lineage import is_dask_frame, stored_fields
 from delm.data.sequences import as_marked, as_padded
 from delm.layers import Extractor
 from delm.tables.names import has_names
@@ -92,8 +92,10 @@ class Intake:
         """
         if self.extractor:
             X = X if (frame := as_frame(X)) is None else frame
-            X = self.labels.matched(X, name) if self.labels else X
-            return extracted(self.extractor, X, is_counted)
+            matched = self.labels.matched(X, name) if self.labels else X
+            if is_dask_frame(X) and matched is not X:  # which taking columns would forget
+                vars(matched)["partition_lengths"] = known_lengths(X)
+            return extracted(self.extractor, matched, is_counted)
         if self.takes_sequences:
             check_shape(self.owner, name, (X := as_padded(X, name)).shape[2:], self.shape)
             return as_marked(X)

@@ -46,6 +46,8 @@ class Call:
         The first row that it reads, and how many.
     kept
         The result, or its future, once an executor has been asked to keep it.
+    is_shared
+        Whether every worker will use that result, so that moving it gains nothing.
     """
 
     function: Callable[..., Any]
@@ -55,6 +57,7 @@ class Call:
     start: int = 0
     rows: int = 0
     kept: Any = None
+    is_shared: bool = False
 
 
 def dependencies_first(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:

@@ -162,7 +162,7 @@ class Dispatch:
                 packed[i] = item.value
             else:
                 apart.append(item)
-            if isinstance(item, Call):
+            if isinstance(item, Call) and not item.is_shared:
                 self._submitter.draw(item, address)
         self._seen.update(span.inputs[i] for i in packed)
         fold = partial(fold_run, partial(_unpacked, span.read, packed), run, n_threads)

@@ -115,10 +115,12 @@ class Shuffled:
         make = _Shuffle(*steps, engine.device, self.share, self.mean_weight, self.seed)
         # Every worker comes to read every part, and keeps a copy of each that it can send.
         fits = has_room(engine, self._n_bytes * (1 if engine.is_local else 3))
-        parts = kept_parts(
-            engine, self.dataset, plan, make, "Shuffling", self._n_bytes if fits else None
-        )
-        return self._cleanup.enter_context(parts)
+        n_bytes = self._n_bytes if fits else None
+        kept = kept_parts(engine, self.dataset, plan, make, "Shuffling", n_bytes)
+        parts = self._cleanup.enter_context(kept)
+        for part in parts:
+            part.is_shared = True
+        return parts
 
 
 @dataclass(frozen=True)

@@ -296,9 +296,10 @@ def test_a_deeper_network_reports_saves_and_goes_on(tmp_path):
 def test_lbfgs_steps_only_if_its_gradient_is_more_than_noise(
     passes, monkeypatch, noise, steps_are_taken
 ):
-    monkeypatch.setattr(stack, "_FIRST_SAMPLE", 2000)
+    monkeypatch.setattr(stack, "_FIRST_SAMPLE", 8000)
     rows, y = make_friedman1(40_000, 6, noise=noise, random_state=0)
-    model(max_iter=6).fit(rows, y)
+    monkeypatch.setattr(stack, "_PASSES_PER_RUN", 0.5)
+    model(max_iter=1).fit(rows, y)
     assert (sum(name == "evaluate" for name, _ in passes) > 3) == steps_are_taken
 
 

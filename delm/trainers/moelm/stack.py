@@ -163,7 +163,7 @@ class Stack(Trainer):
         (first, *others), weights = start.run()
         n_units = first.plan.widths[-1] if self.chooses_sizes else top.n_units
         leader, scales = widened(first, n_units, job.seed)
-        most_rows = max(_FIRST_SAMPLE, first.plan.n_rows // _PASSES_PER_RUN)
+        most_rows = max(_FIRST_SAMPLE, int(first.plan.n_rows / _PASSES_PER_RUN))
         descent = self._descent(job, data, rows, leader, most_rows, scales, start.price)
         done, leader = self._refined(job, descent, leader, True, {})
         if self.chooses_sizes:  # only now, since it costs L-BFGS time

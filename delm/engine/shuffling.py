@@ -78,7 +78,7 @@ class Shuffled:
         return Dataset(_Sample(self, self._parts, *shares), self._later)
 
     def batches(self, draw: "Draw") -> Dataset:
-        """Give a lane of whole minibatches for each replica. Rows come up by their weights."""
+        """Give a lane of whole minibatches for each replica."""
         n_mixed = power_of_two(_MIXED_BYTES * len(self._parts) / self._n_bytes)
         n_groups = max(1, len(self._parts) // n_mixed)
         groups = [self._parts[i::n_groups] for i in range(n_groups)]
@@ -125,7 +125,10 @@ class Shuffled:
 
 @dataclass(frozen=True)
 class _Shuffle:
-    """Makes a part. It keeps about `share` of the rows, and splits heavy ones into copies."""
+    """Makes a part. It keeps about `share` of the rows, and splits heavy ones into copies.
+
+    So no row's weight stands out in a minibatch.
+    """
 
     steps: tuple[Step, ...]
     encoding: Chain
@@ -253,14 +256,5 @@ def _read_windows(
         runs = [(start, 1), (0, stop - 1)] if stop > 1 else [(start, stop)]
         rows = Block.concatenate([_run(part, *ends) for part in parts for ends in runs])
         if len(rows):
-            epochs = [_epoch(rows, rng) for _ in range(ceil(n_rows / len(rows)))]
-            yield Block(rows.X, rows.y)[np.concatenate(epochs)[:n_rows]]
-
-
-def _epoch(rows: Block, rng: np.random.Generator) -> np.ndarray:
-    """Draw as many places as there are rows, in which each comes up as its weight says."""
-    if rows.weights is None:
-        return rng.permutation(len(rows))
-    totals = np.cumsum(rows.weights)
-    marks = (np.arange(len(rows)) + rng.random()) * (totals[-1] / len(rows))
-    return rng.permutation(totals[:-1].searchsorted(marks))
+            epochs = [rng.permutation(len(rows)) for _ in range(ceil(n_rows / len(rows)))]
+            yield rows[np.concatenate(epochs)[:n_rows]]

@@ -91,7 +91,10 @@ class RandomLayer(Trainer):
 
     def _tilts(self, job: Job) -> bool:
         is_first = job.depth == 0 or _follows_filters(job)
-        is_wanted = self.weights == "auto" and job.recipe.standardize
+        # An extractor's weak directions are no noise.
+        is_wanted = (
+            self.weights == "auto" and job.recipe.standardize and not job.recipe.is_extracted
+        )
         return is_first and is_wanted and job.width in _TILTED_WIDTHS
 
     def train(self, job: Job, data: TrainingData) -> Trained:

@@ -111,7 +111,8 @@ class Steps(Reduction[Replica], Portable):
 
     def _batches(self, block: Block, n_taken: int) -> Iterator[tuple[Array, Array, Array]]:
         dtype, size = dtype_of(self.origin), self.batch_rows
-        shares = self.device.ones(size, dtype) / size
+        shares = block.weights_or_ones()
+        shares = cast(shares * (len(block) / size / self.device.xp.sum(shares)), dtype)
         for run in slices(len(block), 16 * size):  # since T may be far wider than y
             rows = block[run]
             X = cast(rows.X, dtype)
@@ -121,7 +122,7 @@ class Steps(Reduction[Replica], Portable):
                 if self.noise is not None:
                     offset = n_taken * _NOISE_STRIDE % ((_NOISY_BATCHES - 1) * size + 1)
                     inputs = inputs + self._noise_rows[offset : offset + size, :]
-                yield inputs, None if T is None else T[batch, :], shares
+                yield inputs, None if T is None else T[batch, :], shares[run][batch]
 
     @cached_property
     def _noise_rows(self) -> Array:

@@ -1,4 +1,4 @@
-"""Shuffled rows: every row comes up, as often as its weight says, and well mixed."""
+"""Shuffled rows: every row comes up, with its weight, and well mixed."""
 
 from contextlib import closing
 
@@ -51,10 +51,11 @@ def test_each_minibatch_of_sorted_rows_comes_from_all_over():
         assert len(set(batch // 800)) == 8
 
 
-def test_rows_come_up_as_their_weights_say():
-    weights = np.where(NUMBERS[:, 0] < 8, 400.0, 1)
-    for n_taken in (0, 16):
-        assert np.mean(drawn(n_taken, 16, weights=weights) < 8) == pytest.approx(1 / 3, abs=0.05)
+def test_heavy_rows_come_up_often_and_lightly():
+    weights, draw = np.where(NUMBERS[:, 0] < 8, 400.0, 1), Draw((0,), 100, 1, 16, 16)
+    rows = read(lambda rows: rows.batches(draw), weights=weights, n_lanes=1)
+    assert np.average(rows.X[:, 0] < 8, weights=rows.weights) == pytest.approx(1 / 3, abs=0.05)
+    assert rows.weights.max() < 2 * weights.mean()
 
 
 @pytest.mark.parametrize("n_kept", [N_ROWS, N_ROWS // 2])

@@ -1,12 +1,15 @@
 """Local receptive fields and shaped weights: accuracy, speed against PyTorch, and NORB's shape.
 
-    python benchmarks/images.py [accuracy] [colour] [wide] [filters] [speed] [norb]
+    python benchmarks/images.py [accuracy] [colour] [fashion] [wide] [filters] [speed] [norb]
 
 Finished runs are kept in build/images.json. Delete it to measure afresh.
 """
 
+import gzip
+import os
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from common import in_fresh_process, machine, peak_memory, report_ratio, seconds
@@ -72,6 +75,24 @@ def colour():
     print(
         f"cifar10, defaults: {seeds(delm.LRFELMClassifier(), 'cifar10')} (target 65%)", flush=True
     )
+
+
+def fashion():
+    """Fashion-MNIST, from the folder fashion-mnist of DELM_DATA, and MNIST, with defaults."""
+
+    def read(name, n_skipped):
+        path = Path(os.environ["DELM_DATA"], "fashion-mnist", f"{name}-ubyte.gz")
+        return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=n_skipped)
+
+    garments = [
+        (read(f"{split}-images-idx3", 16).reshape(-1, 28, 28), read(f"{split}-labels-idx1", 8))
+        for split in ("train", "t10k")
+    ]
+    digits = map(delm.datasets.load_mnist, ("train", "test"))
+    for name, (train, test) in {"Fashion-MNIST": garments, "MNIST": digits}.items():
+        model = delm.LRFELMClassifier(random_state=0)
+        took = seconds(partial(model.fit, *train))
+        print(f"{name}, defaults: {model.score(*test):.2%} in {took:.0f} s", flush=True)
 
 
 def wide():
@@ -176,6 +197,8 @@ def norb():
 
 if __name__ == "__main__":
     print(machine())
-    parts = {part.__name__: part for part in (accuracy, colour, wide, filters, speed, norb)}
+    parts = {
+        part.__name__: part for part in (accuracy, colour, fashion, wide, filters, speed, norb)
+    }
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -14,7 +14,7 @@ _ENTRIES = {
     "filter_size": ("int or (height, width)", _PER_STAGE),
     "pool_size": (
         'int, (height, width) or "auto"',
-        f'The pooling window. "auto" leaves maps of about 6×6. {_PER_STAGE}',
+        f'The pooling window. "auto" leaves about 6×6, or 8×8 if grey. {_PER_STAGE}',
     ),
     "padding": (
         'int, (height, width) or "auto"',

@@ -123,6 +123,8 @@ class Blocks(list[Block]):
 
     def joined(self) -> Block:
         """It lets go of each block once that is copied, since two copies may not fit in memory."""
+        if len(self) == 1:
+            return self[0]
         rest = Block.concatenate([replace(block, X=block.X[:, :0]) for block in self])
         X = np.empty((len(rest), self[0].X.shape[1]), self[0].X.dtype)
         stop = len(rest)

@@ -87,6 +87,8 @@ class ClassTargets(_UnderLoss):
         # The more classes there are, the less of a row's score its own can get.
         power = max(1, np.log(self.width) / np.log(_SHARPNESS[-1]))
         sharpness = [float(each**power) for each in _SHARPNESS]
+        if power > 1:  # these exponentials then take much of a fit's time
+            scores = cast(scores, np.dtype(np.float32))
         losses = [xp.log(xp.sum(xp.exp(s * scores), axis=2)) - s * own for s in sharpness]
         return xp.stack(losses, axis=2)
 

@@ -211,7 +211,7 @@ class DualSystem(RidgeSystem):
     def __init__(
         self, H: np.ndarray, T: np.ndarray, weights: np.ndarray, device: Device = HOST
     ) -> None:
-        self._H = H
+        self.H = H
         self._weights = weights
         self._roots = np.sqrt(weights)[:, None]
         self._bands = slices(H.shape[1], PANEL_ROWS)
@@ -239,10 +239,19 @@ class DualSystem(RidgeSystem):
         return (np.vecdot(centred, centred) - column_dots(known, known)) / alpha
 
     def _centred(self, band: slice) -> np.ndarray:
-        return (self._H[:, band] - self.h_mean[band]) * self._roots
+        return (self.H[:, band] - self.h_mean[band]) * self._roots
 
     def coefficients(self, solution: np.ndarray) -> np.ndarray:
         return np.concatenate([self._centred(band).T @ solution for band in self._bands])
+
+    def by_kernel(self) -> tuple["DualSystem", np.ndarray]:
+        """Give the same system for other features, and the weights from a centred row to those.
+
+        They are the row's products with these rows, and their coefficients are the solution.
+        """
+        view = object.__new__(_ByKernel)
+        vars(view).update(vars(self))
+        return view, self._centred(slice(None)).T
 
     def explained(self, spectrum: Spectrum) -> np.ndarray:
         return np.square(spectrum.rhs).sum(axis=1)
@@ -251,8 +260,16 @@ class DualSystem(RidgeSystem):
         return float(alpha * np.vdot(solution, self.rhs))
 
     def _rounding_cost(self, solution: np.ndarray, factor: Cholesky) -> float:
-        power = np.einsum("i,ij,ij->j", self._weights, self._H, self._H)
+        power = np.einsum("i,ij,ij->j", self._weights, self.H, self.H)
         return noise_power(power, self.coefficients(solution))
+
+
+class _ByKernel(DualSystem):
+    def coefficients(self, solution: np.ndarray) -> np.ndarray:
+        return solution
+
+    def intercept(self, coef: np.ndarray) -> np.ndarray:
+        return np.tile(self.t_mean, (len(coef), 1))
 
 
 def noise_power(feature_power: np.ndarray, coef: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 import warnings
 from abc import abstractmethod
 from dataclasses import replace
+from functools import cache
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -13,11 +14,13 @@ from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, mapping, moments
 from delm.fitting.newton import Linearised
 from delm.fitting.reductions import Collect, moments_of
+from delm.fitting.sampling import most_sampled_rows
 from delm.fitting.survey import TrainingData
 from delm.fitting.targets import Targets
-from delm.layers import Chain, Ramps, apply
+from delm.layers import Chain, Dense, Ramps, apply
 from delm.maths.alpha import Curve
 from delm.maths.calibration import equivalent_rows
+from delm.maths.hashing import row_keys
 from delm.maths.ridge import DirectSystem, DualSystem
 from delm.maths.symmetric import Symmetric, solving_bytes
 from delm.maths.units import choose_width
@@ -25,6 +28,7 @@ from delm.solvers.base import Solution, Solver, held_out_error
 from delm.solvers.calibration import calibration_of
 
 _EVEN_ENOUGH = 0.5
+_CANDIDATES = 6  # that are scored together
 # Units that are so faint have a penalty that leaves them no part, and the layer keeps its width.
 _FAINT = 2.0**-13
 
@@ -43,44 +47,56 @@ class Exact(Solver):
     @abstractmethod
     def system(self, engine: Engine, gathered: Any, hidden: Chain, targets: Targets) -> Any: ...
 
+    def tuned(self, engine: Engine, data: TrainingData, system: Any, hidden: Chain) -> Curve:
+        """Choose alpha."""
+        judge = data.n_independent, held_out_error(engine, data, hidden), _uneven_rows(data, hidden)
+        return self.problem.settings.penalty.choose(system, data.labelled.scale, *judge)
+
     def solve(self, engine: Engine, data: TrainingData, hidden: Chain) -> Solution:
         settings, targets = self.problem.settings, data.labelled
         penalty = settings.penalty
         gathered = self.gather(engine, data.train, hidden, targets, "Fitting the readout")
 
+        @cache
         def system() -> Any:
             return self.system(engine, gathered, hidden, targets)
 
         def solved() -> Solution:
-            coef = penalty.solve(equations := system(), alpha, targets.scale)
-            return Solution(hidden, equations, coef, alpha, self.name, alpha_curve, width_curve)
+            coef = penalty.solve(system(), alpha, targets.scale)
+            return Solution(hidden, system(), coef, alpha, self.name, alpha_curve, width_curve)
 
-        def tuned(found: Any, layers: Chain) -> Curve:
-            equations = self.system(engine, found, layers, targets)
-            judge = data.n_independent, held_out_error(engine, data, layers)
-            return penalty.choose(equations, targets.scale, *judge, _uneven_rows(data, layers))
-
-        alpha_curve = None if penalty.is_fixed else tuned(gathered, hidden)
+        alpha_curve = None if penalty.is_fixed else self.tuned(engine, data, system(), hidden)
         if alpha_curve and settings.n_links and self.holds_its_matrix:
-            units, last = np.arange(hidden[-1].shape[1]), cast(Ramps, hidden[-1])
-            links = units[: settings.n_links]
-            with warnings.catch_warnings(action="ignore"):
-                linear = tuned(gathered.of_units(links), (*hidden[:-1], last.of_units(links)))
+            linear = self._tuned_on_links(engine, data, gathered, hidden)
             if linear.errors.min() < alpha_curve.errors.min():
-                gathered.scale_units(factors := np.where(units < len(links), 1, _FAINT))
+                last, factors = cast(Ramps, hidden[-1]), np.full(hidden[-1].shape[1], _FAINT)
+                factors[: settings.n_links] = 1
+                gathered.scale_units(factors)
                 alpha_curve, hidden = linear, (*hidden[:-1], last.scaled(factors))
+                system.cache_clear()
         alpha = penalty.chosen(alpha_curve)
         judge = data.n_independent, held_out_error(engine, data, hidden)
         if width_curve := choose_width(system(), alpha, *judge) if settings.chooses_width else None:
             units = np.arange(width_curve.best)
             gathered = gathered.of_units(units)
             hidden = (*hidden[:-1], hidden[-1].of_units(units))
+            system.cache_clear()
         calibration = None
         if data.probe_is_about_to_rejoin:
             calibration = calibration_of(solved(), replace(data, rejoining=None), penalty.l1_ratio)
         if data.rejoining is not None:
+            system.cache_clear()
             gathered.merge(self.gather(engine, data.rejoining, hidden, targets, None))
         return replace(solved(), calibration=calibration)
+
+    def _tuned_on_links(
+        self, engine: Engine, data: TrainingData, gathered: Any, hidden: Chain
+    ) -> Curve:
+        links = np.arange(self.problem.settings.n_links)
+        hidden = *hidden[:-1], hidden[-1].of_units(links)
+        system = self.system(engine, gathered.of_units(links), hidden, data.labelled)
+        with warnings.catch_warnings(action="ignore"):  # of a list of alphas that is too short
+            return self.tuned(engine, data, system, hidden)
 
     def _require(self, engine: Engine, size: int, gathered_bytes: int, remedy: str) -> None:
         problem = self.problem
@@ -167,3 +183,16 @@ class Dual(Exact):
     def system(self, engine: Engine, gathered: Any, hidden: Chain, targets: Targets) -> Any:
         T = targets.matrix((rows := gathered.joined()).y, np.dtype(np.float64))
         return DualSystem(rows.X, T, rows.weights, engine.driver_device)
+
+    def tuned(self, engine: Engine, data: TrainingData, system: Any, hidden: Chain) -> Curve:
+        targets = data.labelled
+        if data.held_out is None:
+            # The survey may only estimate this. If it is too high, an exact fit seems flawless.
+            n_distinct = len(np.unique(row_keys(system.H)))
+            if most_sampled_rows(data.input_width) <= n_distinct < data.n_independent:
+                data = replace(data, n_independent=n_distinct)
+        elif data.held_out.n_rows < _CANDIDATES * targets.width:
+            # Their products with the rows then cost less than each candidate's coefficients.
+            system, weights = system.by_kernel()
+            hidden = *hidden, Dense(weights, -system.h_mean @ weights, "identity")
+        return super().tuned(engine, data, system, hidden)

@@ -139,8 +139,11 @@ class Filters(Trainer):
         image, size = job.below.image or job.layout, self.size
         padding = self.padding or ((size[0] - 1) // 2, (size[1] - 1) // 2)
         maps = [n + 2 * p - s + 1 for n, p, s in zip(astuple(image), padding, size, strict=False)]
-        # The last stage leaves about six values along the longer side. A lower one halves it.
-        side = max(2, 2 * round(max(maps) / 7)) if self.is_last else 3
+        # The last stage leaves about six values along the longer side, or eight on a grey image,
+        # where shape is all there is to go by. A lower stage halves that side.
+        side = (
+            max(2, 2 * round(max(maps) / (9 if image.channels == 1 else 7))) if self.is_last else 3
+        )
         window = self.pool_size or (max(1, min(side, maps[0])), max(1, min(side, maps[1])))
         return Convolution(
             np.zeros((*size, image.channels, self.count), job.dtype),

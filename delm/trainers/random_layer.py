@@ -19,6 +19,7 @@ _GAINS = {"sigmoid": 1.3, "tanh": 0.65, "sine": 0.8}
 # Among many columns, most directions hold only noise, so "auto" leans towards the strong ones.
 _TILTED_WIDTHS = range(128, 5001)
 _TILT = 0.8
+_TILT_OF_FEATURES = 0.6  # whose weak directions hold less noise
 _SAMPLE_ROWS = 4096
 _MOST_GUIDING_TARGETS = 100
 
@@ -91,10 +92,7 @@ class RandomLayer(Trainer):
 
     def _tilts(self, job: Job) -> bool:
         is_first = job.depth == 0 or _follows_filters(job)
-        # An extractor's weak directions are no noise.
-        is_wanted = (
-            self.weights == "auto" and job.recipe.standardize and not job.recipe.is_extracted
-        )
+        is_wanted = self.weights == "auto" and job.recipe.standardize
         return is_first and is_wanted and job.width in _TILTED_WIDTHS
 
     def train(self, job: Job, data: TrainingData) -> Trained:
@@ -109,7 +107,8 @@ class RandomLayer(Trainer):
         layer = self._draw(job, data.dimension)
         if self._tilts(job) and sample and isinstance(layer, Dense):
             rows = apply(scaling, sample.X)
-            layer = replace(layer, weights=tilt(layer.weights, rows, sample.weights, _TILT))
+            share = _TILT_OF_FEATURES if job.recipe.is_extracted else _TILT
+            layer = replace(layer, weights=tilt(layer.weights, rows, sample.weights, share))
         return Trained([(*scaling, layer)])
 
     def _draws_for_tables(self, job: Job) -> bool:

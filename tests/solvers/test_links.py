@@ -8,6 +8,7 @@ from helpers import assert_close, table
 from sklearn.linear_model import Ridge, RidgeClassifier
 
 import delm
+from delm.fitting import sampling
 
 
 def clouds(n_rows, width, n_classes, spread):
@@ -58,3 +59,21 @@ def test_the_likeliest_labels_are_those_of_the_probabilities(n_classes, k):
         assert_close(found, np.take_along_axis(chances, order, axis=1), 1e-9)
     with pytest.raises(ValueError, match="whole number from 1"):
         model.predict_top(X, 0)
+
+
+def test_a_wide_ridge_does_not_mistake_an_exact_fit_for_a_good_one(monkeypatch):
+    monkeypatch.setattr(sampling, "_SAMPLE_VALUES", 1)  # so that the distinct rows are estimated
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(400, 20)) @ rng.normal(size=(20, 600)) + rng.normal(size=(400, 600))
+        y = X[:, 0] + 9 * rng.normal(size=400)
+        assert delm.ELMRegressor(0).fit(X, y).alpha_ > 100
+
+
+def test_many_classes_on_few_rows_choose_alpha_as_the_direct_solver_does():
+    X, y = clouds(360, 400, 30, 6)
+    dual, direct = (
+        delm.ELMClassifier(0, solver=name).fit(X[:300], y[:300], X_val=X[300:], y_val=y[300:])
+        for name in ("dual", "direct")
+    )
+    assert_close(dual.alpha_curve_["error"], direct.alpha_curve_["error"], 1e-6)

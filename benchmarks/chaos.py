@@ -26,10 +26,12 @@ from delm.cli import commands
 from delm.cli.options import start_workers
 from delm.engine import plan
 from delm.storage import checkpoints
+from delm.training import minibatches
 
 JOBS = {
     "ELM": "fit data --hidden 700 --seed 0",
     "MLMO-ELM": "fit data --model mlmo-elm --hidden 30,60 --seed 0 --set max_iter=2",
+    "replicas": "fit data --model mlmo-elm --seed 0 --set max_iter=8",
     "extraction": "transform ELM.unbroken data",
     "save": None,
 }
@@ -45,6 +47,8 @@ def drive(folder, job, output, address, is_ready):
     plan._LINK_FLOPS, plan._SAVED_STAGE_FLOPS, plan._STAGE_FLOPS_PER_STATE_BYTE = 3e8, 2e9, 0
     plan._LANE_FLOPS_PER_STATE_BYTE, plan._LANE_FLOPS_PER_CHUNK_BYTE = 200, 0
     checkpoints._LEAST_SECONDS = 0.1
+    if job == "replicas":  # as many as a far longer run has
+        minibatches._MOST_BATCHES_ALONE = 500
     if job == "save":
         model = delm.load("ELM.unbroken")
         is_ready.set()

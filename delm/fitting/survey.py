@@ -34,6 +34,7 @@ from delm.fitting.targets import (
     RealTargets,
     Targets,
     label_sets,
+    warn_of_spellings,
 )
 from delm.layers import Chain, TargetMeans
 from delm.maths.devices import HOST
@@ -392,4 +393,5 @@ def _targets(task: Task, found: Findings, is_partial: bool) -> Targets | None:
             f"y has only one class, {classes.tolist()[0]!r}, in the rows that have weight. "
             "A classifier needs two or more."
         )
+    warn_of_spellings(classes.tolist())
     return ClassTargets(classes)

@@ -1,5 +1,7 @@
 """The matrix T that stands for the user's labels or targets while training."""
 
+import unicodedata
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -330,6 +332,21 @@ def check_classes(classes: list[Any]) -> None:
             f"y has more than {MOST_CLASSES:,} classes, which is the limit. "
             "If it is a quantity, use a regressor."
         )
+
+
+def warn_of_spellings(classes: list[Any]) -> None:
+    """Name labels that may be one class. A single letter's case is taken to be meant."""
+    seen: dict[str, str] = {}
+    for label in classes:
+        if isinstance(label, str) and len(label) > 1:
+            plain = unicodedata.normalize("NFKC", label).casefold().strip().removesuffix(".")
+            if (other := seen.setdefault(plain, label)) != label:
+                warnings.warn(
+                    f"The labels {other!r} and {label!r} count as two classes. If they are one, "
+                    "spell them alike.",
+                    stacklevel=2,
+                )
+                return
 
 
 def distinct_labels(labels: np.ndarray) -> np.ndarray:

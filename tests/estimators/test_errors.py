@@ -157,3 +157,15 @@ def test_bad_resources(settings):
         delm.config(**settings),
     ):
         pass
+
+
+@pytest.mark.parametrize("typed", ["Blue", "blue.", "blue ", "ｂｌｕｅ"])
+def test_labels_that_look_alike_are_named_and_kept_apart(typed):
+    with pytest.warns(UserWarning, match="count as two classes"):
+        model = delm.ELMClassifier(5).fit(X, np.array(["blue", typed, "red"])[LABELS])
+    assert len(model.classes_) == 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_letters_of_either_case_are_plainly_classes():
+    assert len(delm.ELMClassifier(5).fit(X, np.array(["a", "A", "b"])[LABELS]).classes_) == 3

@@ -112,6 +112,39 @@ def test_other_encodings_must_be_named(read, encoding):
     assert read(content, target="y", encoding=encoding)[1][0] == label
 
 
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize(
+    ("last", "n_rows"),
+    [
+        ("Total;3.000,5;;", 2),
+        ("Total;;;", 2),
+        ("Total;7,5;0;no", 3),  # a column of zeros proves nothing
+        ("Total;7,5;;no", None),
+    ],
+)
+def test_a_last_row_is_dropped_only_if_it_must_be_totals(read, last, n_rows):
+    content = f"firm;a;b;y\nBP;1.000,25;0;yes\nEni;2.000,25;0;no\n{last}\n"
+    if n_rows is None:
+        with pytest.raises(ValueError, match=r"Line 4 .* a row or the totals"):
+            read(content, target="y")
+    else:
+        assert len(read(content, target="y")[1]) == n_rows
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_totals_below_a_long_file(read, monkeypatch):
+    monkeypatch.setattr(delimited, "PIECE_BYTES", 4000)
+    content = "firm,a,y\n" + "BP,1,no\nEni,2,ok\n" * 400
+    assert len(read(content + "Total,1200,\n", target="y")[1]) == 800
+    with pytest.raises(ValueError, match="a row or the totals"):
+        read(content + "Total,,no\n", target="y")
+
+
+def test_a_first_row_of_named_gaps_is_no_row_of_units(read):
+    content = "a,b,y\nunknown,unknown,no\n" + "1,2,yes\n3,4,no\n" * 3
+    assert len(read(content, target="y", na="unknown")[1]) == 7
+
+
 def test_no_header(read):
     X, y = read(text(header=None), target=-1, drop=2)
     assert (list(X), y.tolist()) == (["0", "1", "3"], ["yes", "no", "yes", "no"])

@@ -4,16 +4,17 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
+from math import isclose
 
-import numpy as np
-import pandas as pd
+import pyarrow as pa
 
 from delm.files.readers.base import File, Options
 from delm.tables.names import find_columns
-from delm.tables.parsing import MISSING_NUMBERS, looks_typed
+from delm.tables.parsing import MISSING_NUMBERS, Stray, looks_typed, parse_numbers, trimmed
 
 TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _COMMENT = re.compile(r"#+(\s|$)")
+_TELLING_ROWS = 100  # no row's value is as large as so many others' together
 
 Row = tuple[int, list[str]]  # the last line that it takes, from 1, and its fields
 
@@ -29,7 +30,7 @@ def layout_of(
     rows = list(filter(is_filled, every))
     first = _first_row(rows, width)
     below = [fields for _, fields in rows[first + 1 :]]
-    if _are_units(below) and all(map(str.strip, below[0])) and not all(rows[first][1][1:]):
+    if _are_units(below, options) and all(map(str.strip, below[0])) and not all(rows[first][1][1:]):
         first += 1  # past headings that each span several columns
     line, cells = rows[first]
     body = [fields for _, fields in rows[first + 1 :]]
@@ -39,7 +40,7 @@ def layout_of(
     has_header = _is_header(cells, body, options) if options.header is None else options.header
     if has_header:
         columns = _names(cells, body, width, file)
-        if _are_units(body):
+        if _are_units(body, options):
             line = rows[first + 1][0]
             if options.ignores_targets:
                 raise ValueError(
@@ -100,14 +101,28 @@ def _holds_totals(rows: list[Row], are_all: bool, file: File) -> bool:
     firsts = {fields[0].strip() for _, fields in body}
     if not TOTAL.fullmatch(last[0].strip()) or last[0].strip() in firsts:
         return False
-    if any(map(looks_typed, firsts)) or not all(map(str.strip, last[: len(body[-1][1])])):
+    if any(map(looks_typed, firsts)) or not any(map(str.strip, last[1:])):
+        return True  # no row could be like that
+    columns = zip(*(fields for _, fields in rows), strict=False)
+    if any(_ends_in_sum(column, mark, are_all) for column in columns for mark in ".,"):
         return True
-    if not are_all:
-        raise ValueError(
-            f"Line {line:,} of {file} could be a row or the totals. Remove it, or move it up."
-        )
-    numbers = pd.DataFrame([fields for _, fields in rows]).apply(pd.to_numeric, errors="coerce")
-    return bool(np.isclose(numbers[:-1].sum(), numbers.iloc[-1], 1e-3).any())
+    if are_all and all(map(str.strip, last[: len(body[-1][1])])):
+        return False
+    raise ValueError(
+        f"Line {line:,} of {file} could be a row or the totals. Remove it, or move it up."
+    )
+
+
+def _ends_in_sum(cells: tuple[str, ...], decimal: str, are_all: bool) -> bool:
+    """Whether the last cell is the sum of the others or, if there were more, exceeds that."""
+    try:
+        numbers = parse_numbers(trimmed(pa.array(cells), MISSING_NUMBERS), decimal, None)
+    except Stray:
+        return False
+    *above, last = numbers.cast(pa.float64()).fill_null(0).to_pylist()
+    if are_all:
+        return last != 0 and isclose(sum(above), last, rel_tol=1e-3)
+    return len(above) >= _TELLING_ROWS and 0 < sum(map(abs, above)) < abs(last)
 
 
 def _first_row(rows: list[Row], width: int) -> int:
@@ -135,7 +150,7 @@ def _first_row(rows: list[Row], width: int) -> int:
     return len(rows) - 1
 
 
-def _are_units(body: list[list[str]]) -> bool:
+def _are_units(body: list[list[str]], options: Options) -> bool:
     """Whether the first row has no number, and words over some of several columns of numbers."""
     if len(body) < 4 or any(looks_typed(cell) or re.match(r"\s*[<>≤≥]", cell) for cell in body[0]):
         return False
@@ -143,7 +158,7 @@ def _are_units(body: list[list[str]]) -> bool:
     over = [
         first.strip() for first, *rest in columns if 2 * sum(map(looks_typed, rest)) > len(rest)
     ]
-    return len(over) > 1 and not MISSING_NUMBERS.issuperset(over)
+    return len(over) > 1 and not MISSING_NUMBERS.union(options.na).issuperset(over)
 
 
 def _is_header(cells: list[str], body: list[list[str]], options: Options) -> bool:

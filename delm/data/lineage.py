@@ -14,7 +14,7 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.blockwise import Blockwise
-from dask.task_spec import DataNode, Task
+from dask.task_spec import DataNode, Task, TaskRef
 
 from delm.compat import kinds_of_expression, name_of_expression, row_sources
 
@@ -74,6 +74,16 @@ def is_positional(step: Expression) -> bool:
 def is_stored_by_delm(step: Expression) -> bool:
     """Whether a frame reads only delm's stores, whose index counts the rows and names none."""
     return all(map(_is_delms, _sources_of(step)))
+
+
+def is_held_by_workers(step: Expression) -> bool:
+    """Whether a frame was persisted on a cluster, which may compute it again in another order."""
+    return any(
+        isinstance(value, TaskRef)
+        for each in _sources_of(step)
+        if "FromGraph" in kinds_of_expression(each) and not _is_delms(each)
+        for value in each.operand("layer").values()
+    )
 
 
 def stored_fields(X: Any) -> dict[Any, Any]:

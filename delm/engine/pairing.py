@@ -150,7 +150,7 @@ def _settled(engine: Engine, frames: Inputs, keeps_order: bool, refusal: str) ->
         return _Group(frames)
     origin: Any = origin_of(members)
     are_plain = all(lineage.is_plain(frame.expr) for frame in members)
-    if are_plain and origin.is_row_by_row:
+    if are_plain and origin.is_row_by_row and not lineage.is_held_by_workers(origin.step):
         has_labels = not lineage.is_stored_by_delm(origin.step)
         return _Group(frames, True, lineage.is_positional(origin.step), has_labels)
     pair: Any = partial(matching.by_index, refusal)

@@ -13,6 +13,7 @@ import fsspec
 import numpy as np
 from dask.delayed import Delayed
 from dask.task_spec import Task, TaskRef
+from dask.tokenize import tokenize
 
 from delm.compat import convert_legacy_graph, meta_of, name_of_expression
 from delm.data.columns import to_numpy
@@ -141,29 +142,27 @@ def staged(engine: Engine, partitions: Partitions, inputs: list[Any]) -> list[An
     """Compute the partitions, and give each input anew, as a plain read of the result.
 
     They go into the scratch folder. Workers that share none keep them, and Dask computes again
-    those that a dead worker held.
+    those that a dead worker held. Such a partition is read only if it is just what it was.
     """
+    graph: Graph = {}
     if engine.is_local or engine.scratch.is_shared:
-        places = partitions.then(_write, engine.scratch.new_url()).compute()
-        lengths = [length for _, length in places]
-        held = Partitions({}, keys=[])
+        urls, lengths = zip(
+            *partitions.then(_write, engine.scratch.new_url()).compute(), strict=True
+        )
+        reads: Any = [(_read, url) for url in urls]
     else:
-        futures = engine.executor.persist(partitions.culled(), partitions.keys)
-        held = Partitions({future.key: future for future in futures}, partitions.keys)
-        lengths = [future.client.submit(_height, future) for future in futures]
-        lengths = futures[0].client.gather(lengths)
+        held = partitions.then(_with_summary)
+        futures = engine.executor.persist(held.culled(), held.keys)
+        graph, client = {future.key: future for future in futures}, futures[0].client
+        summaries = client.gather([client.submit(getitem, future, 1) for future in futures])
+        digests, lengths = zip(*summaries, strict=True)
+        reads = [(_unchanged, TaskRef(k), d) for k, d in zip(held.keys, digests, strict=True)]
     results = []
     for j, like in enumerate(inputs):
         name = f"delm-rows-{uuid.uuid4().hex}"
         rest = (0,) * (like.ndim - 1) if isinstance(like, da.Array) else ()
-        reads: Any = (
-            [(getitem, TaskRef(key), j) for key in held.keys]
-            if held.keys
-            else [(_read, f"{url}-{j}") for url, _ in places]
-        )
-        tasks = [Task((name, i, *rest), *read) for i, read in enumerate(reads)]
-        graph = held.graph | {task.key: task for task in tasks}
-        results.append(_collection(like, graph, name, lengths))
+        tasks = [Task((name, i, *rest), *read, j) for i, read in enumerate(reads)]
+        results.append(_collection(like, graph | {t.key: t for t in tasks}, name, list(lengths)))
     return results
 
 
@@ -177,8 +176,19 @@ def _collection(like: Any, graph: Graph, name: str, lengths: list[int]) -> Any:
     return NamedArray.of(array, like.column_names) if isinstance(like, NamedArray) else array
 
 
-def _height(parts: list[Any]) -> int:
-    return len(parts[0])
+def _with_summary(parts: list[Any]) -> tuple[list[Any], tuple[str, int]]:
+    return parts, (tokenize(parts), len(parts[0]))
+
+
+def _unchanged(held: tuple[list[Any], tuple[str, int]], digest: str, j: int) -> Any:
+    parts, (found, _) = held
+    if found != digest:
+        raise RuntimeError(
+            "A worker was lost, and Dask computed its rows again in another order, so they no "
+            "longer match those already read. Run the job again. To survive such a loss, set "
+            "scratch to a folder or URL that every worker reaches, or write the rows to Parquet."
+        )
+    return parts[j]
 
 
 # Pickle alone keeps every pandas type. The files are this job's own, and go with it.
@@ -188,9 +198,9 @@ def _write(parts: list[Any], prefix: str) -> tuple[str, int]:
     for j, part in enumerate(parts):
         with filesystem.open(f"{path}-{j}", "wb") as file:
             pickle.dump(part, file, protocol=5)
-    return url, _height(parts)
+    return url, len(parts[0])
 
 
-def _read(url: str) -> Any:
-    with fsspec.open(url, "rb") as file:
+def _read(url: str, j: int) -> Any:
+    with fsspec.open(f"{url}-{j}", "rb") as file:
         return pickle.load(file)

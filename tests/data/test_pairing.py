@@ -243,17 +243,34 @@ def test_a_lazy_prediction_is_in_the_frames_order_or_is_refused(lazy):
             fitted.predict(X).compute()
 
 
-def test_workers_that_share_no_disk_keep_the_rows_and_may_lose_them(lazy, client, monkeypatch):
-    monkeypatch.setattr("delm.engine.scratch.Scratch.is_shared", False)
-    frame, reduce = DASK_STEPS["map_partitions"](lazy[0]), Engine.reduce
-    restarts = [next(iter(client.nthreads()))]
+@pytest.fixture
+def lose_rows(client, monkeypatch):
+    """Restart every worker ahead of the first pass, once X is encoded and before y is read."""
+    reduce, restarts = Engine.reduce, [True]
 
-    def after_a_death(*arguments, **options):
-        if restarts:
-            client.restart_workers([restarts.pop()])
+    def after_the_deaths(*arguments, **options):
+        if restarts and restarts.pop():
+            client.restart_workers(list(client.nthreads()))
         return reduce(*arguments, **options)
 
-    monkeypatch.setattr(Engine, "reduce", after_a_death)
+    monkeypatch.setattr(Engine, "reduce", after_the_deaths)
+
+
+def test_a_persisted_frame_stays_paired_when_its_workers_die(lazy, lose_rows):
+    frame = DASK_STEPS["map_partitions"](lazy[0]).persist()
+    assert model().fit(frame[["a"]], frame.y).score(ROWS[["a"]], ROWS.y) > 0.9999
+
+
+def test_rows_that_workers_kept_must_come_back_as_they_were(lazy, lose_rows, monkeypatch):
+    monkeypatch.setattr("delm.engine.scratch.Scratch.is_shared", False)
+    frame = DASK_STEPS["map_partitions"](lazy[0])
+    with pytest.raises(RuntimeError, match=r"another order.*scratch"):
+        model().fit(frame[["a"]], frame.y)
+
+
+def test_workers_that_share_no_disk_keep_the_rows_and_may_lose_them(lazy, lose_rows, monkeypatch):
+    monkeypatch.setattr("delm.engine.scratch.Scratch.is_shared", False)
+    frame = lazy[0].map_partitions(lambda part: part.assign(text=part.shop.astype(str))[::-1])
     assert model().fit(frame[["a"]], frame.y).score(ROWS[["a"]], ROWS.y) > 0.9999
     with pytest.raises(OSError, match="scratch"):
         model().fit(pl.from_pandas(ROWS[["a"]]).lazy(), ROWS.y)

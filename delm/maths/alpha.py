@@ -13,6 +13,9 @@ HeldOutError = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 # Candidates are half a decade apart, and are tried in windows of three decades.
 _WINDOW = 10 ** np.linspace(-1.25, 1.25, 6)
+# If no eigenvalue is under this share of a window's centre, its eigenpairs serve any smaller alpha.
+# Those hardly change the solution, so two more candidates stand for them all.
+_WELL_CONDITIONED, _FURTHER = 0.1, 10 ** np.array([-2.75, -1.75])
 _CLEARLY_WORSE = 1.005
 # Of alphas that are as good as each other, the largest is the best conditioned.
 _AS_GOOD = 1.0005
@@ -44,14 +47,21 @@ class _Search:
         self._full = system.spectrum() if system.prefers_full_spectrum else None
         self.errors: dict[float, float] = {}
 
-    def score(self, alphas: np.ndarray) -> bool:
-        """Score one window's candidates, and say whether smaller ones would differ."""
-        system = self._system
-        spectrum = self._full or system.spectrum_near(np.sqrt(alphas[0] * alphas[-1]))
+    def score(self, alphas: np.ndarray, least: float = np.inf) -> bool:
+        """Score one window's candidates, and say whether smaller ones remain that would differ.
+
+        Smaller ones, down to `least`, are scored too if they need no factorisation of their own.
+        """
+        system, centre = self._system, np.sqrt(alphas[0] * alphas[-1])
+        spectrum = self._full or system.spectrum_near(centre)
+        is_last = not self._full and spectrum.values[0] >= _WELL_CONDITIONED * centre
+        if is_last:
+            alphas = np.r_[centre * _FURTHER[centre * _FURTHER >= least], alphas]
         coefs = np.stack([system.coefficients(spectrum.solve(alpha)) for alpha in alphas])
         errors = self._held_out_error(coefs, system.intercept(coefs))
         self.errors.update(zip(alphas, errors, strict=True))
-        return bool(np.linalg.norm(coefs[0] - coefs[1:2]) > 0.01 * np.linalg.norm(coefs[0]))
+        change = np.linalg.norm(coefs[0] - coefs[1:2])
+        return not is_last and bool(change > 0.01 * np.linalg.norm(coefs[0]))
 
     @property
     def best(self) -> float:
@@ -76,7 +86,7 @@ def by_held_out_error(
     start = centre = max(1e-2 * system.trace / len(system.h_mean), least / _WINDOW[0])
     try:
         while (
-            search.score(centre * _WINDOW)
+            search.score(centre * _WINDOW, least)
             and errors[min(errors)] <= _CLEARLY_WORSE * errors[search.best]
             and centre * _WINDOW[0] > max(1e3 * system.cutoff, 1.01 * least)
         ):

@@ -20,9 +20,11 @@ from delm.training.steps import Replica, Steps
 
 N_ROUNDS = 8
 STEPS_APART = 250
+_MOST_BATCHES_ALONE, _MOST_STEPS = 4000, 10_000
+# So many replicas drift further apart, so they meet twice as often.
+_MANY_REPLICAS = 8
 # Averaging slows the replicas down. Nesterov's momentum between the averages makes up for it.
-_OUTER_MOMENTUM = 0.5
-_MOST_BATCHES_ALONE = 4000
+_MOMENTUM_OF_FEW, _MOMENTUM_OF_MANY = 0.5, 0.7
 
 
 def whole_rounds(n_steps: float) -> int:
@@ -32,8 +34,17 @@ def whole_rounds(n_steps: float) -> int:
 
 
 def count_replicas(n_batches: float) -> int:
-    """Choose the replicas that share a run. In a longer run, each also takes more steps."""
-    return power_of_two(2 * (n_batches / _MOST_BATCHES_ALONE) ** 0.8)
+    """Choose the replicas that share a run.
+
+    They grow like the steps that each takes, since more replicas cannot make up for fewer steps.
+    Once those are many, only the replicas grow.
+    """
+    balanced = power_of_two(2 * (n_batches / _MOST_BATCHES_ALONE) ** 0.5)
+    return max(balanced, power_of_two(2 * n_batches / _MOST_STEPS))
+
+
+def steps_between_averages(n_replicas: int) -> int:
+    return STEPS_APART // 2 if n_replicas >= _MANY_REPLICAS else STEPS_APART
 
 
 def stretches(start: int, stop: int, most: int = STEPS_APART) -> Iterator[tuple[int, int]]:
@@ -59,6 +70,8 @@ class Minibatches(Method):
         Gives the steps that are to follow these parameters.
     judge
         Gives the held-out loss of some parameters.
+    steps_apart
+        The most steps between two calls of `steps_from`, if not as many as suit the replicas.
     """
 
     rows: Shuffled
@@ -66,11 +79,12 @@ class Minibatches(Method):
     judge: Callable[[np.ndarray], float]
     n_steps: int
     n_replicas: int = 1
-    steps_apart: int = STEPS_APART
+    steps_apart: int | None = None
 
     def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
         first, last = (self.n_steps * n // N_ROUNDS for n in (now.n_rounds, now.n_rounds + 1))
-        for n_taken, n_steps in stretches(first, last, self.steps_apart):
+        most = self.steps_apart or steps_between_averages(self.n_replicas)
+        for n_taken, n_steps in stretches(first, last, most):
             if n_taken >= now.state.get("n_steps", 0):
                 note(now := replace(now, state=self._stepped(now, n_taken, n_steps)))
                 if self.rows.engine.watch.is_overdue:
@@ -89,7 +103,8 @@ class Minibatches(Method):
         losses = [*now.state.get("losses", ()), replica.loss / max(1, replica.n_batches)]
         state = {"state": replica.state, "n_steps": n_taken + n_steps, "losses": losses}
         if self.n_replicas > 1:
+            momentum = _MOMENTUM_OF_MANY if self.n_replicas >= _MANY_REPLICAS else _MOMENTUM_OF_FEW
             move = replica.state[0] - origin[0]
-            state["velocity"] = _OUTER_MOMENTUM * now.state.get("velocity", 0) + move
-            replica.state[0] += _OUTER_MOMENTUM * state["velocity"]
+            state["velocity"] = momentum * now.state.get("velocity", 0) + move
+            replica.state[0] += momentum * state["velocity"]
         return state

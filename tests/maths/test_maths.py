@@ -141,6 +141,23 @@ def test_the_search_on_wide_systems_finds_the_best_alpha(noise):
     assert exact[0] < 1.03 * exact.min()
 
 
+def test_a_well_conditioned_search_factorises_once_and_is_exact(monkeypatch):
+    rng = np.random.default_rng(0)
+    H = rng.standard_normal((6000, 700)) * np.logspace(0, 1, 700)
+    T = H @ rng.standard_normal((700, 2)) + rng.standard_normal((6000, 2))
+    system, shifts, factor = direct(H[:5000], T[:5000]), [], Symmetric.factor
+    monkeypatch.setattr(Symmetric, "factor", lambda A, s: shifts.append(s) or factor(A, s))
+
+    def errors(coefs, intercepts):
+        return np.square(H[5000:] @ coefs + intercepts[:, None] - T[5000:]).sum(axis=(1, 2))
+
+    curve = by_held_out_error(system, errors)
+    assert len(shifts) == 1
+    assert curve.best < shifts[0] / 30  # below the window that one factor usually serves
+    coefs = np.stack([system.spectrum().solve(alpha) for alpha in curve.values])
+    np.testing.assert_allclose(curve.errors, errors(coefs, system.intercept(coefs)), rtol=1e-3)
+
+
 def logistic_problem():
     X, labels, _ = table(200, 20, 2)
     margins = X * np.logspace(-1, 1, 20) * (2 * labels - 1)[:, None]

@@ -132,8 +132,8 @@ def resnet(folder):
 
 def cifar(folder):
     data = []
-    for split, n_rows in [("train", 10_000), ("test", 5000)]:
-        rows = pd.read_parquet(HOME / f"cifar10/{split}.parquet").sample(n_rows, random_state=0)
+    for split in ("train", "test"):
+        rows = pd.read_parquet(HOME / f"cifar10/{split}.parquet").sample(frac=1, random_state=0)
         data += [np.array([Image.open(io.BytesIO(each)) for each in rows.image]), rows.label]
     X, y, X_test, y_test = data
     model = delm.ELMClassifier(features=(features := resnet(folder)), random_state=0)

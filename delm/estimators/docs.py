@@ -42,7 +42,7 @@ _ENTRIES = {
         "int",
         'The number of hidden units. Under a readout, "auto" picks it. For an ELM, 0 is the\n'
         "ridge alone, and None is the inputs themselves and random units: 1,000 in all or, from\n"
-        "128 inputs, 1,000 more. Over an extractor it is 3,000, and beyond 4,096 inputs none.",
+        "128 inputs, 1,000 more. Over an extractor it is 6,000, and beyond 4,096 inputs none.",
     ),
     "hidden_layer_sizes": (
         "sequence of int",

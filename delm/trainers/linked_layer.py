@@ -15,7 +15,7 @@ from delm.trainers.random_layer import Identity, RandomLayer
 
 USUAL_UNITS = 1000
 # Beside the cost of an extractor, more units are cheap.
-_UNITS_OVER_FEATURES = 3000
+_UNITS_OVER_FEATURES = 6000
 # With fewer inputs, the links are among the usual units. With more, they stand beside them.
 _FEW_INPUTS = 128
 # Random units add little to so many inputs.

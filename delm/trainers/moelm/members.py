@@ -36,6 +36,8 @@ _LEAST_WEIGHT = 0.04
 _WEIGHING_STEPS = 12
 _LEAST_JOINT_GAIN = 0.015
 _GROWTH, _LEAST_GAIN = 4, 0.1
+# Runs follow each other however many workers wait, so on very long data they grow faster.
+_MOST_LONGER_RUNS = 4
 # A run sees the rows at most so often, and long data less often: this many times √n_rows, or once.
 _MOST_EPOCHS, _ROWS_PER_ROOT = 40, 12_000
 _VARIANTS: tuple[dict[str, float], ...] = (
@@ -181,10 +183,10 @@ def longer_runs(
 ) -> Iterator[Plan]:
     """Plan the runs that may follow a pilot, each several times as long as the last."""
     most_seen = max(n_rows, min(_MOST_EPOCHS * n_rows, _ROWS_PER_ROOT * n_rows**0.5))
-    last = pilot
+    last, growth = pilot, max(_GROWTH, (most_seen / pilot.n_rows) ** (1 / _MOST_LONGER_RUNS))
     shrinkage = (pilot.shrinkage - 0.5) * min(1, _FEW_ROWS / n_rows)
     while True:
-        n_seen = _GROWTH * last.n_rows
+        n_seen = growth * last.n_rows
         if 2 * n_seen > most_seen:  # the last run
             n_seen = most_seen if last is not pilot else (_GROWTH - 1) * last.n_rows
         _, n_units, batch_rows = max(rung for rung in _LADDER if rung[0] <= n_seen)

@@ -1,6 +1,6 @@
 """The default MLMO-ELM on long data: beside LightGBM, with more rows, and with more workers.
 
-    python benchmarks/long_data.py [poker] [flights] [parquet] [rows] [workers] [plan]
+    python benchmarks/long_data.py [poker] [flights] [parquet] [rows] [workers] [lbfgs] [plan]
 
 `rows` writes up to 30 million rows to a temporary folder, and takes a quarter of an hour.
 """
@@ -9,6 +9,7 @@ import argparse
 import tempfile
 import time
 import warnings
+from functools import partial
 
 import dask.array as da
 import dask.dataframe as dd
@@ -66,7 +67,7 @@ def stopped_early(model, X, y):
 def poker(folder):
     for n_rows in (200_000, 1_500_000):
         model, rows = delm.MLMOELMClassifier(random_state=0), poker_hands(n_rows, 0)
-        took = seconds(lambda: model.fit(*rows))  # noqa: B023
+        took = seconds(partial(model.fit, *rows))
         error = 1 - model.score(*poker_hands(500_000, 1))
         print(f"Poker, {n_rows:,} hands: {error:.4%} error in {took:.0f} s", flush=True)
 
@@ -140,6 +141,26 @@ def workers(folder):
         on_workers(n_workers, X, y)
 
 
+def lbfgs(folder):
+    """Fit each set whole, and again with a callback that stops it after its last minibatch."""
+    rows, test = (np.vstack([rule([i]) for i in blocks]) for blocks in (range(10), (997, 998)))
+    sets = {
+        "Poker": (poker_hands(200_000, 0), poker_hands(500_000, 1)),
+        "The rule": [(each[:, :12], each[:, 12].astype("i1")) for each in (rows, test)],
+    }
+    for name, (train, unseen) in sets.items():
+        records, model = [], delm.MLMOELMClassifier(random_state=0)
+        for callback in (records.append, None):
+            last = max((each.step for each in records if "Minibatch" in each.stage), default=0)
+            model.set_params(callback=callback or (lambda record, last=last: record.step >= last))
+            took, found = seconds(partial(model.fit, *train)), model.evaluate(*unseen)
+            print(
+                f"{name}, {'with' if callback else 'without'} L-BFGS: {1 - found['accuracy']:.4%} "
+                f"error and a log loss of {found['log_loss']:.4f}, in {took:.0f} s",
+                flush=True,
+            )
+
+
 def plan(folder):
     noisy = make_friedman1(1_000_000, noise=5, random_state=0)
     jobs = {
@@ -148,13 +169,13 @@ def plan(folder):
         "Few rows": (delm.MLMOELMRegressor(random_state=0), [each[:5000] for each in noisy]),
     }
     for name, (model, data) in jobs.items():
-        totals, took = model.plan(*data).totals, seconds(lambda: model.fit(*data))  # noqa: B023
+        totals, took = model.plan(*data).totals, seconds(partial(model.fit, *data))
         ends = f"{totals['least_seconds']:.1f} to {totals['seconds']:.1f}"
         print(f"{name}: {took:.1f} s, where the plan gave {ends}", flush=True)
 
 
 if __name__ == "__main__":
-    works = {each.__name__: each for each in (poker, flights, parquet, rows, workers, plan)}
+    works = {each.__name__: each for each in (poker, flights, parquet, rows, workers, lbfgs, plan)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", default=list(works))
     print(machine())

@@ -72,7 +72,11 @@ def _quantile(values: np.ndarray, weights: np.ndarray, level: float) -> np.ndarr
 
 
 def _median_size(errors: np.ndarray, weights: np.ndarray) -> float:
-    return max(float(_quantile(np.linalg.norm(errors, axis=1), weights, 0.5)), 1e-12)
+    """Give the median error, without the smallest: a constant fits a mostly zero target exactly."""
+    sizes = np.linalg.norm(errors, axis=1)
+    counts = sizes > sizes.min()
+    median = _quantile(sizes[counts], weights[counts], 0.5) if counts.any() else sizes[0]
+    return max(float(median), 1e-12)
 
 
 @dataclass(frozen=True)

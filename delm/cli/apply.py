@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -25,6 +26,7 @@ _BLOCKS_AT_ONCE = 16
 @options.as_json
 @click.option("--report", metavar="FILE.html", help="Also write a page, with pictures.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier report.")
+@click.option("--weight", metavar="COLUMN", help="Each row's weight or exposure.")
 @files.reading(targets=True)
 @options.resources
 def score(
@@ -33,6 +35,7 @@ def score(
     as_json: bool,
     report: str | None,
     overwrite: bool,
+    weight: str | None,
     reading: dict[str, Any],
     running: AbstractContextManager[Any],
 ) -> None:
@@ -43,16 +46,18 @@ def score(
     if report and not report.lower().endswith((".html", ".htm")):
         raise click.UsageError(f"The report is a page, so end {report} in .html.")
     predictor = options.load_predictor(model)
-    with files.opened(data, reading, predictor) as rows:
+    with files.opened(data, reading, predictor, keep=[weight] if weight else []) as rows:
         if rows.y is None:
             raise ValueError(f"{data[0]} has no targets to score against. Name them with --target.")
+        if weight and not rows.kept:
+            raise click.UsageError("--weight names a column of a table.")
+        weights = next((column.astype(float) for column in rows.kept.values()), None)
+        batch = predictor._labelled(rows.X, rows.y, weights)
         with running:
             with warnings.catch_warnings(record=True) as caught:
-                judged = predictor._calibrated_scorer.judged(
-                    predictor._labelled(rows.X, rows.y), True
-                )
+                judged = predictor._calibrated_scorer.judged(batch, True)
             metrics, baseline = judged.metrics(), judged.baseline()
-            if own := predictor._scorer.own_losses(predictor._labelled(rows.X, rows.y)):
+            if own := predictor._scorer.own_losses(batch):
                 metrics["loss"], baseline["loss"] = own["loss"], own["baseline_loss"]
             figures = _beside(metrics, baseline)
             notes = list(dict.fromkeys(str(warning.message) for warning in caught))
@@ -166,6 +171,9 @@ def _predictions(
 ) -> dict[str, Any]:
     import numpy as np
 
+    if (intake := model._network.intake).extractor and not explain:  # which is then run only once
+        X = intake.open(X, is_counted=True)
+        model._fitted.network = replace(model._network, intake=intake.of_features())
     arrays = {"prediction": model.predict(X)}
     if interval is not None:
         arrays["lower"], arrays["upper"] = model.predict_interval(X, interval)

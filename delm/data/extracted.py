@@ -27,10 +27,10 @@ _PIECE_FLOPS, _PIECE_ROWS = 5e11, 256
 
 @dataclass(frozen=True)
 class Rows:
-    """An extractor's input: a NumPy, packed or Dask array. It `is_ragged` if it was a list."""
+    """An extractor's input: a NumPy, packed or Dask array. A list's cases may have any length."""
 
     values: Any
-    is_ragged: bool = False
+    is_of_any_length: bool = False
 
     def __getattr__(self, name: str) -> Any:
         if name in ("shape", "ndim", "dtype"):
@@ -38,12 +38,13 @@ class Rows:
         raise AttributeError(name)
 
 
-def as_rows(X: Any, kind: str) -> Rows:
+def as_rows(X: Any, kind: str, channels_first: bool = False) -> Rows:
     """Open X as "text", "series" or "arrays". Nothing lazy is read."""
     if kind == "text":
         return Rows(_as_texts(X))
-    if kind == "series" and isinstance(X, list | tuple) and len({np.shape(x) for x in X}) > 1:
-        return Rows(as_padded(X), True)
+    if kind == "series" and isinstance(X, list | tuple) and len(X) and np.ndim(X[0]) in (1, 2):
+        padded = as_padded([np.transpose(case) for case in X] if channels_first else X)
+        return Rows(padded.transpose(0, 2, 1) if channels_first else padded, True)
     X = as_features(X if (frame := as_frame(X)) is None else frame)
     if kind == "series" and X.ndim > 3:
         raise ValueError(f"Series have the shape (cases, steps, channels), and X has {X.shape}.")
@@ -65,6 +66,8 @@ def _as_texts(X: Any) -> Any:
     texts = np.array(X, object) if isinstance(X, list | tuple) else as_array(X)
     texts = lazy_zarr(texts) if isinstance(texts, zarr.Array) else texts
     texts = texts[:, 0] if texts.shape[1:] == (1,) else texts
+    if isinstance(texts, np.ndarray) and texts.dtype.kind == "f" and np.isnan(texts).all():
+        texts = texts.astype(object)  # as pandas reads a column that is all gaps
     if texts.ndim != 1 or texts.dtype.kind not in "OUT":
         raise ValueError(
             f"The network reads one text a row, and X is {texts.dtype} of shape {texts.shape}."
@@ -89,7 +92,7 @@ def extracted(layer: Extractor, X: Any, is_counted: bool = False) -> "Extracted 
 
     If it `is_counted`, a pass over X alone finds any unknown length, so that none is wasted on it.
     """
-    rows = as_rows(X, layer.takes)
+    rows = as_rows(X, layer.takes, getattr(layer, "channels_first", False))
     layer.check(rows.shape[1:], rows.dtype)
     if isinstance(rows.values, da.Array):
         parts = Partitioned(rows.values)

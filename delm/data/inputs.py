@@ -80,6 +80,16 @@ def _frame_values(frame: Any) -> da.Array:
     return Partitioned(frame).mapped(partial(_plain_values, dtype=dtype), frame.shape[1:], dtype)
 
 
+def with_gaps(values: Any) -> Any:
+    """Open a lazy column of pandas' integers or truths as objects, among which a gap may stand."""
+    is_nullable = (
+        getattr(getattr(values, "dtype", None), "numpy_dtype", np.dtype(float)).kind in "biu"
+    )
+    if not (is_nullable and dask.is_dask_collection(values)):
+        return values
+    return Partitioned(values).mapped(partial(np.asarray, dtype=object), (), np.dtype(object))
+
+
 def _plain_values(part: Any, dtype: np.dtype) -> np.ndarray:
     if dtype.kind == "f":
         return np.asarray(part.to_numpy(dtype, na_value=np.nan))

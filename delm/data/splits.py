@@ -18,6 +18,7 @@ from delm.tables.schema import Field
 
 _RUN_ROWS = 2**16
 _BINS = 2**16
+FIRST_VALUES = 2**16  # that a rule is suited to
 
 
 def at_random(rows: range, n_rows: int, n_test: int, seed: int) -> np.ndarray:
@@ -35,18 +36,23 @@ class ByColumn:
     """Gives each row a key. The highest are for testing, and equal keys stay together.
 
     `kind` is "groups", for which a key is a hash of the value, or "order_by", for which it is the
-    value less `zero`.
+    value less `zero`. `spelling` is that of dates which come as text.
     """
 
     kind: str
     seed: int
     zero: int = 0
+    spelling: str = ""
 
-    def counting_from(self, values: Any) -> "ByColumn":
-        """Count whole numbers from the first of these, if floats would not tell them apart."""
-        first = pd.Series(values).dropna()[:1]
-        is_long = first.dtype.kind in "iu" and len(first) and abs(int(first.iloc[0])) > 2**52
-        return replace(self, zero=int(first.iloc[0])) if is_long else self
+    def suited_to(self, firsts: Any) -> "ByColumn":
+        """Learn from the first values how dates are spelt, and a zero for long numbers."""
+        column = pd.Series(firsts).dropna()
+        if self.kind == "groups" or column.empty:
+            return self
+        if pd.api.types.is_string_dtype(column):
+            return replace(self, spelling=Evidence().add(to_arrow(column)).vote("date") or "")
+        is_long = column.dtype.kind in "iu" and abs(int(column.iloc[0])) > 2**52
+        return replace(self, zero=int(column.iloc[0])) if is_long else self
 
     def keys(self, values: Any) -> np.ndarray:
         if np.ndim(values) != 1:
@@ -61,7 +67,8 @@ class ByColumn:
         if self.zero and column.dtype.kind in "iu" and column.notna().all():
             return np.asarray(column.to_numpy(object) - self.zero, np.float64)
         is_number = Evidence().add(to_arrow(column[:1000])).kind(is_typed=False) in ("number", None)
-        keys = as_numbers(column, Field("number") if is_number else Field("date", "UTC"))
+        field = Field("number") if is_number else Field("date", "UTC", self.spelling)
+        keys = as_numbers(column, field)
         if not np.isfinite(keys).all():
             raise ValueError(
                 f"order_by has a gap in {column.name!r}. Drop such rows, or fill it in."

@@ -50,3 +50,24 @@ class Journal:
             self.save(name, contents := compute())
         self.enter(f"after-{name}")
         return contents
+
+
+class Aside(Journal):
+    """Keeps a lesser fit's entries in another journal, under a prefix. Its passes begin again."""
+
+    def __init__(self, journal: Journal, prefix: str) -> None:
+        self._journal, self._prefix = journal, prefix
+
+    def load(self, name: str) -> Any:
+        return self._journal.load(self._prefix + name) if name else None
+
+    def save(self, name: str, contents: Any) -> None:
+        if name:
+            self._journal.save(self._prefix + name, contents)
+
+    def offer(self, name: str, contents: Any) -> None:
+        if name:
+            self._journal.offer(self._prefix + name, contents)
+
+    def close(self) -> None:
+        self._journal.close()

@@ -105,7 +105,7 @@ class Engine:
             self.device.is_accelerator,
             not self.is_local,
         )
-        self.cached_bytes = self._held_bytes = 0
+        self.cached_bytes = self._held_bytes = self._n_rows_read = 0
         self._most_blas_threads = CPU_COUNT
         self._cleanup = ExitStack()
         self.scratch = Scratch(self.executor)
@@ -227,13 +227,8 @@ class Engine:
         cost = reduction.cost(dataset.width, dataset.dtype.itemsize)
         plan = self.plan(dataset, cost, is_saved=saved is not None, **options)
         job = self._job(dataset, reduction)
-        began = time.monotonic()
         with self.running(plan, label) as advance:
             total = self._pass(dataset, job, plan, saved, advance)
-        if label:
-            seconds = max(time.monotonic() - began, 1e-9)
-            rate = f"{plan.n_rows:,} rows in {seconds:.1f} s, {plan.n_rows / seconds:,.0f} a second"
-            log.info("%s: %s, on %d process(es)", label, rate, len(self.executor.processes))
         return cast(State, HOST.put(total) if job.value.stays and not stays else total)
 
     def _pass(
@@ -335,12 +330,27 @@ class Engine:
         """Sets the threads for a pass, and gives the function that moves its progress bar."""
         spare_threads = self.is_local and not plan.is_light
         n_threads = max(1, self.driver.threads // len(plan.lanes)) if spare_threads else 1
+        pace = self.pace()
         with (
             blas_threads(min(n_threads, self._most_blas_threads)),
             self.driver_device.threads(n_threads),
             progress_bar(self.verbose, label, plan.n_rows) as bar,
         ):
             yield bar.update
+        self._n_rows_read += plan.n_rows
+        if label:
+            log.info("%s: %s", label, pace())
+
+    def pace(self) -> Callable[[], str]:
+        """Give the function that says how fast the passes from now on have gone."""
+        began, n_before = time.monotonic(), self._n_rows_read
+
+        def said() -> str:
+            n_rows, seconds = self._n_rows_read - n_before, max(time.monotonic() - began, 1e-9)
+            rate = f"{n_rows:,} rows in {seconds:.1f} s, {n_rows / seconds:,.0f} a second"
+            return f"{rate}, on {len(self.executor.processes)} process(es)"
+
+        return said
 
 
 def _listed(read: Callable[..., Iterator[Any]], *inputs: Any) -> list[Any]:

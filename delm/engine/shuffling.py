@@ -1,7 +1,8 @@
 """Rows in random order, from data of any length and in any order, in bounded memory.
 
 One pass cuts the rows into parts, shuffles each and keeps it. Any run of a part is then a fair
-sample of that part, so the same run of every part is a fair sample of all the rows.
+sample of that part, so the same run of every part is a fair sample of all the rows. Where the
+parts are too many to read together, further passes mix them until any one group is such a sample.
 """
 
 from collections.abc import Iterator
@@ -42,6 +43,8 @@ class Shuffled:
         Layers that follow the dataset's steps. Rows that are passed over are spared them.
     target_bytes, mean_weight
         The size of one row's y, and the mean of the rows' weights.
+    n_all
+        The rows that have weight, which are all that the dataset's steps let through.
     share
         That of the rows which is kept.
     """
@@ -51,6 +54,7 @@ class Shuffled:
     encoding: Chain
     target_bytes: int
     mean_weight: float
+    n_all: int
     seed: int
     share: float = field(default=0.0, init=False)
     _cleanup: ExitStack = field(default_factory=ExitStack, init=False)
@@ -58,14 +62,14 @@ class Shuffled:
     @property
     def n_rows(self) -> int:
         """About how many rows are kept."""
-        return ceil(self.share * self.dataset.n_rows)
+        return ceil(self.share * self.n_all)
 
     def reserve(self, n_rows: int, is_exact: bool = False) -> None:
         """Keep at least so many rows, or all. The pass waits until they are read."""
         if self.share < 1 and n_rows > self.n_rows:
             spare = 0 if is_exact else min(_SPARE * n_rows, _SPARE_BYTES // self._row_bytes)
             self.close()
-            self.share = min(1, max(n_rows, spare) / self.dataset.n_rows)
+            self.share = min(1, max(n_rows, spare) / self.n_all)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -74,15 +78,19 @@ class Shuffled:
     def sample(self, start: int, stop: int) -> Dataset:
         """Give that run of the shuffled rows, with weights that stand for all the data."""
         self.reserve(stop)
-        shares = start / self.n_rows, min(1, stop / self.n_rows)
-        return Dataset(_Sample(self, self._parts, *shares), self._later)
+        first, last = start / self.n_rows, min(1, stop / self.n_rows)
+        factor, each_alone = 1 / ((last - first) * self.share), [[part] for part in self._parts]
+        return Dataset(_Runs(self, each_alone, first, last, factor), self._later)
 
     def batches(self, draw: "Draw") -> Dataset:
         """Give a lane of whole minibatches for each replica."""
-        n_mixed = power_of_two(_MIXED_BYTES * len(self._parts) / self._n_bytes)
-        n_groups = max(1, len(self._parts) // n_mixed)
-        groups = [self._parts[i::n_groups] for i in range(n_groups)]
-        return Dataset(_Batches(self, groups, draw), self._later)
+        return Dataset(_Batches(self, self._groups(self._parts), draw), self._later)
+
+    def _groups(self, parts: list[Call]) -> list[list[Call]]:
+        """Deal the parts out, into groups that are small enough to be read together."""
+        n_mixed = max(2, power_of_two(_MIXED_BYTES * len(parts) / self._n_bytes))
+        n_groups = max(1, len(parts) // n_mixed)
+        return [parts[i::n_groups] for i in range(n_groups)]
 
     @cached_property
     def _later(self) -> Chain:
@@ -102,21 +110,32 @@ class Shuffled:
 
     @property
     def _n_bytes(self) -> int:
-        return self.n_rows * self._row_bytes
+        """Those of the parts, were all as full as the fullest may be."""
+        return ceil(self.share * self.dataset.n_rows) * self._row_bytes
 
     @cached_property
     def _parts(self) -> list[Call]:
-        engine, n_rows = self.engine, self.dataset.n_rows
+        n_rows = self.dataset.n_rows
         n_short = min(n_rows // _PART_ROWS, _MOST_SHORT_PARTS)
         n_parts = power_of_two(min(max(n_short, 2 * self._n_bytes / _PART_BYTES), n_rows))
-        cost = Cost(work_bytes=3 * self._n_bytes // n_parts, tile_rows=4096)
-        plan = engine.plan(self._kept, cost, n_lanes=n_parts)
-        steps = self.dataset.steps, () if self._later else self.encoding
-        make = _Shuffle(*steps, engine.device, self.share, self.mean_weight, self.seed)
+        encoding = () if self._later else self.encoding
+        settings = self.engine.device, self.mean_weight, max(1, _PART_BYTES // self._row_bytes)
+        make = _Shuffle(self.dataset.steps, encoding, *settings, self.share, (self.seed, 5))
+        parts, n_sources = self._keep(self._kept, n_parts, make, "Shuffling"), 1
+        # Each pass is a perfect shuffle: it multiplies the first parts that a new one draws on.
+        while n_sources < len(groups := self._groups(parts)):
+            make = _Shuffle((), (), *settings, 1, (self.seed, 7, n_sources))
+            with self._cleanup.pop_all():  # frees these parts, once the next are kept
+                parts = self._keep(Dataset(_Runs(self, groups, 0, 1, 1)), n_parts, make, "Mixing")
+            n_sources *= len(groups[0])
+        return parts
+
+    def _keep(self, rows: Dataset, n_parts: int, make: "_Shuffle", label: str) -> list[Call]:
+        engine, cost = self.engine, Cost(work_bytes=3 * self._n_bytes // n_parts, tile_rows=4096)
+        plan = engine.plan(rows, cost, n_lanes=n_parts)
         # Every worker comes to read every part, and keeps a copy of each that it can send.
         fits = has_room(engine, self._n_bytes * (1 if engine.is_local else 3))
-        n_bytes = self._n_bytes if fits else None
-        kept = kept_parts(engine, self.dataset, plan, make, "Shuffling", n_bytes)
+        kept = kept_parts(engine, rows, plan, make, label, self._n_bytes if fits else None)
         parts = self._cleanup.enter_context(kept)
         for part in parts:
             part.is_shared = True
@@ -127,18 +146,19 @@ class Shuffled:
 class _Shuffle:
     """Makes a part. It keeps about `share` of the rows, and splits heavy ones into copies.
 
-    So no row's weight stands out in a minibatch.
+    So no row's weight stands out in a minibatch. A part gains at most `most_copies` rows by that.
     """
 
     steps: tuple[Step, ...]
     encoding: Chain
     device: Device
-    share: float
     mean_weight: float
-    seed: int
+    most_copies: int
+    share: float
+    seed: tuple[int, ...]
 
     def __call__(self, start: int, stream: Iterator[Block]) -> Block | None:
-        thinning, order = np.random.default_rng([self.seed, 5, start]).spawn(2)
+        thinning, order = np.random.default_rng([*self.seed, start]).spawn(2)
         with self.device.computing():
             steps, encoding = self.device.put((self.steps, self.encoding))
             thinned = (self._thinned(prepare(block, steps), thinning) for block in stream)
@@ -147,16 +167,22 @@ class _Shuffle:
             return None
         rows = Block.concatenate(blocks)
         blocks.clear()
-        return rows[order.permutation(len(rows))]
+        if rows.weights is None:
+            return rows[order.permutation(len(rows))]
+        extra = np.floor(rows.weights / self.mean_weight).clip(1) - 1
+        copies = 1 + (extra * min(1, self.most_copies / max(1, extra.sum()))).astype(np.intp)
+        places = np.repeat(np.arange(len(rows)), copies)
+        return replace(rows, weights=rows.weights / copies)[order.permutation(places)]
 
     def _thinned(self, block: Block, rng: np.random.Generator) -> Block:
         block = Block(block.X, block.y, HOST.put(block.weights))
+        if self.share == 1:
+            return block
         if block.weights is None:
-            return block if self.share == 1 else block[rng.random(len(block)) < self.share]
-        expected = self.share * block.weights / self.mean_weight
-        chances, copies = expected.clip(self.share, 1), expected.clip(1).astype(np.intp)
-        block = replace(block, weights=block.weights * self.share / (chances * copies))
-        return block[np.repeat(np.arange(len(block)), copies * (rng.random(len(block)) < chances))]
+            return block[rng.random(len(block)) < self.share]
+        chances = (self.share * block.weights / self.mean_weight).clip(self.share, 1)
+        block = replace(block, weights=block.weights * self.share / chances)
+        return block[rng.random(len(block)) < chances]
 
 
 class _OfParts:
@@ -176,26 +202,30 @@ def _run(part: Block, start: float, stop: float) -> Block:
     return part[int(start * len(part)) : int(stop * len(part))]
 
 
-class _Sample(_OfParts):
-    """A source: the rows between two shares of every part."""
+class _Runs(_OfParts):
+    """A source: the rows between two shares of every part, with their weights times `factor`.
 
-    def __init__(self, shuffled: Shuffled, parts: list[Call], start: float, stop: float) -> None:
+    It goes through the groups one by one, and through the parts of a group side by side.
+    """
+
+    def __init__(
+        self, shuffled: Shuffled, groups: list[list[Call]], start: float, stop: float, factor: float
+    ) -> None:
         super().__init__(shuffled, ceil((stop - start) * shuffled.n_rows))
-        self._parts, self._start, self._length = parts, start, stop - start
-        self._factor = 1 / (self._length * shuffled.share)
+        self._groups, self._start, self._length, self._factor = groups, start, stop - start, factor
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
-        first, last = (row * len(self._parts) / self.n_rows for row in (start, stop))
-        places = range(int(first), ceil(last))
+        first, last = (row * len(self._groups) / self.n_rows for row in (start, stop))
+        places = [(i, part) for i in range(int(first), ceil(last)) for part in self._groups[i]]
         runs = [
             [self._start + self._length * min(max(end - i, 0), 1) for end in (first, last)]
-            for i in places
+            for i, _ in places
         ]
-        read = partial(_read_sample, runs, self._factor, tile_rows)
-        return Span(read, [self._parts[i] for i in places])
+        read = partial(_read_runs, runs, self._factor, tile_rows)
+        return Span(read, [part for _, part in places])
 
 
-def _read_sample(
+def _read_runs(
     runs: list[list[float]], factor: float, tile_rows: int, *parts: Part
 ) -> Iterator[Block]:
     for ends, part in zip(runs, parts, strict=True):

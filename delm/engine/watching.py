@@ -47,11 +47,12 @@ class Watch:
         """Whether `max_time` has passed, so that a long round should end where it is."""
         return self.max_time is not None and time.monotonic() - self._began >= self.max_time
 
-    def after_round(self, stage: str, number: int, loss: float, validation_loss: float) -> None:
+    def after_round(
+        self, stage: str, number: int, loss: float, validation_loss: float, pace: str
+    ) -> None:
         self._n_rounds, seconds = self._n_rounds + 1, time.monotonic() - self._began
-        log.info(
-            "%s, round %d: loss %.6g, held-out loss %.6g", stage, number, loss, validation_loss
-        )
+        losses = f"loss {loss:.6g}, held-out loss {validation_loss:.6g}"
+        log.info("%s, round %d: %s; %s", stage, number, losses, pace)
         record = Record(stage, number, self._n_rounds, loss, validation_loss, seconds)
         is_asked_to = self.callback is not None and bool(self.callback(record))
         if is_asked_to or self.is_overdue:

@@ -118,8 +118,9 @@ class Predictor(Estimator):
     def feature_importance(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """Measure how much the loss rises when each column is shuffled.
 
-        One pass draws a sample of up to 10,000 rows. The loss is the mean squared error, or the log
-        loss. A category or a date is one column. Columns that repeat each other share their credit.
+        One pass draws a sample of up to 10,000 rows. The loss is the log loss, the model's own
+        deviance or pinball loss, or else the mean squared error. A category or a date is one
+        column. Columns that repeat each other share their credit.
 
         Parameters
         ----------

@@ -13,6 +13,7 @@ from delm.data.batch import Batch
 from delm.data.columns import is_packed, to_numpy
 from delm.data.dataset import Block, Dataset
 from delm.data.inputs import as_array
+from delm.data.overlaps import overlap_of
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.evaluation.outputs import Scorer
@@ -60,6 +61,8 @@ def k_fold_scores(scorer: Scorer, alpha: float, batch: Batch, scoring: str | Non
     is_count = isinstance(cv, Integral)
     if (is_count and cv < 2) or not (is_count or len(np.shape(cv)) == 1):
         raise ValueError(f"cv must be 2 or more, or an array of each row's fold, not {cv!r}.")
+    if is_count:
+        _refuse_windows(batch, "kfold_scores")
     n_folds, batch = (int(cv), replace(batch, cv=None)) if is_count else (count_folds(cv), batch)
     with _validation(scorer, alpha, batch, *[HashedFolds(n_folds)] * is_count) as validation:
         return validation.k_fold(n_folds, scoring)
@@ -67,10 +70,19 @@ def k_fold_scores(scorer: Scorer, alpha: float, batch: Batch, scoring: str | Non
 
 def leave_one_out_score(scorer: Scorer, alpha: float, batch: Batch, scoring: str | None) -> float:
     scoring = _checked_scoring(scorer, "loo_score", scoring)
+    _refuse_windows(batch, "loo_score")
     with _validation(scorer, alpha, batch) as validation:
         if validation.l1_ratio:
             raise ValueError("Leave-one-out is exact only with l1_ratio=0. Use kfold_scores.")
         return validation.leave_one_out(scoring)
+
+
+def _refuse_windows(batch: Batch, action: str) -> None:
+    if overlap_of(batch.X):
+        raise ValueError(
+            f"{action} would flatter the model, since these windows overlap, and each would be "
+            "scored by its neighbours. Pass kfold_scores a cv that numbers long runs of them."
+        )
 
 
 def _checked_scoring(scorer: Scorer, action: str, scoring: str | None) -> str:

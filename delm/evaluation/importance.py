@@ -9,9 +9,10 @@ from delm.data.batch import Batch
 from delm.data.dataset import prepare
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.progress import progress_bar
-from delm.evaluation.metrics import log_losses
+from delm.evaluation.metrics import log_losses, own_loss_values
 from delm.evaluation.outputs import Scorer
 from delm.fitting.sampling import most_sampled_rows
+from delm.losses import Quantile, Tweedie
 from delm.model import Network
 
 # The sample shrinks to keep all the predictions within about this much arithmetic.
@@ -40,6 +41,8 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
 
     def loss(X: np.ndarray) -> float:
         found = np.asarray(map_rows(X, outputs))
+        if isinstance(own := scorer.recipe.loss, Tweedie | Quantile):
+            return float(shares @ own_loss_values(own, found, T))
         if scorer.task == "regression":
             return float(shares @ np.square(found - T).mean(axis=1))
         return float(

@@ -271,11 +271,15 @@ class OwnLosses(Reduction[ColumnStatistics]):
         return ColumnStatistics(2)
 
     def fold(self, state: ColumnStatistics, block: Block) -> None:
-        both, loss = (block.X, np.full_like(block.X, self.constant)), self.loss
-        if isinstance(loss, Quantile):
-            values = [replace(loss, smoothing=0).values(each, block.y) for each in both]
-        elif (block.y < 0).any() or (loss.power >= 2 and not block.y.all()):
-            raise ValueError(f"y holds {block.y.min():g}, which loss={loss.name!r} cannot score.")
-        else:
-            values = [2 * loss.values(np.log(each), block.y) for each in both]
+        both = block.X, np.full_like(block.X, self.constant)
+        values = [own_loss_values(self.loss, each, block.y) for each in both]
         state.add(np.transpose(values), block.weights)
+
+
+def own_loss_values(loss: Tweedie | Quantile, predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Give each row's deviance or pinball loss."""
+    if isinstance(loss, Quantile):
+        return np.asarray(replace(loss, smoothing=0).values(predicted, y))
+    if (y < 0).any() or (loss.power >= 2 and not y.all()):
+        raise ValueError(f"y holds {y.min():g}, which loss={loss.name!r} cannot score.")
+    return np.asarray(2 * loss.values(np.log(predicted), y))

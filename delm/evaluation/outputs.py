@@ -24,7 +24,7 @@ from delm.evaluation.metrics import Errors, Judge, OwnLosses, Residuals, Verdict
 from delm.evaluation.scores import as_probabilities
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Recipe
-from delm.fitting.sampling import Sample, with_keys
+from delm.fitting.sampling import Sample, unmerged, with_keys
 from delm.fitting.survey import with_numbers
 from delm.fitting.targets import ClassTargets, LabelSets, Logits, OnlyKnown, RealTargets, Targets
 from delm.fitting.weighting import by_class
@@ -97,7 +97,8 @@ def framed(
         import polars
 
         return polars.DataFrame(H, schema=list(names), orient="row")
-    return pd.DataFrame(H, X.index if isinstance(X, pd.DataFrame) else None, names, copy=False)
+    index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
+    return pd.DataFrame(H, index, names, copy=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +199,10 @@ class Scorer:
         return verdicts
 
     def sample(self, batch: Batch, size: int, layers: Chain | None = None) -> Block:
-        """Draw some of the rows, with the output of `layers` or of the network as their X."""
+        """Draw some of the rows, with the output of `layers` or of the network as their X.
+
+        Copies are one row, unless all the rows repeat and there is room for many.
+        """
         layers = self.layers() if layers is None else layers
         with Engine(self.recipe.verbose) as engine:
             rows = open_batch(engine, self.network, self.task, batch)
@@ -213,7 +217,8 @@ class Scorer:
             )
             sample = engine.reduce(rows, Sample(size), "Predicting")
         require_weight(bool(sample))
-        return sample.rows()
+        found = sample.rows()
+        return unmerged(found, found.weights.sum() / size)[0]
 
     def calibration(self, batch: Batch) -> Calibration:
         targets, (n_units, n_outputs) = self._scored, self.network.readout.shape

@@ -21,7 +21,7 @@ from delm.data.labels import NamedArray, column_names, is_data_array
 from delm.data.lineage import is_dask_frame
 from delm.data.overlaps import overlap_of
 from delm.data.scenes import lined_up
-from delm.data.splits import ByColumn, at_random, column_of
+from delm.data.splits import FIRST_VALUES, ByColumn, at_random, column_of
 from delm.data.subsets import Mask, masked
 from delm.data.zarr_arrays import lazy_zarr
 from delm.engine.pairing import paired
@@ -178,9 +178,11 @@ def _masks_by(rule: ByColumn, values: Any, n_test: int) -> list[Mask]:
         return total
 
     parts = Partitioned(values)
-    if values.dtype.kind in "iu" and rule.kind == "order_by":
-        firsts = parts.reduce(lambda part: list(part[:1]), lambda lists: list(chain(*lists))[:1])
-        rule = rule.counting_from(firsts)
+    if values.dtype.kind in "iuOUT" and rule.kind == "order_by":
+        firsts = parts.reduce(
+            lambda part: list(part[:FIRST_VALUES]), lambda lists: list(chain(*lists))[:FIRST_VALUES]
+        )
+        rule = rule.suited_to(firsts)
     histogram = parts.reduce(lambda part: rule.counted(rule.keys(part)), merged)
     threshold = rule.threshold(histogram, n_test)
 

@@ -38,7 +38,7 @@ def by_column(
             (name,) = find_named([name], piece.X.column_names, flag, "The input")
             column = to_pandas(piece.X.select([name]))[name]
             if not n_rows and rule.kind == "order_by":
-                rule = replace(rule, zero=output.zero(rule.counting_from(column).zero))
+                rule = replace(rule, zero=output.zero(rule.suited_to(column).zero))
             file.write((keys := rule.keys(column)).tobytes())
             histogram.merge(rule.counted(keys))
             n_rows += len(keys)

@@ -83,10 +83,17 @@ class CodeSums:
         self._rows, self._weights = np.zeros((2, codes.count * N_FOLDS))
         self._sums: dict[Any, np.ndarray] = {}
 
-    def add(self, block: Block) -> None:
+    def in_one_fold(self, rows: Block) -> Block:
+        """Move rows that were added into the first fold, so that none gets a mean of the others."""
+        self.add(rows, -1)
+        self.add(rows := replace(rows, folds=np.zeros_like(rows.folds)))
+        return rows
+
+    def add(self, block: Block, sign: float = 1) -> None:
         codes = block.X[:, -self._codes.n_columns :].astype(np.intp)
-        cells, weights = codes * N_FOLDS + block.folds[:, None], block.weights_or_ones()[:, None]
-        np.add.at(self._rows, cells, 1.0)
+        cells = codes * N_FOLDS + block.folds[:, None]
+        weights = sign * block.weights_or_ones()[:, None]
+        np.add.at(self._rows, cells, float(sign))
         np.add.at(self._weights, cells, weights)
         if block.y.ndim == 2:
             columns = dict(enumerate(block.y.T[: MOST_MEANS + 1]))

@@ -9,6 +9,7 @@ from delm.data.batch import Batch
 from delm.data.extracted import Extracted
 from delm.data.intake import Intake
 from delm.data.labels import Labels, column_names
+from delm.data.lineage import is_dask_frame
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.fitting.recipe import Fitted, Recipe, seed_of
@@ -27,8 +28,11 @@ def extractor_intake(recipe: Recipe, X: Any, previous: Fitted | None, seed: int)
     if known is None:
         return None
     own = getattr(known, "random_state", None)
-    layer, names = known.fitted(X, seed if own is None else seed_of(own)), column_names(X)
-    labels = Labels([None], [names]) if names else None
+    layer = known.fitted(X, seed if own is None else seed_of(own))
+    is_named_column = hasattr(X, "iloc") or is_dask_frame(X)
+    name = getattr(X, "name", None) if is_named_column and X.ndim == 1 else None
+    names = [name] if isinstance(name, str) else column_names(X)
+    labels = Labels([None], [names]) if names else Labels.of(X)
     return Intake(recipe.name, layer.shape[1:], None, labels, extractor=layer)
 
 

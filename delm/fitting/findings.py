@@ -108,6 +108,6 @@ class Survey(Reduction[Findings]):
         if state.groups:
             state.groups.add(block)
         if self.compares_neighbours:
-            state.neighbours.add(block.X)
+            state.neighbours.add(block)
         if self.sample_size:
             state.sample.add(with_keys(replace(block, groups=None)))

@@ -15,7 +15,7 @@ from delm.data.intake import check_shape
 from delm.data.scenes import flattened
 from delm.engine.cache import cached
 from delm.engine.fingerprints import digest, fingerprint
-from delm.engine.journal import Journal
+from delm.engine.journal import Aside, Journal
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.engine.watching import Watch
@@ -70,22 +70,22 @@ def fit(
 
 def _trained_twice(job: Job, blank: Network, unordered: Dataset) -> Fitted:
     """Calibrate a model that has not seen the latest rows, and then train one that has."""
-    journal = job.engine.journal
-    if (found := journal.load("calibration")) is None:
-        with _aside(job.engine, job.engine.watch), warnings.catch_warnings(action="ignore"):
-            first = _trained(job, blank)
-        if job.engine.watch.has_stopped:
-            return first
-        journal.save("calibration", found := dict(first.network.calibration or {}))
+    engine = job.engine
+    aside = Aside(engine.journal, "earlier-rows-")
+    with _aside(engine, aside, engine.watch), warnings.catch_warnings(action="ignore"):
+        first = _trained(job, blank)
+    if engine.watch.has_stopped:
+        return first
     fitted = _trained(replace(job, rows=unordered), blank)
-    fitted.network = replace(fitted.network, calibration=found or fitted.network.calibration)
-    return fitted
+    calibration = first.network.calibration or fitted.network.calibration
+    fitted.network = replace(fitted.network, calibration=calibration)
+    return first if engine.watch.has_stopped else fitted
 
 
 @contextmanager
-def _aside(engine: Engine, watch: Watch) -> Iterator[None]:
-    """Keep a lesser fit from the journal, whose entries are the model's, and give it a watch."""
-    before, (engine.journal, engine.watch) = (engine.journal, engine.watch), (Journal(), watch)
+def _aside(engine: Engine, journal: Journal, watch: Watch) -> Iterator[None]:
+    """Give a lesser fit a journal and a watch, since the engine's own are the model's."""
+    before, (engine.journal, engine.watch) = (engine.journal, engine.watch), (journal, watch)
     try:
         yield
     finally:
@@ -217,7 +217,7 @@ def _extracted(job: Job) -> Chain:
     engine, features = job.engine, job.recipe.features
 
     def fitted(recipe: Recipe) -> Chain:
-        with _aside(engine, Watch()):
+        with _aside(engine, Journal(), Watch()):
             data, chains, *_ = _layers_and_head(_features_job(job, recipe))
         return sum(chains, start=data.preprocessing)
 

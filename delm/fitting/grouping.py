@@ -4,6 +4,7 @@ Each row gets a 64-bit key. Its high bits are a rank that rows of one group shar
 ranks are held out. Its low bits tell the rows of a group apart.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,16 +12,17 @@ import numpy as np
 
 from delm.data.dataset import Block, Dataset
 from delm.engine.plan import power_of_two
-from delm.fitting.sampling import LowestKeys
-from delm.maths.hashing import GOLDEN_RATIO, scramble
+from delm.fitting.sampling import LowestKeys, with_keys
+from delm.maths.hashing import GOLDEN_RATIO, row_keys, scramble
 
 PLACE_BITS = 24
 _PLACES = np.uint64(2**PLACE_BITS - 1)
 # Runs are as long as leaves about this many of them, within these lengths.
 _N_RUNS, _SHORTEST_RUN, _LONGEST_RUN = 256, 16, 256
-_FEWEST_ROWS, _FEWEST_QUANTITIES, _MOST_PAIRS = 1000, 3, 256
+_FEWEST_ROWS, _FEWEST_INPUTS, _FEWEST_QUANTITIES, _MOST_PAIRS = 1000, 50, 3, 256
 # Neighbours are near copies if they differ by less than this share of what any two rows do.
 _NEAR = 0.5
+_MOST_OF_A_CLASS = 0.6
 
 
 def _ranked(block: Block, ranks: np.ndarray) -> Block:
@@ -36,13 +38,17 @@ def ranks_of(keys: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ByValue:
-    """The step that ranks rows by their group's hash, or by their time with the latest first."""
+    """The step that ranks rows by their group's hash, or by their time with the latest first.
+
+    A rank has only a float's leading bits, so times count from the key of one of them, `origin`.
+    """
 
     rule: Any  # a `ByColumn`
+    origin: float = 0.0
 
     def __call__(self, block: Block) -> Block:
         values = np.asarray(self.rule.keys(block.groups), np.float64)
-        bits = (0.0 - values).view(np.uint64)
+        bits = (self.origin - values).view(np.uint64)
         sign = np.uint64(2**63)
         in_order = np.where(bits >= sign, ~bits, bits | sign)
         return _ranked(block, scramble(in_order) if self.rule.kind == "groups" else in_order)
@@ -71,6 +77,21 @@ class ByRun:
         return rows.where(is_inner) if is_inner.any() else rows
 
 
+@dataclass(frozen=True)
+class ByInput:
+    """The step that ranks rows by their X alone, so that one input's targets stay together."""
+
+    def __call__(self, block: Block) -> Block:
+        keys = with_keys(block).keys
+        return replace(block, groups=(row_keys(block.X) & ~_PLACES) | (keys & _PLACES))
+
+
+def inputs_repeat(sample: Block) -> bool:
+    """Whether most rows have another's X, though there are inputs enough to hold some out."""
+    counts = np.unique(row_keys(sample.X), return_counts=True)[1]
+    return len(counts) >= _FEWEST_INPUTS and bool(2 * counts[counts > 1].sum() > len(sample))
+
+
 def apart_in_runs(rows: Dataset, overlap: int) -> Dataset:
     """Hold out runs of windows, of which each shares steps with so many on either side."""
     longest = min(power_of_two(rows.n_rows / 8), 2**PLACE_BITS)
@@ -83,35 +104,57 @@ def in_runs(rows: Dataset) -> Dataset:
     length = int(
         np.clip(2 ** np.round(np.log2(rows.n_rows / _N_RUNS)), _SHORTEST_RUN, _LONGEST_RUN)
     )
-    return replace(rows, steps=(ByRun(length), *(s for s in rows.steps if s is not _ungrouped)))
+    return replace(rows, steps=(ByRun(length), *(s for s in rows.steps if s is not ungrouped)))
 
 
-def grouping_of(rows: Dataset) -> ByValue | ByRun | None:
-    return next((step for step in rows.steps if isinstance(step, ByValue | ByRun)), None)
+Grouping = ByValue | ByRun | ByInput
+
+
+def is_by_order(step: object) -> bool:
+    return isinstance(step, ByValue) and step.rule.kind == "order_by"
+
+
+def grouping_of(rows: Dataset) -> Grouping | None:
+    return next((step for step in rows.steps if isinstance(step, Grouping)), None)
 
 
 def without_order(rows: Dataset) -> Dataset | None:
     """Give the rows as if they had no `order_by`, or None if they have none."""
-    step = grouping_of(rows)
-    if not isinstance(step, ByValue) or step.rule.kind != "order_by":
+    if not is_by_order(step := grouping_of(rows)):
         return None
-    return replace(rows, steps=tuple(_ungrouped if each is step else each for each in rows.steps))
+    return replace(rows, steps=tuple(ungrouped if each is step else each for each in rows.steps))
 
 
-def _ungrouped(block: Block) -> Block:
+def ungrouped(block: Block) -> Block:
     return replace(block, groups=None)
 
 
 @dataclass(frozen=True)
 class Side:
-    """The step that keeps the rows whose rank is above `bound`, or else all the others."""
+    """The step that keeps the rows whose rank is above `bound`, or else all the others.
+
+    Rows with a `spared` label count as above it.
+    """
 
     bound: int
+    spared: tuple[Any, ...]
     is_above: bool
 
     def __call__(self, block: Block) -> Block:
-        is_kept = (ranks_of(block.groups) > self.bound) == self.is_above
-        return _ungrouped(block).where(is_kept)
+        is_above = ranks_of(block.groups) > self.bound
+        if self.spared:
+            is_above |= np.isin(block.y, self.spared)
+        return ungrouped(block).where(is_above == self.is_above)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The `rows` with ranks up to `bound`, but for `spared` labels. They may not be all such."""
+
+    rows: Block
+    bound: int
+    spared: tuple[Any, ...]
+    are_all: bool
 
 
 @dataclass
@@ -129,15 +172,26 @@ class LowestGroups:
         self.highest = max(self.highest, other.highest)
         self.sample.merge(other.sample)
 
-    def held_out(self, count: int) -> tuple[Block, int, bool]:
-        """Give about so many rows, their highest rank, and whether they are all of those ranks."""
-        rows = self.sample.rows()
-        ranks = ranks_of(rows.keys)
-        if not len(spare := ranks[:count][ranks[:count] < self.highest]):
+    def held_out(self, count: int, class_sizes: dict[Any, float]) -> HeldOut | None:
+        """Choose about so many rows, but none of a class that they would hide most of.
+
+        Give None if every class is like that.
+        """
+        rows, spared = self.sample.rows(), list[Any]()
+        if ranks_of(rows.keys[0]) == self.highest:
             raise ValueError(
                 "groups or order_by has one value in all the rows, so none can be held out."
             )
-        return rows[ranks <= spare[-1]], int(spare[-1]), bool(spare[-1] < ranks[-1])
+        last = ranks_of(rows.keys[-1])
+        while len(ranks := ranks_of(rows.keys)) and ranks[0] < self.highest:
+            bound = int(ranks[:count][ranks[:count] < self.highest][-1])
+            chosen = rows[ranks <= bound]
+            held = Counter(chosen.y.tolist() if class_sizes else ())
+            hidden = [k for k, n in held.items() if n > _MOST_OF_A_CLASS * class_sizes[k]]
+            if not hidden:
+                return HeldOut(chosen, bound, tuple(spared), bool(bound < last))
+            rows, spared = rows[~np.isin(rows.y, hidden)], spared + hidden
+        return None
 
 
 @dataclass
@@ -147,11 +201,15 @@ class Neighbours:
     distances: np.ndarray = field(default_factory=lambda: np.zeros(()))
     n_pairs: int = 0
 
-    def add(self, X: np.ndarray) -> None:
+    def add(self, block: Block) -> None:
+        X, y = block.X, block.y
         step = 2 * (len(X) // _MOST_PAIRS // 2) + 1  # odd, so as not to follow a period of 2ⁿ
         with np.errstate(over="ignore"):
             gaps = np.abs(np.subtract(X[1::step], X[:-1:step], dtype=np.float64))
-        self.merge(Neighbours(gaps.sum(axis=0), int(gaps.any(axis=1).sum())))
+        differ = gaps.any(axis=1)
+        if y is not None and y.ndim == 2:  # as `with_keys` tells rows apart
+            differ |= (y[1::step] != y[:-1:step]).any(axis=1)
+        self.merge(Neighbours(gaps.sum(axis=0), int(differ.sum())))
 
     def merge(self, other: "Neighbours") -> None:
         self.distances, self.n_pairs = (

@@ -10,7 +10,16 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.data.dataset import Dataset
 from delm.data.grids import Grid
-from delm.data.inputs import Task, as_array, as_frame, as_y, infer_task, open_rows, small_column
+from delm.data.inputs import (
+    Task,
+    as_array,
+    as_frame,
+    as_y,
+    infer_task,
+    open_rows,
+    small_column,
+    with_gaps,
+)
 from delm.data.intake import Intake
 from delm.data.labels import Labels, is_data_array
 from delm.data.overlaps import overlap_of
@@ -39,7 +48,8 @@ def open_job(
     Unless the run `is_dry`, a table is encoded now, so that no later pass parses it again.
     """
     chosen, grid = chosen or {}, grid_of(recipe, batch, previous)
-    batch, groups = _paired_with_groups(engine, grid, batch)
+    overlap = overlap_of(batch.X)  # which pairing may hide
+    batch, groups = _paired_with_groups(engine, grid, batch, bool(recipe.extractor))
     batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
     seed = previous.network.seed if previous else chosen.get("seed", seed_of(recipe.random_state))
@@ -80,10 +90,9 @@ def open_job(
         held_out = open_batch(engine, blank, task, validation, "_val")
     rows = open_rows(X, y, batch.sample_weight, engine.column, groups=groups)
     if batch.held_out_by:
-        from delm.data.splits import ByColumn  # pandas is slow to import
-
-        rows = replace(rows, steps=(ByValue(ByColumn(batch.held_out_by, seed)), *rows.steps))
-    elif (overlap := overlap_of(batch.X)) and task and validation is None and not is_partial:
+        ranking = _by_value(engine, rows, batch.held_out_by, seed)
+        rows = replace(rows, steps=(ranking, *rows.steps))
+    elif overlap and task and validation is None and not is_partial:
         rows = apart_in_runs(rows, overlap)
     rows = weighted(engine, recipe, rows, task)
     held_out = held_out and held_out.then(*by_class(rows))
@@ -108,19 +117,37 @@ def open_job(
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank
 
 
-def _paired_with_groups(engine: Engine, grid: Grid | None, batch: Batch) -> tuple[Batch, Any]:
-    """Give the rows in one fixed order, and their values of `groups` or `order_by`."""
+def _paired_with_groups(
+    engine: Engine, grid: Grid | None, batch: Batch, is_extracted: bool
+) -> tuple[Batch, Any]:
+    """Give the rows in one fixed order, and their values of `groups` or `order_by`.
+
+    A column that they name stays a feature, unless X `is_extracted`, and so is a text or a series.
+    """
     if not (batch.held_out_by and isinstance(batch.cv, str | Integral)):
         batch = paired(engine, flattened(grid, batch))
-        return batch, batch.cv
+        return batch, with_gaps(batch.cv)
     from delm.data.splits import column_of
 
     name, batch = batch.cv, replace(batch, cv=None)
     if is_data_array(batch.X) and name in batch.X.coords:
-        return _paired_with_groups(engine, grid, replace(batch, cv=batch.X[name]))
+        return _paired_with_groups(engine, grid, replace(batch, cv=batch.X[name]), is_extracted)
     batch = paired(engine, flattened(grid, batch))
     frame = as_frame(batch.X)
-    return batch, column_of(batch.X if frame is None else frame, name, str(batch.held_out_by))
+    column = column_of(batch.X if frame is None else frame, name, str(batch.held_out_by))
+    if is_extracted and frame is not None:
+        batch = replace(batch, X=frame.drop(columns=[column.name], errors="ignore"))
+    return batch, with_gaps(column)
+
+
+def _by_value(engine: Engine, rows: Dataset, kind: str, seed: int) -> ByValue:
+    from delm.data.splits import FIRST_VALUES, ByColumn  # pandas is slow to import
+
+    if kind == "groups":
+        return ByValue(ByColumn(kind, seed))
+    firsts = engine.first_rows(rows.source.columns["groups"], FIRST_VALUES)  # type: ignore[attr-defined]
+    rule = ByColumn(kind, seed).suited_to(firsts) if firsts.ndim == 1 else ByColumn(kind, seed)
+    return ByValue(rule, float(rule.keys(firsts[:1000])[0]))
 
 
 def grid_of(recipe: Recipe, batch: Batch, previous: Fitted | None) -> Grid | None:

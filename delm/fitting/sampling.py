@@ -13,6 +13,8 @@ from delm.maths.hashing import row_keys, scramble
 _SAMPLE_ROWS = 10_000
 _SAMPLE_VALUES = 2**23
 _LARGEST_SHARE = 0.02
+# A row that repeats more often than this is expected again.
+MOST_COPIES = 10
 
 
 def most_sampled_rows(width: int) -> int:
@@ -106,6 +108,30 @@ def tempered(weights: np.ndarray) -> np.ndarray:
     n_capped = np.arange(len(weights))
     caps = most * rests / np.maximum(1 - most * n_capped, 1e-12)
     return np.minimum(weights, caps[np.argmax(ordered[::-1] <= caps)])
+
+
+def tempered_inputs(rows: Block) -> np.ndarray:
+    """Temper the weights of whole inputs, so that each keeps the proportions of its targets."""
+    inputs = np.unique(row_keys(rows.X), return_inverse=True)[1]
+    totals = np.bincount(inputs, rows.weights)
+    return np.asarray(rows.weights * (tempered(totals) / totals)[inputs])
+
+
+def all_repeat(weights: np.ndarray, row_weight: float) -> bool:
+    """Whether a sample's rows, each with the weight of all its copies, are all expected again."""
+    return bool(weights.mean() > MOST_COPIES * row_weight)
+
+
+def unmerged(rows: Block, row_weight: float) -> tuple[Block, np.ndarray]:
+    """Split rows that all repeat into copies again, so that they count as the many that they are.
+
+    Also give the row that each copy came from.
+    """
+    copies = np.ones(len(rows), np.intp)
+    if all_repeat(rows.weights, row_weight):
+        copies += (rows.weights // max(row_weight, rows.weights.sum() / _SAMPLE_ROWS)).astype(int)
+    places = np.repeat(np.arange(len(rows)), copies)
+    return replace(rows, weights=rows.weights / copies)[places], places
 
 
 def with_keys(block: Block) -> Block:

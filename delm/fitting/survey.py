@@ -1,6 +1,8 @@
 """The first pass of every fit: it checks the rows, and learns all that is needed to start."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil
 from typing import Any, Self
 
@@ -16,16 +18,19 @@ from delm.fitting.categories import Codes, in_folds, in_folds_of_groups
 from delm.fitting.findings import Findings, Survey
 from delm.fitting.grouping import (
     PLACE_BITS,
+    ByInput,
     ByRun,
     Side,
     grouping_of,
     in_runs,
+    inputs_repeat,
+    is_by_order,
 )
 from delm.fitting.sampling import (
     KeysAbove,
     Sample,
     most_sampled_rows,
-    tempered,
+    tempered_inputs,
     with_keys,
 )
 from delm.fitting.targets import (
@@ -45,7 +50,7 @@ from delm.model import Network
 _COVERING_REPEATS, _FEW_ROWS = 10, 2000
 # With fewer distinct rows than this, none can be spared.
 FEWEST_TO_HOLD_OUT = 50
-CALIBRATION_ROWS = 2000
+CALIBRATION_ROWS, _FEWEST_EVENTS = 2000, 5
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,8 @@ class TrainingData:
         `held_out`, if it was taken from the training rows and so belongs in the final ridge.
     columns
         Statistics of X as the user gave it, held-out rows included.
+    weighted_share
+        That of the rows whose weight is not zero.
     n_effective
         How many independent rows they amount to: repeats count for little.
     sample
@@ -87,6 +94,7 @@ class TrainingData:
     n_effective: float
     input_width: int
     n_rows: int
+    weighted_share: float
     n_independent: float
     sample: Block | None
     reference: Block | None
@@ -142,7 +150,10 @@ class TrainingData:
     def shuffled(self, engine: Engine, seed: int, encoding: Chain = ()) -> Shuffled:
         """Give the training rows in random order. None is read yet."""
         target_bytes = self.targets.row_bytes if self.targets else 0
-        return Shuffled(engine, self.train, encoding, target_bytes, self.mean_row_weight, seed)
+        n_all = ceil(self.train.n_rows * self.weighted_share)
+        return Shuffled(
+            engine, self.train, encoding, target_bytes, self.mean_row_weight, n_all, seed
+        )
 
     def preprocessed(self, layers: Chain) -> Self:
         return replace(self.then(*layers), preprocessing=self.preprocessing + layers)
@@ -217,28 +228,29 @@ def survey(
 ) -> TrainingData:
     """Check and measure the rows, and choose those to hold out, in one pass.
 
-    If that shows neighbours to be near copies, another pass holds out runs of them instead.
+    If that shows rows to have near copies, another pass holds those out together instead.
     """
     judges = validation is None and bool(needs.fewest_to_hold_out or needs.probe_rows)
     looks = judges and needs.may_hold_out_runs and not grouping_of(rows)
     data, found = _surveyed(engine, rows, task, n_targets, needs, validation, looks)
-    n_codes = needs.codes.n_columns if needs.codes else 0
-    if looks and found.neighbours.are_near_copies(found.sample.rows(), data.n_independent, n_codes):
-        by_runs, _ = _surveyed(engine, in_runs(rows), task, n_targets, needs, None, False)
-        if not _hides_a_class(by_runs, found):
-            return by_runs
-    return data
+    if not looks:
+        return data
+    sample, n_codes = found.sample.rows(), needs.codes.n_columns if needs.codes else 0
+    if task == "regression" and inputs_repeat(sample) and not _fill_their_grid(sample.X):
+        rows = with_numbers(rows, task).then(ByInput())
+    elif found.neighbours.are_near_copies(sample, data.n_independent, n_codes):
+        rows = in_runs(rows)
+    else:
+        return data
+    return _surveyed(engine, rows, task, n_targets, needs, None, False)[0]
 
 
-def _hides_a_class(data: TrainingData, found: Findings) -> bool:
-    """Whether most of some class is held out, as a small one may be if the rows are sorted."""
-    if not isinstance(targets := data.targets, ClassTargets) or data.probe is None:
-        return False
-    held, sample = data.probe.y, prepare(found.sample.rows(), (targets,))
-    n_held, n_sampled = (np.bincount(y, minlength=targets.width) for y in (held, sample.y))
-    assert data.held_out is not None
-    in_all = n_held * data.held_out.n_rows / len(held)
-    return bool(np.any(in_all > 0.6 * (1 + n_sampled) * found.n_rows / len(sample)))
+def _class_sizes(found: Findings) -> dict[Any, float]:
+    """Estimate each class's rows from the sample, erring on the high side."""
+    if not found.classes:
+        return {}
+    counts = Counter(labels := found.sample.rows().y.tolist())
+    return {k: (1 + counts[k]) * found.n_rows / len(labels) for k in found.classes[0].tolist()}
 
 
 def _surveyed(
@@ -284,18 +296,23 @@ def _surveyed(
     if found.sample and isinstance(targets, ClassTargets):
         targets = targets.as_in(found.sample.rows())
         encoding, n_probed = (targets,), _probe_size(targets, found.sample.rows(), n_probed)
-    rejoining, probe = None, None
+    rejoining, probe, groups = None, None, None
     if found.groups and found.n_rows >= FEWEST_TO_HOLD_OUT:
         count = max(1, round(needs.hold_out_fraction * found.n_rows))
-        chosen, bound, are_all = found.groups.held_out(count)
+        groups = found.groups.held_out(count, _class_sizes(found))
+    if groups:
         # Beyond so many rows, two of one group may have been given the same key.
-        are_all &= isinstance(grouping, ByRun) or rows.n_rows <= 2**PLACE_BITS
+        are_all = groups.are_all and (isinstance(grouping, ByRun) or rows.n_rows <= 2**PLACE_BITS)
+        chosen, side = groups.rows, partial(Side, groups.bound, groups.spared)
+        if found.code_sums and are_all and is_by_order(grouping):
+            chosen = found.code_sums.in_one_fold(chosen)
         held_out = rows_in_memory(chosen)
-        rejoining = held_out if are_all else rows.then(Side(bound, is_above=False))
-        rows = rows.then(Side(bound, is_above=True))
+        rejoining = held_out if are_all else rows.then(side(is_above=False))
+        rows = rows.then(side(is_above=True))
         chosen = grouping.inner(chosen) if isinstance(grouping, ByRun) else chosen
-        stride = ceil(len(chosen) / _probe_size(targets, chosen, CALIBRATION_ROWS))
-        probe, n_probed = chosen[::stride], 0
+        if needs.layers_are_supervised or not _lack_a_side(targets, chosen):
+            stride = ceil(len(chosen) / _probe_size(targets, chosen, CALIBRATION_ROWS))
+            probe, n_probed = chosen[::stride], 0
     elif hold_out and n_distinct >= hold_out and not covers_domain:
         count = max(1, min(round(needs.hold_out_fraction * n_distinct), int(n_distinct) - 2))
         chosen = found.sample.lowest(count)
@@ -319,7 +336,7 @@ def _surveyed(
     )
     judging = held_out
     if held_out and validation is None:
-        judging = rows_in_memory(replace(chosen, weights=tempered(chosen.weights)))
+        judging = rows_in_memory(replace(chosen, weights=tempered_inputs(chosen)))
     data = TrainingData(
         train=rows.then(*encoding),
         held_out=judging and judging.then(*encoding),
@@ -330,6 +347,7 @@ def _surveyed(
         n_independent=n_independent,
         input_width=rows.width,
         n_rows=found.n_rows,
+        weighted_share=found.n_rows / rows.n_rows,
         sample=encoded(found.sample.lowest(needs.sample_rows)) if needs.sample_rows else None,
         reference=encoded(found.sample.lowest(needs.reference_rows))
         if needs.reference_rows
@@ -344,6 +362,13 @@ def _surveyed(
         return data, found
     layer, steps = found.code_sums.means(task, targets, rows, bool(grouping))
     return replace(data.then(*steps), preprocessing=(layer,), unseen_sample=None), found
+
+
+def _lack_a_side(targets: Targets | None, rows: Block) -> bool:
+    """Whether they have too few of one of two classes to show its base rate."""
+    if not isinstance(targets, ClassTargets) or targets.width != 2:
+        return False
+    return bool(min(np.sum(rows.y == each) for each in targets.classes) < _FEWEST_EVENTS)
 
 
 def _probe_size(targets: Targets | None, rows: Block, usual: int) -> int:

@@ -16,6 +16,7 @@ from delm.maths.workspace import slices
 _BATCH_TOKENS, _BATCH_VALUES = 1024, 2**19
 # Text beyond this many characters a token cannot count, and is cut before it is tokenised.
 _LONGEST_TOKEN = 100
+_BILINEAR = 2  # as Pillow and preprocessor_config.json number it
 _TYPES = {"float": "f4", "double": "f8", "float16": "f2"}
 
 Feed = dict[str, np.ndarray]
@@ -32,12 +33,13 @@ class Pretrained(Extractor):
     row_shape
         One of the user's rows, or () for text.
     pooling
-        "mean" or "cls", for an output of tokens. One of feature maps is averaged.
+        "mean" or "cls", for an output of tokens.
     pixels
-        For images: the "size" to resize to, the "crop" to keep, and each channel's "mean" and
-        "std" on a scale of 0 to 1.
+        For images: the contents of preprocessor_config.json.
     channels_first
         Whether those images' channels come first.
+    places
+        The axes of the output that are averaged, if it is not of tokens.
     """
 
     kind = "pretrained"
@@ -55,6 +57,7 @@ class Pretrained(Extractor):
             "max_tokens",
             "pixels",
             "channels_first",
+            "places",
         ]
     )
     source: str
@@ -69,6 +72,7 @@ class Pretrained(Extractor):
     max_tokens: int = 0
     pixels: dict[str, Any] | None = None
     channels_first: bool = False
+    places: tuple[int, ...] = ()
 
     is_costly: ClassVar = True
 
@@ -95,31 +99,39 @@ class Pretrained(Extractor):
                 f"This network takes images of bytes from 0 to 255, and scales them itself, but X "
                 f"is {dtype}. Pass the images as uint8."
             )
-        if tuple(shape) != self.row_shape:
+        if self._fixed_sizes(shape) != self._fixed_sizes(self.row_shape):
             raise ValueError(
                 f"The rows of X have the shape {shape}, but those at fit had {self.row_shape}. "
                 "Transpose or reshape them to match."
             )
 
+    def _fixed_sizes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Give those of a row's sizes that no resizing changes."""
+        if not self.pixels:
+            return tuple(shape)
+        return len(shape), *(shape[:-2] if self.channels_first else shape[2:])
+
     def __call__(self, X: np.ndarray) -> np.ndarray:
         features = np.zeros((len(X), self.width), np.float32)
         for rows, values in self.outputs(X):
-            features[rows] = values
+            features[rows] = self.pooled(values)
         return features
 
     def outputs(self, X: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
-        """Yield the places of some rows, and their features."""
+        """Yield the places of some rows, and the network's output for them."""
         session = self.runtime.session
         types = {each.name: each.type[len("tensor(") : -1] for each in session.get_inputs()}
         is_single = session.get_inputs()[0].shape[0] == 1
         for rows, feed in (self._tokens if self.takes == "text" else self._arrays)(X, is_single):
             feed = {name: feed[name].astype(_TYPES.get(kind, kind)) for name, kind in types.items()}
-            yield rows, self._pooled(session.run([self.output], feed)[0].astype(np.float32))
+            yield rows, session.run([self.output], feed)[0].astype(np.float32)
 
-    def _pooled(self, values: np.ndarray) -> np.ndarray:
-        if values.ndim == 3:
+    def pooled(self, values: np.ndarray) -> np.ndarray:
+        if self.places:
+            values = values.mean(axis=tuple(self.places))
+        elif values.ndim == 3:
             values = values[:, 0] if self.pooling == "cls" else values.mean(axis=1)
-        values = values.mean(axis=(2, 3)) if values.ndim == 4 else values.reshape(len(values), -1)
+        values = values.reshape(len(values), -1)
         if self.takes == "text":
             values = values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
         return values
@@ -146,15 +158,16 @@ class Pretrained(Extractor):
 
     def _arrays(self, X: np.ndarray, is_single: bool) -> Iterator[tuple[Any, Feed]]:
         (first,) = self.runtime.session.get_inputs()
-        n_values = 3 * prod(self.pixels["crop"]) if self.pixels else prod(self.row_shape)
+        size = X.shape[-2:] if self.channels_first else X.shape[1:3]
+        pixels = self.pixels and _pixels(self.pixels, *size)
+        n_values = 3 * prod(pixels["crop"]) if pixels else prod(self.row_shape)
         for rows in slices(len(X), 1 if is_single else max(1, _BATCH_VALUES // n_values)):
-            yield rows, {first.name: self._images(X[rows]) if self.pixels else X[rows]}
+            yield rows, {first.name: self._images(X[rows], pixels) if pixels else X[rows]}
 
-    def _images(self, X: np.ndarray) -> np.ndarray:
+    def _images(self, X: np.ndarray, pixels: dict[str, Any]) -> np.ndarray:
         """Resize, crop and scale images, as (n, 3, height, width)."""
         with needing("pillow", "Resizing images"):
             from PIL import Image
-        pixels: Any = self.pixels
         X = np.moveaxis(X, 1, -1) if self.channels_first else X
         (height, width), crop = pixels["size"], pixels["crop"]
         top, left = (height - crop[0]) // 2, (width - crop[1]) // 2
@@ -167,3 +180,33 @@ class Pretrained(Extractor):
         ]
         scaled = (np.array(images, np.float32) / 255 - pixels["mean"]) / pixels["std"]
         return np.moveaxis(scaled, -1, 1)
+
+
+def _pixels(settings: dict[str, Any], height: int, width: int) -> dict[str, Any]:
+    """Read a preprocessor_config.json, for images of that size."""
+
+    def pair(size: Any) -> tuple[int, int]:
+        if isinstance(size, dict) and "height" in size:
+            return size["height"], size["width"]
+        return (edge := size["shortest_edge"] if isinstance(size, dict) else size), edge
+
+    size = crop = height, width
+    if settings.get("do_resize", True) and "size" in settings:
+        size = crop = pair(wanted := settings["size"])
+        if settings.get("do_center_crop"):
+            crop = pair(settings.get("crop_size", wanted))
+        if "crop_pct" in settings or (isinstance(wanted, dict) and "shortest_edge" in wanted):
+            factor = size[0] / settings.get("crop_pct", 1) / min(height, width)
+            size = int(factor * height + 1e-6), int(factor * width + 1e-6)
+    is_scaled = settings.get("do_normalize", True) and "image_mean" in settings
+    mean, std = (settings["image_mean"], settings["image_std"]) if is_scaled else (0, 1)
+    unit = 255 * (
+        settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    )
+    return {
+        "size": size,
+        "crop": crop,
+        "resample": settings.get("resample", _BILINEAR),
+        "mean": (np.asarray(mean) / unit).tolist(),
+        "std": (np.asarray(std) / unit).tolist(),
+    }

@@ -99,7 +99,7 @@ class Rocket(Extractor):
         if self.n_steps not in (0, n_steps):
             raise ValueError(
                 f"{found}: X has {n_steps * n_channels} features, but RocketFeatures is expecting "
-                f"{self.shape[0]} features as input. To take any length, fit on unequal ones."
+                f"{self.shape[0]} features as input. To take any length, fit on a list of cases."
             )
 
     def views(self, X: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

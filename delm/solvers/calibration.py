@@ -7,7 +7,7 @@ import numpy as np
 from delm.data.dataset import Block
 from delm.data.inputs import Task
 from delm.fitting.newton import Linearised
-from delm.fitting.sampling import tempered
+from delm.fitting.sampling import MOST_COPIES, all_repeat, tempered_inputs, unmerged
 from delm.fitting.survey import CALIBRATION_ROWS, TrainingData
 from delm.fitting.targets import Targets
 from delm.layers import Chain, Readout, apply
@@ -21,8 +21,6 @@ from delm.solvers.base import Problem, Solution
 _TILE_ROWS = 250
 # Where leverage is this slight, its mean over one tile stands for that of each later row.
 _SLIGHT_LEVERAGE = 0.15
-# A row that repeats more often than this is expected again, so not all its copies are left out.
-_MOST_COPIES = 10
 
 
 def calibration_bytes(problem: Problem, task: Task) -> int:
@@ -51,6 +49,7 @@ def calibration_of(fit: Solution, data: TrainingData, l1_ratio: float) -> Calibr
         data.labelled,
         rows,
         solved_for,
+        data.typical_weight,
         l1_ratio > 0,
         n_telling,
     )
@@ -64,10 +63,14 @@ def calibrate(
     targets: Targets,
     rows: Block,
     solved_for: Block,
+    row_weight: float,
     is_sparse: bool,
     n_telling: int | None = None,
 ) -> Calibration:
-    """Calibrate on rows. `solved_for` has their T, and the weight to leave out of each."""
+    """Calibrate on rows. `solved_for` has their T, and the weight to leave out of each.
+
+    `row_weight` is that of one independent row.
+    """
     left_out = solved_for.weights
     telling = telling_units(len(coef), len(rows))[:n_telling]
     activations = np.empty((len(rows), len(telling)))
@@ -98,9 +101,8 @@ def calibrate(
         else:
             leverage = np.minimum(usual * left_out[tile], _SLIGHT_LEVERAGE)
         predicted[tile] += errors / np.maximum(1 - leverage, 1e-9)[:, None]
-    return targets.calibration(
-        replace(rows, X=predicted, weights=tempered(rows.weights)), telling, activations
-    )
+    rows, places = unmerged(replace(rows, X=predicted, weights=tempered_inputs(rows)), row_weight)
+    return targets.calibration(rows, telling, activations[places])
 
 
 def _floor(system: RidgeSystem, left_out: np.ndarray) -> float:
@@ -111,5 +113,5 @@ def _floor(system: RidgeSystem, left_out: np.ndarray) -> float:
 
 def weights_to_leave_out(weights: np.ndarray, mean_row_weight: float) -> np.ndarray:
     """For a sample in which the copies of a row have become one."""
-    all_repeat = weights.mean() > _MOST_COPIES * mean_row_weight
-    return np.minimum(weights, mean_row_weight * (1 if all_repeat else _MOST_COPIES))
+    n_copies = 1 if all_repeat(weights, mean_row_weight) else MOST_COPIES
+    return np.minimum(weights, mean_row_weight * n_copies)

@@ -96,7 +96,7 @@ class Learner:
             return previous
         system = DirectSystem(stream.moments, _FLOAT64)
         coef = Penalty(self.alpha, l1_ratio).solve(system, self.alpha, targets.scale)
-        left_out = weights_to_leave_out(rows.weights, system.weight / stream.count)
+        left_out = weights_to_leave_out(rows.weights, row_weight := system.weight / stream.count)
         self.calibrated_at = stream.n_changes
         alpha = self.alpha * (1 - l1_ratio)
         return calibrate(
@@ -107,6 +107,7 @@ class Learner:
             targets,
             rows,
             replace(rows, weights=left_out),
+            row_weight,
             l1_ratio > 0,
         )
 

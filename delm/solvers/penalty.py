@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from delm.data.dataset import Block
-from delm.fitting.sampling import tempered
+from delm.fitting.sampling import tempered_inputs
 from delm.fitting.validation import warn_unconverged
 from delm.maths.alpha import (
     Curve,
@@ -86,7 +86,7 @@ class Penalty:
             assert isinstance(system, DirectSystem)
             curve = self._sparse_path(system, scale, n_rows, held_out_error, alphas)
         elif rows is not None:
-            curve = by_leave_one_out(rows.X, rows.y, rows.weights, tempered(rows.weights), alphas)
+            curve = by_leave_one_out(rows.X, rows.y, rows.weights, tempered_inputs(rows), alphas)
         elif held_out_error is None:
             curve = by_gcv(system, n_rows, alphas)
         else:

@@ -64,9 +64,9 @@ class Epochs(Method):
         return Progress(parameters, {"state": state, "n_steps": 0, "rate": rate})
 
     def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
-        n_stalled = next(n for n in count() if now.has_gained(self.schedule.tol, 1, n))
-        rate = now.state["rate"] / (2 if n_stalled and n_stalled % 2 == 0 else 1)
-        state, loss = self._epoch(now.state | {"rate": rate})
+        state = self._epoch(now, note)
+        losses, rate = state.pop("losses"), state["rate"]
+        loss = float(np.mean(losses))
         parameters = state["state"][0]
         if not (loss <= _DIVERGED * max(self._first_loss, 0.5) and np.isfinite(parameters).all()):
             raise ValueError(
@@ -81,20 +81,32 @@ class Epochs(Method):
         }
         return replace(now, parameters=parameters, state=state), figures
 
-    def _epoch(self, state: dict[str, Any]) -> tuple[dict[str, Any], float]:
-        """Give the state after one more epoch, and that epoch's mean loss."""
-        n_rows = self.data.train.n_rows
+    def _epoch(self, now: Progress, note: Note) -> dict[str, Any]:
+        """Give the state at the epoch's end, with the "losses" of its stretches of steps."""
+        state, engine, n_rows = now.state, self.rows.engine, self.data.train.n_rows
+        if "losses" not in state:
+            n_stalled = next(n for n in count() if now.has_gained(self.schedule.tol, 1, n))
+            rate = state["rate"] / (2 if n_stalled and n_stalled % 2 == 0 else 1)
+            state = state | {"rate": rate, "losses": []}
         batch_rows = min(self.schedule.batch_size, n_rows)
         n_batches = max(_LEAST_STEPS, -(-n_rows // batch_rows))
         n_replicas = power_of_two(n_batches / _FEWEST_STEPS)
-        optimiser, first = Adam(state["rate"]), state["n_steps"]
-        steps = Steps(self.network, optimiser, self.data.labelled, batch_rows, (self.seed,))
-        total, n_seen, origin = 0.0, 0, state["state"]
-        for n_taken, n_steps in stretches(first, last := first + n_batches // n_replicas):
-            from_here = replace(steps, origin=origin, n_taken=n_taken)
+        steps = Steps(
+            self.network, Adam(state["rate"]), self.data.labelled, batch_rows, (self.seed,)
+        )
+        for _, n_steps in list(stretches(0, n_batches // n_replicas))[len(state["losses"]) :]:
+            from_here = replace(steps, origin=state["state"], n_taken=state["n_steps"])
             replica = averaged(self.rows, from_here, n_steps, n_replicas)
-            total, n_seen, origin = total + replica.loss, n_seen + replica.n_batches, replica.state
-        return state | {"state": origin, "n_steps": last}, total / n_seen
+            state = state | {
+                "state": replica.state,
+                "n_steps": state["n_steps"] + n_steps,
+                "losses": [*state["losses"], replica.loss / max(1, replica.n_batches)],
+            }
+            note(replace(now, state=state))
+            if engine.watch.is_overdue:
+                engine.journal.close()  # so that a resumed fit finishes this epoch
+                break
+        return dict(state)
 
     def _validate(self, parameters: np.ndarray) -> float:
         if self.data.held_out is None:

@@ -19,7 +19,6 @@ _USUAL_FILES: tuple[str, ...] = "onnx/model.onnx", "model.onnx"
 _SETTINGS_FILES = TOKENIZER, "*config.json"
 _TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 _MOST_TOKENS = 512
-_BILINEAR = 2  # as Pillow and preprocessor_config.json number it
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,24 @@ class OnnxNetwork(Extraction):
         layer = self._for_input(layer, folder, rows.dtype)
         layer.check(rows.shape[1:], rows.dtype)
         trial = np.array(["a"], object) if layer.takes == "text" else spread_sample(rows.values, 1)
-        ((_, features),) = layer.outputs(trial)
-        return replace(layer, width=features.shape[1])
+        ((_, values),) = layer.outputs(trial)
+        layer = replace(layer, places=self._places(layer, values.shape))
+        return replace(layer, width=layer.pooled(values).shape[1])
+
+    def _places(self, layer: Pretrained, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Give the axes of feature maps. Their channels lie where those of the input do."""
+        if len(shape) == 3 and layer.takes == "arrays" and not layer.pixels:
+            if self.channels == "auto" and self.pooling == "auto" and min(shape[1:]) > 1:
+                raise ValueError(
+                    f"The network gives {shape[1:]} for a row, and either could be its features. "
+                    "Set channels='first' or 'last' to say which."
+                )
+            return (2,) if self.channels == "first" or shape[2] == 1 else ()
+        if len(shape) != 4:
+            return ()
+        if layer.pixels or len(layer.row_shape) != 3:
+            return 2, 3
+        return (2, 3) if Layout.of(layer.row_shape, None, self.channels).channels_first else (1, 2)
 
     def _located(self) -> tuple[Repository, Path, tuple[str, ...]]:
         """Give where the network is, at a revision that cannot move, its folder, and its files."""
@@ -114,8 +129,7 @@ class OnnxNetwork(Extraction):
             return layer
         if settings := _settings(folder, "preprocessor_config.json"):
             image = Layout.of(layer.row_shape, None, self.channels)
-            pixels = _pixels(settings, image.height, image.width)
-            return replace(layer, pixels=pixels, channels_first=image.channels_first)
+            return replace(layer, pixels=settings, channels_first=image.channels_first)
         if dtype == np.uint8 and len(layer.row_shape) > 1 and "float" in first.type:
             raise ValueError(
                 "The network does not say how its images are scaled. Put its "
@@ -145,33 +159,3 @@ def _max_tokens(folder: Path) -> int:
         _settings(folder, "config.json").get("max_position_embeddings"),
     )
     return int(own or min([_MOST_TOKENS, *filter(None, limits)]))
-
-
-def _pixels(settings: dict[str, Any], height: int, width: int) -> dict[str, Any]:
-    """Read a preprocessor_config.json, for images of that size."""
-
-    def pair(size: Any) -> tuple[int, int]:
-        if isinstance(size, dict) and "height" in size:
-            return size["height"], size["width"]
-        return (edge := size["shortest_edge"] if isinstance(size, dict) else size), edge
-
-    size = crop = height, width
-    if settings.get("do_resize", True) and "size" in settings:
-        size = crop = pair(wanted := settings["size"])
-        if settings.get("do_center_crop"):
-            crop = pair(settings.get("crop_size", wanted))
-        if "crop_pct" in settings or (isinstance(wanted, dict) and "shortest_edge" in wanted):
-            factor = size[0] / settings.get("crop_pct", 1) / min(height, width)
-            size = int(factor * height + 1e-6), int(factor * width + 1e-6)
-    is_scaled = settings.get("do_normalize", True) and "image_mean" in settings
-    mean, std = (settings["image_mean"], settings["image_std"]) if is_scaled else (0, 1)
-    unit = 255 * (
-        settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
-    )
-    return {
-        "size": size,
-        "crop": crop,
-        "resample": settings.get("resample", _BILINEAR),
-        "mean": (np.asarray(mean) / unit).tolist(),
-        "std": (np.asarray(std) / unit).tolist(),
-    }

@@ -14,6 +14,7 @@ from delm.layers.rocket import MOST_CHANNELS, N_POOLINGS, N_VIEWS, TAPS, as_case
 _MOST_DILATIONS, _SAMPLED_CASES = 32, 128
 # Each dilation's kernels are shared among this many cases, whose responses give their biases.
 _CASES_PER_DILATION = 12
+_ROUNDING = 1e-12  # a channel that varies by less than this share of its size is constant
 _GOLDEN_STEP = (3 - 5**0.5) / 2  # spreads any number of quantiles evenly
 
 
@@ -27,7 +28,7 @@ class RandomKernels(Extraction):
     random_state: Any
 
     def fitted(self, X: Any, seed: int) -> Rocket:
-        X = as_rows(X, "series")
+        X = as_rows(X, "series", self.channels == "first")
         if X.ndim == 3 and self.channels == "auto" and X.shape[2] > X.shape[1]:
             raise ValueError(
                 f"X has the shape {X.shape}, which as (cases, steps, channels) has more channels "
@@ -37,17 +38,20 @@ class RandomKernels(Extraction):
         sample, is_first = spread_sample(X.values, _SAMPLED_CASES), self.channels == "first"
         cases, lengths = as_cases(sample, is_first)
         rng, (_, n_channels, n_steps) = np.random.default_rng([seed, 6]), cases.shape
-        spread = np.nanstd(cases, axis=(0, 2))
+        mean, spread = np.nanmean(cases, axis=(0, 2)), np.nanstd(cases, axis=(0, 2))
+        varies = np.nanmax(cases, axis=(0, 2)) - np.nanmin(cases, axis=(0, 2)) > _ROUNDING * abs(
+            mean
+        )
         dilations, counts = _dilations(int(np.median(lengths)), self.n_features)
         blank = Rocket(
             np.zeros((N_VIEWS, len(TAPS) * sum(counts)), np.float32),
             _channels(rng, len(dilations), n_channels),
-            np.nanmean(cases, axis=(0, 2)) * self.standardize,
-            1 / np.where((spread > 0) & self.standardize, spread, 1),
+            mean * self.standardize,
+            1 / np.where(varies & self.standardize, spread, 1),
             dilations,
             counts,
             self.n_features,
-            0 if X.is_ragged or lengths.min() < n_steps else n_steps,
+            0 if X.is_of_any_length or lengths.min() < n_steps else n_steps,
             is_first,
         )
         biases = [_biases(rng, blank, *view) for view in blank.views(sample)]

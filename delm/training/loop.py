@@ -95,6 +95,7 @@ def train(
         while not now.is_finished and now.n_rounds < stopping.max_iter:
             if engine.watch.has_stopped:
                 break
+            pace = engine.pace()
             now, figures = method.round(now, note)
             now = now.watching(figures["validation" if stopping.is_early else method.loss_name])
             now = replace(
@@ -106,8 +107,8 @@ def train(
             note(now)
             bar.set_postfix({k: figures[k] for k in (method.loss_name, "validation")}, False)
             bar.update()
-            losses = (float(figures[name]) for name in (method.loss_name, "validation"))
-            engine.watch.after_round(label, now.n_rounds, *losses)
+            loss, held_out = (float(figures[name]) for name in (method.loss_name, "validation"))
+            engine.watch.after_round(label, now.n_rounds, loss, held_out, pace())
             if engine.watch.has_stopped:  # what follows is no part of the fit that would resume
                 engine.journal.close()
         bar.total = now.n_rounds

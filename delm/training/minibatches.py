@@ -88,6 +88,7 @@ class Minibatches(Method):
             if n_taken >= now.state.get("n_steps", 0):
                 note(now := replace(now, state=self._stepped(now, n_taken, n_steps)))
                 if self.rows.engine.watch.is_overdue:
+                    self.rows.engine.journal.close()  # so that a resumed fit finishes this round
                     break
         average = now.state["state"][3].copy()
         figures = {"loss": float(np.mean(now.state["losses"])), "validation": self.judge(average)}

@@ -44,7 +44,7 @@ class JointObjective(Objective):
         self, encoder: Array, head: Head | None, precondition: Callable[[Array], Array]
     ) -> bool:
         """Grow the sample until its gradient is mostly signal, as its two halves show."""
-        n_rows = self.shuffled.dataset.n_rows
+        n_rows = self.shuffled.n_all
         if self.n_sampled >= n_rows:
             return True
         head = head or self.best_head(encoder)

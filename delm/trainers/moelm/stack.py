@@ -29,7 +29,12 @@ from delm.trainers.moelm.regimes import FOR_PIXELS, USUAL, Regime
 from delm.trainers.moelm.sample import draw_sample
 from delm.trainers.moelm.start import Start, widened
 from delm.trainers.moelm.terms import Head
-from delm.trainers.moelm.trainer import LBFGS_MEMORY, MultiObjective, findings_of
+from delm.trainers.moelm.trainer import (
+    LBFGS_MEMORY,
+    MultiObjective,
+    apart_from_minibatches,
+    findings_of,
+)
 from delm.training.loop import History, Progress, train
 from delm.training.perceptron import Perceptron, flat, layers_at
 
@@ -176,11 +181,9 @@ class Stack(Trainer):
         """Refine the network of a warm start."""
         assert job.previous is not None
         histories = job.previous.attributes["history_"]
-        history = histories[-1] if job.recipe.is_stack else histories
-        earlier = {name: values for name, values in history.items() if "minibatch" in name}
+        own, earlier = apart_from_minibatches(histories[-1] if job.recipe.is_stack else histories)
         network, has_head = _fitted_network(job, data)
         descent = self._descent(job, data, rows, network, None)
-        own = {name: values for name, values in history.items() if name not in earlier}
         done, network = self._refined(job, descent, network, has_head, own)
         return self._result(job, data, rows.encoding, network, done, earlier)
 
@@ -202,7 +205,7 @@ class Stack(Trainer):
     ) -> Descent:
         """Set up L-BFGS. Under early stopping, its sample may grow to `most_rows`, if given."""
         assert data.sample is not None
-        top, is_early, n_rows = self.layers[-1], self._stops_early(data), data.train.n_rows
+        top, is_early, n_rows = self.layers[-1], self._stops_early(data), rows.n_all
         alphas = self._encoder_alphas(data)  # further layers, if it chose more, count as the first
         objective = JointObjective(
             job.engine,
@@ -255,14 +258,15 @@ class Stack(Trainer):
     ) -> Trained:
         top = self.layers[-1]
         lowest, *upper, head = layers_at(network.layers, flat(network.layers, job.dtype))
-        findings: dict[str, Any] = findings_of(done, data.held_out, top.stopping) | {
+        findings: dict[str, Any] = findings_of(
+            done, data.held_out, top.stopping, minibatch_history
+        ) | {
             # With less, a unit that hardly ever fires could get a wild weight in the readout.
             "least_alpha": top.weights(job).in_unit(data.penalty_unit).label_alpha,
             "head": tuple(head.parameters),
             "targets": data.targets,
             "n_layers": 1 + len(upper),
         }
-        findings["history"] = findings["history"] | minibatch_history
         return Trained([(*inputs, lowest), *((layer,) for layer in upper)], findings)
 
     def report(self, job: Job, findings: dict[str, Any]) -> Any:

@@ -142,19 +142,21 @@ class MultiObjective(Trainer):
         random = orthonormal_layer(rng, job.width, self.n_units, self.activation, job.dtype)
         inputs = _InputShape(engine, data.train, job.dtype)
         history: Any = {}
+        early: History = {}
         if job.previous is None:
             encoder = self._first_encoder(rng, random, inputs.rms_norm, job.depth)
         else:
             encoder = np.vstack([earlier[-1].weights, earlier[-1].bias], dtype=job.dtype)
             histories = job.previous.attributes["history_"]
             history = histories[job.depth] if job.recipe.is_stack else histories
+            history, early = apart_from_minibatches(history)
 
         weights = self.weights(job).in_unit(data.penalty_unit)
         objective = LayerObjective(engine, data.train, data.targets, weights, self.has_bias, random)
         if data.targets and data.sample:
             objective.constant = constant_readout(data.targets, data.sample, self.n_units)
         if self.start == "minibatch" and job.previous is None:
-            encoder = self._started(job, data, objective, encoder)
+            encoder, early = self._started(job, data, objective, encoder)
         optimiser, entry = (
             LBFGS(LBFGS_MEMORY, inputs.whitening(self.has_bias)),
             f"progress-{job.depth}",
@@ -164,7 +166,7 @@ class MultiObjective(Trainer):
         label = f"Layer {job.depth + 1} ({self.n_units} units)"
         done = train(engine, entry, label, descent, descent.start(encoder, None, history), stopping)
         layer = as_layer(done.result(stopping)["encoder"], self.activation)
-        return Trained([(*scaling, layer)], findings_of(done, data.held_out, self.stopping))
+        return Trained([(*scaling, layer)], findings_of(done, data.held_out, self.stopping, early))
 
     def _n_start_steps(self, n_rows: int) -> int:
         wanted = max(_START_EPOCHS * n_rows // BATCH_ROWS, _FEWEST_STEPS)
@@ -172,7 +174,7 @@ class MultiObjective(Trainer):
 
     def _started(
         self, job: Job, data: TrainingData, objective: LayerObjective, encoder: np.ndarray
-    ) -> np.ndarray:
+    ) -> tuple[np.ndarray, History]:
         """Take Adam's steps. Before each few, β_T is solved for on a sample."""
         n_steps, weight = self._n_start_steps(data.train.n_rows), data.columns.weight
         optimiser = Annealed(_START_RATE * float(encoder.std()), n_steps)
@@ -189,7 +191,8 @@ class MultiObjective(Trainer):
             first, stopping = Progress(encoder.ravel()), Stopping(N_ROUNDS, 0, False, N_ROUNDS)
             entry = f"minibatches-{job.depth}"
             done = train(job.engine, entry, "Minibatch start", method, first, stopping)
-        return np.reshape(done.parameters, encoder.shape)
+        history = {f"minibatch_{name}": values for name, values in done.history.items()}
+        return np.reshape(done.parameters, encoder.shape), history
 
     def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
         if findings["still_improving"] and not job.engine.watch.has_stopped:
@@ -217,11 +220,20 @@ class MultiObjective(Trainer):
         return np.vstack([weights, bias * self.has_bias], dtype=random.dtype)
 
 
-def findings_of(done: Progress, held_out: Dataset | None, stopping: Stopping) -> dict[str, Any]:
+def findings_of(
+    done: Progress, held_out: Dataset | None, stopping: Stopping, of_minibatches: History
+) -> dict[str, Any]:
     history: History = {name: [] for name in (*TERMS, "objective", "validation")} | done.history
     losses = history["objective" if held_out is None else "validation"]
     still_improving = not done.is_finished and _is_falling(losses, stopping.tol)
+    history |= of_minibatches
     return {"history": history, "n_rounds": done.n_rounds, "still_improving": still_improving}
+
+
+def apart_from_minibatches(history: History) -> tuple[History, History]:
+    """Split a fitted history into that of L-BFGS, and that of the start."""
+    early = {name: values for name, values in history.items() if "minibatch" in name}
+    return {name: values for name, values in history.items() if name not in early}, early
 
 
 def _is_falling(losses: list[float], tol: float) -> bool:

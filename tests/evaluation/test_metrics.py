@@ -126,3 +126,26 @@ def test_importance_is_by_the_users_columns():
     np.testing.assert_allclose(found, expected, rtol=0.15, atol=0.05)
     classifier = delm.ELMClassifier(50, random_state=0).fit(X, X[:, 2] > 0)
     assert classifier.feature_importance(X, X[:, 2] > 0).idxmax() == 2
+
+
+def test_importance_follows_a_quantile_models_own_loss():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.uniform(size=(4000, 2)), columns=["spread", "level"])
+    y = 4 * X.spread**2 * rng.normal(size=4000) + 0.7 * X.level
+    model = delm.ELMRegressor(30, loss="quantile", quantile=0.9, random_state=0).fit(X, y)
+    found = model.feature_importance(X, y)
+    assert found["spread"] > 3 * abs(found["level"])
+
+
+def test_the_score_command_takes_the_exposure(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"a": rng.normal(size=1000), "w": rng.choice([0.05, 1.0], 1000)})
+    rows["y"] = rng.poisson(rows.w * np.exp(rows.a / 2)) / rows.w
+    rows.to_csv("rows.csv", index=False)
+    line = "fit rows.csv --target y --weight w --hidden 20 --set loss=poisson -o m.zarr"
+    assert CliRunner().invoke(commands, line).exit_code == 0
+    expected = delm.load("m.zarr").evaluate(rows[["a"]], rows.y, rows.w)["loss"]
+    result = CliRunner().invoke(commands, "score m.zarr rows.csv --weight w --json")
+    assert result.exit_code == 0, result.output
+    assert json.loads(result.stdout)["loss"] == pytest.approx(expected, rel=1e-3)

@@ -170,3 +170,114 @@ def test_calibrating_restores_the_base_rate(rare, tmp_path):
 def test_conjugate_gradients_still_calibrate_when_runs_are_held_out():
     lower, upper = delm.ELMRegressor(20, solver="cg").fit(X, X[:, 0] + Y).predict_interval(NEW)
     assert np.mean((lower <= NEW[:, 0] + TRUTH) & (NEW[:, 0] + TRUTH <= upper)) > 0.8
+
+
+def flags(n, rng):
+    X = (rng.random((n, 2)) < 0.05) * 1.0
+    return X, rng.random(n) < 0.01 * (1 + 2 * X[:, 0])
+
+
+def test_rare_events_on_few_distinct_rows_keep_their_base_rate():
+    X, y = flags(50_000, np.random.default_rng(0))
+    model = delm.ELMClassifier(20, random_state=0).fit(X, y)
+    assert model.predict_proba(X)[:, 1].mean() == pytest.approx(y.mean(), rel=0.2)
+
+
+def test_calibrate_on_few_distinct_rows_keeps_the_base_rate():
+    rng = np.random.default_rng(0)
+    model = delm.ELMClassifier(20, random_state=0).fit(*flags(50_000, rng))
+    X, y = flags(50_000, rng)
+    assert model.calibrate(X, y).predict_proba(X)[:, 1].mean() == pytest.approx(y.mean(), rel=0.2)
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_customers_whose_features_do_not_change_are_held_out_whole(is_shuffled):
+    rng = np.random.default_rng(0)
+
+    def monthly(n, months):
+        traits, who = rng.normal(size=(n, 6)), np.repeat(np.arange(n), months)
+        who = rng.permutation(who) if is_shuffled else who
+        level = traits[:, 0] + rng.normal(size=n)
+        return traits[who], level[who] + 0.1 * rng.normal(size=len(who))
+
+    model = delm.ELMRegressor(random_state=0).fit(*monthly(300, 8))
+    found = model.evaluate(*monthly(3000, 1))
+    assert found["coverage"] > 0.8
+    assert found["r2"] > 0.3
+
+
+def test_the_latest_rows_get_no_target_means_from_each_other():
+    rng, t = np.random.default_rng(0), np.arange(7500)
+    X = pd.DataFrame({"x": rng.normal(size=7500), "batch": [f"b{i // 25}" for i in t]})
+    y = X.x + rng.normal(size=300)[t // 25] + 0.1 * rng.normal(size=7500)
+    model = delm.ELMRegressor(100, random_state=0).fit(X[:5000], y[:5000], order_by=t[:5000])
+    assert model.evaluate(X[5000:], y[5000:])["coverage"] > 0.78
+
+
+def test_no_rare_event_among_the_latest_rows():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 4))
+    y = rng.random(3000) < 0.01 * np.exp(X[:, 0] / 2)
+    y[-300:] = False  # by chance, or since they are yet to be reported
+    model = delm.ELMClassifier(50, random_state=0).fit(X, y, order_by=np.arange(3000))
+    assert model.predict_proba(X)[:, 1].mean() > y.mean() / 3
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_a_class_that_one_group_holds_is_learned(seed):
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(20), 40)
+    y = np.maximum(site - 7, 0)
+    X = 3 * rng.normal(size=(13, 8))[y] + 0.3 * rng.normal(size=(800, 8))
+    model = delm.MLMOELMClassifier(random_state=seed).fit(X, y, groups=site)
+    assert pd.Series(model.predict(X) == y).groupby(y).mean().min() > 0.8
+
+
+def test_classes_that_are_each_one_group_are_all_learned():
+    rng, y = np.random.default_rng(0), np.repeat(np.arange(8), 50)
+    X = 3 * rng.normal(size=(8, 6))[y] + 0.3 * rng.normal(size=(400, 6))
+    assert delm.MLMOELMClassifier(random_state=0).fit(X, y, groups=y).score(X, y) > 0.99
+
+
+def small():
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(600, 2)), columns=["a", "b"])
+    return X, X.a + X.b
+
+
+def test_lazy_integer_groups_may_have_gaps():
+    X, y = small()
+    rows = X.assign(who=pd.array([None, *np.arange(599) // 6], "Int64"), y=y)
+    expected = delm.ELMRegressor(10, random_state=0).fit(
+        rows.drop(columns="y"), rows.y, groups="who"
+    )
+    lazy = dd.from_pandas(rows, 2)
+    found = delm.ELMRegressor(10, random_state=0).fit(lazy.drop(columns="y"), lazy.y, groups="who")
+    assert_close(found.predict(rows), expected.predict(rows), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        202401010000 * 100 + np.arange(600),
+        pd.Series(pd.date_range("2024-01-01 00:00:01", periods=600, freq="ms")),
+    ],
+    ids=["serial numbers", "milliseconds"],
+)
+def test_an_order_may_have_fine_steps(order):
+    X, y = small()
+    assert_holds_out_the_last_tenth(X, y, order)
+
+
+def test_text_dates_that_are_a_feature_can_give_the_order():
+    X, y = small()
+    X["day"] = pd.date_range("2020-01-01", periods=600).strftime("%d/%m/%Y")
+    assert delm.train_test_split(X, y, order_by="day")[1].index.min() >= 470
+    assert_holds_out_the_last_tenth(X[["a", "b"]], y, X.day)
+
+
+def assert_holds_out_the_last_tenth(X, y, order):
+    y = y + np.random.default_rng(1).normal(size=len(y))
+    models = [
+        delm.ELMRegressor(10, random_state=0).fit(X, y, order_by=each)
+        for each in (order, np.arange(len(y)))
+    ]
+    assert_close(*(model.predict_interval(X)[1] for model in models))

@@ -86,3 +86,32 @@ def test_intervals_on_real_tables(name, real_data):
     tenths = coverage_in_tenths(model, test, y_test.to_numpy(), model.predict(test))
     assert tenths.min() >= 0.8
     assert 0.88 <= tenths.mean() <= 0.92
+
+
+@pytest.mark.parametrize("recalibrates", [False, True])
+def test_intervals_for_counts_on_few_distinct_rows(recalibrates):
+    rng = np.random.default_rng(0)
+    X = rng.integers(2, size=(20_000, 1)) * 1.0
+    y = rng.poisson(0.3 + 0.3 * X[:, 0]) * 1.0
+    model = delm.ELMRegressor(20, random_state=0).fit(X[::2], y[::2])
+    if recalibrates:
+        model.calibrate(X[1::2], y[1::2])
+    lower, upper = model.predict_interval(X)
+    assert np.mean((lower <= y) & (y <= upper)) > 0.87
+
+
+@pytest.mark.parametrize(
+    ("settings", "onset"),
+    [
+        ({"loss": "quantile"}, 0.4),
+        ({"loss": "quantile", "quantile": 0.9}, 1.45),
+        ({"loss": "huber"}, 0.4),
+    ],
+    ids=["median", "0.9", "huber"],
+)
+def test_a_target_that_is_mostly_zero_is_learned(settings, onset):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 3))
+    y = 10 * np.maximum(X[:, 0] - onset, 0)
+    model = delm.ELMRegressor(100, random_state=0, **settings).fit(X, y)
+    assert model.score(X, y) > 0.7

@@ -187,3 +187,91 @@ def test_a_network_by_its_name_on_the_hub():
         pytest.skip("The Hugging Face hub is out of reach.")
     # What sentence-transformers gives for the first.
     np.testing.assert_allclose(H[0, :3], [0.06766, 0.06350, 0.04871], atol=1e-4)
+
+
+def table(n_rows=120):
+    rng = np.random.default_rng(0)
+    animals, colours = rng.choice(WORDS[4:], n_rows), rng.choice(WORDS[1:4], n_rows)
+    texts = [f"{a} {b}" for a, b in zip(animals, colours, strict=True)]
+    return pd.DataFrame({"who": np.arange(n_rows) % 12, "text": texts, "animal": animals})
+
+
+def test_features_of_a_series_of_texts_keep_its_index(reader):
+    texts = pd.Series(["cat", "dog", "hen"], [2, 0, 1], name="text")
+    features = reader.set_output(transform="pandas").fit(texts).transform(texts)
+    assert features.index.tolist() == [2, 0, 1]
+
+
+def test_feature_maps_with_their_channels_last_are_averaged_over_their_places(tmp_path):
+    write_network(
+        path := tmp_path / "keras.onnx",
+        [helper.make_node("Relu", ["pixels"], ["out"])],
+        [("pixels", onnx.TensorProto.FLOAT, ["n", 7, 7, 32])],
+        {},
+    )
+    X = np.random.default_rng(0).normal(size=(5, 7, 7, 32))
+    features = delm.PretrainedFeatures(path, channels="last").fit_transform(X)
+    np.testing.assert_allclose(features, X.clip(0).mean(axis=(1, 2)), atol=1e-5)
+
+
+def test_an_output_whose_features_could_be_either_axis_needs_channels(tmp_path):
+    node, shape = helper.make_node("Relu", ["steps"], ["out"]), ["n", 4, 9]
+    write_network(
+        path := tmp_path / "a.onnx", [node], [("steps", onnx.TensorProto.FLOAT, shape)], {}
+    )
+    X = np.random.default_rng(0).random((5, 4, 9))
+    with pytest.raises(ValueError, match="channels='first' or 'last'"):
+        delm.PretrainedFeatures(path).fit(X)
+    for channels, axis in [("first", 2), ("last", 1)]:
+        features = delm.PretrainedFeatures(path, channels=channels).fit_transform(X)
+        assert_close(features, X.mean(axis), 1e-5)
+
+
+def test_text_is_held_out_by_a_named_column(reader):
+    rows = table()
+    model = delm.ELMClassifier(0, features=reader)
+    assert (
+        model.fit(rows[["text", "who"]], rows.animal, groups="who").score(rows.text, rows.animal)
+        > 0.9
+    )
+
+
+def test_the_command_line_finds_the_column_that_a_series_was(reader, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (rows := table()).to_csv("rows.csv", index=False)
+    delm.ELMClassifier(0, features=reader).fit(rows.text, rows.animal).save("model.zarr")
+    commands(
+        ["predict", "model.zarr", "rows.csv", "-o", "out.csv", "--keep", "who"],
+        standalone_mode=False,
+    )
+    assert (pd.read_csv("out.csv").prediction == rows.animal).mean() > 0.9
+
+
+def test_a_batch_whose_texts_are_all_missing(reader):
+    model = reader.fit(["cat"])
+    missing = pd.Series([np.nan], name="text")  # as read_csv gives it
+    np.testing.assert_array_equal(model.transform(missing), model.transform([""]))
+
+
+def test_images_of_another_size_are_resized(tmp_path):
+    write_network(
+        path := tmp_path / "net.onnx",
+        [helper.make_node("Relu", ["pixels"], ["out"])],
+        [("pixels", onnx.TensorProto.FLOAT, ["n", 3, 4, 4])],
+        {},
+    )
+    (tmp_path / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 4}}')
+    model = delm.PretrainedFeatures(path).fit(np.full((2, 9, 7, 3), 99, "u1"))
+    assert model.transform(np.full((2, 12, 12, 3), 99, "u1")).shape == (2, 3)
+
+
+def test_the_command_line_runs_the_network_once_a_row(reader, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (rows := table()).to_csv("rows.csv", index=False)
+    delm.ELMClassifier(0, features=reader).fit(rows[["text"]], rows.animal).save("model.zarr")
+    run, counts = Pretrained.__call__, []
+    monkeypatch.setattr(Pretrained, "__call__", lambda *a: counts.append(len(a[1])) or run(*a))
+    commands(
+        ["predict", "model.zarr", "rows.csv", "-o", "out.csv", "--top", "2"], standalone_mode=False
+    )
+    assert sum(counts) == len(rows)

@@ -4,6 +4,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from helpers import assert_close, in_zarr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -168,3 +169,69 @@ def test_held_out_windows_share_no_step_with_training_ones(monkeypatch, as_serie
     assert not np.intersect1d(train, held_out).size
     with pytest.raises(ValueError, match="Split the series first"):
         delm.train_test_split(cases, None)
+
+
+def noise(*shape):
+    return np.random.default_rng(0).normal(size=shape)
+
+
+def test_a_constant_channel_is_not_blown_up():
+    X = noise(60, 40, 5)
+    X[:, :, 1:] = 0.1, 9.81, 3.3, 21.7
+    model = delm.RocketFeatures(500, random_state=0).fit(X)
+    assert np.abs(model.transform(X.astype("f4"))).max() < 1e3
+
+
+def test_lazy_windows_are_held_apart_when_y_shares_a_step_of_the_users(monkeypatch):
+    survey, found = fit.survey, []
+
+    def spy(engine, *rest):
+        data = survey(engine, *rest)
+        found.append(
+            [
+                rows and engine.reduce(rows, Collect(9000), None).joined().X
+                for rows in (data.train, data.held_out)
+            ]
+        )
+        return data
+
+    monkeypatch.setattr(fit, "survey", spy)
+    readings = da.from_array(np.arange(9000.0), 3000).map_blocks(lambda part: part + 1)
+    delm.ELMRegressor(5).fit(delm.windows(readings[:-1], 20, 3), readings[20::3])
+    ((train, held_out),) = found
+    assert not np.intersect1d(train, held_out).size
+
+
+@pytest.mark.parametrize("method", ["kfold_scores", "loo_score"])
+def test_cross_validation_refuses_to_mix_overlapping_windows(method):
+    cases = delm.windows(noise(1500).cumsum(), 32)
+    y = np.random.default_rng(1).normal(size=len(cases)).cumsum()
+    model = delm.ELMRegressor(0, features=delm.RocketFeatures(200), random_state=0).fit(cases, y)
+    with pytest.raises(ValueError, match="overlap"):
+        getattr(model, method)(cases, y)
+
+
+def test_the_channels_of_a_data_array_match_by_name():
+    X = xr.DataArray(
+        noise(20, 40, 3) * [1, 10, 100],
+        {"channel": ["x", "y", "z"]},
+        ("case", "step", "channel"),
+    )
+    model = delm.RocketFeatures(200, random_state=0).fit(X)
+    turned = X.sel(channel=["z", "x", "y"])
+    np.testing.assert_allclose(model.transform(turned), model.transform(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3,), ()], ids=["aeon", "one channel"])
+def test_a_list_of_unequal_cases_may_have_its_channels_first(shape):
+    cases = [noise(*shape, n_steps) for n_steps in (30, 41, 52)]
+    first = delm.RocketFeatures(100, channels="first", random_state=0).fit_transform(cases)
+    last = delm.RocketFeatures(100, random_state=0).fit_transform([case.T for case in cases])
+    np.testing.assert_allclose(first, last, atol=1e-5)
+
+
+def test_a_stream_of_cases_may_differ_in_length():
+    model = delm.ELMClassifier(0, features=delm.RocketFeatures(100))
+    model.partial_fit([noise(40, 2)], [0], classes=[0, 1])
+    model.partial_fit([noise(47, 2) + 5], [1])
+    assert model.predict([noise(40, 2), noise(47, 2) + 5]).tolist() == [0, 1]

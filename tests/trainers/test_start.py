@@ -307,3 +307,44 @@ def test_the_automatic_width_does_not_depend_on_the_targets():
     noise = np.random.default_rng(0).normal(size=1000)
     for y in (Y[:1000], Y[:1000] + 8 * noise):
         assert delm.MLMOELMRegressor().fit(X[:1000], y).transform(X[:1]).shape == (1, 256)
+
+
+def test_long_data_sorted_by_class_is_learned_as_well_as_mixed(monkeypatch):
+    # With parts so small, these rows stand for some gigabytes.
+    monkeypatch.setattr(shuffling, "_PART_BYTES", 2**14)
+    monkeypatch.setattr(shuffling, "_MIXED_BYTES", 2**18)
+    rows, labels = make_blobs(22_000, 20, centers=100, cluster_std=5, random_state=0)
+    rows, found = rows.astype("f4"), {}
+    orders = {"mixed": np.arange(20_000), "sorted": np.argsort(labels[:20_000], kind="stable")}
+    for name, order in orders.items():
+        model = delm.MLMOELMClassifier((32, 32), max_iter=8, random_state=0)
+        model.fit(rows[order], labels[order])
+        found[name] = (
+            min(model.history_[0]["minibatch_validation"]),
+            1 - model.score(rows[20_000:], labels[20_000:]),
+        )
+    assert found["sorted"][0] < 1.3 * found["mixed"][0], found
+    assert found["sorted"][1] < 1.3 * found["mixed"][1] + 0.005, found
+
+
+def test_rare_flags_with_a_large_effect_are_learned():
+    rng, n_rows, n_flags = np.random.default_rng(0), 40_000, 8
+    rows = np.c_[rng.normal(size=(n_rows, 3)), np.zeros((n_rows, n_flags))]
+    for j in range(n_flags):
+        rows[rng.choice(n_rows, 25, replace=False), 3 + j] = 1
+    y = rows[:, :3].sum(axis=1) + 10 * rows[:, 3:].sum(axis=1) + rng.normal(0, 0.5, n_rows)
+    model = delm.MLMOELMRegressor(random_state=0).fit(rows, y)
+    probes = np.c_[np.zeros((n_flags + 1, 3)), np.eye(n_flags + 1, n_flags, -1)]
+    predicted = model.predict(probes)
+    effects = predicted[1:] - predicted[0]
+    assert effects.min() > 7, effects.round(1)  # a linear model finds 10 ± 0.1
+
+
+def test_long_data_of_which_few_rows_have_weight():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(1_000_000, 3)).astype("f4")
+    y, weights = rows.sum(axis=1), np.zeros(len(rows))
+    weights[::6500] = 1  # 154 rows
+    model = delm.MLMOELMRegressor(max_iter=4, random_state=0).fit(rows, y, sample_weight=weights)
+    assert model.score(rows[1:2000], y[1:2000]) > 0.9
+    assert all(label > 0 for label in model.history_[0]["label"])  # L-BFGS saw some rows

@@ -33,6 +33,8 @@ _WIDEST_MUON = 128
 _LEAST_PENALTY = 1e-5
 _LABEL_SMOOTHING = 0.02
 _CROWDING, _MOST_CROWDING = 8, 15
+# Going by its own variance, a rare flag would be faded out faster than any effect could grow.
+_LEAST_VARIANCE = 0.01
 _PATIENCE = 3
 _MEASURED_ROWS = 2048
 
@@ -182,7 +184,8 @@ class Start:
             if min(each.shape) <= max(_WIDEST_MUON, plan.batch_rows // 4)
         ]
         binned = self._bins.columns if self._bins else ()
-        shrinkage = ColumnShrinkage(lowest, self._variances, binned, plan.shrinkage)
+        variances = np.maximum(self._variances, _LEAST_VARIANCE)
+        shrinkage = ColumnShrinkage(lowest, variances, binned, plan.shrinkage)
         return Annealed(
             plan.rate,
             plan.n_steps,

@@ -56,6 +56,15 @@ def meta_of(frame: Any) -> Any:
     return frame._meta
 
 
+def delayed_partitions(frame: Any) -> list[Any]:
+    """A frame's partitions, mending the aliases to which Dask's `.loc` gives a wrong key."""
+    parts = list(frame.to_delayed())
+    for key, node in parts[0].dask.items():
+        if type(node).__name__ == "Alias":
+            node.key = key
+    return parts
+
+
 def row_sources(expression: Any) -> list[Any]:
     """The operands that an expression takes its rows from, without those that it broadcasts."""
     kinds = kinds_of_expression(expression)
@@ -65,7 +74,15 @@ def row_sources(expression: Any) -> list[Any]:
     if expression.npartitions > 1:
         return [each for each in operands if not expression._broadcast_dep(each)]
     # In a frame of one partition, Dask would count every series as broadcast.
-    return [each for each in operands if "Reduction" not in kinds_of_expression(each)] or operands
+    return [each for each in operands if not _is_summary(each)] or operands
+
+
+def _is_summary(expression: Any) -> bool:
+    """Whether it is a reduction or a constant, or is made of those alone."""
+    if kinds_of_expression(expression) & {"Reduction", "_DelayedExpr"}:
+        return True
+    operands = list(expression.dependencies())
+    return bool(operands) and all(map(_is_summary, operands))
 
 
 def is_in_memory(data_array: Any) -> bool:

@@ -90,10 +90,12 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
     network, depth = model._network, model._depth(layer)
     if (dtype := np.dtype(dtype or network.dtype)).name not in ("float16", "float32", "float64"):
         raise ValueError(f"dtype must be float16, float32 or float64, not {dtype}.")
-    if network.grid and (samples := network.grid.arranged(X)) and not samples.is_plain:
-        raise ValueError(
-            "The features of a scene keep its coordinates. Use model.transform(X).to_zarr."
-        )
+    if samples := network.grid and network.grid.arranged(X):
+        if not samples.is_plain:
+            raise ValueError(
+                "The features of a scene keep its coordinates. Use model.transform(X).to_zarr."
+            )
+        (X,) = samples.features
     given = {k: _as_pandas(v) for k, v in keep.items()} if isinstance(keep, Mapping) else {}
     inputs = {f"the kept {name}": column for name, column in given.items()}
     # Without ids, only their order tells whose the features are.
@@ -183,15 +185,24 @@ def _ids(column: Any) -> Any:
     is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biufM"
     if is_dask_frame(column):
         (parts := Partitioned(column)).lengths()
-        return parts.mapped(
-            np.asarray if is_plain else _as_written, (), dtype if is_plain else np.dtype(object)
-        )
+        if is_plain:
+            return parts.mapped(partial(_as_declared, dtype), (), dtype)
+        return parts.mapped(_as_written, (), np.dtype(object))
     if isinstance(dtype, pd.api.extensions.ExtensionDtype):
         return _as_written(column)
     values = as_array(column)
     if values.dtype.kind in "biufM":
         return values
     return _lazy(values).map_blocks(_as_written, meta=np.empty(0, object))
+
+
+def _as_declared(dtype: np.dtype, part: pd.Series) -> np.ndarray:
+    if dtype.kind in "biu" and part.hasnans:
+        raise ValueError(
+            f"The kept column {part.name!r} has gaps, which its dtype {dtype} cannot hold. Read it "
+            "with dtype_backend='numpy_nullable'."
+        )
+    return np.asarray(part)
 
 
 def _as_written(values: Any) -> np.ndarray:

@@ -46,12 +46,10 @@ def score(
     if report and not report.lower().endswith((".html", ".htm")):
         raise click.UsageError(f"The report is a page, so end {report} in .html.")
     predictor = options.load_predictor(model)
-    with files.opened(data, reading, predictor, keep=[weight] if weight else []) as rows:
+    with files.opened(data, reading, predictor, weight=weight) as rows:
         if rows.y is None:
             raise ValueError(f"{data[0]} has no targets to score against. Name them with --target.")
-        if weight and not rows.kept:
-            raise click.UsageError("--weight names a column of a table.")
-        weights = next((column.astype(float) for column in rows.kept.values()), None)
+        weights = files.weights_of(rows, weight) if weight else None
         batch = predictor._labelled(rows.X, rows.y, weights)
         with running:
             with warnings.catch_warnings(record=True) as caught:
@@ -66,6 +64,7 @@ def score(
             if report:
                 from delm.files.exports import writing_file
 
+                notes += ["Only the figures and the curves are weighted."] * bool(weight)
                 facts = {"data": without_secrets(", ".join(data)), "rows": rows.n_rows}
                 with writing_file(report, overwrite) as file:
                     file.write(

@@ -78,8 +78,9 @@ def opened(
     model: Any = None,
     with_targets: bool = True,
     keep: Sequence[str] = (),
+    weight: str | None = None,
 ) -> Iterator[Data]:
-    """With a `model`, only the columns that it needs are read, and as the kinds that it knows."""
+    """With a `model`, only its columns and any `weight` are read, as the kinds that it knows."""
     from delm.engine.scratch import Scratch
     from delm.storage.stores import is_store, mark_of, open_root
 
@@ -98,8 +99,17 @@ def opened(
                 yield _stored(inputs[0], reading.get("x", "X"), name)
                 return
     with Scratch.for_driver() as url:
-        _convert(inputs, url, reading, model, with_targets, keep)
+        _convert(inputs, url, reading, model, with_targets, keep, weight)
         yield _stored(url, "X", "" if with_targets else None, is_converted=True)
+
+
+def weights_of(rows: Data, name: str) -> Any:
+    """Give the column that --weight names."""
+    from delm.data.splits import column_of
+
+    if not hasattr(rows.X, "columns"):
+        raise click.UsageError("--weight names a column of a table.")
+    return column_of(rows.X, name, "--weight")
 
 
 def remembered(rows: Data, reading: dict[str, Any]) -> dict[str, Any] | None:
@@ -142,6 +152,7 @@ def _convert(
     model: Any,
     with_targets: bool,
     keep: Sequence[str],
+    weight: str | None,
 ) -> None:
     from delm.files.conversion import as_names, write_files
     from delm.files.growing import growing
@@ -159,12 +170,12 @@ def _convert(
         origin = model._network.origin or {}
         if with_targets and not (options.targets or options.labels):
             options = replace(options, targets=origin.get("targets", ()))
-        options = replace(options, expected=_expected(model))
+        options = replace(options, expected=_expected(model, weight))
     with growing(url, False, False, None) as output:
         write_files(list_files(inputs, None), options, [output], "auto")
 
 
-def _expected(model: Any) -> Any:
+def _expected(model: Any, weight: str | None) -> Any:
     from delm.files.readers.base import Expected
     from delm.tables.parsing import TRUTHS
     from delm.tables.schema import Field
@@ -190,5 +201,7 @@ def _expected(model: Any) -> Any:
             feature.name: replace(feature.field, is_declared=feature.kind == "category")
             for feature in intake.encoding.features
         }
+    if weight:
+        fields.setdefault(weight, Field("number"))
     spelling = origin.get("spelling", {})
     return Expected(fields, [source, unlabelled, columns], spelling=spelling, **known)

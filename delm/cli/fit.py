@@ -128,9 +128,7 @@ def fit(
     with_targets = not is_unsupervised or "target" in reading
     named = {"groups": groups, "order_by": order_by, "sample_weight": weight}
     named = {argument: name for argument, name in named.items() if name}
-    with files.opened(
-        data, reading, model, with_targets, [*filter(None, [model and weight])]
-    ) as rows:
+    with files.opened(data, reading, model, with_targets, weight=weight) as rows:
         X, arguments = _named_columns(rows, named)
         if model is None:
             model = _estimator(family or "elm", task, rows, data[0])(random_state=seed)
@@ -168,13 +166,7 @@ def _named_columns(rows: files.Data, named: dict[str, Any]) -> tuple[Any, dict[s
     """Give X without its weights, and the arguments of `fit` that name its columns."""
     if "sample_weight" not in named:
         return rows.X, named
-    from delm.data.splits import column_of
-
-    if rows.kept:  # beside the columns of a model that is being updated
-        return rows.X, named | {"sample_weight": next(iter(rows.kept.values())).astype(float)}
-    if rows.origin is None:
-        raise click.UsageError("--weight names a column of a table.")
-    weights = column_of(rows.X, named["sample_weight"], "--weight")
+    weights = files.weights_of(rows, named["sample_weight"])
     return rows.X.drop(columns=weights.name), named | {"sample_weight": weights}
 
 

@@ -14,7 +14,7 @@ import zarr
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from delm.compat import kinds_of_expression
+from delm.compat import delayed_partitions, kinds_of_expression
 from delm.data.columns import READ_BYTES, Packed, to_numpy
 from delm.data.zarr_arrays import lazy_zarr
 from delm.maths.workspace import slices
@@ -67,7 +67,7 @@ class Partitioned:
             self._lazy_parts = list(whole_rows.to_delayed().ravel())
             self._lengths = whole_rows.chunks[0]
         elif dask.is_dask_collection(rows):
-            self._lazy_parts = rows.to_delayed()
+            self._lazy_parts = delayed_partitions(rows)
             known = known_lengths(rows)
             is_whole = len(known) == len(self._lazy_parts)
             self._lengths = known if is_whole else [np.nan] * len(self._lazy_parts)

@@ -80,7 +80,7 @@ def _frame_values(frame: Any) -> da.Array:
     return Partitioned(frame).mapped(partial(_plain_values, dtype=dtype), frame.shape[1:], dtype)
 
 
-def with_gaps(values: Any) -> Any:
+def allowing_gaps(values: Any) -> Any:
     """Open a lazy column of pandas' integers or truths as objects, among which a gap may stand."""
     is_nullable = (
         getattr(getattr(values, "dtype", None), "numpy_dtype", np.dtype(float)).kind in "biu"

@@ -38,7 +38,7 @@ class Intake:
 
     @classmethod
     def learn(
-        cls, owner: str, X: Any, missing: str, takes_sequences: bool, stored: Any, **style: bool
+        cls, owner: str, X: Any, missing: str, takes_sequences: bool, stored: Any, **style: Any
     ) -> tuple["Intake", Any]:
         """Learn the form of X, and open it. A table takes a pass, as does imputing an array.
 

@@ -41,6 +41,7 @@ _SELECTING = {
     "ArrowStringConversion",
 }
 _READERS = ("dask.dataframe.io", "dask.dataframe.dask_expr.io", "pandas.io.par", "pandas.io.json")
+_READERS_OF_PANDAS = {"read_csv", "read_table", "read_fwf", "read_json"}
 _ARRAY_LIBRARIES = (
     *("dask.array", "dask._task_spec", "dask.utils", "dask.blockwise", "dask.layers", "dask.bytes"),
     *("numpy._core", "numpy.lib", "numpy.ma", "_operator", "builtins", "toolz", "cytoolz"),
@@ -50,7 +51,7 @@ _ARRAY_LIBRARIES = (
 _FRAME_FUNCTIONS = {
     *("values", "apply_and_enforce", "assign", "astype", "fillna", "drop_by_shallow_copy", "copy"),
     *("concat", "_concat", "boundary_slice", "_to_string_dtype", "to_pyarrow_string", "dropna"),
-    *("to_frame", "isna", "notnull", "isin", "clip", "round", "where", "mask"),
+    *("to_frame", "isna", "notnull", "isin", "clip", "round", "where", "mask", "check_meta"),
 }
 # delm gives these names only to layers whose order of rows it has vouched for.
 _VOUCHED = ("delm-encode-", "delm-rows-", "delm-X-", "delm-y-", "delm-sample_weight-", "delm-cv-")
@@ -166,6 +167,8 @@ def origin_of(frames: Iterable[Any], must_be_plain: bool = False) -> Origin | No
         kinds = kinds_of_expression(step)
         if _is_source(step) or not kinds & {"Blockwise", *_ROW_BY_ROW}:
             return None
+        if any(each.npartitions != step.npartitions for each in row_sources(step)):  # as in .loc
+            return None
         is_row_by_row &= bool(kinds & _ROW_BY_ROW)
         frontier |= {name_of_expression(each): each for each in row_sources(step)}
     return Origin(frontier.popitem()[1], is_row_by_row)
@@ -223,7 +226,7 @@ def _keeps_order(function: Any) -> bool:
     name = getattr(function, "method", None) or getattr(function, "__name__", "")
     if hasattr(function, "method"):  # Dask's way to call any method of a partition
         return name in _FRAME_FUNCTIONS
-    if module.startswith(_READERS):
+    if module.startswith(_READERS) or (module == "pandas" and name in _READERS_OF_PANDAS):
         return not module.endswith("sql")
     if module.startswith("dask.dataframe"):
         return name in _FRAME_FUNCTIONS

@@ -32,13 +32,17 @@ _REPEATABLE_FUNCTIONS = frozenset(
 
 @dataclass(eq=False)
 class RowGroups:
-    """Reads a Parquet file's row groups. The file lasts as long as its `owner`."""
+    """Reads a Parquet file's row groups. The file lasts as long as its `owner`.
+
+    The `nullable` columns have that one of pandas' types in every group, with a gap or without.
+    """
 
     url: str
     owner: Any = field(default=None, repr=False)
+    nullable: dict[str, str] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowGroups, (self.url,)
+        return RowGroups, (self.url, None, self.nullable)
 
     def __call__(self, index: int) -> Any:
         import pyarrow.parquet
@@ -46,7 +50,8 @@ class RowGroups:
         from delm.tables.frames import to_pandas
 
         with fsspec.open(self.url) as file:
-            return to_pandas(pyarrow.parquet.ParquetFile(file).read_row_group(index))
+            rows = pyarrow.parquet.ParquetFile(file).read_row_group(index)
+        return to_pandas(rows).astype(self.nullable)
 
     def frame(self) -> Any:
         import pyarrow.parquet
@@ -61,6 +66,13 @@ class RowGroups:
         meta = to_pandas(schema.empty_table())
         if not groups:
             return meta
+        chunks = (group.column(j) for group in groups for j in range(group.num_columns))
+        gappy = {
+            each.path_in_schema for each in chunks if each.statistics and each.statistics.null_count
+        }
+        whole = (name for name in meta.select_dtypes("integer") if name in gappy)
+        self.nullable = {name: str(meta[name].convert_dtypes().dtype) for name in whole}
+        meta = meta.astype(self.nullable)
         name = f"delm-rows-{self.url.rpartition('/')[2]}"
         graph = {(name, i): Task((name, i), self, i) for i in range(len(groups))}
         return as_table(graph, name, meta, [group.num_rows for group in groups])

@@ -62,8 +62,6 @@ class ByColumn:
             codes, names = category_keys(column)
             hashes = pd.util.hash_array(np.array(names, object), categorize=False)
             return (scramble(hashes ^ scramble(np.array([self.seed], np.uint64))) / 2.0**64)[codes]
-        if isinstance(column.dtype, pd.PeriodDtype):
-            column = column.dt.to_timestamp()
         if self.zero and column.dtype.kind in "iu" and column.notna().all():
             return np.asarray(column.to_numpy(object) - self.zero, np.float64)
         is_number = Evidence().add(to_arrow(column[:1000])).kind(is_typed=False) in ("number", None)

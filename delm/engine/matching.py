@@ -136,9 +136,23 @@ class Index:
             before.ends[1] < after.ends[0] for before, after in pairwise(self.summaries)
         )
 
+    @property
+    def _counts(self) -> bool:
+        """Whether it has no name and counts the rows, as one that Dask stores in files does."""
+        like = meta_of(self.frame).index
+        if self.is_users_own or any(like.names) or like.dtype.kind != "i" or not self.summaries:
+            return False
+        ends = self.summaries[0].ends[0], self.summaries[-1].ends[1]
+        return ends == (0, sum(self.lengths) - 1) and self.is_rising
+
     def has_labels_of(self, other: Self) -> bool:
         """Whether both hold the same labels, and none is known to repeat."""
-        return self._may_be_key and other._may_be_key and self._digest == other._digest
+        are_keys = self._may_be_key and other._may_be_key
+        return are_keys and self._digest == other._digest and not (self._counts and other._counts)
+
+    def is_named_like(self, other: Self) -> bool:
+        names = [list(meta_of(each.frame).index.names) for each in (self, other)]
+        return any(names[0]) and names[0] == names[1]
 
     def has_order_of(self, other: Self) -> bool:
         def digest(index: Self) -> int:

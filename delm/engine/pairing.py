@@ -173,6 +173,8 @@ def _matched(engine: Engine, group: _Group, first: _Group, refusal: str) -> Inpu
     if has_labels:
         own, wanted = (matching.Index.of(g.first, g.is_positional) for g in both)
         has_labels = own.has_labels_of(wanted)
+        # Ids of one name that differ are proof against pairing by position.
+        by_position &= has_labels or not own.is_named_like(wanted) or own.has_order_of(wanted)
     if has_labels and own.has_order_of(wanted) and (by_position or own.is_rising):
         return group.frames
     if has_labels and by_position and in_memory and not any(in_memory[0].index.names):

@@ -15,7 +15,7 @@ from delm.data.batch import Batch
 from delm.data.columns import READ_BYTES, Packed, bytes_per_row
 from delm.data.coordinates import with_gaps
 from delm.data.frames import Partitioned
-from delm.data.grids import Samples
+from delm.data.grids import Samples, is_dataset
 from delm.data.inputs import as_array, as_frame
 from delm.data.labels import NamedArray, column_names, is_data_array
 from delm.data.lineage import is_dask_frame
@@ -28,6 +28,8 @@ from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.fitting.recipe import seed_of
 from delm.maths.histograms import Histogram
+
+_SCENE = "X has several sample dimensions. Split a scene by masking y with .where."
 
 
 def train_test_split(
@@ -74,6 +76,8 @@ def train_test_split(
             "These windows overlap, so a random split would test on steps that were trained on. "
             "Split the series first, and then cut each part into windows."
         )
+    if is_dataset(X):
+        return _split_dataset(X, y, test_size, groups, order_by, random_state)
     rule = ByColumn("order_by" if groups is None else "groups", seed_of(random_state))
     by = order_by if groups is None else groups
     X, y, given = _opened(X, y, by if is_dask_frame(by) or np.ndim(by) else None)
@@ -112,6 +116,31 @@ def train_test_split(
     return X_train, X_test, y_train, y_test
 
 
+def _split_dataset(
+    X: Any, y: Any, test_size: Any, groups: Any, order_by: Any, random_state: Any
+) -> tuple[Any, Any, Any, Any]:
+    """Split the places along a Dataset's sample dimension, and take its variables there."""
+    import xarray as xr
+
+    dimension, *others = y.dims[:1] if is_data_array(y) else X.sizes
+    if others or dimension not in X.sizes:
+        raise ValueError("Pass y as a DataArray whose first dimension is that of X's samples.")
+    coordinates = {k: v for k, v in X.coords.items() if v.dims == (dimension,)}
+    places = xr.DataArray(np.arange(X.sizes[dimension])[:, None], coordinates, (dimension, "place"))
+    if is_data_array(y) and set(y.dims[1:]) & set(X.sizes):
+        raise ValueError(_SCENE)
+    groups, order_by = (X[by] if isinstance(by, str) else by for by in (groups, order_by))
+    train, test, y_train, y_test = train_test_split(
+        places, y, test_size, groups=groups, order_by=order_by, random_state=random_state
+    )
+    return (
+        X.isel({dimension: train.data[:, 0]}),
+        X.isel({dimension: test.data[:, 0]}),
+        y_train,
+        y_test,
+    )
+
+
 def _taken(part: Any, masks: list[Mask]) -> Any:
     if is_data_array(part):  # which keeps its coordinates, and stays lazy
         return part[np.concatenate([mask.flags for mask in masks])]
@@ -121,7 +150,7 @@ def _taken(part: Any, masks: list[Mask]) -> Any:
 def _opened(X: Any, y: Any, by: Any) -> tuple[Any, Any, Any]:
     """Give each as a frame or an array, with their rows in one fixed order."""
     if is_data_array(y) and y.ndim > 1 and is_data_array(X) and set(y.dims[1:]) & set(X.dims):
-        raise ValueError("X has several sample dimensions. Split a scene by masking y with .where.")
+        raise ValueError(_SCENE)
     batch = Batch(X, y, cv=by)
     if is_data_array(X) and X.ndim:
         if is_data_array(y) and y.ndim and y.dims[0] in X.dims:

@@ -1,13 +1,16 @@
 """Storing a user's arrays or data frame as a dataset."""
 
+from dataclasses import replace
 from typing import Any
 
 import dask
 import numpy as np
 
 from delm.data.batch import Batch
+from delm.data.grids import Samples
 from delm.data.inputs import as_frame
-from delm.data.labels import column_names
+from delm.data.labels import column_names, is_data_array
+from delm.data.scenes import lined_up
 from delm.data.secrets import hiding_secrets
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
@@ -46,7 +49,10 @@ def write_dataset(
     """
     check_destination(path, "dataset", overwrite, storage_options)
     with Engine(verbose) as engine:
-        batch = paired(engine, Batch(X, y))
+        batch = Batch(X, y)
+        if is_data_array(X) and is_data_array(y):
+            batch = replace(batch, **lined_up(Samples.along_rows(X), batch))
+        batch = paired(engine, batch)
         frame = as_frame(batch.X)
         names = {"X": column_names(X), "y": column_names(y)}
         if frame is not None and not _is_one_array(frame):

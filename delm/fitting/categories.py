@@ -5,11 +5,14 @@ it. New rows get the means of all the folds.
 """
 
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, Self
 
 import numpy as np
 
 from delm.data.dataset import Block, Dataset, Step
+from delm.data.frames import Partitioned
+from delm.data.inputs import as_array
 from delm.fitting.grouping import ranks_of
 from delm.fitting.targets import ClassTargets, RealTargets, Targets, distinct_labels
 from delm.layers import TargetMeans
@@ -75,6 +78,22 @@ def n_means(task: Any, n_targets: int) -> int:
     return count if count <= MOST_MEANS else 0
 
 
+def has_few_targets(y: Any, task: Any) -> bool:
+    """Whether there are targets or classes, and few enough for each to have its means."""
+    if task is None:
+        return False
+    if task != "classification":
+        return prod(as_array(y).shape[1:]) <= MOST_MEANS
+    labels = Partitioned(as_array(y)).reduce(_some_labels, lambda sets: set().union(*sets))
+    return len(labels) <= MOST_MEANS
+
+
+def _some_labels(part: Any) -> set[Any]:
+    import pandas as pd
+
+    return set(pd.unique(np.ravel(part))[: MOST_MEANS + 1].tolist())
+
+
 class CodeSums:
     """For each code in each fold: its rows, their weight, and their sum of each target or label."""
 
@@ -134,11 +153,18 @@ class CodeSums:
         n_rows = _left_out(self._rows)[0]
         table[0, n_rows < 2] = 0  # which would be one row's target
         if not are_grouped:  # in which case the many may be few groups
-            table[1:, n_rows >= _MANY_ROWS] = table[0, n_rows >= _MANY_ROWS]
+            are_many = n_rows * self._evenness(targets) >= _MANY_ROWS
+            table[1:, are_many] = table[0, are_many]
         dtype = np.result_type(rows.dtype, np.float32)
         table = table.reshape((1 + N_FOLDS) * self._codes.count, len(keys)).astype(dtype)
         layer = TargetMeans(table, rows.width, self._codes.n_columns, dtype.name)
         return replace(layer, table=table[: self._codes.count].copy()), (self._codes, layer)
+
+    def _evenness(self, targets: Targets) -> float:
+        """Give twice the share of the rarer of two classes, whose few rows decide a mean."""
+        if not isinstance(targets, ClassTargets) or targets.width != 2:
+            return 1
+        return float(2 * min(each.sum() for each in self._sums.values()) / self._weights.sum())
 
 
 def _left_out(cells: np.ndarray) -> np.ndarray:

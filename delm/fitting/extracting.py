@@ -32,8 +32,19 @@ def extractor_intake(recipe: Recipe, X: Any, previous: Fitted | None, seed: int)
     is_named_column = hasattr(X, "iloc") or is_dask_frame(X)
     name = getattr(X, "name", None) if is_named_column and X.ndim == 1 else None
     names = [name] if isinstance(name, str) else column_names(X)
-    labels = Labels([None], [names]) if names else Labels.of(X)
+    labels = Labels([None], [names]) if names else _channel_labels(layer, X)
     return Intake(recipe.name, layer.shape[1:], None, labels, extractor=layer)
+
+
+def _channel_labels(layer: Any, X: Any) -> Labels | None:
+    """Name a DataArray's dimensions and channels. Its steps or pixels may differ in new rows."""
+    if (labels := Labels.of(X)) is None:
+        return None
+    n_axes = 2 if layer.takes == "series" else 3
+    kept = (0 if layer.channels_first else n_axes - 1) if len(labels.names) == n_axes else None
+    return replace(
+        labels, names=[each if i == kept else None for i, each in enumerate(labels.names)]
+    )
 
 
 def computed_once(engine: Engine, intake: Intake, X: Any, name: str = "X") -> Any:

@@ -287,6 +287,8 @@ def _layers_and_head(job: Job) -> tuple[TrainingData, list[Chain], list[Any], An
                 with current.pop_all():  # frees the layer below, once this one is cached
                     data = replace(data, train=current.enter_context(cache))
             if isinstance(step, Trainer):
+                # Layers from a checkpoint may have another width than the recipe now gives.
+                own = replace(own, below=replace(own.below, width=data.train.width))
                 trained = _remembered(step, own, data)
                 chains += trained.chains
                 results.append((step, own, trained.findings))
@@ -366,7 +368,7 @@ def _partial_fit_on_features(
 ) -> Fitted:
     """Extract a batch's features once. The stream then sees, and may keep, only those."""
     with Engine(recipe.verbose) as engine:
-        batch = paired(engine, batch)
+        batch = paired(engine, flattened(None, batch))
         intake: Any = extractor_intake(recipe, batch.X, fitted, seed_of(recipe.random_state))
         batch = replace(batch, X=computed_once(engine, intake, batch.X))
         if fitted is not None:

@@ -163,6 +163,7 @@ class LowestGroups:
 
     sample: LowestKeys
     highest: int = 0
+    hide_a_class: bool = False  # as `held_out` has found
 
     def add(self, block: Block) -> None:
         self.highest = max(self.highest, int(ranks_of(block.groups).max(initial=0)))
@@ -185,12 +186,15 @@ class LowestGroups:
         last = ranks_of(rows.keys[-1])
         while len(ranks := ranks_of(rows.keys)) and ranks[0] < self.highest:
             bound = int(ranks[:count][ranks[:count] < self.highest][-1])
+            if bound == last and 2 * len(whole := ranks[ranks < last]) >= len(ranks):
+                bound = int(whole[-1])  # since the sample may lack some of its last rank
             chosen = rows[ranks <= bound]
             held = Counter(chosen.y.tolist() if class_sizes else ())
             hidden = [k for k, n in held.items() if n > _MOST_OF_A_CLASS * class_sizes[k]]
             if not hidden:
                 return HeldOut(chosen, bound, tuple(spared), bool(bound < last))
             rows, spared = rows[~np.isin(rows.y, hidden)], spared + hidden
+            self.hide_a_class = True
         return None
 
 

@@ -1,6 +1,7 @@
 """From the rows that a user passes to a dataset: for a new fit, or for a fitted network."""
 
 from dataclasses import replace
+from functools import cache
 from math import prod
 from numbers import Integral
 from typing import Any
@@ -12,13 +13,13 @@ from delm.data.dataset import Dataset
 from delm.data.grids import Grid
 from delm.data.inputs import (
     Task,
+    allowing_gaps,
     as_array,
     as_frame,
     as_y,
     infer_task,
     open_rows,
     small_column,
-    with_gaps,
 )
 from delm.data.intake import Intake
 from delm.data.labels import Labels, is_data_array
@@ -26,6 +27,7 @@ from delm.data.overlaps import overlap_of
 from delm.data.scenes import flattened
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
+from delm.fitting.categories import has_few_targets
 from delm.fitting.extracting import computed_once, extractor_intake
 from delm.fitting.grouping import ByValue, apart_in_runs
 from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe, seed_of
@@ -60,7 +62,7 @@ def open_job(
             else computed_once(engine, intake, batch.X)
         )
     else:
-        intake, X = _intake(recipe, batch.X, previous, task, is_partial, chosen.get("encoding"))
+        intake, X = _intake(recipe, batch, previous, task, is_partial, chosen.get("encoding"))
         X = engine.computed(X) if intake.encoding and not is_dry else X
     labels = previous.network.target_labels if previous else None
     y = labels.matched(batch.y, "y") if labels else batch.y
@@ -126,7 +128,7 @@ def _paired_with_groups(
     """
     if not (batch.held_out_by and isinstance(batch.cv, str | Integral)):
         batch = paired(engine, flattened(grid, batch))
-        return batch, with_gaps(batch.cv)
+        return batch, allowing_gaps(batch.cv)
     from delm.data.splits import column_of
 
     name, batch = batch.cv, replace(batch, cv=None)
@@ -137,7 +139,7 @@ def _paired_with_groups(
     column = column_of(batch.X if frame is None else frame, name, str(batch.held_out_by))
     if is_extracted and frame is not None:
         batch = replace(batch, X=frame.drop(columns=[column.name], errors="ignore"))
-    return batch, with_gaps(column)
+    return batch, allowing_gaps(column)
 
 
 def _by_value(engine: Engine, rows: Dataset, kind: str, seed: int) -> ByValue:
@@ -203,10 +205,10 @@ def _task(goal: Goal, y: Any) -> Task:
 
 
 def _intake(
-    recipe: Recipe, X: Any, previous: Fitted | None, task: Task, is_partial: bool, stored: Any
+    recipe: Recipe, batch: Batch, previous: Fitted | None, task: Task, is_partial: bool, stored: Any
 ) -> tuple[Intake, Any]:
     """Learn the form of X, unless fitted layers already expect its columns in some order."""
-    known = previous.network if previous else recipe.features
+    X, known = batch.X, previous.network if previous else recipe.features
     while isinstance(known, Recipe):
         known = known.features
     if known is not None and (known.intake.encoding or known.intake.labels):
@@ -216,7 +218,7 @@ def _intake(
         and known is None
         and not recipe.trainers[0].decodes
         and getattr(X, "ndim", 2) == 2,
-        "has_targets": task is not None and recipe.features is None,
+        "has_means": cache(lambda: recipe.features is None and has_few_targets(batch.y, task)),
         "is_partial": is_partial,
     }
     return Intake.learn(recipe.name, X, recipe.missing, recipe.takes_sequences, stored, **style)

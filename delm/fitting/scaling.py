@@ -65,12 +65,26 @@ def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: Any) -> 
     return np.asarray(values[order[np.minimum(places, len(values) - 1)]])
 
 
+def _n_measured(data: TrainingData) -> int:
+    """Count a table's columns that the survey measured. Its target means follow them."""
+    n_coded = data.preprocessing[0].n_coded if data.preprocessing else 0  # type: ignore[attr-defined]
+    return int(len(data.columns.mean) - n_coded)
+
+
+def column_ends(data: TrainingData) -> np.ndarray:
+    """Give a table's lowest and highest values, as two rows."""
+    assert data.reference is not None
+    X, n = data.reference.X, _n_measured(data)
+    ends = np.array([X.min(axis=0), X.max(axis=0)])
+    ends[:, :n] = data.columns.minimum[:n], data.columns.maximum[:n]
+    return ends
+
+
 def _table_scaling(
     job: Job, data: TrainingData, rows: Block
 ) -> tuple[Chain, np.ndarray, np.ndarray, np.ndarray]:
     """Compress the columns that have long tails. Also give the means, variances and factors."""
-    weights, stats = tempered(rows.weights), data.columns
-    n_measured = len(stats.mean) - (data.preprocessing[0].n_coded if data.preprocessing else 0)  # type: ignore[attr-defined]
+    weights, stats, n_measured = tempered(rows.weights), data.columns, _n_measured(data)
     sampled = ColumnStatistics(job.width)
     sampled.add(rows.X, weights)
     mean, variance, low, high = (

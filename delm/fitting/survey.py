@@ -236,13 +236,17 @@ def survey(
     if not looks:
         return data
     sample, n_codes = found.sample.rows(), needs.codes.n_columns if needs.codes else 0
-    if task == "regression" and inputs_repeat(sample) and not _fill_their_grid(sample.X):
+    # Where inputs repeat because a category does, new rows will have the same categories.
+    may_repeat = task == "regression" and not n_codes
+    if may_repeat and inputs_repeat(sample) and not _fill_their_grid(sample.X):
         rows = with_numbers(rows, task).then(ByInput())
     elif found.neighbours.are_near_copies(sample, data.n_independent, n_codes):
         rows = in_runs(rows)
     else:
         return data
-    return _surveyed(engine, rows, task, n_targets, needs, None, False)[0]
+    grouped, found = _surveyed(engine, rows, task, n_targets, needs, None, False)
+    # Rows that are sorted by class have like neighbours too, and those are no copies.
+    return data if found.groups and found.groups.hide_a_class else grouped
 
 
 def _class_sizes(found: Findings) -> dict[Any, float]:
@@ -298,13 +302,14 @@ def _surveyed(
         encoding, n_probed = (targets,), _probe_size(targets, found.sample.rows(), n_probed)
     rejoining, probe, groups = None, None, None
     if found.groups and found.n_rows >= FEWEST_TO_HOLD_OUT:
-        count = max(1, round(needs.hold_out_fraction * found.n_rows))
+        n_keys = n_distinct if isinstance(grouping, ByInput) else found.n_rows
+        count = max(1, round(needs.hold_out_fraction * n_keys))
         groups = found.groups.held_out(count, _class_sizes(found))
     if groups:
         # Beyond so many rows, two of one group may have been given the same key.
         are_all = groups.are_all and (isinstance(grouping, ByRun) or rows.n_rows <= 2**PLACE_BITS)
         chosen, side = groups.rows, partial(Side, groups.bound, groups.spared)
-        if found.code_sums and are_all and is_by_order(grouping):
+        if found.code_sums and groups.are_all and is_by_order(grouping):
             chosen = found.code_sums.in_one_fold(chosen)
         held_out = rows_in_memory(chosen)
         rejoining = held_out if are_all else rows.then(side(is_above=False))

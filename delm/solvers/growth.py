@@ -66,18 +66,18 @@ def common_categories(network: Network, counts: Counter[Category]) -> list[Categ
     return chosen
 
 
-def _lowest(network: Network) -> list[Any]:
-    """List the layers up to the first that mixes the columns."""
-    layers = network.layers(1)
-    count = next(i for i, each in enumerate((*layers, None)) if not isinstance(each, _BY_COLUMN))
-    return list(layers[: count + 1])
+def _lowest(network: Network) -> tuple[list[Any], Any]:
+    """Give the layers that treat each column alone, and the first that mixes them, if any does."""
+    layers = *network.layers(1), None
+    count = next(i for i, each in enumerate(layers) if not isinstance(each, _BY_COLUMN))
+    return list(layers[:count]), layers[count]
 
 
 _BY_COLUMN = TargetMeans | Compress | Scale | Bins
 
 
 def _can_grow(network: Network) -> bool:
-    return isinstance(_lowest(network)[-1], Dense | Ramps)
+    return isinstance(_lowest(network)[1], Dense | Ramps)
 
 
 def _with_lowest(network: Network, lowest: list[Layer]) -> Network:
@@ -90,7 +90,8 @@ def _with_lowest(network: Network, lowest: list[Layer]) -> Network:
 def _weights_for(network: Network, layer: Any, name: Any) -> np.ndarray:
     """Draw an input's weights from its name, so that every site draws the same."""
     rng = np.random.default_rng([network.seed, int(digest(name), 16)])
-    is_free = np.isinf(layer.high) if isinstance(layer, Ramps) else True  # of one column's ramps
+    # Ramps and links each belong to one column.
+    is_free = np.isinf(layer.high) & np.isfinite(layer.low) if isinstance(layer, Ramps) else True
     return rng.standard_normal(layer.shape[1]) * (rng.random(layer.shape[1]) < 0.5) * is_free
 
 
@@ -102,7 +103,7 @@ def with_categories(network: Network, categories: list[Category]) -> Network:
         i = [feature.name for feature in features].index(name)
         features[i] = replace(features[i], categories=tuple(sorted([*features[i].categories, key])))
         place = sum(feature.width for feature in features[:i]) + features[i].categories.index(key)
-        *lower, first = _lowest(network)
+        lower, first = _lowest(network)
         weights = np.insert(first.weights, place, _weights_for(network, first, (name, key)), axis=0)
         lowest = [*(_with_column(layer, place) for layer in lower), replace(first, weights=weights)]
         intake = replace(network.intake, encoding=replace(encoding, features=features))
@@ -123,12 +124,13 @@ def _with_column(layer: Any, place: int) -> Layer:
 
 def scaling_of(network: Network) -> Scale | None:
     """Give the layer that scales a table's columns. The constant ones have a factor of 0."""
-    *lower, first = _lowest(network)
+    lower, first = _lowest(network)
     lower = [layer for layer in lower if not isinstance(layer, Bins)]
     is_table = (
         network.intake.encoding
-        or isinstance(first, Ramps | Lookup)
-        or first.shape[0] < _WIDEST_UNNAMED_TABLE
+        or isinstance(first, Lookup)
+        or (isinstance(first, Ramps) and np.isfinite(first.high).any())
+        or (first or lower[-1]).shape[0] < _WIDEST_UNNAMED_TABLE
     )
     is_scaled = lower and isinstance(lower[-1], Scale) and len(network.intake.shape) == 1
     return lower[-1] if is_table and is_scaled else None
@@ -145,7 +147,7 @@ def factors_for(scaling: Scale, lowest: np.ndarray, highest: np.ndarray) -> np.n
 
 def with_factors(network: Network, factors: np.ndarray) -> Network:
     """Bring in the constant columns that have a factor here."""
-    *lower, first = _lowest(network)
+    lower, first = _lowest(network)
     scaling: Any = scaling_of(network)
     if not len(places := np.flatnonzero((scaling.factor == 0) & (factors != 0)).tolist()):
         return network
@@ -157,8 +159,10 @@ def with_factors(network: Network, factors: np.ndarray) -> Network:
             "Fit again, beginning with rows in which it does."
         )
     factor, weights = scaling.factor.copy(), first.weights.copy()
+    is_link = np.isinf(first.low) if isinstance(first, Ramps) else False
     for place in places:
-        factor[place], weights[place] = factors[place], _weights_for(network, first, names[place])
+        drawn = _weights_for(network, first, names[place])
+        factor[place], weights[place] = factors[place], np.where(is_link, weights[place], drawn)
     lower = [replace(each, factor=factor) if each is scaling else each for each in lower]
     return _with_lowest(network, [*lower, replace(first, weights=weights)])
 

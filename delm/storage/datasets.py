@@ -19,11 +19,13 @@ from delm.data.columns import Column
 from delm.data.dataset import Block, Columns, Dataset
 from delm.data.inputs import as_array, open_columns
 from delm.data.labels import NamedArray
+from delm.data.lineage import is_dask_frame
 from delm.data.packing import unpacked
 from delm.data.secrets import hiding_secrets
 from delm.data.zarr_arrays import create_array, for_writing, is_reachable, lazy_zarr
 from delm.engine.fingerprints import digest_of_layers, fingerprint
 from delm.engine.mapping import parts_of
+from delm.engine.pairing import in_known_order
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.engine.progress import Verbosity
@@ -180,6 +182,7 @@ def write_array(
     verbose : bool or "auto", default="auto"
         Whether to show progress.
     """
+    array = in_known_order(array) if is_dask_frame(array) else array
     with Engine(verbose) as engine, ExitStack() as stack:
         name = ""
         if checkpoint is not None:

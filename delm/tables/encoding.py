@@ -262,7 +262,7 @@ class Encoding:
             raise _bad_value(feature.name, is_infinite=False)
         unseen = [k for k in keys if k not in feature.ranks and k not in feature.places]
         unseen = [key for key in unseen if key not in MISSING_NUMBERS]
-        is_news = not feature.is_open or (len(unseen) > 20 and feature.ranks and not ranks.any())
+        is_news = not feature.is_open or (len(ranks) > 20 and feature.ranks and not ranks.any())
         if unseen and is_news and feature.name not in self._reported:
             self._reported.add(feature.name)
             message = (

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from delm.tables import parsing
 from delm.tables.parsing import MISSING_NUMBERS, MISSING_TEXT, TRUTHS
-from delm.tables.schema import LOCAL, Field, Kind, is_text, kind_of
+from delm.tables.schema import DAYS, LOCAL, Field, Kind, is_text, kind_of
 
 # For a kind of column: the option that names its spelling, and the choices.
 SPELLINGS = {"number": ("decimal", ".", ","), "date": ("date_order", "day-first", "month-first")}
@@ -100,6 +100,7 @@ class Evidence:
             "month-first": is_ordered & (second > 12),
             "infinite": is_number & ~like(r"\d"),
             "word": ~(is_number | is_date),
+            "duration": like(parsing.DURATION),
             "code": ~(is_number | is_date) & like(r"\d"),
             "measure": is_number
             & ~(like(parsing.numeral(".", "")) | like(parsing.numeral(",", ""))),
@@ -140,6 +141,8 @@ class Evidence:
             return "category" if is_typed and counts["text"] else None
         if counts["infinite"] == n_numbers > 0 == n_dates:  # such as a code "INF"
             return "category"
+        if self._are_durations:
+            return "number"
         if n_dates > n_numbers:
             looks_alike = counts["code"] and counts["weak date"] == n_dates
             return "category" if n_dates < n_words or looks_alike else "date"
@@ -149,7 +152,8 @@ class Evidence:
         if counts["measure"] and (n_words or len(self.units) > 1) and is_few:
             return "category"
         are_whole = counts["whole"] == n_numbers
-        repeats = are_whole or 10 * self.n_distinct <= n_numbers
+        are_plain = not (self.units or counts[","])  # so that as categories they keep their value
+        repeats = are_whole or (are_plain and 10 * self.n_distinct <= n_numbers)
         if n_words > n_numbers or (repeats and n_words > max(2, n_numbers / 100)):
             return "category"
         is_code = are_whole and (
@@ -161,6 +165,12 @@ class Evidence:
         )
         is_meant = is_typed and are_codes and not n_words + counts["gap word"] + counts["NA"]
         return "category" if is_code or is_meant else "number"
+
+    @property
+    def _are_durations(self) -> bool:
+        """Whether all are durations or times of day, and too many to be categories."""
+        n_values = self.counts["number"] + self.counts["date"] + self.counts["word"]
+        return self.counts["duration"] == n_values and self.n_distinct > _FEW_VALUES
 
     def vote(self, kind: Kind) -> str | None:
         """Give the spelling that most of the values could only have, if any could."""
@@ -180,7 +190,8 @@ class Evidence:
     def field(self, kind: Kind, spelling: str = "") -> Field:
         counts = self.counts
         if kind != "category":
-            return Field(kind, self.zone, spelling, min(self.units, default=""))
+            unit = DAYS if self._are_durations else min(self.units, default="")
+            return Field(kind, self.zone, spelling, unit)
         are_truths = counts["truth"] == counts["word"] + counts["number"] + counts["date"]
         truths = {word.lower(): word for word in sorted(self.truths) if are_truths}
         na = "value" if counts["NA"] and counts["empty"] else "gap"

@@ -23,7 +23,9 @@ def to_arrow(column: pd.Series) -> pa.Array:
     dtype = column.dtype
     if isinstance(dtype, pd.SparseDtype):
         return to_arrow(column.sparse.to_dense())
-    if isinstance(dtype, pd.CategoricalDtype | pd.PeriodDtype | pd.IntervalDtype):
+    if isinstance(dtype, pd.PeriodDtype):
+        return to_arrow(column.dt.to_timestamp())
+    if isinstance(dtype, pd.CategoricalDtype | pd.IntervalDtype):
         codes, keys = category_keys(column)
         return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), keys)
     inferred = pd.api.types.infer_dtype(column) if dtype == np.dtype(object) else ""

@@ -70,6 +70,7 @@ _NAMED_MONTHS = [
 ]
 # Two digits for these years could be a birth or the end of a loan.
 _EITHER_CENTURY = range(2040, 2069)
+DURATION = r"^(-?\d+ days?,? \+?)?\d{1,3}:[0-5]\d(:[0-5]\d(\.\d+)?)?$"
 
 
 class Stray(Exception):
@@ -93,6 +94,14 @@ def trimmed(column: pa.Array, missing: frozenset[str]) -> pa.Array:
 
 def units_of(numerals: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(pc.extract_regex(numerals, UNIT).flatten()[0])
+
+
+def parse_durations(column: pa.Array) -> pa.Array:
+    """Parse trimmed durations or times of day, such as "08:15" and "2 days 01:02:03", as days."""
+    if (is_stray := pc.invert(pc.match_substring_regex(column, DURATION))).true_count:
+        raise Stray(pc.index(is_stray, True).as_py())
+    whole = pc.replace_substring_regex(column, r"^([^:]*:\d\d)$", r"\1:00")
+    return pa.array(pd.to_timedelta(whole.to_pandas()) / pd.Timedelta(days=1), pa.float64())
 
 
 def parse_numbers(column: pa.Array, decimal: str, unit: str | None) -> pa.Array:

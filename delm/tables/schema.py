@@ -15,6 +15,8 @@ from delm.tables.parsing import MISSING_NUMBERS, MISSING_TEXT, Stray, trimmed
 Kind = Literal["number", "date", "category"]
 # The zone of times whose offsets showed that their clock is not UTC.
 LOCAL = "local"
+# The unit of durations and times of day that come as text.
+DAYS = "h:mm:ss"
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Field:
     spelling
         The decimal mark, or "day-first" or "month-first", for values that come as text.
     unit
-        The currency or unit of amounts.
+        The currency or unit of amounts, or `DAYS`.
     na
         Whether the category "NA" is a "gap" or a "value", or is "refused" as ambiguous.
     truths
@@ -63,7 +65,8 @@ class Field:
             return self._text(column.cast(pa.string()), gaps)
         if is_text(column.type):
             column = trimmed(column.cast(pa.string()), MISSING_NUMBERS | gaps)
-        if column.null_count == len(column) and not pa.types.is_floating(column.type):
+        is_float = self.kind == "number" and pa.types.is_floating(column.type)
+        if column.null_count == len(column) and not is_float:
             column = pa.nulls(len(column), pa.string())
         return self._times(column) if self.kind == "date" else self._numbers(column, gaps)
 
@@ -83,6 +86,8 @@ class Field:
 
     def _numbers(self, column: pa.Array, gaps: frozenset[str]) -> pa.Array:
         types, given = pa.types, column.type
+        if types.is_string(given) and self.unit == DAYS:
+            return parsing.parse_durations(column)
         if types.is_string(given):
             return parsing.parse_numbers(column, self.spelling or ".", self.unit)
         if types.is_duration(given):
@@ -131,12 +136,12 @@ class Field:
 def is_text(given: pa.DataType) -> bool:
     types = pa.types
     kinds = types.is_string, types.is_large_string, types.is_string_view, types.is_binary
-    return any(is_kind(given) for is_kind in (*kinds, types.is_dictionary))
+    return any(is_kind(given) for is_kind in (*kinds, types.is_dictionary, types.is_time))
 
 
 def kind_of(given: pa.DataType) -> Kind | None:
     """Give the kind that an Arrow type settles. None for text, and for a column of nulls."""
-    if pa.types.is_dictionary(given) or pa.types.is_time(given):
+    if pa.types.is_dictionary(given):
         return "category"
     if pa.types.is_timestamp(given) or pa.types.is_date(given):
         return "date"

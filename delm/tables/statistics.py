@@ -43,15 +43,15 @@ class Style:
     is_rich
         Whether to flag gaps, split dates and count categories. If not, each column stays one number
         or becomes one-hot.
-    has_targets
-        Whether target means can stand for many categories.
+    has_means
+        Says whether target means can stand for many categories. It may take a pass over y.
     is_partial
         Whether more rows will follow, and so later dates.
     """
 
     fills_in: bool
     is_rich: bool = False
-    has_targets: bool = False
+    has_means: Callable[[], bool] = bool
     is_partial: bool = False
 
 
@@ -148,7 +148,9 @@ def learn_encoding(
     if again := {i: fields[i] for i, tally in tallies.items() if _is_miscast(tally, fields[i])}:
         tallies |= tallied(rows, again, columns)
     features = [_feature(columns[i], fields[i], tally, style) for i, tally in tallies.items()]
-    reasons = {f.name: why for i, f in enumerate(features) if (why := _unusable(f, tallies[i]))}
+    reasons = {
+        f.name: why for i, f in enumerate(features) if (why := _unusable(f, tallies[i], style))
+    }
     if len(reasons) == len(columns):
         if not any(feature.width for feature in features):
             raise ValueError(f"No column can be a feature: {_listed(reasons)}. Add other columns.")
@@ -192,13 +194,16 @@ def _listed(reasons: dict[Any, str]) -> str:
     return "; ".join(shown + [f"and {len(reasons) - 20} more"] * (len(reasons) > 20))
 
 
-def _unusable(feature: Feature, tally: Tally) -> str | None:
+def _unusable(feature: Feature, tally: Tally, style: Style) -> str | None:
     if not (tally.n_values or any(+tally.counts)):
-        return "is empty"
+        return (
+            None if style.is_partial and style.fills_in and feature.kind == "number" else "is empty"
+        )
     if feature.kind == "category":
         is_used = any(feature.categories) or feature.counts or feature.parts
         return None if is_used else "is text that never repeats"
-    is_counter = feature.kind == "number" and tally.counts_up and not tally.counts[""]
+    is_counter = feature.kind == "number" and tally.counts_up and tally.is_whole
+    is_counter &= not tally.counts[""]
     is_long = tally.n_values > (_FEW if tally.lowest in (0, 1) else _MOST_YEARS)
     return "counts the rows" if is_counter and is_long else None
 
@@ -210,11 +215,12 @@ def _feature(name: Any, field: Field, tally: Tally, style: Style) -> Feature:
     if not style.is_rich:
         return feature
     n_days = (tally.highest - tally.lowest) * (field.kind == "date") if tally.n_values else 0
-    # A part that has not yet come round again would only restate the trend.
+    # A part that has not yet come round again would only restate the trend. A stream's soon will.
+    goes_on = style.is_partial and field.kind == "date"
     wanted = {
         "gap": tally.counts[""] > 0 and style.fills_in,
-        "hour": n_days > 2 and not tally.is_whole,
-        "weekday": n_days >= 14,
+        "hour": (n_days > 2 or goes_on) and not tally.is_whole,
+        "weekday": n_days >= 14 or goes_on,
         "sine": n_days >= 350,
         "cosine": n_days >= 350,
     }
@@ -232,7 +238,7 @@ def _categories(feature: Feature, tally: Tally, style: Style) -> Feature:
     common = sorted(
         (k for k in counts if counts[k] >= fewest or not k), key=lambda k: (-counts[k], k)
     )
-    has_means = style.is_rich and style.has_targets and len(common) > _ONE_HOT_BESIDE_MEANS
+    has_means = style.is_rich and len(common) > _ONE_HOT_BESIDE_MEANS and style.has_means()
     if not has_means and len(common) > MOST_CATEGORIES:
         warnings.warn(
             f"Column {feature.name!r} has {len(common):,} categories. Only the {MOST_CATEGORIES} "
@@ -252,10 +258,8 @@ def _with_value(feature: Feature, counts: Counter[str]) -> Feature:
     """Let numerals give their value too, so that they serve whether they are codes or amounts."""
     values, rows = values_of(list(counts)), np.array(list(counts.values()))
     is_numeral = np.isfinite(values)
-    if (
-        is_numeral.sum() <= _ONE_HOT_BESIDE_MEANS
-        or 2 * rows[is_numeral].sum() < rows.sum() - counts[""]
-    ):
+    are_most = 2 * rows[is_numeral].sum() >= rows.sum() - counts[""] or is_numeral.mean() > 0.5
+    if is_numeral.sum() <= _ONE_HOT_BESIDE_MEANS or not are_most:
         return feature
     if rows.max() == 1 and any(re.fullmatch(r"0\d+", key) for key in counts):
         return feature  # ids, since amounts have no leading zeros

@@ -67,7 +67,9 @@ class OnnxNetwork(Extraction):
             return ()
         if layer.pixels or len(layer.row_shape) != 3:
             return 2, 3
-        return (2, 3) if Layout.of(layer.row_shape, None, self.channels).channels_first else (1, 2)
+        first, _, last = layer.row_shape
+        is_last = last < first if self.channels == "auto" else self.channels == "last"
+        return (1, 2) if is_last else (2, 3)
 
     def _located(self) -> tuple[Repository, Path, tuple[str, ...]]:
         """Give where the network is, at a revision that cannot move, its folder, and its files."""

@@ -8,7 +8,7 @@ from delm.data.dataset import Block, prepare
 from delm.data.inputs import rows_in_memory
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Job, Outline, Recipe, Trained, Trainer
-from delm.fitting.scaling import input_scaling, is_table, scaling_works
+from delm.fitting.scaling import column_ends, input_scaling, is_table, scaling_works
 from delm.fitting.survey import Needs, TrainingData
 from delm.layers import Chain, Dense, Layer, Radial, Ramps, Scale, apply
 from delm.maths.weights import WEIGHTS, orthonormal, tilt, unit_vector
@@ -121,7 +121,8 @@ class RandomLayer(Trainer):
         scaling = input_scaling(job, data, None)
         rng = np.random.default_rng([job.seed, 0])
         rows = prepare(data.reference, scaling)  # type: ignore[arg-type]
-        columns = Columns.of(rows, job.encoding.groups if job.encoding else [])
+        groups = job.encoding.groups if job.encoding else []
+        columns = Columns.of(rows, groups, apply(scaling, column_ends(data)).astype(np.float64))
         if data.targets is not None and data.targets.width <= _MOST_GUIDING_TARGETS:
             columns = columns.guided(rng, data.targets.matrix(columns.rows.y, np.dtype(np.float64)))
         units = columns.units(rng, self.n_units)

@@ -52,7 +52,8 @@ class Columns:
     knots: dict[int, list[np.ndarray]]
 
     @classmethod
-    def of(cls, rows: Block, groups: list[int]) -> "Columns":
+    def of(cls, rows: Block, groups: list[int], ends: np.ndarray) -> "Columns":
+        """`ends` has each column's lowest and highest value, in all the rows."""
         width = rows.X.shape[1]
         # The sample comes in the order of a hash, which any rounding would change.
         rows = rows[np.argsort(rows.X @ np.sqrt(np.arange(2, width + 2)), kind="stable")]
@@ -61,10 +62,12 @@ class Columns:
             groups, max(groups, default=-1) + 1 + np.arange(width - len(groups))
         ].astype(int)
         X, shares = rows.X.astype(np.float64), weights / weights.sum()
-        varies = np.ptp(X, axis=0) > 0
+        is_sampled, varies = np.ptp(X, axis=0) > 0, np.ptp(np.vstack([X, ends]), axis=0) > 0
         is_alone = np.bincount(numbered)[numbered] == 1
         knots = {
             j: quantile_knots(X[:, j], shares, _RAMP_COUNTS)
+            if is_sampled[j]
+            else [ends[:, j]] * len(_RAMP_COUNTS)
             for j in np.flatnonzero(varies & is_alone).tolist()
         }
         return cls(

@@ -142,8 +142,8 @@ def test_the_score_command_takes_the_exposure(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame({"a": rng.normal(size=1000), "w": rng.choice([0.05, 1.0], 1000)})
     rows["y"] = rng.poisson(rows.w * np.exp(rows.a / 2)) / rows.w
-    rows.to_csv("rows.csv", index=False)
-    line = "fit rows.csv --target y --weight w --hidden 20 --set loss=poisson -o m.zarr"
+    rows.to_csv("rows.csv", sep=";", decimal=",", index=False)
+    line = "fit rows.csv --target y --weight w --task regression --set loss=poisson -o m.zarr"
     assert CliRunner().invoke(commands, line).exit_code == 0
     expected = delm.load("m.zarr").evaluate(rows[["a"]], rows.y, rows.w)["loss"]
     result = CliRunner().invoke(commands, "score m.zarr rows.csv --weight w --json")

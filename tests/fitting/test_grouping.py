@@ -281,3 +281,44 @@ def assert_holds_out_the_last_tenth(X, y, order):
         for each in (order, np.arange(len(y)))
     ]
     assert_close(*(model.predict_interval(X)[1] for model in models))
+
+
+def ratings(n_products, n_each, seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n_products, 6))[rng.permutation(np.repeat(np.arange(n_products), n_each))]
+    return X, np.rint(3 + X[:, 0] + 0.5 * rng.normal(size=len(X))).clip(1, 5)
+
+
+def test_whole_number_targets_on_repeated_inputs_leave_rows_to_train_on():
+    X, y = ratings(200, 100, 0)
+    new, _ = ratings(500, 1, 1)
+    jitter = 1e-6 * np.random.default_rng(2).normal(size=len(y))  # which keeps the rows distinct
+
+    def width(targets):
+        lower, upper = delm.ELMRegressor(50, random_state=0).fit(X, targets).predict_interval(new)
+        return np.median(upper - lower)
+
+    assert width(y) < 1.3 * width(y + jitter)
+
+
+def test_mlmo_layers_learn_from_whole_number_targets_on_repeated_inputs():
+    X, y = ratings(200, 100, 0)
+    model = delm.MLMOELMRegressor((8, 8), max_iter=2, random_state=0).fit(X, y)
+    assert model.score(*ratings(2000, 1, 1)) > 0.65  # the best possible is about 0.75
+
+
+def test_a_shop_with_attributes_keeps_its_target_means():
+    rng = np.random.default_rng(0)
+    who, level, size = rng.integers(300, size=8000), rng.normal(size=300), rng.normal(size=300)
+    X = pd.DataFrame({"shop": [f"shop {i}" for i in who], "size": size[who]})
+    y = level[who] + 0.3 * rng.normal(size=8000)
+    model = delm.ELMRegressor(100, random_state=0).fit(X[:6000], y[:6000])
+    assert model.score(X[6000:], y[6000:]) > 0.8  # each shop's mean gives 0.91
+
+
+def test_the_latest_of_many_rows_get_no_target_means_from_each_other():
+    rng, n, t = np.random.default_rng(0), 105_000, np.arange(110_000)
+    X = pd.DataFrame({"x": rng.normal(size=len(t)), "batch": [f"b{i // 25}" for i in t]})
+    y = X.x + rng.normal(size=len(t) // 25)[t // 25] + 0.1 * rng.normal(size=len(t))
+    model = delm.ELMRegressor(30, random_state=0).fit(X[:n], y[:n], order_by=t[:n])
+    assert model.evaluate(X[n:], y[n:])["coverage"] > 0.78

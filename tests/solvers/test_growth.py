@@ -68,3 +68,41 @@ def test_a_category_of_one_row_is_not_named_until_it_comes_again():
         assert ("someone" in model._network.intake.encoding.features[0].categories) == expected
     with pytest.raises(ValueError, match="cannot remove them exactly"):
         model.forget(rows[:1].assign(shop="someone"), y[:1])
+
+
+def promotions(n_rows, promotes, seed):
+    rng = np.random.default_rng(seed)
+    X = np.c_[rng.normal(size=(n_rows, 3)), promotes * rng.integers(2, size=n_rows)]
+    return X, X[:, 0] + 3 * X[:, 3] + 0.1 * rng.normal(size=n_rows)
+
+
+def test_the_ridge_alone_refuses_a_column_that_begins_to_vary():
+    model = delm.ELMRegressor(0).partial_fit(*promotions(10_000, 0, 0))
+    with pytest.raises(ValueError, match="was constant"):
+        model.partial_fit(*promotions(100, 1, 1))
+
+
+def flat_images(corner, seed):
+    """Neighbouring pixels are alike. The first is black, but for `corner` in a few images."""
+    rng = np.random.default_rng(seed)
+    noise = rng.random((400, 72))
+    X = np.rint(255 * sum(noise[:, i : i + 64] for i in range(8)) / 8)
+    X[:, 0] = corner * (np.arange(400) < 5)
+    return X, X[:, 30] > X[:, 50]
+
+
+@pytest.mark.parametrize("n_hidden", [1000, None], ids=["control", "default"])
+def test_sites_of_flat_images_merge(n_hidden):
+    first = delm.ELMClassifier(n_hidden, keep_moments=True, random_state=0).fit(*flat_images(0, 0))
+    north = first.empty_copy().partial_fit(*flat_images(20, 1))
+    south = first.empty_copy().partial_fit(*flat_images(250, 2))
+    assert first.merge(north).merge(south).score(*flat_images(0, 3)) > 0.7
+
+
+def test_a_new_category_leaves_the_links_as_the_inputs():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(300, 8)), columns=list("abcdefgh"))
+    old, new = X.assign(shop=rng.choice(["north", "south"], 300)), X.assign(shop="west")
+    model = delm.ELMRegressor(keep_moments=True, random_state=0).fit(old, X.a)
+    model.partial_fit(new, X.a)
+    np.testing.assert_allclose(model.transform(new)[:, :8], model.transform(old)[:, :8], atol=1e-6)

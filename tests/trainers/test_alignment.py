@@ -89,11 +89,11 @@ def test_it_resumes_from_a_checkpoint(tmp_path, monkeypatch):
     model = delm.FeedbackAlignmentRegressor(9, max_iter=6, random_state=0)
     expected, epoch, epochs = clone(model).fit(X, Y), alignment.Epochs._epoch, []
 
-    def stopping(self, state):
-        epochs.append(state["n_steps"] // 30)
+    def stopping(self, now, note):
+        epochs.append(now.state["n_steps"] // 30)
         if len(epochs) == 4:
             raise KeyboardInterrupt
-        return epoch(self, state)
+        return epoch(self, now, note)
 
     monkeypatch.setattr(alignment.Epochs, "_epoch", stopping)
     with pytest.raises(KeyboardInterrupt):

@@ -291,3 +291,19 @@ def test_patches_as_filters_see_contrast_and_one_sees_brightness():
         .score(images[200:], brightness[200:])
         > 0.9
     )
+
+
+def test_a_checkpoints_features_may_be_of_another_width_than_the_defaults_give(tmp_path):
+    X, y = np.random.default_rng(0).random((120, 28, 28)), np.arange(120) % 2
+    models = [
+        delm.ELMClassifier(30, features=delm.LRFFeatures(3, pool_size=size), random_state=0)
+        for size in (8, 6)
+    ]
+    for name, model in zip(("earlier", "now"), models, strict=True):
+        model.set_params(checkpoint=tmp_path / name).fit(X, y)
+    for entry in (tmp_path / "now").glob("*.npz"):
+        if (tmp_path / "earlier/features.npz").name == entry.name:
+            entry.write_bytes((tmp_path / "earlier" / entry.name).read_bytes())
+        elif entry.name.startswith(("layer", "inputs", "pass")):
+            entry.unlink()
+    np.testing.assert_allclose(models[1].fit(X, y).transform(X), models[0].transform(X), atol=1e-5)

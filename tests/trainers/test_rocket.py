@@ -235,3 +235,18 @@ def test_a_stream_of_cases_may_differ_in_length():
     model.partial_fit([noise(40, 2)], [0], classes=[0, 1])
     model.partial_fit([noise(47, 2) + 5], [1])
     assert model.predict([noise(40, 2), noise(47, 2) + 5]).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("n_steps", [90, 40], ids=["longer", "shorter"])
+def test_series_of_any_length_are_read_whole_from_xarray(n_steps):
+    rng = np.random.default_rng(0)
+
+    def labelled(values):
+        steps = {"step": np.arange(values.shape[1])}
+        return xr.DataArray(values, steps, ("case", "step", "channel"))
+
+    cases, new = rng.normal(size=(20, 60, 2)), rng.normal(size=(5, n_steps, 2))
+    cases[::2, 45:] = np.nan  # unequal, so the model takes any length
+    model = delm.RocketFeatures(200, random_state=0).fit(labelled(cases))
+    found = np.asarray(model.transform(labelled(new)))
+    np.testing.assert_allclose(found, model.transform(new), atol=1e-5)

@@ -159,7 +159,8 @@ class _Settling:
     def _is_open(self, name: str) -> bool:
         kind, own = self._kind(name), self._evidence[name]
         if kind not in SPELLINGS or own.counts[f"typed {kind}"]:
-            return not (name in self._selection.fields or own.kind(is_typed=False))
+            has_values = any(own.counts[sort] for sort in ("number", "date", "word", "category"))
+            return not (name in self._selection.fields or has_values)
         if own.offsets and own.zone and name not in self._selection.fields:
             return True
         if kind == "date":

@@ -142,7 +142,9 @@ def test_the_plan_counts_a_tables_passes():
         (ConceptorFilter(2.0, conceptor=np.eye(9)), "aperture"),
         (Reservoir(4, n_points=9), "n_points"),
         (
-            RandomFeatureMemory(4, washout=1, adaptation="fixed-point", learning_rate=1),
+            RandomFeatureMemory(
+                4, n_features=8, washout=1, adaptation="fixed-point", learning_rate=1
+            ),
             "learning_rate",
         ),
     ],

@@ -1,6 +1,6 @@
 """The default MLMO-ELM on long data: beside LightGBM, with more rows, and with more workers.
 
-    python benchmarks/long_data.py [poker] [flights] [parquet] [rows] [workers] [lbfgs] [plan]
+    python benchmarks/long_data.py [poker] [flights] [parquet] [lake] [rows] [workers] [lbfgs] [plan]
 
 `rows` writes up to 30 million rows to a temporary folder, and takes a quarter of an hour.
 """
@@ -10,6 +10,7 @@ import tempfile
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import dask.array as da
 import dask.dataframe as dd
@@ -116,6 +117,35 @@ def parquet(folder):
         print(f"3 million rows of Parquet, {name}: RMSE {error:.4f} in {took:.0f} s", flush=True)
 
 
+def engineered(part, tally):
+    """A user's own step, which adds a column. Each call leaves a mark in the file `tally`."""
+    with tally.open("a") as marks:
+        marks.write(".")
+    return part.assign(wave=np.sin(np.pi * part.x0 * part.x1))
+
+
+def lake(folder):
+    """Fit Parquet files through a step of the user's, and count how often that runs."""
+    tally, test = Path(folder, "tally"), sales(999)
+    meta = engineered(test[:0], tally)
+    for n_files in (30, 120):
+        for index in range(n_files):
+            sales(index).to_parquet(f"{folder}/{index}.parquet")
+        tally.write_text("")
+        frame = dd.read_parquet(f"{folder}/*.parquet").map_partitions(engineered, tally, meta=meta)
+        model = delm.MLMOELMRegressor(random_state=0)
+        with local_workers(2, "1GB") as client:
+            took = seconds(partial(model.fit, frame.drop(columns="y"), frame.y))
+            peak, n_calls = max(client.run(peak_memory).values()), tally.stat().st_size
+        unseen = engineered(test, tally)
+        error = root_mean_squared_error(unseen.pop("y"), model.predict(unseen))
+        print(
+            f"A lake of {n_files * BLOCK_ROWS:,} rows: RMSE {error:.4f} in {took:.0f} s. The step "
+            f"ran {n_calls} times on {n_files} files, and a worker peaked at {peak / 1e6:.0f} MB",
+            flush=True,
+        )
+
+
 def on_workers(n_workers, X, y):
     model, test = delm.MLMOELMClassifier(random_state=0), np.vstack([rule([998]), rule([997])])
     with local_workers(n_workers, "1GB") as client:
@@ -175,7 +205,8 @@ def plan(folder):
 
 
 if __name__ == "__main__":
-    works = {each.__name__: each for each in (poker, flights, parquet, rows, workers, lbfgs, plan)}
+    every_work = (poker, flights, parquet, lake, rows, workers, lbfgs, plan)
+    works = {each.__name__: each for each in every_work}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", default=list(works))
     print(machine())

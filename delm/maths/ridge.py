@@ -219,7 +219,8 @@ class DualSystem(RidgeSystem):
         self.h_mean = np.concatenate([shares @ H[:, band] for band in self._bands])
         kernel = Symmetric(len(H), device)
         for band in self._bands:
-            kernel.add_product(self._centred(band).T)
+            centred = self._centred(band)
+            kernel.add_product(np.multiply(centred, self._roots, out=centred).T)
         t_mean = shares @ T
         rhs = (T - t_mean) * self._roots
         super().__init__(
@@ -233,16 +234,17 @@ class DualSystem(RidgeSystem):
         )
 
     def _spread(self, centred: np.ndarray, factor: Cholesky, alpha: float) -> np.ndarray:
-        known = factor.forward(
-            reduce(np.add, (self._centred(b) @ centred[:, b].T for b in self._bands))
-        )
+        products = reduce(np.add, (self._centred(b) @ centred[:, b].T for b in self._bands))
+        known = factor.forward(products * self._roots)
         return (np.vecdot(centred, centred) - column_dots(known, known)) / alpha
 
     def _centred(self, band: slice) -> np.ndarray:
-        return (self.H[:, band] - self.h_mean[band]) * self._roots
+        centred = self.H[:, band].astype(np.float64)
+        return np.subtract(centred, self.h_mean[band], out=centred)
 
     def coefficients(self, solution: np.ndarray) -> np.ndarray:
-        return np.concatenate([self._centred(band).T @ solution for band in self._bands])
+        weighted = solution * self._roots
+        return np.concatenate([self._centred(band).T @ weighted for band in self._bands])
 
     def by_kernel(self) -> tuple["DualSystem", np.ndarray]:
         """Give the same system for other features, and the weights from a centred row to those.
@@ -251,7 +253,7 @@ class DualSystem(RidgeSystem):
         """
         view = object.__new__(_ByKernel)
         vars(view).update(vars(self))
-        return view, self._centred(slice(None)).T
+        return view, (self._centred(slice(None)) * self._roots).T
 
     def explained(self, spectrum: Spectrum) -> np.ndarray:
         return np.square(spectrum.rhs).sum(axis=1)

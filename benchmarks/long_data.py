@@ -1,6 +1,6 @@
 """The default MLMO-ELM on long data: beside LightGBM, with more rows, and with more workers.
 
-    python benchmarks/long_data.py [poker] [flights] [parquet] [lake] [rows] [workers] [lbfgs] [plan]
+python benchmarks/long_data.py [poker] [flights] [parquet] [lake] [rows] [workers] [lbfgs] [plan]
 
 `rows` writes up to 30 million rows to a temporary folder, and takes a quarter of an hour.
 """

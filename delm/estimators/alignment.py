@@ -87,8 +87,8 @@ class _FeedbackAlignment(RidgeModel):
 class FeedbackAlignmentClassifier(Classifier, _FeedbackAlignment):
     """A network of any depth for labels, whose errors travel back through fixed random weights.
 
-    It minimises the cross-entropy by Adam, on shuffled minibatches. On a cluster, each worker
-    trains a replica on its own rows, and the replicas are averaged.
+    It minimises the cross-entropy by Adam, on shuffled minibatches. On long data, several replicas
+    each train on rows of their own, and are averaged. The workers do not change their number.
 
     Examples
     --------

@@ -40,9 +40,10 @@ _ENTRIES = {
     ),
     "n_hidden": (
         "int",
-        'The number of hidden units. Under a readout, "auto" picks it. For an ELM, 0 is the\n'
+        'The number of hidden units. For an ELM, "auto" picks it, 0 is the\n'
         "ridge alone, and None is the inputs themselves and random units: 1,000 in all or, from\n"
-        "128 inputs, 1,000 more. Over an extractor it is 6,000, and beyond 4,096 inputs none.",
+        "128 inputs, 1,000 more. Over an extractor it is 6,000, and beyond 4,096 inputs none.\n"
+        "For an LRF-ELM, None is no random units.",
     ),
     "hidden_layer_sizes": (
         "sequence of int",

@@ -225,7 +225,10 @@ class Classifying(ClassifierMixin, Predictor):
         return self._readout.intercept
 
     def decision_function(self, X: Any) -> Any:
-        """Score each class: about 1 for the row's own, and −1 for the others.
+        """Score each class.
+
+        Under the squared error, a score is about 1 for the row's own class and −1 for the others.
+        Under the log loss, which MLMO-ELM and feedback alignment usually learn, it is the log odds.
 
         Parameters
         ----------

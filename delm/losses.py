@@ -155,6 +155,26 @@ class Quantile(Loss):
 
 
 @dataclass(frozen=True)
+class ExpectedQuantile(Quantile):
+    """The pinball loss with its expected curvature, which is the errors' `density` at zero.
+
+    Under `Quantile`'s curvature a step hardly leaves the last scores, so it cannot judge alpha.
+    """
+
+    density: float = 1.0
+
+    def suited_to(self, errors: np.ndarray, weights: np.ndarray) -> Self:
+        half = min(self.level, 1 - self.level) / 2
+        low, high = (_quantile(-errors[:, 0], weights, self.level + by) for by in (-half, half))
+        loss = super().suited_to(errors, weights)
+        # Tied targets have no finite density, so it is at most that of Gaussian errors, or so.
+        return replace(loss, density=1 / max(float(high - low) / (2 * half), 3 * loss.unit))
+
+    def curvature(self, scores: Array, targets: Array) -> Array:
+        return self.density * namespace(scores).ones_like(scores[:, 0])
+
+
+@dataclass(frozen=True)
 class Tweedie(Loss):
     """Half the deviance of one target with the variance mean^`power`, under a logarithmic link."""
 

@@ -81,8 +81,7 @@ def resources(command: Command) -> Command:
         if (tls or wait_for) and not scheduler:
             raise click.UsageError(f"{'--tls' if tls else '--wait-for'} goes with --scheduler.")
         if log_level:
-            logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-            logging.getLogger("delm").setLevel(log_level.upper())
+            click.get_current_context().with_resource(_logging_to_stderr(log_level))
         running: AbstractContextManager[Any] = nullcontext()
         if scheduler:
             running = _connection(scheduler, tls, wait_for)
@@ -195,3 +194,18 @@ def load_predictor(path: str) -> Any:
             f"{path} is a {type(model).__name__}, which only extracts features. Use delm transform."
         )
     return model
+
+
+@contextmanager
+def _logging_to_stderr(level: str) -> Iterator[None]:
+    """Show delm's own records. A handler on the root logger would show all of Dask's too."""
+    log, handler = logging.getLogger("delm"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    earlier = log.level
+    log.setLevel(level.upper())
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(earlier)

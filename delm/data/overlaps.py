@@ -22,6 +22,18 @@ from delm.maths.workspace import slices
 _NAME = "delm-windows-"
 
 
+class Windows(np.ndarray):
+    """Windows in memory, whose selections and copies remember how far they overlap."""
+
+    overlap = 0
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.overlap = overlap_of(source)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else super().__array_wrap__(array, context)
+
+
 def windows(series: Any, length: int, step: int = 1) -> Any:
     """Cut one long series into cases, without copying it.
 
@@ -29,7 +41,7 @@ def windows(series: Any, length: int, step: int = 1) -> Any:
     `y[length - 1 :: step]` is the value of y at each window's last step. To forecast the next
     step, take the windows of `series[:-1]`, and `y[length::step]`.
 
-    A fit on these windows, or on a slice of them, holds out runs of them, and judges only by those
+    A fit on these windows, or on some of them, holds out runs of them, and judges only by those
     that share no step with a training window. To test, split the series before you cut it.
 
     Parameters
@@ -49,10 +61,8 @@ def windows(series: Any, length: int, step: int = 1) -> Any:
     Examples
     --------
     >>> import delm, numpy as np
-    >>> delm.windows(np.arange(7), 3, step=2)[:, :, 0]
-    array([[0, 1, 2],
-           [2, 3, 4],
-           [4, 5, 6]])
+    >>> delm.windows(np.arange(7), 3, step=2)[:, :, 0].tolist()
+    [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
     """
     series = as_array(series)
     series = series if is_lazy(series) else to_numpy(series)
@@ -71,7 +81,7 @@ def windows(series: Any, length: int, step: int = 1) -> Any:
             f"{len(series):,} steps of the series. They are {length!r} and {step!r}."
         )
     if isinstance(series, np.ndarray):
-        return _cut(length, step, slice(None), series)
+        return _cut(length, step, slice(None), series).view(Windows)
     return _lazy_windows(series.rechunk({1: -1}), int(length), int(step))
 
 
@@ -109,8 +119,14 @@ def overlap_of(X: Any) -> int:
     if isinstance(X, da.Array):
         marks = (re.match(rf"{_NAME}(\d+)", name) for name in X.dask.layers)
         return max((int(mark[1]) for mark in marks if mark), default=0)
-    if not isinstance(X, np.ndarray) or X.ndim < 2 or X.flags.writeable or len(X) < 2:
+    if not isinstance(X, np.ndarray) or X.ndim < 2 or len(X) < 2:
         return 0
-    between, within = X.strides[:2]
-    is_view = within > 0 and between > 0 and between % within == 0
-    return (X.shape[1] - 1) * within // between if is_view else 0
+    if X.flags.writeable:  # a copy, whose strides tell nothing
+        return X.overlap if isinstance(X, Windows) else 0
+    between = X.strides[0]
+    reaches = [
+        (length - 1) * within // between
+        for length, within in zip(X.shape[1:], X.strides[1:], strict=True)
+        if within > 0 and between > 0 and between % within == 0
+    ]
+    return max(reaches, default=0)

@@ -72,7 +72,10 @@ def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
     """Give the layers from a row to its contributions, and the names of those."""
     groups, layers, readout = columns_of(network), network.layers(), network.readout
     if not network.intake.has_columns or len(groups) > _MOST_COLUMNS:
-        raise ValueError(f"explain is for tables, of up to {_MOST_COLUMNS:,} columns.")
+        raise ValueError(
+            f"explain is for tables of up to {_MOST_COLUMNS:,} columns, and not for images or the "
+            "input of an extractor."
+        )
     # After these, each input still belongs to one column, and is zero where it is typical.
     lower = tuple(takewhile(lambda each: isinstance(each, TargetMeans | Compress | Scale), layers))
     owners = np.empty(layers[0].shape[0], int)

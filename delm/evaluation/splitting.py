@@ -19,7 +19,7 @@ from delm.data.grids import Samples, is_dataset
 from delm.data.inputs import as_array, as_frame
 from delm.data.labels import NamedArray, column_names, is_data_array
 from delm.data.lineage import is_dask_frame
-from delm.data.overlaps import overlap_of
+from delm.data.overlaps import Windows, overlap_of
 from delm.data.scenes import lined_up
 from delm.data.splits import FIRST_VALUES, ByColumn, at_random, column_of
 from delm.data.subsets import Mask, masked
@@ -165,7 +165,7 @@ def _opened(X: Any, y: Any, by: Any) -> tuple[Any, Any, Any]:
             return part
         if (frame := as_frame(part)) is not None:
             return frame
-        if is_data_array(part):
+        if is_data_array(part) or isinstance(part, Windows):
             return part
         names = column_names(part)
         if isinstance(array := as_array(part), Packed):  # which is still in its file

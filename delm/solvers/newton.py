@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import sqrt
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from delm.fitting.newton import Backpropagate, Linearised, constant_readout
 from delm.fitting.survey import TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Chain, Dense, Readout
-from delm.losses import Huber, LogLoss, Quantile
+from delm.losses import ExpectedQuantile, Huber, LogLoss, Quantile
 from delm.maths.lbfgs import LBFGS, Point
 from delm.maths.ridge import DirectSystem
 from delm.solvers.base import RidgeSettings, Solution
@@ -56,10 +57,9 @@ class Newton:
                 fit = fit.moved_to(coef, intercept)
             return fit, rows
         curves: dict[str, Any] = {}
-        if settings.tunes:  # again and again, since the weights change which alpha is best
-            # Under cross-validation, no row may add more than the threshold's square to the error.
-            power = 2 if isinstance(step.loss, Huber) and self.data.held_out is None else 1
-            fit, step, _ = self._settled(settings, hidden, replace(step, power=power), *_TUNING)
+        if settings.tunes:
+            fit, layers = self._tuned(hidden, step)
+            step = replace(step, layers=layers).suited_to(sample)
             curves = {"alpha_curve": fit.alpha_curve, "width_curve": fit.width_curve}
             penalty = replace(settings.penalty, alpha=fit.alpha)
             settings, hidden = replace(settings, penalty=penalty, chooses_width=False), fit.hidden
@@ -69,7 +69,7 @@ class Newton:
         )
         by_lbfgs = is_slow and not settings.penalty.l1_ratio
         limits = (_TUNING[0], 2 if curves else _TUNING[1]) if by_lbfgs else _FITTING
-        fit, step, has_settled = self._settled(settings, hidden, replace(step, power=1), *limits)
+        fit, step, has_settled = self._settled(settings, hidden, step, *limits)
         if by_lbfgs:
             fit, has_settled = self._descended(fit, step)
             step = replace(step, layers=(*fit.hidden, Readout(fit.coef, fit.intercept)))
@@ -78,6 +78,20 @@ class Newton:
                 f"loss={step.loss.name!r} did not settle. Raise alpha, or use fewer units."
             )
         return replace(fit, **curves), self._rows(step)
+
+    def _tuned(self, hidden: Chain, step: Linearised) -> tuple[Solution, Chain]:
+        """Choose alpha again and again, since the weights change which is best."""
+        data: Any = self.data
+        if isinstance(step.loss, Huber) and data.held_out is None:
+            # Under cross-validation, no row may add more than the threshold's square to the error.
+            step = replace(step, power=2)
+        elif isinstance(step.loss, Quantile):
+            level = step.loss.level
+            step = replace(step, loss=ExpectedQuantile(level)).suited_to(data.sample)
+            # Few rows lie beyond an outer quantile, so the rows support fewer parameters.
+            data = replace(data, n_independent=data.n_independent * 2 * sqrt(level * (1 - level)))
+        fit, step, _ = replace(self, data=data)._settled(self.settings, hidden, step, *_TUNING)
+        return fit, step.layers
 
     def _rows(self, step: Linearised) -> TrainingData:
         data = self.data

@@ -273,3 +273,15 @@ def test_what_is_not_a_target_is_not_taken_for_one():
     run("convert X.npy --labels y.csv -o joined")
     np.testing.assert_array_equal(delm.open_dataset("joined")[1], LABELS)
     assert "names no column" in run("fit labels.zarr --drop 0 -o model", 1).stderr
+
+
+@pytest.mark.slow
+def test_the_log_of_a_fit_on_workers_holds_none_of_dasks_chatter(tmp_path):
+    X = np.random.default_rng(0).normal(size=(300, 3))
+    delm.write_dataset(tmp_path / "rows", X, X[:, 0])
+    line = "-m delm fit rows -o model --hidden 20 --workers 2 --log-level info"
+    log = subprocess.run(
+        [sys.executable, *line.split()], cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stderr
+    assert "INFO Fitting the readout" in log
+    assert "Register worker" not in log

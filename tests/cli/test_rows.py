@@ -144,3 +144,12 @@ def test_weights_groups_and_explanations():
     assert_close(out.prediction, np.exp(rows.a / 2), 0.1)
     assert_close(out.iloc[:, 1:].sum(axis=1), np.log(out.prediction), 1e-5)
     assert "baseline loss" in run("score own.zarr rows.csv").output
+
+
+@pytest.mark.parametrize("mark", [";", ",", "|"])
+def test_the_one_column_that_a_model_needs_is_not_cut_at_its_punctuation(mark, tmp_path):
+    texts = pd.DataFrame({"firm": [f"BP{mark} plc", f"Eni{mark} SpA"] * 30})
+    delm.ELMRegressor(0).fit(texts, [1.0, 5.0] * 30).save("firms.zarr")
+    (tmp_path / "new.csv").write_text("\n".join(["firm", *texts.firm[:4]]))
+    assert run("predict firms.zarr new.csv -o out.csv").exit_code == 0
+    assert_close(pd.read_csv("out.csv").prediction, np.array([1.0, 5.0] * 2), 0.05)

@@ -1,8 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import norm
 from sklearn.linear_model import PoissonRegressor
-from sklearn.metrics import mean_poisson_deviance
+from sklearn.metrics import mean_pinball_loss, mean_poisson_deviance
 
 import delm
 
@@ -115,3 +116,17 @@ def test_a_target_that_is_mostly_zero_is_learned(settings, onset):
     y = 10 * np.maximum(X[:, 0] - onset, 0)
     model = delm.ELMRegressor(100, random_state=0, **settings).fit(X, y)
     assert model.score(X, y) > 0.7
+
+
+@pytest.mark.parametrize("quantile", [0.1, 0.95])
+@pytest.mark.parametrize("n_rows", [300, 2100], ids=["cross-validated", "held out"])
+def test_an_outer_quantile_of_noisy_rows_is_not_overfitted(n_rows, quantile):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_rows + 5000, 4))
+    centre, spread = X[:, 0], np.exp(X[:, 1] / 2)
+    y, truth = centre + spread * rng.normal(size=len(X)), centre + spread * norm.ppf(quantile)
+    model = delm.ELMRegressor(loss="quantile", quantile=quantile, random_state=0)
+    predicted = model.fit(X[5000:], y[5000:]).predict(X[:5000])
+    own, least = (mean_pinball_loss(y[:5000], p, alpha=quantile) for p in (predicted, truth[:5000]))
+    assert own < 1.25 * least
+    assert np.mean(y[:5000] <= predicted) == pytest.approx(quantile, abs=0.05)

@@ -250,3 +250,40 @@ def test_series_of_any_length_are_read_whole_from_xarray(n_steps):
     model = delm.RocketFeatures(200, random_state=0).fit(labelled(cases))
     found = np.asarray(model.transform(labelled(new)))
     np.testing.assert_allclose(found, model.transform(new), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "taken",
+    [
+        lambda cases: delm.train_test_split(cases, None, order_by=np.arange(len(cases)))[0],
+        lambda cases: delm.train_test_split(cases, None, groups=np.arange(len(cases)) // 900)[0],
+        lambda cases: cases[np.arange(2500)],
+        lambda cases: (cases - cases.mean()) * 2,
+        lambda cases: cases.astype("f4"),
+        lambda cases: cases.transpose(0, 2, 1),
+    ],
+    ids=["by time", "by groups", "indexed", "scaled", "cast", "channels first"],
+)
+@pytest.mark.parametrize("as_series", [np.asarray, da.from_array])
+def test_copies_of_windows_are_held_apart_too(monkeypatch, taken, as_series):
+    survey, found = fit.survey, []
+
+    def spy(engine, *rest):
+        data = survey(engine, *rest)
+        sides = data.train, data.held_out
+        found.extend(engine.reduce(rows, Collect(9000), None).joined().X for rows in sides)
+        return data
+
+    monkeypatch.setattr(fit, "survey", spy)
+    cases = taken(delm.windows(as_series(np.arange(9000.0)), 20, 3))
+    delm.ELMRegressor(5).fit(cases, np.arange(len(cases)) % 7)
+    train, held_out = found
+    assert len(held_out) > 100
+    assert not np.intersect1d(train, held_out).size
+
+
+def test_windows_that_were_thinned_until_they_are_apart_split_at_random():
+    cases = delm.windows(np.arange(900.0), 10)[::10].copy()
+    train, test, _, _ = delm.train_test_split(cases, None, random_state=0)
+    assert (len(train), len(test)) == (72, 18)
+    assert type(cases.sum()) is np.float64

@@ -50,8 +50,11 @@ def sniff(text: str, options: Options, file: File) -> tuple[Dialect, int, tuple[
         )
     declared = re.match(r'"?sep=(.)"?\s*[\r\n]', text)
     earlier = options.expected.reading.get("delimiter", ())
-    delimiter = options.delimiter or (
-        declared[1] if declared else _likeliest_delimiter(text, *earlier)
+    delimiter = (
+        options.delimiter
+        or (declared and declared[1])
+        or _delimiter_of_one_column(text, list(options.expected.fields))
+        or _likeliest_delimiter(text, *earlier)
     )
     dialect = Dialect(
         delimiter, quote="'" if _QUOTED_NUMBER.search(text) and '"' not in text else '"'
@@ -82,6 +85,15 @@ def _usual_width(rows: list[Row], delimiter: str) -> int:
 
 def _without_padding(fields: list[str], delimiter: str) -> list[str]:
     return fields[:-1] if delimiter == WHITESPACE and not fields[-1] else fields
+
+
+def _delimiter_of_one_column(text: str, expected: list[str]) -> str | None:
+    """Give a delimiter that cuts no line, if the header is the one column that is expected."""
+    for delimiter in ",;\t" * (len(expected) == 1):
+        rows = [fields for _, fields in _sample(Dialect(delimiter), text)]
+        if rows[:1] == [expected] and all(len(fields) == 1 for fields in rows):
+            return delimiter
+    return None
 
 
 def _likeliest_delimiter(text: str, earlier: str = "") -> str:

@@ -236,7 +236,8 @@ _ENTRIES = {
     "validation_fraction": (
         "float",
         "The share of rows, up to 10,000 of them, held out when `fit` needs some and has no\n"
-        "`X_val`. They are chosen by their content, and rejoin the final ridge.",
+        "`X_val`. They are chosen by their content, and rejoin the final ridge. Where events\n"
+        "are rare and the rows are few, the share grows to as much as a quarter.",
     ),
     "warm_start": ("bool", "Continue from the fitted weights, if there are any."),
     "checkpoint": (

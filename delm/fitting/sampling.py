@@ -21,6 +21,13 @@ def most_sampled_rows(width: int) -> int:
     return int(np.clip(_SAMPLE_VALUES // width, 200, _SAMPLE_ROWS))
 
 
+def n_events(rows: Block) -> int:
+    """Count the rows whose target is not the commonest. With several targets, all count."""
+    if rows.y is None or rows.y[0].size > 1:
+        return len(rows)
+    return len(rows) - int(np.unique(rows.y, return_counts=True)[1].max())
+
+
 class LowestKeys:
     """The distinct rows with the lowest keys: a uniform sample that ignores order and chunking.
 

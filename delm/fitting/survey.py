@@ -30,6 +30,7 @@ from delm.fitting.sampling import (
     KeysAbove,
     Sample,
     most_sampled_rows,
+    n_events,
     tempered_inputs,
     with_keys,
 )
@@ -51,6 +52,8 @@ _COVERING_REPEATS, _FEW_ROWS = 10, 2000
 # With fewer distinct rows than this, none can be spared.
 FEWEST_TO_HOLD_OUT = 50
 CALIBRATION_ROWS, _FEWEST_EVENTS = 2000, 5
+# Where events are rare, up to this share of the rows is held out to get so many.
+_MOST_SHARE_FOR_EVENTS, _TELLING_EVENTS = 0.25, 15
 
 
 @dataclass(frozen=True)
@@ -319,7 +322,8 @@ def _surveyed(
             stride = ceil(len(chosen) / _probe_size(targets, chosen, CALIBRATION_ROWS))
             probe, n_probed = chosen[::stride], 0
     elif hold_out and n_distinct >= hold_out and not covers_domain:
-        count = max(1, min(round(needs.hold_out_fraction * n_distinct), int(n_distinct) - 2))
+        share = _share_to_hold_out(needs.hold_out_fraction, found.sample.rows(), n_distinct)
+        count = max(1, min(round(share * n_distinct), int(n_distinct) - 2))
         chosen = found.sample.lowest(count)
         rows = rows.then(KeysAbove(chosen.keys[-1]))
         held_out = rejoining = rows_in_memory(chosen)
@@ -367,6 +371,13 @@ def _surveyed(
         return data, found
     layer, steps = found.code_sums.means(task, targets, rows, bool(grouping))
     return replace(data.then(*steps), preprocessing=(layer,), unseen_sample=None), found
+
+
+def _share_to_hold_out(usual: float, rows: Block, n_distinct: float) -> float:
+    """Hold out more where most rows have one target, since only the others show overfitting."""
+    if (share := n_events(rows) / len(rows)) > 1 / 3:
+        return usual
+    return max(usual, min(_TELLING_EVENTS / max(1, share * n_distinct), _MOST_SHARE_FOR_EVENTS))
 
 
 def _lack_a_side(targets: Targets | None, rows: Block) -> bool:

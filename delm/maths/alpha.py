@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from delm.maths.ridge import LostPrecision, RidgeSystem
+from delm.maths.symmetric import column_dots
 
 # Given coefficients (k, n_features, n_targets) and intercepts (k, n_targets), the k errors.
 HeldOutError = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -141,3 +142,28 @@ def gcv_scores(
     scores = residuals / weight * (n_rows / np.maximum(freedom, 1e-9)) ** 2
     # Near interpolation the score is 0/0, and its noise would win.
     return np.where(freedom >= min(1, freedom.max()), scores, np.inf)
+
+
+def by_left_out_loss(
+    system: RidgeSystem,
+    H: np.ndarray,
+    T: np.ndarray,
+    weights: np.ndarray,
+    loss_of: Callable[[np.ndarray], float],
+    alphas: np.ndarray | None,
+) -> Curve:
+    """Minimise a loss of the scores that some of the system's rows get, if each is left out.
+
+    For a step of Newton's method, this is Rad and Maleki's approximate leave-one-out.
+    """
+    spectrum = system.spectrum()
+    directions = system.coefficients(spectrum.vectors)
+    along = (H - system.h_mean) @ directions
+    squares = along**2 / column_dots(directions, directions)
+    errors = {}
+    for alpha in system.trace * 10 ** np.arange(-10, 1.1, 0.25) if alphas is None else alphas:
+        inverse = 1 / (spectrum.values + alpha)
+        residuals = system.t_mean + along @ (spectrum.rhs * inverse[:, None]) - T
+        slack = np.maximum(1 - weights * (1 / system.weight + squares @ inverse), 1e-9)
+        errors[alpha] = loss_of(T + residuals / slack[:, None])
+    return Curve.of_alphas(errors)

@@ -3,29 +3,31 @@
 import warnings
 from abc import abstractmethod
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from delm.data.dataset import Block, Dataset
+from delm.data.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, mapping, moments
 from delm.fitting.newton import Linearised
 from delm.fitting.reductions import Collect, moments_of
-from delm.fitting.sampling import most_sampled_rows
+from delm.fitting.sampling import most_sampled_rows, tempered_inputs
 from delm.fitting.survey import TrainingData
 from delm.fitting.targets import Targets
 from delm.layers import Chain, Dense, Ramps, apply
-from delm.maths.alpha import Curve
+from delm.losses import LogLoss, Tweedie
+from delm.maths.alpha import Curve, by_leave_one_out, by_left_out_loss
 from delm.maths.calibration import equivalent_rows
 from delm.maths.hashing import row_keys
 from delm.maths.ridge import DirectSystem, DualSystem
 from delm.maths.symmetric import Symmetric, solving_bytes
 from delm.maths.units import choose_width
 from delm.solvers.base import Solution, Solver, held_out_error
-from delm.solvers.calibration import calibration_of
+from delm.solvers.calibration import calibration_of, weights_to_leave_out
+from delm.solvers.penalty import LeavingOut
 
 _EVEN_ENOUGH = 0.5
 _CANDIDATES = 6  # that are scored together
@@ -49,8 +51,9 @@ class Exact(Solver):
 
     def tuned(self, engine: Engine, data: TrainingData, system: Any, hidden: Chain) -> Curve:
         """Choose alpha."""
-        judge = data.n_independent, held_out_error(engine, data, hidden), _uneven_rows(data, hidden)
-        return self.problem.settings.penalty.choose(system, data.labelled.scale, *judge)
+        judges = held_out_error(engine, data, hidden), _leaving_out(data, system, hidden)
+        penalty = self.problem.settings.penalty
+        return penalty.choose(system, data.labelled.scale, data.n_independent, *judges)
 
     def solve(self, engine: Engine, data: TrainingData, hidden: Chain) -> Solution:
         settings, targets = self.problem.settings, data.labelled
@@ -109,17 +112,27 @@ class Exact(Solver):
         )
 
 
-def _uneven_rows(data: TrainingData, hidden: Chain) -> Block | None:
-    """All the distinct rows' H, T and weights, if they are few and weigh too unevenly for GCV."""
-    rows = data.probe
-    if rows is None or data.held_out is not None or len(rows) < data.n_independent:
+def _leaving_out(data: TrainingData, system: Any, hidden: Chain) -> LeavingOut | None:
+    """Judge alpha by leaving out each row, where none are held out and GCV would mislead."""
+    rows, step = data.probe, data.targets
+    if rows is None or data.held_out is not None:
         return None
-    if isinstance(data.targets, Linearised):  # whose T changes from step to step
+    if isinstance(step, Linearised):
+        # Under these, overfitted rows lose their weight, and so hide from squared errors.
+        if not isinstance(step.loss, Tweedie | LogLoss):
+            return None
+
+        def loss_of(scores: np.ndarray) -> float:
+            losses = step.losses(scores[:, None], rows.y)[:, 0]
+            return float(np.average(losses, axis=0, weights=rows.weights).min())
+
+        own = step(replace(rows, weights=weights_to_leave_out(rows.weights, data.typical_weight)))
+        H = apply(hidden, rows.X)
+        return partial(by_left_out_loss, system, H, own.y, own.weights, loss_of)
+    if len(rows) < data.n_independent or equivalent_rows(rows.weights) > _EVEN_ENOUGH * len(rows):
         return None
-    if equivalent_rows(rows.weights) > _EVEN_ENOUGH * len(rows):
-        return None
-    T = data.labelled.matrix(rows.y, np.dtype(np.float64))
-    return Block(apply(hidden, rows.X), T, rows.weights)
+    H, T = apply(hidden, rows.X), data.labelled.matrix(rows.y, np.dtype(np.float64))
+    return partial(by_leave_one_out, H, T, rows.weights, tempered_inputs(rows))
 
 
 class Direct(Exact):

@@ -9,10 +9,11 @@ import numpy as np
 
 from delm.engine.passes import Engine
 from delm.fitting.newton import Backpropagate, Linearised, constant_readout
+from delm.fitting.sampling import n_events
 from delm.fitting.survey import TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Chain, Dense, Readout
-from delm.losses import ExpectedQuantile, Huber, LogLoss, Quantile
+from delm.losses import ExpectedQuantile, Huber, LogLoss, Quantile, Tweedie
 from delm.maths.lbfgs import LBFGS, Point
 from delm.maths.ridge import DirectSystem
 from delm.solvers.base import RidgeSettings, Solution
@@ -22,6 +23,8 @@ from delm.training.perceptron import Perceptron, flat
 _TUNING, _FITTING = (0.05, 8), (1e-3, 50)
 # The share of the objective that a step of L-BFGS must gain, and the most steps.
 _LEAST_GAIN, _MOST_STEPS = 1e-8, 300
+
+_FEWEST_EVENTS = 50
 
 LeastSquares = Callable[[RidgeSettings, TrainingData, Chain], Solution]
 
@@ -82,7 +85,13 @@ class Newton:
     def _tuned(self, hidden: Chain, step: Linearised) -> tuple[Solution, Chain]:
         """Choose alpha again and again, since the weights change which is best."""
         data: Any = self.data
-        if isinstance(step.loss, Huber) and data.held_out is None:
+        tol, max_iter = _TUNING
+        if data.held_out is None and isinstance(step.loss, LogLoss | Tweedie):
+            # Leaving out is exact for the first step. Later, it misses how far few events are
+            # overfitted, and so it does where several classes share one curvature.
+            if step.width > 1 or n_events(data.sample) < min(_FEWEST_EVENTS, data.n_rows / 2):
+                max_iter = 1
+        elif isinstance(step.loss, Huber) and data.held_out is None:
             # Under cross-validation, no row may add more than the threshold's square to the error.
             step = replace(step, power=2)
         elif isinstance(step.loss, Quantile):
@@ -90,7 +99,7 @@ class Newton:
             step = replace(step, loss=ExpectedQuantile(level)).suited_to(data.sample)
             # Few rows lie beyond an outer quantile, so the rows support fewer parameters.
             data = replace(data, n_independent=data.n_independent * 2 * sqrt(level * (1 - level)))
-        fit, step, _ = replace(self, data=data)._settled(self.settings, hidden, step, *_TUNING)
+        fit, step, _ = replace(self, data=data)._settled(self.settings, hidden, step, tol, max_iter)
         return fit, step.layers
 
     def _rows(self, step: Linearised) -> TrainingData:

@@ -1,22 +1,14 @@
 """The readout's penalty: choosing its size, and solving with it."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from delm.data.dataset import Block
-from delm.fitting.sampling import tempered_inputs
 from delm.fitting.validation import warn_unconverged
-from delm.maths.alpha import (
-    Curve,
-    HeldOutError,
-    by_gcv,
-    by_held_out_error,
-    by_leave_one_out,
-    gcv_scores,
-)
+from delm.maths.alpha import Curve, HeldOutError, by_gcv, by_held_out_error, gcv_scores
 from delm.maths.lasso import ElasticNet
 from delm.maths.ridge import DirectSystem, RidgeSystem
 
@@ -27,6 +19,9 @@ _ACCEPTABLE_GAP = 1e-3
 # From the alpha at which every weight is zero, downwards.
 _SPARSE_PATH = 10 ** -np.arange(0.25, 6.1, 0.25)
 _PATIENCE = 3
+
+# Given the candidates for alpha, if there are any, their errors on rows that are left out in turn.
+LeavingOut = Callable[[np.ndarray | None], Curve]
 
 
 @dataclass(frozen=True)
@@ -76,17 +71,17 @@ class Penalty:
         scale: np.ndarray,
         n_rows: float,
         held_out_error: HeldOutError | None,
-        rows: Block | None = None,
+        leaving_out: LeavingOut | None = None,
     ) -> Curve:
-        """Choose alpha by held-out rows, or by leaving out each of `rows`, or else by GCV."""
+        """Choose alpha by held-out rows, or by `leaving_out` each row, or else by GCV."""
         alphas = np.unique(self.alpha) if isinstance(self.alpha, tuple) else None
         if system.is_constant:
             return Curve.of_alphas(dict.fromkeys([1.0] if alphas is None else alphas, 0.0))
         if self.l1_ratio:
             assert isinstance(system, DirectSystem)
             curve = self._sparse_path(system, scale, n_rows, held_out_error, alphas)
-        elif rows is not None:
-            curve = by_leave_one_out(rows.X, rows.y, rows.weights, tempered_inputs(rows), alphas)
+        elif leaving_out is not None:
+            curve = leaving_out(alphas)
         elif held_out_error is None:
             curve = by_gcv(system, n_rows, alphas)
         else:

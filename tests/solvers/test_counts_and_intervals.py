@@ -3,7 +3,12 @@ import pandas as pd
 import pytest
 from scipy.stats import norm
 from sklearn.linear_model import PoissonRegressor
-from sklearn.metrics import mean_pinball_loss, mean_poisson_deviance
+from sklearn.metrics import (
+    log_loss,
+    mean_pinball_loss,
+    mean_poisson_deviance,
+    mean_tweedie_deviance,
+)
 
 import delm
 
@@ -130,3 +135,37 @@ def test_an_outer_quantile_of_noisy_rows_is_not_overfitted(n_rows, quantile):
     own, least = (mean_pinball_loss(y[:5000], p, alpha=quantile) for p in (predicted, truth[:5000]))
     assert own < 1.25 * least
     assert np.mean(y[:5000] <= predicted) == pytest.approx(quantile, abs=0.05)
+
+
+def sparse_targets(loss, rng, n_rows):
+    """Draw targets that X has nothing to do with, and that are mostly alike."""
+    if loss == "poisson":
+        return rng.poisson(0.08, n_rows)
+    return rng.poisson(0.3, n_rows) * rng.gamma(2, 100, n_rows)
+
+
+@pytest.mark.parametrize(("loss", "power"), [("poisson", 1), ("tweedie", 1.5)])
+@pytest.mark.parametrize(
+    ("kind", "n_rows"),
+    [(delm.ELMRegressor, 400), (delm.ELMRegressor, 1200), (delm.MLMOELMRegressor, 180)],
+)
+def test_few_rows_of_rare_claims_are_not_overfitted(kind, n_rows, loss, power):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(n_rows + 3000, 5)), sparse_targets(loss, rng, n_rows + 3000)
+    predicted = kind(loss=loss, random_state=0).fit(X[3000:], y[3000:]).predict(X[:3000])
+    own, least = (
+        mean_tweedie_deviance(y[:3000], p, power=power)
+        for p in (predicted, np.full(3000, y.mean()))
+    )
+    assert own < 1.2 * least
+
+
+@pytest.mark.parametrize("shares", [(0.94, 0.06), (0.9, 0.05, 0.05)], ids=["two", "three"])
+@pytest.mark.parametrize("seed", range(3))
+def test_few_rows_of_rare_classes_are_not_overfitted(shares, seed):
+    rng = np.random.default_rng(seed)
+    X, y = rng.normal(size=(3500, 5)), rng.choice(len(shares), 3500, p=shares)
+    least = log_loss(y[:3000], np.tile(shares, (3000, 1)))
+    for model in (delm.ELMClassifier(loss="log_loss"), delm.MLMOELMClassifier()):
+        model.set_params(random_state=0).fit(X[3000:], y[3000:])
+        assert log_loss(y[:3000], model.predict_proba(X[:3000])) < 1.2 * least

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, repeat
 from operator import mul
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from delm.fitting.scaling import kept_inputs, scaling_works
 from delm.fitting.survey import Needs, TrainingData
 from delm.fitting.targets import ClassTargets, LabelSets, Logits
 from delm.layers import Chain, Dense, LogitReadout
-from delm.losses import SquaredError
+from delm.losses import LogLoss, Quantile, SquaredError, Tweedie
 from delm.maths.lbfgs import LBFGS
 from delm.trainers.moelm.descent import STEPS_PER_ROUND, Descent, encoder_and_head
 from delm.trainers.moelm.inputs import stack_inputs
@@ -52,6 +52,17 @@ _USUAL_ROUNDS = 3
 _FAINT = 0.02
 
 
+class LeftAsDrawn(MultiObjective):
+    """A layer that takes no round. It sees no labels, so the readout is tuned as an ELM's is."""
+
+    uses_labels = False
+
+    @classmethod
+    def of(cls, layer: MultiObjective) -> Self:
+        stopping = replace(layer.stopping, max_iter=0, is_early=False)
+        return replace(cls(**vars(layer)), stopping=stopping)
+
+
 @dataclass(frozen=True)
 class Stack(Trainer):
     """The layers of an MLMO-ELM. It trains them itself only after a minibatch start.
@@ -76,9 +87,17 @@ class Stack(Trainer):
             was_joint = fitted and start == "minibatch" and fitted.activation == "relu"
             activation = "relu" if is_joint or was_joint else "sigmoid"
         layers = [replace(layer, activation=activation, start=start) for layer in self.layers]
+        if self._would_overfit(job):
+            layers = [LeftAsDrawn.of(layer) for layer in layers]
         chooses = self.chooses_sizes and "sizes" not in job.chosen
         stack = replace(self, layers=layers, start=start, chooses_sizes=chooses)
         return [stack] if is_joint else layers
+
+    def _would_overfit(self, job: Job) -> bool:
+        """Whether the rows are too few to show when such a loss has begun to overfit them."""
+        is_open = self.start == "auto" and self.layers[-1].stopping.is_early and not job.previous
+        is_fragile = isinstance(job.recipe.loss, Tweedie | LogLoss | Quantile)
+        return is_open and is_fragile and job.rows.n_rows < _FEWEST_ROWS
 
     def _has_label_term_alone(self, job: Job) -> bool:
         weights = (layer.weights(job) for layer in self.layers)

@@ -239,7 +239,7 @@ def apart_from_minibatches(history: History) -> tuple[History, History]:
 def _is_falling(losses: list[float], tol: float) -> bool:
     """Whether the last loss is the lowest, at a pace that would not end the training."""
     before = losses[:-1]
-    return not before or losses[-1] < (1 - tol / PATIENCE) * min(before)
+    return len(losses) == 1 or (bool(before) and losses[-1] < (1 - tol / PATIENCE) * min(before))
 
 
 class _InputShape:

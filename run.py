@@ -34,7 +34,7 @@ def call(program, *arguments):
 def install(project, *options):
     """Install the project, unless pyproject.toml and Python are as they were at the last time."""
     python = ENVIRONMENT / f"python-{sys.version_info.major}.{sys.version_info.minor}"
-    state = (ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {project}".encode()
+    state = (ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {project} {options}".encode()
     stamp = ENVIRONMENT / f"installed-{hashlib.sha256(state).hexdigest()[:12]}"
     if not (stamp.exists() and python.exists()):
         print(f"Installing into {ENVIRONMENT} ...", flush=True)
@@ -54,7 +54,8 @@ def main():
         install(".")
         call("delm", "demo")
     elif COMMAND == "test":
-        install(".[test,lint]")
+        # Later wheels have OpenBLAS 0.3.34, whose Haswell kernels crash if forced on AMD's Zen 4.
+        install(".[test,lint]", *["numpy<2.5.2"] * ("OPENBLAS_CORETYPE" in os.environ))
         call("ruff", "check")
         call("ruff", "format", "--check")
         call("mypy")

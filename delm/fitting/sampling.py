@@ -23,7 +23,7 @@ def most_sampled_rows(width: int) -> int:
 
 def n_events(rows: Block) -> int:
     """Count the rows whose target is not the commonest. With several targets, all count."""
-    if rows.y is None or rows.y[0].size > 1:
+    if rows.y is None or rows.y.size > len(rows):
         return len(rows)
     return len(rows) - int(np.unique(rows.y, return_counts=True)[1].max())
 

@@ -46,7 +46,7 @@ def row_by_row(n_units, n_rows):
             model.partial_fit(X[i : i + 1], y[i : i + 1]).predict(X[:1])
 
     each = seconds(stream) / n_rows
-    exact = Ridge(0.01).fit(model.transform(X), y).output_weights_
+    exact = Ridge(0.01).fit(model.transform(X), y).coef_
     drift = np.abs(model.output_weights_ - exact).max() / np.abs(exact).max()
     print(f"{n_units} units, {n_rows:,} updates: {1e3 * each:.1f} ms each, off by {drift:.0e}")
 

@@ -153,3 +153,9 @@ def test_the_one_column_that_a_model_needs_is_not_cut_at_its_punctuation(mark, t
     (tmp_path / "new.csv").write_text("\n".join(["firm", *texts.firm[:4]]))
     assert run("predict firms.zarr new.csv -o out.csv").exit_code == 0
     assert_close(pd.read_csv("out.csv").prediction, np.array([1.0, 5.0] * 2), 0.05)
+
+
+def test_a_lone_heading_has_no_row_to_predict(tmp_path):
+    delm.ELMRegressor(0).fit(ROWS[["a"]], ROWS.a).save("one.zarr")
+    (tmp_path / "new.csv").write_text("a\n")
+    assert "holds no rows" in run("predict one.zarr new.csv -o out.csv").output

@@ -150,7 +150,8 @@ class DelimitedFile:
     def _rows(self, block: _Block) -> list[Row]:
         """The slow way, which forgives what is harmless and knows each row's line."""
         text = block.content.decode()
-        text = text.rstrip("\r\n") + "\n" if block.is_last else text
+        if block.is_last:  # whose closing line ends hold no rows
+            text = (filled := text.rstrip("\r\n")) and filled + "\n"
         try:
             # A line after the end is swallowed if, and only if, a quote is still open.
             *rows, (_, last) = self._dialect.rows(text + "end")

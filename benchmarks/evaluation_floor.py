@@ -15,8 +15,8 @@ from delm.engine.cache import cached
 from delm.engine.passes import Engine
 from delm.fitting.targets import ClassTargets
 from delm.layers import Dense, Scale
-from delm.trainers.moelm.objective import LayerObjective, Weights
-from delm.trainers.moelm.terms import Head
+from delm.methods.moelm.objective import LayerObjective, Weights
+from delm.methods.moelm.terms import LabelWeights
 
 N_ROWS, N_INPUTS, N_UNITS, N_CLASSES = 42_152, 200, 3000, 26
 OBJECTIVES = {"labels": Weights(0, 0, 1, 1e-3, 0.1), "all terms": Weights(1, 1, 1, 1e-3, 0.1)}
@@ -27,7 +27,7 @@ def evaluations(engine):
     rng, device = np.random.default_rng(0), engine.driver_device
     normal = partial(rng.standard_normal, dtype=np.float32)
     X, A = normal((N_ROWS, N_INPUTS)), normal((N_INPUTS, N_UNITS))
-    head = Head(normal((N_UNITS, N_CLASSES)), normal(N_CLASSES))
+    head = LabelWeights(normal((N_UNITS, N_CLASSES)), normal(N_CLASSES))
     rows = rows_in_memory(Block(X, rng.integers(N_CLASSES, size=N_ROWS)))
     scale = Scale(np.zeros(N_INPUTS, "f4"), np.full(N_INPUTS, N_INPUTS**-0.5, "f4"))
     random = Dense(A, normal(N_UNITS), "sigmoid")

@@ -20,7 +20,7 @@ from sklearn.datasets import make_friedman1
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import delm
-from delm.trainers.moelm import descent
+from delm.methods.moelm import descent
 
 N_ROWS, BLOCK_ROWS = 20_000_000, 200_000
 

@@ -5,10 +5,10 @@ from itertools import pairwise
 from dask.utils import format_bytes
 
 from delm.fitting.forecast import Machines, mapping, minibatches, reading, rounds
-from delm.solvers.base import Problem, RidgeSettings
-from delm.solvers.choice import preferred
-from delm.solvers.penalty import Penalty
-from delm.trainers.moelm.members import Plan, longer_runs
+from delm.methods.moelm.members import MemberPlan, longer_runs
+from delm.readouts.base import Problem, RidgeSettings
+from delm.readouts.choice import preferred
+from delm.readouts.penalty import Penalty
 
 N_ROWS, THREADS, SPEED = 10**9, 8, 6e10
 
@@ -20,7 +20,7 @@ def readout(n_inputs, n_units, n_targets):
 
 def default_mlmo(n_runs, n_columns=20):
     """The passes of a fit on a table that makes so many runs after its pilot."""
-    pilot, works = Plan((32, 64), 1200), [reading("", 3, n_columns)]
+    pilot, works = MemberPlan((32, 64), 1200), [reading("", 3, n_columns)]
     for plan in [pilot, *longer_runs(pilot, N_ROWS, 10_000, 2)][: 1 + n_runs]:
         size = sum((a + 1) * b for a, b in pairwise((6 * n_columns, *plan.widths, 1)))
         works.append(minibatches("", N_ROWS, plan.n_steps, plan.n_replicas, plan.batch_rows, size))

@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import delm
 from delm.cli.options import local_cluster
-from delm.trainers.moelm.objective import LayerObjective
+from delm.methods.moelm.objective import LayerObjective
 
 MODELS = {
     "ELM": delm.ELMClassifier(1500, alpha=1.0, random_state=0, verbose=False),

@@ -5,10 +5,10 @@ from itertools import pairwise
 from math import prod
 from typing import Any, Self
 
+from delm.data.axis_names import AxisNames
 from delm.data.grids import Grid
 from delm.data.inputs import Task, as_y
 from delm.data.intake import Intake, check_shape
-from delm.data.labels import Labels
 from delm.layers import Chain, Layer, Recurrent, TargetMeans
 from delm.maths.calibration import Calibration
 
@@ -47,7 +47,7 @@ class Network:
     readout: Any
     decoder: Chain
     target_shape: tuple[int, ...]
-    target_labels: Labels | None
+    target_labels: AxisNames | None
     dtype: str
     seed: int
     calibration: Calibration | None = None
@@ -126,10 +126,10 @@ class Network:
         inputs, targets = (rest.pop(f"{part}_labels", None) for part in ("input", "target"))
         shape = rest.pop("input_shape")
         takes_sequences = rest.pop("takes_sequences", False)
-        labels, extractor = inputs and Labels(**inputs), rest.pop("extractor", None)
+        labels, extractor = inputs and AxisNames(**inputs), rest.pop("extractor", None)
         intake = Intake(owner, shape, encoding, labels, takes_sequences, extractor)
         rest["grid"] = rest.get("grid") and Grid(**rest["grid"])
-        network = cls(intake, target_labels=targets and Labels(**targets), **rest)
+        network = cls(intake, target_labels=targets and AxisNames(**targets), **rest)
         network._check_widths()
         return network
 

@@ -16,7 +16,7 @@ from delm.estimators.parameters import AUTO, COUNT, POSITIVE, estimator, paramet
 from delm.estimators.predictors import Classifying
 from delm.fitting.recipe import Recipe
 from delm.maths.moments import Moments
-from delm.trainers.random_layer import Identity, RandomLayer
+from delm.methods.random_layer import Identity, RandomLayer
 
 _USUAL_UNITS = 200
 

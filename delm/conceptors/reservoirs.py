@@ -31,7 +31,7 @@ from delm.fitting.reductions import Measure
 from delm.fitting.survey import TrainingData
 from delm.layers import Readout, Recurrent
 from delm.layers.recurrent import OUTPUTS
-from delm.trainers.random_layer import Identity
+from delm.methods.random_layer import Identity
 
 _SHARE = Interval(Real, 0, 1, closed="right")
 _CHUNK_VALUES = 2**22

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import dask
 import numpy as np
 
+from delm.data.axis_names import is_lazy_query
 from delm.data.inputs import as_array, as_frame, is_lazy
-from delm.data.labels import is_lazy_query
 
 
 @dataclass(frozen=True)

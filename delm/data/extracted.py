@@ -26,7 +26,7 @@ _PIECE_FLOPS, _PIECE_ROWS = 5e11, 256
 
 
 @dataclass(frozen=True)
-class Rows:
+class Cases:
     """An extractor's input: a NumPy, packed or Dask array. A list's cases may have any length."""
 
     values: Any
@@ -38,17 +38,17 @@ class Rows:
         raise AttributeError(name)
 
 
-def as_rows(X: Any, kind: str, channels_first: bool = False) -> Rows:
+def as_rows(X: Any, kind: str, channels_first: bool = False) -> Cases:
     """Open X as "text", "series" or "arrays". Nothing lazy is read."""
     if kind == "text":
-        return Rows(_as_texts(X))
+        return Cases(_as_texts(X))
     if kind == "series" and isinstance(X, list | tuple) and len(X) and np.ndim(X[0]) in (1, 2):
         padded = as_padded([np.transpose(case) for case in X] if channels_first else X)
-        return Rows(padded.transpose(0, 2, 1) if channels_first else padded, True)
+        return Cases(padded.transpose(0, 2, 1) if channels_first else padded, True)
     X = as_features(X if (frame := as_frame(X)) is None else frame)
     if kind == "series" and X.ndim > 3:
         raise ValueError(f"Series have the shape (cases, steps, channels), and X has {X.shape}.")
-    return Rows(lazy_zarr(X) if isinstance(X, zarr.Array) else X)
+    return Cases(lazy_zarr(X) if isinstance(X, zarr.Array) else X)
 
 
 def _as_texts(X: Any) -> Any:

@@ -15,9 +15,9 @@ import dask
 import numpy as np
 
 from delm.compat import is_in_memory
+from delm.data.axis_names import in_feature_order, is_data_array
 from delm.data.columns import READ_BYTES
 from delm.data.coordinates import along, as_layer, bounds_of, declared_gaps, with_gaps
-from delm.data.labels import in_feature_order, is_data_array
 
 _BLOCK_BYTES = 8 * READ_BYTES
 # xarray's names for dimensions that were given none, which two arrays share by accident.

@@ -15,11 +15,11 @@ import scipy.sparse
 import zarr
 
 from delm.compat import is_in_memory, meta_of
+from delm.data.axis_names import is_data_array, is_lazy_query
+from delm.data.cf_conventions import unpacked
 from delm.data.columns import Column, MemoryColumn, Packed, Unread, is_hdf5, to_numpy
 from delm.data.dataset import Block, Columns, Dataset
 from delm.data.frames import Partitioned
-from delm.data.labels import is_data_array, is_lazy_query
-from delm.data.packing import unpacked
 from delm.tables.names import find_columns
 
 _USER_NAMES = {

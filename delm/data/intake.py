@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from delm.data.axis_names import AxisNames, column_names
 from delm.data.extracted import extracted
 from delm.data.frames import Partitioned, known_lengths
 from delm.data.inputs import as_features, as_frame, require_keys
-from delm.data.labels import Labels, column_names
 from delm.data.lineage import is_dask_frame, stored_fields
 from delm.data.sequences import as_marked, as_padded
 from delm.layers import Extractor
@@ -32,7 +32,7 @@ class Intake:
     owner: str
     shape: tuple[int, ...]
     encoding: "Encoding | None"
-    labels: Labels | None = None
+    labels: AxisNames | None = None
     takes_sequences: bool = False
     extractor: Extractor | None = None
 
@@ -48,7 +48,7 @@ class Intake:
             return cls(owner, (X := as_padded(X)).shape[2:], None, None, True), as_marked(X)
         X = X if (frame := as_frame(X)) is None else frame
         names = column_names(X)
-        labels = Labels.of(X) if frame is None else None
+        labels = AxisNames.of(X) if frame is None else None
         X = as_features(X, any_type=names is not None) if frame is None else frame
         shape = X.shape[1:] if frame is None else (len(frame.columns),)
         if frame is None and missing != "impute" and X.dtype.kind in "biuf" + "O" * (not names):

@@ -14,7 +14,7 @@ from typing import Any
 import fsspec
 from dask.task_spec import Task
 
-from delm.data.labels import is_arrow_dataset
+from delm.data.axis_names import is_arrow_dataset
 
 _PART_VALUES = 2**21
 _TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')

@@ -14,9 +14,9 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
+from delm.data.axis_names import NamedArray, is_data_array
 from delm.data.batch import Batch
 from delm.data.grids import Grid, Samples, coordinate_of
-from delm.data.labels import NamedArray, is_data_array
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 
+from delm.data.axis_names import column_names, is_data_array
 from delm.data.columns import to_numpy
-from delm.data.labels import column_names, is_data_array
 from delm.maths.hashing import scramble
 from delm.maths.histograms import Histogram
-from delm.tables.evidence import Evidence
+from delm.tables.evidence import TypeEvidence
 from delm.tables.frames import as_numbers, category_keys, to_arrow
 from delm.tables.names import find_named
 from delm.tables.schema import Field
@@ -50,7 +50,7 @@ class ByColumn:
         if self.kind == "groups" or column.empty:
             return self
         if pd.api.types.is_string_dtype(column):
-            return replace(self, spelling=Evidence().add(to_arrow(column)).vote("date") or "")
+            return replace(self, spelling=TypeEvidence().add(to_arrow(column)).vote("date") or "")
         is_long = column.dtype.kind in "iu" and abs(int(column.iloc[0])) > 2**52
         return replace(self, zero=int(column.iloc[0])) if is_long else self
 
@@ -64,7 +64,10 @@ class ByColumn:
             return (scramble(hashes ^ scramble(np.array([self.seed], np.uint64))) / 2.0**64)[codes]
         if self.zero and column.dtype.kind in "iu" and column.notna().all():
             return np.asarray(column.to_numpy(object) - self.zero, np.float64)
-        is_number = Evidence().add(to_arrow(column[:1000])).kind(is_typed=False) in ("number", None)
+        is_number = TypeEvidence().add(to_arrow(column[:1000])).kind(is_typed=False) in (
+            "number",
+            None,
+        )
         field = Field("number") if is_number else Field("date", "UTC", self.spelling)
         keys = as_numbers(column, field)
         if not np.isfinite(keys).all():

@@ -14,7 +14,7 @@ import pandas as pd
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
-from delm.data.labels import NamedArray
+from delm.data.axis_names import NamedArray
 
 
 @dataclass(frozen=True)

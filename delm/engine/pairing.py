@@ -15,9 +15,9 @@ import dask.array as da
 
 from delm.compat import meta_of
 from delm.data import lineage, queries
+from delm.data.axis_names import is_data_array, is_lazy_query
 from delm.data.batch import Batch
 from delm.data.frames import known_lengths
-from delm.data.labels import is_data_array, is_lazy_query
 from delm.data.lineage import is_dask_frame, origin_of
 from delm.engine.executors import current_executor
 from delm.engine.passes import Engine

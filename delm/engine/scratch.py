@@ -16,7 +16,7 @@ from delm.data.queries import RowGroups
 from delm.data.zarr_arrays import create_array, is_local, is_reachable, open_store
 from delm.engine.cluster import Cluster
 from delm.engine.executors import Threads
-from delm.engine.leftovers import clear_orphans, owned_name
+from delm.engine.temporary_names import clear_orphans, owned_name
 from delm.settings import current_settings
 
 

@@ -16,8 +16,8 @@ from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
 from delm.compat import convert_legacy_graph, meta_of, name_of_expression
+from delm.data.axis_names import NamedArray
 from delm.data.columns import to_numpy
-from delm.data.labels import NamedArray
 from delm.data.lineage import Origin, columns_used
 from delm.engine.calls import dependencies_first
 from delm.engine.passes import Engine

@@ -22,7 +22,7 @@ from delm.estimators.parameters import (
 from delm.estimators.ridge import Classifier, Regressor, RidgeModel
 from delm.fitting.recipe import Recipe
 from delm.maths.activations import ACTIVATIONS
-from delm.trainers.alignment import FeedbackAlignment, OwnHead, Schedule
+from delm.methods.alignment import FeedbackAlignment, OwnHead, Schedule
 
 
 @with_parameters

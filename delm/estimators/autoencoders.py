@@ -22,7 +22,7 @@ from delm.estimators.parameters import (
     per_layer,
 )
 from delm.fitting.recipe import Recipe
-from delm.trainers.autoencoder import Autoencoder, Sparsity
+from delm.methods.autoencoder import Autoencoder, Sparsity
 
 
 class WithAutoencoders(Estimator):

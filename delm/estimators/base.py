@@ -16,9 +16,9 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from delm.compat import HasMethods, Options, StrOptions, _get_output_config, needing
+from delm.data.axis_names import is_data_array
 from delm.data.batch import Batch
 from delm.data.coordinates import with_gaps
-from delm.data.labels import is_data_array
 from delm.data.secrets import hiding_secrets
 from delm.engine.mapping import RowMap
 from delm.estimators.bases import BaseEstimator, TransformerMixin

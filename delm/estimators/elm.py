@@ -18,9 +18,9 @@ from delm.estimators.parameters import (
 from delm.estimators.ridge import Classifier, ClosedFormModel, Regressor
 from delm.fitting.recipe import Recipe, Trainer
 from delm.maths.weights import WEIGHTS
-from delm.trainers.linked_layer import USUAL_UNITS, LinkedLayer, Scaling
-from delm.trainers.random_layer import RandomLayer
-from delm.trainers.shaping import SHAPED_WEIGHTS
+from delm.methods.linked_layer import USUAL_UNITS, LinkedLayer, Scaling
+from delm.methods.random_layer import RandomLayer
+from delm.methods.shaping import SHAPED_WEIGHTS
 
 
 @with_parameters

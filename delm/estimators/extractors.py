@@ -11,9 +11,9 @@ from delm.estimators.base import Estimator
 from delm.estimators.parameters import COUNT, estimator, parameter
 from delm.fitting.extracting import fit_extractor
 from delm.fitting.recipe import Extraction, Recipe
-from delm.trainers.pretrained import OnnxNetwork
-from delm.trainers.random_layer import Identity
-from delm.trainers.rocket import RandomKernels
+from delm.methods.pretrained import OnnxNetwork
+from delm.methods.random_layer import Identity
+from delm.methods.rocket import RandomKernels
 
 _OF_OTHER_MODELS = ("weight_scale", "normalize_rows", "whiten", "image_shape", "augment", "missing")
 

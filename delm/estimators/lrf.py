@@ -24,8 +24,8 @@ from delm.estimators.parameters import (
 from delm.estimators.ridge import Classifier, ClosedFormModel, Regressor
 from delm.fitting.recipe import Recipe, Trainer
 from delm.layers import Convolution
-from delm.trainers.filters import Filters
-from delm.trainers.random_layer import RandomLayer
+from delm.methods.filters import Filters
+from delm.methods.random_layer import RandomLayer
 
 # Gentle sines span the strongest products of the pooled values.
 _HIDDEN_GAIN = 0.6

@@ -22,9 +22,9 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.ridge import LOSS, Classifier, Regressor, RidgeModel
 from delm.fitting.recipe import Recipe
-from delm.trainers.moelm.descent import PATIENCE
-from delm.trainers.moelm.stack import USUAL_SIZES, Stack
-from delm.trainers.moelm.trainer import USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA, MultiObjective
+from delm.methods.moelm.descent import PATIENCE
+from delm.methods.moelm.stack import USUAL_SIZES, Stack
+from delm.methods.moelm.trainer import USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA, MultiObjective
 from delm.training.loop import Stopping
 
 PerLayer = float | Sequence[float]

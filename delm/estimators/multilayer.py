@@ -20,8 +20,8 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.ridge import Classifier, ClosedFormModel, Regressor, RidgeModel
 from delm.fitting.recipe import Recipe
-from delm.trainers.autoencoder import Sparsity
-from delm.trainers.random_layer import RandomLayer
+from delm.methods.autoencoder import Sparsity
+from delm.methods.random_layer import RandomLayer
 
 
 @with_parameters

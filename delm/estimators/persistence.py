@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from delm.data.labels import Labels
+from delm.data.axis_names import AxisNames
 from delm.engine.fingerprints import digest, digest_of_layers
 from delm.fitting.recipe import Fitted
 from delm.maths.intervals import Spread
 from delm.model import Network
-from delm.solvers.growth import scaling_of
-from delm.solvers.learner import Learner
-from delm.solvers.warm_up import WarmUp
+from delm.readouts.growth import scaling_of
+from delm.readouts.learner import Learner
+from delm.readouts.warm_up import WarmUp
 
 _OF_ONE_RUN = "checkpoint", "verbose", "max_time", "callback"
 
@@ -38,7 +38,7 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
     network = Network.restored(stored["network"], owner)
     attributes = {k: v for k, v in stored["attributes"].items() if is_fitted_attribute(k)}
     if network.intake.names is None and "feature_names_in_" in attributes:  # as in format 1
-        labels = Labels([None], [attributes["feature_names_in_"].tolist()])
+        labels = AxisNames([None], [attributes["feature_names_in_"].tolist()])
         network = replace(network, intake=replace(network.intake, labels=labels))
     fitted = Fitted(network, attributes)
     if "learner" in stored:

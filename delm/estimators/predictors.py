@@ -11,9 +11,9 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
+from delm.data.axis_names import is_data_array
 from delm.data.batch import Batch
 from delm.data.grids import is_dataset
-from delm.data.labels import is_data_array
 from delm.data.lineage import is_dask_frame
 from delm.engine.mapping import RowMap
 from delm.engine.pairing import is_known_by_its_index

@@ -22,9 +22,9 @@ from delm.estimators.predictors import Classifying, Predictor, Regressing
 from delm.evaluation.cross_validation import k_fold_scores, leave_one_out_score
 from delm.fitting.recipe import Fitted, Recipe
 from delm.losses import LOSSES, Loss, Quantile, Tweedie
-from delm.solvers.online import Online, require_sums
-from delm.solvers.penalty import Penalty
-from delm.solvers.ridge import Ridge
+from delm.readouts.online import Online, require_sums
+from delm.readouts.penalty import Penalty
+from delm.readouts.ridge import Ridge
 
 LOSS = StrOptions({"auto", *LOSSES})
 

@@ -28,8 +28,8 @@ from delm.maths.hashing import scramble
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem
 from delm.maths.symmetric import Symmetric, row_dots
-from delm.solvers.online import require_sums
-from delm.solvers.penalty import Penalty
+from delm.readouts.online import require_sums
+from delm.readouts.penalty import Penalty
 
 _FLOAT64 = np.dtype(np.float64)
 

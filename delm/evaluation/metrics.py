@@ -30,7 +30,7 @@ _EPSILON = np.finfo(np.float64).eps
 
 
 @dataclass
-class Verdicts:
+class ClassificationTotals:
     """A classifier's sums of weights.
 
     Attributes
@@ -161,7 +161,7 @@ def _ranking_scores(hits: np.ndarray, alarms: np.ndarray) -> tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Judge(Reduction[Verdicts]):
+class ClassificationSums(Reduction[ClassificationTotals]):
     """For blocks whose X is a classifier's output. Without `probabilities`, it only counts."""
 
     targets: ClassTargets | LabelSets
@@ -177,14 +177,14 @@ class Judge(Reduction[Verdicts]):
         tile_rows = max(64, min(4096, 2**20 // n_classes))
         return Cost(72 * self._n_bins * n_classes, 0, 64 * n_classes, row_flops, tile_rows)
 
-    def start(self) -> Verdicts:
+    def start(self) -> ClassificationTotals:
         classes, size = self.targets.classes, self._n_bins
         rankings = [Histogram(size, 2) for _ in classes] if size else []
-        return Verdicts(
+        return ClassificationTotals(
             classes, isinstance(self.targets, LabelSets), np.zeros((4, len(classes))), rankings
         )
 
-    def fold(self, state: Verdicts, block: Block) -> None:
+    def fold(self, state: ClassificationTotals, block: Block) -> None:
         w, each = block.weights_or_ones(), np.arange(self.targets.width)
         if state.is_multilabel:
             actual, predicted = block.y > 0, as_label_sets(block.X) > 0
@@ -213,7 +213,7 @@ def log_losses(P: np.ndarray, actual: np.ndarray, is_multilabel: bool) -> np.nda
     return -(actual * np.log(P.clip(_EPSILON))).sum(axis=1)
 
 
-class Errors(ColumnStatistics):
+class RegressionTotals(ColumnStatistics):
     """A regressor's statistics of y, the errors, their sizes, and whether its bounds held."""
 
     def __init__(self, n_targets: int, has_bounds: bool) -> None:
@@ -236,7 +236,7 @@ class Errors(ColumnStatistics):
 
 
 @dataclass(frozen=True)
-class Residuals(Reduction[Errors]):
+class Residuals(Reduction[RegressionTotals]):
     """For blocks whose X is a regressor's output, and then what any `bounds` need."""
 
     n_targets: int
@@ -245,10 +245,10 @@ class Residuals(Reduction[Errors]):
     def cost(self, width: int, itemsize: int) -> Cost:
         return Cost(row_bytes=128 * width)
 
-    def start(self) -> Errors:
-        return Errors(self.n_targets, self.bounds is not None)
+    def start(self) -> RegressionTotals:
+        return RegressionTotals(self.n_targets, self.bounds is not None)
 
-    def fold(self, state: Errors, block: Block) -> None:
+    def fold(self, state: RegressionTotals, block: Block) -> None:
         errors = block.X[:, : self.n_targets] - block.y
         columns = [block.y, errors, np.abs(errors)]
         if self.bounds is not None:

@@ -20,7 +20,13 @@ from delm.data.scenes import on_samples
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.pairing import in_known_order, is_known_by_its_index
 from delm.engine.passes import Engine, Reduction, State
-from delm.evaluation.metrics import Errors, Judge, OwnLosses, Residuals, Verdicts
+from delm.evaluation.metrics import (
+    ClassificationSums,
+    ClassificationTotals,
+    OwnLosses,
+    RegressionTotals,
+    Residuals,
+)
 from delm.evaluation.scores import as_probabilities
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Recipe
@@ -32,7 +38,7 @@ from delm.layers import Chain, Layer, LogitReadout, LogReadout
 from delm.layers.base import NumPyLayer
 from delm.losses import Quantile, Tweedie
 from delm.maths.calibration import USUAL_CURVE, Calibration, base_rate_offsets
-from delm.maths.intervals import Bounds, telling_units
+from delm.maths.intervals import Bounds, interval_units
 from delm.model import Network
 
 _MOST_CALIBRATION_ROWS = 100_000
@@ -182,7 +188,9 @@ class Scorer:
             rows = with_numbers(open_batch(engine, self.network, self.task, batch), self.task)
             return engine.reduce(rows.then(*self.layers(units)), score, "Scoring")
 
-    def judged(self, batch: Batch, uses_calibration: bool = False) -> Verdicts | Errors:
+    def judged(
+        self, batch: Batch, uses_calibration: bool = False
+    ) -> ClassificationTotals | RegressionTotals:
         """Sum what the metrics need, and warn of what they would hide."""
         targets, is_calibrated = self.targets, uses_calibration and self.network.calibration
         if isinstance(targets, RealTargets):
@@ -193,7 +201,7 @@ class Scorer:
                 batch, Residuals(targets.width, bounds), bounds.units if bounds else ()
             )
         verdicts = self.reduce(
-            batch, Judge(targets, self.probabilities if uses_calibration else None)
+            batch, ClassificationSums(targets, self.probabilities if uses_calibration else None)
         )
         verdicts.warn()
         return verdicts
@@ -222,7 +230,7 @@ class Scorer:
 
     def calibration(self, batch: Batch) -> Calibration:
         targets, (n_units, n_outputs) = self._scored, self.network.readout.shape
-        units = telling_units(n_units, _MOST_CALIBRATION_ROWS * (self.task == "regression"))
+        units = interval_units(n_units, _MOST_CALIBRATION_ROWS * (self.task == "regression"))
         rows = prepare(self.sample(batch, _MOST_CALIBRATION_ROWS, self.layers(units)), (targets,))
         outputs, H = np.split(rows.X, [n_outputs], axis=1)
         found = targets.calibration(replace(rows, X=targets.of_outputs(outputs)), units, H)

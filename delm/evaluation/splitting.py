@@ -11,13 +11,13 @@ import dask
 import dask.array as da
 import numpy as np
 
+from delm.data.axis_names import NamedArray, column_names, is_data_array
 from delm.data.batch import Batch
 from delm.data.columns import READ_BYTES, Packed, bytes_per_row
 from delm.data.coordinates import with_gaps
 from delm.data.frames import Partitioned
 from delm.data.grids import Samples, is_dataset
 from delm.data.inputs import as_array, as_frame
-from delm.data.labels import NamedArray, column_names, is_data_array
 from delm.data.lineage import is_dask_frame
 from delm.data.overlaps import Windows, overlap_of
 from delm.data.scenes import lined_up

@@ -28,9 +28,9 @@ from delm.files.readers.arrays import of_xarray
 from delm.files.readers.base import (
     PIECE_BYTES,
     File,
+    OpenFile,
     Options,
     Piece,
-    Source,
 )
 from delm.files.readers.columnar import from_frame, of_tables
 from delm.files.readers.detect import (
@@ -263,7 +263,7 @@ def write_frame(
         frames = (part.compute() for part in X.to_delayed())
     else:
         frames = (X.iloc[start : start + step] for start in range(0, len(X), step))
-    source = Source((Piece(_storable(frame)) for frame in frames if len(frame)), names)
+    source = OpenFile((Piece(_storable(frame)) for frame in frames if len(frame)), names)
     if y is not None:
         source = by_position(source, _blocks(y), "X")
     with growing(path, False, overwrite, storage_options) as output:
@@ -309,7 +309,7 @@ def _checked(options: Options, files: list[File]) -> Options:
     return replace(options, delimiter=delimiter)
 
 
-def _opened(file: File, options: Options) -> AbstractContextManager[Source]:
+def _opened(file: File, options: Options) -> AbstractContextManager[OpenFile]:
     if not is_store(file.url, file.storage_options):
         return open_source(file, options)
     root = open_root(file.url, file.storage_options)
@@ -330,7 +330,7 @@ def _opened(file: File, options: Options) -> AbstractContextManager[Source]:
     refuse_columns(file, "a zarr array", options.drop)
     name = options.targets[0] if options.targets else None if options.ignores_targets else "y"
     X, y = open_dataset(file.url, options.x or "X", name, storage_options=file.storage_options)
-    source = Source(map(Piece, _blocks(X)))
+    source = OpenFile(map(Piece, _blocks(X)))
     return nullcontext(source if y is None else by_position(source, _blocks(y), file))
 
 
@@ -342,7 +342,7 @@ def _blocks(array: Any) -> Iterator[np.ndarray]:
 
 
 def _with_targets(
-    source: Source, own_names: list[Any] | None = None
+    source: OpenFile, own_names: list[Any] | None = None
 ) -> Iterator[tuple[Piece, Sequence[str]]]:
     """A table's separate labels become its last columns."""
     for piece in source.pieces:

@@ -6,10 +6,10 @@ from typing import Any
 import dask
 import numpy as np
 
+from delm.data.axis_names import column_names, is_data_array
 from delm.data.batch import Batch
 from delm.data.grids import Samples
 from delm.data.inputs import as_frame
-from delm.data.labels import column_names, is_data_array
 from delm.data.scenes import lined_up
 from delm.data.secrets import hiding_secrets
 from delm.engine.pairing import paired

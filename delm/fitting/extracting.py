@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from delm.data.axis_names import AxisNames, column_names
 from delm.data.batch import Batch
 from delm.data.extracted import Extracted
 from delm.data.intake import Intake
-from delm.data.labels import Labels, column_names
 from delm.data.lineage import is_dask_frame
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
@@ -32,13 +32,13 @@ def extractor_intake(recipe: Recipe, X: Any, previous: Fitted | None, seed: int)
     is_named_column = hasattr(X, "iloc") or is_dask_frame(X)
     name = getattr(X, "name", None) if is_named_column and X.ndim == 1 else None
     names = [name] if isinstance(name, str) else column_names(X)
-    labels = Labels([None], [names]) if names else _channel_labels(layer, X)
+    labels = AxisNames([None], [names]) if names else _channel_labels(layer, X)
     return Intake(recipe.name, layer.shape[1:], None, labels, extractor=layer)
 
 
-def _channel_labels(layer: Any, X: Any) -> Labels | None:
+def _channel_labels(layer: Any, X: Any) -> AxisNames | None:
     """Name a DataArray's dimensions and channels. Its steps or pixels may differ in new rows."""
-    if (labels := Labels.of(X)) is None:
+    if (labels := AxisNames.of(X)) is None:
         return None
     n_axes = 2 if layer.takes == "series" else 3
     kept = (0 if layer.channels_first else n_axes - 1) if len(labels.names) == n_axes else None

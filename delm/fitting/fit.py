@@ -27,7 +27,7 @@ from delm.fitting.grouping import without_order
 from delm.fitting.links import check_loss, in_domain, under_loss
 from delm.fitting.opening import grid_of, open_job
 from delm.fitting.preprocessing import check_whitening_fits, preprocess
-from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Step, Trained, Trainer, seed_of
+from delm.fitting.recipe import Fitted, Job, Outline, Recipe, RecipeStep, Trained, Trainer, seed_of
 from delm.fitting.scaling import REFERENCE_ROWS
 from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData, survey
 from delm.fitting.targets import ClassTargets, RealTargets
@@ -356,7 +356,7 @@ def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: An
         batch = replace(
             batch, **{k: v.matched(getattr(batch, k), k) for k, v in named.items() if v}
         )
-    last: Step = recipe.steps[-1]
+    last: RecipeStep = recipe.steps[-1]
     with Engine(recipe.verbose) if batch.is_lazy else nullcontext() as engine:
         fitted = last.updated(recipe, fitted, paired(engine, batch) if engine else batch, classes)
     fitted.network = replace(fitted.network, grid=grid) if grid else fitted.network

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from delm.data.axis_names import AxisNames, is_data_array
 from delm.data.batch import Batch
 from delm.data.dataset import Dataset
 from delm.data.grids import Grid
@@ -22,7 +23,6 @@ from delm.data.inputs import (
     small_column,
 )
 from delm.data.intake import Intake
-from delm.data.labels import Labels, is_data_array
 from delm.data.overlaps import overlap_of
 from delm.data.scenes import flattened
 from delm.engine.pairing import paired
@@ -67,7 +67,7 @@ def open_job(
     labels = previous.network.target_labels if previous else None
     y = labels.matched(batch.y, "y") if labels else batch.y
     name = getattr(y, "name", None) if hasattr(y, "iloc") else None
-    labels, y = Labels.of(y) if task else None, as_y(y, task)
+    labels, y = AxisNames.of(y) if task else None, as_y(y, task)
     dtype = _precision(recipe.dtype, X.dtype)
     target_shape = () if y is None else tuple(y.shape[1:])
     origin = {"targets": [name]} if isinstance(name, str) else None

@@ -83,7 +83,7 @@ class Recipe:
     name: str = "the model"
 
     @property
-    def steps(self) -> list["Step"]:
+    def steps(self) -> list["RecipeStep"]:
         return [*self.trainers, *filter(None, [self.head])]
 
     @property
@@ -243,7 +243,7 @@ class Fitted:
         return replace(self, attributes=dict(self.attributes))
 
 
-class Step(ABC):
+class RecipeStep(ABC):
     """A frozen value that makes one part of a network."""
 
     def needs(self, job: Job) -> Needs:
@@ -271,7 +271,7 @@ class Trained:
     findings: dict[str, Any] = field(default_factory=dict)
 
 
-class Trainer(Step):
+class Trainer(RecipeStep):
     """Turns a layer's input into hidden layers.
 
     Attributes
@@ -332,7 +332,7 @@ class Finished:
     learner: Any = None
 
 
-class Head(Step):
+class Head(RecipeStep):
     """Turns the last hidden layer's output into predictions.
 
     Attributes

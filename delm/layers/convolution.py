@@ -10,9 +10,9 @@ import numpy as np
 from delm.layers.base import Learnable
 from delm.maths.activations import ACTIVATIONS
 from delm.maths.convolution import Patches
+from delm.maths.convolution_block import ConvolutionBlock
 from delm.maths.devices import Array, dtype_of
 from delm.maths.images import Layout, Pair, n_windows, pool
-from delm.maths.stages import Stage
 from delm.maths.workspace import product
 
 
@@ -137,7 +137,7 @@ class Convolution(Learnable):
         return out
 
     @classmethod
-    def of_stage(cls, stage: Stage, weights: np.ndarray, activation: str) -> Self:
+    def of_stage(cls, stage: ConvolutionBlock, weights: np.ndarray, activation: str) -> Self:
         """Make a layer that keeps the largest of each block. The weights end in its bias."""
         filters = weights[:-1].reshape(stage.size, stage.size, -1, stage.n_filters)
         pooling = "max", stage.window, stage.window, (0, 0), 1.0
@@ -145,8 +145,8 @@ class Convolution(Learnable):
         return cls(filters, weights[-1], astuple(stage.image), padding, activation, *pooling)
 
     @property
-    def _stage(self) -> Stage:
-        return Stage(Layout(*self.image), self.n_filters, self.filter_size[0])
+    def _stage(self) -> ConvolutionBlock:
+        return ConvolutionBlock(Layout(*self.image), self.n_filters, self.filter_size[0])
 
     @property
     def row_values(self) -> int:

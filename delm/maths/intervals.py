@@ -20,7 +20,7 @@ _MOST_TARGETS, _MOST_UNITS, _ROWS_PER_UNIT, _MOST_VALUES = 32, 128, 15, 2**22
 _FACTORS, _LEAST_EXPLAINED = (0.25, 4.0), 0.02
 
 
-def telling_units(n_units: int, n_rows: int) -> np.ndarray:
+def interval_units(n_units: int, n_rows: int) -> np.ndarray:
     """Choose the hidden units from which that many rows can learn the spread."""
     count = min(n_units, _MOST_UNITS, n_rows // _ROWS_PER_UNIT, _MOST_VALUES // max(1, n_rows))
     return np.linspace(0, n_units - 1, count).astype(int)

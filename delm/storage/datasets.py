@@ -15,12 +15,12 @@ import zarr
 from dask.tokenize import tokenize
 from zarr.storage import LocalStore
 
+from delm.data.axis_names import NamedArray
+from delm.data.cf_conventions import unpacked
 from delm.data.columns import Column
 from delm.data.dataset import Block, Columns, Dataset
 from delm.data.inputs import as_array, open_columns
-from delm.data.labels import NamedArray
 from delm.data.lineage import is_dask_frame
-from delm.data.packing import unpacked
 from delm.data.secrets import hiding_secrets
 from delm.data.zarr_arrays import create_array, for_writing, is_reachable, lazy_zarr
 from delm.engine.fingerprints import digest_of_layers, fingerprint

@@ -24,7 +24,7 @@ _FEW_VALUES, _FEW_UNITS = 20, 3
 
 
 @dataclass
-class Evidence:
+class TypeEvidence:
     """What a column's values say of its kind, its spelling and its clock.
 
     Attributes

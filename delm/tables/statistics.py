@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from delm.tables.encoding import Encoding, Feature, as_frame, values_of
-from delm.tables.evidence import AMBIGUITIES, Evidence
+from delm.tables.evidence import AMBIGUITIES, TypeEvidence
 from delm.tables.frames import as_numbers, category_keys, to_arrow
 from delm.tables.parsing import MISSING_TEXT
 from delm.tables.schema import Field, kind_of
@@ -59,7 +59,7 @@ class Style:
 class Tally:
     """What a column holds. `counts` has the commonest categories, and "" for the gaps."""
 
-    evidence: Evidence
+    evidence: TypeEvidence
     counts: Counter[str] = field(default_factory=Counter)
     n_values: int = 0
     total: float = 0.0
@@ -72,7 +72,7 @@ class Tally:
     @classmethod
     def of(cls, column: pd.Series, known: Field | None) -> Self:
         """Tally a column as the type that is known, or that its dtype gives. Else, as text."""
-        tally = cls(Evidence())
+        tally = cls(TypeEvidence())
         if known is None:
             evidence = tally.evidence.add(values := to_arrow(column))
             known = evidence.field(kind_of(values.type) or "category")
@@ -101,7 +101,7 @@ class Tally:
     def plus(self, later: Self) -> "Tally":
         joins_on = not (self.n_values and later.n_values) or later.lowest == self.highest + 1
         return Tally(
-            Evidence().merge(self.evidence).merge(later.evidence),
+            TypeEvidence().merge(self.evidence).merge(later.evidence),
             _commonest(self.counts + later.counts),
             self.n_values + later.n_values,
             self.total + later.total,
@@ -170,7 +170,7 @@ def learn_encoding(
     return encoding
 
 
-def _settled(name: Any, evidence: Evidence) -> Field:
+def _settled(name: Any, evidence: TypeEvidence) -> Field:
     kind = evidence.kind(is_typed=True) or "number"
     spelling = None if kind == "category" else evidence.vote(kind)
     doubt = evidence.doubts.get({"number": ",", "date": "order"}.get(kind, ""))

@@ -23,7 +23,7 @@ from delm.conceptors import ConceptorClassifier, Reservoir
 from delm.maths import symmetric
 from delm.maths.devices import HOST, Device
 from delm.maths.symmetric import Symmetric
-from delm.trainers.moelm.objective import LayerObjective
+from delm.methods.moelm.objective import LayerObjective
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

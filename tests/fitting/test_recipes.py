@@ -24,9 +24,9 @@ from delm.fitting.forecast import moments
 from delm.fitting.recipe import Outline, Recipe, Trained, Trainer
 from delm.fitting.reductions import moments_of
 from delm.layers import Dense, Scale, apply
-from delm.solvers.penalty import Penalty
-from delm.solvers.ridge import Ridge
-from delm.trainers.random_layer import RandomLayer
+from delm.methods.random_layer import RandomLayer
+from delm.readouts.penalty import Penalty
+from delm.readouts.ridge import Ridge
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

@@ -9,9 +9,9 @@ from sklearn import metrics
 
 from delm import losses
 from delm.layers import Bins, Convolution, Dense, Lookup
+from delm.maths.convolution_block import ConvolutionBlock
 from delm.maths.devices import HOST, device_of
 from delm.maths.images import Layout
-from delm.maths.stages import Stage
 from delm.training.optimisers import Adam, ColumnShrinkage, first_state, orthogonalised
 from delm.training.perceptron import Perceptron, dense_stack
 
@@ -62,9 +62,9 @@ def test_back_propagation_through_a_lookup_is_the_gradient(dropout):
 
 @pytest.mark.parametrize(("g", "size", "is_first"), [("tanh", 3, False), ("relu", 2, True)])
 def test_back_propagation_through_convolutions_is_the_gradient(g, size, is_first):
-    lower = Stage(Layout(9, 8, 2, is_first), 3, 3)
+    lower = ConvolutionBlock(Layout(9, 8, 2, is_first), 3, 3)
     stages, images = (
-        (lower, Stage(lower.output, 2, size)),
+        (lower, ConvolutionBlock(lower.output, 2, size)),
         np.random.default_rng(0).random((5, 144)),
     )
     images[0] = 0.5  # a flat one, in whose blocks all values tie

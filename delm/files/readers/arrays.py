@@ -15,8 +15,8 @@ import scipy.io
 from numpy.lib import format as npy
 
 from delm.compat import needing
+from delm.data.cf_conventions import decoded, packing_of
 from delm.data.columns import to_numpy
-from delm.data.packing import decoded, packing_of
 from delm.files.readers.base import MOST_ROW_VALUES, PIECE_BYTES, File, require_room
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -92,7 +92,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Source:
+class OpenFile:
     """An open file. A table also has the names of all its `columns`, and of its `targets`."""
 
     pieces: Iterator[Piece]

@@ -15,7 +15,7 @@ import pyarrow.dataset
 import pyarrow.parquet
 
 from delm.files.readers.base import PIECE_BYTES, File, Options, require_room
-from delm.files.readers.tables import RawTable, Rows
+from delm.files.readers.tables import RawRows, RawTable
 from delm.tables.frames import to_arrow
 from delm.tables.names import find_columns
 
@@ -43,12 +43,12 @@ def _table(file: Any, schema: pa.Schema, batches: Batches, options: Options) -> 
             if (sample := next(filter(len, samples), None)) is not None:
                 parts[name] = _flat(sample).column_names
 
-    def rows(wanted: list[str]) -> Iterator[Callable[[], Rows]]:
+    def rows(wanted: list[str]) -> Iterator[Callable[[], RawRows]]:
         used, n_before = set(wanted), 0
         sources = [name for name in own if used.intersection(parts[name])]
         nested = {name: parts[name] for name in sources if parts[name] != [name]}
         for table in tables(sources, len(wanted)):
-            yield partial(Rows.counted, _spread(table, nested), n_before)
+            yield partial(RawRows.counted, _spread(table, nested), n_before)
             n_before += len(table)
 
     return RawTable(file, [part for names in parts.values() for part in names], rows)
@@ -59,11 +59,11 @@ def of_tables(
 ) -> RawTable:
     """Describe Arrow tables or pandas frames that have these columns."""
 
-    def rows(wanted: list[str]) -> Iterator[Callable[[], Rows]]:
+    def rows(wanted: list[str]) -> Iterator[Callable[[], RawRows]]:
         n_before = 0
         for table in tables(wanted):
             yield partial(
-                Rows.counted, from_frame(table) if hasattr(table, "iloc") else table, n_before
+                RawRows.counted, from_frame(table) if hasattr(table, "iloc") else table, n_before
             )
             n_before += len(table)
 

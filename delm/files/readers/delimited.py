@@ -17,7 +17,7 @@ import pyarrow.csv
 from delm.files.readers.base import PIECE_BYTES, File, Options, peek
 from delm.files.readers.dialect import LONGEST_LINE, sniff
 from delm.files.readers.layout import TOTAL, Row, rows_of_data
-from delm.files.readers.tables import RawTable, Rows
+from delm.files.readers.tables import RawRows, RawTable
 
 _LINE_END = re.compile(rb"\r\n?|\n")
 
@@ -46,7 +46,7 @@ class DelimitedFile:
         marks = {",": "", ";": ",."}.get(self._dialect.delimiter, ",")
         return RawTable(self._file, self._columns, self._batches, is_typed=False, marks=marks)
 
-    def _batches(self, _: list[str]) -> Iterator[Callable[[], Rows]]:
+    def _batches(self, _: list[str]) -> Iterator[Callable[[], RawRows]]:
         return (partial(self._split, block) for block in self._blocks())
 
     def _chunks(self) -> Generator[bytes, None, None]:
@@ -105,14 +105,14 @@ class DelimitedFile:
             f"{LONGEST_LINE // 2**20} MiB. Check that every quote is closed."
         )
 
-    def _split(self, block: _Block) -> Rows:
+    def _split(self, block: _Block) -> RawRows:
         """Give each column as text."""
         if (columns := self._split_by_arrow(block)) is None:
             rows = [fields for _, fields in self._rows(block)]
             columns = [
                 pa.array([row[i] for row in rows], pa.string()) for i in range(len(self._columns))
             ]
-        return Rows(
+        return RawRows(
             dict(zip(self._columns, columns, strict=True)),
             lambda index: f"Line {self._rows(block)[index][0]:,}",
         )

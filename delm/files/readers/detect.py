@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from delm.files.readers import arrays, columnar, documents, images, labels, svmlight
-from delm.files.readers.base import PIECE_BYTES, File, Options, Piece, Source, peek
+from delm.files.readers.base import PIECE_BYTES, File, OpenFile, Options, Piece, peek
 from delm.files.readers.delimited import DelimitedFile
 from delm.files.readers.dialect import LONGEST_LINE
 from delm.files.readers.tables import RawTable
@@ -108,7 +108,7 @@ def _is_folder(file: File) -> bool:
 
 
 @contextmanager
-def open_source(file: File, options: Options) -> Iterator[Source]:
+def open_source(file: File, options: Options) -> Iterator[OpenFile]:
     """Open a file, with the targets of any file of labels."""
     with ExitStack() as stack:
         opened = stack.enter_context(_opened(file, options))
@@ -129,12 +129,12 @@ def open_source(file: File, options: Options) -> Iterator[Source]:
 
 
 @contextmanager
-def _opened(file: File, options: Options) -> Iterator[Callable[[Options], Source]]:
+def _opened(file: File, options: Options) -> Iterator[Callable[[Options], OpenFile]]:
     """Give the function that reads a file. That of a table can be called again."""
     if _is_folder(file):
         if images.image_names(file):
             refuse_columns(file, "a folder of images", options.drop or options.targets)
-            yield lambda options: Source(images.image_pieces(file, options))
+            yield lambda options: OpenFile(images.image_pieces(file, options))
         else:
             yield columnar.open_partitioned(file, _visible_files(file), options).opened
         return
@@ -149,7 +149,7 @@ def _opened(file: File, options: Options) -> Iterator[Callable[[Options], Source
                 yield partial(of_named_arrays, file, stored)
         elif is_svmlight(file):
             refuse_columns(file, "svmlight", options.drop)
-            yield lambda options: Source(svmlight.svmlight_pieces(file, options.expected))
+            yield lambda options: OpenFile(svmlight.svmlight_pieces(file, options.expected))
         else:
             yield _table(file, stream, start, options).opened
 
@@ -193,7 +193,7 @@ def refuse_columns(file: File, kind: str, named: Sequence[str]) -> None:
         raise ValueError(f"{file} is {kind}, in which {named[0]!r} names no column. Leave it out.")
 
 
-def _of_array(file: File, array: arrays.Stored, options: Options) -> Source:
+def _of_array(file: File, array: arrays.Stored, options: Options) -> OpenFile:
     chunks = array.rows(file)
     chunks = chain([first := next(chunks)], chunks)
     if names := first.dtype.names:
@@ -211,7 +211,7 @@ def _of_array(file: File, array: arrays.Stored, options: Options) -> Source:
         )
     rows = (chunk[:, None] if chunk.ndim == 1 else chunk for chunk in chunks)
     if not (options.targets or options.drop):
-        return Source(map(Piece, rows))
+        return OpenFile(map(Piece, rows))
     columns = [str(i) for i in range(first.shape[1] if first.ndim == 2 else 0)]
     targets, dropped = (
         list(map(int, find_named(wanted, columns, flag, file)))
@@ -222,10 +222,10 @@ def _of_array(file: File, array: arrays.Stored, options: Options) -> Source:
         y = chunk[:, targets if targets[1:] else targets[0]] if targets else None
         return Piece(np.delete(chunk, targets + dropped, axis=1), y)
 
-    return Source(map(split, rows))
+    return OpenFile(map(split, rows))
 
 
-def of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Source:
+def of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> OpenFile:
     names = list(stored)
 
     def find(candidates: Sequence[str]) -> str | None:
@@ -267,7 +267,7 @@ def of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Sour
 
 def _of_variables(
     file: File, stored: arrays.Arrays, y: str | None, options: Options
-) -> Source | None:
+) -> OpenFile | None:
     """Read arrays of one shape as the columns of a table, if there are several."""
     opened = {name: stored[name]() for name in stored}
     shapes = Counter(each.shape for each in opened.values())

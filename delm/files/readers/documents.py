@@ -13,7 +13,7 @@ import pyarrow as pa
 from delm.compat import needing
 from delm.files.readers.base import File, Options, require_room
 from delm.files.readers.layout import is_filled, layout_of, rows_of_data
-from delm.files.readers.tables import RawTable, Rows
+from delm.files.readers.tables import RawRows, RawTable
 from delm.tables.frames import to_arrow
 from delm.tables.names import find_columns
 
@@ -27,7 +27,7 @@ Record = tuple[str, dict[str, Any]]  # its place, as "Line 7", and its cells
 def _table(file: File, records: Callable[[], Iterator[Record]]) -> RawTable:
     columns = list({name: None for _, cells in records() for name in cells})
 
-    def batches(wanted: list[str]) -> Iterator[Callable[[], Rows]]:
+    def batches(wanted: list[str]) -> Iterator[Callable[[], RawRows]]:
         remaining = records()
         while some := list(islice(remaining, _LINES_AT_ONCE)):
             yield partial(_rows, some, wanted)
@@ -35,7 +35,7 @@ def _table(file: File, records: Callable[[], Iterator[Record]]) -> RawTable:
     return RawTable(file, columns, batches, is_typed=False)
 
 
-def _rows(records: list[Record], names: list[str]) -> Rows:
+def _rows(records: list[Record], names: list[str]) -> RawRows:
     def column(name: str) -> pa.Array:
         values = [cells.get(name) for _, cells in records]
         if any(isinstance(value, int) and abs(value) > 2**53 for value in values):
@@ -43,7 +43,7 @@ def _rows(records: list[Record], names: list[str]) -> Rows:
         array = to_arrow(pd.Series(values, dtype=object, name=name))
         return array.cast(pa.float64()) if pa.types.is_integer(array.type) else array
 
-    return Rows({name: column(name) for name in names}, lambda index: records[index][0])
+    return RawRows({name: column(name) for name in names}, lambda index: records[index][0])
 
 
 def open_workbook(file: File, stream: IO[bytes], options: Options) -> RawTable:

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from delm.files.readers.base import File, Piece, Source
+from delm.files.readers.base import File, OpenFile, Piece
 from delm.storage.tables import KEPT
 from delm.tables.frames import category_keys, to_pandas
 from delm.tables.names import find_columns
 
 
-def shared_columns(rows: Source, labels: Source) -> dict[str, str]:
+def shared_columns(rows: OpenFile, labels: OpenFile) -> dict[str, str]:
     """Name the ids: the columns of the labels that the rows have too, with their names there."""
     places = find_columns(labels.columns, rows.columns)
     found = zip(labels.columns, places, strict=True)
@@ -21,7 +21,7 @@ def shared_columns(rows: Source, labels: Source) -> dict[str, str]:
     return shared if len(shared) < len(labels.columns) else {}
 
 
-def by_ids(rows: Source, labels: Source, ids: dict[str, str], file: File) -> Source:
+def by_ids(rows: OpenFile, labels: OpenFile, ids: dict[str, str], file: File) -> OpenFile:
     """Look each row's labels up. Both sources keep their ids as written."""
     table = pa.concat_tables(piece.X for piece in labels.pieces)
     index = _keys(table, list(ids))
@@ -52,7 +52,7 @@ def _keys(table: pa.Table, names: list[str]) -> pd.MultiIndex:
     return pd.MultiIndex.from_arrays([np.array(keys, object)[codes] for codes, keys in found])
 
 
-def without_counter(labels: Source, file: File) -> Iterator[np.ndarray]:
+def without_counter(labels: OpenFile, file: File) -> Iterator[np.ndarray]:
     """Stream labels that pair by position. A first column may count them, but must not be ids."""
     if len(labels.columns) < 2:
         yield from (np.asarray(p.X.to_pandas() if labels.columns else p.X) for p in labels.pieces)
@@ -70,7 +70,7 @@ def without_counter(labels: Source, file: File) -> Iterator[np.ndarray]:
     yield frame.to_numpy()
 
 
-def by_position(source: Source, labels: Iterator[np.ndarray], name: object) -> Source:
+def by_position(source: OpenFile, labels: Iterator[np.ndarray], name: object) -> OpenFile:
     """Pair two streams that are cut in different places."""
 
     def pieces() -> Iterator[Piece]:

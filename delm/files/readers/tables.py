@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from delm.engine.executors import driver
-from delm.files.readers.base import Options, Piece, Selection, Source
+from delm.files.readers.base import OpenFile, Options, Piece, Selection
 from delm.storage.tables import FIELD
-from delm.tables.evidence import AMBIGUITIES, SPELLINGS, Evidence
+from delm.tables.evidence import AMBIGUITIES, SPELLINGS, TypeEvidence
 from delm.tables.parsing import Stray
 from delm.tables.schema import Field, Kind, is_text, kind_of
 
@@ -23,14 +23,14 @@ _MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
-class Rows:
+class RawRows:
     """Some rows as their format gives them. `place` names the one at an index, as "Line 7"."""
 
     columns: dict[str, pa.Array]
     place: Callable[[int], str]
 
     @classmethod
-    def counted(cls, table: Any, n_before: int) -> "Rows":
+    def counted(cls, table: Any, n_before: int) -> "RawRows":
         columns = zip(table.column_names, pa.table(table).columns, strict=True)
         return cls(
             {k: v.combine_chunks() for k, v in columns}, lambda i: f"Row {n_before + i + 1:,}"
@@ -53,11 +53,11 @@ class RawTable:
 
     file: Any
     columns: Sequence[str]
-    batches: Callable[[list[str]], Iterator[Callable[[], Rows]]]
+    batches: Callable[[list[str]], Iterator[Callable[[], RawRows]]]
     is_typed: bool = True
     marks: str = ","
 
-    def opened(self, options: Options) -> Source:
+    def opened(self, options: Options) -> OpenFile:
         selection = Selection.of(self.columns, options, self.file)
         gaps = frozenset({*options.na, *options.expected.spelling.get("na", ())})
         spelling: dict[str, Any] = {"na": sorted(gaps)}
@@ -73,11 +73,11 @@ class RawTable:
                         yield running.popleft().result()
                 yield from (future.result() for future in running)
 
-        return Source(pieces(), self.columns, selection.targets, spelling)
+        return OpenFile(pieces(), self.columns, selection.targets, spelling)
 
     def _cast(
         self,
-        batch: Callable[[], Rows],
+        batch: Callable[[], RawRows],
         selection: Selection,
         fields: dict[str, Field | None],
         gaps: frozenset[str],
@@ -131,7 +131,7 @@ class _Settling:
         self, table: RawTable, selection: Selection, options: Options, gaps: frozenset[str]
     ) -> None:
         self._table, self._selection, self._options = table, selection, options
-        self._evidence = {name: Evidence() for name in selection.names}
+        self._evidence = {name: TypeEvidence() for name in selection.names}
         self._votes = defaultdict[Any, set[str]](set)
         unsettled = list(selection.names)
         for batch in table.batches(unsettled):

@@ -1,0 +1,298 @@
+"""Feedback alignment: all the layers learn together, by epochs of minibatches."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import count, pairwise, repeat
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from delm.data.dataset import prepare
+from delm.engine.plan import power_of_two
+from delm.engine.shuffling import Shuffled
+from delm.fitting.forecast import Work, reading
+from delm.fitting.recipe import Finished, Head, Job, Outline, Trained, Trainer
+from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
+from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs, TrainingData
+from delm.fitting.targets import ClassTargets, LabelSets, Logits, Targets
+from delm.fitting.validation import held_out_losses, warn_unconverged
+from delm.layers import Chain, Convolution, Readout, Scale
+from delm.losses import BinaryLogLoss, LogLoss, SquaredError
+from delm.maths.convolution_block import ConvolutionBlock
+from delm.maths.intervals import interval_units
+from delm.training.loop import Method, Note, Progress, Stopping, train
+from delm.training.minibatches import averaged, stretches
+from delm.training.optimisers import Adam, first_state
+from delm.training.perceptron import Perceptron, dense_stack, flat, layers_at
+from delm.training.steps import Steps
+
+SAMPLE_ROWS = 500
+# A replica takes at least this many steps in an epoch.
+_FEWEST_STEPS = 1000
+# A small set is gone through several times in an epoch, so that an epoch is some progress.
+_LEAST_STEPS = 30
+_PATIENCE = 6
+_DIVERGED = 20
+
+
+@dataclass(frozen=True)
+class Schedule:
+    learning_rate: float
+    batch_size: int
+    max_iter: int
+    tol: float
+    early_stopping: bool
+
+
+@dataclass
+class Epochs(Method):
+    """A round is an epoch over `data`, which is the scaled input. A plateau halves the rate."""
+
+    rows: Shuffled
+    data: TrainingData
+    network: Perceptron
+    schedule: Schedule
+    seed: int
+
+    unit = "epochs"
+
+    def start(self, dtype: np.dtype) -> Progress:
+        rate, parameters = self.schedule.learning_rate, flat(self.network.layers, dtype)
+        state = first_state(Adam(rate), parameters)
+        return Progress(parameters, {"state": state, "n_steps": 0, "rate": rate})
+
+    def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
+        state = self._epoch(now, note)
+        losses, rate = state.pop("losses"), state["rate"]
+        loss = float(np.mean(losses))
+        parameters = state["state"][0]
+        if not (loss <= _DIVERGED * max(self._first_loss, 0.5) and np.isfinite(parameters).all()):
+            raise ValueError(
+                f"Training diverged in epoch {now.n_rounds + 1}, with a loss of {loss:.3g}. "
+                f"Lower learning_rate from {self.schedule.learning_rate:g}, or standardise X."
+            )
+        figures = {
+            "loss": loss,
+            "validation": self._validate(parameters),
+            "learning_rate": rate,
+            "alignment": self._angles(parameters),
+        }
+        return replace(now, parameters=parameters, state=state), figures
+
+    def _epoch(self, now: Progress, note: Note) -> dict[str, Any]:
+        """Give the state at the epoch's end, with the "losses" of its stretches of steps."""
+        state, engine, n_rows = now.state, self.rows.engine, self.data.train.n_rows
+        if "losses" not in state:
+            n_stalled = next(n for n in count() if now.has_gained(self.schedule.tol, 1, n))
+            rate = state["rate"] / (2 if n_stalled and n_stalled % 2 == 0 else 1)
+            state = state | {"rate": rate, "losses": []}
+        batch_rows = min(self.schedule.batch_size, n_rows)
+        n_batches = max(_LEAST_STEPS, -(-n_rows // batch_rows))
+        n_replicas = power_of_two(n_batches / _FEWEST_STEPS)
+        steps = Steps(
+            self.network, Adam(state["rate"]), self.data.labelled, batch_rows, (self.seed,)
+        )
+        for _, n_steps in list(stretches(0, n_batches // n_replicas))[len(state["losses"]) :]:
+            from_here = replace(steps, origin=state["state"], n_taken=state["n_steps"])
+            replica = averaged(self.rows, from_here, n_steps, n_replicas)
+            state = state | {
+                "state": replica.state,
+                "n_steps": state["n_steps"] + n_steps,
+                "losses": [*state["losses"], replica.loss / max(1, replica.n_batches)],
+            }
+            note(replace(now, state=state))
+            if engine.watch.is_overdue:
+                engine.journal.close()  # so that a resumed fit finishes this epoch
+                break
+        return dict(state)
+
+    def _validate(self, parameters: np.ndarray) -> float:
+        if self.data.held_out is None:
+            return np.nan
+        *hidden, head = self.network.at(parameters).layers
+        rows, (coef, intercept) = self.data.held_out.then(*hidden), head.parameters
+        return float(
+            held_out_losses(
+                self.rows.engine, rows, coef[None], intercept[None], self.data.labelled
+            )[0]
+        )
+
+    @cached_property
+    def _first_loss(self) -> float:
+        return self._sample_errors(self.network)[0]
+
+    def _sample_errors(self, network: Perceptron) -> tuple[float, list[np.ndarray]]:
+        """Give the sample's loss, and its error in each hidden layer."""
+        sample, dtype, errors = self.data.sample, network.layers[0].dtype, list[np.ndarray]()
+        assert sample is not None
+        X, T = sample.X.astype(dtype), self.data.labelled.matrix(sample.y, dtype)
+        shares = (sample.weights / sample.weights.sum()).astype(dtype)
+        loss = network.backpropagate(
+            X, T, shares, network.at(np.empty(network.size, dtype)), errors
+        )
+        return float(loss), [error.astype(np.float64) for error in errors[:0:-1]]
+
+    def _angles(self, parameters: np.ndarray) -> list[float]:
+        """In degrees, between each hidden layer's error and what back-propagation would send it."""
+        networks = (network := self.network.at(parameters)), replace(network, feedback="backprop")
+        angles = []
+        for sent, true in zip(*(self._sample_errors(each)[1] for each in networks), strict=True):
+            cosine = np.vdot(sent, true) / (np.linalg.norm(sent) * np.linalg.norm(true) or 1)
+            angles.append(float(np.degrees(np.arccos(np.clip(cosine, -1, 1)))))
+        return angles
+
+
+def _scored(targets: Targets) -> Targets:
+    """Give labels the log loss, with a score for each class, unless another was asked for."""
+    if not isinstance(targets, ClassTargets | LabelSets) or targets.loss != SquaredError():
+        return targets
+    return Logits(targets, loss=BinaryLogLoss() if isinstance(targets, LabelSets) else LogLoss())
+
+
+def _by_channel(job: Job, data: TrainingData) -> Chain:
+    """Standardise each channel as a whole, since a filter must find the same at every place."""
+    layout = job.layout
+    means, variances = (
+        layout.images(each[None]) for each in (data.columns.mean, data.columns.variance)
+    )
+    mean = means.mean(axis=(0, 1, 2))
+    spread = np.sqrt((variances + (means - mean) ** 2).mean(axis=(0, 1, 2)))
+    shift, factor = (
+        layout.rows(np.broadcast_to(each, means.shape))[0]
+        for each in (mean, 1 / np.where(spread > 0, spread, 1))
+    )
+    return (
+        Scale(shift.astype(np.result_type(job.rows.dtype, job.dtype)), factor.astype(job.dtype)),
+    )
+
+
+@dataclass(frozen=True)
+class FeedbackAlignment(Trainer):
+    """Trains all the hidden layers together. Its findings hold the output layer, for `OwnHead`."""
+
+    sizes: tuple[int, ...]
+    activation: str
+    feedback: str
+    weight_scale: float | str
+    schedule: Schedule
+    convolutions: tuple[tuple[int, int], ...] = ()
+
+    uses_labels = True
+    is_remembered = False
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.convolutions) + len(self.sizes)
+
+    def outline(self, job: Job) -> Outline:
+        return Outline.dense(*self._shape(job)[1][-3:-1])
+
+    def _shape(self, job: Job) -> tuple[list[ConvolutionBlock], tuple[int, ...]]:
+        """Give the convolutions and the dense widths. Raises if the input does not suit them."""
+        stages: list[ConvolutionBlock] = []
+        for n_filters, size in self.convolutions:
+            if job.recipe.features is not None or job.encoding:
+                raise ValueError(
+                    "convolutions take images, not features or a table. Set one of them off."
+                )
+            stages.append(
+                ConvolutionBlock(stages[-1].output if stages else job.layout, n_filters, size)
+            )
+            if min(stages[-1].maps) < 1:
+                raise ValueError(
+                    f"The images are too small for {len(stages)} such convolutions. Use fewer."
+                )
+        return stages, (stages[-1].output.size if stages else job.width, *self.sizes, job.n_targets)
+
+    def _drawn(self, job: Job, targets: Targets) -> Perceptron:
+        """Draw the network. Its output weights start at zero, free to align at once."""
+        (stages, widths), dtype = self._shape(job), job.dtype
+        forward, backward = np.random.default_rng(job.seed).spawn(2)
+        gain = 1.0 if self.weight_scale == "auto" else float(self.weight_scale)
+        filters = [gain * forward.standard_normal(s.shape) / s.shape[0] ** 0.5 for s in stages]
+        layers = (
+            *map(
+                Convolution.of_stage,
+                stages,
+                [f.astype(dtype) for f in filters],
+                repeat(self.activation),
+            ),
+            *dense_stack(forward, (*widths[:-1], targets.width), self.activation, gain, dtype),
+        )
+        shapes = [layer.matrix.T.shape for layer in layers[1:]]
+        if self.feedback == "direct":
+            shapes = [(targets.width, layer.shape[0]) for layer in layers[1:]]
+        fixed = [
+            (backward.standard_normal(shape) / shape[1] ** 0.5).astype(dtype) for shape in shapes
+        ]
+        return Perceptron(layers, targets.loss, self.feedback, tuple(fixed))
+
+    def needs(self, job: Job) -> Needs:
+        fewest = FEWEST_TO_HOLD_OUT if self.schedule.early_stopping else np.inf
+        return Needs(fewest, sample_rows=SAMPLE_ROWS)
+
+    def works(self, job: Job) -> list[Work]:
+        stages, widths = self._shape(job)
+        size = sum(prod(stage.shape) for stage in stages)
+        size += sum((n_inputs + 1) * n_units for n_inputs, n_units in pairwise(widths))
+        job.engine.require(16 * size * job.dtype.itemsize, f"Training {size:,} weights")
+        flops = 6 * size + 200 * size // self.schedule.batch_size
+        flops += sum(prod(s.maps) * (6 * prod(s.shape) + 600 * s.n_filters) for s in stages)
+        epochs = Work(
+            "Epochs", self.schedule.max_iter, flops, 12 * size, 12 * size, is_upper_bound=True
+        )
+        return [*scaling_works(job), reading("Shuffling", 1, job.width), epochs]
+
+    def train(self, job: Job, data: TrainingData) -> Trained:
+        if self.convolutions and job.recipe.standardize and not job.is_preprocessed:
+            scaling = _by_channel(job, data)
+        else:
+            scaling = kept_inputs(job, partial(input_scaling, job, data, min(job.width, 100)))
+        schedule, data = self.schedule, replace(data, targets=_scored(data.labelled))
+        network = self._drawn(job, data.labelled)
+        rows = data.shuffled(job.engine, job.seed, scaling)
+        rows.reserve(data.train.n_rows)
+        epochs = Epochs(rows, data.then(*scaling), network, schedule, job.seed)
+        is_early = schedule.early_stopping and data.held_out is not None
+        stopping = Stopping(schedule.max_iter, schedule.tol, is_early, _PATIENCE)
+        with closing(rows):
+            start = epochs.start(job.dtype)
+            done = train(job.engine, "epochs", "Training", epochs, start, stopping)
+        first, *upper, head = layers_at(network.layers, done.result(stopping))
+        findings = {
+            "history": done.history,
+            "has_converged": not done.has_gained(schedule.tol, 1),
+            "head": tuple(array.astype(np.float64) for array in head.parameters),
+            "targets": data.targets,
+        }
+        return Trained([(*scaling, first), *((layer,) for layer in upper)], findings)
+
+    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
+        if not (findings["has_converged"] or job.engine.watch.has_stopped):
+            warn_unconverged(
+                f"The network was still improving after max_iter={self.schedule.max_iter} "
+                "epochs. Raise it."
+            )
+        return {"history_": findings["history"], "n_iter_": len(findings["history"]["loss"])}
+
+
+@dataclass(frozen=True)
+class OwnHead(Head):
+    """Keeps the output layer that feedback alignment trained, and calibrates it."""
+
+    def needs(self, job: Job) -> Needs:
+        return Needs(probe_rows=CALIBRATION_ROWS)
+
+    def works(self, job: Job) -> list[Work]:
+        return []
+
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
+        targets, (coef, intercept) = findings["targets"], findings["head"]
+        calibration = None
+        if rows := data.probe and prepare(data.probe, hidden):
+            units = interval_units(len(coef), 0 if data.is_grouped else len(rows))
+            predicted = prepare(rows, (Readout(coef, intercept),))
+            calibration = targets.calibration(predicted, units, rows.X[:, units])
+        return Finished(hidden, targets.readout(coef, intercept, hidden[-1].dtype), {}, calibration)

@@ -1,0 +1,88 @@
+"""What layers that start together see: the scaled columns and, for a table, their bins."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import scipy.sparse
+
+from delm.data.dataset import Block
+from delm.fitting.recipe import Job
+from delm.fitting.sampling import tempered
+from delm.fitting.scaling import input_scaling, is_table
+from delm.fitting.survey import TrainingData
+from delm.layers import Bins, Chain, apply
+from delm.methods.table_units import quantile_knots
+
+_TABLE_VARIANCE, _IMAGE_VARIANCE = 200, 30
+_FEWEST_KNOTS, _KNOTS_PER_COLUMN, _MOST_KNOTS = 4, 32, 1280
+_MOST_JUMPS, _FINEST_BINS = 96, 256
+# Where a column has no effect, the gain of a cut is χ²-distributed, and seldom as high as this.
+_LEAST_GAIN = 12
+
+Ramp = tuple[int, float, float]  # its column, its start and its stop
+
+
+def stack_inputs(job: Job, data: TrainingData, sample: Block) -> Chain:
+    """Scale the columns. Each of a table's quantities also gives its position among knots.
+
+    Some knots are its quantiles, and close pairs lie where the targets of `sample` jump.
+    """
+    if data.reference is None or not is_table(job, data):
+        return input_scaling(job, data, min(job.width, _IMAGE_VARIANCE))
+    scaling = input_scaling(job, data, None if job.width <= _TABLE_VARIANCE else _TABLE_VARIANCE)
+    X = apply(scaling, data.reference.X).astype(np.float64)
+    shares = _shares(data.reference)
+    n_gaps = np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0)
+    quantities = np.flatnonzero(n_gaps > 1).tolist()
+    T = data.labelled.matrix(sample.y, np.dtype(np.float64))
+    knots: dict[int, list[float]] = {}
+    if (count := min(_KNOTS_PER_COLUMN, _MOST_KNOTS // max(1, len(quantities)))) >= _FEWEST_KNOTS:
+        knots = {j: quantile_knots(X[:, j], shares, (count,))[0].tolist() for j in quantities}
+    for j, *ends in ramps_at_jumps(apply(scaling, sample.X), T, _shares(sample), quantities):
+        knots.setdefault(j, []).extend(ends)
+    # Knots that float32 cannot tell apart would make a ramp of no width.
+    distinct = {j: np.unique(np.array(knots[j], np.float32)) for j in sorted(knots)}
+    if not (kept := {j: each for j, each in distinct.items() if len(each) > 1}):
+        return scaling
+    values = np.concatenate(list(kept.values()), dtype=job.dtype)
+    return *scaling, Bins(values, job.width, tuple(kept), tuple(map(len, kept.values())))
+
+
+def _shares(rows: Block) -> np.ndarray:
+    weights = tempered(rows.weights)
+    return weights / weights.sum()
+
+
+def ramps_at_jumps(
+    X: np.ndarray, T: np.ndarray, shares: np.ndarray, columns: list[int]
+) -> list[Ramp]:
+    """Find where a regression tree of one column alone would cut it, the best cuts first."""
+    T = T - shares @ T
+    variance_of_mean = (shares @ np.square(T)).sum() * (shares @ shares)
+    if not variance_of_mean:
+        return []
+    found = []
+    for j in columns:
+        (knots,) = quantile_knots(X[:, j], shares, (_FINEST_BINS,))
+        bins = scipy.sparse.csr_array((shares, (knots.searchsorted(X[:, j]), np.arange(len(X)))))
+        cuts = _cuts(bins.sum(axis=1), bins @ T / np.sqrt(variance_of_mean))
+        found += [(gain, (j, float(knots[i - 1]), float(knots[i]))) for gain, i in cuts]
+    return [ramp for _, ramp in sorted(found, reverse=True)[:_MOST_JUMPS]]
+
+
+def _cuts(weights: np.ndarray, sums: np.ndarray) -> Iterator[tuple[float, int]]:
+    """Split a row of bins again and again. Yield each cut's gain, and the bin that follows it."""
+    runs = [(0, len(weights))]
+    while runs:
+        start, stop = runs.pop()
+        if stop - start < 2:
+            continue
+        left = weights[start : stop - 1].cumsum()
+        right = weights[start + 1 : stop][::-1].cumsum()[::-1]
+        totals = sums[start:stop].cumsum(axis=0)
+        excess = totals[:-1] - np.outer(left / (left + right), totals[-1])
+        gains = np.square(excess).sum(axis=1) * (1 / left + 1 / right)
+        if gains.max() > _LEAST_GAIN:
+            cut = start + 1 + int(gains.argmax())
+            yield float(gains.max()), cut
+            runs += [(start, cut), (cut, stop)]

@@ -1,0 +1,189 @@
+"""Random hidden layers."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from delm.data.dataset import Block, prepare
+from delm.data.inputs import rows_in_memory
+from delm.fitting.forecast import Work
+from delm.fitting.recipe import Job, Outline, Recipe, Trained, Trainer
+from delm.fitting.scaling import column_ends, input_scaling, is_table, scaling_works
+from delm.fitting.survey import Needs, TrainingData
+from delm.layers import Chain, Dense, Layer, Radial, Ramps, Scale, apply
+from delm.maths.weights import WEIGHTS, orthonormal, tilt, unit_vector
+from delm.methods.shaping import SHAPED_WEIGHTS, shaped_directions
+from delm.methods.table_units import ColumnSample
+
+_GAINS = {"sigmoid": 1.3, "tanh": 0.65, "sine": 0.8}
+# Among many columns, most directions hold only noise, so "auto" leans towards the strong ones.
+_TILTED_WIDTHS = range(128, 5001)
+_TILT = 0.8
+_TILT_OF_FEATURES = 0.6  # whose weak directions hold less noise
+_SAMPLE_ROWS = 4096
+_MOST_GUIDING_TARGETS = 100
+
+
+def _follows_filters(job: Job) -> bool:
+    return job.below.image is not None
+
+
+def suited_gain(activation: str, dimension: int) -> float:
+    """The spread of pre-activations that suits g. In few dimensions, only sharp units differ."""
+    return _GAINS.get(activation, 1.0) * (1 + 2 / dimension)
+
+
+def width_gain(n_units: int) -> float:
+    """A further factor for the top of a stack: on its smoothed input, many units must be sharp."""
+    return max(1, n_units / 1000) ** 0.15
+
+
+def unit_offsets(
+    rng: np.random.Generator, activation: str, gain: float, n_units: int, narrowing: float = 1
+) -> np.ndarray:
+    """Random biases for pre-activations that spread by `gain`."""
+    offsets = rng.standard_normal(n_units)
+    if activation == "sine":
+        return np.pi / 2 + 2 * narrowing * offsets
+    return gain * offsets * (narrowing if activation == "relu" else 1)
+
+
+def orthonormal_layer(
+    rng: np.random.Generator, n_inputs: int, n_units: int, activation: str, dtype: np.dtype
+) -> Dense:
+    """An auto-encoder's g(XA + b), with A orthonormal and b of unit norm."""
+    A = orthonormal(rng, n_inputs, n_units)
+    b = unit_vector(rng, n_units)
+    return Dense(np.ascontiguousarray(A, dtype), b.astype(dtype), activation)
+
+
+@dataclass(frozen=True)
+class RandomLayer(Trainer):
+    """Draws one hidden layer. Only its scaling, and any tilt or shape, depend on the rows."""
+
+    n_units: int
+    activation: str
+    weights: str = "auto"
+    weight_scale: float | str = "auto"
+
+    def depends_on_rows(self, recipe: Recipe) -> bool:
+        return recipe.standardize or self.weights in SHAPED_WEIGHTS
+
+    def outline(self, job: Job) -> Outline:
+        return Outline.dense(job.width, self.n_units)
+
+    def needs(self, job: Job) -> Needs:
+        return Needs(
+            sample_rows=_SAMPLE_ROWS * (self._tilts(job) or self.weights in SHAPED_WEIGHTS)
+        )
+
+    def works(self, job: Job) -> list[Work]:
+        if "masked" in self.weights and (job.recipe.features is not None or not job.layout):
+            raise ValueError(f"weights={self.weights!r} masks images, not the output of features.")
+        per_weight = 16 if self.weights in ("auto", "gaussian") else 56
+        tilting = (
+            self._tilts(job)
+            * (32 * job.width + 16 * min(_SAMPLE_ROWS, job.rows.n_rows))
+            * job.width
+        )
+        what = f"Drawing {job.width:,} × {self.n_units:,} weights for the hidden units"
+        job.engine.require(per_weight * job.width * self.n_units + tilting, what)
+        return [] if _follows_filters(job) or "masked" in self.weights else scaling_works(job)
+
+    def _tilts(self, job: Job) -> bool:
+        is_first = job.depth == 0 or _follows_filters(job)
+        is_wanted = self.weights == "auto" and job.recipe.standardize
+        return is_first and is_wanted and job.width in _TILTED_WIDTHS
+
+    def train(self, job: Job, data: TrainingData) -> Trained:
+        sample = data.sample
+        if _follows_filters(job) and sample is not None:  # a pass would convolve every image again
+            data = replace(data, train=rows_in_memory(sample))
+        if self.weights in SHAPED_WEIGHTS and sample is not None:
+            return Trained([self._shaped(job, data, sample)])
+        if self._draws_for_tables(job) and is_table(job, data):
+            return Trained([self._for_a_table(job, data)])
+        scaling = input_scaling(job, data, job.width)
+        layer = self._draw(job, data.dimension)
+        if self._tilts(job) and sample and isinstance(layer, Dense):
+            rows = apply(scaling, sample.X)
+            share = _TILT_OF_FEATURES if job.recipe.is_extracted else _TILT
+            layer = replace(layer, weights=tilt(layer.weights, rows, sample.weights, share))
+        return Trained([(*scaling, layer)])
+
+    def _draws_for_tables(self, job: Job) -> bool:
+        """Among many columns, as of an embedding, each says little, and a tilt does better."""
+        n_columns = len(job.encoding.features) if job.encoding else job.width
+        is_usual = (self.weights, self.activation, self.weight_scale) == ("auto", "relu", "auto")
+        return is_usual and n_columns < _TILTED_WIDTHS.start
+
+    def _for_a_table(self, job: Job, data: TrainingData) -> Chain:
+        scaling = input_scaling(job, data, None)
+        rng = np.random.default_rng([job.seed, 0])
+        rows = prepare(data.reference, scaling)  # type: ignore[arg-type]
+        groups = job.encoding.groups if job.encoding else []
+        columns = ColumnSample.of(
+            rows, groups, apply(scaling, column_ends(data)).astype(np.float64)
+        )
+        if data.targets is not None and data.targets.width <= _MOST_GUIDING_TARGETS:
+            columns = columns.guided(rng, data.targets.matrix(columns.rows.y, np.dtype(np.float64)))
+        units = columns.units(rng, self.n_units)
+        return (
+            *scaling,
+            Ramps(*(np.ascontiguousarray(a, job.dtype) for a in units.arrays().values())),
+        )
+
+    def _gain(self, automatic: float) -> float:
+        return automatic if self.weight_scale == "auto" else float(self.weight_scale)
+
+    def _shaped(self, job: Job, data: TrainingData, sample: Block) -> Chain:
+        """Draw units whose pre-activations spread alike or, without scaling, whose norms agree."""
+        layout = job.layout if "masked" in self.weights else None
+        scaling = () if layout else input_scaling(job, data)  # pixels share their unit
+        sample = replace(sample, X=apply(scaling, sample.X).astype(job.dtype))
+        rng = np.random.default_rng([job.seed, job.depth])
+        weights, bias = shaped_directions(rng, self.weights, sample, layout, self.n_units)
+        if job.recipe.standardize:
+            sizes = np.std(sample.X[:1000] @ weights, axis=0)
+        else:
+            sizes = np.linalg.norm(weights, axis=0)
+        gain = self._gain(suited_gain(self.activation, data.dimension))
+        factor = np.divide(gain, sizes, out=np.zeros_like(sizes), where=sizes > 0)
+        return (*scaling, Dense(weights * factor, bias * factor, self.activation))
+
+    def _draw(self, job: Job, dimension: int) -> Layer:
+        """Draw a layer for inputs whose columns have a mean variance of one."""
+        n_inputs = job.width
+        weight_rng, bias_rng = np.random.default_rng([job.seed, job.depth]).spawn(2)
+        directions = WEIGHTS[self.weights](weight_rng, n_inputs, self.n_units)
+        directions = np.ascontiguousarray(directions, job.dtype)
+        widening = width_gain(self.n_units) if job.depth else 1
+        gain = self._gain(suited_gain(self.activation, dimension) * widening)
+        if self.activation == "rbf":
+            gamma = gain**2 / (2 * n_inputs) * bias_rng.lognormal(sigma=0.5, size=self.n_units)
+            return Radial(directions, gamma.astype(job.dtype))
+        directions *= gain / n_inputs**0.5
+        # In few dimensions, units must bend all over the range; in many, near the centre. Lower
+        # layers leave only a few strong directions.
+        narrowing = (
+            1 if job.depth and not _follows_filters(job) else np.clip(4 / dimension**0.5, 0.25, 1)
+        )
+        bias = unit_offsets(bias_rng, self.activation, gain, self.n_units, narrowing)
+        return Dense(directions, bias.astype(job.dtype), self.activation)
+
+
+@dataclass(frozen=True)
+class Identity(Trainer):
+    """Passes its input on, for a head that needs no hidden layer. By default in the job's dtype."""
+
+    dtype: type | None = None
+
+    def outline(self, job: Job) -> Outline:
+        return Outline(job.width, 1)
+
+    def works(self, job: Job) -> list[Work]:
+        return []
+
+    def train(self, job: Job, data: TrainingData) -> Trained:
+        dtype = self.dtype or job.dtype
+        return Trained([(Scale(np.zeros(job.width, dtype), np.ones(job.width, dtype)),)])

@@ -1,0 +1,188 @@
+"""Random units that suit tables: many see one column or a few, and bend where the rows are."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from delm.data.dataset import Block
+from delm.fitting.sampling import tempered
+from delm.fitting.scaling import weighted_quantiles
+from delm.layers import Ramps
+from delm.maths.moments import Moments
+from delm.maths.ridge import DirectSystem
+
+# The kinds of unit, by the columns that each sees. One column makes a ramp, and more a ReLU.
+_FAN_INS = np.array([1, 2, 3, 5, 10**6])
+_USUAL_MIX = np.array([0.2, 0.15, 0.15, 0.15, 0.35])
+_RAMP_COUNTS = (4, 16, 64)
+_PILOT_UNITS, _PILOT_ROWS_PER_COLUMN = 150, 30
+_PILOT_ALPHA, _MARGIN = 1e-4, 1e-4
+# The pilot is rough, so every column and kind keeps about this much of an even share.
+_EVEN_SHARE = 0.12
+# Ramps only add up the columns' own effects, and more than this many for each ReLU gain nothing.
+_MOST_RAMPS = 0.4
+
+
+@dataclass(frozen=True)
+class ColumnSample:
+    """A sample of a table's scaled rows, and how to spend units on its columns.
+
+    Attributes
+    ----------
+    shares
+        Each row's share of the weight.
+    groups
+        A number for each column. The flags of one category share theirs, and are drawn together.
+    importance
+        For each column, how much the targets depend on it.
+    mix
+        The share of each kind of unit.
+    knots
+        For each column that is no flag of a category: its quantiles, at each of `_RAMP_COUNTS`.
+    """
+
+    rows: Block
+    X: np.ndarray
+    shares: np.ndarray
+    groups: np.ndarray
+    importance: np.ndarray
+    mix: np.ndarray
+    knots: dict[int, list[np.ndarray]]
+
+    @classmethod
+    def of(cls, rows: Block, groups: list[int], ends: np.ndarray) -> "ColumnSample":
+        """`ends` has each column's lowest and highest value, in all the rows."""
+        width = rows.X.shape[1]
+        # The sample comes in the order of a hash, which any rounding would change.
+        rows = rows[np.argsort(rows.X @ np.sqrt(np.arange(2, width + 2)), kind="stable")]
+        weights = tempered(rows.weights)
+        numbered = np.r_[
+            groups, max(groups, default=-1) + 1 + np.arange(width - len(groups))
+        ].astype(int)
+        X, shares = rows.X.astype(np.float64), weights / weights.sum()
+        is_sampled, varies = np.ptp(X, axis=0) > 0, np.ptp(np.vstack([X, ends]), axis=0) > 0
+        is_alone = np.bincount(numbered)[numbered] == 1
+        knots = {
+            j: quantile_knots(X[:, j], shares, _RAMP_COUNTS)
+            if is_sampled[j]
+            else [ends[:, j]] * len(_RAMP_COUNTS)
+            for j in np.flatnonzero(varies & is_alone).tolist()
+        }
+        return cls(
+            rows, X, shares, numbered, (varies | ~varies.any()).astype(float), _USUAL_MIX, knots
+        )
+
+    def guided(self, rng: np.random.Generator, T: np.ndarray) -> "ColumnSample":
+        """Learn from a small first model which columns and kinds of unit matter.
+
+        A column matters by the model's gradient, as in recursive feature machines. That reads the
+        labels, so it is done only where the rows far outnumber the columns.
+        """
+        if len(self.X) < _PILOT_ROWS_PER_COLUMN * max(30, self.groups[-1] + 1):
+            return self
+        pilot, kinds = self._draw(rng, _PILOT_UNITS)
+        H = pilot(self.X)
+        # Some rows lie right on a bend, and rounding must not say on which side.
+        is_sloped = (H > _MARGIN) & (pilot.high - _MARGIN > H)
+        moments = Moments(H.shape[1], T.shape[1])
+        moments.add(H, self._without_outliers(T), self.shares)
+        system = DirectSystem(moments, H.dtype)
+        coef = system.solve(_PILOT_ALPHA * system.trace)
+        left, strengths, _ = np.linalg.svd(coef, full_matrices=False)
+        # A ramp over a few close values is so steep that its slope would say little.
+        slopes = pilot.weights / np.maximum(1, np.abs(pilot.weights).max(axis=0) * (kinds == 0) / 4)
+        gradients = (is_sloped @ (beta[:, None] * slopes.T) for beta in (left * strengths).T[:4])
+        squares = sum(self.shares @ np.square(gradient) for gradient in gradients)
+        importance = (
+            np.sqrt(squares * (self.shares @ np.square(self.X - self.shares @ self.X))) ** 1.5
+        )
+        if not importance.any():
+            return self
+        # What the objective would lose without each kind, for each of its units.
+        inverse = system.safe_factor(_PILOT_ALPHA * system.trace).solve(np.eye(len(coef)))
+        worth = np.zeros(len(_FAN_INS))
+        for kind in np.unique(kinds):
+            own = np.flatnonzero(kinds == kind)
+            worth[kind] = np.vdot(
+                coef[own], np.linalg.solve(inverse[np.ix_(own, own)], coef[own])
+            ) / len(own)
+        mix = _USUAL_MIX * (worth / worth.max()) ** 2
+        mix[0] = min(mix[0], _MOST_RAMPS * mix[1:].sum())
+        even = _EVEN_SHARE * importance.mean() * (self.importance > 0)
+        return replace(
+            self,
+            importance=importance + even,
+            mix=(1 - _EVEN_SHARE) * mix / mix.sum() + _EVEN_SHARE * _USUAL_MIX,
+        )
+
+    def _without_outliers(self, T: np.ndarray) -> np.ndarray:
+        low, high = np.transpose([weighted_quantiles(t, self.shares, [0.1, 0.9]) for t in T.T])
+        reach = np.where(high > low, high - low, np.inf)
+        return np.clip(T, low - reach, high + reach)
+
+    def units(self, rng: np.random.Generator, n_units: int) -> Ramps:
+        """Draw a hidden layer, in any order, so that its first k units are a fair draw too."""
+        return self._draw(rng, n_units)[0].of_units(rng.permutation(n_units))
+
+    def _draw(self, rng: np.random.Generator, n_units: int) -> tuple[Ramps, np.ndarray]:
+        """Draw units, and give the kind of each."""
+        places, starts, stops = self._ramps(int(n_units * self.mix[0]))
+        n_mixed, slopes = n_units - len(places), 1 / (stops - starts)
+        levels = np.cumsum(self.mix[1:]) / self.mix[1:].sum()
+        kinds = 1 + np.searchsorted(levels, (np.arange(n_mixed) + 0.5) / n_mixed)
+        weights = self._directions(rng, _FAN_INS[kinds])
+        rows = np.minimum(
+            np.searchsorted(np.cumsum(self.shares), rng.random(n_mixed)), len(self.X) - 1
+        )
+        layer = Ramps(
+            np.hstack([weights, np.equal.outer(np.arange(len(weights)), places) * slopes]),
+            np.r_[-np.einsum("uj,ju->u", self.X[rows], weights), -starts * slopes],
+            np.zeros(n_units),
+            np.r_[np.full(n_mixed, np.inf), np.ones(len(places))],
+        )
+        return layer, np.r_[kinds, np.zeros(len(places), int)]
+
+    def _ramps(self, budget: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Choose each ramp's column, start and stop: coarse ones, and those that matter, first."""
+        wanted: list[Any] = []
+        for j, scales in self.knots.items():
+            seen: set[tuple[float, float]] = set()
+            for count, knots in zip(_RAMP_COUNTS, scales, strict=True):
+                seen |= (new := set(pairwise(knots.tolist())) - seen)
+                wanted += [(count / self.importance[j] ** 1.5, j, *ends) for ends in sorted(new)]
+        wanted.sort(key=lambda ramp: ramp[0])
+        _, places, starts, stops = np.array(wanted[:budget]).reshape(-1, 4).T
+        return places.astype(int), starts, stops
+
+    def _directions(self, rng: np.random.Generator, fan_ins: np.ndarray) -> np.ndarray:
+        """Draw weights on that many groups of columns, for pre-activations that spread by 1."""
+        importance = np.sqrt(np.bincount(self.groups, self.importance**2))
+        # The k largest of these keys are a draw of k groups without replacement.
+        keys = importance[:, None] / rng.exponential(size=(len(importance), len(fan_ins)))
+        ranks = np.argsort(np.argsort(-keys, axis=0), axis=0)
+        is_seen = ((ranks < fan_ins) & (keys > 0))[self.groups]
+        emphasis = (importance / importance.max())[self.groups, None] ** (fan_ins == _FAN_INS[-1])
+        weights = rng.standard_normal(is_seen.shape) * is_seen * emphasis
+        some = slice(None, None, 1 + len(self.X) // 600)
+        X = self.X[some]
+        shares = self.shares[some] / self.shares[some].sum()
+        spread = np.sqrt(shares @ np.square((X - shares @ X) @ weights))
+        least = 0.25 * np.sqrt(
+            np.square(weights).sum(axis=0) / is_seen.sum(axis=0)
+        )  # for rare flags
+        return weights / np.maximum(spread, least)
+
+
+def quantile_knots(
+    values: np.ndarray, shares: np.ndarray, counts: tuple[int, ...]
+) -> list[np.ndarray]:
+    """For each count, the ends of up to that many ramps that split a column's rows evenly."""
+    distinct, places = np.unique(values, return_inverse=True)
+    masses, knots = np.bincount(places, shares), []
+    for count in counts:
+        totals = np.cumsum(np.minimum(masses, 1 / count))  # a common value must not use them up
+        levels = (np.linspace(0, 1, count + 1) - 1e-9) * totals[-1]
+        knots.append(np.unique(distinct[np.r_[np.searchsorted(totals, levels[:-1]), -1]]))
+    return knots

@@ -1,0 +1,279 @@
+"""The readout by conjugate gradients: a sample's HᵀH preconditions passes that cost N·L."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Self
+
+import numpy as np
+
+from delm.data.dataset import Block, Dataset
+from delm.data.inputs import rows_in_memory
+from delm.engine.cache import cached
+from delm.engine.passes import Engine, Reduction
+from delm.engine.plan import Cost
+from delm.engine.progress import progress_bar
+from delm.fitting.forecast import Work, mapping
+from delm.fitting.newton import Linearised
+from delm.fitting.reductions import Collect, with_float64_retry
+from delm.fitting.sampling import Thin, with_keys
+from delm.fitting.survey import TrainingData
+from delm.fitting.targets import Targets
+from delm.fitting.validation import warn_unconverged
+from delm.layers import Chain, Dense, Layer
+from delm.maths.activations import ACTIVATIONS
+from delm.maths.alpha import Curve
+from delm.maths.conjugate import Iterate, conjugate_gradients
+from delm.maths.devices import Portable, cast
+from delm.maths.moments import Moments
+from delm.maths.ridge import DirectSystem, LostPrecision, noise_power
+from delm.maths.symmetric import column_dots
+from delm.maths.workspace import product, slices, temporary
+from delm.readouts.base import Solution, Solver, held_out_error
+from delm.readouts.exact import Direct
+
+_ROWS_PER_UNIT = 8
+_USUAL_PASSES, _MOST_PASSES = 15, 200
+# An exact solve is worth this many times the arithmetic.
+_LEAST_GAIN = 2.5
+# H stays in cache between its two products. Smaller tiles lose more, to Python, than they gain.
+_CACHED_BYTES = 2_600_000
+
+
+def pass_flops(layer_flops: int, n_units: int, n_targets: int) -> int:
+    """Estimate a step's time for one row, as the arithmetic of a large product."""
+    return 3 * layer_flops // 2 + n_units * (40 + 8 * n_targets)
+
+
+def thinned(engine: Engine, rows: Dataset, share: float, mean_weight: float) -> Dataset | None:
+    """Draw a sample into memory, since a Gram matrix is slow to sum a few rows at a time.
+
+    None if they would not fit, or if the rows repeat so much that few distinct ones are drawn.
+    """
+    rows, n_expected = rows.then(Thin(share, mean_weight)), int(share * rows.n_rows)
+    memory = min(process.memory for process in (engine.driver, *engine.processes))
+    if 4 * n_expected * rows.width * rows.dtype.itemsize > memory:
+        return None
+    if not (blocks := engine.reduce(rows, Collect(n_expected), "Sampling")):
+        return None
+    keys = with_keys(sample := blocks.joined()).keys
+    _, places, copies = np.unique(keys, return_inverse=True, return_counts=True)
+    if share < 1 and len(copies) < n_expected / 20:
+        return None
+    # A row's copies are drawn all or none, so they must not also stand for rows that were left out.
+    weights = sample.weights * np.maximum(share, 1 / copies[places])
+    return rows_in_memory(replace(sample, weights=weights))
+
+
+@dataclass
+class Sums(Portable):
+    """Of the weighted errors e: Hᵀe, Σe and Σe²."""
+
+    products: np.ndarray
+    total: np.ndarray
+    squares: np.ndarray
+
+    def merge(self, other: Self) -> None:
+        self.products += other.products
+        self.total += other.total
+        self.squares += other.squares
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorSums(Reduction[Sums], Portable):
+    """For e = H·coef + intercept, less the `targets` if there are any. H is never whole."""
+
+    layer: Layer
+    coef: np.ndarray
+    intercept: np.ndarray
+    targets: Targets | None
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        flops = pass_flops(self.layer.flops, *self.coef.shape)
+        return Cost(2 * self.coef.nbytes, 4 * self.layer.flops + 2**23, 16 * width, flops, 8192)
+
+    def start(self) -> Sums:
+        zeros, (n_units, n_targets) = self.device.zeros, self.coef.shape
+        return Sums(zeros((n_units, n_targets)), zeros(n_targets), zeros(n_targets))
+
+    def fold(self, state: Sums, block: Block) -> None:
+        device = self.device
+        layer = self.layer
+        dtype = self.layer.dtype
+        n_units = self.coef.shape[0]
+        xp = device.xp
+        X = block.X
+        weights = block.weights_or_ones()[:, None]
+        errors = xp.tile(self.intercept, (len(block), 1))
+        if self.targets is not None:
+            errors -= self.targets.matrix(block.y, np.dtype(np.float64))
+        if isinstance(layer, Dense):  # with the bias inside the product, to spare a sweep over H
+            X = xp.concat([cast(X, dtype), device.ones((len(block), 1), dtype)], axis=1)
+            matrix = xp.concat([layer.weights, layer.bias[None, :]])
+        # Wide inputs need long tiles, or the product would wait for its weights.
+        cached_rows = device.block_size(_CACHED_BYTES) // (n_units * dtype.itemsize)
+        for rows in slices(len(block), max(16, min(X.shape[1], 512), cached_rows)):
+            if isinstance(layer, Dense):
+                ACTIVATIONS[layer.activation].apply(H := product("units", X[rows, :], matrix))
+            else:
+                out = temporary("units", (rows.stop - rows.start, n_units), dtype, layer.device)
+                H = device.put(layer.into(layer.device.put(X[rows, :]), out))
+            errors[rows, :] += H @ self.coef
+            state.products += (cast(errors[rows, :] * weights[rows, :], dtype).T @ H).T
+        state.total += xp.sum(errors * weights, axis=0)
+        state.squares += column_dots(errors * weights, errors)
+
+
+def _iterate(
+    engine: Engine,
+    layers: Chain,
+    parts: list[Dataset],
+    targets: Targets,
+    sample: DirectSystem,
+    alpha: float,
+    tol: float,
+    max_iter: int,
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Give the coefficients and intercept, and the share by which the objective may be too high.
+
+    `sample` stands for all the rows. The unknowns are β, and the prediction at the sample's mean.
+    """
+    last = layers[-1]
+    factor = sample.safe_factor(alpha or sample.cutoff)
+    centre = sample.h_mean
+
+    def gradient(x: np.ndarray, against: Targets | None) -> tuple[np.ndarray, np.ndarray]:
+        """Half that of the objective, and the objective, for each target."""
+        coef = np.ascontiguousarray(x[:-1], last.dtype)
+        errors = ErrorSums(last, coef, x[-1] - centre @ coef, against)
+        sums, *others = (engine.reduce(rows, errors, None) for rows in parts)
+        for other in others:
+            sums.merge(other)
+        slopes = sums.products - np.outer(centre, sums.total) + alpha * x[:-1]
+        return np.vstack([slopes, sums.total]), sums.squares + alpha * column_dots(x[:-1], x[:-1])
+
+    def precondition(residual: np.ndarray) -> np.ndarray:
+        return np.vstack([factor.solve(residual[:-1]), residual[-1] / sample.weight])
+
+    start = np.vstack([factor.solve(sample.rhs), sample.t_mean])
+    power = sample.matrix.diagonal() + sample.weight * centre**2
+    with ExitStack() as stack:
+        parts = [rows.then(*layers[:-1]) for rows in parts]
+        if engine.device.is_accelerator:  # for which reading them again would be most of the work
+            cache = cached(engine, parts[0], targets.row_bytes, "Caching", to_disk=False)
+            parts[0] = stack.enter_context(cache)
+        name = stack.enter_context(engine.journal.part())
+        bar = stack.enter_context(
+            progress_bar(engine.verbose, "Conjugate gradients", None, "passes")
+        )
+        if (saved := engine.journal.load(name)) is None:
+            slopes, first = gradient(start, targets)
+            now = Iterate.first(precondition, start, -slopes)
+            saved = {"slopes": slopes, "first": first, "n_steps": 0, "iterate": now._asdict()}
+        slopes, first, n_done = saved["slopes"], saved["first"], saved["n_steps"]
+        bar.update(n_done)
+        steps = conjugate_gradients(
+            lambda v: gradient(v, None)[0], precondition, Iterate(**saved["iterate"])
+        )
+        for n_steps, now in enumerate(islice(steps, max(1, max_iter - n_done)), n_done):
+            engine.journal.offer(name, saved | {"n_steps": n_steps, "iterate": now._asdict()})
+            x, excess = now.x, now.excess
+            objective = np.maximum(first + column_dots(x - start, slopes), 1e-14 * sample.weight)
+            if (
+                last.dtype != np.float64
+                and not noise_power(power, x[:-1]) <= 0.1 * tol * objective.sum()
+            ):
+                raise LostPrecision
+            # The sample overrates some directions, by up to about a factor of two.
+            if (shortfall := float((2 * excess / objective).max())) <= tol:
+                break
+            bar.update()
+    return x[:-1], x[-1] - centre @ x[:-1], shortfall
+
+
+@dataclass(frozen=True)
+class Conjugate(Solver):
+    """Iterates to a tolerance. `exact` sums the sample's moments, and takes over if that fails."""
+
+    name = "cg"
+    exact: Direct
+
+    def effort(self) -> float:
+        p, settings = self.problem, self.problem.settings
+        if settings.reweights or settings.needs_float64 or p.calibrates_early:
+            return np.inf  # it would take many solves, or could not calibrate
+        sample = 2 * _ROWS_PER_UNIT * p.n_units**3 / p.n_rows  # in float64
+        return _LEAST_GAIN * (
+            _USUAL_PASSES * pass_flops(p.row_flops, p.n_units, p.n_targets) + sample
+        )
+
+    def check(self, engine: Engine, rows: Dataset) -> None:
+        self.exact.check(engine, rows)
+
+    def works(self) -> list[Work]:
+        p, (whole,) = self.problem, self.exact.works()
+        share = min(1, 2 * _ROWS_PER_UNIT * p.n_units / p.n_rows)
+        steps = mapping("Readout: conjugate gradients", _USUAL_PASSES, p.fan_in, p.n_units)
+        return [
+            replace(
+                whole,
+                name="Readout: a sample",
+                n_passes=1,
+                row_flops=int(share * whole.n_passes * whole.row_flops),
+            ),
+            replace(steps, row_flops=pass_flops(p.row_flops, p.n_units, p.n_targets)),
+        ]
+
+    def solve(self, engine: Engine, data: TrainingData, hidden: Chain) -> Solution:
+        settings = self.problem.settings
+        n_sampled = max(100, _ROWS_PER_UNIT * self.problem.n_units)
+        share = min(1, n_sampled / min(data.n_effective, data.train.n_rows))
+        precise = tuple(layer.in_float64() for layer in hidden)
+        if (found := self._tuned_sample(engine, data, precise, share)) is None:
+            return self.exact.solve(engine, data, hidden)
+        (sample, curve), is_optional = found, settings.solver == "auto"
+        sample.decay(1 / share)
+        system = DirectSystem(sample, precise[-1].dtype)
+        alpha = settings.penalty.chosen(curve)
+        parts = [data.train, *filter(None, [data.rejoining])]
+        budget = 3 * _USUAL_PASSES if is_optional else _MOST_PASSES
+        problem = parts, data.labelled, system, alpha, settings.tol, budget
+        layers, (coef, intercept, shortfall) = with_float64_retry(
+            lambda layers: (layers, _iterate(engine, layers, *problem)), hidden
+        )
+        if not shortfall <= settings.tol:
+            if is_optional:
+                del found, sample, system, problem
+                return self.exact.solve(engine, data, hidden)
+            warn_unconverged(
+                f"Conjugate gradients stopped short of tol={settings.tol:g}, up to {shortfall:.1e} "
+                "of the objective above its minimum. Raise alpha or tol, or use solver='direct'."
+            )
+        system.t_mean = intercept + system.h_mean @ coef  # so that it gives this intercept
+        return Solution(layers, system, coef, alpha, self.name, curve)
+
+    def _tuned_sample(
+        self, engine: Engine, data: TrainingData, hidden: Chain, share: float
+    ) -> tuple[Moments, Curve | None] | None:
+        """Sum the moments of a share of the rows, and choose alpha. None if they are of no use."""
+        targets, penalty, journal = data.labelled, self.problem.settings.penalty, engine.journal
+        with journal.part() as name:
+            if saved := journal.load(name):
+                sample = Moments.restored(saved["moments"]).to(engine.driver_device).for_solving()
+                return sample, saved["curve"] and Curve(*saved["curve"])
+            usual = data.mean_row_weight
+            if isinstance(targets, Linearised) and data.sample:  # which multiplies the weights
+                usual *= targets(data.sample).weights.sum() / data.sample.weights.sum()
+            if (rows := thinned(engine, data.train, share, usual)) is None:
+                return None
+            sample = self.exact.gather(engine, rows, hidden, targets, "Preconditioning")
+            curve = None
+            if (system := DirectSystem(sample, hidden[-1].dtype)).is_constant:
+                return None
+            if not penalty.is_fixed:
+                judge = share * data.n_effective, held_out_error(engine, data, hidden)
+                curve = penalty.choose(system, targets.scale, *judge)
+            if journal.is_kept and sample.hh.is_whole:  # tiles are saved as they are summed
+                points = curve and (curve.values, curve.errors, curve.best)
+                journal.save(name, {"moments": sample.stored(), "curve": points})
+            return sample, curve

@@ -1,0 +1,182 @@
+"""Letting a stream's layers see a new category, or a column that begins to vary.
+
+Such an input was zero in every earlier row. So it can be given weights at any time: no earlier
+activation changes, and the moments stay exact.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from delm.data.axis_names import column_names
+from delm.data.frames import Partitioned
+from delm.data.inputs import as_frame
+from delm.engine.fingerprints import digest
+from delm.layers import Bins, Compress, Dense, Layer, Lookup, Ramps, Scale, TargetMeans
+from delm.model import Network
+
+# Among categories that are pooled already, a new one gets a column once it has this many rows.
+_COMMON_ROWS = 20
+_WIDEST_UNNAMED_TABLE = 36
+
+Category = tuple[Any, str]  # a column's name, and a key
+
+
+def unknown_categories(network: Network, X: Any) -> Counter[Category]:
+    """Count the categories of X that the model lacks. It takes a pass over those columns."""
+    encoding = network.intake.encoding
+    if not encoding or not any(feature.kind == "category" for feature in encoding.features):
+        return Counter()
+    from delm.tables.parsing import MISSING_NUMBERS
+    from delm.tables.statistics import tallied
+
+    X = X if (frame := as_frame(X)) is None else frame
+    places = zip(encoding.positions_in(column_names(X)), encoding.features, strict=True)
+    features = {i: feature for i, feature in places if feature.kind == "category"}
+    names: Any = {i: feature.name for i, feature in features.items()}
+    rows = Partitioned(X if frame is not None else np.asarray(X, object))
+    tallies = tallied(rows.reduce, {i: feature.field for i, feature in features.items()}, names)
+    return Counter(
+        {
+            (feature.name, key): count
+            for i, feature in features.items()
+            for key, count in (+tallies[i].counts).items()
+            if not (key in feature.ranks or key in feature.places or key in MISSING_NUMBERS)
+        }
+    )
+
+
+def common_categories(network: Network, counts: Counter[Category]) -> list[Category]:
+    """Choose those that have enough rows to be named in a model, as far as there is room."""
+    from delm.tables.statistics import FEWEST_ROWS, MOST_CATEGORIES
+
+    chosen = []
+    for feature in network.intake.encoding.features if network.intake.encoding else ():
+        fewest = _COMMON_ROWS if feature.is_open else FEWEST_ROWS
+        own = [item for item, n in counts.most_common() if item[0] == feature.name and n >= fewest]
+        room = MOST_CATEGORIES - len(feature.categories)
+        if own and not feature.is_open and (len(own) > room or not _can_grow(network)):
+            raise ValueError(
+                f"Column {feature.name!r} has new categories, such as {own[0][1]!r}, which these "
+                "layers cannot take in. Fit again, beginning with rows that have them all."
+            )
+        chosen += own[:room] * _can_grow(network)
+    return chosen
+
+
+def _lowest(network: Network) -> tuple[list[Any], Any]:
+    """Give the layers that treat each column alone, and the first that mixes them, if any does."""
+    layers = *network.layers(1), None
+    count = next(i for i, each in enumerate(layers) if not isinstance(each, _BY_COLUMN))
+    return list(layers[:count]), layers[count]
+
+
+_BY_COLUMN = TargetMeans | Compress | Scale | Bins
+
+
+def _can_grow(network: Network) -> bool:
+    return isinstance(_lowest(network)[1], Dense | Ramps)
+
+
+def _with_lowest(network: Network, lowest: list[Layer]) -> Network:
+    layers, count = (*lowest, *network.layers(1)[len(lowest) :]), len(network.preprocessing)
+    return replace(
+        network, preprocessing=layers[:count], hidden=[layers[count:], *network.hidden[1:]]
+    )
+
+
+def _weights_for(network: Network, layer: Any, name: Any) -> np.ndarray:
+    """Draw an input's weights from its name, so that every site draws the same."""
+    rng = np.random.default_rng([network.seed, int(digest(name), 16)])
+    # Ramps and links each belong to one column.
+    is_free = np.isinf(layer.high) & np.isfinite(layer.low) if isinstance(layer, Ramps) else True
+    return rng.standard_normal(layer.shape[1]) * (rng.random(layer.shape[1]) < 0.5) * is_free
+
+
+def with_categories(network: Network, categories: list[Category]) -> Network:
+    """Give each category a one-hot column."""
+    for name, key in categories:
+        encoding: Any = network.intake.encoding
+        features = list(encoding.features)
+        i = [feature.name for feature in features].index(name)
+        features[i] = replace(features[i], categories=tuple(sorted([*features[i].categories, key])))
+        place = sum(feature.width for feature in features[:i]) + features[i].categories.index(key)
+        lower, first = _lowest(network)
+        weights = np.insert(first.weights, place, _weights_for(network, first, (name, key)), axis=0)
+        lowest = [*(_with_column(layer, place) for layer in lower), replace(first, weights=weights)]
+        intake = replace(network.intake, encoding=replace(encoding, features=features))
+        network = replace(_with_lowest(network, lowest), intake=intake)
+    return network
+
+
+def _with_column(layer: Any, place: int) -> Layer:
+    if isinstance(layer, TargetMeans):
+        return replace(layer, width=layer.width + 1)
+    if isinstance(layer, Bins):
+        columns = tuple(j + (j >= place) for j in layer.columns)
+        return replace(layer, width=layer.width + 1, columns=columns)
+    factor = np.insert(layer.factor, place, float(isinstance(layer, Scale)))
+    grown: Layer = replace(layer, shift=np.insert(layer.shift, place, 0), factor=factor)
+    return grown
+
+
+def scaling_of(network: Network) -> Scale | None:
+    """Give the layer that scales a table's columns. The constant ones have a factor of 0."""
+    lower, first = _lowest(network)
+    lower = [layer for layer in lower if not isinstance(layer, Bins)]
+    is_table = (
+        network.intake.encoding
+        or isinstance(first, Lookup)
+        or (isinstance(first, Ramps) and np.isfinite(first.high).any())
+        or (first or lower[-1]).shape[0] < _WIDEST_UNNAMED_TABLE
+    )
+    is_scaled = lower and isinstance(lower[-1], Scale) and len(network.intake.shape) == 1
+    return lower[-1] if is_table and is_scaled else None
+
+
+def factors_for(scaling: Scale, lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
+    """Give a factor to each constant column that now has this range, and 0 to the others."""
+    shift, factors = scaling.shift[: len(lowest)], np.zeros(len(scaling.shift))
+    reach = np.maximum(highest - shift, shift - lowest)
+    varies = np.flatnonzero((scaling.factor[: len(lowest)] == 0) & (reach > 1e-6 * abs(shift)))
+    factors[varies] = 4.0 ** -np.rint(np.log2(reach[varies]) / 2)  # rounded, so that sites agree
+    return factors
+
+
+def with_factors(network: Network, factors: np.ndarray) -> Network:
+    """Bring in the constant columns that have a factor here."""
+    lower, first = _lowest(network)
+    scaling: Any = scaling_of(network)
+    if not len(places := np.flatnonzero((scaling.factor == 0) & (factors != 0)).tolist()):
+        return network
+    encoding = network.intake.encoding
+    names: Any = encoding.output_names if encoding else range(len(factors))
+    if not _can_grow(network):
+        raise ValueError(
+            f"Column {names[places[0]]!r} was constant when the layers were made, and now varies. "
+            "Fit again, beginning with rows in which it does."
+        )
+    factor, weights = scaling.factor.copy(), first.weights.copy()
+    is_link = np.isinf(first.low) if isinstance(first, Ramps) else False
+    for place in places:
+        drawn = _weights_for(network, first, names[place])
+        factor[place], weights[place] = factors[place], np.where(is_link, weights[place], drawn)
+    lower = [replace(each, factor=factor) if each is scaling else each for each in lower]
+    return _with_lowest(network, [*lower, replace(first, weights=weights)])
+
+
+def grown_alike(mine: Network, theirs: Network) -> tuple[Network, Network]:
+    """Give each of two networks the inputs that only the other has taken in."""
+    pair = [mine, theirs]
+    if not all(map(_can_grow, pair)) or mine.seed != theirs.seed:
+        return mine, theirs
+    features = [each.intake.encoding.features if each.intake.encoding else [] for each in pair]
+    if [f.name for f in features[0]] == [f.name for f in features[1]]:
+        keys = [{(f.name, key) for f in each for key in f.categories} for each in features]
+        pair = [with_categories(pair[i], list(keys[1 - i] - keys[i])) for i in (0, 1)]
+    scalings: Any = list(map(scaling_of, pair))
+    if all(scalings) and scalings[0].shape == scalings[1].shape:
+        pair = [with_factors(pair[i], scalings[1 - i].factor) for i in (0, 1)]
+    return pair[0], pair[1]

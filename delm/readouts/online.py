@@ -1,0 +1,331 @@
+"""Changing a ridge readout after its fit: adding rows, merging, forgetting and pruning."""
+
+import threading
+import warnings
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.columns import is_packed
+from delm.data.dataset import Block, Dataset, prepare
+from delm.data.inputs import Task, as_array, as_frame, as_labels, read_whole
+from delm.data.intake import check_shape
+from delm.engine.passes import Engine
+from delm.fitting.categories import Codes
+from delm.fitting.fit import fit
+from delm.fitting.opening import fitted_task, open_batch, weighted
+from delm.fitting.recipe import Fitted, Recipe
+from delm.fitting.reductions import Measure
+from delm.fitting.sampling import most_sampled_rows
+from delm.fitting.survey import cross_fitted, with_numbers
+from delm.fitting.targets import OnlyKnown, Targets
+from delm.fitting.weighting import ByAge
+from delm.layers import Chain, TargetMeans
+from delm.maths.moments import ColumnStatistics
+from delm.model import Network
+from delm.readouts import growth
+from delm.readouts.learner import Learner
+from delm.readouts.penalty import Penalty
+from delm.readouts.stream import SMALL_BATCH, Stream
+from delm.readouts.warm_up import WarmUp, copied
+
+_MOST_RARE = 100_000
+_DECLARE = "Add it to classes=."
+# Predicting may solve for the readout, and users predict from many threads.
+_SOLVING = threading.RLock()
+
+
+def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
+    """Refuse an action that works on sums over the rows, if the recipe needs the rows again."""
+    ridge: Any = recipe.head
+    if recipe.takes_sequences:
+        raise ValueError(f"{action} does not take sequences. Give it the reservoir's output.")
+    if recipe.augment:
+        raise ValueError(f"{action} does not augment rows. Use fit, or set augment=None.")
+    if ridge.reweights:
+        raise ValueError(
+            f"{action} works on sums over the rows, and loss={ridge.loss.name!r} needs them again. "
+            "Use fit, or loss='squared_error'."
+        )
+    if adds_rows and recipe.class_weight == "balanced":
+        raise ValueError(
+            f"class_weight='balanced' depends on all the rows, so {action} cannot keep it. "
+            "Pass a dict, such as one made with sklearn.utils.compute_class_weight."
+        )
+
+
+def learn_from(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
+    """Add a batch. In the warm-up, fit the layers again each time that the rows have doubled."""
+    require_sums(recipe, "partial_fit")
+    declared = None if classes is None else np.asarray(as_labels(classes))
+    if fitted is None:
+        return _refitted(recipe, None, batch, declared)
+    online, warm_up = Online(recipe, fitted), fitted.warm_up
+    if warm_up and warm_up.is_due(len(batch), most_sampled_rows(online.n_inputs)):
+        return _refitted(recipe, online, batch, declared)
+    kept = warm_up and copied(batch)
+    online.add(batch, declared)
+    if warm_up:
+        warm_up.append(kept)
+    return online.changed(warm_up)
+
+
+def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: Any) -> Fitted:
+    """Fit afresh on the warm-up's rows and this batch; or on the batch, if it is too large."""
+    ridge: Any = recipe.head
+    ridge = replace(ridge, keeps_moments=True, solver="auto")
+    warm_up = WarmUp()
+    if before is not None:
+        recipe = replace(recipe, random_state=before.fitted.network.seed)
+        warm_up = before.fitted.warm_up
+        with Engine(recipe.verbose) as engine:  # so that errors count rows within the batch
+            before.stream.check(engine, before.new_rows(engine, batch, declared))
+        if declared is not None or before.learner.has_declared_classes:
+            declared = before.stream.all_classes(declared)
+    limit = most_sampled_rows(before.n_inputs if before else batch.width)
+    is_unread = batch.is_lazy or (as_frame(batch.X) is None and is_packed(as_array(batch.X)))
+    joins = len(batch) < limit or not is_unread
+    rows = warm_up.joined(copied(batch)) if joins and warm_up.n_rows else batch
+    is_last = len(rows) >= limit
+    if tunes_later := not (is_last or recipe.uses_labels or ridge.chooses_width):
+        ridge = replace(ridge, penalty=Penalty(1.0))  # the learner tunes when it is first asked
+    with warnings.catch_warnings(action=None if is_last else "ignore"):
+        online = Online(recipe, fitted := fit(replace(recipe, head=ridge), rows, is_partial=True))
+    if before is not None:
+        fitted.network = fitted.network.named_as(before.fitted.network)
+    learner, stream = online.learner, online.stream
+    if tunes_later:
+        learner.tuned_at = learner.solved_at = 0
+    if tunes_later and stream.sample:  # which target means would flatter, so they leave none
+        learner.calibrated_at, fitted.network = 0, replace(fitted.network, calibration=None)
+    if warm_up.n_rows and not joins:
+        with warnings.catch_warnings(action="ignore"):  # these rows were checked as they came
+            earlier = online.summary(warm_up.joined())
+        earlier.fade(recipe.forgetting_factor ** len(batch))
+        stream.merge(earlier)
+    if stream.classes is not None and is_last and recipe.uses_labels and len(stream.classes) < 2:
+        raise ValueError(
+            f"The hidden layers learn from the labels of the first {len(rows):,} rows, which are "
+            f"all {stream.classes.tolist()[0]!r}. Shuffle the rows, or first fit a sample with "
+            "keep_moments=True."
+        )
+    if declared is not None and stream.classes is not None:
+        OnlyKnown(np.unique(declared), _DECLARE)(Block(np.empty(0), stream.classes))
+        stream.declare(declared)
+        learner.has_declared_classes, learner.solved_at = True, 0
+    depends_on_rows = any(trainer.depends_on_rows(recipe) for trainer in recipe.trainers) or any(
+        (recipe.whiten, recipe.features, ridge.chooses_width, fitted.network.intake.encoding)
+    )
+    return online.changed(
+        WarmUp([copied(rows)], len(rows), len(rows)) if depends_on_rows and not is_last else None
+    )
+
+
+@dataclass
+class Online:
+    """A fitted model that holds its moments, and the recipe by which it goes on learning."""
+
+    recipe: Recipe
+    fitted: Fitted
+
+    @property
+    def learner(self) -> Learner:
+        learner: Learner = self.fitted.learner
+        return learner
+
+    @property
+    def stream(self) -> Stream:
+        return self.learner.stream
+
+    @property
+    def n_inputs(self) -> int:
+        return prod(self.fitted.network.intake.shape)
+
+    @property
+    def _task(self) -> Task:
+        return fitted_task(self.recipe, self.fitted.network)
+
+    def add(self, batch: Batch, declared: np.ndarray | None) -> None:
+        stream, factor, learner = self.stream, self.recipe.forgetting_factor, self.learner
+        is_large = batch.is_lazy or len(batch) > SMALL_BATCH
+        with Engine(self.recipe.verbose) if is_large else nullcontext() as engine:
+            network, rare = self._grown(engine, batch)
+            grown = Online(self.recipe, replace(self.fitted, network=network))
+            rows = grown.new_rows(engine, batch, declared)
+            if engine:
+                added = self._summary_of(engine, rows, network.layers())
+                stream.declare(stream.all_classes(added.classes))
+                stream.fade(factor**rows.n_rows)
+                stream.merge(added)
+            else:
+                block = prepare(read_whole(rows), with_numbers(rows, stream.task).steps)
+                stream.add_block(block, network.layers(), ByAge(factor, rows.n_rows))
+        if network.intake is not self.fitted.network.intake:
+            features = network.intake.encoding.features  # type: ignore[union-attr]
+            learner.has_regrouped |= bool(learner.rare) or any(each.is_open for each in features)
+        self.fitted.network, learner.rare = network, rare
+        if declared is not None and stream.task == "classification":
+            stream.declare(declared)
+            self.learner.has_declared_classes = True
+
+    def _grown(self, engine: Engine | None, batch: Batch) -> tuple[Network, Counter[Any]]:
+        """Give the network that sees the batch's new inputs, and the categories that stay rare."""
+        network = self.fitted.network
+        rare = self.learner.rare + growth.unknown_categories(network, batch.X)
+        named = growth.common_categories(network, rare)
+        network = growth.with_categories(network, named)
+        if (scaling := growth.scaling_of(network)) and not scaling.factor.all():
+            with warnings.catch_warnings(action="ignore"):  # which come when the rows are added
+                rows = open_batch(engine, network, self._task, batch)
+                if engine:
+                    seen = engine.reduce(rows, Measure(rows.width), None)
+                else:
+                    block = prepare(read_whole(rows), rows.steps)
+                    (seen := ColumnStatistics(rows.width)).add(block.X, block.weights)
+            width = len(encoding.output_names) if (encoding := network.intake.encoding) else None
+            factors = growth.factors_for(scaling, seen.minimum[:width], seen.maximum[:width])
+            network = growth.with_factors(network, factors)
+        kept = (item for item in rare.most_common(_MOST_RARE) if item[0] not in named)
+        return network, Counter(dict(kept))
+
+    def merge(self, other: Fitted) -> None:
+        mine, theirs = growth.grown_alike(self.fitted.network, other.network)
+        layers = mine.all_layers(), theirs.all_layers()
+        if len(layers[0]) != len(layers[1]) or not all(map(lambda a, b: a.equals(b), *layers)):
+            raise ValueError(
+                "The models have different hidden layers, so their readouts cannot be combined. "
+                "Start one from the other's empty_copy() and train it with partial_fit "
+                "(delm fit --layers-from), or give two ELMs one random_state and standardize=False."
+            )
+        if any(a and b and a != b for a, b in zip(mine.names(), theirs.names(), strict=True)):
+            raise ValueError(
+                "The models have different columns or categories, or have their targets in "
+                "another order. Start one from the other's empty_copy() (delm fit --layers-from)."
+            )
+        check_shape(self.recipe.name, "y", theirs.target_shape, mine.target_shape)
+        self.stream.merge(other.learner.stream)
+        if (
+            theirs.intake is not other.network.intake
+            or mine.intake is not self.fitted.network.intake
+        ):
+            self.stream.sample.clear()  # whose rows lack the new columns
+        self.learner.has_regrouped |= other.learner.has_regrouped
+        self.learner.tuned_at = self.learner.calibrated_at = 0
+        self.fitted.network = replace(mine, calibration=mine.calibration or theirs.calibration)
+        self.changed()
+
+    def forget(self, batch: Batch) -> None:
+        if self.recipe.forgetting_factor < 1:
+            raise ValueError(
+                "With a forgetting_factor, a row's weight depends on its age, so forget cannot "
+                "remove it exactly. Use forgetting_factor=1."
+            )
+        if isinstance(self.fitted.network.layers()[0], TargetMeans) or self.learner.has_regrouped:
+            raise ValueError(
+                "These rows were learned with other target means or categories than new rows get, "
+                "so forget cannot remove them exactly. Fit again without them."
+            )
+        self.refresh()
+        declared = self.stream.classes if self.learner.has_declared_classes else None
+        self.stream.remove(self.summary(batch))
+        self.stream.declare(declared)
+        self.learner.tuned_at, self.learner.calibrated_at = self.stream.n_changes, 0
+        self.changed()
+
+    def emptied(self) -> Fitted:
+        """Make a model with these hidden layers and no rows. This one need not hold its moments."""
+        fitted, (*lower, last) = self.fitted, self.fitted.network.hidden
+        hidden = [*lower, tuple(layer.in_float64() for layer in last)]
+        network = replace(fitted.network, hidden=hidden, readout=None, calibration=None)
+        stream = Stream.empty(
+            self._task, self.n_inputs, network.widths[-1], prod(network.target_shape)
+        )
+        learner = Learner(
+            stream, self.learner.alpha if fitted.learner else fitted.attributes["alpha_"]
+        )
+        return Fitted(network, dict(fitted.attributes), learner)
+
+    def pruned(
+        self, n_units: int, alpha: float, batch: Batch | None, own_targets: Targets
+    ) -> Fitted:
+        """Make a model of the most useful units, from its moments or else from its rows."""
+        own = self.fitted.learner
+        smaller = Online(self.recipe, self.fitted.copy())
+        if batch is not None:
+            smaller.fitted = self.emptied()
+            stream = smaller.summary(batch, targets=own_targets)
+            smaller.fitted.learner = Learner(stream, alpha, stream.n_changes)
+            if own is not None and own.has_declared_classes:
+                stream.declare(own.stream.classes)
+                smaller.learner.has_declared_classes = True
+            if self.recipe.uses_labels or Codes.of(
+                self.fitted.network.intake.encoding
+            ):  # so these rows cannot calibrate it
+                stream.sample.clear()
+        fitted, (*lower, (*scaling, last)) = smaller.fitted, smaller.fitted.network.hidden
+        fitted.learner, units = smaller.learner.pruned(n_units)
+        hidden: list[Chain] = [*lower, (*scaling, last.of_units(units))]
+        fitted.network = replace(fitted.network, hidden=hidden, calibration=None)
+        smaller.changed()
+        smaller.refresh(calibration=True, retunes=False)
+        return replace(fitted, learner=own and fitted.learner)
+
+    def new_rows(self, engine: Engine | None, batch: Batch, declared: np.ndarray | None) -> Dataset:
+        rows = open_batch(engine, self.fitted.network, self._task, batch)
+        allowed = self.stream.all_classes(declared)
+        if allowed is not None and (declared is not None or self.learner.has_declared_classes):
+            rows = rows.then(OnlyKnown(allowed, _DECLARE))
+        return weighted(engine, self.recipe, rows, self._task)
+
+    def summary(self, batch: Batch, targets: Targets | None = None) -> Stream:
+        """Sum rows up. Given the model's `targets`, they are its training rows."""
+        network = self.fitted.network
+        with Engine(self.recipe.verbose) as engine:
+            rows = open_batch(engine, network, self._task, batch)
+            rows, layers = weighted(engine, self.recipe, rows, self._task), network.layers()
+            if targets is not None:
+                rows, layers = cross_fitted(engine, network, rows, self._task, targets)
+            return self._summary_of(engine, rows, layers)
+
+    def _summary_of(self, engine: Engine, rows: Dataset, layers: Chain) -> Stream:
+        ageing = ByAge(self.recipe.forgetting_factor, rows.n_rows)
+        n_targets = prod(self.fitted.network.target_shape)
+        return Stream.of_rows(engine, rows, layers, self._task, n_targets, ageing)
+
+    def changed(self, warm_up: WarmUp | None = None) -> Fitted:
+        self.fitted.warm_up, self.fitted.attributes["solver_"] = warm_up, "direct"
+        if (classes := getattr(self.stream.targets, "classes", None)) is not None:
+            self.fitted.attributes["classes_"] = classes
+        return self.fitted
+
+    def refresh(self, calibration: bool = False, retunes: bool = True) -> None:
+        """Bring the readout up to date with the moments, and perhaps its calibration too."""
+        fitted, learner, is_supervised = self.fitted, self.learner, self.recipe.uses_labels
+        penalty: Penalty = self.recipe.head.penalty  # type: ignore[union-attr]
+        with _SOLVING:
+            if not learner.stream.count:
+                fitted.network = replace(fitted.network, readout=None, calibration=None)
+            elif not learner.is_solved:
+                if (
+                    retunes
+                    and (penalty.is_fixed or not is_supervised)
+                    and (curve := learner.tune(penalty))
+                ):
+                    fitted.attributes["alpha_curve_"] = curve.as_dict("alpha")
+                readout = learner.stream.targets.readout(
+                    *learner.solve(penalty.l1_ratio), np.dtype(np.float64)
+                )
+                fitted.attributes["alpha_"] = learner.alpha
+                fitted.network = replace(fitted.network, readout=readout)
+            # While supervised layers are still being fitted to these rows, the rows flatter them.
+            if calibration and not (fitted.warm_up and is_supervised):
+                network = fitted.network
+                renewed = learner.calibration(
+                    network.layers(), penalty.l1_ratio, network.calibration
+                )
+                fitted.network = replace(network, calibration=renewed)

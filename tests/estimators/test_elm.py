@@ -259,7 +259,7 @@ def test_passes(passes):
 
     passes.clear()
     model.score(X, y)
-    assert passes == [("judge", 5000)]
+    assert passes == [("classificationsums", 5000)]
 
     passes.clear()
     delm.ELMRegressor(100, activation="tanh", alpha=1e-9).fit(X[:, :1].astype("f4"), X[:, 0] ** 2)

@@ -264,7 +264,7 @@ def test_a_noisy_fit_makes_four_passes_and_stops_early(passes, small_sample):
 
 @pytest.mark.parametrize("n_rows", [10**5, 10**7, 10**9])
 def test_longer_runs_grow_until_they_see_every_row(n_rows):
-    pilot = members.Plan((32, 64), 1200)
+    pilot = members.MemberPlan((32, 64), 1200)
     runs = [pilot, *members.longer_runs(pilot, n_rows, 10_000, 2)]
     assert n_rows * 0.99 < runs[-1].n_rows < 41 * n_rows
     for shorter, longer in pairwise(runs):

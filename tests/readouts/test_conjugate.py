@@ -60,19 +60,19 @@ def test_it_resumes_without_repeating_a_pass(passes, monkeypatch, tmp_path):
     model = delm.ELMRegressor(120, solver="cg", tol=1e-9, random_state=0)
     expected, whole = model.fit(X, Y).output_weights_, steps()
     passes.clear()
-    start = conjugate.Errors.start
+    start = conjugate.ErrorSums.start
 
     def interrupted(self):
-        if steps().count("errors") > whole.count("errors") // 2:
+        if steps().count("errorsums") > whole.count("errorsums") // 2:
             raise KeyboardInterrupt
         return start(self)
 
     with monkeypatch.context() as patch:
-        patch.setattr(conjugate.Errors, "start", interrupted)
+        patch.setattr(conjugate.ErrorSums, "start", interrupted)
         with pytest.raises(KeyboardInterrupt):
             model.set_params(checkpoint=tmp_path / "progress").fit(X, Y)
     np.testing.assert_array_equal(model.fit(X, Y).output_weights_, expected)
-    assert sorted(steps()) == sorted([*whole, "survey", "errors"])  # and the one cut short
+    assert sorted(steps()) == sorted([*whole, "survey", "errorsums"])  # and the one cut short
 
 
 def test_stopping_short_warns(monkeypatch):

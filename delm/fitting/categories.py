@@ -143,13 +143,17 @@ class CodeSums:
         """Give the layer of standardised means for new rows, and the steps for training rows."""
         keys = list(targets.classes if isinstance(targets, ClassTargets) else range(targets.width))
         keys = keys[len(keys) - n_means(task, targets.width) :]
-        prior = _PRIOR_ROWS * self._weights.sum() / self._rows.sum()
+        weights = _left_out(self._weights)
+        # Each fold's mean is shrunk as far as the whole one is, or the model would learn other
+        # values than new rows get. One that rests on under half of the weight is shrunk more.
+        shares = np.divide(weights, weights[0], out=np.ones_like(weights), where=weights[0] > 0)
+        prior = _PRIOR_ROWS * self._weights.sum() / self._rows.sum() * shares.clip(0.5, 1)
         table: Any = np.zeros((1 + N_FOLDS, self._codes.count, len(keys)))
         for i, key in enumerate(keys):
             sums = self._sums.get(key, 0 * self._weights)
             gains = sums - self._weights * (sums.sum() / self._weights.sum())
             scale = targets.scale[i] if isinstance(targets, RealTargets) else 1
-            table[:, :, i] = _left_out(gains) / (_left_out(self._weights) + prior) / scale
+            table[:, :, i] = _left_out(gains) / (weights + prior) / scale
         n_rows = _left_out(self._rows)[0]
         table[0, n_rows < 2] = 0  # which would be one row's target
         if not are_grouped:  # in which case the many may be few groups

@@ -130,3 +130,12 @@ def test_the_automatic_alpha_holds(how):
         rows = np.tile(rows, 8) if how == "repeated" else np.r_[rows, np.zeros(20_000, int)]
     model = delm.ELMRegressor(500, random_state=0).fit(X[rows], y[rows], weights)
     assert model.score(unseen, unseen[:, 0]) > 0.8
+
+
+@pytest.mark.parametrize("model", [delm.ELMRegressor(), delm.MLMOELMRegressor()], ids=repr)
+def test_new_rows_get_the_target_means_that_the_model_learned_from(model):
+    rng = np.random.default_rng(0)
+    shops = rng.integers(200, size=4000)
+    sales, rows = rng.normal(size=200)[shops], pd.DataFrame({"shop": [f"s{i}" for i in shops]})
+    model.set_params(random_state=0).fit(rows[:3000], sales[:3000])
+    assert model.score(rows[3000:], sales[3000:]) > 0.999

@@ -85,13 +85,15 @@ def test_intervals_hold_where_the_noise_is_large_and_where_it_is_small(spread, r
 @pytest.mark.parametrize("name", ["bike", "king_county"])
 def test_intervals_on_real_tables(name, real_data):
     frame = pd.read_parquet(real_data("tables") / f"{name}.parquet")
-    train, test, y_train, y_test = delm.train_test_split(
-        frame.drop(columns="target"), frame.target, random_state=0
-    )
-    model = delm.ELMRegressor(random_state=0).fit(train, y_train)
-    tenths = coverage_in_tenths(model, test, y_test.to_numpy(), model.predict(test))
-    assert tenths.min() >= 0.8
-    assert 0.88 <= tenths.mean() <= 0.92
+    tenths = []
+    for seed in range(3):  # since the coverage of one split varies by 0.01
+        train, test, y_train, y_test = delm.train_test_split(
+            frame.drop(columns="target"), frame.target, random_state=seed
+        )
+        model = delm.ELMRegressor(random_state=seed).fit(train, y_train)
+        tenths.append(coverage_in_tenths(model, test, y_test.to_numpy(), model.predict(test)))
+    assert np.min(tenths) >= 0.8
+    assert 0.88 <= np.mean(tenths) <= 0.92
 
 
 @pytest.mark.parametrize("recalibrates", [False, True])

@@ -16,10 +16,10 @@ from delm.fitting.newton import Linearised
 from delm.fitting.reductions import Collect, moments_of
 from delm.fitting.sampling import most_sampled_rows, tempered_inputs
 from delm.fitting.survey import TrainingData
-from delm.fitting.targets import Targets
+from delm.fitting.targets import ClassTargets, Targets
 from delm.layers import Chain, Dense, Ramps, apply
 from delm.losses import LogLoss, Tweedie
-from delm.maths.alpha import Curve, by_leave_one_out, by_left_out_loss
+from delm.maths.alpha import Curve, by_gcv, by_leave_one_out, by_left_out_loss
 from delm.maths.calibration import equivalent_rows
 from delm.maths.hashing import row_keys
 from delm.maths.ridge import DirectSystem, DualSystem
@@ -33,6 +33,8 @@ _EVEN_ENOUGH = 0.5
 _CANDIDATES = 6  # that are scored together
 # Units that are so faint have a penalty that leaves them no part, and the layer keeps its width.
 _FAINT = 2.0**-13
+# GCV takes all the eigenpairs, which for a larger matrix cost more than the rest of the solve.
+_LARGEST_FOR_GCV = 1200
 
 
 class Exact(Solver):
@@ -53,7 +55,10 @@ class Exact(Solver):
         """Choose alpha."""
         judges = held_out_error(engine, data, hidden), _leaving_out(data, system, hidden)
         penalty = self.problem.settings.penalty
-        return penalty.choose(system, data.labelled.scale, data.n_independent, *judges)
+        curve = penalty.choose(system, data.labelled.scale, data.n_independent, *judges)
+        if penalty.alpha == "auto" and not penalty.l1_ratio and _wants_second_opinion(data, system):
+            return curve.at_least(by_gcv(system, data.n_independent).best)
+        return curve
 
     def solve(self, engine: Engine, data: TrainingData, hidden: Chain) -> Solution:
         settings, targets = self.problem.settings, data.labelled
@@ -110,6 +115,13 @@ class Exact(Solver):
         engine.require(
             needed, f"The {self.name} solve for {problem.n_units:,} hidden units", remedy
         )
+
+
+def _wants_second_opinion(data: TrainingData, system: Any) -> bool:
+    """Whether GCV should check alpha, since a held-out row of two classes says only one bit."""
+    is_binary = isinstance(data.targets, ClassTargets) and data.targets.width == 2
+    is_cheap = system.matrix.size <= _LARGEST_FOR_GCV and not system.is_constant
+    return is_binary and is_cheap and data.rejoining is not None
 
 
 def _leaving_out(data: TrainingData, system: Any, hidden: Chain) -> LeavingOut | None:

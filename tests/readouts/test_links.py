@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from helpers import assert_close, table
-from sklearn.linear_model import Ridge, RidgeClassifier
+from sklearn.linear_model import Ridge, RidgeClassifier, RidgeClassifierCV
 
 import delm
 from delm.fitting import sampling
@@ -77,3 +77,14 @@ def test_many_classes_on_few_rows_choose_alpha_as_the_direct_solver_does():
         for name in ("dual", "direct")
     )
     assert_close(dual.alpha_curve_["error"], direct.alpha_curve_["error"], 1e-6)
+
+
+def test_few_held_out_events_do_not_talk_alpha_down():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 30))
+    y = rng.random(3000) < 1 / (1 + np.exp(2.7 - X[:, 0] / 3))
+    for seed in range(6):
+        model = delm.ELMClassifier(300, random_state=seed).fit(X + seed, y)
+        H = model.transform(X + seed)
+        left_out = RidgeClassifierCV(np.logspace(0, 7, 29)).fit(H, y)
+        assert model.alpha_ > left_out.alpha_ / 3

@@ -5,11 +5,13 @@ from itertools import pairwise
 from math import prod
 from typing import Any, Self
 
+import numpy as np
+
 from delm.data.axis_names import AxisNames
 from delm.data.grids import Grid
 from delm.data.inputs import Task, as_y
 from delm.data.intake import Intake, check_shape
-from delm.layers import Chain, Layer, Recurrent, TargetMeans
+from delm.layers import Chain, Clip, Layer, Recurrent, TargetMeans
 from delm.maths.calibration import Calibration
 
 
@@ -39,6 +41,8 @@ class Network:
         Whether any hidden layer or feature learned from labels. None if that was not stored.
     grid
         Where the features lay, if X was one of xarray's.
+    clip
+        It goes ahead of a table's layers in a prediction. Learning sees the rows as they are.
     """
 
     intake: Intake
@@ -54,6 +58,7 @@ class Network:
     origin: dict[str, Any] | None = None
     uses_labels: bool | None = None
     grid: Grid | None = None
+    clip: Clip | None = None
 
     def layers(self, n_hidden: int | None = None) -> Chain:
         """The layers up to a hidden layer, by default the last."""
@@ -62,6 +67,14 @@ class Network:
     def all_layers(self, n_hidden: int | None = None) -> Chain:
         """The same, after any extractor: all that the features depend on."""
         return *filter(None, [self.intake.extractor]), *self.layers(n_hidden)
+
+    def predicting_layers(self) -> Chain:
+        """The layers from a new row to the readout's input."""
+        return *filter(None, [self.clip]), *self.layers()
+
+    def covering(self, lowest: np.ndarray, highest: np.ndarray) -> Self:
+        """Give the network that has also learned from rows with this range."""
+        return replace(self, clip=self.clip.covering(lowest, highest)) if self.clip else self
 
     @property
     def widths(self) -> list[int]:
@@ -110,6 +123,7 @@ class Network:
             "target_labels": self.target_labels and self.target_labels.stored(),
             "uses_labels": self.uses_labels,
             "grid": self.grid and self.grid.stored(),
+            "clip": self.clip,
         }
 
     @classmethod
@@ -134,7 +148,7 @@ class Network:
         return network
 
     def _check_widths(self) -> None:
-        first, *_ = layers = self.layers()
+        first, *_ = layers = self.predicting_layers()
         width = self.intake.encoding.width if self.intake.encoding else prod(self.intake.shape)
         if isinstance(first, Recurrent):  # whose own width depends on the sequences' length
             ends = [(width, len(first.shift))]

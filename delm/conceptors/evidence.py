@@ -137,8 +137,8 @@ class ByEvidence(Head):
         network, known = fitted.network, fitted.attributes["classes_"]
         with Engine(recipe.verbose) as engine:
             rows = open_batch(engine, network, "classification", batch)
-            survey = Survey(rows.width, "classification", measures_columns=False)
-            labels = np.concatenate([*engine.reduce(rows, survey, None).classes, known[:0]])
+            seen = engine.reduce(rows, Survey(rows.width, "classification"), None)
+            labels = np.concatenate([*seen.classes, known[:0]])
             class_codes(known, labels)  # which refuses labels of another type
             classes = distinct_labels(np.concatenate([known, labels]))
             found = class_moments(
@@ -149,5 +149,6 @@ class ByEvidence(Head):
         )
         found.merge({code: Moments.restored(stored) for code, stored in old})
         layer, attributes = self._solved(found)
+        network = network.covering(seen.features.minimum, seen.features.maximum)
         network = replace(network, readout=layer, calibration=None)
         return Fitted(network, fitted.attributes | attributes | {"classes_": classes})

@@ -196,7 +196,7 @@ class Predictor(Estimator):
         return Scorer(self._whole_recipe(), self._network, vars(self).get("classes_"))
 
     def _outputs(self, X: Any, finish: Any, name: str = "prediction", units: Any = ()) -> Any:
-        layers = *self._network.layers(), with_units(self._readout, units)
+        layers = *self._network.predicting_layers(), with_units(self._readout, units)
         labels = self._network.target_labels
         classes = vars(self).get("classes_")
         axes: dict[str, Any] = {"bound": None} if name == "bounds" else {}

@@ -93,4 +93,5 @@ def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
     if isinstance(readout, LogReadout):
         readout = Readout(readout.weights, readout.intercept)
     layer = Contributions((*layers[len(lower) :], readout), turns, orders, len(groups), output)
-    return (*lower, layer), [*groups, "baseline" + "_" * ("baseline" in groups)]
+    names = [*groups, "baseline" + "_" * ("baseline" in groups)]
+    return (*filter(None, [network.clip]), *lower, layer), names

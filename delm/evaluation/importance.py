@@ -27,7 +27,7 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
     network, targets = scorer.network, scorer.targets
     if not network.intake.has_columns:
         raise ValueError("Sequences and extracted features have no columns to shuffle.")
-    layers = (*network.layers(), network.readout)
+    layers = scorer.layers()
     groups = columns_of(network)
     affordable = max(_FEWEST_ROWS, int(_FLOPS / len(groups) / sum(each.flops for each in layers)))
     rows = scorer.sample(batch, min(affordable, most_sampled_rows(layers[0].shape[0])), ())

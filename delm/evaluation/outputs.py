@@ -159,7 +159,7 @@ class Scorer:
 
     def layers(self, units: Any = ()) -> Chain:
         """Give the layers up to the output, beside which stand these units' activations."""
-        return *self.network.layers(), with_units(self.network.readout, units)
+        return *self.network.predicting_layers(), with_units(self.network.readout, units)
 
     @property
     def _scored(self) -> Targets:

@@ -12,7 +12,7 @@ from delm.fitting.recipe import Job
 from delm.fitting.reductions import Measure
 from delm.fitting.sampling import tempered
 from delm.fitting.survey import TrainingData
-from delm.layers import Chain, Compress, Scale
+from delm.layers import Chain, Clip, Compress, Ramps, Scale
 from delm.maths.moments import ColumnStatistics
 
 REFERENCE_ROWS = 4096
@@ -78,6 +78,24 @@ def column_ends(data: TrainingData) -> np.ndarray:
     ends = np.array([X.min(axis=0), X.max(axis=0)])
     ends[:, :n] = data.columns.minimum[:n], data.columns.maximum[:n]
     return ends
+
+
+def table_clip(job: Job, data: TrainingData, layers: Chain) -> Clip | None:
+    """Give the layer that keeps new rows near a table's range, and near that of an earlier fit.
+
+    Only rectifiers need it. Other units level off, and a linear model is meant to go on.
+    """
+    has_rectifiers = any(
+        isinstance(each, Ramps) or getattr(each, "activation", None) == "relu" for each in layers
+    )
+    if not (data.is_table and has_rectifiers):
+        return None
+    lowest, highest, n = data.columns.minimum.copy(), data.columns.maximum.copy(), _n_measured(data)
+    lowest[n:], highest[n:] = -np.inf, np.inf  # the codes of categories
+    if job.previous is not None:
+        return job.previous.network.covering(lowest, highest).clip
+    nowhere = np.full(len(lowest), np.inf)
+    return Clip(nowhere, -nowhere, job.dtype.name).covering(lowest, highest)
 
 
 def _table_scaling(

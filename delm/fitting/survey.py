@@ -87,6 +87,8 @@ class TrainingData:
         The layers between the user's X and that of `train`.
     is_grouped
         Whether the held-out rows are whole groups, runs or the latest.
+    is_table
+        Whether the user's columns are those of a table, as opposed to pixels.
     """
 
     train: Dataset
@@ -107,6 +109,7 @@ class TrainingData:
     is_partial: bool
     preprocessing: Chain = ()
     is_grouped: bool = False
+    is_table: bool = False
 
     @property
     def labelled(self) -> Targets:

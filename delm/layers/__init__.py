@@ -1,7 +1,7 @@
 """The pieces that fitted models are made of."""
 
 from delm.layers.base import Chain, Extractor, Layer, Learnable, apply
-from delm.layers.columns import Compress, TargetMeans
+from delm.layers.columns import Clip, Compress, TargetMeans
 from delm.layers.convolution import Convolution
 from delm.layers.dense import Dense, LogitReadout, LogReadout, Radial, Ramps, Readout
 from delm.layers.evidence import Evidence
@@ -16,6 +16,7 @@ KINDS: dict[str, type[Layer]] = {
     cls.kind: cls
     for cls in (
         Bins,
+        Clip,
         Compress,
         Ramps,
         TargetMeans,
@@ -39,6 +40,7 @@ __all__ = [
     "KINDS",
     "Bins",
     "Chain",
+    "Clip",
     "Compress",
     "Convolution",
     "Dense",

@@ -14,7 +14,7 @@ from delm.data.axis_names import column_names
 from delm.data.frames import Partitioned
 from delm.data.inputs import as_frame
 from delm.engine.fingerprints import digest
-from delm.layers import Bins, Compress, Dense, Layer, Lookup, Ramps, Scale, TargetMeans
+from delm.layers import Bins, Clip, Compress, Dense, Layer, Lookup, Ramps, Scale, TargetMeans
 from delm.model import Network
 
 # Among categories that are pooled already, a new one gets a column once it has this many rows.
@@ -107,13 +107,17 @@ def with_categories(network: Network, categories: list[Category]) -> Network:
         weights = np.insert(first.weights, place, _weights_for(network, first, (name, key)), axis=0)
         lowest = [*(_with_column(layer, place) for layer in lower), replace(first, weights=weights)]
         intake = replace(network.intake, encoding=replace(encoding, features=features))
-        network = replace(_with_lowest(network, lowest), intake=intake)
+        clip: Any = network.clip and _with_column(network.clip, place)
+        network = replace(_with_lowest(network, lowest), intake=intake, clip=clip)
     return network
 
 
 def _with_column(layer: Any, place: int) -> Layer:
     if isinstance(layer, TargetMeans):
         return replace(layer, width=layer.width + 1)
+    if isinstance(layer, Clip):
+        lowest, highest = np.insert(layer.lowest, place, 0), np.insert(layer.highest, place, 1)
+        return replace(layer, lowest=lowest, highest=highest)
     if isinstance(layer, Bins):
         columns = tuple(j + (j >= place) for j in layer.columns)
         return replace(layer, width=layer.width + 1, columns=columns)

@@ -105,7 +105,8 @@ def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: A
         learner.calibrated_at, fitted.network = 0, replace(fitted.network, calibration=None)
     if warm_up.n_rows and not joins:
         with warnings.catch_warnings(action="ignore"):  # these rows were checked as they came
-            earlier = online.summary(warm_up.joined())
+            earlier, seen = online.summary(warm_up.joined())
+        fitted.network = fitted.network.covering(seen.minimum, seen.maximum)
         earlier.fade(recipe.forgetting_factor ** len(batch))
         stream.merge(earlier)
     if stream.classes is not None and is_last and recipe.uses_labels and len(stream.classes) < 2:
@@ -158,13 +159,16 @@ class Online:
             grown = Online(self.recipe, replace(self.fitted, network=network))
             rows = grown.new_rows(engine, batch, declared)
             if engine:
-                added = self._summary_of(engine, rows, network.layers())
+                added, seen = self._summary_of(engine, rows, network.layers())
+                network = network.covering(seen.minimum, seen.maximum)
                 stream.declare(stream.all_classes(added.classes))
                 stream.fade(factor**rows.n_rows)
                 stream.merge(added)
             else:
                 block = prepare(read_whole(rows), with_numbers(rows, stream.task).steps)
                 stream.add_block(block, network.layers(), ByAge(factor, rows.n_rows))
+                if len(block):
+                    network = network.covering(block.X.min(axis=0), block.X.max(axis=0))
         if network.intake is not self.fitted.network.intake:
             features = network.intake.encoding.features  # type: ignore[union-attr]
             learner.has_regrouped |= bool(learner.rare) or any(each.is_open for each in features)
@@ -216,7 +220,11 @@ class Online:
             self.stream.sample.clear()  # whose rows lack the new columns
         self.learner.has_regrouped |= other.learner.has_regrouped
         self.learner.tuned_at = self.learner.calibrated_at = 0
-        self.fitted.network = replace(mine, calibration=mine.calibration or theirs.calibration)
+        if theirs.clip:
+            mine = mine.covering(theirs.clip.lowest, theirs.clip.highest)
+        self.fitted.network = replace(
+            mine, clip=theirs.clip and mine.clip, calibration=mine.calibration or theirs.calibration
+        )
         self.changed()
 
     def forget(self, batch: Batch) -> None:
@@ -232,7 +240,7 @@ class Online:
             )
         self.refresh()
         declared = self.stream.classes if self.learner.has_declared_classes else None
-        self.stream.remove(self.summary(batch))
+        self.stream.remove(self.summary(batch)[0])
         self.stream.declare(declared)
         self.learner.tuned_at, self.learner.calibrated_at = self.stream.n_changes, 0
         self.changed()
@@ -258,7 +266,7 @@ class Online:
         smaller = Online(self.recipe, self.fitted.copy())
         if batch is not None:
             smaller.fitted = self.emptied()
-            stream = smaller.summary(batch, targets=own_targets)
+            stream, _ = smaller.summary(batch, targets=own_targets)
             smaller.fitted.learner = Learner(stream, alpha, stream.n_changes)
             if own is not None and own.has_declared_classes:
                 stream.declare(own.stream.classes)
@@ -282,8 +290,10 @@ class Online:
             rows = rows.then(OnlyKnown(allowed, _DECLARE))
         return weighted(engine, self.recipe, rows, self._task)
 
-    def summary(self, batch: Batch, targets: Targets | None = None) -> Stream:
-        """Sum rows up. Given the model's `targets`, they are its training rows."""
+    def summary(
+        self, batch: Batch, targets: Targets | None = None
+    ) -> tuple[Stream, ColumnStatistics]:
+        """Sum up and measure rows. Given the model's `targets`, they are its training rows."""
         network = self.fitted.network
         with Engine(self.recipe.verbose) as engine:
             rows = open_batch(engine, network, self._task, batch)
@@ -292,7 +302,9 @@ class Online:
                 rows, layers = cross_fitted(engine, network, rows, self._task, targets)
             return self._summary_of(engine, rows, layers)
 
-    def _summary_of(self, engine: Engine, rows: Dataset, layers: Chain) -> Stream:
+    def _summary_of(
+        self, engine: Engine, rows: Dataset, layers: Chain
+    ) -> tuple[Stream, ColumnStatistics]:
         ageing = ByAge(self.recipe.forgetting_factor, rows.n_rows)
         n_targets = prod(self.fitted.network.target_shape)
         return Stream.of_rows(engine, rows, layers, self._task, n_targets, ageing)

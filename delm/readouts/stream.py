@@ -25,7 +25,7 @@ from delm.fitting.targets import (
 from delm.fitting.weighting import ByAge
 from delm.layers import Chain, apply
 from delm.maths.devices import HOST
-from delm.maths.moments import Moments
+from delm.maths.moments import ColumnStatistics, Moments
 from delm.maths.symmetric import Cholesky
 
 # Rows wait to be multiplied together, since one costs as much memory traffic as hundreds.
@@ -82,8 +82,8 @@ class Stream:
     @classmethod
     def of_rows(
         cls, engine: Engine, rows: Dataset, layers: Chain, task: Task, n_targets: int, ageing: ByAge
-    ) -> Self:
-        """A light pass for the classes and the sample, and one for the moments."""
+    ) -> tuple[Self, ColumnStatistics]:
+        """Sum rows up, after a light pass for the classes, the sample and the columns of X."""
         stream = cls.empty(task, rows.width, layers[-1].shape[1], n_targets)
         found = stream.check(engine, rows)
         if found.n_rows:
@@ -92,12 +92,12 @@ class Stream:
             stream.sums = moments_of(engine, rows, layers, stream.targets, "Adding rows").to(HOST)
             _require_moderate(np.sqrt(stream.sums.hh.diagonal()), np.sqrt(stream.sums.tt))
             stream._note(found.sample.rows(), found.n_rows, ageing)
-        return stream
+        return stream, found.features
 
     def check(self, engine: Engine, rows: Dataset) -> Findings:
         """One pass, which raises if the rows could not be added."""
         n_targets = 0 if self.task == "classification" else len(self.sums.tt)
-        survey = Survey(rows.width, self.task, n_targets, False, self.sample.size)
+        survey = Survey(rows.width, self.task, n_targets, True, self.sample.size)
         found = engine.reduce(with_numbers(rows, self.task), survey, "Surveying")
         self.all_classes(found.classes[0] if found.classes else None)
         return found

@@ -109,7 +109,7 @@ def test_unseen_labels_are_named_when_scoring(model):
 
 
 def test_overflow_is_not_a_prediction():
-    model = delm.ELMRegressor(10, alpha=1).fit(X.astype("f4"), Y)
+    model = delm.ELMRegressor(10, activation="identity", alpha=1).fit(X.astype("f4"), Y)
     with pytest.raises(OverflowError, match="Row 2 of X"):
         model.predict(spoiled(X, 2, 1e300))
 

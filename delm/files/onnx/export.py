@@ -35,7 +35,7 @@ def as_onnx(
             "An ONNX file holds up to 2 GB, and this model is larger. Use fewer units."
         )
     if (
-        isinstance(first := layers[0], Scale | Compress)
+        isinstance(first := network.layers()[0], Scale | Compress)
         and abs(first.shift * first.factor).max() > 1e3
     ):
         dtype = "float64"  # since float32 would lose the digits in which the rows differ

@@ -51,6 +51,11 @@ def _(layer: layers.NormalizeRows, X: Tensor) -> Tensor:
 
 
 @translated.register
+def _(layer: layers.Clip, X: Tensor) -> Tensor:
+    return X.astype(np.result_type(X.dtype, layer.dtype)).clip(*layer.limits)
+
+
+@translated.register
 def _(layer: layers.Compress, X: Tensor) -> Tensor:
     dtype = np.result_type(X.dtype, layer.dtype)
     X = X.astype(np.float64)

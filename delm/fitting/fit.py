@@ -28,7 +28,7 @@ from delm.fitting.links import check_loss, in_domain, under_loss
 from delm.fitting.opening import grid_of, open_job
 from delm.fitting.preprocessing import check_whitening_fits, preprocess
 from delm.fitting.recipe import Fitted, Job, Outline, Recipe, RecipeStep, Trained, Trainer, seed_of
-from delm.fitting.scaling import REFERENCE_ROWS, is_table, table_clip
+from delm.fitting.scaling import REFERENCE_ROWS, looks_like_a_table, table_clip
 from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData, survey
 from delm.fitting.targets import ClassTargets, RealTargets
 from delm.fitting.weighting import ByClass
@@ -258,7 +258,7 @@ def _surveyed(job: Job) -> tuple[Job, TrainingData]:
         _works(job := replace(job, n_targets=data.targets.width))
         if isinstance(recipe.class_weight, dict) and not job.is_partial:
             ByClass(recipe.class_weight).check_labels(data.targets.classes)
-    data = replace(data, is_table=is_table(_first_job(job), data))
+    data = replace(data, is_table=looks_like_a_table(_first_job(job), data))
     data = under_loss(data.augmented(augmentation) if augmentation else data, recipe.loss)
     if job.previous is not None:
         return job, data.preprocessed(job.previous.network.preprocessing[len(data.preprocessing) :])

@@ -35,6 +35,11 @@ def kept_inputs(job: Job, make: Callable[[], Chain]) -> Chain:
 
 
 def is_table(job: Job, data: TrainingData) -> bool:
+    """Whether a step's input is the columns of the user's table."""
+    return job.may_be_table and data.is_table
+
+
+def looks_like_a_table(job: Job, data: TrainingData) -> bool:
     """Whether the columns are separate quantities, and not pixels or the steps of a signal.
 
     Those share one unit, and each resembles the next.

@@ -51,7 +51,7 @@ from delm.model import Network
 _COVERING_REPEATS, _FEW_ROWS = 10, 2000
 # With fewer distinct rows than this, none can be spared.
 FEWEST_TO_HOLD_OUT = 50
-CALIBRATION_ROWS, _FEWEST_EVENTS = 2000, 5
+CALIBRATION_ROWS, _FEWEST_FOR_BASE_RATE = 2000, 5
 # Where events are rare, up to this share of the rows is held out to get so many.
 _MOST_SHARE_FOR_EVENTS, _TELLING_EVENTS = 0.25, 15
 
@@ -387,7 +387,7 @@ def _lack_a_side(targets: Targets | None, rows: Block) -> bool:
     """Whether they have too few of one of two classes to show its base rate."""
     if not isinstance(targets, ClassTargets) or targets.width != 2:
         return False
-    return bool(min(np.sum(rows.y == each) for each in targets.classes) < _FEWEST_EVENTS)
+    return bool(min(np.sum(rows.y == each) for each in targets.classes) < _FEWEST_FOR_BASE_RATE)
 
 
 def _probe_size(targets: Targets | None, rows: Block, usual: int) -> int:

@@ -15,8 +15,8 @@ from delm.fitting.forecast import Work, moments
 from delm.fitting.opening import open_batch
 from delm.fitting.recipe import Finished, Fitted, Head, Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.reductions import ByKey, PerKey, Scatter
-from delm.fitting.survey import TrainingData
 from delm.fitting.targets import ClassTargets, class_codes, distinct_labels
+from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Dense, Evidence
 from delm.maths.moments import Moments
 

@@ -28,7 +28,7 @@ from delm.estimators.ridge import Regressor
 from delm.fitting.forecast import Work, reading
 from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.reductions import Measure
-from delm.fitting.survey import TrainingData
+from delm.fitting.training_data import TrainingData
 from delm.layers import Readout, Recurrent
 from delm.layers.recurrent import OUTPUTS
 from delm.methods.random_layer import Identity

@@ -29,8 +29,9 @@ from delm.fitting.opening import grid_of, open_job
 from delm.fitting.preprocessing import check_whitening_fits, preprocess
 from delm.fitting.recipe import Fitted, Job, Outline, Recipe, RecipeStep, Trained, Trainer, seed_of
 from delm.fitting.scaling import REFERENCE_ROWS, looks_like_a_table, table_clip
-from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData, survey
+from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, survey
 from delm.fitting.targets import ClassTargets, RealTargets
+from delm.fitting.training_data import TrainingData
 from delm.fitting.weighting import ByClass
 from delm.layers import Chain
 from delm.model import Network

@@ -8,8 +8,8 @@ import numpy as np
 from delm.data.dataset import Block, Dataset
 from delm.data.inputs import Task
 from delm.fitting.scaling import weighted_quantiles
-from delm.fitting.survey import TrainingData
 from delm.fitting.targets import ClassTargets, LabelSets, Logits, LogTargets, RealTargets
+from delm.fitting.training_data import TrainingData
 from delm.losses import Huber, LogLoss, Loss, Quantile, SquaredError, Tweedie
 
 _SPREAD_IN_MEDIANS = 1.483

@@ -4,7 +4,7 @@ import numpy as np
 
 from delm.engine.passes import Engine
 from delm.fitting.reductions import Scatter
-from delm.fitting.survey import TrainingData
+from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Dense, NormalizeRows, Scale
 
 # Added to each eigenvalue, as a share of their mean, so that whitening does not amplify noise.

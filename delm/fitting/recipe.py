@@ -15,7 +15,8 @@ from delm.data.intake import Intake
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
 from delm.fitting.forecast import Work
-from delm.fitting.survey import Needs, TrainingData
+from delm.fitting.survey import Needs
+from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Extractor, Layer
 from delm.losses import Loss, SquaredError
 from delm.maths.calibration import Calibration

@@ -11,7 +11,7 @@ from delm.fitting.forecast import Work, reading
 from delm.fitting.recipe import Job
 from delm.fitting.reductions import Measure
 from delm.fitting.sampling import tempered
-from delm.fitting.survey import TrainingData
+from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Clip, Compress, Ramps, Scale
 from delm.maths.moments import ColumnStatistics
 

@@ -15,8 +15,9 @@ from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, reading
 from delm.fitting.recipe import Finished, Head, Job, Outline, Trained, Trainer
 from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
-from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs, TrainingData
+from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs
 from delm.fitting.targets import ClassTargets, LabelSets, Logits, Targets
+from delm.fitting.training_data import TrainingData
 from delm.fitting.validation import held_out_losses, warn_unconverged
 from delm.layers import Chain, Convolution, Readout, Scale
 from delm.losses import BinaryLogLoss, LogLoss, SquaredError

@@ -12,7 +12,7 @@ from delm.fitting.forecast import Work, mapping, moments
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
 from delm.fitting.reductions import Measure, moments_of, with_float64_retry
 from delm.fitting.scaling import input_scaling, scaling_works
-from delm.fitting.survey import TrainingData
+from delm.fitting.training_data import TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Chain, Compress, Dense, Readout, Scale
 from delm.maths.lasso import lasso

@@ -16,7 +16,8 @@ from delm.fitting.forecast import Work
 from delm.fitting.opening import open_batch
 from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.reductions import OfMoments
-from delm.fitting.survey import Needs, TrainingData
+from delm.fitting.survey import Needs
+from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Convolution
 from delm.maths.images import Pair
 from delm.maths.moments import Moments

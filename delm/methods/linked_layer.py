@@ -9,7 +9,8 @@ import numpy as np
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.scaling import input_scaling, scaling_works
-from delm.fitting.survey import Needs, TrainingData
+from delm.fitting.survey import Needs
+from delm.fitting.training_data import TrainingData
 from delm.layers import Ramps
 from delm.methods.random_layer import Identity, RandomLayer
 

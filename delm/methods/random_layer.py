@@ -9,7 +9,8 @@ from delm.data.inputs import rows_in_memory
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.scaling import column_ends, input_scaling, is_table, scaling_works
-from delm.fitting.survey import Needs, TrainingData
+from delm.fitting.survey import Needs
+from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Dense, Layer, Radial, Ramps, Scale, apply
 from delm.maths.weights import WEIGHTS, orthonormal, tilt, unit_vector
 from delm.methods.shaping import SHAPED_WEIGHTS, shaped_directions

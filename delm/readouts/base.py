@@ -10,7 +10,7 @@ import numpy as np
 from delm.data.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.fitting.forecast import Work
-from delm.fitting.survey import TrainingData
+from delm.fitting.training_data import TrainingData
 from delm.fitting.validation import held_out_losses
 from delm.layers import Chain
 from delm.losses import Loss, SquaredError

@@ -8,8 +8,9 @@ from delm.data.dataset import Block
 from delm.data.inputs import Task
 from delm.fitting.newton import Linearised
 from delm.fitting.sampling import MOST_COPIES, all_repeat, tempered_inputs, unmerged
-from delm.fitting.survey import CALIBRATION_ROWS, TrainingData
+from delm.fitting.survey import CALIBRATION_ROWS
 from delm.fitting.targets import Targets
+from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Readout, apply
 from delm.maths.calibration import Calibration
 from delm.maths.devices import HOST

@@ -17,8 +17,8 @@ from delm.fitting.forecast import Work, mapping
 from delm.fitting.newton import Linearised
 from delm.fitting.reductions import Collect, with_float64_retry
 from delm.fitting.sampling import Thin, with_keys
-from delm.fitting.survey import TrainingData
 from delm.fitting.targets import Targets
+from delm.fitting.training_data import TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Chain, Dense, Layer
 from delm.maths.activations import ACTIVATIONS

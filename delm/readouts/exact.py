@@ -15,8 +15,8 @@ from delm.fitting.forecast import Work, mapping, moments
 from delm.fitting.newton import Linearised
 from delm.fitting.reductions import Collect, moments_of
 from delm.fitting.sampling import most_sampled_rows, tempered_inputs
-from delm.fitting.survey import TrainingData
 from delm.fitting.targets import ClassTargets, Targets
+from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Dense, Ramps, apply
 from delm.losses import LogLoss, Tweedie
 from delm.maths.alpha import Curve, by_gcv, by_leave_one_out, by_left_out_loss

@@ -10,7 +10,7 @@ import numpy as np
 from delm.engine.passes import Engine
 from delm.fitting.newton import Backpropagate, Linearised, constant_readout
 from delm.fitting.sampling import n_events
-from delm.fitting.survey import TrainingData
+from delm.fitting.training_data import TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Chain, Dense, Readout
 from delm.losses import ExpectedQuantile, Huber, LogLoss, Quantile, Tweedie

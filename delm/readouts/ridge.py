@@ -8,7 +8,8 @@ from delm.data.batch import Batch
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Finished, Fitted, Head, Job, Recipe
 from delm.fitting.reductions import with_float64_retry
-from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs, TrainingData
+from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs
+from delm.fitting.training_data import TrainingData
 from delm.fitting.weighting import ByAge
 from delm.layers import Chain, Readout
 from delm.losses import SquaredError

@@ -12,7 +12,7 @@ from delm.engine.passes import Engine
 from delm.fitting.findings import Findings, Survey
 from delm.fitting.reductions import moments_of
 from delm.fitting.sampling import LowestKeys, most_sampled_rows, with_keys
-from delm.fitting.survey import CALIBRATION_ROWS, TrainingData, with_numbers
+from delm.fitting.survey import CALIBRATION_ROWS, with_numbers
 from delm.fitting.targets import (
     ClassTargets,
     LabelSets,
@@ -22,6 +22,7 @@ from delm.fitting.targets import (
     class_codes,
     distinct_labels,
 )
+from delm.fitting.training_data import TrainingData
 from delm.fitting.weighting import ByAge
 from delm.layers import Chain, apply
 from delm.maths.devices import HOST

@@ -9,7 +9,7 @@ from delm.data.dataset import Block
 from delm.fitting.recipe import Job
 from delm.fitting.sampling import tempered
 from delm.fitting.scaling import input_scaling, is_table
-from delm.fitting.survey import TrainingData
+from delm.fitting.training_data import TrainingData
 from delm.layers import Bins, Chain, apply
 from delm.methods.table_units import quantile_knots
 

@@ -6,7 +6,7 @@ from delm.data.dataset import Block
 from delm.fitting.recipe import Job
 from delm.fitting.reductions import Collect
 from delm.fitting.sampling import Sample, most_sampled_rows, with_keys
-from delm.fitting.survey import TrainingData
+from delm.fitting.training_data import TrainingData
 
 BATCH_ROWS = 256
 STEPS_PER_ITERATION = 100  # what one of `max_iter` allows

@@ -16,8 +16,9 @@ from delm.fitting.forecast import Work, moments, reading
 from delm.fitting.newton import constant_readout
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
 from delm.fitting.scaling import kept_inputs, scaling_works
-from delm.fitting.survey import Needs, TrainingData
+from delm.fitting.survey import Needs
 from delm.fitting.targets import ClassTargets, LabelSets, Logits
+from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Dense, LogitReadout
 from delm.losses import LogLoss, Quantile, SquaredError, Tweedie
 from delm.maths.lbfgs import LBFGS

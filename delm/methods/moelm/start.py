@@ -12,8 +12,8 @@ from delm.engine.shuffling import Shuffled
 from delm.engine.watching import log
 from delm.fitting.recipe import Job
 from delm.fitting.scaling import is_table
-from delm.fitting.survey import TrainingData
 from delm.fitting.targets import Targets
+from delm.fitting.training_data import TrainingData
 from delm.layers import Bins, Chain, Dense, Lookup, apply
 from delm.losses import BinaryLogLoss, LogLoss
 from delm.maths.devices import Array, Portable

@@ -17,7 +17,8 @@ from delm.fitting.newton import constant_readout
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
 from delm.fitting.reductions import Measure, Scatter
 from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
-from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, TrainingData
+from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs
+from delm.fitting.training_data import TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Dense
 from delm.maths.devices import Array

@@ -133,7 +133,15 @@ def unpacked(name):
     return release
 
 
-e86ef0b, ccb2f0c = unpacked("e86ef0b"), unpacked("ccb2f0c")
+e86ef0b, ccb2f0c, release_237a7b1 = map(unpacked, ["e86ef0b", "ccb2f0c", "237a7b1"])
+
+
+@pytest.fixture(params=["ccb2f0c", "release_237a7b1"])
+def recorded(request):
+    """Each release that record.py has recorded."""
+    return request.getfixturevalue(request.param)
+
+
 with zipfile.ZipFile(STORED / "e86ef0b.zip") as archive:
     ESTIMATORS = sorted(
         {name.partition(".")[0] for name in archive.namelist() if name[0].isupper()}
@@ -207,8 +215,10 @@ def test_a_checkpoint_from_before_the_minibatch_start_finishes(e86ef0b, passes):
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("name", record.INTERRUPTED)
-def test_each_released_checkpoint_finishes_as_well_as_it_would_have(ccb2f0c, name):
-    (folder, answers), (model, X, y, *_) = ccb2f0c, record.INTERRUPTED[name]
+def test_each_released_checkpoint_finishes_as_well_as_it_would_have(recorded, name):
+    (folder, answers), (model, X, y, *_) = recorded, record.INTERRUPTED[name]
+    if f"resumed {name}" not in answers:
+        pytest.skip("that release had no such checkpoint")
     model = clone(model).set_params(random_state=0, checkpoint=folder / f"checkpoint of {name}")
     assert model.fit(X, y).score(X, y) > r2_score(y, answers[f"resumed {name}"]) - 0.03
     with pytest.raises(ValueError, match="other work"):
@@ -230,8 +240,8 @@ def test_released_target_means_give_new_rows_the_means_of_all_the_folds(ccb2f0c,
 
 
 @pytest.mark.parametrize("name", ["features.zarr", "features.parquet"])
-def test_a_released_feature_store_takes_more_rows(ccb2f0c, name):
-    folder, rows = ccb2f0c[0], record.TABLE[:50]
+def test_a_released_feature_store_takes_more_rows(recorded, name):
+    folder, rows = recorded[0], record.TABLE[:50]
     model = delm.load(folder / "extractor.zarr")
     delm.write_features(folder / name, model, rows, keep=record.IDS, append=True)
     stored = pd.read_parquet(folder / name) if "parquet" in name else zarr.open(folder / name)
@@ -241,9 +251,39 @@ def test_a_released_feature_store_takes_more_rows(ccb2f0c, name):
     assert_close(np.asarray(H)[50:], model.transform(rows))
 
 
-def test_a_released_table_takes_more_rows(ccb2f0c):
-    folder = ccb2f0c[0]
+def test_a_released_table_takes_more_rows(recorded):
+    folder = recorded[0]
     delm.convert(folder / "shops.csv", folder / "shops.zarr", append=True)
     X, y = (part.compute() for part in delm.open_dataset(folder / "shops.zarr"))
     pd.testing.assert_frame_equal(X[200:].reset_index(drop=True), X[:200])
     assert_close(y, np.tile(record.SALES[:200], 2))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("default regressor", "default classifier", "rocket", "pretrained"),
+        *(f"{family} {loss}" for family in ("elm", "mlmo") for loss in record.LOSSES),
+    ],
+)
+def test_released_lookups_losses_and_extractors_answer_as_they_did(
+    release_237a7b1, monkeypatch, name
+):
+    if name == "pretrained" and not Path(record.NETWORK).parent.exists():
+        pytest.skip("the stored network's path needs Linux")
+    folder, answers = release_237a7b1
+    monkeypatch.chdir(folder)
+    delm.load(f"{name}.zarr").save("again.zarr")
+    for path in (f"{name}.zarr", "again.zarr"):
+        found = record.answer(delm.load(path), record.ROWS_OF.get(name, record.SHOPS[:60]))
+        assert_close(found, answers[name], 1e-4)
+
+
+def test_a_released_stream_predicts_as_it_did_and_goes_on(release_237a7b1):
+    folder, answers = release_237a7b1
+    rows, y = record.SHOPS, record.SALES
+    pickled = pickle.loads((folder / "stream.pickle").read_bytes())
+    for model in (delm.load(folder / "stream.zarr"), pickled):
+        assert_close(model.predict(rows), answers["stream"], 1e-6)
+        before = model.score(rows, y)
+        assert model.partial_fit(rows[300:], y[300:]).score(rows, y) > before

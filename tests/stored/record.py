@@ -3,15 +3,16 @@
     python tests/stored/record.py tests/stored/RELEASE.zip
 
 The archive holds models, streams, feature stores and unfinished checkpoints, and `answers.npz`:
-what the release predicted from each.
+what the release predicted from each. It needs the `test` extra, and Linux.
 """
 
+import json
 import pickle
 import shutil
 import sys
 import tempfile
 import warnings
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -43,11 +44,32 @@ SHOPS = TABLE.assign(
 SALES = Y + _rng.standard_normal(40)[_shops]
 IDS = {"id": 2**40 + np.arange(50), "code": np.array([f"{i:03}" for i in range(50)], object)}
 
+AMOUNTS = np.exp(SALES / 2)
+COUNTS = np.floor(AMOUNTS)
+SERIES = np.sin(np.arange(40) / (2 + IMAGES[:60, 0, :1] ** 2))[:, :, None] * [1, 2]
+WORDS = ["[UNK]", "red", "green", "cat", "dog"]
+TEXTS = [f"{WORDS[1 + i % 2]} {WORDS[3 + i // 2 % 2]}" for i in range(60)]
+# A model stores its network's absolute path, and this one is that of any working directory.
+NETWORK = "/proc/self/cwd/network"
+
+# For each loss: the targets that suit it.
+LOSSES = {
+    "squared_error": SALES,
+    "huber": SALES,
+    "quantile": SALES,
+    "poisson": COUNTS,
+    "tweedie": COUNTS,
+    "gamma": AMOUNTS,
+    "log_loss": LABELS,
+}
+ROWS_OF = {"rocket": SERIES, "pretrained": TEXTS}  # the others take SHOPS
+
 # For each: the model, its rows, and the entry and the count of offers at which it is stopped.
 INTERRUPTED = {
-    "minibatches": (delm.MLMOELMRegressor((6, 8), max_iter=4), IMAGES, Y, "start-0", 10),
+    "minibatches": (delm.MLMOELMRegressor((6, 8), max_iter=4), IMAGES, Y, "member-0", 5),
     "joint rounds": (delm.MLMOELMRegressor((6, 8), max_iter=4), IMAGES, Y, "progress-0", 2),
-    "table": (delm.MLMOELMRegressor((6, 8), max_iter=4), SHOPS, SALES, "start-0", 10),
+    "table": (delm.MLMOELMRegressor((6, 8), max_iter=4), SHOPS, SALES, "member-0", 5),
+    "members": (delm.MLMOELMRegressor(), SHOPS, SALES, "member-1", 3),
     "layers": (
         delm.MLMOELMRegressor((4, 6), max_iter=2, start="random"),
         IMAGES,
@@ -81,6 +103,64 @@ def record_models(folder):
     return answers
 
 
+def answer(model, rows):
+    """Give all that a model says of some rows, as one array."""
+    if hasattr(model, "predict_proba"):
+        return model.predict_proba(rows)
+    return np.array([model.predict(rows), *model.predict_interval(rows, 0.8)])
+
+
+def record_defaults_and_losses(folder):
+    models = {
+        "default regressor": delm.MLMOELMRegressor().fit(SHOPS, SALES),
+        "default classifier": delm.MLMOELMClassifier().fit(SHOPS, SALES > 0),
+    }
+    for loss, y in LOSSES.items():
+        kind = "Classifier" if loss == "log_loss" else "Regressor"
+        models[f"elm {loss}"] = getattr(delm, f"ELM{kind}")(30, loss=loss).fit(SHOPS, y)
+        models[f"mlmo {loss}"] = getattr(delm, f"MLMOELM{kind}")((8, 12), loss=loss).fit(SHOPS, y)
+    for name, model in models.items():
+        model.save(folder / f"{name}.zarr")
+    return {name: answer(model, SHOPS[:60]) for name, model in models.items()}
+
+
+def write_network(folder):
+    """Write a network that gives each word a vector."""
+    import onnx
+    from onnx import helper
+
+    vectors = onnx.numpy_helper.from_array(IMAGES[: len(WORDS), 0].astype("f4"), "vectors")
+    tokens = helper.make_tensor_value_info("input_ids", onnx.TensorProto.INT64, ["n", "t"])
+    gather = helper.make_node("Gather", ["vectors", "input_ids"], ["out"])
+    graph = helper.make_graph([gather], "n", [tokens], [onnx.ValueInfoProto(name="out")], [vectors])
+    folder.mkdir()
+    opsets = [helper.make_opsetid("", 17)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), folder / "model.onnx")
+    vocabulary = {word: i for i, word in enumerate(WORDS)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def record_extractors(folder):
+    write_network(folder / "network")
+    extractors = {
+        "rocket": delm.RocketFeatures(700),
+        "pretrained": delm.PretrainedFeatures(NETWORK),
+    }
+    answers = {}
+    for name, extractor in extractors.items():
+        with chdir(folder):
+            model = delm.ELMClassifier(10, features=extractor).fit(ROWS_OF[name], LABELS[:60])
+            model.save(f"{name}.zarr")
+            answers[name] = answer(model, ROWS_OF[name])
+    return answers
+
+
 def record_stores(folder):
     (model := delm.RandomFeatures(20).fit(TABLE)).save(folder / "extractor.zarr")
     for name in ("features.zarr", "features.parquet"):
@@ -111,8 +191,8 @@ if __name__ == "__main__":
     np.random.seed(0)  # noqa: NPY002 - what random_state=None draws from
     with tempfile.TemporaryDirectory() as name, delm.config(threads=1):
         folder = Path(name)
-        np.savez_compressed(
-            folder / "answers.npz", **record_models(folder), **record_checkpoints(folder)
-        )
+        answers = record_models(folder) | record_defaults_and_losses(folder)
+        answers |= record_extractors(folder) | record_checkpoints(folder)
+        np.savez_compressed(folder / "answers.npz", **answers)
         record_stores(folder)
         shutil.make_archive(sys.argv[1].removesuffix(".zip"), "zip", folder)

@@ -1,7 +1,8 @@
-"""A scheduler and three workers in network namespaces of their own, over TLS, reading from S3.
+"""A scheduler and workers in network namespaces of their own, over TLS, reading from S3.
 
 It needs root, iproute2 and the test extras. Each worker has a /tmp of its own, so no disk is shared
-but the one that holds Python. One worker's link is cut in mid-run.
+but the one that holds Python. One worker's link is cut in mid-run. Then a table is fitted from
+Parquet, by the command and from Python, while one worker is killed and another joins.
 """
 
 import os
@@ -15,11 +16,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import delm
 
 HUB = f"delm{os.getpid()}hub"
-WORKERS = [f"delm{os.getpid()}w{i}" for i in range(3)]
+WORKERS = [f"delm{os.getpid()}w{i}" for i in range(5)]
+N_AT_FIRST = 3
 SUBNET = "10.213.0"
 SCHEDULER = f"tls://{SUBNET}.1:8786"
 SECRET = "dummy-secret-5f3a"
@@ -40,11 +43,29 @@ FIT = (
     f"--set max_iter=4 --scheduler {SCHEDULER}"
 )
 PUT = """
-import delm, fsspec, numpy as np
+import delm, fsspec, dask.dataframe as dd, numpy as np, pandas as pd
 fsspec.filesystem("s3").mkdir("bucket")
 X = np.random.default_rng(0).standard_normal((200_000, 20), "f4")
 delm.write_dataset("s3://bucket/data", X, (X[:, :4] * X[:, 4:8]).argmax(axis=1))
+table = pd.DataFrame(X).add_prefix("x")
+table = table.assign(shop=np.where(table.x3 > 0, "n", "s"), y=table.x0 * table.x1 + table.x2)
+dd.from_pandas(table, 8).to_parquet("s3://bucket/table", write_index=False)
+table[:5000].to_parquet("some.parquet")
 """
+TABLE_FITS = {
+    "The command": f"{PYTHON} -m delm fit s3://bucket/table --target y --model mlmo-elm --seed 0 "
+    f"--scheduler {SCHEDULER} --tls tls --log-level info -o table --overwrite",
+    "Python": f"{PYTHON} -c "
+    + shlex.quote(f"""
+import logging, delm, dask.dataframe as dd
+from distributed import Client, Security
+logging.basicConfig(), logging.getLogger("delm").setLevel("INFO")
+files = dict(tls_ca_file="tls/ca.pem", tls_client_cert="tls/cert.pem", tls_client_key="tls/key.pem")
+with Client({SCHEDULER!r}, security=Security(require_encryption=True, **files)):
+    model = delm.MLMOELMRegressor(random_state=0).fit(dd.read_parquet("s3://bucket/table"), "y")
+model.save("table", overwrite=True)
+"""),
+}
 
 
 def ip(arguments):
@@ -67,7 +88,7 @@ def build_network(stack):
 def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated"))  # so that it cleans up
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
         log = stack.enter_context(open(folder / "log", "w"))
         build_network(stack)
 
@@ -93,14 +114,23 @@ def main():
         tls += " --dashboard-address 127.0.0.1:0"
         start(HUB, f"exec {PYTHON} -m moto.server -H {SUBNET}.1 -p 5000")
         start(HUB, f"{dask} scheduler --host {SCHEDULER} {tls.format('tls')}")
-        for name in WORKERS:  # `ip netns exec` gives each its own mounts
-            own_disk = f"mount -t tmpfs none /mnt && cp tls/* /mnt && mount -t tmpfs none {folder}"
+
+        def start_worker(name):  # `ip netns exec` gives each its own mounts
+            own_disk = "mount -t tmpfs none /mnt && cp tls/* /mnt && mount -t tmpfs none /tmp"
             worker = f"{dask} worker {SCHEDULER} --nthreads 1 --no-nanny {tls.format('/mnt')}"
-            start(name, f"{own_disk} && cd /mnt && TMPDIR=/mnt {worker}")
-        deadline = time.monotonic() + 60
-        while (logged := (folder / "log").read_text()).count("Registered to") < len(WORKERS):
-            assert time.monotonic() < deadline, logged[-4000:]
-            time.sleep(0.5)
+            return start(name, f"{own_disk} && cd /mnt && TMPDIR=/mnt {worker}")
+
+        def count_logged(words):
+            return (folder / "log").read_text().count(words)
+
+        def await_log(words, count):
+            deadline = time.monotonic() + 120
+            while count_logged(words) < count:
+                assert time.monotonic() < deadline, (folder / "log").read_text()[-4000:]
+                time.sleep(0.1)
+
+        workers = list(map(start_worker, WORKERS[:N_AT_FIRST]))
+        await_log("Registered to", N_AT_FIRST)
         succeed(start(HUB, f"{PYTHON} -c {shlex.quote(PUT)}"))
 
         for name, address in [("TLS", SCHEDULER), ("plain TCP", SCHEDULER.replace("tls", "tcp"))]:
@@ -127,6 +157,21 @@ def main():
         files = [path for path in folder.rglob("*") if path.is_file()]
         assert not any(SECRET.encode() in path.read_bytes() for path in files)
         print("The models are the same, bit for bit. No model, checkpoint or log holds the secret.")
+
+        some = pd.read_parquet(folder / "some.parquet")
+        changes = zip(TABLE_FITS.items(), workers[::2], WORKERS[N_AT_FIRST:], strict=True)
+        for (name, command), victim, newcomer in changes:
+            n_surveys, n_joined = count_logged("Surveying"), count_logged("Registered to")
+            job = start(HUB, command)
+            await_log("Surveying", n_surveys + 1)
+            victim.kill()
+            start_worker(newcomer)
+            await_log("Registered to", n_joined + 1)
+            assert job.poll() is None, (folder / "log").read_text()[-4000:]
+            succeed(job)
+            score = delm.load(folder / "table").score(some, "y")
+            assert score > 0.99
+            print(f"{name}, from Parquet, with a worker killed and one joining: R² {score:.4f}")
 
 
 if __name__ == "__main__":

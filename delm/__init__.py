@@ -8,7 +8,7 @@ from typing import Any
 
 import lazy_loader
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # Names are imported on first use, so that `delm --help` is instant and workers never load
 # scikit-learn. __init__.pyi lists them.

@@ -29,6 +29,7 @@ from .extraction import write_features as write_features
 from .files.conversion import convert as convert
 from .files.writing import write_dataset as write_dataset
 from .loading import load as load
+from .predictions import with_predictions as with_predictions
 from .settings import config as config
 from .storage.datasets import open_dataset as open_dataset
 from .storage.datasets import write_array as write_array

@@ -15,6 +15,7 @@ _HOMES = {
     "StrOptions": "sklearn.utils._param_validation",
     "validate_parameter_constraints": "sklearn.utils._param_validation",
     "_get_output_config": "sklearn.utils._set_output",
+    "are_co_aligned": "dask.dataframe.dask_expr._expr",
     "convert_legacy_graph": "dask._task_spec",
 }
 
@@ -41,9 +42,13 @@ def needing(package: str, action: str) -> Iterator[None]:
         raise ImportError(f"{action} needs {package}. Install it: pip install {package}") from error
 
 
-def kinds_of_expression(expression: Any) -> set[str]:
-    """The class names of a Dask data frame's expression, such as {"SortValues", "Expr"}."""
+def _bases_of(expression: Any) -> set[str]:
     return {cls.__name__ for cls in type(expression).__mro__}
+
+
+def is_partitionwise(expression: Any) -> bool:
+    """Whether Dask runs a step on each partition alone. That says nothing of its rows' order."""
+    return "Blockwise" in _bases_of(expression)
 
 
 def name_of_expression(expression: Any) -> str:
@@ -56,18 +61,22 @@ def meta_of(frame: Any) -> Any:
     return frame._meta
 
 
-def delayed_partitions(frame: Any) -> list[Any]:
-    """A frame's partitions, mending the aliases to which Dask's `.loc` gives a wrong key."""
-    parts = list(frame.to_delayed())
-    for key, node in parts[0].dask.items():
-        if type(node).__name__ == "Alias":
+def partitions_of(frame: Any) -> tuple[dict[Any, Any], list[Any]]:
+    """Give a Dask frame's graph, and a key for each of the `npartitions` that the frame declares.
+
+    Dask's own optimiser would merge the partitions of a narrow selection of Parquet columns.
+    """
+    expression = frame.expr.simplify().lower_completely().simplify().fuse()
+    graph = dict(expression.__dask_graph__())
+    for key, node in graph.items():
+        if type(node).__name__ == "Alias":  # to which Dask's `.loc` gives a wrong key
             node.key = key
-    return parts
+    return graph, list(expression.__dask_keys__())
 
 
 def row_sources(expression: Any) -> list[Any]:
     """The operands that an expression takes its rows from, without those that it broadcasts."""
-    kinds = kinds_of_expression(expression)
+    kinds = _bases_of(expression)
     operands = list(expression.dependencies())
     if "Map" in kinds or "Blockwise" not in kinds:
         return operands[:1]
@@ -79,7 +88,7 @@ def row_sources(expression: Any) -> list[Any]:
 
 def _is_summary(expression: Any) -> bool:
     """Whether it is a reduction or a constant, or is made of those alone."""
-    if kinds_of_expression(expression) & {"Reduction", "_DelayedExpr"}:
+    if _bases_of(expression) & {"Reduction", "_DelayedExpr"}:
         return True
     operands = list(expression.dependencies())
     return bool(operands) and all(map(_is_summary, operands))
@@ -88,3 +97,8 @@ def _is_summary(expression: Any) -> bool:
 def is_in_memory(data_array: Any) -> bool:
     """Whether an xarray DataArray holds its values, and not a file or a graph."""
     return bool(data_array.variable._in_memory)
+
+
+def plan_of(query: Any, optimizations: Any) -> Any:
+    """Give the visitor of a polars query's optimised plan, as polars gives it to other engines."""
+    return query._ldf.with_optimizations(optimizations._pyoptflags).visit()

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from math import isnan
 from typing import Any
 
 import dask.array as da
@@ -10,17 +9,15 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import zarr
 
 from delm.data.columns import READ_BYTES, to_numpy
-from delm.data.frames import Partitioned
-from delm.data.inputs import as_array, as_frame
-from delm.data.lineage import is_dask_frame
+from delm.data.frames import map_parts
+from delm.data.inputs import as_array, as_frame, as_sliceable, with_known_shape
+from delm.data.kinds import columns_at, is_dask_frame, is_lazy
 from delm.data.secrets import hiding_secrets
-from delm.data.zarr_arrays import lazy_zarr
 from delm.engine.fingerprints import digest, digest_of_layers
 from delm.engine.mapping import RowMap, map_rows
-from delm.engine.pairing import paired_inputs
+from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
 from delm.files.features import Features, write
@@ -99,16 +96,16 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
     given = {k: _as_pandas(v) for k, v in keep.items()} if isinstance(keep, Mapping) else {}
     inputs = {f"the kept {name}": column for name, column in given.items()}
     # Without ids, only their order tells whose the features are.
-    X, *columns = paired_inputs(engine, {"X": X} | inputs, keeps_order=not keep).values()
+    X, *columns = paired(engine.scratch, {"X": X} | inputs, keeps_order=not keep).values()
     given = dict(zip(given, columns, strict=True))
     if keep and not given:
         if (frame := as_frame(X)) is None:
             raise ValueError(
                 "keep names the columns of a table. For an array, pass {'id': values}."
             )
-        labels = {str(name): name for name in frame.columns}
-        names = find_named([keep] if isinstance(keep, str) else keep, list(labels), "keep", "X")
-        given = {name: frame[labels[name]] for name in names}
+        labels = list(map(str, frame.columns))
+        names = find_named([keep] if isinstance(keep, str) else keep, labels, "keep", "X")
+        given = {name: columns_at(frame, labels.index(name)) for name in names}
     layers = network.layers(depth)
     source = _lazy(network.intake.open(X, is_counted=True))
     names = model._names(layers[-1].shape[1]).tolist()
@@ -144,10 +141,8 @@ def _narrowed(dtype: np.dtype, H: np.ndarray) -> np.ndarray:
 
 def _lazy(rows: Any) -> Any:
     """Give rows as a lazy array of known length, so that their features are never whole."""
-    if isinstance(rows, zarr.Array):
-        return lazy_zarr(rows)
-    if isinstance(rows, da.Array):
-        return rows.copy().compute_chunk_sizes() if isnan(rows.shape[0]) else rows
+    if is_lazy(rows):
+        return with_known_shape(as_sliceable(rows))
     height = max(1, READ_BYTES // (8 * int(np.prod(rows.shape[1:]))))
     meta = np.empty((0,) * rows.ndim, rows.dtype)
     source = rows if isinstance(rows, np.ndarray) else _Sliced(rows)
@@ -184,10 +179,9 @@ def _ids(column: Any) -> Any:
     dtype: Any = getattr(column, "dtype", None)
     is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biufM"
     if is_dask_frame(column):
-        (parts := Partitioned(column)).lengths()
         if is_plain:
-            return parts.mapped(partial(_as_declared, dtype), (), dtype)
-        return parts.mapped(_as_written, (), np.dtype(object))
+            return map_parts(column, partial(_as_declared, dtype), (), dtype)
+        return map_parts(column, _as_written, (), np.dtype(object))
     if isinstance(dtype, pd.api.extensions.ExtensionDtype):
         return _as_written(column)
     values = as_array(column)

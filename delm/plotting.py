@@ -189,7 +189,7 @@ def confusion_matrix(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
     Parameters
     ----------
     model : a fitted classifier
-    X, y : arrays
+    X, y : arrays, or a data frame and column names
     ax : matplotlib axes, optional
     """
     if model._scorer.task == "multilabel":
@@ -221,7 +221,7 @@ def predicted_against_actual(
     Parameters
     ----------
     model : a fitted regressor
-    X, y : arrays
+    X, y : arrays, or a data frame and column names
     target : int, default=0
         The column of y.
     n_rows : int, default=2000
@@ -241,7 +241,7 @@ def roc_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
     Parameters
     ----------
     model : a fitted classifier
-    X, y : arrays
+    X, y : arrays, or a data frame and column names
     ax : matplotlib axes, optional
     """
     return _roc(_verdicts(model, X, y), _axes(ax))
@@ -253,7 +253,7 @@ def precision_recall_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any
     Parameters
     ----------
     model : a fitted classifier
-    X, y : arrays
+    X, y : arrays, or a data frame and column names
     ax : matplotlib axes, optional
     """
     return _precision_recall(_verdicts(model, X, y), _axes(ax))
@@ -295,7 +295,7 @@ def feature_importance(model: Any, X: Any, y: Any, *, n_columns: int = 20, ax: A
     Parameters
     ----------
     model : a fitted classifier or regressor
-    X, y : arrays
+    X, y : arrays, or a data frame and column names
     n_columns : int, default=20
     ax : matplotlib axes, optional
     """

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -49,8 +48,7 @@ def score(
     with files.opened(data, reading, predictor, weight=weight) as rows:
         if rows.y is None:
             raise ValueError(f"{data[0]} has no targets to score against. Name them with --target.")
-        weights = files.weights_of(rows, weight) if weight else None
-        batch = predictor._labelled(rows.X, rows.y, weights)
+        batch = predictor._labelled(rows.X, rows.y, weight)
         with running:
             with warnings.catch_warnings(record=True) as caught:
                 judged = predictor._calibrated_scorer.judged(batch, True)
@@ -170,23 +168,11 @@ def _predictions(
 ) -> dict[str, Any]:
     import numpy as np
 
-    if (intake := model._network.intake).extractor and not explain:  # which is then run only once
-        X = intake.open(X, is_counted=True)
-        model._fitted.network = replace(model._network, intake=intake.of_features())
-    arrays = {"prediction": model.predict(X)}
-    if interval is not None:
-        arrays["lower"], arrays["upper"] = model.predict_interval(X, interval)
-    if proba:
-        arrays["probability"] = model.predict_proba(X)
-    targets = (model._network.origin or {}).get("targets", ())
-    columns = {}
-    for stem, array in arrays.items():
-        if array.ndim == 1:
-            columns[stem] = array
-            continue
-        names = model.classes_ if stem == "probability" else range(array.shape[1])
-        names = targets if len(targets) == array.shape[1] > 1 else names
-        columns |= {f"{stem}_{name}": array[:, j] for j, name in enumerate(names)}
+    from delm.predictions import predicted_columns, with_features_extracted, with_free_names
+
+    if not explain:
+        model, X = with_features_extracted(model, X)
+    columns = predicted_columns(model, X, proba, interval)
     if top:
         labels, chances = model.predict_top(X, top)
         for j in range(labels.shape[1]):
@@ -202,7 +188,7 @@ def _predictions(
         parts = mapped(model._network, X, RowMap(layers, np.asarray))
         columns |= {f"contribution_{name}": parts[:, j] for j, name in enumerate(names[:-1])}
         columns["baseline"] = parts[:, -1]
-    return {name + "_" * (name in taken): column for name, column in columns.items()}
+    return with_free_names(columns, taken)
 
 
 def _frames(columns: dict[str, Any], n_rows: int) -> Iterator[Any]:

@@ -28,6 +28,14 @@ _READING = {
     "decimal": click.option("--decimal", type=click.Choice(".,"), help="The decimal mark."),
     "date_order": click.option("--date-order", type=click.Choice(["day-first", "month-first"])),
     "header": click.option("--header/--no-header", default=None, help="Whether there is a header."),
+    "skip_lines": click.option(
+        "--skip-line",
+        "skip_lines",
+        type=click.IntRange(1),
+        metavar="N",
+        multiple=True,
+        help="Leave out this line of a text file, or row of a sheet.",
+    ),
     "encoding": click.option("--encoding", metavar="NAME", help="Such as shift-jis."),
 }
 _TARGETS = {
@@ -101,15 +109,6 @@ def opened(
     with Scratch.for_driver() as url:
         _convert(inputs, url, reading, model, with_targets, keep, weight)
         yield _stored(url, "X", "" if with_targets else None, is_converted=True)
-
-
-def weights_of(rows: Data, name: str) -> Any:
-    """Give the column that --weight names."""
-    from delm.data.splits import column_of
-
-    if not hasattr(rows.X, "columns"):
-        raise click.UsageError("--weight names a column of a table.")
-    return column_of(rows.X, name, "--weight")
 
 
 def remembered(rows: Data, reading: dict[str, Any]) -> dict[str, Any] | None:
@@ -187,6 +186,8 @@ def _expected(model: Any, weight: str | None) -> Any:
     if classes and isinstance(classes[0], str):
         truths = tuple(label for label in classes if label.lower() in TRUTHS)
         known["target"] = Field("category", na="value" if "NA" in classes else "gap", truths=truths)
+    elif classes and model.classes_.dtype == bool:
+        known["target"] = Field("number")  # which reads the words true and false as booleans
     known["n_labels"] = sum(model._network.target_shape) if classes else 0
     if intake.names is None:
         return Expected(**known)

@@ -36,6 +36,8 @@ _MODELS = {
 }
 _ROLES = {"classification": "Classifier", "regression": "Regressor"}
 _MOST_DIGITS, _FEW_VALUES, _MOST_CODES = 30, 20, 1000
+# So many values in even steps, such as prices in thousands, are not codes.
+_FEWEST_AMOUNTS = 100
 _SAMPLED_BLOCKS = 5
 
 
@@ -129,7 +131,6 @@ def fit(
     named = {"groups": groups, "order_by": order_by, "sample_weight": weight}
     named = {argument: name for argument, name in named.items() if name}
     with files.opened(data, reading, model, with_targets, weight=weight) as rows:
-        X, arguments = _named_columns(rows, named)
         if model is None:
             model = _estimator(family or "elm", task, rows, data[0])(random_state=seed)
             train = model.set_params(**_size(model, hidden) | parameters).fit
@@ -140,15 +141,15 @@ def fit(
             model.class_weight = _as_spelt(weights, rows.y)
         with running:
             if dry_run:
-                plan = model.plan(X, rows.y)
+                plan = model.plan(rows.X, rows.y, weight)
                 click.echo(json.dumps(plan.totals | {"stages": plan.stages}) if as_json else plan)
                 return
             started = time.perf_counter()
-            if arguments.keys() - inspect.signature(train).parameters.keys():
+            if named.keys() - inspect.signature(train).parameters.keys():
                 raise click.UsageError(
                     "--groups and --order-by are for classifiers and regressors."
                 )
-            train(X, rows.y, **arguments)
+            train(rows.X, rows.y, **named)
             seconds = time.perf_counter() - started
     model._fitted.network = replace(
         model._network, origin=model._network.origin or files.remembered(rows, reading)
@@ -160,14 +161,6 @@ def fit(
         {"estimator": name, "rows": rows.n_rows, "seconds": seconds},
         f"Trained {name} on {rows.n_rows:,} rows in {seconds:.1f} s, and saved it to {output}.",
     )
-
-
-def _named_columns(rows: files.Data, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Give X without its weights, and the arguments of `fit` that name its columns."""
-    if "sample_weight" not in named:
-        return rows.X, named
-    weights = files.weights_of(rows, named["sample_weight"])
-    return rows.X.drop(columns=weights.name), named | {"sample_weight": weights}
 
 
 def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> Any:
@@ -211,7 +204,8 @@ def _task_of(y: Any, is_table: bool) -> str:
     is_dense = (
         len(values) > _FEW_VALUES and span <= 1.5 * len(values) and not (is_numbering and is_even)
     )
-    if is_dense or len(values) > np.clip(len(sample) / 5, _FEW_VALUES, _MOST_CODES):
+    is_round = len(values) > _FEWEST_AMOUNTS and np.gcd.reduce(np.diff(values)) > 1
+    if is_dense or is_round or len(values) > np.clip(len(sample) / 5, _FEW_VALUES, _MOST_CODES):
         return "regression"
     raise ValueError(
         f"The targets are {len(values)} whole numbers from {values[0]} to {values[-1]}, which "

@@ -105,6 +105,7 @@ def _connection(
 ) -> Iterator[Any]:
     from distributed import Client, Security
 
+    from delm.data.relay import serve
     from delm.engine.workers import Workers
 
     security = tls and Security(
@@ -114,6 +115,7 @@ def _connection(
         tls_client_key=f"{tls}/key.pem",
     )
     with Client(scheduler, security=security) as client:
+        serve(client)  # files are converted on this machine, whose disk the workers may lack
         if n_workers:
             Workers(client).wait(count=n_workers)
         yield client

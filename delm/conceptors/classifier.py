@@ -124,10 +124,10 @@ class ConceptorClassifier(Classifying):
 
         Parameters
         ----------
-        X, y : arrays
+        X, y : arrays, or a data frame and column names
         classes : ignored
             A class exists once it has rows.
-        sample_weight : array of shape (n_rows,), optional
+        sample_weight : column name or array of shape (n_rows,), optional
 
         Returns
         -------

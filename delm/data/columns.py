@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 import scipy.sparse
 
+from delm.data.kinds import is_hdf5
 from delm.data.spans import Span, Value
 
 READ_BYTES = 4 * 2**20
@@ -75,10 +76,6 @@ class Unread(Packed):
                 os.path.abspath(array.file.filename), array.name, array.shape, array.dtype
             )
         return Unread, (array, self._rows)
-
-
-def is_hdf5(data: Any) -> bool:
-    return type(data).__module__.startswith("h5py") and hasattr(data, "shape")
 
 
 @dataclass(frozen=True)

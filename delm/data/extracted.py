@@ -8,15 +8,19 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-import zarr
 from dask.system import CPU_COUNT
 
 from delm.data.columns import Packed, is_packed, to_numpy
-from delm.data.frames import Partitioned
-from delm.data.inputs import as_array, as_features, as_frame
-from delm.data.lineage import is_dask_frame
+from delm.data.frames import map_parts
+from delm.data.inputs import (
+    as_features,
+    as_frame,
+    as_sliceable,
+    as_table_or_array,
+    with_known_shape,
+)
+from delm.data.kinds import columns_at, is_lazy
 from delm.data.sequences import as_padded
-from delm.data.zarr_arrays import lazy_zarr
 from delm.layers import Extractor
 from delm.maths.workspace import slices
 from delm.settings import current_settings
@@ -45,10 +49,10 @@ def as_rows(X: Any, kind: str, channels_first: bool = False) -> Cases:
     if kind == "series" and isinstance(X, list | tuple) and len(X) and np.ndim(X[0]) in (1, 2):
         padded = as_padded([np.transpose(case) for case in X] if channels_first else X)
         return Cases(padded.transpose(0, 2, 1) if channels_first else padded, True)
-    X = as_features(X if (frame := as_frame(X)) is None else frame)
+    X = as_features(as_table_or_array(X))
     if kind == "series" and X.ndim > 3:
         raise ValueError(f"Series have the shape (cases, steps, channels), and X has {X.shape}.")
-    return Cases(lazy_zarr(X) if isinstance(X, zarr.Array) else X)
+    return Cases(as_sliceable(X) if is_lazy(X) else X)
 
 
 def _as_texts(X: Any) -> Any:
@@ -60,11 +64,8 @@ def _as_texts(X: Any) -> Any:
                 f"The network reads one column of text, and X has {list(frame.columns)[:10]}. "
                 "Pass that column alone. On the command line, --drop the others."
             )
-        X = frame.iloc[:, 0]
-        if is_dask_frame(frame):  # which may know its partitions' lengths, as its column does not
-            X = Partitioned(frame).mapped(partial(np.asarray, dtype=object), (1,), np.dtype(object))
-    texts = np.array(X, object) if isinstance(X, list | tuple) else as_array(X)
-    texts = lazy_zarr(texts) if isinstance(texts, zarr.Array) else texts
+        X = columns_at(frame, 0)
+    texts = np.array(X, object) if isinstance(X, list | tuple) else as_sliceable(X)
     texts = texts[:, 0] if texts.shape[1:] == (1,) else texts
     if isinstance(texts, np.ndarray) and texts.dtype.kind == "f" and np.isnan(texts).all():
         texts = texts.astype(object)  # as pandas reads a column that is all gaps
@@ -77,8 +78,7 @@ def _as_texts(X: Any) -> Any:
 
 def spread_sample(rows: Any, count: int) -> np.ndarray:
     """Read up to so many rows, at even spaces."""
-    if isinstance(rows, da.Array) and np.isnan(rows.shape[0]):
-        rows = rows.copy().compute_chunk_sizes()
+    rows = with_known_shape(rows)
     if not rows.shape[0]:
         raise ValueError("X has no rows: 0 sample(s), while a minimum of 1 is required.")
     places = np.unique(np.linspace(0, rows.shape[0] - 1, count).astype(int))
@@ -94,11 +94,9 @@ def extracted(layer: Extractor, X: Any, is_counted: bool = False) -> "Extracted 
     """
     rows = as_rows(X, layer.takes, getattr(layer, "channels_first", False))
     layer.check(rows.shape[1:], rows.dtype)
-    if isinstance(rows.values, da.Array):
-        parts = Partitioned(rows.values)
-        if is_counted:
-            parts.lengths()
-        return parts.mapped(partial(_features, layer), layer.shape[1:], layer.dtype)
+    if is_lazy(rows.values):
+        values = with_known_shape(rows.values) if is_counted else rows.values
+        return map_parts(values, partial(_features, layer), layer.shape[1:], layer.dtype)
     return Extracted(rows.values, layer)
 
 

@@ -1,29 +1,27 @@
-"""Data frames, and arrays with gaps, as arrays that are encoded a few rows at a time."""
+"""Functions of a table's parts, which are the partitions of a lazy one or slices of any other."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
-from typing import Any, TypeVar
+from math import isnan, nan, prod
+from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 import zarr
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from delm.compat import delayed_partitions, kinds_of_expression
+from delm.compat import partitions_of
 from delm.data.columns import READ_BYTES, Packed, to_numpy
+from delm.data.kinds import is_dask_frame, is_lazy, is_pandas, lengths_of, rows_at
 from delm.data.zarr_arrays import lazy_zarr
 from delm.maths.workspace import slices
 
-T = TypeVar("T")
 Encode = Callable[[Any], np.ndarray]
 
 _PART_VALUES = 2**22
-_MERGED_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -38,109 +36,83 @@ class _Encoded(Packed):
         return self.rows.shape[0], self.width
 
     def __getitem__(self, rows: slice) -> "_Encoded":
-        return replace(self, rows=_cut(self.rows, rows))
+        return replace(self, rows=rows_at(self.rows, rows))
 
     def toarray(self) -> np.ndarray:
-        encoded = np.empty(self.shape, self.dtype)
-        for rows in slices(len(encoded), max(1, _PART_VALUES // self.width)):
-            encoded[rows] = self.encode(_readable(_cut(self.rows, rows)))
-        return encoded
+        values = np.empty(self.shape, self.dtype)
+        for rows in slices(len(values), max(1, _PART_VALUES // self.width)):
+            values[rows] = _of_rows(self.encode, self.rows, rows)
+        return values
 
 
-def _cut(rows: Any, selection: slice) -> Any:
-    return getattr(rows, "iloc", rows)[selection]
+def _of_rows(function: Callable[[Any], Any], part: Any, rows: slice) -> Any:
+    part = rows_at(part, rows)
+    return function(part if is_pandas(part) else to_numpy(part))
 
 
-def _readable(rows: Any) -> Any:
-    return rows if hasattr(rows, "iloc") else to_numpy(rows)
+def encoded(rows: Any, encode: Encode, width: int, dtype: np.dtype) -> Any:
+    """Give the matrix that `encode` makes of the rows, computed a few rows at a time when read."""
+    if is_lazy(rows):
+        return map_parts(rows, encode, (width,), dtype)
+    return _Encoded(rows, encode, width, dtype)
 
 
-class Partitioned:
-    """A frame or an array, in memory or lazy, as a sequence of parts of whole rows."""
-
-    def __init__(self, rows: Any) -> None:
-        self.rows = lazy_zarr(rows) if isinstance(rows, zarr.Array) else rows
-        self._lazy_parts: list[Any] | None = None
-        self._lengths: Sequence[float] = ()
-        if isinstance(self.rows, da.Array):
-            whole_rows = self.rows.rechunk(dict.fromkeys(range(1, self.rows.ndim), -1))
-            self._lazy_parts = list(whole_rows.to_delayed().ravel())
-            self._lengths = whole_rows.chunks[0]
-        elif dask.is_dask_collection(rows):
-            self._lazy_parts = delayed_partitions(rows)
-            known = known_lengths(rows)
-            is_whole = len(known) == len(self._lazy_parts)
-            self._lengths = known if is_whole else [np.nan] * len(self._lazy_parts)
-
-    def lengths(self) -> list[int]:
-        """Give those of the lazy parts. It takes a pass, unless they are known."""
-        if np.isnan(self._lengths).any():
-            self.reduce(lambda part: None, lambda parts: None)
-        return list(map(int, self._lengths))
-
-    def reduce(self, summarise: Callable[[Any], T], merge: Callable[[list[T]], T]) -> T:
-        """One pass, which also finds the lengths of the parts."""
-        if self._lazy_parts is None:
-            step = max(1, _PART_VALUES // prod(self.rows.shape[1:]))
-            total = summarise(_readable(_cut(self.rows, slice(step))))
-            for start in range(step, self.rows.shape[0], step):
-                part = _readable(_cut(self.rows, slice(start, start + step)))
-                total = merge([total, summarise(part)])
-            return total
-        states = [dask.delayed(partial(_summarised, summarise))(p) for p in self._lazy_parts]
-        while len(states) > 1:
-            groups = [
-                states[i : i + _MERGED_AT_ONCE] for i in range(0, len(states), _MERGED_AT_ONCE)
-            ]
-            states = [dask.delayed(partial(_merged, merge))(*group) for group in groups]
-        result: T
-        self._lengths, result = states[0].compute()
-        return result
-
-    def encoded(self, encode: Encode, width: int, dtype: np.dtype) -> Any:
-        """Lazy if the rows are. Where the lengths are known, no block is much over `READ_BYTES`."""
-        if self._lazy_parts is None:
-            return _Encoded(self.rows, encode, width, dtype)
-        return self.mapped(encode, (width,), dtype)
-
-    def mapped(self, encode: Encode, row_shape: tuple[int, ...], dtype: np.dtype) -> da.Array:
-        """Give the Dask array of a function of each lazy part's rows."""
-        assert self._lazy_parts is not None
-        name = f"delm-encode-{uuid.uuid4().hex}"
-        shared = f"delm-encoding-{uuid.uuid4().hex}"
-        graph: dict[Any, Any] = {shared: DataNode(shared, encode)}
-        heights: list[float] = []
-        step = max(1, 4 * READ_BYTES // (max(1, prod(row_shape)) * dtype.itemsize))
-        for part, length in zip(self._lazy_parts, self._lengths, strict=True):
-            is_known = not np.isnan(length)
-            for start in range(0, max(1, int(length)), step) if is_known else [0]:
-                key = (name, len(heights), *[0] * len(row_shape))
-                rows = slice(start, start + step if is_known else None)
-                graph[key] = Task(key, _encode, TaskRef(shared), TaskRef(part.key), rows)
-                heights.append(min(step, length - start) if is_known else np.nan)
-        layers = HighLevelGraph.from_collections(name, graph, self._lazy_parts[:1])
-        chunks = tuple(heights), *((size,) for size in row_shape)
-        return da.Array(layers, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+def map_parts(rows: Any, encode: Encode, row_shape: tuple[int, ...], dtype: np.dtype) -> da.Array:
+    """Give the Dask array that `encode` makes of lazy rows. Long partitions give several blocks."""
+    step = max(1, 4 * READ_BYTES // (max(1, prod(row_shape)) * dtype.itemsize))
+    graph, keys, lengths = _partitions(rows)
+    blocks: list[tuple[Any, slice, float]] = []
+    for key, length in zip(keys, lengths, strict=True):
+        if isnan(length) or not length:
+            blocks.append((key, slice(None), length))
+        else:
+            blocks += [(key, at, at.stop - at.start) for at in slices(int(length), step)]
+    return _array_of(graph, blocks, encode, row_shape, dtype)
 
 
-def known_lengths(frame: Any) -> Sequence[int]:
-    """Dask does not track them, but a frame that only reads one of delm's tables can tell."""
-    if lengths := vars(frame).get("partition_lengths"):
-        return list(lengths)
-    expression = frame.expr
-    if "ArrowStringConversion" in kinds_of_expression(expression):
-        expression = expression.frame
-    reads_only = "FromMap" in kinds_of_expression(expression)
-    return getattr(expression.func, "partition_lengths", ()) if reads_only else ()
+def each_part(rows: Any, function: Callable[[Any], Any]) -> da.Array:
+    """Give a Dask array of objects, which holds `function(partition)` for each of lazy rows'."""
+    graph, keys, _ = _partitions(rows)
+    blocks = [(key, slice(None), 1.0) for key in keys]
+    return _array_of(graph, blocks, partial(_boxed, function), (), np.dtype(object))
 
 
-def _summarised(summarise: Callable[[Any], T], part: Any) -> tuple[list[int], T]:
-    return [part.shape[0]], summarise(_readable(part))
+def each_slice(rows: Any, function: Callable[[Any], Any]) -> Iterator[Any]:
+    """Yield `function(part)` for short parts of rows that are in memory."""
+    step = max(1, _PART_VALUES // max(1, prod(rows.shape[1:])))
+    return (_of_rows(function, rows, at) for at in slices(max(1, rows.shape[0]), step))
 
 
-def _merged(merge: Callable[[list[T]], T], *states: tuple[list[int], T]) -> tuple[list[int], T]:
-    return [n for lengths, _ in states for n in lengths], merge([state for _, state in states])
+def _boxed(function: Callable[[Any], Any], part: Any) -> np.ndarray:
+    return np.fromiter([function(part)], object)
 
 
-def _encode(encode: Encode, part: Any, rows: slice) -> np.ndarray:
-    return encode(_readable(_cut(part, rows)))
+def _partitions(rows: Any) -> tuple[dict[Any, Any], list[Any], list[Any]]:
+    """Give a graph, the keys of its parts of whole rows, and their lengths or else NaN."""
+    if is_dask_frame(rows):
+        graph, keys = partitions_of(rows)
+        return graph, keys, lengths_of(rows) or [nan] * len(keys)
+    array = lazy_zarr(rows) if isinstance(rows, zarr.Array) else rows
+    array = array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
+    parts = array.to_delayed().ravel()
+    return dict(parts[0].dask), [part.key for part in parts], list(array.chunks[0])
+
+
+def _array_of(
+    graph: dict[Any, Any],
+    blocks: list[tuple[Any, slice, float]],
+    function: Encode,
+    row_shape: tuple[int, ...],
+    dtype: np.dtype,
+) -> da.Array:
+    """Make an array, with a block for each key in the graph, slice of its rows, and height."""
+    name = f"delm-encode-{uuid.uuid4().hex}"
+    shared = DataNode(f"function-{name}", function)
+    tasks: dict[Any, Any] = {shared.key: shared}
+    for i, (part, rows, _) in enumerate(blocks):
+        key = (name, i, *[0] * len(row_shape))
+        tasks[key] = Task(key, _of_rows, TaskRef(shared.key), TaskRef(part), rows)
+    heights = tuple(height if isnan(height) else int(height) for *_, height in blocks)
+    chunks = heights, *((size,) for size in row_shape)
+    layers = HighLevelGraph.from_collections(name, graph | tasks)
+    return da.Array(layers, name, chunks, meta=np.empty((0,) * len(chunks), dtype))

@@ -11,21 +11,17 @@ from itertools import product
 from math import prod
 from typing import Any, Self
 
-import dask
 import numpy as np
 
 from delm.compat import is_in_memory
-from delm.data.axis_names import in_feature_order, is_data_array
+from delm.data.axis_names import in_feature_order
 from delm.data.columns import READ_BYTES
 from delm.data.coordinates import along, as_layer, bounds_of, declared_gaps, with_gaps
+from delm.data.kinds import is_data_array, is_dataset, is_lazy
 
 _BLOCK_BYTES = 8 * READ_BYTES
 # xarray's names for dimensions that were given none, which two arrays share by accident.
 _UNNAMED = re.compile(r"dim_[1-9]\d*")
-
-
-def is_dataset(data: Any) -> bool:
-    return hasattr(data, "data_vars") and hasattr(data, "dims")
 
 
 @dataclass(frozen=True)
@@ -227,7 +223,7 @@ class Samples:
                 "along them."
             )
         if not is_data_array(data):
-            data = data_array(data if dask.is_dask_collection(data) else np.asarray(data))
+            data = data_array(data if is_lazy(data) else np.asarray(data))
         return data.rename({data.dims[0]: next(iter(self.sizes))})
 
     def blocked(self, arrays: list[Any], row_bytes: int = 0) -> list[Any]:

@@ -1,13 +1,12 @@
-"""From what users pass to a dataset: the only code that knows the input types."""
+"""From what users pass to arrays and frames, and to a dataset whose values are checked."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any, Literal
 
-import dask
 import dask.array as da
 import narwhals as nw
 import numpy as np
@@ -15,12 +14,22 @@ import scipy.sparse
 import zarr
 
 from delm.compat import is_in_memory, meta_of
-from delm.data.axis_names import is_data_array, is_lazy_query
 from delm.data.cf_conventions import unpacked
-from delm.data.columns import Column, MemoryColumn, Packed, Unread, is_hdf5, to_numpy
+from delm.data.columns import Column, MemoryColumn, Packed, Unread, to_numpy
 from delm.data.dataset import Block, Columns, Dataset
-from delm.data.frames import Partitioned
-from delm.tables.names import find_columns
+from delm.data.frames import map_parts
+from delm.data.kinds import (
+    is_dask_frame,
+    is_data_array,
+    is_frame,
+    is_hdf5,
+    is_lazy,
+    is_lazy_query,
+    is_pandas,
+    is_records,
+)
+from delm.data.zarr_arrays import lazy_zarr
+from delm.tables.names import find_columns, require_few_columns
 
 _USER_NAMES = {
     "X": "X",
@@ -47,7 +56,7 @@ def as_array(data: Any) -> Any:
         return Unread(data.variable) if data.chunks is None else data.data
     if is_hdf5(data) and data.ndim:
         return Unread(data)
-    if dask.is_dask_collection(data) and hasattr(data, "to_dask_array"):
+    if is_dask_frame(data):
         return _frame_values(data)
     if scipy.sparse.issparse(data):
         return data.tocsr()
@@ -73,11 +82,9 @@ def _frame_values(frame: Any) -> da.Array:
     own = list(frame.dtypes) if frame.ndim == 2 else [frame.dtype]
     plain = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in own]
     if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in plain):
-        return Partitioned(frame).mapped(
-            np.asarray, frame.shape[1:], np.asarray(meta_of(frame)).dtype
-        )
+        return map_parts(frame, np.asarray, frame.shape[1:], np.asarray(meta_of(frame)).dtype)
     dtype = np.result_type(*plain)
-    return Partitioned(frame).mapped(partial(_plain_values, dtype=dtype), frame.shape[1:], dtype)
+    return map_parts(frame, partial(_plain_values, dtype=dtype), frame.shape[1:], dtype)
 
 
 def allowing_gaps(values: Any) -> Any:
@@ -85,9 +92,9 @@ def allowing_gaps(values: Any) -> Any:
     is_nullable = (
         getattr(getattr(values, "dtype", None), "numpy_dtype", np.dtype(float)).kind in "biu"
     )
-    if not (is_nullable and dask.is_dask_collection(values)):
+    if not (is_nullable and is_dask_frame(values)):
         return values
-    return Partitioned(values).mapped(partial(np.asarray, dtype=object), (), np.dtype(object))
+    return map_parts(values, partial(np.asarray, dtype=object), (), np.dtype(object))
 
 
 def _plain_values(part: Any, dtype: np.dtype) -> np.ndarray:
@@ -99,20 +106,37 @@ def _plain_values(part: Any, dtype: np.dtype) -> np.ndarray:
     return np.asarray(part.to_numpy(dtype))
 
 
-def is_lazy(array: Any) -> bool:
-    return isinstance(array, zarr.Array | da.Array)
+def as_sliceable(data: Any) -> Any:
+    """A NumPy array or, for zarr and Dask input, a Dask array."""
+    array = as_array(data)
+    if isinstance(array, zarr.Array):
+        return lazy_zarr(array)
+    return array if is_lazy(array) else to_numpy(array)
+
+
+def with_known_shape(array: Any) -> Any:
+    """Count the rows of a Dask array that does not know them, in one pass."""
+    return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
 
 
 def as_frame(X: Any) -> Any:
     """X as a pandas or Dask data frame, if it is a table."""
-    _refuse_lazy_query(X := of_records(X))
-    if not hasattr(X, "columns") or is_data_array(X):
+    _refuse_lazy_query(X)
+    if is_records(X) or (isinstance(X, dict) and not scipy.sparse.issparse(X)):
+        X = _of_records(X)
+    if not (X.ndim == 2 if is_frame(X) else nw.dependencies.is_into_dataframe(X)):
         return None
+    require_few_columns(len(X.columns), "X")
+    X = X if is_frame(X) else _from_arrow(X)
     if not len(X.columns):
         raise ValueError("X has 0 feature(s) while a minimum of 1 is required.")
-    if not hasattr(X, "iloc"):
-        X = _from_arrow(X) if nw.dependencies.is_into_dataframe(X) else None
-    return X if X is None or dask.is_dask_collection(X) else _without_lists(X)
+    return X if is_dask_frame(X) else _without_lists(X)
+
+
+def as_table_or_array(X: Any) -> Any:
+    """X as a pandas or Dask data frame if it is a table, and otherwise as it is."""
+    frame = as_frame(X)
+    return X if frame is None else frame
 
 
 def _from_arrow(table: Any) -> Any:
@@ -140,9 +164,9 @@ def _without_lists(frame: Any) -> Any:
     return frame
 
 
-def require_keys(X: Any, names: Any) -> None:
+def require_keys(X: Any, names: list[Any]) -> None:
     """Refuse records of which only some have a needed key, since it may be misspelt in the rest."""
-    if names is not None and isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):
+    if names and is_records(X):
         for keys in dict.fromkeys(map(tuple, X)):
             places = find_columns(list(names), keys)
             if None in places or len(set(keys) & set(X[0])) < len(names):
@@ -152,21 +176,18 @@ def require_keys(X: Any, names: Any) -> None:
                 )
 
 
-def of_records(X: Any) -> Any:
-    """Make a frame of a dict of columns, a row's dict, or a list of those. Leave other X alone."""
-    is_rows = isinstance(X, list | tuple) and len(X) and isinstance(X[0], Mapping)
-    if not (is_rows or isinstance(X, dict)) or scipy.sparse.issparse(X):
-        return X
+def _of_records(X: Any) -> Any:
+    """Make a frame of a dict of columns, a row's dict, or a list of those."""
     import pandas as pd
 
-    is_one_row = not is_rows and not all(map(np.ndim, X.values()))
-    return as_frame(pd.DataFrame([X] if is_one_row else X))
+    is_one_row = not is_records(X) and not all(map(np.ndim, X.values()))
+    return pd.DataFrame([X] if is_one_row else X)
 
 
 def as_features(X: Any, any_type: bool = False) -> Any:
     """X as an array of numbers with at least two dimensions. Its values are checked when read."""
     _refuse_lazy_query(X)
-    if hasattr(X, "select_dtypes") and not dask.is_dask_collection(X):
+    if is_pandas(X) and X.ndim == 2:
         X = _numeric_frame(X)
     X = as_array(X)
     if X.ndim < 2:
@@ -178,8 +199,8 @@ def as_features(X: Any, any_type: bool = False) -> Any:
         raise ValueError(_COMPLEX)
     if X.dtype.kind not in "biufO" and not any_type:
         raise ValueError(f"X must hold numbers, not {X.dtype}. Pass text in a data frame.")
-    if isinstance(X, da.Array) and np.isnan(X.shape[1:]).any():
-        X = X.copy().compute_chunk_sizes()
+    if np.isnan(X.shape[1:]).any():
+        X = with_known_shape(X)
     if prod(X.shape[1:]) == 0:
         raise ValueError(f"X has 0 feature(s) (shape={X.shape}) while a minimum of 1 is required.")
     is_objects = X.dtype.kind == "O" and not isinstance(X, Packed)
@@ -206,7 +227,7 @@ def as_labels(y: Any) -> Any:
             DataConversionWarning,
             stacklevel=2,
         )
-        y = (da.asarray(y) if is_lazy(y) else to_numpy(y))[:, 0]
+        y = as_sliceable(y)[:, 0]
     if y.ndim != 1:
         raise ValueError(
             f"y should be a 1d array with one label per row, but has shape {y.shape}. "

@@ -1,6 +1,7 @@
 """The form of a model's input, and opening X to match it."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -8,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from delm.data.axis_names import AxisNames, column_names
+from delm.data.axis_names import AxisNames
 from delm.data.extracted import extracted
-from delm.data.frames import Partitioned, known_lengths
-from delm.data.inputs import as_features, as_frame, require_keys
-from delm.data.lineage import is_dask_frame, stored_fields
+from delm.data.frames import encoded
+from delm.data.inputs import as_features, as_frame, as_table_or_array, require_keys
+from delm.data.kinds import column_names
+from delm.data.lineage import stored_fields
 from delm.data.sequences import as_marked, as_padded
 from delm.layers import Extractor
 from delm.tables.names import has_names
@@ -38,7 +40,14 @@ class Intake:
 
     @classmethod
     def learn(
-        cls, owner: str, X: Any, missing: str, takes_sequences: bool, stored: Any, **style: Any
+        cls,
+        owner: str,
+        X: Any,
+        missing: str,
+        takes_sequences: bool,
+        stored: Any,
+        summarised: Callable[..., Any],
+        **style: Any,
     ) -> tuple["Intake", Any]:
         """Learn the form of X, and open it. A table takes a pass, as does imputing an array.
 
@@ -56,7 +65,6 @@ class Intake:
         from delm.tables.encoding import Encoding
         from delm.tables.statistics import Style, learn_encoding
 
-        rows = Partitioned(X)
         columns = names or list(range(prod(shape)))
         intake = cls(
             owner,
@@ -64,17 +72,27 @@ class Intake:
             Encoding.restored(stored)
             if stored and stored["columns"] == columns
             else learn_encoding(
-                rows.reduce, columns, Style(missing != "raise", **style), stored_fields(X)
+                partial(summarised, X),
+                columns,
+                Style(missing != "raise", **style),
+                stored_fields(X),
             ),
             None if names else labels,
         )
-        return intake, intake._encoded(rows, None)
+        return intake, intake._encoded(X, None)
 
     @property
     def names(self) -> np.ndarray | None:
         columns = self.encoding.columns if self.encoding else self.labels and self.labels.columns
         is_named = columns and all(isinstance(name, str) for name in columns)
         return np.array(columns, object) if is_named else None
+
+    @property
+    def features(self) -> list[Any]:
+        """The names of the columns that new rows must have."""
+        if self.encoding:
+            return [feature.name for feature in self.encoding.features]
+        return [] if self.names is None else self.names.tolist()
 
     @property
     def has_columns(self) -> bool:
@@ -91,16 +109,14 @@ class Intake:
         Nothing lazy is read, unless it `is_counted` to spare an extractor a pass.
         """
         if self.extractor:
-            X = X if (frame := as_frame(X)) is None else frame
-            matched = self.labels.matched(X, name) if self.labels else X
-            if is_dask_frame(X) and matched is not X:  # which taking columns would forget
-                vars(matched)["partition_lengths"] = known_lengths(X)
-            return extracted(self.extractor, matched, is_counted)
+            X = as_table_or_array(X)
+            X = self.labels.matched(X, name) if self.labels else X
+            return extracted(self.extractor, X, is_counted)
         if self.takes_sequences:
             check_shape(self.owner, name, (X := as_padded(X, name)).shape[2:], self.shape)
             return as_marked(X)
-        require_keys(X, [f.name for f in self.encoding.features] if self.encoding else self.names)
-        X = X if (frame := as_frame(X)) is None else frame
+        require_keys(X, self.features)
+        X = as_table_or_array(X)
         X = self.labels.matched(X, name) if self.labels else X
         frame, columns = as_frame(X), column_names(X)
         if self.encoding is None:
@@ -121,13 +137,13 @@ class Intake:
         if not (columns and has_names(columns) and has_names(self.encoding.columns)):
             shape = X.shape[1:] if frame is None else (len(frame.columns),)
             check_shape(self.owner, name, shape, self.shape)
-        return self._encoded(Partitioned(X if frame is None else frame), columns)
+        return self._encoded(X if frame is None else frame, columns)
 
-    def _encoded(self, rows: Partitioned, columns: list[Any] | None) -> Any:
+    def _encoded(self, rows: Any, columns: list[Any] | None) -> Any:
         assert self.encoding is not None
         encoding = replace(self.encoding)  # which has yet to report any unseen category
         encode = partial(encoding, positions=encoding.positions_in(columns))
-        return rows.encoded(encode, encoding.width, np.dtype(encoding.dtype))
+        return encoded(rows, encode, encoding.width, np.dtype(encoding.dtype))
 
 
 def check_shape(owner: str, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:

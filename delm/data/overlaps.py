@@ -9,14 +9,12 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-import zarr
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from numpy.lib.stride_tricks import sliding_window_view
 
 from delm.data.columns import READ_BYTES, bytes_per_row, to_numpy
-from delm.data.inputs import as_array, is_lazy
-from delm.data.zarr_arrays import lazy_zarr
+from delm.data.inputs import as_sliceable, with_known_shape
 from delm.maths.workspace import slices
 
 _NAME = "delm-windows-"
@@ -64,16 +62,13 @@ def windows(series: Any, length: int, step: int = 1) -> Any:
     >>> delm.windows(np.arange(7), 3, step=2)[:, :, 0].tolist()
     [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
     """
-    series = as_array(series)
-    series = series if is_lazy(series) else to_numpy(series)
-    series = lazy_zarr(series) if isinstance(series, zarr.Array) else series
+    series = as_sliceable(series)
     if series.ndim not in (1, 2) or series.dtype.kind not in "biuf":
         raise ValueError(
             f"series must be numbers of the shape (steps, channels), not {series.dtype} of the "
             f"shape {series.shape}. Leave out any column of times or text."
         )
-    if np.isnan(series.shape).any():
-        series = series.copy().compute_chunk_sizes()
+    series = with_known_shape(series)
     series = series[:, None] if series.ndim == 1 else series
     if not all(isinstance(n, Integral) and n > 0 for n in (length, step)) or length > len(series):
         raise ValueError(

@@ -1,175 +1,127 @@
-"""Lazy polars frames and Arrow datasets, run once into Parquet and then read as Dask frames.
+"""Lazy polars frames and Arrow datasets, as streams of pandas frames.
 
-polars tells how it makes a query's rows only in the text of its plan. As for Dask, the lists here
-name what is known to be safe.
+As for Dask, the lists here name the steps of a polars plan that are known to be safe.
 """
 
-import re
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from itertools import dropwhile
+from collections.abc import Iterator
 from typing import Any
 
-import fsspec
-from dask.task_spec import Task
-
-from delm.data.axis_names import is_arrow_dataset
+from delm.compat import plan_of
+from delm.data.kinds import column_names, is_arrow_dataset, lengths_of, with_lengths
 
 _PART_VALUES = 2**21
-_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')
-_ROW_BY_ROW = re.compile(r"SELECT|WITH_COLUMNS|RENAME|simple π|\[|FROM$|SINK|PLAN \d+:")
-_REPEATABLE = re.compile(r"FILTER|SLICE|ROW[_ ]INDEX|(END )?UNION|PROJECT|ESTIMATED|SELECTION")
-_SOURCE = re.compile(r"DF \[|(Parquet|Csv|Ipc|NDJson) SCAN")
-_FUNCTION = re.compile(r"\b(?<!str\.)(?<!dt\.)([a-z_][a-z_0-9]*)\(")
-_REPEATABLE_FUNCTIONS = frozenset(
-    "col cols len exclude alias cast strict_cast abs log log1p exp sqrt pow sin cos tanh round "  # noqa: SIM905
-    "floor ceil clip sign when then otherwise fill_null is_null is_not_null is_nan is_finite is_in "
-    "is_between not negate replace coalesce all_horizontal any_horizontal sum_horizontal mean std "
-    "var sum min max count median over shift diff cum_sum to_physical int_range".split()
-)
+_ROW_BY_ROW = {"Select", "HStack", "SimpleProjection"}
+_REPEATABLE = _ROW_BY_ROW | {"Scan", "DataFrameScan", "Cache", "Filter", "Slice"}
+_FAMILIES_OF_FUNCTIONS = {"BooleanFunction", "StringFunction", "TemporalFunction"}
+_FUNCTIONS = {
+    *("abs", "log", "log1p", "exp", "sqrt", "pow", "sin", "cos", "tanh", "round", "floor", "ceil"),
+    *("clip", "sign", "negate", "fill_null", "replace", "coalesce", "sum_horizontal", "fused"),
+    *("shift", "diff", "cum_sum", "to_physical", "mean", "std", "var", "sum", "min", "max"),
+    *("count", "median"),
+}
+_OPERANDS = {
+    **dict.fromkeys(["Column", "Literal", "Len"], ()),
+    "BinaryExpr": ("left", "right"),
+    "Cast": ("expr",),
+    "Ternary": ("predicate", "truthy", "falsy"),
+    "Window": ("function", "partition_by"),
+    "Function": ("input",),
+    "Agg": ("arguments",),
+}
 
 
-@dataclass(eq=False)
-class RowGroups:
-    """Reads a Parquet file's row groups. The file lasts as long as its `owner`.
+def parts_of(query: Any) -> Iterator[Any]:
+    """Run a query in bounded memory, and yield its rows as pandas frames. The first has none."""
+    import pyarrow as pa
 
-    The `nullable` columns have that one of pandas' types in every group, with a gap or without.
+    from delm.tables.frames import to_pandas
+
+    height = max(1, _PART_VALUES // max(1, len(column_names(query) or ())))
+    if is_arrow_dataset(query):
+        yield to_pandas(query.schema.empty_table())
+        found = query.to_batches(batch_size=height, batch_readahead=1, fragment_readahead=1)
+        yield from (to_pandas(pa.table(batch)) for batch in found)
+    else:
+        yield to_pandas(query.collect_schema().to_frame().to_arrow())
+        found = query.collect_batches(chunk_size=height, optimizations=_optimizations())
+        yield from (to_pandas(batch.to_arrow()) for batch in found)
+
+
+def is_plain(query: Any, sources: tuple[str, ...] = ("Scan", "DataFrameScan")) -> bool:
+    """Whether a query reads such sources, and gives the same rows in the same order each time."""
+    if is_arrow_dataset(query):
+        return "Scan" in sources
+    plan = plan_of(query, _optimizations())
+    pending = [plan.get_node()]
+    while pending:
+        name, step, inputs = _step(plan, pending.pop())
+        is_ordered_union = name == "Union" and getattr(step, "maintain_order", False)
+        is_row_index = name == "MapFunction" and step.function[0] == "row_index"
+        is_listed = name in _REPEATABLE or is_ordered_union or is_row_index
+        if not (is_listed and (inputs or name in sources)):
+            return False
+        pending += inputs
+    return True
+
+
+def side_by_side(queries: list[Any]) -> Any:
+    """Give one query with the columns of all, if each only selects columns of one shared result.
+
+    The names of the i-th query's columns get the prefix "i ".
     """
-
-    url: str
-    owner: Any = field(default=None, repr=False)
-    nullable: dict[str, str] = field(default_factory=dict)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RowGroups, (self.url, None, self.nullable)
-
-    def __call__(self, index: int) -> Any:
-        import pyarrow.parquet
-
-        from delm.tables.frames import to_pandas
-
-        with fsspec.open(self.url) as file:
-            rows = pyarrow.parquet.ParquetFile(file).read_row_group(index)
-        return to_pandas(rows).astype(self.nullable)
-
-    def frame(self) -> Any:
-        import pyarrow.parquet
-
-        from delm.data.subsets import as_table
-        from delm.tables.frames import to_pandas
-
-        with fsspec.open(self.url) as file:
-            parquet = pyarrow.parquet.ParquetFile(file)
-            groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-            schema = parquet.schema_arrow
-        meta = to_pandas(schema.empty_table())
-        if not groups:
-            return meta
-        chunks = (group.column(j) for group in groups for j in range(group.num_columns))
-        gappy = {
-            each.path_in_schema for each in chunks if each.statistics and each.statistics.null_count
-        }
-        whole = (name for name in meta.select_dtypes("integer") if name in gappy)
-        self.nullable = {name: str(meta[name].convert_dtypes().dtype) for name in whole}
-        meta = meta.astype(self.nullable)
-        name = f"delm-rows-{self.url.rpartition('/')[2]}"
-        graph = {(name, i): Task((name, i), self, i) for i in range(len(groups))}
-        return as_table(graph, name, meta, [group.num_rows for group in groups])
-
-
-def collected(
-    queries: dict[str, Any], keeps_order: bool, new_file: Callable[[], RowGroups]
-) -> dict[str, Any]:
-    """Run the queries together, in bounded memory. Raises unless their rows are sure to pair.
-
-    If it `keeps_order`, the rows must also come in an order that the user can know.
-    """
-    plans = [
-        None if is_arrow_dataset(q) else _lines(q.explain(optimized=False))
-        for q in queries.values()
-    ]
-    are_plain = all(plan is None or all(map(_is_repeatable, plan)) for plan in plans)
-    if keeps_order and not are_plain:
-        raise ValueError(
-            f"polars may give the rows of {' and '.join(queries)} in another order each time, so "
-            "they could not be matched with anything outside the query. Take all the inputs from "
-            "one query, or first call .collect() or sink_parquet on it."
-        )
-    files = {name: new_file() for name in queries}
-    with ExitStack() as stack:
-        streams = [stack.enter_context(fsspec.open(file.url, "wb")) for file in files.values()]
-        if len(queries) == 1 or (are_plain and _read_the_same_rows(plans)):
-            for query, stream in zip(queries.values(), streams, strict=True):
-                _run(query, stream)
-        elif None in plans or not _run_together(list(queries.values()), streams):
-            raise ValueError(
-                f"Nothing proves that the rows of {' and '.join(queries)} are in the same order. "
-                "Select them all from one query, after its last join, sort or filter; if any "
-                "step is random, first call .collect() or sink_parquet on that query."
-            )
-    frames = {name: file.frame() for name, file in files.items()}
-    return {
-        name: frame[frame.columns[0]] if name != "X" and len(frame.columns) == 1 else frame
-        for name, frame in frames.items()
-    }
-
-
-def _lines(plan: str) -> list[str]:
-    return [line.strip() for line in plan.splitlines() if line.strip()]
-
-
-def _calls_known_functions(line: str) -> bool:
-    return _REPEATABLE_FUNCTIONS.issuperset(_FUNCTION.findall(_TEXT.sub("", line)))
-
-
-def _is_row_by_row(line: str) -> bool:
-    return bool(_ROW_BY_ROW.match(line)) and _calls_known_functions(line)
-
-
-def _is_repeatable(line: str) -> bool:
-    is_known = _REPEATABLE.match(line) and _calls_known_functions(line)
-    return bool(is_known or _SOURCE.match(line) or _is_row_by_row(line))
-
-
-def _read_the_same_rows(plans: list[Any]) -> bool:
-    """Whether plain queries differ only in their columns, or pair by position as memory does."""
-    if None in plans:
-        return False
-    origins = {tuple(dropwhile(_is_row_by_row, plan)) for plan in plans}
-    return len(origins) == 1 or all(origin[0].startswith("DF [") for origin in origins)
-
-
-def _height(n_columns: int) -> int:
-    return max(1, _PART_VALUES // n_columns)
-
-
-def _run(query: Any, stream: Any) -> None:
-    if not is_arrow_dataset(query):
-        query.sink_parquet(stream, row_group_size=_height(len(query.collect_schema())))
-        return
-    import pyarrow.parquet
-
-    height = _height(len(query.schema))
-    with pyarrow.parquet.ParquetWriter(stream, query.schema) as writer:
-        for batch in query.to_batches(batch_size=height, batch_readahead=1, fragment_readahead=1):
-            writer.write_batch(batch)
-
-
-def _run_together(queries: list[Any], streams: list[Any]) -> bool:
-    """Run the queries as one plan, if that shows each to be columns of one shared result."""
+    if any(map(is_arrow_dataset, queries)):
+        return None
     import polars as pl
 
-    # A filter that was pushed down would run once for each query.
-    flags = pl.QueryOptFlags(predicate_pushdown=False, slice_pushdown=False)
-    plans = re.split(r"(?m)^  PLAN \d+:$", pl.explain_all(queries, optimizations=flags))[1:]
-    origins = {next(dropwhile(_is_row_by_row, _lines(plan)), "") for plan in plans}
-    if len(plans) != len(queries) or len(origins) > 1 or not min(origins).startswith("CACHE["):
+    renamed = [query.select(pl.all().name.prefix(f"{i} ")) for i, query in enumerate(queries)]
+    joint = pl.concat(renamed, how="horizontal")
+    plan, shared = plan_of(joint, _optimizations()), set()
+    name, _, branches = _step(plan, plan.get_node())
+    for branch in branches if name == "HConcat" else ():
+        name, step, inputs = _step(plan, branch)
+        while name in _ROW_BY_ROW:
+            name, step, inputs = _step(plan, inputs[0])
+        shared.add(step.id_ if name == "Cache" else None)
+    return joint if len(shared) == 1 and None not in shared else None
+
+
+def apart(frame: Any, count: int) -> list[Any]:
+    """Split the Dask frame of what `side_by_side` gave into one for each query."""
+    frames = []
+    for prefix in (f"{i} " for i in range(count)):
+        names = {name: name.removeprefix(prefix) for name in frame if name.startswith(prefix)}
+        frames.append(with_lengths(frame[list(names)].rename(columns=names), lengths_of(frame)))
+    return frames
+
+
+def _optimizations() -> Any:
+    import polars as pl
+
+    # A filter that was pushed down would run once for each of the queries that share it.
+    return pl.QueryOptFlags(predicate_pushdown=False, slice_pushdown=False)
+
+
+def _step(plan: Any, node: int) -> tuple[str, Any, list[int]]:
+    """Give a step's class name, the step and its inputs. One with unknown functions has no name."""
+    plan.set_node(node)
+    try:
+        step = plan.view_current_node()
+        is_known = all(_is_repeatable(plan, each.node) for each in plan.get_exprs())
+    except NotImplementedError:  # which polars raises for the user's own code
+        return "", None, []
+    return type(step).__name__ if is_known else "", step, plan.get_inputs()
+
+
+def _is_repeatable(plan: Any, node: int) -> bool:
+    expression = plan.view_expression(node)
+    kind = type(expression).__name__
+    if kind in ("Function", "Agg"):
+        function = expression.name if kind == "Agg" else expression.function_data[0]
+        is_named = isinstance(function, str) and function in _FUNCTIONS
+        if not (is_named or type(function).__name__ in _FAMILIES_OF_FUNCTIONS):
+            return False
+    if kind == "Window" and expression.options.kind != "groups_to_rows":
         return False
-    height = _height(max(len(query.collect_schema()) for query in queries))
-    sinks = [
-        query.sink_parquet(stream, row_group_size=height, lazy=True)
-        for query, stream in zip(queries, streams, strict=True)
-    ]
-    pl.collect_all(sinks, optimizations=flags)
-    return True
+    operands = [getattr(expression, name) for name in _OPERANDS.get(kind, ())]
+    nodes = [node for each in operands for node in (each if isinstance(each, list) else [each])]
+    return kind in _OPERANDS and all(_is_repeatable(plan, node) for node in nodes)

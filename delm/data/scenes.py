@@ -14,9 +14,9 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from delm.data.axis_names import NamedArray, is_data_array
 from delm.data.batch import Batch
 from delm.data.grids import Grid, Samples, coordinate_of
+from delm.data.kinds import NamedArray, is_data_array
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,17 @@ def _are_whole(rows: np.ndarray) -> np.ndarray:
 
 def lined_up(samples: Samples, batch: Batch) -> dict[str, Any]:
     """Give the batch's other parts on the samples, unless all are plain rows already."""
-    given = {
-        k: v for k, v in vars(batch).items() if k != "X" and not np.isscalar(v) and v is not None
-    }
+    given = {name: part for name, part in batch.parts.items() if name != "X"}
     if samples.is_plain and not any(map(is_data_array, given.values())):
         return {}
     return samples.beside(given)
+
+
+def along_rows(batch: Batch) -> Batch:
+    """Line a batch's parts up with the first dimension of X, if that is a DataArray."""
+    if not (is_data_array(batch.X) and batch.X.ndim):
+        return batch
+    return replace(batch, **lined_up(Samples.along_rows(batch.X), batch))
 
 
 def flattened(grid: Grid | None, batch: Batch) -> Batch:

@@ -4,11 +4,9 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-import zarr
 
-from delm.data.columns import is_packed, to_numpy
-from delm.data.inputs import as_array
-from delm.data.zarr_arrays import lazy_zarr
+from delm.data.columns import to_numpy
+from delm.data.inputs import as_sliceable
 
 
 def is_ragged(X: Any) -> bool:
@@ -32,8 +30,7 @@ def as_padded(X: Any, name: str = "X") -> np.ndarray | da.Array:
         X = np.full(shape, np.nan, np.result_type(np.float32, *{item.dtype for item in items}))
         for row, item in zip(X, items, strict=True):
             row[: len(item)] = item
-    X = as_array(X)
-    X = lazy_zarr(X) if isinstance(X, zarr.Array) else to_numpy(X) if is_packed(X) else X
+    X = as_sliceable(X)
     if X.ndim != 3 or X.dtype.kind not in "biuf" or 0 in X.shape[1:]:
         raise ValueError(
             f"{name} must be a list of sequences, or numbers of shape (n_sequences, n_steps, "

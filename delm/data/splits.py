@@ -3,17 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 
-from delm.data.axis_names import column_names, is_data_array
-from delm.data.columns import to_numpy
 from delm.maths.hashing import scramble
 from delm.maths.histograms import Histogram
 from delm.tables.evidence import TypeEvidence
 from delm.tables.frames import as_numbers, category_keys, to_arrow
-from delm.tables.names import find_named
 from delm.tables.schema import Field
 
 _RUN_ROWS = 2**16
@@ -89,21 +85,3 @@ class ByColumn:
             raise ValueError(f"{self.kind} has one value in all the rows, so it cannot split them.")
         from_each_on = counts[::-1, 0].cumsum()[::-1]
         return float(edges[1 + np.abs(from_each_on[1:] - n_test).argmin()])
-
-
-def column_of(X: Any, name: Any, kind: str) -> Any:
-    """Give the column, coordinate or index of X that the argument `kind` names."""
-    if is_data_array(X) and name in X.coords and X[name].dims == X.dims[:1]:
-        return X[name]
-    names = column_names(X) or list(range(X.shape[1]))
-    if name not in names and name == getattr(getattr(X, "index", None), "name", None):
-        return X.index.to_series()
-    texts = list(map(str, names))
-    place = texts.index(find_named([str(name)], texts, kind, "X")[0])
-    if hasattr(X, "iloc"):
-        return X[names[place]]
-    return (
-        X[:, place]
-        if isinstance(X, da.Array) or is_data_array(X)
-        else to_numpy(X[:, [place]])[:, 0]
-    )

@@ -14,7 +14,8 @@ import pandas as pd
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
-from delm.data.axis_names import NamedArray
+from delm.compat import partitions_of
+from delm.data.kinds import NamedArray, rows_at, with_lengths
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Mask:
     def __call__(self, part: Any) -> Any:
         if part.shape[0] != self.length:
             raise ValueError("The rows have changed since they were split. Split them again.")
-        return getattr(part, "iloc", part)[self.flags]
+        return rows_at(part, self.flags)
 
 
 class Table(dd.DataFrame):
@@ -74,7 +75,7 @@ class Table(dd.DataFrame):
             flags = np.zeros(len(self), bool)
             flags[places] = True
             return masked(self, [Mask.of(flags[a:b]) for a, b in pairwise(edges)])
-        graph, keys = _graph_of(self)
+        graph, keys = partitions_of(self)
         name = f"delm-take-{uuid.uuid4().hex}"
         height = max(self.partition_lengths)
         runs = np.split(places, range(height, len(places), height))
@@ -94,25 +95,17 @@ def _gathered(pieces: list[pd.DataFrame], order: np.ndarray) -> pd.DataFrame:
     return pd.concat(pieces).take(order)
 
 
-def _graph_of(frame: Any) -> tuple[dict[Any, Any], list[Any]]:
-    parts = frame.to_delayed()
-    return dict(parts[0].dask), [part.key for part in parts]
-
-
-def as_table(graph: dict[Any, Any], name: str, meta: Any, lengths: Sequence[float]) -> Any:
+def as_table(graph: dict[Any, Any], name: str, meta: Any, lengths: Sequence[int] | int) -> Any:
     """Make the frame or series whose partitions are the graph's tasks of that name.
 
-    The length of a partition is NaN if it is not known.
+    `lengths` are those of the partitions or, if they are not known, their number.
     """
-    keys = [(name, i) for i in range(len(lengths))]
+    keys = [(name, i) for i in range(lengths if isinstance(lengths, int) else len(lengths))]
     with dask.config.set({"dataframe.convert-string": False}):
         frame = dd.from_graph(graph, meta, (None,) * (len(keys) + 1), keys, name)
-    if np.isnan(lengths).any():
+    if isinstance(lengths, int):
         return frame
-    if frame.ndim == 2:
-        return Table.of(frame, list(map(int, lengths)))
-    frame.partition_lengths = lengths
-    return frame
+    return Table.of(frame, list(lengths)) if frame.ndim == 2 else with_lengths(frame, lengths)
 
 
 def masked(rows: Any, masks: list[Mask]) -> Any:
@@ -121,7 +114,7 @@ def masked(rows: Any, masks: list[Mask]) -> Any:
     used = [(i, mask) for i, mask in enumerate(masks) if mask.count] or [(0, masks[0])]
     lengths = [mask.count for _, mask in used]
     if not isinstance(rows, da.Array):
-        graph, keys = _graph_of(rows)
+        graph, keys = partitions_of(rows)
         graph |= {
             (name, j): Task((name, j), mask, TaskRef(keys[i])) for j, (i, mask) in enumerate(used)
         }

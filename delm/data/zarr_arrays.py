@@ -15,10 +15,12 @@ from zarr.abc.store import Store
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
+from delm.data import relay
 from delm.data.columns import READ_BYTES, bytes_per_row, to_numpy
 from delm.data.retrying import OutOfReach, retrying
 from delm.data.secrets import hiding_secrets
 from delm.data.spans import Span
+from delm.settings import is_on_worker
 
 # The attribute that marks a group or array as written by delm, which leaves out no chunk.
 MARK = "delm"
@@ -109,7 +111,7 @@ def create_array(
 
 def _reopened(array: zarr.Array) -> zarr.Array | None:
     """The array that this process now finds in its place."""
-    store = array.store.inner if isinstance(array.store, StrictStore) else array.store
+    store = getattr(array.store, "inner", array.store)
     try:
         store = store if store.read_only else store.with_read_only(True)
         return zarr.open_array(
@@ -122,8 +124,19 @@ def _reopened(array: zarr.Array) -> zarr.Array | None:
 
 
 def is_reachable(array: zarr.Array) -> bool:
-    """Whether this process sees the array. If not, its writes would land on the wrong disk."""
-    return _reopened(array) is not None
+    """Whether this process can read the array, by itself or through the driver."""
+    return bool(_distant_owner(array)) or _reopened(array) is not None
+
+
+def _distant_owner(array: zarr.Array) -> str | None:
+    store = getattr(array.store, "inner", array.store)
+    return relay.distant_owner(str(store.root)) if isinstance(store, LocalStore) else None
+
+
+def out_of_reach(array: zarr.Array, name: str = "the rows") -> OSError:
+    return FileNotFoundError(
+        f"Not every worker can read {name}, at {_place_of(array)}. Use a shared folder or a URL."
+    )
 
 
 def _is_replaced(array: zarr.Array, now: zarr.Array) -> bool:
@@ -146,6 +159,8 @@ def _is_uniform(values: np.ndarray) -> bool:
 @hiding_secrets()
 def read(array: zarr.Array, selection: Any, is_fresh: bool = False) -> np.ndarray:
     """Read some rows. Unless the array `is_fresh`, check that it is still the one in its place."""
+    if owner := _distant_owner(array):
+        return np.asarray(relay.on_driver(owner, read, array, selection, is_fresh))
     try:
         return retrying(_read_once, array, selection, is_fresh)
     except _Replaced:
@@ -153,6 +168,8 @@ def read(array: zarr.Array, selection: Any, is_fresh: bool = False) -> np.ndarra
             f"{_place_of(array)} was replaced after it was opened. Open it again."
         ) from None
     except (OSError, ValueError, RuntimeError) as error:
+        if isinstance(error, FileNotFoundError) and is_on_worker() and not is_reachable(array):
+            raise out_of_reach(array) from error
         rows = selection[0] if isinstance(selection, tuple) else selection
         start, stop, _ = rows.indices(array.shape[0])
         raise (OutOfReach if isinstance(error, OutOfReach) else OSError)(

@@ -1,25 +1,18 @@
 """Computing a dataset's steps once, for work that makes many passes."""
 
-import uuid
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
 
-import fsspec
-import numpy as np
-
-from delm.data.columns import bytes_per_row
 from delm.data.dataset import Block, Dataset, Step, prepare
-from delm.data.retrying import retrying
 from delm.data.spans import Span, Value
 from delm.engine.calls import Call
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost, Plan, even_size
-from delm.engine.scratch import remove_folder
+from delm.engine.scratch import Folder
 from delm.maths.devices import HOST, Device
 from delm.maths.workspace import slices
 
@@ -31,28 +24,6 @@ _WEIGHT_BYTES = 8
 Part = list[Block]
 # Given a part's first row in the source and its blocks, it gives the rows to keep, if any.
 PartMaker = Callable[[int, Iterator[Block]], Block | None]
-
-
-@dataclass(frozen=True)
-class Spilled:
-    """An array in a scratch file, of which any run of rows is one read."""
-
-    url: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @classmethod
-    def of(cls, array: np.ndarray, url: str) -> "Spilled":
-        with fsspec.open(url, "wb") as file:
-            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return cls(url, array.shape, array.dtype)
-
-    def __getitem__(self, rows: tuple[slice, Any]) -> np.ndarray:
-        start, stop, _ = rows[0].indices(self.shape[0])
-        filesystem, path = fsspec.url_to_fs(self.url)
-        ends = (row * bytes_per_row(self.shape, self.dtype) for row in (start, stop))
-        content = retrying(filesystem.cat_file, path, *ends) if start < stop else b""
-        return np.frombuffer(content, self.dtype).reshape(stop - start, *self.shape[1:])
 
 
 class Parts:
@@ -117,7 +88,8 @@ def kept_parts(
 ) -> Iterator[list[Call]]:
     """Make a part of each link's rows. They take `n_bytes` of each process, or else go to disk."""
     # Workers that share no disk keep their parts, and spill them to their own.
-    folder = engine.scratch.new_url() if n_bytes is None and engine.scratch.is_shared else None
+    is_spilled = n_bytes is None and engine.scratch.is_shared
+    folder = engine.scratch.folder.subfolder() if is_spilled else None
     maker, parts = Value(make), []
     lanes = engine.executor.homes(plan) if plan.is_elastic else range(len(plan.lanes))
     for lane, links in zip(lanes, plan.lanes, strict=True):
@@ -128,7 +100,7 @@ def kept_parts(
     with ExitStack() as cleanup:
         cleanup.callback(_release, parts)
         if folder:
-            cleanup.callback(remove_folder, folder)
+            cleanup.callback(folder.remove)
         with engine.running(plan, label) as advance:
             engine.executor.keep(parts, advance)
         if n_bytes is not None:
@@ -154,7 +126,7 @@ def _prepared(
 def _make_part(
     read: Callable[..., Iterator[Block]],
     start: int,
-    folder: str | None,
+    folder: Folder | None,
     make: PartMaker,
     *inputs: Any,
 ) -> Part:
@@ -162,9 +134,7 @@ def _make_part(
         return []
     if folder is None:
         return [rows]
-    url = f"{folder}/{start}-{uuid.uuid4().hex[:8]}"  # an earlier attempt may still be in use
-    spilled: Any = {k: Spilled.of(array, f"{url}.{k}") for k, array in rows.arrays().items()}
-    return [Block(**spilled)]
+    return [Block(**{name: folder.spill(array) for name, array in rows.arrays().items()})]
 
 
 def _read_parts(tile_rows: int, *parts: Part) -> Iterator[Block]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import distributed
 
+from delm.data.relay import serve
 from delm.data.spans import Value
 from delm.engine.calls import Advance, Call, unwatched
 from delm.engine.dispatch import Dispatch
@@ -25,6 +26,7 @@ class Cluster:
     repeats_tasks = True
 
     def __init__(self, client: distributed.Client) -> None:
+        serve(client)
         self._submitter = Submitter(client)
         self._workers = self._submitter.workers
         self.processes = list(self._workers.running.values())
@@ -59,6 +61,11 @@ class Cluster:
 
     def persist(self, graph: dict[Any, Any], keys: list[Any]) -> list[Any]:
         return list(self._submitter.client.get(graph, keys, sync=False))
+
+    def results(self, function: Callable[[Any], Any], persisted: list[Any]) -> list[Any]:
+        """Fetch a function of each of the values that `persist` left on the workers."""
+        client = self._submitter.client
+        return list(client.gather(client.map(function, persisted, pure=False)))
 
     def await_futures(self, futures: list[Any]) -> None:
         """Do nothing, since the tasks that need them wait for them."""

@@ -125,6 +125,9 @@ class Threads:
         fetching = {f.key: Task(f.key, _Fetching(f)) for f in distributed.futures_of(graph)}
         return list((self._scheduler or dask.threaded.get)(graph | fetching, keys))
 
+    def results(self, function: Callable[[Any], Any], persisted: list[Any]) -> list[Any]:
+        return list(map(function, persisted))
+
     def await_futures(self, futures: list[Any]) -> None:
         """Wait for a persisted array. A task gives up its thread meanwhile, which that may need."""
         if unfinished := [future for future in futures if not future.done()]:

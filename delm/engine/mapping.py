@@ -18,7 +18,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from delm.data.columns import bytes_per_row, to_numpy
-from delm.data.inputs import check_features, is_lazy
+from delm.data.inputs import check_features
+from delm.data.kinds import is_lazy
 from delm.data.zarr_arrays import lazy_zarr
 from delm.engine.dask_arrays import underlying_zarr
 from delm.engine.executors import chosen_device, driver, driver_device
@@ -87,27 +88,25 @@ class RowMap:
         return output
 
 
-# The input of each lazy map, for as long as a graph holds the map.
-_INPUTS: WeakKeyDictionary[RowMap, da.Array] = WeakKeyDictionary()
+# The name of each lazy map's output and its input, for as long as a graph holds the map.
+_ARRAYS: WeakKeyDictionary[RowMap, tuple[str, da.Array]] = WeakKeyDictionary()
 
 
 def parts_of(array: Any) -> tuple[RowMap, da.Array] | None:
     """The map and its input, if the array is one that `map_rows` gave."""
-    if isinstance(array, da.Array) and array.name.startswith("delm-map-"):
-        node = array.dask.layers.get(array.name, {}).get(f"{array.name}-model")
-        if node is not None and node.value in _INPUTS:
-            return node.value, _INPUTS[node.value]
-    return None
+    name = getattr(array, "name", None)
+    return next(((each, X) for each, (own, X) in list(_ARRAYS.items()) if own == name), None)
 
 
-def map_rows(X: Any, function: RowMap) -> np.ndarray | da.Array:
+def map_rows(X: Any, function: RowMap, heights: list[int] | None = None) -> np.ndarray | da.Array:
+    """Map the rows of X. A lazy output has blocks of those `heights`, if any are given."""
     if not is_lazy(X):
         return _in_memory(X, function)
 
     sample = function.empty(0)
     X = _row_blocks(X, function, bytes_per_row(sample.shape, sample.dtype))
     name = f"delm-map-{uuid.uuid4().hex}"
-    shared, _INPUTS[function] = f"{name}-model", X
+    shared = f"{name}-model"
     graph: dict[Any, Any] = {shared: DataNode(shared, function)}
     for i, start in enumerate(accumulate(X.chunks[0][:-1], initial=0)):
         key = (name, i, *[0] * (sample.ndim - 1))
@@ -115,7 +114,10 @@ def map_rows(X: Any, function: RowMap) -> np.ndarray | da.Array:
         block = TaskRef((X.name, i, *[0] * (X.ndim - 1)))
         graph[key] = Task(key, RowMap.__call__, TaskRef(shared), block, *place)
     chunks = (X.chunks[0], *((size,) for size in sample.shape[1:]))
-    return da.Array(HighLevelGraph.from_collections(name, graph, [X]), name, chunks, meta=sample)
+    output = da.Array(HighLevelGraph.from_collections(name, graph, [X]), name, chunks, meta=sample)
+    output = output.rechunk({0: tuple(heights)}, method="tasks") if heights else output
+    _ARRAYS[function] = output.name, X
+    return output
 
 
 def _in_memory(X: Any, function: RowMap) -> np.ndarray:

@@ -16,11 +16,16 @@ import zarr
 from dask.system import CPU_COUNT
 from threadpoolctl import ThreadpoolController
 
-from delm.data.columns import Column, MemoryColumn, to_numpy
+from delm.data.columns import Column, MemoryColumn
 from delm.data.dataset import Block, Dataset
 from delm.data.secrets import hiding_secrets
 from delm.data.spans import Value
-from delm.data.zarr_arrays import ZarrColumn, create_array, for_reading, is_reachable, open_store
+from delm.data.zarr_arrays import (
+    ZarrColumn,
+    for_reading,
+    is_reachable,
+    out_of_reach,
+)
 from delm.engine.calls import Advance, Call, Process
 from delm.engine.dask_arrays import DaskColumn, underlying_zarr
 from delm.engine.executors import Threads, chosen_device, current_executor, driver, driver_device
@@ -30,6 +35,7 @@ from delm.engine.partitioning import Partitioning
 from delm.engine.plan import Cost, Plan, require_memory
 from delm.engine.progress import Verbosity, progress_bar
 from delm.engine.scratch import Scratch
+from delm.engine.staging import staged_array
 from delm.engine.subtotals import Lanes, Sum
 from delm.engine.watching import Watch, log
 from delm.maths.devices import HOST
@@ -168,10 +174,7 @@ class Engine:
     def _require_reachable(self, array: zarr.Array, name: str) -> None:
         ask = partial(is_reachable, for_reading(array))
         if not self.is_local and not all(self.executor.everywhere(ask)):
-            raise FileNotFoundError(
-                f"Not every worker can read {name}, at {array.store_path}. Put it in a shared "
-                "folder or at a URL."
-            )
+            raise out_of_reach(array, name)
 
     def computed(self, array: Any) -> Any:
         """Compute a lazy array once, into scratch. Expand a packed one, if memory has room."""
@@ -180,17 +183,7 @@ class Engine:
                 return array
             self.hold(n_bytes)
             return array.toarray()
-        if not self.is_local and not self.scratch.is_shared:
-            return array.persist()
-        if np.isnan(array.shape[0]):
-            array = array.copy().compute_chunk_sizes()
-        store = open_store(self.scratch.new_url())
-        target = create_array(store, "", array.shape, array.dtype, max(1, *array.chunks[0]))
-        # Each task must write whole chunks: two that shared one would lose each other's rows.
-        array.map_blocks(to_numpy, dtype=array.dtype).rechunk(target.chunks).store(
-            target, lock=False
-        )
-        return target
+        return staged_array(self.scratch, array)
 
     def plan(self, dataset: Dataset, cost: Cost, **options: Any) -> Plan:
         taken = self.cached_bytes + self._held_bytes * self.is_local

@@ -1,32 +1,108 @@
-"""A job's temporary folder."""
+"""A job's temporary folder, and the one format of the files in it."""
 
 import os
+import pickle
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
+from typing import Any
 
 import dask
 import fsspec
 import numpy as np
+from numcodecs import lz4
 
-from delm.data.queries import RowGroups
-from delm.data.zarr_arrays import create_array, is_local, is_reachable, open_store
+from delm.data import relay
+from delm.data.columns import bytes_per_row
+from delm.data.retrying import retrying
+from delm.data.temporary_names import clear_orphans, owned_name
+from delm.data.zarr_arrays import is_local
 from delm.engine.cluster import Cluster
 from delm.engine.executors import Threads
-from delm.engine.temporary_names import clear_orphans, owned_name
 from delm.settings import current_settings
+
+_SLAB_BYTES = 2**18
+
+
+@dataclass(eq=False)
+class Folder:
+    filesystem: fsspec.AbstractFileSystem
+    path: str
+
+    def subfolder(self) -> "Folder":
+        folder = Folder(self.filesystem, f"{self.path}/{uuid.uuid4().hex}")
+        self.filesystem.makedirs(folder.path, exist_ok=True)
+        return folder
+
+    def remove(self) -> None:
+        with suppress(OSError):  # a failure here must not hide the job's own
+            self.filesystem.rm(self.path, recursive=True)
+
+    def spill(self, value: Any) -> Any:
+        """Write a value, and give its `Spilled`. A worker with another disk keeps the value."""
+        if is_local(self.filesystem) and not os.path.isdir(self.path):
+            return value
+        is_numeric = type(value) is np.ndarray and not value.dtype.hasobject
+        # Pickle alone keeps every pandas type. The files are this job's own, and go with it.
+        content = memoryview(value.tobytes() if is_numeric else pickle.dumps(value, protocol=5))
+        starts = range(0, len(content), _SLAB_BYTES)
+        name = uuid.uuid4().hex  # an earlier attempt may still be in use
+        with self.filesystem.open(f"{self.path}/{name}", "wb") as file:
+            sizes = [file.write(lz4.compress(content[i : i + _SLAB_BYTES])) for i in starts]
+        layout = (value.shape, value.dtype) if is_numeric else ((), None)
+        return Spilled(self, name, np.array([0, *accumulate(sizes)]), *layout)
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        path = f"{self.path}/{name}"
+        if owner := is_local(self.filesystem) and relay.distant_owner(path):
+            return bytes(relay.on_driver(owner, self.read, name, start, stop))
+        return bytes(retrying(partial(self.filesystem.cat_file, path, start=start, end=stop)))
+
+
+@dataclass(frozen=True, eq=False)
+class Spilled:
+    """A value in a scratch file: the bytes of an array of numbers, or else a pickle.
+
+    The bytes are compressed in slabs, which begin at the `edges`, so a run of rows is one read.
+    """
+
+    folder: Folder
+    name: str
+    edges: np.ndarray
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def load(self) -> Any:
+        if self.dtype is None:
+            return pickle.loads(self._slabs(0, len(self.edges) - 1))
+        return self[:, ...]
+
+    def __getitem__(self, rows: tuple[slice, Any]) -> np.ndarray:
+        start, stop, _ = rows[0].indices(self.shape[0])
+        if start >= stop or 0 in self.shape:
+            return np.empty((max(0, stop - start), *self.shape[1:]), self.dtype)
+        row_bytes = bytes_per_row(self.shape, self.dtype)
+        first, offset = divmod(start * row_bytes, _SLAB_BYTES)
+        content = self._slabs(first, -(-stop * row_bytes // _SLAB_BYTES))
+        return np.ndarray((stop - start, *self.shape[1:]), self.dtype, content, offset)
+
+    def _slabs(self, first: int, last: int) -> bytes:
+        edges = self.edges[first : last + 1].tolist()
+        content = memoryview(self.folder.read(self.name, edges[0], edges[-1]))
+        slabs = (content[a - edges[0] : b - edges[0]] for a, b in pairwise(edges))
+        return b"".join(map(lz4.decompress, slabs))
 
 
 class Scratch:
-    """A folder that is made on first use, and removed at the latest when Python exits."""
+    """A folder that is made on first use, and removed at the latest when nothing refers to it."""
 
     def __init__(self, executor: Threads | Cluster) -> None:
-        self._executor = executor
-        self._chosen = current_settings().scratch
-        self._removal: Callable[[], object] | None = None
+        self.executor, self._settings = executor, current_settings()
 
     @classmethod
     @contextmanager
@@ -34,14 +110,16 @@ class Scratch:
         """A new path in a folder that is removed afterwards."""
         scratch = cls(Threads(None))
         try:
-            yield scratch.new_url()
+            yield scratch.folder.filesystem.unstrip_protocol(f"{scratch.folder.path}/rows")
         finally:
             scratch.remove()
 
     @cached_property
-    def _url(self) -> str:
-        parent = self._chosen or dask.config.get("temporary-directory", None)
-        filesystem, path = fsspec.url_to_fs(os.fspath(parent or tempfile.gettempdir()))
+    def folder(self) -> Folder:
+        parent = self._settings.scratch or dask.config.get("temporary-directory", None)
+        options = self._settings.storage_options if "://" in str(parent) else None
+        url = os.fspath(parent or tempfile.gettempdir())
+        filesystem, path = fsspec.url_to_fs(url, **(options or {}))
         prefix, path = f"{path}/delm-", f"{path}/delm-{owned_name()}"
         if is_local(filesystem):
             clear_orphans(prefix)
@@ -53,39 +131,23 @@ class Scratch:
             )
         elif not bucket:  # a file system with real folders
             filesystem.makedirs(path)
-        url = str(filesystem.unstrip_protocol(path))
-        self._removal = weakref.finalize(self, remove_folder, url)
-        return url
+        folder = Folder(filesystem, path)
+        weakref.finalize(folder, Folder(filesystem, path).remove)
+        return folder
 
     @cached_property
     def is_shared(self) -> bool:
-        """Whether every worker sees the folder."""
-        probe = create_array(open_store(self.new_url()), "", (0,), np.dtype(bool))
-        shared = all(self._executor.everywhere(partial(is_reachable, probe)))
-        if self._chosen and not shared:
+        """Whether every worker sees the folder now. One that joins later need not."""
+        files, probe = self.folder.filesystem, f"{self.folder.path}/probe"
+        files.pipe_file(probe, b"")
+        shared = all(self.executor.everywhere(partial(files.exists, probe)))
+        if self._settings.scratch and not shared:
             raise OSError(
-                f"Not every worker can reach the scratch folder {self._chosen}. "
+                f"Not every worker can reach the scratch folder {self._settings.scratch}. "
                 "Choose a shared folder or a URL."
             )
         return shared
 
-    def new_url(self) -> str:
-        return f"{self._url}/{uuid.uuid4().hex}"
-
-    def for_query(self) -> RowGroups:
-        """Give a new file for a lazy query's rows. The folder lasts while anything reads it."""
-        if not self.is_shared:
-            raise OSError(
-                "A lazy query is run into a file. Set scratch to a folder that every worker sees."
-            )
-        return RowGroups(self.new_url(), owner=self)
-
     def remove(self) -> None:
-        if self._removal is not None:
-            self._removal()
-
-
-def remove_folder(url: str) -> None:
-    filesystem, path = fsspec.url_to_fs(url)
-    with suppress(OSError):  # a failure here must not hide the job's own
-        filesystem.rm(path, recursive=True)
+        if "folder" in vars(self):
+            self.folder.remove()

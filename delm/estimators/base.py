@@ -16,9 +16,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from delm.compat import HasMethods, Options, StrOptions, _get_output_config, needing
-from delm.data.axis_names import is_data_array
 from delm.data.batch import Batch
-from delm.data.coordinates import with_gaps
 from delm.data.secrets import hiding_secrets
 from delm.engine.mapping import RowMap
 from delm.estimators.bases import BaseEstimator, TransformerMixin
@@ -222,7 +220,7 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
     def _names(self, width: int) -> np.ndarray:
         return np.array([f"{type(self).__name__.lower()}{i}" for i in range(width)], object)
 
-    def plan(self, X: Any, y: Any = None) -> Forecast:
+    def plan(self, X: Any, y: Any = None, sample_weight: Any = None) -> Forecast:
         """Say what `fit` would cost here, or on the current cluster, without training.
 
         It makes the checks that `fit` begins with, and times a small matrix product on the workers.
@@ -230,7 +228,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
 
         Parameters
         ----------
-        X, y : arrays
+        X, y, sample_weight
+            As for `fit`.
 
         Returns
         -------
@@ -238,7 +237,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
             It prints as a table. Its `totals` are the "passes", "flops", "memory_per_worker",
             "network_bytes" and "seconds", and its `stages` give the same for each stage.
         """
-        return forecast(self._checked_recipe(X), Batch(X, y), self.checkpoint is not None)
+        rows = Batch(X, y, sample_weight)
+        return forecast(self._checked_recipe(X), rows, self.checkpoint is not None)
 
     @hiding_secrets()
     def save(
@@ -383,14 +383,13 @@ class Unsupervised(Estimator):
         X : array of shape (n_rows, ...)
             NumPy, zarr, Dask or SciPy sparse, or a pandas or Dask data frame. Images are flattened.
         y : ignored
-            But if it is a DataArray, its dimensions are the samples of an xarray X.
-        sample_weight : array of shape (n_rows,), optional
+            But a column of X that it names is left out, and if it is a DataArray, its dimensions
+            are the samples of an xarray X.
+        sample_weight : column name or array of shape (n_rows,), optional
             A weight of 2 counts a row twice.
 
         Returns
         -------
         self
         """
-        return self._fit(
-            Batch(X, with_gaps(y).notnull() if is_data_array(y) else None, sample_weight)
-        )
+        return self._fit(Batch.unlabelled(X, y, sample_weight))

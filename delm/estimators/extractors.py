@@ -44,12 +44,13 @@ class _Extracting(Estimator):
         ----------
         X : array, list or data frame
         y : ignored
+            But a column of X that it names is left out.
 
         Returns
         -------
         self
         """
-        return self._adopt(fit_extractor(self._checked_recipe(), Batch(X)))
+        return self._adopt(fit_extractor(self._checked_recipe(), Batch.unlabelled(X, y)))
 
 
 @estimator

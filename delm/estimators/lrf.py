@@ -121,13 +121,13 @@ class LRFAutoencoder(_WithFilters, Unsupervised):
         ----------
         X : array of shape (n_rows, ...)
         y : ignored
-        sample_weight : array of shape (n_rows,), optional
+        sample_weight : column name or array of shape (n_rows,), optional
 
         Returns
         -------
         self
         """
-        return self._partial_fit(self._checked_recipe(), Batch(X, None, sample_weight))
+        return self._partial_fit(self._checked_recipe(), Batch.unlabelled(X, y, sample_weight))
 
 
 @with_parameters

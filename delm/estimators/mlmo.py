@@ -112,9 +112,9 @@ class MOELMAutoencoder(_MultiObjective):
         Parameters
         ----------
         X : array of shape (n_rows, ...)
-        y : array of shape (n_rows,) or (n_rows, n_targets), optional
+        y : column name, list of names, or array of shape (n_rows,) or (n_rows, n_targets), optional
             Floats, or several columns, are real targets. Anything else is labels.
-        sample_weight : array of shape (n_rows,), optional
+        sample_weight : column name or array of shape (n_rows,), optional
         X_val, y_val : arrays, optional
             Rows for stopping early. By default some rows of X are held out.
 

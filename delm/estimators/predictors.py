@@ -11,10 +11,8 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
-from delm.data.axis_names import is_data_array
 from delm.data.batch import Batch
-from delm.data.grids import is_dataset
-from delm.data.lineage import is_dask_frame
+from delm.data.kinds import is_dask_frame, is_data_array, is_dataset
 from delm.engine.mapping import RowMap
 from delm.engine.pairing import is_known_by_its_index
 from delm.estimators.base import Estimator
@@ -51,13 +49,14 @@ class Predictor(Estimator):
         ----------
         X : array of shape (n_rows, ...)
             NumPy, zarr, Dask or SciPy sparse, or a pandas or Dask data frame. Images are flattened.
-        y : array of shape (n_rows,) or (n_rows, n_targets)
-            A classifier takes several columns of 0 and 1 as multilabel targets.
-        sample_weight : array of shape (n_rows,), optional
+        y : column name, list of names, or array of shape (n_rows,) or (n_rows, n_targets)
+            A column of X that is named here, or as the weights, is no feature. With a lazy frame,
+            prefer a name. A classifier takes several columns of 0 and 1 as multilabel targets.
+        sample_weight : column name or array of shape (n_rows,), optional
             A weight of 2 counts a row twice.
         X_val, y_val : arrays, optional
             Rows for tuning, stopping early and calibrating, which are never trained on. By default
-            some rows of X serve, and then rejoin the final ridge.
+            some rows of X serve, and then rejoin the final ridge. If y is a name, so is y_val.
         groups : column name or array of shape (n_rows,), optional
             Rows of one group, such as a customer, are held out together, so that the model is
             tuned and calibrated for new groups.
@@ -79,9 +78,9 @@ class Predictor(Estimator):
 
         Parameters
         ----------
-        X, y : arrays
+        X, y : arrays, or a data frame and column names
             Rows that the model did not learn from. Up to 100,000 of them count.
-        sample_weight : array of shape (n_rows,), optional
+        sample_weight : column name or array of shape (n_rows,), optional
 
         Returns
         -------
@@ -98,8 +97,8 @@ class Predictor(Estimator):
 
         Parameters
         ----------
-        X, y : arrays
-        sample_weight : array of shape (n_rows,), optional
+        X, y : arrays, or a data frame and column names
+        sample_weight : column name or array of shape (n_rows,), optional
 
         Returns
         -------
@@ -124,9 +123,9 @@ class Predictor(Estimator):
 
         Parameters
         ----------
-        X, y : arrays
+        X, y : arrays, or a data frame and column names
             Rows that the model did not learn from show what it needs in order to generalise.
-        sample_weight : array of shape (n_rows,), optional
+        sample_weight : column name or array of shape (n_rows,), optional
 
         Returns
         -------
@@ -316,8 +315,8 @@ class Classifying(ClassifierMixin, Predictor):
         Parameters
         ----------
         X : array of shape (n_rows, ...)
-        y : array of shape (n_rows,) or (n_rows, n_labels)
-        sample_weight : array of shape (n_rows,), optional
+        y : column name, list of names, or array of shape (n_rows,) or (n_rows, n_labels)
+        sample_weight : column name or array of shape (n_rows,), optional
 
         Returns
         -------
@@ -375,9 +374,10 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         bounds = self._outputs(X, finish := scorer.bounds(coverage), "bounds", finish.units)
         targets = slice(None) if self._network.target_shape else 0
         if is_dask_frame(bounds):  # which has the lower bounds' columns, and then the upper ones'
-            lower, upper = np.arange(len(bounds.columns)).reshape(2, -1)[:, targets].tolist()
+            lower, upper = np.array(bounds.columns, object).reshape(2, -1)[:, targets].tolist()
             return bounds[lower], bounds[upper]
-        return bounds[..., 0, targets], bounds[..., 1, targets]
+        rows = (slice(None),) * (bounds.ndim - 2)
+        return bounds[*rows, 0, targets], bounds[*rows, 1, targets]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute R², averaged over the targets, in one streaming pass.
@@ -385,8 +385,8 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         Parameters
         ----------
         X : array of shape (n_rows, ...)
-        y : array of shape (n_rows,) or (n_rows, n_targets)
-        sample_weight : array of shape (n_rows,), optional
+        y : column name, list of names, or array of shape (n_rows,) or (n_rows, n_targets)
+        sample_weight : column name or array of shape (n_rows,), optional
 
         Returns
         -------

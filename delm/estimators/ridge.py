@@ -38,8 +38,8 @@ _PARTIAL_FIT = """Learn from more rows, as if they had been in one `fit` with al
         ----------
         X : array of shape (n_rows, ...)
             One row or more, in memory or lazy.
-        y : array of shape (n_rows,) or (n_rows, n_targets){}
-        sample_weight : array of shape (n_rows,), optional
+        y : column name, list of names, or array of shape (n_rows,) or (n_rows, n_targets){}
+        sample_weight : column name or array of shape (n_rows,), optional
 
         Returns
         -------
@@ -165,7 +165,7 @@ class RidgeModel(Predictor):
 
         Parameters
         ----------
-        X, y, sample_weight : arrays
+        X, y, sample_weight : arrays, or a data frame and column names
             The rows, exactly as they were learned.
 
         Returns
@@ -200,7 +200,7 @@ class RidgeModel(Predictor):
         Parameters
         ----------
         n_units : int
-        X, y, sample_weight : arrays, optional
+        X, y, sample_weight : arrays, or a data frame and column names, optional
             The training rows, which are needed unless the model holds its moments.
 
         Returns
@@ -226,7 +226,7 @@ class RidgeModel(Predictor):
 
         Parameters
         ----------
-        X, y, sample_weight : arrays
+        X, y, sample_weight : arrays, or a data frame and column names
         cv : int or array of shape (n_rows,), default=5
             The number of folds, to which rows go by a hash of their content; or each row's fold.
         scoring : {"accuracy", "r2", "mse"}, optional
@@ -249,7 +249,7 @@ class RidgeModel(Predictor):
 
         Parameters
         ----------
-        X, y, sample_weight : arrays
+        X, y, sample_weight : arrays, or a data frame and column names
         scoring : {"accuracy", "r2", "mse"}, optional
             By default, that of `score`. Rows count by their weights, class weights included.
 

@@ -12,14 +12,15 @@ import numpy as np
 from delm.compat import meta_of
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset, prepare
-from delm.data.grids import Grid, is_dataset
-from delm.data.inputs import Task, is_lazy, require_weight
+from delm.data.grids import Grid
+from delm.data.inputs import Task, require_weight
 from delm.data.intake import Intake
-from delm.data.lineage import is_dask_frame
+from delm.data.kinds import is_dask_frame, is_dataset, is_lazy, is_pandas, lengths_of
 from delm.data.scenes import on_samples
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.pairing import in_known_order, is_known_by_its_index
 from delm.engine.passes import Engine, Reduction, State
+from delm.evaluation.assignable import Assignable
 from delm.evaluation.metrics import (
     ClassificationSums,
     ClassificationTotals,
@@ -59,19 +60,25 @@ def mapped(
             )
         (X,) = samples.features
     if is_known_by_its_index(X):
-        on_part = partial(_indexed, intake, function, name)
+        on_part = partial(_indexed, intake, function, name, list((axes or {}).values()))
         return X.map_partitions(on_part, meta=on_part(meta_of(X)))
-    return map_rows(intake.open(in_known_order(X)), function)
+    rows = intake.open(in_known_order(X))
+    if not is_dask_frame(X) or name == "features":  # which are too wide for a block a partition
+        return map_rows(rows, function)
+    array: Any = map_rows(rows, function, lengths_of(X))
+    return Assignable.of(array, X, partial(_on_rows, intake, function))
 
 
-def _indexed(intake: Intake, function: RowMap, name: str, rows: Any) -> Any:
+def _indexed(intake: Intake, function: RowMap, name: str, labels: list[Any], rows: Any) -> Any:
     """Give a frame's outputs with its index: a series, or a column for each of a row's values."""
     import pandas as pd
 
     values = _on_rows(intake, function, rows)
     if values.ndim == 1:
         return pd.Series(values, rows.index, name=name)
-    return pd.DataFrame(values.reshape(len(values), prod(values.shape[1:])), rows.index)
+    values = values.reshape(len(values), prod(values.shape[1:]))
+    suffixes = labels[0] if len(labels) == 1 and labels[0] is not None else range(values.shape[1])
+    return pd.DataFrame(values, rows.index, [f"{name}_{suffix}" for suffix in suffixes])
 
 
 def _on_rows(intake: Intake, function: RowMap, rows: Any) -> np.ndarray:
@@ -103,7 +110,7 @@ def framed(
         import polars
 
         return polars.DataFrame(H, schema=list(names), orient="row")
-    index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
+    index = X.index if is_pandas(X) else None
     return pd.DataFrame(H, index, names, copy=False)
 
 

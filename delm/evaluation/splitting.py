@@ -2,30 +2,35 @@
 
 import atexit
 from dataclasses import replace
-from itertools import accumulate, chain, pairwise
-from math import ceil, isnan
+from itertools import accumulate, pairwise
+from math import ceil
 from numbers import Integral, Real
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 
-from delm.data.axis_names import NamedArray, column_names, is_data_array
 from delm.data.batch import Batch
 from delm.data.columns import READ_BYTES, Packed, bytes_per_row
 from delm.data.coordinates import with_gaps
-from delm.data.frames import Partitioned
-from delm.data.grids import Samples, is_dataset
-from delm.data.inputs import as_array, as_frame
-from delm.data.lineage import is_dask_frame
+from delm.data.frames import each_part
+from delm.data.inputs import as_array, as_frame, as_sliceable, with_known_shape
+from delm.data.kinds import (
+    NamedArray,
+    column_names,
+    is_dask_frame,
+    is_data_array,
+    is_dataset,
+    is_frame,
+    is_lazy,
+    lengths_of,
+)
 from delm.data.overlaps import Windows, overlap_of
-from delm.data.scenes import lined_up
-from delm.data.splits import FIRST_VALUES, ByColumn, at_random, column_of
+from delm.data.splits import FIRST_VALUES, ByColumn, at_random
 from delm.data.subsets import Mask, masked
-from delm.data.zarr_arrays import lazy_zarr
-from delm.engine.pairing import paired
+from delm.engine.door import admitted
 from delm.engine.passes import Engine
+from delm.engine.summaries import summarised
 from delm.fitting.recipe import seed_of
 from delm.maths.histograms import Histogram
 
@@ -48,7 +53,7 @@ def train_test_split(
     Parameters
     ----------
     X : array or data frame
-    y : array, series or data frame, or None
+    y : column name, list of them, array, series or data frame, or None
     test_size : float or int, default=0.2
         The share of the rows to test on, or their number. With `groups` or `order_by`, equal values
         stay together, so the split comes as near as it can.
@@ -69,19 +74,18 @@ def train_test_split(
     >>> delm.train_test_split(days[:, None], days, 0.4, order_by=days)[3]
     array([3, 4])
     """
-    if groups is not None and order_by is not None:
-        raise ValueError("Split by groups or by order_by, not by both.")
     if groups is None and order_by is None and overlap_of(X):
         raise ValueError(
             "These windows overlap, so a random split would test on steps that were trained on. "
             "Split the series first, and then cut each part into windows."
         )
+    batch = Batch(X, y).grouped(groups, order_by)
     if is_dataset(X):
-        return _split_dataset(X, y, test_size, groups, order_by, random_state)
-    rule = ByColumn("order_by" if groups is None else "groups", seed_of(random_state))
-    by = order_by if groups is None else groups
-    X, y, given = _opened(X, y, by if is_dask_frame(by) or np.ndim(by) else None)
-    by = column_of(X, by, rule.kind) if given is None and by is not None else given
+        return _split_dataset(batch, test_size, random_state)
+    rule = ByColumn(batch.held_out_by or "order_by", seed_of(random_state))
+    engine = Engine()
+    atexit.register(engine.scratch.remove)  # the result reads from there, long after this call
+    X, y, by = _opened(engine, batch)
     by = by.data if is_data_array(by) else by
     sizes = {
         name: _lengths(part)
@@ -93,7 +97,7 @@ def train_test_split(
         counts = ", ".join(f"{name} has {total} rows" for name, total in totals.items())
         raise ValueError(f"Found inconsistent numbers of samples: {counts}. They must be equal.")
     n_rows, n_test = totals["X"], _n_test(test_size, totals["X"])
-    masks = None if by is None else _masks_by(rule, by, n_test)
+    masks = None if by is None else _masks_by(engine, rule, by, n_test)
     edges = list(accumulate(sizes.get(rule.kind, ()), initial=0))
 
     def is_test(start: int, stop: int) -> Mask:
@@ -116,12 +120,11 @@ def train_test_split(
     return X_train, X_test, y_train, y_test
 
 
-def _split_dataset(
-    X: Any, y: Any, test_size: Any, groups: Any, order_by: Any, random_state: Any
-) -> tuple[Any, Any, Any, Any]:
+def _split_dataset(batch: Batch, test_size: Any, random_state: Any) -> tuple[Any, Any, Any, Any]:
     """Split the places along a Dataset's sample dimension, and take its variables there."""
     import xarray as xr
 
+    X, y = batch.X, batch.y
     dimension, *others = y.dims[:1] if is_data_array(y) else X.sizes
     if others or dimension not in X.sizes:
         raise ValueError("Pass y as a DataArray whose first dimension is that of X's samples.")
@@ -129,9 +132,9 @@ def _split_dataset(
     places = xr.DataArray(np.arange(X.sizes[dimension])[:, None], coordinates, (dimension, "place"))
     if is_data_array(y) and set(y.dims[1:]) & set(X.sizes):
         raise ValueError(_SCENE)
-    groups, order_by = (X[by] if isinstance(by, str) else by for by in (groups, order_by))
+    by = {batch.held_out_by: batch.cv} if batch.held_out_by else {}
     train, test, y_train, y_test = train_test_split(
-        places, y, test_size, groups=groups, order_by=order_by, random_state=random_state
+        places, y, test_size, random_state=random_state, **by
     )
     return (
         X.isel({dimension: train.data[:, 0]}),
@@ -144,45 +147,39 @@ def _split_dataset(
 def _taken(part: Any, masks: list[Mask]) -> Any:
     if is_data_array(part):  # which keeps its coordinates, and stays lazy
         return part[np.concatenate([mask.flags for mask in masks])]
-    return masked(part, masks) if dask.is_dask_collection(part) else masks[0](part)
+    return masked(part, masks) if is_lazy(part) else masks[0](part)
 
 
-def _opened(X: Any, y: Any, by: Any) -> tuple[Any, Any, Any]:
-    """Give each as a frame or an array, with their rows in one fixed order."""
-    if is_data_array(y) and y.ndim > 1 and is_data_array(X) and set(y.dims[1:]) & set(X.dims):
-        raise ValueError(_SCENE)
-    batch = Batch(X, y, cv=by)
-    if is_data_array(X) and X.ndim:
-        if is_data_array(y) and y.ndim and y.dims[0] in X.dims:
-            X = X.transpose(y.dims[0], ...)
-        batch = replace(batch, X=with_gaps(X), **lined_up(Samples.along_rows(X), batch))
-    engine = Engine()
-    atexit.register(engine.scratch.remove)  # the result reads from there, long after this call
-    batch = paired(engine, batch)
+def _opened(engine: Engine, batch: Batch) -> tuple[Any, Any, Any]:
+    """Give X, y and the groups as frames or arrays, with their rows in one fixed order."""
+    X, y = batch.X, batch.y
+    if is_data_array(X) and is_data_array(y) and y.ndim:
+        if set(y.dims[1:]) & set(X.dims):
+            raise ValueError(_SCENE)
+        X = X.transpose(y.dims[0], ...) if y.dims[0] in X.dims else X
+    batch = replace(batch, X=with_gaps(X) if is_data_array(X) else X)
+    batch = admitted(engine, batch, as_given=True)
+    return _sliceable(batch.X), _sliceable(batch.y), _sliceable(batch.cv)
 
-    def opened(part: Any) -> Any:
-        if part is None or hasattr(part, "iloc") or is_dask_frame(part):
-            return part
-        if (frame := as_frame(part)) is not None:
-            return frame
-        if is_data_array(part) or isinstance(part, Windows):
-            return part
-        names = column_names(part)
-        if isinstance(array := as_array(part), Packed):  # which is still in its file
-            height = max(1, READ_BYTES // bytes_per_row(part.shape, part.dtype))
-            return da.from_array(part, (height, *part.shape[1:]), name=False)
-        if not isinstance(array, da.Array):
-            return lazy_zarr(array) if hasattr(array, "store") else array
-        array = array.copy().compute_chunk_sizes() if isnan(array.shape[0]) else array
-        return NamedArray.of(array, names) if names else array
 
-    return opened(batch.X), opened(batch.y), opened(batch.cv)
+def _sliceable(part: Any) -> Any:
+    if part is None or is_frame(part) or is_data_array(part) or isinstance(part, Windows):
+        return part
+    if (frame := as_frame(part)) is not None:
+        return frame
+    if isinstance(array := as_array(part), Packed):  # which is still in its file
+        height = max(1, READ_BYTES // bytes_per_row(part.shape, part.dtype))
+        return da.from_array(part, (height, *part.shape[1:]), name=False)
+    if not is_lazy(array):
+        return array
+    array, names = with_known_shape(as_sliceable(array)), column_names(part)
+    return NamedArray.of(array, names) if names else array
 
 
 def _lengths(part: Any) -> list[int]:
-    if isinstance(part, da.Array):
-        return list(part.chunks[0])
-    return Partitioned(part).lengths() if is_dask_frame(part) else [part.shape[0]]
+    if is_dask_frame(part):
+        return lengths_of(part) or []
+    return list(part.chunks[0]) if isinstance(part, da.Array) else [part.shape[0]]
 
 
 def _n_test(test_size: Any, n_rows: int) -> int:
@@ -197,30 +194,25 @@ def _n_test(test_size: Any, n_rows: int) -> int:
     return int(count)
 
 
-def _masks_by(rule: ByColumn, values: Any, n_test: int) -> list[Mask]:
+def _masks_by(engine: Engine, rule: ByColumn, values: Any, n_test: int) -> list[Mask]:
     """Make a pass to find the threshold, and one to mark each part's test rows."""
 
-    def merged(histograms: list[Histogram]) -> Histogram:
-        total = rule.counted(np.empty(0))
-        for histogram in histograms:
-            total.merge(histogram)
-        return total
+    def merged(histogram: Histogram, other: Histogram) -> Histogram:
+        histogram.merge(other)
+        return histogram
 
-    parts = Partitioned(values)
     if values.dtype.kind in "iuOUT" and rule.kind == "order_by":
-        firsts = parts.reduce(
-            lambda part: list(part[:FIRST_VALUES]), lambda lists: list(chain(*lists))[:FIRST_VALUES]
+        firsts = summarised(
+            engine,
+            values,
+            lambda part: list(part[:FIRST_VALUES]),
+            lambda a, b: (a + b)[:FIRST_VALUES],
         )
         rule = rule.suited_to(firsts)
-    histogram = parts.reduce(lambda part: rule.counted(rule.keys(part)), merged)
+    histogram = summarised(engine, values, lambda part: rule.counted(rule.keys(part)), merged)
     threshold = rule.threshold(histogram, n_test)
 
-    def marked(part: Any) -> list[Mask]:
-        return [Mask.of(rule.keys(part) >= threshold)]
+    def marked(part: Any) -> Mask:
+        return Mask.of(rule.keys(part) >= threshold)
 
-    masks: list[Mask] = parts.reduce(marked, lambda lists: list(chain(*lists)))
-    return (
-        masks
-        if dask.is_dask_collection(values)
-        else [Mask.of(np.concatenate([m.flags for m in masks]))]
-    )
+    return list(each_part(values, marked).compute()) if is_lazy(values) else [marked(values)]

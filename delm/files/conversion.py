@@ -11,7 +11,6 @@ from itertools import islice
 from numbers import Real
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -20,6 +19,7 @@ import pyarrow.compute as pc
 import zarr
 
 from delm.data.columns import to_numpy
+from delm.data.kinds import is_dask_frame
 from delm.data.secrets import hiding_secrets
 from delm.data.splits import ByColumn
 from delm.engine.progress import Verbosity, progress_bar
@@ -67,6 +67,7 @@ def convert(
     decimal: str | None = None,
     date_order: str | None = None,
     header: bool | None = None,
+    skip_lines: int | Sequence[int] = (),
     encoding: str | None = None,
     image_size: tuple[int, int] | None = None,
     test_path: Path | None = None,
@@ -104,6 +105,8 @@ def convert(
     delimiter, decimal, date_order, header, encoding : optional
         How a text file was saved, if that cannot be told from it. `decimal` is "." or ",", and
         `date_order` is "day-first" or "month-first".
+    skip_lines : int or list, optional
+        Lines of a text file, or rows of a sheet, to leave out, counted from 1.
     image_size : (height, width), optional
         Resize images to this.
     test_path : path or URL, optional
@@ -138,6 +141,7 @@ def convert(
         decimal=decimal,
         date_order=date_order,
         header=header,
+        skip_lines=np.atleast_1d(skip_lines).tolist(),
         encoding=encoding,
         image_size=image_size,
         storage_options=storage_options,
@@ -259,7 +263,7 @@ def write_frame(
     if len(set(names)) < len(names):
         raise ValueError("Some columns of X share a name. Rename all but one of each.")
     step = max(1, PIECE_BYTES // (16 * len(names)))
-    if dask.is_dask_collection(X):
+    if is_dask_frame(X):
         frames = (part.compute() for part in X.to_delayed())
     else:
         frames = (X.iloc[start : start + step] for start in range(0, len(X), step))

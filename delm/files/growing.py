@@ -59,8 +59,9 @@ class Growing(ZarrRows):
                 fields_of(self._table.columns), [table["source_columns"]], spelling=spelling
             )
         shapes = {name: self.appender(name).row_shape for name in self.record["arrays"]}
+        n_labels = sum(shapes.get("y", ()))
         return (
-            Expected(row_shape=shapes["X"], n_labels=sum(shapes.get("y", ()))) if shapes else None
+            Expected(row_shape=shapes["X"], n_labels=n_labels, is_dataset=True) if shapes else None
         )
 
     def append(

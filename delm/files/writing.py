@@ -1,18 +1,15 @@
 """Storing a user's arrays or data frame as a dataset."""
 
-from dataclasses import replace
 from typing import Any
 
 import dask
 import numpy as np
 
-from delm.data.axis_names import column_names, is_data_array
 from delm.data.batch import Batch
-from delm.data.grids import Samples
 from delm.data.inputs import as_frame
-from delm.data.scenes import lined_up
+from delm.data.kinds import column_names
 from delm.data.secrets import hiding_secrets
-from delm.engine.pairing import paired
+from delm.engine.door import admitted
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
 from delm.storage.datasets import storable, write_arrays
@@ -38,7 +35,7 @@ def write_dataset(
     path : path or URL
     X : NumPy, zarr or Dask array of shape (n_rows, ...), or a data frame
         A frame is stored as an array if one dtype holds all its values, and otherwise as a table.
-    y : array of shape (n_rows,) or (n_rows, n_targets), optional
+    y : column name, list of them, or array of shape (n_rows,) or (n_rows, n_targets), optional
         Labels or targets, chunked in any way.
     overwrite : bool, default=False
         Whether to replace a dataset that delm wrote. Nothing else is ever replaced.
@@ -50,11 +47,9 @@ def write_dataset(
     check_destination(path, "dataset", overwrite, storage_options)
     with Engine(verbose) as engine:
         batch = Batch(X, y)
-        if is_data_array(X) and is_data_array(y):
-            batch = replace(batch, **lined_up(Samples.along_rows(X), batch))
-        batch = paired(engine, batch)
+        batch = admitted(engine, batch, as_given=True)
         frame = as_frame(batch.X)
-        names = {"X": column_names(X), "y": column_names(y)}
+        names = {"X": column_names(batch.X), "y": column_names(batch.y)}
         if frame is not None and not _is_one_array(frame):
             from delm.files.conversion import write_frame  # pandas and Arrow are slow to import
 

@@ -11,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 
 from delm.data.dataset import Block, Dataset, Step
-from delm.data.frames import Partitioned
 from delm.data.inputs import as_array
+from delm.engine.passes import Engine
+from delm.engine.summaries import summarised
 from delm.fitting.grouping import ranks_of
 from delm.fitting.targets import ClassTargets, RealTargets, Targets, distinct_labels
 from delm.layers import TargetMeans
@@ -78,13 +79,13 @@ def n_means(task: Any, n_targets: int) -> int:
     return count if count <= MOST_MEANS else 0
 
 
-def has_few_targets(y: Any, task: Any) -> bool:
+def has_few_targets(engine: Engine, y: Any, task: Any) -> bool:
     """Whether there are targets or classes, and few enough for each to have its means."""
     if task is None:
         return False
     if task != "classification":
         return prod(as_array(y).shape[1:]) <= MOST_MEANS
-    labels = Partitioned(as_array(y)).reduce(_some_labels, lambda sets: set().union(*sets))
+    labels = summarised(engine, as_array(y), _some_labels, set.union)
     return len(labels) <= MOST_MEANS
 
 

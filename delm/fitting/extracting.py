@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from delm.data.axis_names import AxisNames, column_names
+from delm.data.axis_names import AxisNames
 from delm.data.batch import Batch
 from delm.data.extracted import Extracted
 from delm.data.intake import Intake
-from delm.data.lineage import is_dask_frame
-from delm.engine.pairing import paired
+from delm.data.kinds import column_names, is_frame
+from delm.engine.door import admitted
 from delm.engine.passes import Engine
 from delm.fitting.recipe import Fitted, Recipe, seed_of
 from delm.layers import Scale
@@ -29,8 +29,7 @@ def extractor_intake(recipe: Recipe, X: Any, previous: Fitted | None, seed: int)
         return None
     own = getattr(known, "random_state", None)
     layer = known.fitted(X, seed if own is None else seed_of(own))
-    is_named_column = hasattr(X, "iloc") or is_dask_frame(X)
-    name = getattr(X, "name", None) if is_named_column and X.ndim == 1 else None
+    name = X.name if is_frame(X) and X.ndim == 1 else None
     names = [name] if isinstance(name, str) else column_names(X)
     labels = AxisNames([None], [names]) if names else _channel_labels(layer, X)
     return Intake(recipe.name, layer.shape[1:], None, labels, extractor=layer)
@@ -64,7 +63,7 @@ def computed_once(engine: Engine, intake: Intake, X: Any, name: str = "X") -> An
 def fit_extractor(recipe: Recipe, batch: Batch) -> Fitted:
     """Fit an extractor that stands alone. No pass is needed, since nothing lies above it."""
     with Engine(recipe.verbose) as engine:
-        seed, X = seed_of(recipe.random_state), paired(engine, Batch(batch.X)).X
+        seed, X = seed_of(recipe.random_state), admitted(engine, batch).X
         intake: Any = extractor_intake(recipe, X, None, seed)
     dtype = np.dtype(recipe.dtype or np.float32)
     same = Scale(np.zeros(intake.shape, dtype), np.ones(intake.shape, dtype))

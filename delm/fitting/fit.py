@@ -12,11 +12,10 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset
 from delm.data.intake import check_shape
-from delm.data.scenes import flattened
 from delm.engine.cache import cached
+from delm.engine.door import admitted
 from delm.engine.fingerprints import digest, fingerprint
 from delm.engine.journal import Aside, Journal
-from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.engine.watching import Watch
 from delm.fitting.augmentation import Augmentation
@@ -351,33 +350,30 @@ def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: An
     """Learn from one more batch, as the recipe's last step knows how to."""
     if recipe.augment:
         raise ValueError("partial_fit does not augment rows. Use fit, or set augment=None.")
-    if recipe.extractor:
-        return _partial_fit_on_features(recipe, fitted, batch, classes)
-    batch = flattened(grid := grid_of(recipe, batch, fitted), batch)
-    if fitted is not None:  # now, since a warm-up keeps the values without their names
-        network = fitted.network
-        named = {"X": network.intake.labels, "y": network.target_labels}
-        batch = replace(
-            batch, **{k: v.matched(getattr(batch, k), k) for k, v in named.items() if v}
-        )
-    last: RecipeStep = recipe.steps[-1]
-    with Engine(recipe.verbose) if batch.is_lazy else nullcontext() as engine:
-        fitted = last.updated(recipe, fitted, paired(engine, batch) if engine else batch, classes)
+    grid, known = grid_of(recipe, batch, fitted), fitted and fitted.network
+    with Engine(recipe.verbose) if batch.is_lazy or recipe.extractor else nullcontext() as engine:
+        batch = admitted(engine, batch, grid, known.intake.features if known else ())
+        if engine and recipe.extractor:
+            return _partial_fit_on_features(engine, recipe, fitted, batch, classes)
+        if known:  # now, since a warm-up keeps the values without their names
+            named = {"X": known.intake.labels, "y": known.target_labels}
+            matched = {k: v.matched(getattr(batch, k), k) for k, v in named.items() if v}
+            batch = replace(batch, **matched)
+        last: RecipeStep = recipe.steps[-1]
+        fitted = last.updated(recipe, fitted, batch, classes)
     fitted.network = replace(fitted.network, grid=grid) if grid else fitted.network
     return fitted
 
 
 def _partial_fit_on_features(
-    recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
+    engine: Engine, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
 ) -> Fitted:
     """Extract a batch's features once. The stream then sees, and may keep, only those."""
-    with Engine(recipe.verbose) as engine:
-        batch = paired(engine, flattened(None, batch))
-        intake: Any = extractor_intake(recipe, batch.X, fitted, seed_of(recipe.random_state))
-        batch = replace(batch, X=computed_once(engine, intake, batch.X))
-        if fitted is not None:
-            fitted = fitted.copy()
-            fitted.network = replace(fitted.network, intake=intake.of_features())
-        fitted = partial_fit(replace(recipe, extractor=None), fitted, batch, classes)
+    intake: Any = extractor_intake(recipe, batch.X, fitted, seed_of(recipe.random_state))
+    batch = replace(batch, X=computed_once(engine, intake, batch.X))
+    if fitted is not None:
+        fitted = fitted.copy()
+        fitted.network = replace(fitted.network, intake=intake.of_features())
+    fitted = partial_fit(replace(recipe, extractor=None), fitted, batch, classes)
     fitted.network = replace(fitted.network, intake=intake)
     return fitted

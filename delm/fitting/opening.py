@@ -1,32 +1,31 @@
 """From the rows that a user passes to a dataset: for a new fit, or for a fitted network."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import prod
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from delm.data.axis_names import AxisNames, is_data_array
-from delm.data.batch import Batch
+from delm.data.axis_names import AxisNames
+from delm.data.batch import Batch, Named
 from delm.data.dataset import Dataset
 from delm.data.grids import Grid
 from delm.data.inputs import (
     Task,
     allowing_gaps,
     as_array,
-    as_frame,
     as_y,
     infer_task,
     open_rows,
     small_column,
 )
 from delm.data.intake import Intake
+from delm.data.kinds import is_dask_frame, is_frame
 from delm.data.overlaps import overlap_of
-from delm.data.scenes import flattened
-from delm.engine.pairing import paired
+from delm.engine.door import admitted
 from delm.engine.passes import Engine
+from delm.engine.summaries import summarised
 from delm.fitting.categories import has_few_targets
 from delm.fitting.extracting import computed_once, extractor_intake
 from delm.fitting.grouping import ByValue, apart_in_runs
@@ -50,8 +49,10 @@ def open_job(
     Unless the run `is_dry`, a table is encoded now, so that no later pass parses it again.
     """
     chosen, grid = chosen or {}, grid_of(recipe, batch, previous)
-    overlap = overlap_of(batch.X)  # which pairing may hide
-    batch, groups = _paired_with_groups(engine, grid, batch, bool(recipe.extractor))
+    overlap, named_y = overlap_of(batch.X), batch.y  # which admitting the rows would hide
+    features = previous.network.intake.features if previous else ()
+    # A column of groups stays a feature, unless X is a text or a series.
+    batch = admitted(engine, batch, grid, features, keeps_groups=not recipe.extractor)
     batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
     seed = previous.network.seed if previous else chosen.get("seed", seed_of(recipe.random_state))
@@ -62,11 +63,13 @@ def open_job(
             else computed_once(engine, intake, batch.X)
         )
     else:
-        intake, X = _intake(recipe, batch, previous, task, is_partial, chosen.get("encoding"))
+        intake, X = _intake(
+            engine, recipe, batch, previous, task, is_partial, chosen.get("encoding")
+        )
         X = engine.computed(X) if intake.encoding and not is_dry else X
     labels = previous.network.target_labels if previous else None
     y = labels.matched(batch.y, "y") if labels else batch.y
-    name = getattr(y, "name", None) if hasattr(y, "iloc") else None
+    name = getattr(y, "name", None) if is_frame(y) else None
     labels, y = AxisNames.of(y) if task else None, as_y(y, task)
     dtype = _precision(recipe.dtype, X.dtype)
     target_shape = () if y is None else tuple(y.shape[1:])
@@ -87,10 +90,16 @@ def open_job(
 
     held_out = None
     if validation is not None:
+        if validation.y is None and isinstance(named_y, Named):
+            validation = replace(validation, y=named_y)
         if validation.X is None or (task is not None and validation.y is None):
             raise ValueError("X_val and y_val go together. Pass both, or neither.")
         held_out = open_batch(engine, blank, task, validation, "_val")
-    rows = open_rows(X, y, batch.sample_weight, engine.column, groups=groups)
+    weights, groups = batch.sample_weight, allowing_gaps(batch.cv)
+    if not is_dry:
+        given = zip((batch.y, weights, batch.cv), (y, weights, groups), strict=True)
+        y, weights, groups = (_read_once(engine, *each) for each in given)
+    rows = open_rows(X, y, weights, engine.column, groups=groups)
     if batch.held_out_by:
         ranking = _by_value(engine, rows, batch.held_out_by, seed)
         rows = replace(rows, steps=(ranking, *rows.steps))
@@ -119,27 +128,9 @@ def open_job(
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank
 
 
-def _paired_with_groups(
-    engine: Engine, grid: Grid | None, batch: Batch, is_extracted: bool
-) -> tuple[Batch, Any]:
-    """Give the rows in one fixed order, and their values of `groups` or `order_by`.
-
-    A column that they name stays a feature, unless X `is_extracted`, and so is a text or a series.
-    """
-    if not (batch.held_out_by and isinstance(batch.cv, str | Integral)):
-        batch = paired(engine, flattened(grid, batch))
-        return batch, allowing_gaps(batch.cv)
-    from delm.data.splits import column_of
-
-    name, batch = batch.cv, replace(batch, cv=None)
-    if is_data_array(batch.X) and name in batch.X.coords:
-        return _paired_with_groups(engine, grid, replace(batch, cv=batch.X[name]), is_extracted)
-    batch = paired(engine, flattened(grid, batch))
-    frame = as_frame(batch.X)
-    column = column_of(batch.X if frame is None else frame, name, str(batch.held_out_by))
-    if is_extracted and frame is not None:
-        batch = replace(batch, X=frame.drop(columns=[column.name], errors="ignore"))
-    return batch, allowing_gaps(column)
+def _read_once(engine: Engine, given: Any, opened: Any) -> Any:
+    """Copy the values of a lazy frame's column, so that no later pass reads that frame for them."""
+    return engine.computed(as_array(opened)) if is_dask_frame(given) else opened
 
 
 def _by_value(engine: Engine, rows: Dataset, kind: str, seed: int) -> ByValue:
@@ -165,8 +156,7 @@ def open_batch(
     engine: Engine | None, network: Network, task: Task, batch: Batch, suffix: str = ""
 ) -> Dataset:
     """Open rows like those that a network was fitted on. Without an engine they must be few."""
-    batch = flattened(network.grid, batch)
-    batch = paired(engine, batch) if engine else batch
+    batch = admitted(engine, batch, network.grid, network.intake.features)
     intake, name = network.intake, f"X{suffix}"
     if engine and intake.extractor and suffix:  # a fit reads its validation rows many times
         X = computed_once(engine, intake, batch.X, name)
@@ -205,7 +195,13 @@ def _task(goal: Goal, y: Any) -> Task:
 
 
 def _intake(
-    recipe: Recipe, batch: Batch, previous: Fitted | None, task: Task, is_partial: bool, stored: Any
+    engine: Engine,
+    recipe: Recipe,
+    batch: Batch,
+    previous: Fitted | None,
+    task: Task,
+    is_partial: bool,
+    stored: Any,
 ) -> tuple[Intake, Any]:
     """Learn the form of X, unless fitted layers already expect its columns in some order."""
     X, known = batch.X, previous.network if previous else recipe.features
@@ -218,10 +214,20 @@ def _intake(
         and known is None
         and not recipe.trainers[0].decodes
         and getattr(X, "ndim", 2) == 2,
-        "has_means": cache(lambda: recipe.features is None and has_few_targets(batch.y, task)),
+        "has_means": cache(
+            lambda: recipe.features is None and has_few_targets(engine, batch.y, task)
+        ),
         "is_partial": is_partial,
     }
-    return Intake.learn(recipe.name, X, recipe.missing, recipe.takes_sequences, stored, **style)
+    return Intake.learn(
+        recipe.name,
+        X,
+        recipe.missing,
+        recipe.takes_sequences,
+        stored,
+        partial(summarised, engine),
+        **style,
+    )
 
 
 def _precision(chosen: Any, of_input: np.dtype) -> np.dtype:

@@ -369,12 +369,16 @@ def class_codes(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Each label's index in `classes`, or −1."""
     distinct = distinct_labels(labels)
     if len(distinct) and _family(classes) != _family(distinct):
+        spelt = [[str(label).lower() for label in each] for each in (classes, distinct)]
+        if {*spelt[0], *spelt[1]} <= {"false", "true"}:  # as text in one file, and booleans in one
+            codes = {word: i for i, word in enumerate(spelt[0])}
+            return np.array([codes.get(str(label).lower(), -1) for label in labels], np.int32)
         raise ValueError(
             f"y holds labels such as {distinct[:1].tolist()[0]!r}, but the model's classes are "
             f"such as {classes[:1].tolist()[0]!r}. Convert y to their type."
         )
-    codes = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
-    return np.where(classes[codes] == labels, codes, -1).astype(np.int32)
+    places = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
+    return np.where(classes[places] == labels, places, -1).astype(np.int32)
 
 
 @dataclass(frozen=True, eq=False)

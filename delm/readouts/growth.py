@@ -6,14 +6,16 @@ activation changes, and the moments stay exact.
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from delm.data.axis_names import column_names
-from delm.data.frames import Partitioned
 from delm.data.inputs import as_frame
+from delm.data.kinds import column_names
 from delm.engine.fingerprints import digest
+from delm.engine.passes import Engine
+from delm.engine.summaries import summarised
 from delm.layers import Bins, Clip, Compress, Dense, Layer, Lookup, Ramps, Scale, TargetMeans
 from delm.model import Network
 
@@ -24,7 +26,7 @@ _WIDEST_UNNAMED_TABLE = 36
 Category = tuple[Any, str]  # a column's name, and a key
 
 
-def unknown_categories(network: Network, X: Any) -> Counter[Category]:
+def unknown_categories(engine: Engine | None, network: Network, X: Any) -> Counter[Category]:
     """Count the categories of X that the model lacks. It takes a pass over those columns."""
     encoding = network.intake.encoding
     if not encoding or not any(feature.kind == "category" for feature in encoding.features):
@@ -36,8 +38,8 @@ def unknown_categories(network: Network, X: Any) -> Counter[Category]:
     places = zip(encoding.positions_in(column_names(X)), encoding.features, strict=True)
     features = {i: feature for i, feature in places if feature.kind == "category"}
     names: Any = {i: feature.name for i, feature in features.items()}
-    rows = Partitioned(X if frame is not None else np.asarray(X, object))
-    tallies = tallied(rows.reduce, {i: feature.field for i, feature in features.items()}, names)
+    rows = partial(summarised, engine, X if frame is not None else np.asarray(X, object))
+    tallies = tallied(rows, {i: feature.field for i, feature in features.items()}, names)
     return Counter(
         {
             (feature.name, key): count

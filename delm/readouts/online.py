@@ -180,7 +180,7 @@ class Online:
     def _grown(self, engine: Engine | None, batch: Batch) -> tuple[Network, Counter[Any]]:
         """Give the network that sees the batch's new inputs, and the categories that stay rare."""
         network = self.fitted.network
-        rare = self.learner.rare + growth.unknown_categories(network, batch.X)
+        rare = self.learner.rare + growth.unknown_categories(engine, network, batch.X)
         named = growth.common_categories(network, rare)
         network = growth.with_categories(network, named)
         if (scaling := growth.scaling_of(network)) and not scaling.factor.all():

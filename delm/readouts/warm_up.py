@@ -9,6 +9,7 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.data.columns import is_packed, to_numpy
 from delm.data.inputs import as_array, as_frame
+from delm.data.kinds import is_pandas
 
 
 def copied(batch: Batch) -> Batch:
@@ -53,7 +54,7 @@ class WarmUp:
         """Rebuild what earlier releases saved. They kept times in UTC, without their zones."""
         rows = Batch(**stored["rows"])
         rows = replace(rows, X=as_frame(rows.X)) if isinstance(rows.X, dict) else rows
-        for feature in encoding.features if encoding and hasattr(rows.X, "iloc") else ():
+        for feature in encoding.features if encoding and is_pandas(rows.X) else ():
             if feature.field.zone not in ("", "UTC") and feature.name in rows.X:
                 in_utc = rows.X[feature.name].dt.tz_localize("UTC")
                 rows.X[feature.name] = in_utc.dt.tz_convert(feature.field.zone)
@@ -61,7 +62,7 @@ class WarmUp:
 
 
 def _joined(parts: tuple[Any, ...]) -> Any:
-    if hasattr(parts[0], "iloc"):
+    if is_pandas(parts[0]):
         from delm.tables.frames import joined_frames
 
         return joined_frames(parts)

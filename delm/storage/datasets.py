@@ -15,12 +15,11 @@ import zarr
 from dask.tokenize import tokenize
 from zarr.storage import LocalStore
 
-from delm.data.axis_names import NamedArray
 from delm.data.cf_conventions import unpacked
 from delm.data.columns import Column
 from delm.data.dataset import Block, Columns, Dataset
 from delm.data.inputs import as_array, open_columns
-from delm.data.lineage import is_dask_frame
+from delm.data.kinds import NamedArray, is_dask_frame, is_frame
 from delm.data.secrets import hiding_secrets
 from delm.data.zarr_arrays import create_array, for_writing, is_reachable, lazy_zarr
 from delm.engine.fingerprints import digest_of_layers, fingerprint
@@ -213,7 +212,7 @@ def storable(data: Any) -> Any:
     """Give an array of numbers, if its values are in memory and all numbers, and else of text."""
     if data is None:
         return None
-    dtypes = list(data.dtypes) if hasattr(data, "select_dtypes") else []
+    dtypes = list(data.dtypes) if is_frame(data) and data.ndim == 2 else []
     if any(not isinstance(d, np.dtype) for d in dtypes) and all(d.kind in "biuf" for d in dtypes):
         data = data.astype(np.float64)  # which turns pandas' NA into NaN
     array = as_array(data)

@@ -23,8 +23,8 @@ from zarr.storage import LocalStore, ZipStore
 
 from delm.data.retrying import retrying
 from delm.data.secrets import without_secrets
+from delm.data.temporary_names import clear_orphans, is_orphan, owned_name
 from delm.data.zarr_arrays import MARK, is_local, open_store
-from delm.engine.temporary_names import clear_orphans, is_orphan, owned_name
 
 Path = str | os.PathLike[str]
 StorageOptions = dict[str, Any] | None

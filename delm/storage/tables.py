@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import zarr
 
-from delm.data.axis_names import NamedArray
 from delm.data.columns import READ_BYTES
+from delm.data.kinds import NamedArray
 from delm.data.subsets import Table
 from delm.data.zarr_arrays import for_reading, read
 from delm.storage.appending import Appender, ZarrRows

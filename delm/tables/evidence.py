@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from delm.tables import parsing
-from delm.tables.parsing import MISSING_NUMBERS, MISSING_TEXT, TRUTHS
+from delm.tables.parsing import MISSING_DATES, MISSING_NUMBERS, MISSING_TEXT, TRUTHS
 from delm.tables.schema import DAYS, LOCAL, Field, Kind, is_text, kind_of
 
 # For a kind of column: the option that names its spelling, and the choices.
@@ -40,7 +40,7 @@ class TypeEvidence:
     counts: Counter[str] = field(default_factory=Counter)
     doubts: dict[str, str] = field(default_factory=dict)
     lengths: set[int] = field(default_factory=set)
-    units: set[str] = field(default_factory=set)
+    units: Counter[str] = field(default_factory=Counter)
     offsets: set[float] = field(default_factory=set)
     zones: set[str] = field(default_factory=set)
     truths: set[str] = field(default_factory=set)
@@ -55,9 +55,9 @@ class TypeEvidence:
             self.zones |= {column.type.tz} if getattr(column.type, "tz", None) else set()
             return self
         tallies = pc.value_counts(pc.utf8_trim_whitespace(column.cast(pa.string())).drop_null())
-        texts = pd.Series(tallies.field("values"), dtype="string[pyarrow]")
+        texts = pd.Series(parsing.narrowed(tallies.field("values")), dtype="string[pyarrow]")
         counts = np.asarray(tallies.field("counts"))
-        is_gap = texts.isin(MISSING_NUMBERS | gaps).to_numpy(bool)
+        is_gap = texts.isin(MISSING_NUMBERS | MISSING_DATES | gaps).to_numpy(bool)
         for text, count in zip(texts[is_gap], counts[is_gap].tolist(), strict=True):
             self.counts[{"": "empty", "NA": "NA"}.get(text, "gap word")] += count
             self.counts["gap or word"] += count * (text not in MISSING_TEXT | gaps)
@@ -90,11 +90,14 @@ class TypeEvidence:
             "whole": is_whole,
             "integral": like(r"^\d+(\.0+)?$"),
             "padded": like(r"^0\d+$"),
+            "percent": is_number & like("%"),
+            "zero": like(parsing.ZERO),
             "truth": is_truth,
             ".": is_point & ~is_comma,
             ",": is_comma & ~is_point,
             "date": is_date,
             "weak date": is_weak,
+            "compact": like(parsing.COMPACT_DATE),
             "ordered": is_ordered,
             "day-first": is_day_first,
             "month-first": is_ordered & (second > 12),
@@ -110,9 +113,8 @@ class TypeEvidence:
         doubts["order"] = is_ordered & ~is_day_first & (second <= 12) & (first != second)
         self.doubts = {k: texts[v].iloc[0] for k, v in doubts.items() if v.any()} | self.doubts
         self.lengths |= set(texts[is_whole].str.len().unique().tolist())
-        self.units |= set(
-            parsing.units_of(values.filter(is_number)).drop_null().unique().to_pylist()
-        )
+        units = parsing.units_of(values.filter(is_number)).to_pandas()
+        self.units.update(pd.Series(counts[is_number]).groupby(units).sum().to_dict())
         self.truths |= set(texts[is_truth])
         offsets = parsing.split_offsets(texts[is_date])[1]
         self.offsets |= set(np.unique(offsets[~np.isnan(offsets)]).tolist())
@@ -143,7 +145,9 @@ class TypeEvidence:
             return "category"
         if self._are_durations:
             return "number"
-        if n_dates > n_numbers:
+        if n_dates > n_numbers or (
+            n_dates > counts["weak date"] and counts["compact"] == n_numbers
+        ):
             looks_alike = counts["code"] and counts["weak date"] == n_dates
             return "category" if n_dates < n_words or looks_alike else "date"
         if n_words == counts["truth"] > 0 == n_numbers:
@@ -165,6 +169,15 @@ class TypeEvidence:
         )
         is_meant = is_typed and are_codes and not n_words + counts["gap word"] + counts["NA"]
         return "category" if is_code or is_meant else "number"
+
+    @property
+    def has_words_among_amounts(self) -> bool:
+        """Whether a few words stand among numbers that are too many to be classes."""
+        counts = self.counts
+        is_code = counts["category"] or counts["padded"] or counts["date"]
+        return (
+            counts["number"] > counts["word"] > 0 and self.n_distinct > _FEW_VALUES and not is_code
+        )
 
     @property
     def _are_durations(self) -> bool:
@@ -190,7 +203,9 @@ class TypeEvidence:
     def field(self, kind: Kind, spelling: str = "") -> Field:
         counts = self.counts
         if kind != "category":
-            unit = DAYS if self._are_durations else min(self.units, default="")
+            unit = max(sorted(self.units), key=self.units.__getitem__, default="")
+            unit = "%" if 2 * counts["percent"] > counts["number"] - counts["zero"] else unit
+            unit = DAYS if self._are_durations else unit
             return Field(kind, self.zone, spelling, unit)
         are_truths = counts["truth"] == counts["word"] + counts["number"] + counts["date"]
         truths = {word.lower(): word for word in sorted(self.truths) if are_truths}

@@ -1,8 +1,28 @@
 """Finding columns by their names."""
 
+import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any
+
+MOST_COLUMNS = 100_000
+_ID = re.compile(
+    r"(?i:unnamed\W*\d*|\W*|\d+|no\.?|idx|index|level.0|row(.?(id|index|names?|no|num|number))?)"
+    r"|(?i:(.*[\W_])?id|id[\W_].*)|.*[a-z](Id|ID)"
+)
+
+
+def require_few_columns(count: int, table: object) -> None:
+    if count > MOST_COLUMNS:
+        raise ValueError(
+            f"{table} has {count:,} columns, and the limit for a table is {MOST_COLUMNS:,}. Drop "
+            "some, or use an array, such as NumPy's or a .npy file."
+        )
+
+
+def names_an_id(name: Any) -> bool:
+    """Whether a column has no real name, or that of an id or an index."""
+    return bool(_ID.fullmatch(str(name)))
 
 
 def places_of(wanted: list[Any], found: list[Any] | None, name: str) -> list[int] | None:

@@ -13,6 +13,8 @@ MISSING_TEXT = frozenset(
     {"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "\\N"}
 )
 MISSING_NUMBERS = MISSING_TEXT | {"na", "None", "none", "NaT", "-", "--", "–", "—", ".", "n.a."}
+MISSING_NUMBERS |= {"#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"}  # a sheet's errors
+MISSING_DATES = frozenset({"0000-00-00", "0000-00-00 00:00:00", "00/00/0000", "00.00.0000"})
 TRUTHS = ("false", "true")
 
 _SPACES = " \xa0\u202f\u2009"
@@ -43,15 +45,20 @@ DAY_AND_MONTH = (
 )
 DATE = (
     rf"(?i)^(?:{_WEEKDAY})?(?:(?:1[5-9]|[2-9]\d)\d\d(?:-\d\d?-|/\d\d?/|\.\d\d\.\d)\d\d?"
+    r"|\d{4}\. \d\d?\. \d\d?\.?|\d{4}\.\d\d\.\d\d\."
     rf"|{_DAY}[- ]?{_MONTH}[-, ]*(?:\d\d){{1,2}}|{_MONTH} {_DAY},? \d{{4}}){_TIME}$"
 )
+COMPACT_DATE = r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d$"
+ZERO = r"^[-+]?0*[.,]?0+$"
 # These are as often times, versions or seasons, so they are dates only if the whole column is.
 DOTTED = r"^\d\d\.\d\d\.\d\d$"
 YEAR_AND_MONTH = (
     rf"(?i)^(?:(?:19|20)\d\d[-/](?:0[1-9]|1[0-2])|(?:0?[1-9]|1[0-2])/(?:19|20)\d\d"
     rf"|{_MONTH}[- ]\d{{4}})$"
 )
-_OFFSET = r"(:\d\d(?:[.,]\d+)?(?: ?[AP]M)?) ?(?:Z|UTC|GMT|(?:UTC|GMT)?([-+])(\d\d):?(\d\d)?)$"
+_OFFSET = r"([-+])(\d\d?):?(\d\d)?$"
+_ZONE_NAME = r"(?:Z|UTC|MSK|MES?Z|[A-Z]{2,4}T)$"
+_ZONE = rf"(:\d\d(?:[.,]\d+)?(?: ?[AP]M)?) ?(?:{_ZONE_NAME}|(?:UTC|GMT)?{_OFFSET})"
 _TYPED = [
     re.compile(pattern, re.ASCII)
     for pattern in (numeral(".", ""), numeral(",", ""), DATE, DAY_AND_MONTH, YEAR_AND_MONTH)
@@ -92,6 +99,14 @@ def trimmed(column: pa.Array, missing: frozenset[str]) -> pa.Array:
     return pc.if_else(is_missing, None, column) if is_missing.true_count else column
 
 
+def narrowed(column: pa.Array) -> pa.Array:
+    """Give full-width digits and signs, as East Asian keyboards type them, their usual form."""
+    if pc.all(pc.string_is_ascii(column)).as_py() is not False:
+        return column
+    is_wide = pc.match_substring_regex(column, "[０-９]")
+    return pc.if_else(is_wide, pc.utf8_normalize(column, "NFKC"), column)
+
+
 def units_of(numerals: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(pc.extract_regex(numerals, UNIT).flatten()[0])
 
@@ -104,9 +119,10 @@ def parse_durations(column: pa.Array) -> pa.Array:
     return pa.array(pd.to_timedelta(whole.to_pandas()) / pd.Timedelta(days=1), pa.float64())
 
 
-def parse_numbers(column: pa.Array, decimal: str, unit: str | None) -> pa.Array:
-    """Parse trimmed text. Truth words give booleans. A `unit` of None allows any one currency."""
-    plain = column
+def parse_numbers(column: pa.Array, decimal: str, unit: str) -> pa.Array:
+    """Parse trimmed text. Truth words give booleans."""
+    _check_percentages(column, unit == "%")
+    plain, unit = column, "" if unit == "%" else unit
     if decimal == ",":
         plain = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
     try:
@@ -130,13 +146,33 @@ def parse_numbers(column: pa.Array, decimal: str, unit: str | None) -> pa.Array:
     return pc.divide(pc.multiply(pc.cast(bare, pa.float64()), sign), divisor)
 
 
+def _check_percentages(column: pa.Array, are_expected: bool) -> None:
+    """Refuse numbers of which only some have a % sign, since 5 beside 5% could mean either."""
+    has_sign = pc.match_substring(column, "%")
+    if not (are_expected or has_sign.true_count):
+        return
+    is_bare = pc.match_substring_regex(column, "^[^%]*[1-9][^%]*$")
+    if is_bare.true_count:
+        is_odd = is_bare if are_expected or has_sign.true_count > is_bare.true_count else has_sign
+        reason = "differs from the column's others in its % sign. Give the sign to all, or to none"
+        raise Stray(pc.index(is_odd, True).as_py(), reason)
+
+
 def split_offsets(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
-    """Give times without their offsets, and those in minutes east of UTC, or NaN for none."""
-    bare = texts.str.replace(_OFFSET, r"\1", regex=True)
+    """Give times without their offsets, and those in minutes east of UTC, or NaN for none.
+
+    The offset of a short name such as CST is infinite, since several zones share such names.
+    """
+
+    def minutes_of(end: str) -> float:
+        if match := re.search(_OFFSET, end):
+            return int(f"{match[1]}{60 * int(match[2]) + int(match[3] or 0)}")
+        return 0 if re.search(r"([\d M]Z|UTC|GMT)$", end) else np.inf
+
+    bare = texts.str.replace(_ZONE, r"\1", regex=True)
     has_offset = (bare != texts).to_numpy(bool)
     ends, places = np.unique(texts[has_offset].str[-6:].to_numpy(str), return_inverse=True)
-    found = (re.search(r"([-+])(\d\d):?(\d\d)?$", end) for end in ends)
-    minutes = [int(f"{m[1]}{60 * int(m[2]) + int(m[3] or 0)}") if m else 0 for m in found]
+    minutes = list(map(minutes_of, ends))
     offsets = np.full(len(texts), np.nan)
     offsets[has_offset] = np.array(minutes, float)[places]
     return bare, offsets
@@ -148,6 +184,9 @@ def parse_times(column: pa.Array, order: str) -> tuple[np.ndarray, np.ndarray]:
     texts, offsets = split_offsets(pd.Series(encoded.dictionary, dtype="string[pyarrow]"))
     texts = texts.str.replace(f"(?i)^{_WEEKDAY}", "", regex=True)
     texts = texts.str.replace(r"(\d)(?:st|nd|rd|th)\b", r"\1", regex=True)
+    texts = texts.str.replace(r"^(\d{4})\. (\d\d?)\. (\d\d?)\.?", r"\1/\2/\3", regex=True)
+    texts = texts.str.replace(r"^(\d{4})\.(\d\d)\.(\d\d)\.", r"\1/\2/\3", regex=True)
+    texts = texts.str.replace(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", regex=True)
     moments = np.full(len(texts), np.datetime64("NaT", "us"))
     while (left := np.flatnonzero(np.isnat(moments))).size:
         first, reason = left[0], ""

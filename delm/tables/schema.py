@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from delm.tables import parsing
-from delm.tables.parsing import MISSING_NUMBERS, MISSING_TEXT, Stray, trimmed
+from delm.tables.parsing import MISSING_DATES, MISSING_NUMBERS, MISSING_TEXT, Stray, trimmed
 
 Kind = Literal["number", "date", "category"]
 # The zone of times whose offsets showed that their clock is not UTC.
@@ -31,7 +31,7 @@ class Field:
     spelling
         The decimal mark, or "day-first" or "month-first", for values that come as text.
     unit
-        The currency or unit of amounts, or `DAYS`.
+        The currency or unit of amounts, "%", or `DAYS`.
     na
         Whether the category "NA" is a "gap" or a "value", or is "refused" as ambiguous.
     truths
@@ -64,7 +64,8 @@ class Field:
         if self.kind == "category":
             return self._text(column.cast(pa.string()), gaps)
         if is_text(column.type):
-            column = trimmed(column.cast(pa.string()), MISSING_NUMBERS | gaps)
+            text = parsing.narrowed(column.cast(pa.string()))
+            column = trimmed(text, MISSING_NUMBERS | MISSING_DATES | gaps)
         is_float = self.kind == "number" and pa.types.is_floating(column.type)
         if column.null_count == len(column) and not is_float:
             column = pa.nulls(len(column), pa.string())
@@ -122,6 +123,9 @@ class Field:
             )
         if not self.has_named_zone:
             return pa.array(clocks, from_pandas=True)
+        if np.isinf(offsets).any():
+            reason = f"has a zone's short name, which may not mean {self.zone}. Give it an offset"
+            raise Stray(int(np.isinf(offsets).argmax()), reason)
         # Of a time that the clock shows twice, take the first.
         on_the_clock = pd.DatetimeIndex(clocks).tz_localize(
             self.zone, ambiguous=np.ones(len(clocks), bool), nonexistent="shift_forward"

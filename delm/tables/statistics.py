@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ import pandas as pd
 from delm.tables.encoding import Encoding, Feature, as_frame, values_of
 from delm.tables.evidence import AMBIGUITIES, TypeEvidence
 from delm.tables.frames import as_numbers, category_keys, to_arrow
+from delm.tables.names import names_an_id
 from delm.tables.parsing import MISSING_TEXT
 from delm.tables.schema import Field, kind_of
 
@@ -27,11 +28,11 @@ FEWEST_ROWS = 2
 _ONE_HOT_BESIDE_MEANS = 16
 # Float32 holds every whole number up to six times this, as the folds of target means need.
 _MOST_CODES = 2**24 // 6
-# In so few rows, no value need repeat. In fewer than the second, a run of numbers may be years.
-_FEW, _MOST_YEARS = 20, 300
+# In so few rows, no value need repeat.
+_FEW = 20
 
-# It makes a pass, given a function of a part of the rows and one that merges a list of results.
-Reduce = Callable[[Callable[[Any], Any], Callable[[list[Any]], Any]], Any]
+# It makes a pass, given a function of a part of the rows and one that merges two results.
+Reduce = Callable[[Callable[[Any], Any], Callable[[Any, Any], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -130,8 +131,8 @@ def _tally_part(fields: Mapping[int, Field | None], names: list[Any], part: Any)
     return [Tally.of(columns[i].rename(names[i]), known) for i, known in fields.items()]
 
 
-def _merged(parts: list[list[Tally]]) -> list[Tally]:
-    return [reduce(Tally.plus, tallies) for tallies in zip(*parts, strict=True)]
+def _merged(tallies: list[Tally], later: list[Tally]) -> list[Tally]:
+    return list(map(Tally.plus, tallies, later))
 
 
 def learn_encoding(
@@ -204,8 +205,8 @@ def _unusable(feature: Feature, tally: Tally, style: Style) -> str | None:
         return None if is_used else "is text that never repeats"
     is_counter = feature.kind == "number" and tally.counts_up and tally.is_whole
     is_counter &= not tally.counts[""]
-    is_long = tally.n_values > (_FEW if tally.lowest in (0, 1) else _MOST_YEARS)
-    return "counts the rows" if is_counter and is_long else None
+    is_id = is_counter and tally.n_values > _FEW and names_an_id(feature.name)
+    return "counts the rows" if is_id else None
 
 
 def _feature(name: Any, field: Field, tally: Tally, style: Style) -> Feature:

@@ -41,7 +41,11 @@ def test_rows_of_gaps_and_a_firm_named_total_are_predicted(model, form):
     rows = ROWS[:8].copy()
     rows.loc[[0, 3]] = None
     WRITERS[form](rows, f"new.{form}")
-    assert run(f"predict model.zarr new.{form} -o out.csv").exit_code == 0
+    line = f"predict model.zarr new.{form} -o out.csv"
+    if form == "bare.csv":
+        assert "pass --no-header if they are ['firm', 'a', 'b']" in run(line).output
+        line += " --no-header"
+    assert run(line).exit_code == 0
     assert_close(pd.read_csv("out.csv").prediction, model.predict(rows), 1e-6)
 
 
@@ -123,6 +127,8 @@ def test_labels_are_matched_by_their_ids():
         (_rng.integers(16, 80, 600), "Task: regression"),
         (_rng.integers(0, 10**6, 600), "Task: regression"),
         (_rng.choice(_rng.integers(100, 900, 15), 600), "Pass --task"),
+        (_rng.integers(80, 400, 600) * 1000, "Task: regression"),
+        (["on request", *_rng.integers(900, 2000, 59)] * 10, "has 'on request' in column 'age'"),
         (_rng.poisson(1.2, 600), "Pass --task"),
         (_rng.choice(["NA", "EU"], 600), "a class or a gap"),
     ],
@@ -159,3 +165,28 @@ def test_a_lone_heading_has_no_row_to_predict(tmp_path):
     delm.ELMRegressor(0).fit(ROWS[["a"]], ROWS.a).save("one.zarr")
     (tmp_path / "new.csv").write_text("a\n")
     assert "holds no rows" in run("predict one.zarr new.csv -o out.csv").output
+
+
+@pytest.mark.parametrize("ids", ["row_id,label", "label,key"])
+def test_labels_whose_ids_have_another_name_do_not_pair_by_position(ids):
+    ROWS.assign(id=_rng.permutation(60)).to_csv("rows.csv", index=False)
+    labels = pd.DataFrame({"row_id": range(60), "key": range(60), "label": ROWS.firm})
+    labels[ids.split(",")].to_csv("labels.csv", index=False)
+    assert "looks like ids" in run("convert rows.csv --labels labels.csv -o d.zarr").output
+    labels[["label"]].to_csv("labels.csv")  # with pandas' own count of the rows
+    assert run("convert rows.csv --labels labels.csv -o d.zarr").exit_code == 0
+
+
+@pytest.mark.parametrize(("first", "second"), [("csv", "parquet"), ("parquet", "csv")])
+def test_boolean_labels_match_between_formats(first, second):
+    rows = ROWS.assign(is_up=ROWS.a > 0)
+    rows.to_csv("rows.csv", index=False)
+    rows.to_parquet("rows.parquet")
+    run(f"fit rows.{first} --target is_up --hidden 0 --set keep_moments=true -o m.zarr")
+    run(f"fit rows.{second} --update m.zarr")
+    model = delm.load("m.zarr")
+    assert len(model.classes_) == 2
+    assert model.score(rows, "is_up") > 0.9
+    assert (
+        f"accuracy: {model.score(rows, 'is_up'):.6g}" in run(f"score m.zarr rows.{second}").output
+    )

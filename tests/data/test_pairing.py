@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from hypothesis import event, given, reject, settings
+from hypothesis import assume, event, given, reject, settings
 from hypothesis import strategies as st
 
 import delm
@@ -132,7 +132,8 @@ DASK_STEPS = {
     ),
     "sort": lambda f: f.sort_values("shop"),
     "shuffle": lambda f: f.shuffle("shop"),
-    "groupby": lambda f: f[["a", "shop", "y"]].groupby("shop").sum(split_out=2).reset_index(),
+    "union": lambda f: dd.concat([f, f[f.a > 0]]),
+    "window": lambda f: f[["a", "shop", "y"]].rolling(2, min_periods=1).mean(),
     "map_partitions": lambda f: f.map_partitions(shuffled, meta=f._meta),
     "renumber": lambda f: f.map_partitions(renumbered, meta=f._meta),
     "sample": lambda f: f.sample(frac=0.9),
@@ -144,45 +145,114 @@ POLARS_STEPS = {
     "merge": lambda q: q.select("a", "shop", "y").join(pl.from_pandas(SHOPS).lazy(), on="shop"),
     "sort": lambda q: q.sort("shop"),
     "shuffle": lambda q: q.sort(pl.int_range(pl.len()).shuffle()),
-    "groupby": lambda q: q.group_by("shop").agg(pl.col("a", "y").sum()),
+    "union": lambda q: pl.union([q, q.filter(pl.col("a") > 0)]),
+    "window": lambda q: q.with_columns(pl.col("a", "y").rolling_mean(2, min_samples=1)),
     "map_partitions": lambda q: q.map_batches(lambda rows: rows.sample(fraction=1, shuffle=True)),
     "renumber": lambda q: q.reverse(),
     "sample": lambda q: q.filter(pl.int_range(pl.len()).shuffle() < 0.9 * pl.len()),
 }
 
 
+def grouped(name, split_out):
+    def step(frame):
+        groups = frame[["a", "shop", "y"]].groupby("shop")
+        result = getattr(groups, name)(split_out=split_out).dropna().reset_index()
+        return result.assign(y=result.y * {"var": 1 / 3, "count": 3}.get(name, 1))
+
+    return step
+
+
+def grouped_in_polars(name):
+    def step(query):
+        result = query.group_by("shop").agg(getattr(pl.col("a", "y"), name)().cast(float))
+        return result.drop_nulls().with_columns(
+            pl.col("y") * {"var": 1 / 3, "count": 3}.get(name, 1)
+        )
+
+    return step
+
+
+for _name in ("sum", "mean", "std", "var", "min", "max", "first", "last", "median", "count"):
+    for _split_out in (1, 3):
+        DASK_STEPS[f"{_name} in {_split_out}"] = grouped(_name, _split_out)
+        POLARS_STEPS[f"{_name} in {_split_out}"] = grouped_in_polars(_name)
+SOURCES = st.sampled_from(["parquet", "memory", "polars"])
+EXAMPLES = int(os.environ.get("CHAINS", 60))
+
+
 def chains(most):
-    return st.lists(st.sampled_from(list(DASK_STEPS)), max_size=most)
+    names = list(DASK_STEPS)
+    return st.lists(st.sampled_from(names[:11]) | st.sampled_from(names[11:]), max_size=most)
 
 
-@settings(max_examples=int(os.environ.get("CHAINS", 60)))
-@given(st.sampled_from(["parquet", "memory", "polars"]), chains(3), st.just([]) | chains(2))
+def after(names, frame):
+    steps = POLARS_STEPS if isinstance(frame, pl.LazyFrame) else DASK_STEPS
+    try:
+        frame = reduce(lambda rows, name: steps[name](rows), names, frame)
+        rows = frame.collect() if steps is POLARS_STEPS else frame.compute()
+        if steps is DASK_STEPS:
+            dask.compute(frame[["a"]], frame[["y"]])
+    except Exception:
+        reject()  # a chain that the library itself cannot run
+    assume(len(rows) > 20 and np.ptp(rows["a"].to_numpy()) > 0.5)
+    return frame
+
+
+def read(source, folder):
+    if source == "polars":
+        return pl.scan_parquet(folder / "rows/*.parquet")
+    return dd.read_parquet(folder / "rows") if source == "parquet" else dd.from_pandas(ROWS, 3)
+
+
+def is_three_times_a(fitted, frame):
+    """Whether the rows and their predictions, as `with_predictions` joins them, all have y = 3a."""
+    scored = delm.with_predictions(fitted, frame)
+    scored = scored.collect() if isinstance(frame, pl.LazyFrame) else scored.compute()
+    return all(
+        np.allclose(scored[name], 3 * scored["a"], atol=1e-3) for name in ("y", "prediction")
+    )
+
+
+@settings(max_examples=EXAMPLES)
+@given(SOURCES, chains(3))
+@pytest.mark.filterwarnings("ignore")
+def test_after_any_chain_of_steps_a_named_target_is_paired(lazy, tmp_path, source, steps):
+    frame = after(steps, read(source, tmp_path))
+    rows = frame.select("a", "y") if source == "polars" else frame[["a", "y"]]
+    assert is_three_times_a(model(standardize=False).fit(rows, "y"), frame)
+
+
+@settings(max_examples=EXAMPLES)
+@given(SOURCES, chains(3), st.just([]) | chains(2))
 @pytest.mark.filterwarnings("ignore")
 def test_any_chain_of_steps_is_paired_or_refused(lazy, tmp_path, source, shared, own):
     """X goes through steps that it shares with y, and then through steps of its own."""
-    frame = {
-        "parquet": lazy[0],
-        "memory": dd.from_pandas(ROWS, 3),
-        "polars": pl.scan_parquet(tmp_path / "rows/*.parquet"),
-    }[source]
-    steps = POLARS_STEPS if source == "polars" else DASK_STEPS
-    try:
-        frame = reduce(lambda rows, name: steps[name](rows), shared, frame)
-        X = reduce(lambda rows, name: steps[name](rows), own, frame)
-        if source != "polars":
-            dask.compute(X[["a"]], frame[["y"]])
-    except Exception:
-        reject()  # a chain that the library itself cannot run
+    frame = after(shared, read(source, tmp_path))
+    X = after(own, frame)
+    # A window changes the values, so that y = 3a would no longer tell whether rows are paired.
+    assume("window" not in own)
     X, y = (X.select("a"), frame.select("y")) if source == "polars" else (X[["a"]], frame.y)
     refusal = None
     try:
-        assert model().fit(X, y).score(ROWS[["a"]], ROWS.y) > 0.9999
+        assert is_three_times_a(model(standardize=False).fit(X, y), frame)
     except ValueError as error:
         refusal = str(error)
     event(f"{'with' if own else 'without'} steps of its own: {'refused' if refusal else 'paired'}")
     if refusal:
-        assert re.search("order|inconsistent numbers", refusal)
-        assert own or (source == "polars" and {"shuffle", "sample"} & {*shared})
+        assert re.search('y="column"|inconsistent numbers', refusal)
+        assert own or (source == "polars" and {"shuffle", "sample", "map_partitions"} & {*shared})
+
+
+def test_a_step_that_numbers_the_rows_anew_and_then_sorts_them_proves_nothing(lazy):
+    X = lazy[0].map_partitions(lambda rows: renumbered(rows).sort_values("shop"))
+    with pytest.raises(ValueError, match='y="column"'):
+        model().fit(X[["a"]], lazy[0].y)
+
+
+def test_an_unordered_union_is_not_paired_with_targets_in_memory():
+    halves = [pl.from_pandas(ROWS[["a"]][at]).lazy() for at in (slice(600), slice(600, None))]
+    with pytest.raises(ValueError, match='y="column"'):
+        model().fit(pl.union(halves), ROWS.y)
 
 
 @pytest.mark.parametrize("kind", [delm.ELMRegressor, delm.MLMOELMRegressor])
@@ -212,7 +282,7 @@ def test_files_of_equal_length_pair_only_by_an_index(tmp_path):
     shuffled(ROWS)[["y"]].to_parquet(tmp_path / "y", index=False)
     with pytest.raises(ValueError, match="unique index"):
         model().fit(dd.read_parquet(tmp_path / "X"), dd.read_parquet(tmp_path / "y").y)
-    with pytest.raises(ValueError, match="Nothing proves"):
+    with pytest.raises(ValueError, match='y="column"'):
         model().fit(pl.scan_parquet(tmp_path / "X"), pl.scan_parquet(tmp_path / "y"))
     for name, rows in {"X": ROWS[["key", "a"]], "y": shuffled(ROWS)[["key", "y"]]}.items():
         rows.set_index("key").to_parquet(tmp_path / name)
@@ -272,5 +342,3 @@ def test_workers_that_share_no_disk_keep_the_rows_and_may_lose_them(lazy, lose_r
     monkeypatch.setattr("delm.engine.scratch.Scratch.is_shared", False)
     frame = lazy[0].map_partitions(lambda part: part.assign(text=part.shop.astype(str))[::-1])
     assert model().fit(frame[["a"]], frame.y).score(ROWS[["a"]], ROWS.y) > 0.9999
-    with pytest.raises(OSError, match="scratch"):
-        model().fit(pl.from_pandas(ROWS[["a"]]).lazy(), ROWS.y)

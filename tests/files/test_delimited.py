@@ -89,6 +89,15 @@ SAVED = {
     "named month": text(date="%b %d, %Y"),
     "excel date": text(date="%d-%b-%y"),
     "totals": text() + "Total,1235809,,,\n",
+    "full-width digits": text(
+        number=lambda n: str(n).translate({i: i + 0xFEE0 for i in range(45, 58)})
+    ),
+    "spreadsheet errors": text().replace("\n,", "\n#DIV/0!,"),
+    "dots and spaces": text(date="%Y. %m. %d."),
+    "compact dates among others": text().replace("1999-01-02", "19990102"),
+    "a date of zeros": text().replace(",,,yes", ",,0000-00-00,yes"),
+    "a zone's name": text(date="%Y/%m/%d 12:00:00 AM CET"),
+    "a short offset": text(date="%Y-%m-%d 00:00 GMT+1"),
     "gzip": gzip.compress(text().encode()),
     "bzip2": bz2.compress(text().encode()),
 }
@@ -189,7 +198,10 @@ def test_what_comes_late_in_a_file_still_counts(read, small_blocks):
         ("a,b\n", "no rows"),
         ("a,b,c\n1,2,3\n4,5,6\n7,8", "Line 4 .* has 2 fields, not 3"),
         ('a,b\n1,x\n2,y\n3,"z\n4,w\n', "never closed"),
-        ("a,a\n1,2\n", "More than one column"),
+        ('a,b\n1,"x\n2\n3,"z\n4,w\n', "A quote on line 2 .* on line 4"),
+        ("a,b\n5%,1\n7%,2\n6,3\n0,4\n", "Line 4 .* '6' .* % sign"),
+        ("a,b\n5,1\n7%,2\n6,3\n", "Line 3 .* '7%' .* % sign"),
+        ("a,b\n" + "".join(f"{i} {'kg' if i == 9 else 'lb'},1\n" for i in range(30)), "'9 kg'"),
         ("a,b\n1,2\n3," + "x" * 9 * 2**20, "longer than the limit"),
         (gzip.compress(text().encode())[:-20], "cut short"),
         (bytes(range(256)), "no format that delm reads"),
@@ -223,3 +235,49 @@ def test_a_round_trip_loses_no_value(read, small_blocks, rows, delimiter):
     with warnings.catch_warnings(action="error"):
         X, _ = read(output.getvalue(), header=True, delimiter=delimiter)
     assert list(X.astype(object).where(X.notna(), None).itertuples(index=False, name=None)) == rows
+
+
+SALES = pd.DataFrame({"day": pd.date_range("2030", periods=300), "n": np.arange(300) % 7})
+SALES = SALES.assign(shop=["x", "y"] * 150, y=SALES.n * 1.25 + 1)
+
+
+@pytest.mark.parametrize("label", ["", "All shops", "Gesamt"])
+@pytest.mark.parametrize("column", ["day", "shop"])
+@pytest.mark.parametrize("form", ["csv", "xlsx"])
+def test_a_last_line_of_sums_is_no_row_whatever_its_name(read, small_blocks, label, column, form):
+    def saved(rows):
+        getattr(rows, "to_excel" if form == "xlsx" else "to_csv")(file := io.BytesIO(), index=False)
+        return file.getvalue()
+
+    line = pd.DataFrame([{column: label, "n": SALES.n.sum(), "y": SALES.y.sum()}])
+    rows = pd.concat([SALES.astype({"day": object}), line])
+    with pytest.warns(UserWarning, match=r"302 .*holds totals"):
+        assert read(saved(rows), target="y")[1].tolist() == SALES.y.tolist()
+    rows.iloc[-1, 1] = 3  # as if it were the mean
+    with pytest.raises(ValueError, match=r"a row or the totals.* --skip-line 302"):
+        read(saved(rows), target="y")
+    assert len(read(saved(rows), target="y", skip_lines=302)[1]) == 300
+
+
+def test_a_first_row_with_a_word_is_refused_by_its_line(read):
+    content = "ward,age,weight,y\nw1,refused,,1\n" + "w2,30,60,0\nw1,40,70,1\n" * 9
+    with pytest.raises(ValueError, match=r"Line 2 .* 'refused'"):
+        read(content, target="y")
+    assert len(read(content, target="y", na="refused")[1]) == 19
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ","])
+@pytest.mark.parametrize("second", ['"best of all', 'a 12" disc'])
+def test_rows_between_two_stray_quotes_are_kept(read, delimiter, second):
+    notes = ["good", '"never again', "fine", "poor", second, "good"]
+    lines = [f"{note}{delimiter}{i % 2}\n" for i, note in enumerate(notes)]
+    assert read("".join([f"note{delimiter}y\n", *lines]), target="y")[0].note.tolist() == notes
+
+
+def test_columns_of_one_name_are_all_read_unless_it_is_the_target(read):
+    content = "a,a,y,y\n" + "1,2,3,4\n" * 3
+    assert list(read(content)[0]) == ["a", "a.1", "y", "y.1"]
+    with pytest.raises(ValueError, match=r"--drop 'y.1'"):
+        read(content, target="y")
+    X, y = read(content, target="y", drop=["y.1", "a"])
+    assert (X.to_numpy().tolist(), y.tolist()) == ([[2]] * 3, [3] * 3)

@@ -164,8 +164,9 @@ def test_json_under_a_comment_is_not_taken_for_a_csv():
 
 def test_rows_of_units_and_columns_lined_up_by_eye():
     Path("a.csv").write_text("a,b\n-,kg\n" + "1.5,2\n" * 9)
-    with pytest.warns(UserWarning, match="line 2"):
-        assert read("a.csv")[0].to_numpy().tolist() == [[1.5, 2]] * 9
+    with pytest.raises(ValueError, match=r"Line 2 .* 'kg' .* --skip-line 2 "):
+        read("a.csv")
+    assert read("a.csv", skip_lines=2)[0].to_numpy().tolist() == [[1.5, 2]] * 9
     Path("a.csv").write_text("Sizes,,Costs,\na,b,c,d\n" + "1,2,3,4\n" * 9)
     with pytest.warns(UserWarning, match="above the table"):
         assert list(read("a.csv")[0].columns) == list("abcd")
@@ -268,3 +269,26 @@ def test_partitions_as_other_programs_write_them(tmp_path, writer):
     (path / "_delta_log").mkdir()
     with pytest.raises(ValueError, match="Delta"):
         delm.convert(path / "g=02", tmp_path / "b.zarr")
+
+
+def test_an_image_is_known_by_its_content():
+    for name in ("a/0.jpg", "a/1.jfif", "b/0.jpe"):
+        Path("images", name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4)).save(Path("images", name), "JPEG")
+    Path("images/b/notes.txt").write_text("Taken in May")
+    assert read("images")[1].tolist() == ["a", "a", "b"]
+
+
+def test_an_append_of_svmlight_loses_no_feature():
+    Path("a.svm").write_text("1 1:0.5 2:1\n0 1:0.25\n")
+    Path("b.svm").write_text("1 1:0.5 7:1\n")
+    delm.convert("a.svm", "rows.zarr")
+    with pytest.raises(ValueError, match="the feature 7"):
+        delm.convert("b.svm", "rows.zarr", append=True)
+    assert delm.open_dataset("rows.zarr")[0].shape == (2, 3)
+
+
+def test_a_column_of_bytes_is_named():
+    pd.DataFrame({"a": [1, 2], "photo": [b"\xff\xd8", b"\xff"]}).to_parquet("a.parquet")
+    with pytest.raises(ValueError, match=r"'photo'.*--drop"):
+        read("a.parquet")

@@ -1,5 +1,6 @@
 """What the defaults make of real tables: wild values, gaps, dates, many categories, repeats."""
 
+import dask.dataframe as dd
 import joblib
 import numpy as np
 import pandas as pd
@@ -112,11 +113,15 @@ def test_the_encoding_is_saved_and_goes_on_learning(tmp_path):
     assert model.transform(X).shape == (3000, 200)
 
 
-@pytest.mark.parametrize("counter", [np.arange(400), np.arange(400) + 5000])
-def test_a_row_counter_is_left_out(counter):
-    X = pd.DataFrame({"n": counter, "id": counter % 200, "x": counter % 7})
-    with pytest.warns(UserWarning, match="features: column 'n', which counts the rows\\.$"):
-        delm.ELMRegressor(5).fit(X, X.x * 1.0)
+@pytest.mark.parametrize("start", [0, 5000])
+@pytest.mark.parametrize("name", ["Unnamed: 0", "index", "row.names", "order_id", "PassengerId"])
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_row_counter_is_left_out_if_it_is_named_as_one(start, name, is_lazy):
+    counter = start + np.arange(400)
+    X = pd.DataFrame({name: counter, "week": counter, "paid": counter, "id": counter % 200})
+    with pytest.warns(UserWarning, match=f"features: column '{name}', which counts the rows\\.$"):
+        model = delm.ELMRegressor(0).fit(dd.from_pandas(X, 7) if is_lazy else X, counter / 2)
+    assert model.score(X, counter / 2) > 0.99
 
 
 @pytest.mark.parametrize("how", ["repeated", "one common row", "uneven weights"])

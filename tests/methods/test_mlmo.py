@@ -261,13 +261,13 @@ def test_a_cache_too_large_for_memory_goes_to_disk_and_is_removed(
     monkeypatch.setattr(cache, "_SHARE_OF_MEMORY", 0)
     monkeypatch.setattr(cache, "_PART_BYTES", 60_000)
     stored = []
-    remove = cache.remove_folder
+    remove = cache.Folder.remove
 
-    def spy(url):
-        stored.extend(tmp_path.rglob("*.X"))
-        remove(url)
+    def spy(folder):
+        stored.extend(tmp_path.glob("*/*/*"))
+        remove(folder)
 
-    monkeypatch.setattr(cache, "remove_folder", spy)
+    monkeypatch.setattr(cache.Folder, "remove", spy)
     with delm.config(scratch=tmp_path):
         assert model.fit(X, y).score(X, y) == pytest.approx(expected, abs=0.005)
     assert len(stored) > 1

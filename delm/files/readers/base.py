@@ -18,10 +18,9 @@ from delm.data.secrets import without_secrets
 from delm.engine.executors import driver
 from delm.engine.plan import require_memory
 from delm.storage.tables import KEPT
-from delm.tables.names import find_columns, find_named
+from delm.tables.names import find_columns, find_named, require_few_columns
 from delm.tables.schema import Field
 
-MOST_COLUMNS = 100_000
 MOST_ROW_VALUES = 2**26
 PIECE_BYTES = 8 * 2**20
 
@@ -46,7 +45,9 @@ class Expected:
     reading
         The options that the training file was read with.
     target
-        The type of a model's labels, if they are text.
+        The type of a model's labels, if they are text or booleans.
+    is_dataset
+        Whether the rows are to be stored, so that no value of theirs may be ignored.
     """
 
     fields: Mapping[str, Field] = field(default_factory=dict)
@@ -56,6 +57,7 @@ class Expected:
     reading: Mapping[str, Any] = field(default_factory=dict)
     target: Field | None = None
     n_labels: int = 0
+    is_dataset: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Options:
     decimal: str | None = None
     date_order: str | None = None
     header: bool | None = None
+    skip_lines: Sequence[int] = ()
     encoding: str | None = None
     image_size: tuple[int, int] | None = None
     storage_options: dict[str, Any] | None = None
@@ -164,11 +167,7 @@ class Selection:
 
     @classmethod
     def of(cls, columns: Sequence[str], options: Options, file: object) -> "Selection":
-        if len(columns) > MOST_COLUMNS:
-            raise ValueError(
-                f"{file} has {len(columns):,} columns, and the limit for a table is "
-                f"{MOST_COLUMNS:,}. Save it as an array, such as .npy."
-            )
+        require_few_columns(len(columns), file)
         targets = find_named(options.targets, columns, "--target", file)
         kept = {name: name + KEPT for name in find_named(options.keep, columns, "--keep", file)}
         text = find_named(options.text, columns, "--text", file)
@@ -190,6 +189,7 @@ class Selection:
             fields = dict.fromkeys(targets, options.expected.target) | fields
         if len(names) == len(targets):
             raise ValueError(
-                f"{file} has no column left to be a feature. Check --delimiter and --drop."
+                f"{file} has no column left to be a feature, of {reprlib.repr(list(columns))}. "
+                "Check the delimiter, and which columns are dropped."
             )
         return cls(names, fields, kept, [names[name] for name in targets])

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset
 import pyarrow.parquet
 
+from delm.data.kinds import is_pandas
 from delm.files.readers.base import PIECE_BYTES, File, Options, require_room
 from delm.files.readers.tables import RawRows, RawTable
 from delm.tables.frames import to_arrow
@@ -63,7 +64,7 @@ def of_tables(
         n_before = 0
         for table in tables(wanted):
             yield partial(
-                RawRows.counted, from_frame(table) if hasattr(table, "iloc") else table, n_before
+                RawRows.counted, from_frame(table) if is_pandas(table) else table, n_before
             )
             n_before += len(table)
 

@@ -2,13 +2,14 @@
 
 import codecs
 import csv
+import io
 import json
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,10 +17,11 @@ import pyarrow.csv
 
 from delm.files.readers.base import PIECE_BYTES, File, Options, peek
 from delm.files.readers.dialect import LONGEST_LINE, sniff
-from delm.files.readers.layout import TOTAL, Row, rows_of_data
+from delm.files.readers.layout import Row, rows_of_data
 from delm.files.readers.tables import RawRows, RawTable
 
 _LINE_END = re.compile(rb"\r\n?|\n")
+_has_line_end = partial(pc.match_substring_regex, pattern="[\r\n]")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,6 @@ class _Block:
 
     content: bytes
     n_lines_before: int
-    is_first: bool
     is_last: bool
 
 
@@ -44,7 +45,9 @@ class DelimitedFile:
     @property
     def table(self) -> RawTable:
         marks = {",": "", ";": ",."}.get(self._dialect.delimiter, ",")
-        return RawTable(self._file, self._columns, self._batches, is_typed=False, marks=marks)
+        return RawTable(
+            self._file, self._columns, self._batches, is_typed=False, marks=marks, has_lines=True
+        )
 
     def _batches(self, _: list[str]) -> Iterator[Callable[[], RawRows]]:
         return (partial(self._split, block) for block in self._blocks())
@@ -59,16 +62,18 @@ class DelimitedFile:
             try:
                 yield from (text.encode() for text in codecs.iterdecode(chunks, encoding))
             except (UnicodeError, LookupError) as error:
+                usual = "Name its encoding, as in --encoding windows-1252."
+                remedy = "Try another, or save it as UTF-8." if self._options.encoding else usual
                 raise ValueError(
                     f"{self._file} is in no format that delm reads, or is text that is not "
-                    f"{encoding} ({error}). Name its encoding, as in --encoding windows-1252."
+                    f"{encoding} ({error}). {remedy}"
                 ) from error
 
     def _blocks(self) -> Generator[_Block, None, None]:
         rest, n_lines, to_skip = b"", 0, self._n_skipped
         chunks = self._chunks()
         following = next(chunks, b"")
-        for i, chunk in enumerate(chain(chunks, [None])):
+        for chunk in chain(chunks, [None]):
             content, following = rest + following, chunk or b""
             if to_skip:
                 ends = [match.end() for match in islice(_LINE_END.finditer(content), to_skip)]
@@ -76,7 +81,7 @@ class DelimitedFile:
                 n_lines, to_skip = to_skip, 0
             end = len(content) if chunk is None else self._last_row_end(content, n_lines)
             content, rest = content[:end], content[end:]
-            yield _Block(content, n_lines, not i, chunk is None)
+            yield _Block(content, n_lines, chunk is None)
             n_lines += content.count(b"\n") or content.count(b"\r")
 
     def _last_line_end(self, content: bytes, n_lines: int) -> int:
@@ -114,13 +119,14 @@ class DelimitedFile:
             ]
         return RawRows(
             dict(zip(self._columns, columns, strict=True)),
-            lambda index: f"Line {self._rows(block)[index][0]:,}",
+            lambda index: f"Line {self._rows(block)[index][0]}",
         )
 
     def _split_by_arrow(self, block: _Block) -> list[pa.Array] | None:
         """The quick way. None if any row is out of the ordinary."""
         content, names = block.content, [str(i) for i in range(len(self._columns))]
-        if self._dialect.is_irregular or content.count(b'"') % 2:
+        skips = max(self._options.skip_lines, default=0) > block.n_lines_before
+        if self._dialect.is_irregular or skips or content.count(b'"') % 2:
             return None
         try:
             table = pyarrow.csv.read_csv(
@@ -139,7 +145,7 @@ class DelimitedFile:
             )
         except pa.ArrowInvalid:
             return None
-        if block.is_last and len(table) and TOTAL.fullmatch(table[0][-1].as_py().strip()):
+        if b'"' in content and any(pc.any(_has_line_end(each)).as_py() for each in table.columns):
             return None
         blank = table
         for name in names:
@@ -162,6 +168,30 @@ class DelimitedFile:
                 f"{self._file} has a quote that is never closed, after line "
                 f"{block.n_lines_before + 1:,}. Close it, or export the file again."
             ) from None
-        rows = [(line + block.n_lines_before, fields) for line, fields in rows]
-        place = block.is_first, block.is_last
-        return rows_of_data(rows, len(self._columns), self._options, self._file, *place)
+        lines, numbered = io.StringIO(text, newline="").readlines(), list[Row]()
+        for (before, _), (line, fields) in pairwise([(0, []), *rows]):
+            first = block.n_lines_before + before + 1
+            if line - before == 1 or self._is_one_row(lines[before:line], first):
+                numbered.append((first, fields))
+            else:
+                split = (
+                    each.rstrip("\r\n").split(self._dialect.delimiter)
+                    for each in lines[before:line]
+                )
+                numbered += enumerate(split, first)
+        return rows_of_data(numbered, len(self._columns), self._options, self._file)
+
+    def _is_one_row(self, lines: list[str], first: int) -> bool:
+        """Tell a quoted value of several lines from whole rows between two stray quotes."""
+        delimiter = self._dialect.delimiter
+        are_rows = all(line.count(delimiter) == len(self._columns) - 1 > 0 for line in lines)
+        try:
+            list(self._dialect.rows("".join(lines), is_strict=True))
+        except csv.Error:
+            if not are_rows:
+                raise ValueError(
+                    f"A quote on line {first:,} of {self._file} is not closed before another opens "
+                    f"on line {first + len(lines) - 1:,}. Close it, or export the file again."
+                ) from None
+            return False
+        return not (are_rows and delimiter == "\t")  # text holds commas, but hardly tabs

@@ -123,7 +123,9 @@ def open_source(file: File, options: Options) -> Iterator[OpenFile]:
                     source, open_labels(replace(own, keep=list(ids))), ids, other
                 )
             else:
-                source = labels.by_position(source, labels.without_counter(found, other), file)
+                source = labels.by_position(
+                    source, labels.without_counter(found, source, other), file
+                )
         stack.callback(getattr(source.pieces, "close", lambda: None))
         yield source
 

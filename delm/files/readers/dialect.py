@@ -28,7 +28,7 @@ class Dialect:
     is_irregular: bool = False
     quote: str = '"'
 
-    def rows(self, text: str) -> Iterator[Row]:
+    def rows(self, text: str, is_strict: bool = False) -> Iterator[Row]:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         if self.delimiter == WHITESPACE:
             text = text.replace("\t", " ")
@@ -37,6 +37,7 @@ class Dialect:
             delimiter=self.delimiter,
             quotechar=self.quote,
             skipinitialspace=True,
+            strict=is_strict,
         )
         return ((reader.line_num, fields) for fields in reader)
 
@@ -45,8 +46,8 @@ def sniff(text: str, options: Options, file: File) -> tuple[Dialect, int, tuple[
     """From a file's first lines, find its dialect, the lines to skip and its columns' names."""
     if "\0" in text[:4000] or re.match(r"\s*([\[{]\s*[\"{]|<[?!a-z]+[ >])", text):
         raise ValueError(
-            f"{file} is in no format that delm reads, or is text in an encoding that --encoding "
-            "must name. See delm convert --help."
+            f"{file} is in no format that delm reads, or is text in another encoding. "
+            "See delm convert --help."
         )
     declared = re.match(r'"?sep=(.)"?\s*[\r\n]', text)
     earlier = options.expected.reading.get("delimiter", ())
@@ -60,9 +61,8 @@ def sniff(text: str, options: Options, file: File) -> tuple[Dialect, int, tuple[
         delimiter, quote="'" if _QUOTED_NUMBER.search(text) and '"' not in text else '"'
     )
     every = [row for row in _sample(dialect, text, False) if not (declared and row[0] == 1)]
-    if not (rows := list(filter(is_filled, every))):
-        raise ValueError(f"{file} is empty.")
-    n_skipped, columns = layout_of(every, _usual_width(rows, delimiter), options, file)
+    width = _usual_width(list(filter(is_filled, every)), delimiter)
+    n_skipped, columns = layout_of(every, width, options, file)
     is_irregular = (
         delimiter == WHITESPACE
         or dialect.quote == "'"
@@ -80,7 +80,7 @@ def _sample(dialect: Dialect, text: str, only_filled: bool = True) -> list[Row]:
 
 def _usual_width(rows: list[Row], delimiter: str) -> int:
     counts = Counter(len(_without_padding(fields, delimiter)) for _, fields in rows)
-    return max(counts, key=lambda width: (counts[width] * min(width, 2), width))
+    return max(counts, key=lambda width: (counts[width] * min(width, 2), width), default=1)
 
 
 def _without_padding(fields: list[str], delimiter: str) -> list[str]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from delm.compat import needing
 from delm.files.readers.base import File, Options, require_room
-from delm.files.readers.layout import is_filled, layout_of, rows_of_data
+from delm.files.readers.layout import layout_of, rows_of_data
 from delm.files.readers.tables import RawRows, RawTable
 from delm.tables.frames import to_arrow
 from delm.tables.names import find_columns
@@ -35,7 +35,7 @@ def _table(file: File, records: Callable[[], Iterator[Record]]) -> RawTable:
     return RawTable(file, columns, batches, is_typed=False)
 
 
-def _rows(records: list[Record], names: list[str]) -> RawRows:
+def _rows(records: list[Record], names: list[str], ends_table: bool = False) -> RawRows:
     def column(name: str) -> pa.Array:
         values = [cells.get(name) for _, cells in records]
         if any(isinstance(value, int) and abs(value) > 2**53 for value in values):
@@ -43,7 +43,9 @@ def _rows(records: list[Record], names: list[str]) -> RawRows:
         array = to_arrow(pd.Series(values, dtype=object, name=name))
         return array.cast(pa.float64()) if pa.types.is_integer(array.type) else array
 
-    return RawRows({name: column(name) for name in names}, lambda index: records[index][0])
+    return RawRows(
+        {name: column(name) for name in names}, lambda index: records[index][0], ends_table
+    )
 
 
 def open_workbook(file: File, stream: IO[bytes], options: Options) -> RawTable:
@@ -85,7 +87,12 @@ def open_workbook(file: File, stream: IO[bytes], options: Options) -> RawTable:
             "To read one, save it on its own.",
             stacklevel=2,
         )
-    return _table(file, lambda: (row for name in sheets for row in tables.get(name, ())))
+
+    def batches(wanted: list[str]) -> Iterator[Callable[[], RawRows]]:
+        for name in filter(tables.__contains__, sheets):
+            yield partial(_rows, tables[name], wanted, ends_table=True)
+
+    return RawTable(file, columns, batches, is_typed=False, has_lines=True)
 
 
 def _sheet(
@@ -93,13 +100,11 @@ def _sheet(
 ) -> tuple[tuple[str, ...], list[Record]]:
     cells = sheet.loc[:, (sheet != "").any().cummax()].to_numpy().tolist()
     rows = [(i, list(map(str, row))) for i, row in enumerate(cells, 1)]
-    if not any(map(is_filled, rows)):
-        raise ValueError(f"{file} is empty.")
-    n_skipped, columns = layout_of(rows[:300], len(cells[0]), options, file)
+    n_skipped, columns = layout_of(rows[:300], len(cells[0]) if cells else 0, options, file)
     data = rows_of_data(rows[n_skipped:], len(columns), options, file)
     values = ((i, [None if cell == "" else cell for cell in cells[i - 1]]) for i, _ in data)
     return columns, [
-        (f"Row {i:,} in the sheet {name!r}", dict(zip(columns, row, strict=False)))
+        (f"Row {i} in the sheet {name!r}", dict(zip(columns, row, strict=False)))
         for i, row in values
     ]
 

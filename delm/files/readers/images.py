@@ -1,5 +1,7 @@
 """A folder of images, with a subfolder for each class."""
 
+import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +15,9 @@ from delm.compat import needing
 from delm.files.readers.base import MOST_ROW_VALUES, PIECE_BYTES, File, Options, Piece
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_MAGIC = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftyp(hei|avif)|P[1-6]\n", re.DOTALL
+)
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _GREY_MODES = {"1", "L", "LA"}
 
@@ -20,9 +25,17 @@ _GREY_MODES = {"1", "L", "LA"}
 def image_names(folder: File) -> list[str]:
     """Sorted paths within the folder. Hidden files and folders are left out."""
     filesystem, root = fsspec.url_to_fs(folder.url, **(folder.storage_options or {}))
-    names = [path.removeprefix(root).lstrip("/") for path in filesystem.find(root)]
+    found = filesystem.find(root, detail=True).items()
+    names = [path.removeprefix(root).lstrip("/") for path, facts in found if facts["size"]]
     visible = [name for name in names if "/." not in f"/{name}" and "__MACOSX" not in name]
-    return sorted(name for name in visible if name.lower().endswith(_SUFFIXES))
+    # One file stands for all that have its suffix.
+    examples = {os.path.splitext(name)[1].lower(): name for name in visible}
+    suffixes = {
+        suffix
+        for suffix, name in examples.items()
+        if suffix in _SUFFIXES or _MAGIC.match(filesystem.head(f"{root}/{name}", 16))
+    }
+    return sorted(name for name in visible if os.path.splitext(name)[1].lower() in suffixes)
 
 
 def image_pieces(folder: File, options: Options) -> Iterator[Piece]:

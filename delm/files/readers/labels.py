@@ -10,7 +10,7 @@ import pyarrow as pa
 from delm.files.readers.base import File, OpenFile, Piece
 from delm.storage.tables import KEPT
 from delm.tables.frames import category_keys, to_pandas
-from delm.tables.names import find_columns
+from delm.tables.names import find_columns, names_an_id
 
 
 def shared_columns(rows: OpenFile, labels: OpenFile) -> dict[str, str]:
@@ -52,21 +52,28 @@ def _keys(table: pa.Table, names: list[str]) -> pd.MultiIndex:
     return pd.MultiIndex.from_arrays([np.array(keys, object)[codes] for codes, keys in found])
 
 
-def without_counter(labels: OpenFile, file: File) -> Iterator[np.ndarray]:
-    """Stream labels that pair by position. A first column may count them, but must not be ids."""
+def without_counter(labels: OpenFile, rows: OpenFile, file: File) -> Iterator[np.ndarray]:
+    """Stream labels that pair by position. A column may count them, but must not be their ids."""
     if len(labels.columns) < 2:
         yield from (np.asarray(p.X.to_pandas() if labels.columns else p.X) for p in labels.pieces)
         return
     frame = pa.concat_tables(piece.X for piece in labels.pieces).to_pandas()
-    first = frame.iloc[:, 0]
-    is_whole = first.dtype.kind in "if" and (first % 1 == 0).all()
-    if is_whole and (np.diff(first) == 1).all():
-        frame = frame.iloc[:, 1:]
-    elif first.is_unique and (is_whole or first.dtype.kind not in "if"):
-        raise ValueError(
-            f"Column {first.name!r} of {file} looks like ids, but the rows have no such column. "
-            "Give it the name that it has there, or remove it to take the labels in order."
-        )
+    for i, (name, column) in enumerate(list(frame.items())):
+        is_number = column.dtype.kind in "if"
+        is_whole = is_number and (column % 1 == 0).all()
+        counts = is_whole and (np.diff(column) == 1).all()
+        # Beside a table, a counter with a name could be the sorted ids of rows in another order.
+        if counts and (not rows.columns or name.startswith("Unnamed")):
+            del frame[name]
+        elif (
+            column.is_unique
+            and (is_whole or not is_number)
+            and (not i or counts or names_an_id(name))
+        ):
+            raise ValueError(
+                f"Column {name!r} of {file} looks like ids, but the rows have no such column. "
+                "Give it the name that it has there, or remove it to take the labels in order."
+            )
     yield frame.to_numpy()
 
 

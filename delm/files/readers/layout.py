@@ -1,20 +1,16 @@
-"""Finding a table among rows of cells: below any title, with or without a header and totals."""
+"""Finding a table among rows of cells: below any title, with or without a header."""
 
 import re
+import reprlib
 import unicodedata
 import warnings
-from collections import Counter
-from math import isclose
-
-import pyarrow as pa
+from itertools import chain, count
 
 from delm.files.readers.base import File, Options
 from delm.tables.names import find_columns
-from delm.tables.parsing import MISSING_NUMBERS, Stray, looks_typed, parse_numbers, trimmed
+from delm.tables.parsing import MISSING_NUMBERS, looks_typed
 
-TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
-_COMMENT = re.compile(r"#+(\s|$)")
-_TELLING_ROWS = 100  # no row's value is as large as so many others' together
+_COMMENT = re.compile(r"#+(\s|$)|```")
 
 Row = tuple[int, list[str]]  # the last line that it takes, from 1, and its fields
 
@@ -27,10 +23,12 @@ def layout_of(
     every: list[Row], width: int, options: Options, file: File
 ) -> tuple[int, tuple[str, ...]]:
     """Give the number of lines ahead of the first row, and the columns' names."""
-    rows = list(filter(is_filled, every))
+    every = [row for row in every if row[0] not in options.skip_lines]
+    if not (rows := list(filter(is_filled, every))):
+        raise ValueError(f"{file} is empty.")
     first = _first_row(rows, width)
     below = [fields for _, fields in rows[first + 1 :]]
-    if _are_units(below, options) and all(map(str.strip, below[0])) and not all(rows[first][1][1:]):
+    if below[1:] and not all(rows[first][1][1:]) and _is_whole_header(below[0], below[1:]):
         first += 1  # past headings that each span several columns
     line, cells = rows[first]
     body = [fields for _, fields in rows[first + 1 :]]
@@ -39,15 +37,7 @@ def layout_of(
 
     has_header = _is_header(cells, body, options) if options.header is None else options.header
     if has_header:
-        columns = _names(cells, body, width, file)
-        if _are_units(body, options):
-            line = rows[first + 1][0]
-            if options.ignores_targets:
-                raise ValueError(
-                    f"Line {line} of {file} has words among numbers, so it could hold units or be "
-                    "a row that needs its output. Remove it, or blank those words."
-                )
-            warnings.warn(f"Skipped line {line} of {file}, which holds units.", stacklevel=2)
+        columns = _names(cells, body, width, options, file)
     else:
         columns = _default_names(width, options, file)
         above = [row for row in every if row[0] < line]
@@ -63,20 +53,15 @@ def layout_of(
     return line, columns
 
 
-def rows_of_data(
-    rows: list[Row],
-    width: int,
-    options: Options,
-    file: File,
-    is_first: bool = True,
-    is_last: bool = True,
-) -> list[Row]:
-    """Leave out blank lines and comments. Where there are targets, also empty rows and totals.
+def rows_of_data(rows: list[Row], width: int, options: Options, file: File) -> list[Row]:
+    """Leave out blank lines and comments. Where there are targets, also empty rows.
 
     Without targets every row counts, since its output or its label goes by its place.
     """
     kept = []
     for line, fields in rows:
+        if line in options.skip_lines:
+            continue
         if not is_filled((line, fields)):
             if not options.targets and (len(fields) >= width or width == 1):
                 kept.append((line, [""] * width))
@@ -85,44 +70,10 @@ def rows_of_data(
         elif not (_COMMENT.match(fields[0]) and (options.targets or len(fields) == 1)):
             raise ValueError(
                 f"Line {line:,} of {file} has {len(fields)} fields, not {width}: "
-                f"{', '.join(fields)[:80]!r}. Correct or remove it. If the file was cut short, "
-                "copy it again."
+                f"{', '.join(fields)[:80]!r}. Correct it, or pass --skip-line {line} if it is no "
+                "row. If the file was cut short, copy it again."
             )
-    if is_last and not options.ignores_targets and kept[1:] and _holds_totals(kept, is_first, file):
-        warnings.warn(
-            f"Skipped line {kept.pop()[0]:,} of {file}, which holds totals.", stacklevel=2
-        )
     return kept
-
-
-def _holds_totals(rows: list[Row], are_all: bool, file: File) -> bool:
-    """Tell a last row of sums from that of a firm named Total."""
-    *body, (line, last) = rows
-    firsts = {fields[0].strip() for _, fields in body}
-    if not TOTAL.fullmatch(last[0].strip()) or last[0].strip() in firsts:
-        return False
-    if any(map(looks_typed, firsts)) or not any(map(str.strip, last[1:])):
-        return True  # no row could be like that
-    columns = zip(*(fields for _, fields in rows), strict=False)
-    if any(_ends_in_sum(column, mark, are_all) for column in columns for mark in ".,"):
-        return True
-    if are_all and all(map(str.strip, last[: len(body[-1][1])])):
-        return False
-    raise ValueError(
-        f"Line {line:,} of {file} could be a row or the totals. Remove it, or move it up."
-    )
-
-
-def _ends_in_sum(cells: tuple[str, ...], decimal: str, are_all: bool) -> bool:
-    """Whether the last cell is the sum of the others or, if there were more, exceeds that."""
-    try:
-        numbers = parse_numbers(trimmed(pa.array(cells), MISSING_NUMBERS), decimal, None)
-    except Stray:
-        return False
-    *above, last = numbers.cast(pa.float64()).fill_null(0).to_pylist()
-    if are_all:
-        return last != 0 and isclose(sum(above), last, rel_tol=1e-3)
-    return len(above) >= _TELLING_ROWS and 0 < sum(map(abs, above)) < abs(last)
 
 
 def _first_row(rows: list[Row], width: int) -> int:
@@ -150,15 +101,18 @@ def _first_row(rows: list[Row], width: int) -> int:
     return len(rows) - 1
 
 
-def _are_units(body: list[list[str]], options: Options) -> bool:
-    """Whether the first row has no number, and words over some of several columns of numbers."""
-    if len(body) < 4 or any(looks_typed(cell) or re.match(r"\s*[<>≤≥]", cell) for cell in body[0]):
-        return False
-    columns = zip(*body[:30], strict=False)
-    over = [
-        first.strip() for first, *rest in columns if 2 * sum(map(looks_typed, rest)) > len(rest)
-    ]
-    return len(over) > 1 and not MISSING_NUMBERS.union(options.na).issuperset(over)
+def _over_typed(cells: list[str], body: list[list[str]]) -> list[str]:
+    """Give the cells of a line that stand above numbers or dates."""
+    columns = ([row[i] for row in body[:30] if i < len(row)] for i in range(len(cells)))
+    present = ([v for v in column if v.strip() not in MISSING_NUMBERS] for column in columns)
+    is_typed = (2 * sum(map(looks_typed, column)) > len(column) for column in present)
+    return [cell.strip() for cell, typed in zip(cells, is_typed, strict=True) if typed]
+
+
+def _is_whole_header(cells: list[str], body: list[list[str]]) -> bool:
+    """Whether every cell is a word, and several stand above numbers or dates."""
+    are_words = not any(looks_typed(cell) or cell.strip() in MISSING_NUMBERS for cell in cells)
+    return are_words and len(_over_typed(cells, body)) > 1
 
 
 def _is_header(cells: list[str], body: list[list[str]], options: Options) -> bool:
@@ -172,8 +126,7 @@ def _is_header(cells: list[str], body: list[list[str]], options: Options) -> boo
         return True  # names such as years or wavelengths
     under = [[row[i].strip() for row in body if i < len(row)] for i in range(len(cells))]
     present = [[value for value in column if value not in MISSING_NUMBERS] for column in under]
-    is_typed = [2 * sum(map(looks_typed, column[:30])) > len(column[:30]) for column in present]
-    over_typed = [cell for cell, typed in zip(cells, is_typed, strict=True) if typed]
+    over_typed = _over_typed(cells, body)
     words = [cell for cell in over_typed if cell not in MISSING_NUMBERS and not looks_typed(cell)]
     if words:
         # One word among many numbers is a stray one, which the reader will name.
@@ -190,7 +143,9 @@ def _is_header(cells: list[str], body: list[list[str]], options: Options) -> boo
     return not any(cell in column for cell, column in zip(cells, present, strict=True))
 
 
-def _names(cells: list[str], body: list[list[str]], width: int, file: File) -> tuple[str, ...]:
+def _names(
+    cells: list[str], body: list[list[str]], width: int, options: Options, file: File
+) -> tuple[str, ...]:
     names = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in cells][:width]
     names[0] = names[0].removeprefix("# ")
     if len(names) == width - 1 and len({row[0] for row in body}) == len(body):
@@ -198,15 +153,20 @@ def _names(cells: list[str], body: list[list[str]], width: int, file: File) -> t
     if len(names) < width:
         raise ValueError(
             f"The header of {file} has {len(names)} fields, but most rows have {width}. "
-            "Complete it, or check --delimiter."
+            "Complete it, or check the delimiter."
         )
-    names = [name or f"Unnamed: {i}" for i, name in enumerate(names)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(
-            f"More than one column of {file} is named {repeated[0]!r}. Rename all but one, or "
-            "pass --no-header if the first row is data."
-        )
-    return tuple(names)
+    distinct: dict[str, None] = {}
+    for i, name in enumerate(names):
+        # As pandas names them.
+        candidates = chain([name or f"Unnamed: {i}"], (f"{name}.{n}" for n in count(1)))
+        distinct[own := next(each for each in candidates if each not in distinct)] = None
+        is_target = name and own != name and find_columns(options.targets, [name]).count(0)
+        if is_target and own not in options.drop:
+            raise ValueError(
+                f"More than one column of {file} is named {name!r}, which is the target. To take "
+                f"the first, pass --drop {own!r}."
+            )
+    return tuple(distinct)
 
 
 def _default_names(width: int, options: Options, file: File) -> tuple[str, ...]:
@@ -215,13 +175,13 @@ def _default_names(width: int, options: Options, file: File) -> tuple[str, ...]:
         return tuple(map(str, range(width)))
     for layout in layouts:
         if len(layout) == width:
-            if not all(name.isdecimal() for name in layout):
-                warnings.warn(
-                    f"{file} has no header, so its columns are taken in the order of training.",
-                    stacklevel=2,
+            if options.header is None and not all(name.isdecimal() for name in layout):
+                raise ValueError(
+                    f"{file} has no header, so nothing tells which column is which. Add one, or "
+                    f"pass --no-header if they are {reprlib.repr(list(layout))}, in that order."
                 )
             return tuple(layout)
     raise ValueError(
         f"{file} has no header, and its {width} columns are not the {len(layouts[0])} that are "
-        "expected. Add a header, or pass --header if it has one."
+        "expected. Add a header."
     )

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 from sklearn.datasets import load_svmlight_file
 
-from delm.files.readers.base import MOST_COLUMNS, PIECE_BYTES, Expected, File, Piece
+from delm.files.readers.base import PIECE_BYTES, Expected, File, Piece
 from delm.files.readers.dialect import LONGEST_LINE
 from delm.maths.workspace import slices
+from delm.tables.names import MOST_COLUMNS
 
 _LABELS = rb"[-+.\deE]+(?:,\d+)*"
 FIRST_ROW = re.compile(
@@ -48,6 +49,11 @@ def svmlight_pieces(file: File, expected: Expected) -> Iterator[Piece]:
     expected = expected if expected.row_shape else svmlight_shapes([file])
     width, has_warned = prod(expected.row_shape or ()), False
     for X, labels in _matrices(file):
+        if X.shape[1] > width and expected.is_dataset:
+            raise ValueError(
+                f"{file} has the feature {X.shape[1] - 1:,}, and the rows before it have only "
+                f"{width:,}. Convert all the files together."
+            )
         if X.shape[1] > width and not has_warned:
             has_warned = True
             warnings.warn(

@@ -5,7 +5,10 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import chain, pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +16,7 @@ import pyarrow.compute as pc
 
 from delm.engine.executors import driver
 from delm.files.readers.base import OpenFile, Options, Piece, Selection
+from delm.files.readers.totals import Totals
 from delm.storage.tables import FIELD
 from delm.tables.evidence import AMBIGUITIES, SPELLINGS, TypeEvidence
 from delm.tables.parsing import Stray
@@ -24,10 +28,20 @@ _MOST_THREADS = 4
 
 @dataclass(frozen=True)
 class RawRows:
-    """Some rows as their format gives them. `place` names the one at an index, as "Line 7"."""
+    """Some rows as their format gives them. `place` names the one at an index, as "Line 7".
+
+    In a file of several tables, such as a workbook, it says whether each batch `ends_table`.
+    """
 
     columns: dict[str, pa.Array]
     place: Callable[[int], str]
+    ends_table: bool = False
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def cells(self, rows: slice) -> dict[str, pa.Array]:
+        return {name: column[rows] for name, column in self.columns.items()}
 
     @classmethod
     def counted(cls, table: Any, n_before: int) -> "RawRows":
@@ -49,6 +63,8 @@ class RawTable:
         Whether the format has types, so that numerals which are text are so on purpose.
     marks
         The marks that could be decimal marks as well as separate thousands.
+    has_lines
+        Whether people lay such files out by hand, so that a line may be no row.
     """
 
     file: Any
@@ -56,6 +72,7 @@ class RawTable:
     batches: Callable[[list[str]], Iterator[Callable[[], RawRows]]]
     is_typed: bool = True
     marks: str = ","
+    has_lines: bool = False
 
     def opened(self, options: Options) -> OpenFile:
         selection = Selection.of(self.columns, options, self.file)
@@ -64,54 +81,149 @@ class RawTable:
 
         def pieces() -> Iterator[Piece]:
             fields = _Settling(self, selection, options, gaps).fields(spelling)
-            n_threads = min(driver().threads, _MOST_THREADS)
-            with ThreadPoolExecutor(n_threads) as pool:
-                running: deque[Future[Piece]] = deque()
-                for batch in self.batches(list({**selection.names, **selection.kept})):
-                    running.append(pool.submit(self._cast, batch, selection, fields, gaps))
-                    if len(running) > n_threads:
-                        yield running.popleft().result()
-                yield from (future.result() for future in running)
+            casting = _Casting(self, selection, fields, gaps)
+            batches = _side_by_side(
+                casting.cast, self.batches(list(selection.names | selection.kept))
+            )
+            if self.has_lines and not options.ignores_targets:  # or each line needs its output
+                yield from casting.without_totals(batches)
+                return
+            for batch in batches:
+                yield batch.whole()
+                casting.report_empty_rows(batch)
 
         return OpenFile(pieces(), self.columns, selection.targets, spelling)
 
-    def _cast(
-        self,
-        batch: Callable[[], RawRows],
-        selection: Selection,
-        fields: dict[str, Field | None],
-        gaps: frozenset[str],
-    ) -> Piece:
-        rows, arrays, schema = batch(), [], []
-        for source, name in selection.names.items():
-            column, field = rows.columns[source], fields[source]
-            try:
-                if field and field.kind == "category" and self.is_typed:  # which has true nulls
-                    text = column.cast(pa.string())
-                    arrays.append(pc.if_else(pc.is_in(text, pa.array(gaps, text.type)), None, text))
-                else:
-                    arrays.append(field.cast(column, gaps) if field else pa.nulls(len(column)))
-            except Stray as stray:
-                value = str(column[stray.index]).strip()[:60]
-                reason = stray.reason or (
-                    f"is no {field and field.kind}. Correct it; or pass --na {value!r} if it marks "
-                    f"a missing value, or --text {source!r} if the column holds categories"
+
+def _side_by_side(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    """Map on a few threads, in order, without reading far ahead."""
+    n_threads = min(driver().threads, _MOST_THREADS)
+    with ThreadPoolExecutor(n_threads) as pool:
+        running: deque[Future[Any]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > n_threads:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Some rows, and their typed `table`. If the last could not be cast, that is the `error`."""
+
+    rows: RawRows
+    table: pa.Table
+    error: ValueError | None = None
+
+    def whole(self) -> Piece:
+        if self.error:
+            raise self.error
+        return Piece(self.table)
+
+
+@dataclass(frozen=True)
+class _Casting:
+    """Casts a table's batches to the `fields` that were settled."""
+
+    table: RawTable
+    selection: Selection
+    fields: dict[str, Field | None]
+    gaps: frozenset[str]
+
+    def cast(self, batch: Callable[[], RawRows]) -> _Batch:
+        rows = batch()
+        try:
+            return _Batch(rows, self._typed(rows, slice(None)))
+        except ValueError as error:  # which is forgiven if that line proves to be the totals
+            return _Batch(rows, self._typed(rows, slice(-1)), error)
+
+    def without_totals(self, batches: Iterator[_Batch]) -> Iterator[Piece]:
+        """Leave out a table's last line if it holds the sums of the others."""
+        numeric = {k: v for k, v in self.fields.items() if v and v.kind == "number"}
+        totals = Totals(numeric)
+
+        def add(table: pa.Table) -> None:
+            totals.add({k: table[self.selection.names[k]] for k in numeric}, len(table))
+
+        for batch, following in pairwise(chain((b for b in batches if len(b.rows)), [None])):
+            assert batch is not None
+            n_above = len(batch.rows) - 1
+            add(batch.table[:n_above])
+            ends_table = following is None or batch.rows.ends_table
+            are_totals = ends_table and totals.are_in(batch.rows.cells(slice(-1, None)))
+            if are_totals is False:
+                yield batch.whole()
+            else:
+                self._report_totals(batch.rows.place(n_above), is_sure=bool(are_totals))
+                yield Piece(batch.table[:n_above])
+            add(batch.table[n_above:])
+            totals = Totals(numeric) if ends_table else totals
+
+    def report_empty_rows(self, batch: _Batch) -> None:
+        columns = batch.table.select(list(self.selection.names.values())).columns
+        if self.table.has_lines and columns[1:] and all(column.null_count for column in columns):
+            is_empty = reduce(pc.and_, (column.is_null() for column in columns))
+            if (index := pc.index(is_empty, True).as_py()) >= 0:
+                warnings.warn(
+                    f"{self.table.file} has rows in which every value that is needed is missing, "
+                    f"such as {batch.rows.place(index).lower()}. Each still gets its output.",
+                    stacklevel=2,
                 )
-                raise ValueError(
-                    f"{rows.place(stray.index)} of {self.file} has {value!r} in column {source!r}, "
-                    f"which {reason}."
-                ) from None
-            except pa.ArrowException as error:
-                raise ValueError(
-                    f"Column {source!r} has the type {column.type}, which delm cannot use "
-                    f"({error}). Leave it out with --drop."
-                ) from None
+
+    def _report_totals(self, place: str, is_sure: bool) -> None:
+        line = f"{place} of {self.table.file}"
+        if not is_sure:
+            raise ValueError(
+                f"{line} could be a row or the totals. Move it up if it is a row, and otherwise "
+                f"pass --skip-line {place.split()[1]}."
+            )
+        warnings.warn(f"Skipped {line[0].lower()}{line[1:]}, which holds totals.", stacklevel=2)
+
+    def _typed(self, rows: RawRows, at: slice) -> pa.Table:
+        columns, arrays, schema = rows.cells(at), [], []
+        for source, name in self.selection.names.items():
+            column, field = columns[source], self.fields[source]
+            try:
+                with _naming_column(source, column):
+                    arrays.append(self._values(column, field) if field else pa.nulls(len(column)))
+            except Stray as stray:
+                raise self._refusal(stray, rows, source) from None
             note = field and {FIELD: json.dumps(replace(field, spelling="").stored())}
             schema.append(pa.field(name, arrays[-1].type, metadata=note))
-        for source, name in selection.kept.items():
-            arrays.append(_as_written(rows.columns[source]))
+        for source, name in self.selection.kept.items():
+            arrays.append(_as_written(columns[source]))
             schema.append(pa.field(name, arrays[-1].type))
-        return Piece(pa.Table.from_arrays(arrays, schema=pa.schema(schema)))
+        return pa.Table.from_arrays(arrays, schema=pa.schema(schema))
+
+    def _values(self, column: pa.Array, field: Field) -> pa.Array:
+        if field.kind != "category" or not self.table.is_typed or column.type == pa.bool_():
+            return field.cast(column, self.gaps)
+        text = column.cast(pa.string())  # which has true nulls, so no word stands for one
+        return pc.if_else(pc.is_in(text, pa.array(self.gaps, text.type)), None, text)
+
+    def _refusal(self, stray: Stray, rows: RawRows, source: str) -> ValueError:
+        place, value = rows.place(stray.index), str(rows.columns[source][stray.index]).strip()[:60]
+        remedies = [f"--na {value!r} if it marks a missing value"]
+        if source not in self.selection.fields:
+            remedies.append(f"--text {source!r} if the column holds categories")
+        if self.table.has_lines:
+            remedies.append(f"--skip-line {place.split()[1]} if the line is no row")
+        kind = getattr(self.fields[source], "kind", "value")
+        reason = stray.reason or f"is no {kind}. Correct it; or pass {', or '.join(remedies)}"
+        return ValueError(
+            f"{place} of {self.table.file} has {value!r} in column {source!r}, which {reason}."
+        )
+
+
+@contextmanager
+def _naming_column(name: str, column: pa.Array) -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowException as error:
+        raise ValueError(
+            f"Column {name!r} has the type {column.type}, which delm cannot use ({error}). "
+            "Leave it out with --drop."
+        ) from None
 
 
 def _as_written(column: pa.Array) -> pa.Array:
@@ -139,7 +251,8 @@ class _Settling:
             for name in unsettled:
                 column, own = columns[name], self._evidence[name]
                 step = -(-len(column) * len(unsettled) // _EVIDENCE_VALUES)
-                own.add(column[:: step or 1] if is_text(column.type) else column, gaps)
+                with _naming_column(name, column):
+                    own.add(column[:: step or 1] if is_text(column.type) else column, gaps)
                 if step > 1 and self._kind(name) in (None, "date"):  # which one value may decide
                     own.add(column, gaps)
                 if (kind := self._kind(name)) in SPELLINGS and (vote := own.vote(kind)):
@@ -180,6 +293,8 @@ class _Settling:
             kind, is_target = kinds[name], self._selection.names[name] in self._selection.targets
             if is_target and own.counts["truth"] and name not in self._selection.fields:
                 kind = "category"  # so that predictions are spelt as the labels are
+            if is_target and own.has_words_among_amounts and name not in self._selection.fields:
+                kind = "number"  # so that the word is refused, and makes no class of each amount
             field = self._selection.fields.get(name) or (kind and own.field(kind))
             if kind in SPELLINGS:
                 if found := self._spelling(name, kind):

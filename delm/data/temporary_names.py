@@ -21,8 +21,12 @@ def _machine() -> str:
     return hashlib.sha256(f"{socket.gethostname()} {namespace}".encode()).hexdigest()[:8]
 
 
+def this_process() -> str:
+    return f"{_machine()}-{os.getpid()}"
+
+
 def owned_name() -> str:
-    return f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+    return f"{this_process()}-{uuid.uuid4().hex[:8]}"
 
 
 def is_orphan(name: str) -> bool:

@@ -1,6 +1,6 @@
 """The default MLMO-ELM on long data: beside LightGBM, with more rows, and with more workers.
 
-python benchmarks/long_data.py [poker] [flights] [parquet] [lake] [rows] [workers] [lbfgs] [plan]
+python benchmarks/long_data.py [poker] [flights] [parquet] [lake] [rows] [workers] [plan]
 
 `rows` writes up to 30 million rows to a temporary folder, and takes a quarter of an hour.
 """
@@ -171,26 +171,6 @@ def workers(folder):
         on_workers(n_workers, X, y)
 
 
-def lbfgs(folder):
-    """Fit each set whole, and again with a callback that stops it after its last minibatch."""
-    rows, test = (np.vstack([rule([i]) for i in blocks]) for blocks in (range(10), (997, 998)))
-    sets = {
-        "Poker": (poker_hands(200_000, 0), poker_hands(500_000, 1)),
-        "The rule": [(each[:, :12], each[:, 12].astype("i1")) for each in (rows, test)],
-    }
-    for name, (train, unseen) in sets.items():
-        records, model = [], delm.MLMOELMClassifier(random_state=0)
-        for callback in (records.append, None):
-            last = max((each.step for each in records if "Minibatch" in each.stage), default=0)
-            model.set_params(callback=callback or (lambda record, last=last: record.step >= last))
-            took, found = seconds(partial(model.fit, *train)), model.evaluate(*unseen)
-            print(
-                f"{name}, {'with' if callback else 'without'} L-BFGS: {1 - found['accuracy']:.4%} "
-                f"error and a log loss of {found['log_loss']:.4f}, in {took:.0f} s",
-                flush=True,
-            )
-
-
 def plan(folder):
     noisy = make_friedman1(1_000_000, noise=5, random_state=0)
     jobs = {
@@ -205,7 +185,7 @@ def plan(folder):
 
 
 if __name__ == "__main__":
-    every_work = (poker, flights, parquet, lake, rows, workers, lbfgs, plan)
+    every_work = (poker, flights, parquet, lake, rows, workers, plan)
     works = {each.__name__: each for each in every_work}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", default=list(works))

@@ -18,7 +18,6 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import catboost
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -69,6 +68,8 @@ def lightgbm_model(X, y, seed):
 
 
 def catboost_model(X, y, seed):
+    import catboost
+
     def prepared(rows):
         texts = for_peers(rows).select_dtypes("category")
         return for_peers(rows).assign(**texts.astype(object).fillna("").astype(str))

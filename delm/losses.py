@@ -10,7 +10,7 @@ from delm.maths.activations import clip
 from delm.maths.devices import Array, cast, namespace
 
 # Exponents are held within this, so that no subnormal number, on which BLAS crawls, arises.
-_WIDEST_EXPONENT = 25
+_WIDEST_EXPONENT = 25.0
 # Huber's 1.345σ, where σ is 1.483 times the median absolute error.
 _THRESHOLD_IN_MEDIANS = 2.0
 _SMOOTHING_IN_MEDIANS = 0.1
@@ -59,12 +59,82 @@ def _row_sums(values: Array) -> Array:
     return values @ namespace(values).ones_like(values[0, :]) if values.shape[0] else values[:, 0]
 
 
-def _clipped(values: Array, low: float | None = None, high: float | None = None) -> Array:
-    return clip(cast(values, values.dtype, copy=True), low, high)
+# The formulas below serve both arrays and, in the compiled kernel, single numbers. So they call
+# only these four functions, for which `training/compiled_losses.py` has a second form.
 
 
-def _exp(scores: Array) -> Array:
-    return namespace(scores).exp(_clipped(scores, -_WIDEST_EXPONENT, _WIDEST_EXPONENT))
+def clipped(x: Array, low: float, high: float) -> Array:
+    bounds = (None if np.isinf(bound) else bound for bound in (low, high))
+    return clip(cast(x, x.dtype, copy=True), *bounds)
+
+
+def exp(x: Array) -> Array:
+    return namespace(x).exp(x)
+
+
+def log(x: Array) -> Array:
+    return namespace(x).log(x)
+
+
+def log1p(x: Array) -> Array:
+    return namespace(x).log1p(x)
+
+
+def bounded_exp(score: Array) -> Array:
+    return exp(clipped(score, -_WIDEST_EXPONENT, _WIDEST_EXPONENT))
+
+
+def sigmoid(score: Array) -> Array:
+    return 1 / (1 + bounded_exp(-score))
+
+
+def softplus(score: Array) -> Array:
+    return (score + abs(score)) / 2 + log1p(bounded_exp(-abs(score)))
+
+
+def huber(distance: Array, threshold: float) -> Array:
+    within = clipped(distance, -np.inf, threshold)
+    return within * (distance - within / 2)
+
+
+def huber_weight(distance: Array, threshold: float) -> Array:
+    return threshold / clipped(distance, threshold, np.inf)
+
+
+def pinball(error: Array, level: float, smoothing: float) -> Array:
+    within = clipped(smoothing - abs(error), 0.0, np.inf)
+    return abs(error) / 2 + (0.5 - level) * error + within * within / (4 * (smoothing or 1.0))
+
+
+def pinball_slope(error: Array, level: float, smoothing: float) -> Array:
+    return clipped(error / (2 * smoothing), -0.5, 0.5) + (0.5 - level)
+
+
+def mean_of(score: Array) -> Array:
+    """Undo the logarithmic link."""
+    return exp(clipped(score, -2 * _WIDEST_EXPONENT, 2 * _WIDEST_EXPONENT))
+
+
+def deviance(score: Array, y: Array, p: float) -> Array:
+    """Give half the Tweedie deviance of power p."""
+    log_y, mean = log(clipped(y, 1e-30, np.inf)), mean_of(score)
+    if p == 1:
+        return mean - y + y * (log_y - score)
+    if p == 2:
+        return y / mean - 1 + score - log_y
+    own = y ** (2 - p) / ((1 - p) * (2 - p))
+    return own - y * mean ** (1 - p) / (1 - p) + mean ** (2 - p) / (2 - p)
+
+
+def deviance_slope(score: Array, y: Array, p: float) -> Array:
+    mean = mean_of(score)
+    return (mean - y) * mean ** (1 - p)
+
+
+FORMULAS = (
+    *(bounded_exp, sigmoid, softplus, huber, huber_weight),
+    *(pinball, pinball_slope, mean_of, deviance, deviance_slope),
+)
 
 
 def _quantile(values: np.ndarray, weights: np.ndarray, level: float) -> np.ndarray:
@@ -113,15 +183,13 @@ class Huber(Loss):
         return namespace(scores).sqrt(_row_sums((scores - targets) ** 2))
 
     def values(self, scores: Array, targets: Array) -> Array:
-        distances = self._distances(scores, targets)
-        within = _clipped(distances, high=self.threshold)
-        return within * (distances - within / 2)
+        return huber(self._distances(scores, targets), self.threshold)
 
     def gradient(self, scores: Array, targets: Array) -> Array:
         return (scores - targets) * self.curvature(scores, targets)[:, None]
 
     def curvature(self, scores: Array, targets: Array) -> Array:
-        return self.threshold / clip(self._distances(scores, targets), self.threshold)
+        return huber_weight(self._distances(scores, targets), self.threshold)
 
 
 @dataclass(frozen=True)
@@ -143,12 +211,10 @@ class Quantile(Loss):
         return _quantile(targets, weights, self.level)
 
     def values(self, scores: Array, targets: Array) -> Array:
-        errors = (scores - targets)[:, 0]
-        rounding = clip(self.smoothing - abs(errors), 0) ** 2 / (4 * (self.smoothing or 1))
-        return abs(errors) / 2 + (0.5 - self.level) * errors + rounding
+        return pinball((scores - targets)[:, 0], self.level, self.smoothing)
 
     def gradient(self, scores: Array, targets: Array) -> Array:
-        return clip((scores - targets) / (2 * self.smoothing), -0.5, 0.5) + (0.5 - self.level)
+        return pinball_slope(scores - targets, self.level, self.smoothing)
 
     def curvature(self, scores: Array, targets: Array) -> Array:
         return 0.5 / clip(abs(scores - targets)[:, 0], self.smoothing)
@@ -182,24 +248,16 @@ class Tweedie(Loss):
     power: float = 1.5
 
     def predictions(self, scores: Array) -> Array:
-        return namespace(scores).exp(_clipped(scores, -2 * _WIDEST_EXPONENT, 2 * _WIDEST_EXPONENT))
+        return mean_of(scores)
 
     def best_constant(self, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(super().best_constant(targets, weights), 1e-20))
 
     def values(self, scores: Array, targets: Array) -> Array:
-        xp, p, y = namespace(scores), self.power, targets[:, 0]
-        logs, means = xp.log(_clipped(y, 1e-30)), self.predictions(scores[:, 0])
-        if p == 1:
-            return means - y + y * (logs - scores[:, 0])
-        if p == 2:
-            return y / means - 1 + scores[:, 0] - logs
-        own = y ** (2 - p) / ((1 - p) * (2 - p))
-        return own - y * means ** (1 - p) / (1 - p) + means ** (2 - p) / (2 - p)
+        return deviance(scores[:, 0], targets[:, 0], self.power)
 
     def gradient(self, scores: Array, targets: Array) -> Array:
-        means = self.predictions(scores)
-        return (means - targets) * means ** (1 - self.power)
+        return deviance_slope(scores, targets, self.power)
 
     def curvature(self, scores: Array, targets: Array) -> Array:
         p, y, means = self.power, targets[:, 0], self.predictions(scores[:, 0])
@@ -231,7 +289,7 @@ class LogLoss(Loss):
     name = "log_loss"
 
     def predictions(self, scores: Array) -> Array:
-        odds = _exp(scores - namespace(scores).max(scores, axis=1, keepdims=True))
+        odds = bounded_exp(scores - namespace(scores).max(scores, axis=1, keepdims=True))
         return odds / _row_sums(odds)[:, None]
 
     def best_constant(self, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -240,7 +298,7 @@ class LogLoss(Loss):
     def values(self, scores: Array, targets: Array) -> Array:
         xp = namespace(scores)
         scores = scores - xp.max(scores, axis=1, keepdims=True)
-        return xp.log(_row_sums(_exp(scores))) - _row_sums(targets * scores)
+        return xp.log(_row_sums(bounded_exp(scores))) - _row_sums(targets * scores)
 
     def curvature(self, scores: Array, targets: Array) -> Array:
         return 2 * _bounded_curvature(self.predictions(scores), targets)
@@ -251,15 +309,14 @@ class BinaryLogLoss(LogLoss):
     """The cross-entropy of labels that are each true or false, under sigmoids."""
 
     def predictions(self, scores: Array) -> Array:
-        return 1 / (1 + _exp(-scores))
+        return sigmoid(scores)
 
     def best_constant(self, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
         yes, no = (LogLoss().best_constant(each, weights) for each in (targets, 1 - targets))
         return np.asarray(yes - no)
 
     def values(self, scores: Array, targets: Array) -> Array:
-        xp = namespace(scores)
-        return _row_sums(xp.logaddexp(xp.zeros_like(scores), scores) - targets * scores)
+        return _row_sums(softplus(scores) - targets * scores)
 
     def curvature(self, scores: Array, targets: Array) -> Array:
         return _bounded_curvature(self.predictions(scores), targets)

@@ -5,7 +5,7 @@ sample of that part, so the same run of every part is a fair sample of all the r
 parts are too many to read together, further passes mix them until any one group is such a sample.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -21,6 +21,7 @@ from delm.engine.calls import Call
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost, power_of_two
 from delm.layers import Chain
+from delm.layers.scaling import Cast
 from delm.maths.devices import HOST, Device
 from delm.maths.workspace import slices
 
@@ -45,6 +46,8 @@ class Shuffled:
         The size of one row's y, and the mean of the rows' weights.
     n_all
         The rows that have weight, which are all that the dataset's steps let through.
+    precision
+        The dtype in which the encoded rows are kept, if not their own.
     share
         That of the rows which is kept.
     """
@@ -56,6 +59,7 @@ class Shuffled:
     mean_weight: float
     n_all: int
     seed: int
+    precision: np.dtype | None = None
     share: float = field(default=0.0, init=False)
     _cleanup: ExitStack = field(default_factory=ExitStack, init=False)
 
@@ -82,9 +86,12 @@ class Shuffled:
         factor, each_alone = 1 / ((last - first) * self.share), [[part] for part in self._parts]
         return Dataset(_Runs(self, each_alone, first, last, factor), self._later)
 
-    def batches(self, draw: "Draw") -> Dataset:
-        """Give a lane of whole minibatches for each replica."""
-        return Dataset(_Batches(self, self._groups(self._parts), draw), self._later)
+    def batches(self, *draws: "Draw") -> Dataset:
+        """Give a lane of whole minibatches for each replica of each draw.
+
+        The lanes take up equal spans of rows, and empty ones make their number a power of two.
+        """
+        return Dataset(_Batches(self, self._groups(self._parts), draws), self._later)
 
     def _groups(self, parts: list[Call]) -> list[list[Call]]:
         """Deal the parts out, into groups that are small enough to be read together."""
@@ -101,8 +108,18 @@ class Shuffled:
         return self.encoding if encoded > 3 * plain else ()
 
     @property
+    def _sooner(self) -> Chain:
+        """The layers whose output is kept."""
+        if self._later or not self.encoding:
+            return ()
+        width = self.encoding[-1].shape[1]
+        return (
+            (*self.encoding, Cast(width, self.precision.name)) if self.precision else self.encoding
+        )
+
+    @property
     def _kept(self) -> Dataset:
-        return self.dataset if self._later else self.dataset.then(*self.encoding)
+        return self.dataset.then(*self._sooner)
 
     @property
     def _row_bytes(self) -> int:
@@ -118,9 +135,8 @@ class Shuffled:
         n_rows = self.dataset.n_rows
         n_short = min(n_rows // _PART_ROWS, _MOST_SHORT_PARTS)
         n_parts = power_of_two(min(max(n_short, 2 * self._n_bytes / _PART_BYTES), n_rows))
-        encoding = () if self._later else self.encoding
         settings = self.engine.device, self.mean_weight, max(1, _PART_BYTES // self._row_bytes)
-        make = _Shuffle(self.dataset.steps, encoding, *settings, self.share, (self.seed, 5))
+        make = _Shuffle(self.dataset.steps, self._sooner, *settings, self.share, (self.seed, 5))
         parts, n_sources = self._keep(self._kept, n_parts, make, "Shuffling"), 1
         # Each pass is a perfect shuffle: it multiplies the first parts that a new one draws on.
         while n_sources < len(groups := self._groups(parts)):
@@ -254,27 +270,29 @@ class Draw:
 class _Batches(_OfParts):
     """A source: for each replica, the next rows of one group of parts. The groups take turns."""
 
-    def __init__(self, shuffled: Shuffled, groups: list[list[Call]], draw: Draw) -> None:
-        super().__init__(shuffled, draw.n_replicas * draw.lane_rows)
-        self._groups, self._draw = groups, draw
-        self._window_steps = max(1, _WINDOW_BYTES // self.row_bytes // draw.batch_rows)
+    def __init__(self, shuffled: Shuffled, groups: list[list[Call]], draws: Sequence[Draw]) -> None:
+        self._groups, self._lane_rows = groups, max(draw.lane_rows for draw in draws)
+        self._lanes = [(draw, replica) for draw in draws for replica in range(draw.n_replicas)]
+        super().__init__(shuffled, power_of_two(2 * len(self._lanes) - 1) * self._lane_rows)
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
-        draw, n_groups = self._draw, len(self._groups)
+        if (lane := start // self._lane_rows) >= len(self._lanes):
+            return Span(partial(iter, ()))
+        (draw, replica), n_groups = self._lanes[lane], len(self._groups)
         origin = int(np.random.default_rng(draw.seed).integers(2**32))
-        n_drawn = draw.n_taken * draw.n_replicas * draw.batch_rows + start
+        n_drawn = draw.n_taken * draw.n_replicas * draw.batch_rows + replica * draw.lane_rows
         turn, place = divmod(n_drawn // draw.lane_rows, n_groups)
         first_row = origin + turn * draw.lane_rows + n_drawn % draw.lane_rows
-        windows = slices(draw.lane_rows, self._window_steps * draw.batch_rows)
-        seed = [*draw.seed, n_drawn]
+        window_steps = max(1, _WINDOW_BYTES // self.row_bytes // draw.batch_rows)
+        windows = slices(draw.lane_rows, window_steps * draw.batch_rows)
         return Span(
-            partial(_read_windows, first_row, windows, seed),
+            partial(_read_windows, start, first_row, windows, [*draw.seed, n_drawn]),
             self._groups[(origin + place) % n_groups],
         )
 
 
 def _read_windows(
-    first_row: int, windows: list[slice], seed: list[int], *group: Part
+    place: int, first_row: int, windows: list[slice], seed: list[int], *group: Part
 ) -> Iterator[Block]:
     """Stream windows of the group's rows, which begin again when they run out."""
     rng, parts = np.random.default_rng(seed), list(chain(*group))
@@ -284,7 +302,8 @@ def _read_windows(
         start = (first_row + window.start) % n_held / n_held if n_rows < n_held else 0
         stop = start + min(1, max(n_rows, len(parts)) / n_held)
         runs = [(start, 1), (0, stop - 1)] if stop > 1 else [(start, stop)]
-        rows = Block.concatenate([_run(part, *ends) for part in parts for ends in runs])
+        pieces = [_run(part, *ends) for part in parts for ends in runs]
+        rows = Block.concatenate(pieces) if len(pieces) > 1 else pieces[0]
         if len(rows):
             epochs = [rng.permutation(len(rows)) for _ in range(ceil(n_rows / len(rows)))]
-            yield rows[np.concatenate(epochs)[:n_rows]]
+            yield replace(rows[np.concatenate(epochs)[:n_rows]], start=place + window.start)

@@ -248,6 +248,7 @@ _ENTRIES = {
     "dtype": (
         '{"float32", "float64"} or None',
         "The precision to compute in. None is float64 for float64 input, and else float32.\n"
+        "With None, minibatches and the readout of a long data frame multiply in float32.\n"
         "A readout that float32 cannot resolve is redone in float64.",
     ),
     "random_state": ("int, RandomState or None", "Seeds the random weights."),
@@ -285,7 +286,8 @@ _ENTRIES = {
         "dict of lists; in a stack, one dict per layer",
         'After each round: the weighted terms "reconstruction", "distance", "label" and\n'
         '"penalty", their sum "objective", and the held-out loss "validation". A minibatch\n'
-        'start adds "minibatch_loss" and "minibatch_validation". After each epoch:\n'
+        'start adds "minibatch_loss" and "minibatch_validation". The other lists are empty\n'
+        "if L-BFGS did not follow it. After each epoch:\n"
         '"loss", "validation", "learning_rate", and each hidden layer\'s "alignment" in degrees.',
     ),
     "aperture_": ("float", "The aperture that was used."),

@@ -151,8 +151,8 @@ class _MLMOELM(_MultiObjective, RidgeModel):
 class MLMOELMClassifier(Classifier, _MLMOELM):
     """MLMO-ELM for labels: a stack of `MOELMAutoencoder` layers under a ridge readout.
 
-    From 200 rows, the layers are trained together, by minibatches and then L-BFGS. With
-    ``start="random"``, each is trained on the output of the one before.
+    From 200 rows, the layers are trained together, by minibatches. If their sizes are given,
+    L-BFGS then refines them. With ``start="random"``, L-BFGS trains each layer in turn.
 
     Examples
     --------
@@ -171,8 +171,8 @@ class MLMOELMClassifier(Classifier, _MLMOELM):
 class MLMOELMRegressor(Regressor, _MLMOELM):
     """MLMO-ELM for real targets: a stack of `MOELMAutoencoder` layers under a ridge readout.
 
-    From 200 rows, the layers are trained together, by minibatches and then L-BFGS. With
-    ``start="random"``, each is trained on the output of the one before.
+    From 200 rows, the layers are trained together, by minibatches. If their sizes are given,
+    L-BFGS then refines them. With ``start="random"``, L-BFGS trains each layer in turn.
 
     Examples
     --------

@@ -18,7 +18,6 @@ from delm.training.minibatches import N_ROUNDS, steps_between_averages
 
 # In arithmetic of the same duration: reading and checking a value, and an activation.
 _FLOPS_PER_VALUE_READ, _FLOPS_PER_UNIT = 500, 150
-_FLOPS_PER_STEP = 20_000_000  # what Python takes to issue one
 _BYTES_PER_SECOND = 3e8
 _SECONDS_PER_PASS = 0.075
 _PASSES_PER_ROUND = 11
@@ -74,7 +73,7 @@ def minibatches(
     name: str, n_rows: int, n_steps: int, n_replicas: int, batch_rows: int, n_weights: int
 ) -> Work:
     """Describe a run of steps on data of `n_rows`."""
-    row_flops = 10 * n_weights + (_FLOPS_PER_STEP + 600 * n_weights) // batch_rows
+    row_flops = 7 * n_weights + 600 * n_weights // batch_rows  # as benchmarks/step_floor.py finds
     n_passes, n_bytes = n_steps * n_replicas * batch_rows / n_rows, 16 * n_weights
     n_meetings = max(N_ROUNDS, math.ceil(n_steps / steps_between_averages(n_replicas)))
     return Work(name, n_passes, row_flops, n_bytes, n_bytes, 0, False, n_replicas, n_meetings)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any, Self
 
+import numpy as np
+
 from delm.data.dataset import Block, Dataset, Step, prepare
 from delm.engine.executors import driver_device
 from delm.engine.passes import Engine
@@ -112,12 +114,14 @@ class TrainingData:
         train = self.train.then(*layers)
         return replace(self, train=train, held_out=held_out, rejoining=rejoining, **samples)
 
-    def shuffled(self, engine: Engine, seed: int, encoding: Chain = ()) -> Shuffled:
+    def shuffled(
+        self, engine: Engine, seed: int, encoding: Chain = (), dtype: np.dtype | None = None
+    ) -> Shuffled:
         """Give the training rows in random order. None is read yet."""
         target_bytes = self.targets.row_bytes if self.targets else 0
         n_all = ceil(self.train.n_rows * self.weighted_share)
         return Shuffled(
-            engine, self.train, encoding, target_bytes, self.mean_row_weight, n_all, seed
+            engine, self.train, encoding, target_bytes, self.mean_row_weight, n_all, seed, dtype
         )
 
     def preprocessed(self, layers: Chain) -> Self:

@@ -88,7 +88,10 @@ class Layer(Portable, ABC):
 
     def in_float64(self) -> Self:
         """The same function, computed in float64."""
-        arrays: dict[str, Any] = {k: v.astype(np.float64) for k, v in self.arrays().items()}
+        return self.in_precision(np.float64)
+
+    def in_precision(self, dtype: Any) -> Self:
+        arrays: dict[str, Any] = {k: v.astype(dtype) for k, v in self.arrays().items()}
         return replace(self, **arrays)
 
 

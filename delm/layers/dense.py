@@ -73,20 +73,8 @@ class Dense(_Activated, Learnable):
     def _activate(self, Z: Array) -> None:
         ACTIVATIONS[self.activation].apply(Z)
 
-    @property
-    def _is_fused(self) -> bool:
-        """Whether training adds the bias and applies the activation in one compiled sweep."""
-        return self.activation == "relu" and isinstance(self.weights, np.ndarray)
-
     def forward(self, X: Array, name: str) -> tuple[Array, Any]:
         out = temporary(name, (X.shape[0], self.shape[1]), self.dtype, self.device)
-        if self._is_fused:
-            from delm.maths.compiled import rectify
-
-            rectify(
-                self._product_into(cast(X, out.dtype), out), np.require(self.bias, None, ["C", "W"])
-            )
-            return out, out
         if not ACTIVATIONS[self.activation].slope_needs_input:
             return self.into(X, out), out
         Z = self.but(activation="identity").into(X, out)
@@ -94,13 +82,8 @@ class Dense(_Activated, Learnable):
         return output, Z
 
     def backward(self, X: Array, memo: Any, error: Array, gradient: Self, name: str) -> Array:
-        if self._is_fused:
-            from delm.maths.compiled import through_rectifier
-
-            through_rectifier(error, memo, gradient.bias)
-        else:
-            ACTIVATIONS[self.activation].backpropagate(error, memo)
-            overwrite(gradient.bias, "matmul", self.device.ones(X.shape[0], self.dtype), error)
+        ACTIVATIONS[self.activation].backpropagate(error, memo)
+        overwrite(gradient.bias, "matmul", self.device.ones(X.shape[0], self.dtype), error)
         overwrite(gradient.weights, "matmul", X.T, error)
         return error
 

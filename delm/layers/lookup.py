@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from delm.layers.base import NumPyLayer
 from delm.layers.dense import Dense
 from delm.maths.activations import clip
 from delm.maths.devices import HOST, Array, cast, overwrite
-from delm.maths.workspace import temporary
 
 
 def _starts(counts: tuple[int, ...], n_knots: int) -> np.ndarray:
@@ -114,13 +115,21 @@ class Lookup(Dense):
         return columns, np.concatenate([np.arange(n, dtype=self.dtype) for n in self.counts])
 
     def table(self) -> np.ndarray:
-        """Sum the rises. The result is valid until this thread next does so."""
+        """Sum each column's rises, times their height, from each knot to the next."""
         from delm.maths.compiled import fill_table
 
-        table = temporary("table", self.rises.shape, self.dtype)
-        rises = np.require(self.rises, None, ["C", "W"])
+        table, rises = np.empty(self.rises.shape, self.dtype), np.require(self.rises, None, ["C"])
         fill_table(table, self.starts, rises, self.dtype.type(self.height))
         return table
+
+    def _interpolation(self, X: np.ndarray) -> Any:
+        """Give the sparse matrix of the share that each row of X takes of each row of the table."""
+        positions = X[:, self.weights.shape[0] :]
+        wholes = np.nan_to_num(positions).astype(np.int32).clip(0, np.subtract(self.counts, 2))
+        fractions, lows = (positions - wholes).astype(self.dtype), wholes + self.starts[:-1]
+        shares, places = np.hstack([1 - fractions, fractions]), np.hstack([lows, lows + 1])
+        ends = np.arange(len(X) + 1) * places.shape[1]
+        return csr_array((shares.ravel(), places.ravel(), ends), (len(X), self.starts[-1]))
 
     def _ramps(self, X: Array) -> Array:
         columns, bottoms = self.device.put(self.ramp_places())
@@ -144,11 +153,10 @@ class Lookup(Dense):
         if self.device != HOST:
             overwrite(gradient.rises, "matmul", self._ramps(X).T, error)
             return error
-        from delm.maths.compiled import rise_gradient
-
-        rows, centres = np.require(X, None, ["C", "W"]), self.centres.astype(self.dtype)
-        height = self.dtype.type(self.height)
-        rise_gradient(
-            gradient.rises, rows, self.starts, np.ascontiguousarray(error), centres, height
-        )
+        # A rise lifts all the table's rows above it.
+        of_table = self._interpolation(X).T @ error
+        for start, stop in pairwise(self.starts.tolist()):
+            above = np.cumsum(of_table[start:stop][::-1], axis=0)[::-1] - of_table[start:stop]
+            centring = np.outer(self.centres[start:stop], gradient.bias)
+            gradient.rises[start:stop] = self.height * (above - centring)
         return error

@@ -38,6 +38,25 @@ class Scale(Layer):
 
 
 @dataclass(frozen=True, eq=False)
+class Cast(Layer):
+    """X in another precision. It is used in training only, and never stored."""
+
+    width: int
+    precision: str
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.width, self.width
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.precision)
+
+    def __call__(self, X: Array) -> Array:
+        return cast(X, self.dtype, copy=True)
+
+
+@dataclass(frozen=True, eq=False)
 class NormalizeRows(Layer):
     """Gives each row a mean of 0 and a variance of 1. A constant row becomes zeros."""
 

@@ -6,22 +6,48 @@ A lookup table has a run of rows for each column, from `starts[j]` to `starts[j 
 p in that column means the point p − ⌊p⌋ of the way from the run's row ⌊p⌋ to the next.
 """
 
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 from numpy import ndarray
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
 _RUN = 256  # rows that stay in cache
 
 
+class _Cache(FunctionCache):
+    """Numba's cache on disk. If it cannot be read or written, that costs only time."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            return super().load_overload(*arguments)
+
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            super().save_overload(*arguments)
+
+
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
-    try:
-        return numba.njit(cache=True, **_OPTIONS | options)(function)
-    except RuntimeError:  # no folder can be written to
-        return numba.njit(**_OPTIONS | options)(function)
+    """Compile a function at its first call, and keep the result on disk if that is possible."""
+    dispatcher = numba.njit(**_OPTIONS | options)(function)
+    with suppress(RuntimeError):  # no folder can be written to
+        dispatcher._cache = _Cache(function)
+    return dispatcher
+
+
+# For code that allocates nothing, and whose arithmetic LLVM must leave as it is written.
+exact = partial(compiled, fastmath=False, _nrt=False)
+# For its parts, which Python never calls, and which are kept on disk within their caller.
+_UNWRAPPED: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inner = numba.njit(error_model="numpy", **_UNWRAPPED)
+# A part that only calls others. LLVM would otherwise compile those once more for it.
+inlined = numba.njit(inline="always")
 
 
 @compiled
@@ -44,7 +70,17 @@ def find_positions(X: ndarray, columns: ndarray, starts: ndarray, knots: ndarray
                 rows[i, first + j] = counts[i] + min(max(share, 0), 1)
 
 
-@numba.njit(inline="always")
+@compiled
+def fill_table(table: ndarray, starts: ndarray, rises: ndarray, height: float) -> None:
+    for j in range(len(starts) - 1):
+        for u in range(table.shape[1]):
+            table[starts[j], u] = 0
+        for k in range(starts[j] + 1, starts[j + 1]):
+            for u in range(table.shape[1]):
+                table[k, u] = table[k - 1, u] + height * rises[k - 1, u]
+
+
+@inlined
 def _place(position: Any, start: int, stop: int, n_units: Any) -> tuple[Any, Any]:
     """Give a position's whole part, and its row's offset in the flat table.
 
@@ -68,90 +104,7 @@ def add_lookups(Z: ndarray, X: ndarray, starts: ndarray, table: ndarray) -> None
                 z[u] += values[low + u] + share * (values[high + u] - values[low + u])
 
 
-@compiled
-def fill_table(table: ndarray, starts: ndarray, rises: ndarray, height: float) -> None:
-    """Sum each column's rises, times their height, from each knot to the next."""
-    for j in range(len(starts) - 1):
-        for u in range(table.shape[1]):
-            table[starts[j], u] = 0
-        for k in range(starts[j], starts[j + 1] - 1):
-            for u in range(table.shape[1]):
-                table[k + 1, u] = table[k, u] + height * rises[k, u]
-
-
-@compiled
-def rise_gradient(
-    out: ndarray, X: ndarray, starts: ndarray, D: ndarray, centres: ndarray, height: float
-) -> None:
-    """Fill `out` with the gradient in the rises, given that in the pre-activations, D."""
-    first, n_units = X.shape[1] - (len(starts) - 1), np.uintp(D.shape[1])
-    above, sums, errors = np.empty(D.shape[1], D.dtype), out.reshape(-1), D.reshape(-1)
-    for j in range(len(starts) - 1):
-        start, stop = starts[j], starts[j + 1]
-        for k in range(start, stop):
-            for u in range(n_units):
-                out[k, u] = 0
-        for i in range(X.shape[0]):
-            whole, low = _place(X[i, first + j], start, stop, n_units)
-            share, row = X[i, first + j] - X.dtype.type(whole), np.uintp(i) * n_units
-            for u in range(n_units):
-                sums[low + n_units + u] += share * errors[row + u]
-            share = X.dtype.type(1) - share
-            for u in range(n_units):
-                sums[low + u] += share * errors[row + u]
-        # A rise lifts all the table's rows above it.
-        for u in range(n_units):
-            above[u] = 0
-        for k in range(starts[j + 1] - 1, starts[j] - 1, -1):
-            for u in range(n_units):
-                out[k, u], above[u] = above[u], above[u] + out[k, u]
-        for k in range(starts[j], starts[j + 1]):
-            centre = centres[k]
-            for u in range(n_units):
-                out[k, u] = height * (out[k, u] - centre * above[u])
-
-
-@compiled
-def table_variances(starts: ndarray, table: ndarray) -> ndarray:
-    """Give the variance of each column's rows of the table, summed over the units."""
-    variances = np.empty(len(starts) - 1)
-    sums, squares = np.empty(table.shape[1], table.dtype), np.empty(table.shape[1], table.dtype)
-    for j in range(len(starts) - 1):
-        for u in range(table.shape[1]):
-            sums[u] = squares[u] = 0
-        for k in range(starts[j], starts[j + 1]):
-            for u in range(table.shape[1]):
-                sums[u] += table[k, u]
-                squares[u] += table[k, u] * table[k, u]
-        count, variances[j] = starts[j + 1] - starts[j], 0
-        for u in range(table.shape[1]):
-            variances[j] += squares[u] / count - (sums[u] / count) ** 2
-    return variances
-
-
-@compiled
-def rectify(Z: ndarray, bias: ndarray) -> None:
-    """Overwrite Z with max(Z + bias, 0)."""
-    zero = Z.dtype.type(0)
-    for i in range(Z.shape[0]):
-        for u in range(Z.shape[1]):
-            z = Z[i, u] + bias[u]
-            Z[i, u] = zero if z < zero else z
-
-
-@compiled
-def through_rectifier(D: ndarray, S: ndarray, sums: ndarray) -> None:
-    """Zero the errors D of the outputs S that are off, and fill `sums` with each unit's total."""
-    zero = D.dtype.type(0)
-    for u in range(D.shape[1]):
-        sums[u] = zero
-    for i in range(D.shape[0]):
-        for u in range(D.shape[1]):
-            D[i, u] = error = D[i, u] * D.dtype.type(S[i, u] > zero)
-            sums[u] += error
-
-
-@compiled
+@exact
 def adam_sweep(
     x: ndarray, mean: ndarray, square: ndarray, gradient: ndarray, constants: ndarray
 ) -> None:

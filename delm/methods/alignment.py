@@ -97,7 +97,7 @@ class Epochs(Method):
         )
         for _, n_steps in list(stretches(0, n_batches // n_replicas))[len(state["losses"]) :]:
             from_here = replace(steps, origin=state["state"], n_taken=state["n_steps"])
-            replica = averaged(self.rows, from_here, n_steps, n_replicas)
+            (replica,) = averaged(self.rows, [(from_here, n_steps)], n_replicas)
             state = state | {
                 "state": replica.state,
                 "n_steps": state["n_steps"] + n_steps,

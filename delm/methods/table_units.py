@@ -180,9 +180,12 @@ def quantile_knots(
 ) -> list[np.ndarray]:
     """For each count, the ends of up to that many ramps that split a column's rows evenly."""
     distinct, places = np.unique(values, return_inverse=True)
-    masses, knots = np.bincount(places, shares), []
-    for count in counts:
-        totals = np.cumsum(np.minimum(masses, 1 / count))  # a common value must not use them up
-        levels = (np.linspace(0, 1, count + 1) - 1e-9) * totals[-1]
-        knots.append(np.unique(distinct[np.r_[np.searchsorted(totals, levels[:-1]), -1]]))
-    return knots
+    masses = np.bincount(places, shares)
+    return [even_knots(distinct, masses, count) for count in counts]
+
+
+def even_knots(values: np.ndarray, masses: np.ndarray, count: int) -> np.ndarray:
+    """Choose, of ascending values, the ends of up to `count` ramps of about equal mass."""
+    totals = np.cumsum(np.minimum(masses, 1 / count))  # a common value must not use them up
+    levels = (np.linspace(0, 1, count + 1) - 1e-9) * totals[-1]
+    return np.unique(values[np.r_[np.searchsorted(totals, levels[:-1]), -1]])

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from delm.data.batch import Batch
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Finished, Fitted, Head, Job, Recipe
@@ -25,6 +27,7 @@ from delm.readouts.stream import Stream
 # With fewer rows, generalised cross-validation is a steadier guide than held-out rows are.
 _FEWEST_TO_TUNE_ON = 2000
 _USUAL_REWEIGHTINGS = 12
+_FEWEST_ROWS_IN_FLOAT32 = 4096  # below which it would save no time worth having
 # A small alpha lets units that nearly cancel carry large weights. They gain little on held-out
 # rows, and fly apart on a combination of columns that never occurred, as in a new date or group.
 _LEAST_SHARE = 3e-3
@@ -76,6 +79,8 @@ class Ridge(RidgeSettings, Head):
         if self.loss is None and not self.keeps_moments:  # sums serve only the squared error
             data = replace(data, targets=findings.get("targets", data.targets))
         least_squares = partial(self._least_squares, job)
+        if is_rounded := self._may_round(job, hidden):
+            hidden = *hidden[:-1], hidden[-1].in_precision(np.float32)
         if data.labelled.loss == SquaredError():
             fit = least_squares(ridge, data, hidden)
         else:
@@ -97,8 +102,18 @@ class Ridge(RidgeSettings, Head):
             stream = Stream.after_fit(job.task, data, fit.system.moments, ageing)
             now = stream.n_changes
             learner = Learner(stream, fit.alpha, tuned_at=now, solved_at=now, calibrated_at=now)
-        readout = data.labelled.readout(fit.coef, fit.intercept, fit.hidden[-1].dtype)
-        return Finished(fit.hidden, readout, attributes, calibration, learner)
+        hidden = (*fit.hidden[:-1], fit.hidden[-1].in_float64()) if is_rounded else fit.hidden
+        readout = data.labelled.readout(fit.coef, fit.intercept, hidden[-1].dtype)
+        return Finished(hidden, readout, attributes, calibration, learner)
+
+    def _may_round(self, job: Job, hidden: Chain) -> bool:
+        """Whether to try the units in float32 first, though the model is to be in float64.
+
+        A table is float64 whatever its digits. Moments that are kept must be exact, for `forget`.
+        """
+        is_open = job.recipe.dtype is None and job.recipe.standardize and not self.keeps_moments
+        is_long_table = job.encoding is not None and job.rows.n_rows >= _FEWEST_ROWS_IN_FLOAT32
+        return bool(is_open and is_long_table and hidden[-1].dtype == np.float64)
 
     def updated(self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
         return learn_from(recipe, fitted, batch, classes)

@@ -71,6 +71,11 @@ class TypeEvidence:
         def like(pattern: str) -> np.ndarray:
             return np.asarray(pc.match_substring_regex(values, pattern), bool)
 
+        is_truth = texts.str.lower().isin(TRUTHS).to_numpy(bool)
+        self.truths |= set(texts[is_truth])
+        if not like(parsing.PART_OF_A_QUANTITY).any():  # the patterns below are slow to compile
+            self.counts.update({"word": int(counts.sum()), "truth": int(counts @ is_truth)})
+            return
         is_point, is_comma = (like(parsing.numeral(mark)) for mark in ".,")
         is_number, is_whole, is_dotted = is_point | is_comma, like(r"^\d+$"), like(parsing.DOTTED)
         first, second = np.zeros((2, len(texts)), int)
@@ -83,7 +88,6 @@ class TypeEvidence:
         is_weak = like(parsing.YEAR_AND_MONTH) | (is_dotted & is_ordered)
         is_date = (like(parsing.DATE) | is_ordered | is_weak) & ~(is_number & ~like(" [A-Za-z]"))
         is_number &= ~is_date
-        is_truth = texts.str.lower().isin(TRUTHS).to_numpy(bool)
         is_day_first = is_ordered & (second <= 12) & ((first > 12) | like(r"^\d+\."))
         sorts = {
             "number": is_number,
@@ -115,9 +119,9 @@ class TypeEvidence:
         self.lengths |= set(texts[is_whole].str.len().unique().tolist())
         units = parsing.units_of(values.filter(is_number)).to_pandas()
         self.units.update(pd.Series(counts[is_number]).groupby(units).sum().to_dict())
-        self.truths |= set(texts[is_truth])
-        offsets = parsing.split_offsets(texts[is_date])[1]
-        self.offsets |= set(np.unique(offsets[~np.isnan(offsets)]).tolist())
+        if is_date.any():
+            offsets = parsing.split_offsets(texts[is_date])[1]
+            self.offsets |= set(np.unique(offsets[~np.isnan(offsets)]).tolist())
 
     def merge(self, other: Self) -> Self:
         self.counts.update(other.counts)

@@ -48,6 +48,7 @@ DATE = (
     r"|\d{4}\. \d\d?\. \d\d?\.?|\d{4}\.\d\d\.\d\d\."
     rf"|{_DAY}[- ]?{_MONTH}[-, ]*(?:\d\d){{1,2}}|{_MONTH} {_DAY},? \d{{4}}){_TIME}$"
 )
+PART_OF_A_QUANTITY = r"(?i)\d|inf"  # which every number, date and duration has
 COMPACT_DATE = r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d$"
 ZERO = r"^[-+]?0*[.,]?0+$"
 # These are as often times, versions or seasons, so they are dates only if the whole column is.

@@ -1,7 +1,8 @@
 """The loop of all training. It owns progress, the best state, stopping and checkpoints."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -79,40 +80,82 @@ class Method(ABC):
         """Take up progress from a checkpoint."""
         return now
 
+    @classmethod
+    def rounds(cls, runs: Sequence["Run"]) -> list[tuple[Progress, dict[str, Any]]]:
+        """Take a round of each of several independent runs, in parallel if the method can."""
+        return [run.method.round(run.now, run.note) for run in runs]
+
+
+@dataclass
+class Run:
+    """The training of one model. It goes on from the journal's `entry`, if there is one."""
+
+    engine: Engine
+    entry: str
+    label: str
+    method: Method
+    now: Progress
+    stopping: Stopping
+
+    def __post_init__(self) -> None:
+        if (saved := self.engine.journal.load(self.entry)) is not None:
+            self.now = self.method.resumed(Progress(**_migrated(saved)))
+
+    @property
+    def is_over(self) -> bool:
+        return self.now.is_finished or self.now.n_rounds >= self.stopping.max_iter
+
+    def note(self, progress: Progress) -> None:
+        self.engine.journal.offer(self.entry, vars(progress))
+
+    def end_round(self, now: Progress, figures: dict[str, Any], bar: Any, pace: str) -> None:
+        """Record a round, and report it to the progress bar and the callback."""
+        stopping, watch, loss_name = self.stopping, self.engine.watch, self.method.loss_name
+        now = now.watching(figures["validation" if stopping.is_early else loss_name])
+        self.now = replace(
+            now,
+            history={k: [*now.history.get(k, ()), value] for k, value in figures.items()},
+            n_rounds=now.n_rounds + 1,
+            is_finished=now.is_finished or not now.has_gained(stopping.tol, stopping.patience),
+        )
+        self.note(self.now)
+        bar.set_postfix({k: figures[k] for k in (loss_name, "validation")}, False)
+        bar.update()
+        if not watch.has_stopped:
+            loss, held_out = (float(figures[name]) for name in (loss_name, "validation"))
+            watch.after_round(self.label, self.now.n_rounds, loss, held_out, pace)
+        if watch.has_stopped:  # what follows is no part of the fit that would resume
+            self.engine.journal.close()
+
 
 def train(
     engine: Engine, entry: str, label: str, method: Method, start: Progress, stopping: Stopping
 ) -> Progress:
-    """Take rounds until `stopping` says so, going on from the journal's `entry` if there is one."""
-    saved = engine.journal.load(entry)
-    now = start if saved is None else method.resumed(Progress(**_migrated(saved)))
+    """Take rounds until `stopping` says so."""
+    train_side_by_side(engine, [run := Run(engine, entry, label, method, start, stopping)])
+    return run.now
 
-    def note(progress: Progress) -> None:
-        engine.journal.offer(entry, vars(progress))
 
-    with progress_bar(engine.verbose, label, stopping.max_iter, method.unit) as bar:
-        bar.update(now.n_rounds)
-        while not now.is_finished and now.n_rounds < stopping.max_iter:
-            if engine.watch.has_stopped:
+def train_side_by_side(engine: Engine, runs: Sequence[Run]) -> None:
+    """Take the rounds of independent runs of one method together, until each is over."""
+    with ExitStack() as stack:
+        bars = [stack.enter_context(_bar(run)) for run in runs]
+        while not engine.watch.has_stopped:
+            going = [(run, bar) for run, bar in zip(runs, bars, strict=True) if not run.is_over]
+            if not going:
                 break
             pace = engine.pace()
-            now, figures = method.round(now, note)
-            now = now.watching(figures["validation" if stopping.is_early else method.loss_name])
-            now = replace(
-                now,
-                history={k: [*now.history.get(k, ()), value] for k, value in figures.items()},
-                n_rounds=now.n_rounds + 1,
-                is_finished=now.is_finished or not now.has_gained(stopping.tol, stopping.patience),
-            )
-            note(now)
-            bar.set_postfix({k: figures[k] for k in (method.loss_name, "validation")}, False)
-            bar.update()
-            loss, held_out = (float(figures[name]) for name in (method.loss_name, "validation"))
-            engine.watch.after_round(label, now.n_rounds, loss, held_out, pace())
-            if engine.watch.has_stopped:  # what follows is no part of the fit that would resume
-                engine.journal.close()
-        bar.total = now.n_rounds
-    return now
+            results = runs[0].method.rounds([run for run, _ in going])
+            for (run, bar), (now, figures) in zip(going, results, strict=True):
+                run.end_round(now, figures, bar, pace())
+
+
+@contextmanager
+def _bar(run: Run) -> Iterator[Any]:
+    with progress_bar(run.engine.verbose, run.label, run.stopping.max_iter, run.method.unit) as bar:
+        bar.update(run.now.n_rounds)
+        yield bar
+        bar.total = run.now.n_rounds
 
 
 def _migrated(saved: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Replicas of the network each take some hundred steps on rows of their own, and a
 Their number follows from the length of the run, so the workers change only the time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import ceil
@@ -12,9 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from delm.engine.plan import power_of_two
+from delm.data.dataset import Block
+from delm.engine.passes import Reduction
+from delm.engine.plan import Cost, power_of_two
 from delm.engine.shuffling import Draw, Shuffled
-from delm.training.loop import Method, Note, Progress
+from delm.maths.devices import Portable
+from delm.training.loop import Method, Note, Progress, Run
 from delm.training.optimisers import STEPS_PER_AVERAGE, first_state
 from delm.training.steps import Replica, Steps
 
@@ -54,10 +57,43 @@ def stretches(start: int, stop: int, most: int = STEPS_APART) -> Iterator[tuple[
     return ((first, last - first) for first, last in pairwise(edges))
 
 
-def averaged(rows: Shuffled, steps: Steps, n_steps: int, n_replicas: int) -> Replica:
-    """Let each replica take so many steps, and give their average."""
-    draw = Draw(steps.seed, steps.batch_rows, n_replicas, steps.n_taken, n_steps)
-    return rows.engine.reduce(rows.batches(draw), steps, None, n_lanes=n_replicas)
+@dataclass(frozen=True, eq=False)
+class Stepping(Reduction[dict[int, Replica]], Portable):
+    """The steps of several networks. Each takes its own `network_rows` rows of the dataset."""
+
+    networks: tuple[Steps, ...]
+    network_rows: int
+
+    def cost(self, width: int, itemsize: int) -> Cost:
+        costs = [steps.cost(width, itemsize) for steps in self.networks]
+        largest = max(costs, key=lambda cost: cost.work_bytes)
+        return replace(largest, state_bytes=sum(cost.state_bytes for cost in costs))
+
+    def start(self) -> dict[int, Replica]:
+        return {}
+
+    def fold(self, state: dict[int, Replica], block: Block) -> None:
+        steps = self.networks[index := block.start // self.network_rows]
+        if index not in state:
+            state[index] = steps.start()
+        steps.fold(state[index], block)
+
+    def merge(self, state: dict[int, Replica], other: dict[int, Replica]) -> None:
+        for index, replica in other.items():
+            if index in state:
+                state[index].merge(replica)
+            else:
+                state[index] = replica
+
+
+def averaged(rows: Shuffled, work: Sequence[tuple[Steps, int]], n_replicas: int) -> list[Replica]:
+    """Give each network's average over replicas that each take its number of steps, in parallel."""
+    draws = [Draw(each.seed, each.batch_rows, n_replicas, each.n_taken, n) for each, n in work]
+    batches, n_lanes = rows.batches(*draws), power_of_two(2 * len(work) - 1) * n_replicas
+    network_rows = n_replicas * batches.n_rows // n_lanes
+    reduction = Stepping(tuple(steps for steps, _ in work), network_rows)
+    replicas = rows.engine.reduce(batches, reduction, None, n_lanes=n_lanes)
+    return [replicas.get(i) or steps.start() for i, (steps, _) in enumerate(work)]
 
 
 @dataclass
@@ -82,30 +118,52 @@ class Minibatches(Method):
     steps_apart: int | None = None
 
     def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
+        return _rounds([self], [now], [note])[0]
+
+    @classmethod
+    def rounds(cls, runs: Sequence[Run]) -> list[tuple[Progress, dict[str, Any]]]:
+        """The runs must share their rows, and have the same number of replicas."""
+        methods: Any = [run.method for run in runs]
+        return _rounds(methods, [run.now for run in runs], [run.note for run in runs])
+
+    def next_stretch(self, now: Progress) -> tuple[Steps, int] | None:
+        """Give the steps up to the replicas' next average and their number, if any are left."""
         first, last = (self.n_steps * n // N_ROUNDS for n in (now.n_rounds, now.n_rounds + 1))
         most = self.steps_apart or steps_between_averages(self.n_replicas)
         for n_taken, n_steps in stretches(first, last, most):
             if n_taken >= now.state.get("n_steps", 0):
-                note(now := replace(now, state=self._stepped(now, n_taken, n_steps)))
-                if self.rows.engine.watch.is_overdue:
-                    self.rows.engine.journal.close()  # so that a resumed fit finishes this round
-                    break
+                origin = now.state.get("state")
+                steps = self.steps_from(now.parameters if origin is None else origin[0])
+                if origin is None:
+                    origin = first_state(steps.optimiser, now.parameters)
+                return replace(steps, origin=origin, n_taken=n_taken), n_steps
+        return None
+
+    def ended(self, now: Progress) -> tuple[Progress, dict[str, Any]]:
         average = now.state["state"][3].copy()
         figures = {"loss": float(np.mean(now.state["losses"])), "validation": self.judge(average)}
         return replace(now, parameters=average, state=now.state | {"losses": []}), figures
 
-    def _stepped(self, now: Progress, n_taken: int, n_steps: int) -> dict[str, Any]:
-        origin = now.state.get("state")
-        steps = self.steps_from(now.parameters if origin is None else origin[0])
-        if origin is None:
-            origin = first_state(steps.optimiser, now.parameters)
-        steps = replace(steps, origin=origin, n_taken=n_taken)
-        replica = averaged(self.rows, steps, n_steps, self.n_replicas)
+    def stepped(self, now: Progress, steps: Steps, n_steps: int, replica: Replica) -> Progress:
         losses = [*now.state.get("losses", ()), replica.loss / max(1, replica.n_batches)]
-        state = {"state": replica.state, "n_steps": n_taken + n_steps, "losses": losses}
+        state = {"state": replica.state, "n_steps": steps.n_taken + n_steps, "losses": losses}
         if self.n_replicas > 1:
             momentum = _MOMENTUM_OF_MANY if self.n_replicas >= _MANY_REPLICAS else _MOMENTUM_OF_FEW
-            move = replica.state[0] - origin[0]
+            move = replica.state[0] - steps.origin[0]
             state["velocity"] = momentum * now.state.get("velocity", 0) + move
             replica.state[0] += momentum * state["velocity"]
-        return state
+        return replace(now, state=state)
+
+
+def _rounds(
+    methods: list[Minibatches], nows: list[Progress], notes: list[Note]
+) -> list[tuple[Progress, dict[str, Any]]]:
+    rows, n_replicas = methods[0].rows, methods[0].n_replicas
+    while work := {i: each for i, m in enumerate(methods) if (each := m.next_stretch(nows[i]))}:
+        for i, replica in zip(work, averaged(rows, list(work.values()), n_replicas), strict=True):
+            nows[i] = methods[i].stepped(nows[i], *work[i], replica)
+            notes[i](nows[i])
+        if rows.engine.watch.is_overdue:
+            rows.engine.journal.close()  # so that a resumed fit finishes this round
+            break
+    return [method.ended(now) for method, now in zip(methods, nows, strict=True)]

@@ -1,7 +1,8 @@
 """Rules that turn a minibatch's gradient into a step. A state's first row is the parameters."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,42 +14,50 @@ _MOMENTUM, _EPSILON = 0.9, 1e-8
 # Added to the gradient, so that the averages of a dead unit stop short of subnormal numbers.
 _FLOOR = 1e-15
 # The quintic of Jordan et al. (2024), which takes singular values quickly to about 1.
-_NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 3
+NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 3
 # An orthogonal step then has the root mean square that Adam's usually has.
 _MUON_SIZE = 0.2
 _WARM_UP_SHARE, _SMOOTHING = 0.05, 0.99
 _AVERAGED_SHARE, STEPS_PER_AVERAGE = 0.05, 5
-_LEAST_FACTOR = 0.3
+LEAST_FACTOR = 0.3
 
 
-def adam_step(
-    state: Array, gradient: Array, n_steps: int, rate: float, smoothing: float, decay: float = 0
-) -> None:
-    """Take a step of Adam, with decoupled weight `decay`.
+def adam_constants(n_steps: Any, rate: Any, smoothing: float, shrinkage: Any = 1.0) -> np.ndarray:
+    """Give what `adam_step` needs at one step, or a row of that for each of several."""
+    rate = rate * (1 - _MOMENTUM) / (1 - _MOMENTUM**n_steps)
+    rate = rate / ((1 - smoothing) / (1 - smoothing**n_steps)) ** 0.5
+    constants = np.broadcast_arrays(_MOMENTUM, smoothing, rate, shrinkage, _FLOOR, _EPSILON)
+    return np.stack(constants, axis=-1)
+
+
+def adam_step(state: Array, gradient: Array, constants: np.ndarray) -> None:
+    """Take a step of Adam, after shrinking the parameters as decoupled weight decay does.
 
     The rows of `state` are the parameters, and the decaying sums of the gradient and its square.
     """
-    shrinkage = 1 - rate * decay
-    rate *= (1 - _MOMENTUM) / (1 - _MOMENTUM**n_steps)
-    rate /= ((1 - smoothing) / (1 - smoothing**n_steps)) ** 0.5
     x, mean, square = state[0, :], state[1, :], state[2, :]
     if isinstance(gradient, np.ndarray):
         from delm.maths.compiled import adam_sweep
 
-        constants = np.array([_MOMENTUM, smoothing, rate, shrinkage, _FLOOR, _EPSILON], x.dtype)
-        adam_sweep(x, mean, square, gradient, constants)
+        adam_sweep(x, mean, square, gradient, constants.astype(x.dtype))
         return
-    gradient = gradient + _FLOOR
-    mean[...] = _MOMENTUM * mean + gradient
+    momentum, smoothing, rate, shrinkage, floor, epsilon = constants.tolist()
+    gradient = gradient + floor
+    mean[...] = momentum * mean + gradient
     square[...] = smoothing * square + gradient * gradient
-    x[...] = shrinkage * x - rate * mean / (namespace(x).sqrt(square) + _EPSILON)
+    x[...] = shrinkage * x - rate * mean / (namespace(x).sqrt(square) + epsilon)
+
+
+def muon_size(shape: Sequence[int]) -> float:
+    """Give the size of an orthogonal step on a matrix, for a learning rate of 1."""
+    return float(_MUON_SIZE * max(shape) ** 0.5)
 
 
 def orthogonalised(matrix: Array) -> Array:
     """Bring a matrix's singular values near to 1, by Newton-Schulz steps."""
-    is_tall, (linear, cubic, quintic) = matrix.shape[0] > matrix.shape[1], _NEWTON_SCHULZ
+    is_tall, (linear, cubic, quintic) = matrix.shape[0] > matrix.shape[1], NEWTON_SCHULZ
     X = (matrix.T if is_tall else matrix) / (dot(matrix, matrix) ** 0.5 + 1e-12)
-    for _ in range(_NEWTON_SCHULZ_STEPS):
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = X @ X.T
         polynomial = gram @ gram
         polynomial *= quintic
@@ -67,7 +76,7 @@ class Adam:
     rate: float
 
     def step(self, state: Array, gradient: Array, n_steps: int) -> None:
-        adam_step(state, gradient, n_steps, self.rate, 0.999)
+        adam_step(state, gradient, adam_constants(n_steps, self.rate, 0.999))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,11 +101,10 @@ class ColumnShrinkage:
         there, here = (self.layer.at(each) for each in (parameters, HOST.put(parameters)))
         effects = row_dots(here.weights, here.weights) * self.variances
         if isinstance(here, Lookup):
-            from delm.maths.compiled import table_variances
-
-            effects[list(self.binned)] += table_variances(here.starts, here.table())
+            runs = np.split(here.table(), here.starts[1:-1])
+            effects[list(self.binned)] += [run.var(axis=0).sum() for run in runs]
         sizes = np.sqrt(np.maximum(effects, 1e-12))
-        factors = np.maximum(np.exp(-rate * self.strength * sizes.mean() / sizes), _LEAST_FACTOR)
+        factors = np.maximum(np.exp(-rate * self.strength * sizes.mean() / sizes), LEAST_FACTOR)
         factors = factors.astype(dtype_of(parameters))[:, None]
         overwrite(there.weights, "multiply", there.weights, device.put(factors))
         if isinstance(there, Lookup):
@@ -126,29 +134,42 @@ class Annealed(Portable):
     matrices: tuple[tuple[int, int, int], ...] = ()
     shrinkage: ColumnShrinkage | None = None
 
+    @property
+    def pull(self) -> float:
+        """The share of the way to the parameters that the moving average goes each time."""
+        return min(1, STEPS_PER_AVERAGE / (_AVERAGED_SHARE * self.n_steps))
+
+    def rate_at(self, n_steps: Any) -> Any:
+        progress = n_steps / (self.n_steps + 1)
+        rise, fall = progress / _WARM_UP_SHARE, (1 - progress) / (1 - _WARM_UP_SHARE)
+        return self.rate * np.minimum(rise, fall)
+
+    def adam_constants(self, n_steps: Any, is_moved: bool) -> np.ndarray:
+        """Give Adam's constants. Unless it `is_moved` by Adam, a parameter only decays."""
+        rate = self.rate_at(n_steps)
+        return adam_constants(n_steps, rate * is_moved, _SMOOTHING, 1 - rate * self.decay)
+
     def step(self, state: Array, gradient: Array, n_steps: int) -> None:
-        progress, parameters, start = n_steps / (self.n_steps + 1), state[0, :], 0
-        rate = self.rate * min(progress / _WARM_UP_SHARE, (1 - progress) / (1 - _WARM_UP_SHARE))
+        rate, parameters, start = float(self.rate_at(n_steps)), state[0, :], 0
+        moving, averaging = (self.adam_constants(n_steps, is_moved) for is_moved in (True, False))
         if self.penalty:
             gradient += self.penalty * parameters
-
-        def adam(part: slice, rate: float) -> None:
-            adam_step(state[:, part], gradient[part], n_steps, rate, _SMOOTHING, self.decay)
-
         for place, *shape in self.matrices:
-            adam(slice(start, place), rate)
-            adam(part := slice(place, start := place + shape[0] * shape[1]), 0.0)
+            before, matrix = slice(start, place), slice(place, place + shape[0] * shape[1])
+            adam_step(state[:, before], gradient[before], moving)
+            adam_step(state[:, matrix], gradient[matrix], averaging)
             weights, momentum = (
-                namespace(state).reshape(state[i, part], (*shape,)) for i in (0, 1)
+                namespace(state).reshape(state[i, matrix], (*shape,)) for i in (0, 1)
             )
-            weights *= 1 - rate * self.decay
-            weights -= rate * _MUON_SIZE * max(shape) ** 0.5 * orthogonalised(momentum)
-        adam(slice(start, gradient.shape[0]), rate)
+            weights -= rate * muon_size(shape) * orthogonalised(momentum)
+            start = matrix.stop
+        rest = slice(start, gradient.shape[0])
+        adam_step(state[:, rest], gradient[rest], moving)
         if n_steps % STEPS_PER_AVERAGE == 0:
             if self.shrinkage:
                 self.shrinkage.apply(parameters, STEPS_PER_AVERAGE * rate)
-            pull, average = STEPS_PER_AVERAGE / (_AVERAGED_SHARE * self.n_steps), state[3, :]
-            average += min(1, pull) * (parameters - average)
+            average = state[3, :]
+            average += self.pull * (parameters - average)
 
 
 Optimiser = Adam | Annealed

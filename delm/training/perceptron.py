@@ -83,7 +83,7 @@ class Perceptron(Portable):
         inputs, memos = [], []
         for depth, layer in enumerate(self.layers):
             if depth == 1 and self.dropout is not None:
-                X = X * self.dropout
+                X = X * self.dropout[: X.shape[0], :]
             inputs.append(X)
             X, memo = layer.forward(X, f"layer {depth}")
             memos.append(memo)
@@ -91,7 +91,7 @@ class Perceptron(Portable):
         error = top = self.loss.gradient(X, T) * shares[:, None]
         for depth, layer in reversed(list(enumerate(self.layers))):
             if depth == 0 and self.dropout is not None:
-                error *= self.dropout
+                error *= self.dropout[: error.shape[0], :]
             own = gradient.layers[depth]
             error = layer.backward(inputs[depth], memos[depth], error, own, f"maps {depth}")
             if errors is not None:

@@ -1,9 +1,9 @@
-"""The kernel that takes some steps on some rows, and the reduction that runs it on the workers."""
+"""Taking some minibatch steps on some rows, and the reduction that does so on the workers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
 from delm.maths.devices import HOST, Array, Portable, cast, dtype_of, namespace
 from delm.maths.workspace import slices
+from delm.training.fused import fused_steps, is_fusable
 from delm.training.optimisers import Optimiser
 from delm.training.perceptron import Differentiator
 
 # Noise is drawn for this many minibatches. Each takes a run of it, at a stride that is prime.
 _NOISY_BATCHES, _NOISE_STRIDE = 8, 7919
+_RUN_VALUES = 2**20
 
 
 class Differentiable(Protocol):
@@ -33,6 +35,10 @@ class Differentiable(Protocol):
 
 
 class TargetCoding(Protocol):
+    @property
+    def width(self) -> int:
+        """The columns of T."""
+
     def matrix(self, y: Array, dtype: np.dtype) -> Array:
         """Give the targets T that a block's y stands for."""
 
@@ -103,26 +109,37 @@ class Steps(Reduction[Replica], Portable):
         return Replica(cast(self.origin, self.origin.dtype, copy=True))
 
     def fold(self, state: Replica, block: Block) -> None:
-        n_taken = self.n_taken + state.n_batches
-        batches = self._batches(block, n_taken)
-        losses = take_steps(self.model, self.optimiser, state.state, n_taken, batches)
-        state.n_batches += len(losses)
-        state.loss += sum(losses)
-
-    def _batches(self, block: Block, n_taken: int) -> Iterator[tuple[Array, Array, Array]]:
         dtype, size = dtype_of(self.origin), self.batch_rows
         shares = block.weights_or_ones()
         shares = cast(shares * (len(block) / size / self.device.xp.sum(shares)), dtype)
-        for run in slices(len(block), 16 * size):  # since T may be far wider than y
+        # T may be far wider than y, so it is made for one run of batches at a time.
+        n_outputs = self.targets.width if self.targets else 1
+        for run in slices(len(block), size * max(16, _RUN_VALUES // (size * n_outputs))):
             rows = block[run]
-            X = cast(rows.X, dtype)
             T = None if self.targets is None else self.targets.matrix(rows.y, dtype)
-            for batch in slices(len(rows), size):
-                inputs, n_taken = X[batch, :], n_taken + 1
-                if self.noise is not None:
-                    offset = n_taken * _NOISE_STRIDE % ((_NOISY_BATCHES - 1) * size + 1)
-                    inputs = inputs + self._noise_rows[offset : offset + size, :]
-                yield inputs, None if T is None else T[batch, :], shares[run][batch]
+            losses = self._steps_on(state, cast(rows.X, dtype), T, shares[run])
+            state.n_batches += len(losses)
+            state.loss += sum(losses)
+
+    def _steps_on(self, replica: Replica, X: Array, T: Array, shares: Array) -> list[float]:
+        n_taken, size = self.n_taken + replica.n_batches, self.batch_rows
+        batches = slices(X.shape[0], size)
+        steps = np.arange(n_taken + 1, n_taken + 1 + len(batches))
+        offsets = steps * _NOISE_STRIDE % ((_NOISY_BATCHES - 1) * size + 1)
+        noise = None if self.noise is None else self._noise_rows
+        model: Any = self.model
+        optimiser: Any = self.optimiser
+        if is_fusable(model, optimiser, state := replica.state):
+            rows = X, T, shares
+            return fused_steps(model, optimiser, state, n_taken, rows, size, noise, offsets)
+
+        def batch(rows: slice, offset: int) -> tuple[Array, Array, Array]:
+            inputs = X[rows, :]
+            if noise is not None:
+                inputs = inputs + noise[offset : offset + inputs.shape[0], :]
+            return inputs, None if T is None else T[rows, :], shares[rows]
+
+        return take_steps(model, optimiser, state, n_taken, map(batch, batches, offsets.tolist()))
 
     @cached_property
     def _noise_rows(self) -> Array:

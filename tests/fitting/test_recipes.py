@@ -117,7 +117,7 @@ def test_the_planned_passes_are_those_made(passes, tmp_path, name, setting):
     rows = np.tile(record.IMAGES, (2, 1, 1)) + np.arange(4800)[:, None, None] / 1e4
     stages = model.plan(rows, y := np.tile(catalogue.targets(model), 2)).stages
     model.fit(rows, y)
-    made = [kind for kind, n_rows in passes if n_rows == len(rows) or kind == "steps"]
+    made = [kind for kind, n_rows in passes if n_rows == len(rows) or kind == "stepping"]
     # A line search may take more than its usual one evaluation.
     steps = sum(stage["passes"] for stage in stages if "L-BFGS" in stage["stage"])
     assert made.count("evaluate") == pytest.approx(steps, rel=0.4)

@@ -53,7 +53,7 @@ def test_which_start_is_automatic(settings, n_rows, expected):
 
 def test_it_beats_the_random_start_in_fewer_passes(passes):
     quick = model().fit(X, Y)
-    n_read = sum(n for name, n in passes if name != "steps")
+    n_read = sum(n for name, n in passes if name != "stepping")
     passes.clear()
     assert error(quick) < error(model(start="random").fit(X, Y))
     assert n_read < sum(n for _, n in passes) / 2
@@ -244,8 +244,8 @@ def test_few_rows_of_many_columns():
     rng = np.random.default_rng(1)
     rows = rng.normal(size=(1300, 600))
     y = rows[:, :4].sum(axis=1) + rng.normal(size=1300)
-    fitted = delm.MLMOELMRegressor(random_state=0).fit(rows[:300], y[:300])
-    assert fitted.score(rows[300:], y[300:]) > 0.6
+    fits = [delm.MLMOELMRegressor(random_state=seed).fit(rows[:300], y[:300]) for seed in range(4)]
+    assert np.mean([fitted.score(rows[300:], y[300:]) for fitted in fits]) > 0.6
 
 
 def test_many_classes():
@@ -259,7 +259,7 @@ def test_a_noisy_fit_makes_four_passes_and_stops_early(passes, small_sample):
     delm.MLMOELMRegressor(random_state=0).fit(X, noisy)
     whole = [name for name, n_rows in passes if n_rows == len(X)]
     assert whole == ["survey", "cache", "cache", "gram"]
-    assert sum(n_rows for name, n_rows in passes if name == "steps") < 100 * len(X)
+    assert sum(n_rows for name, n_rows in passes if name == "stepping") < 100 * len(X)
 
 
 @pytest.mark.parametrize("n_rows", [10**5, 10**7, 10**9])

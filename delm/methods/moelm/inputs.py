@@ -11,7 +11,7 @@ from delm.fitting.sampling import tempered
 from delm.fitting.scaling import input_scaling, is_table
 from delm.fitting.training_data import TrainingData
 from delm.layers import Bins, Chain, apply
-from delm.methods.table_units import quantile_knots
+from delm.methods.table_units import even_knots, quantile_knots
 
 _TABLE_VARIANCE, _IMAGE_VARIANCE = 200, 30
 _FEWEST_KNOTS, _KNOTS_PER_COLUMN, _MOST_KNOTS = 4, 32, 1280
@@ -63,9 +63,11 @@ def ramps_at_jumps(
         return []
     found = []
     for j in columns:
-        (knots,) = quantile_knots(X[:, j], shares, (_FINEST_BINS,))
-        bins = scipy.sparse.csr_array((shares, (knots.searchsorted(X[:, j]), np.arange(len(X)))))
-        cuts = _cuts(bins.sum(axis=1), bins @ T / np.sqrt(variance_of_mean))
+        values, places = np.unique(X[:, j], return_inverse=True)
+        knots = even_knots(values, np.bincount(places, shares), _FINEST_BINS)
+        bins = knots.searchsorted(values)[places]
+        of_rows = scipy.sparse.csc_array((shares, bins, np.arange(len(X) + 1)))
+        cuts = _cuts(np.bincount(bins, shares), of_rows @ T / np.sqrt(variance_of_mean))
         found += [(gain, (j, float(knots[i - 1]), float(knots[i]))) for gain, i in cuts]
     return [ramp for _, ramp in sorted(found, reverse=True)[:_MOST_JUMPS]]
 

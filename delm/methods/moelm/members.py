@@ -34,7 +34,8 @@ _DEPTH, _FEWEST_BATCHES = 3, 20
 _BRISK_STEPS, _FEW_ROWS = 1200, 30_000
 _LEAST_WEIGHT = 0.04
 _WEIGHING_STEPS = 12
-_LEAST_JOINT_GAIN = 0.015
+# So many variants train at once, whatever the threads. More follow if together they gained this.
+_SIDE_BY_SIDE, _LEAST_JOINT_GAIN = 2, 0.015
 _GROWTH, _LEAST_GAIN = 4, 0.1
 # Runs follow each other however many workers wait, so on very long data they grow faster.
 _MOST_LONGER_RUNS = 4
@@ -115,6 +116,7 @@ class Member:
     loss: float
     best_steps: int
     squares: np.ndarray
+    n_rounds: int
 
     @property
     def has_overfitted(self) -> bool:
@@ -127,6 +129,8 @@ class Search:
 
     Attributes
     ----------
+    train
+        Trains a member for each of some plans, side by side.
     judge
         Gives the held-out loss of members whose scores are weighed together.
     fewest_units
@@ -135,7 +139,7 @@ class Search:
         The held-out loss of a network that has learned its targets perfectly.
     """
 
-    train: Callable[[MemberPlan], Member]
+    train: Callable[..., list[Member]]
     judge: Callable[[list[Member]], float]
     must_stop: Callable[[], bool]
     n_rows: int
@@ -144,20 +148,20 @@ class Search:
     least_loss: float
 
     def members(self, pilot: MemberPlan) -> list[Member]:
-        found = [self.train(pilot)]
+        found = self.train(pilot)
         if not found[0].has_overfitted:
             for plan in longer_runs(pilot, self.n_rows, self.most_steps, self.fewest_units):
                 if self.must_stop() or not self._may_gain(found):
                     break
-                found.append(self.train(plan))
+                found += self.train(plan)
             return found
-        losses = [found[0].loss]
-        for plan in self._regularised(found[0]):
+        loss, plans = found[0].loss, self._regularised(found[0])
+        for first in range(0, len(plans), _SIDE_BY_SIDE):
             if self.must_stop():
                 break
-            found.append(self.train(plan))
-            losses.append(self.judge(found))
-            if len(losses) > 2 and losses[-1] > (1 - _LEAST_JOINT_GAIN) * losses[-3]:
+            found += self.train(*plans[first : first + _SIDE_BY_SIDE])
+            before, loss = loss, self.judge(found)
+            if loss > (1 - _LEAST_JOINT_GAIN) * before:
                 break
         return found
 

@@ -159,6 +159,8 @@ class Stack(Trainer):
         else:
             start = [reading("Shuffling", 1, job.width)]
         if is_early and job.previous is None:
+            if self.chooses_sizes:
+                return start
             n_rounds, share = min(n_rounds, _USUAL_ROUNDS), min(1, _FIRST_SAMPLE / job.rows.n_rows)
         heads = moments("β_T", n_rounds * share, widths[-2], widths[-1], job.n_targets)
         n_passes = (STEPS_PER_ROUND + 1) * n_rounds * share
@@ -174,7 +176,7 @@ class Stack(Trainer):
                 return self._continued(job, data, rows)
         sample = draw_sample(job, data)
         inputs = kept_inputs(job, partial(stack_inputs, job, data, sample))
-        with closing(data.shuffled(job.engine, job.seed, inputs)) as rows:
+        with closing(data.shuffled(job.engine, job.seed, inputs, _dtype(job))) as rows:
             return self._started(job, data, sample, rows)
 
     def _started(self, job: Job, data: TrainingData, sample: Block, rows: Shuffled) -> Trained:
@@ -186,11 +188,17 @@ class Stack(Trainer):
         settings = self._sizes, top.activation, gain, float(penalty), self._max_iter
         start = Start(job, data, sample, rows, *settings, self._stops_early(data), _dtype(job))
         (first, *others), weights = start.run()
-        n_units = first.plan.widths[-1] if self.chooses_sizes else top.n_units
-        leader, scales = widened(first, n_units, job.seed)
-        most_rows = max(_FIRST_SAMPLE, int(first.plan.n_rows / _PASSES_PER_RUN))
-        descent = self._descent(job, data, rows, leader, most_rows, scales, start.price)
-        done, leader = self._refined(job, descent, leader, True, {})
+        if self.chooses_sizes and self._stops_early(
+            data
+        ):  # where L-BFGS would gain next to nothing
+            leader = first.network
+            done = Progress(None, n_rounds=first.n_rounds, is_finished=True)
+        else:
+            n_units = first.plan.widths[-1] if self.chooses_sizes else top.n_units
+            leader, scales = widened(first, n_units, job.seed)
+            most_rows = max(_FIRST_SAMPLE, int(first.plan.n_rows / _PASSES_PER_RUN))
+            descent = self._descent(job, data, rows, leader, most_rows, scales, start.price)
+            done, leader = self._refined(job, descent, leader, True, {})
         if self.chooses_sizes:  # only now, since it costs L-BFGS time
             n_units = start.n_top_units - sum(each.plan.widths[-1] for each in others)
             leader, _ = widened(replace(first, network=leader), n_units, job.seed, _FAINT)

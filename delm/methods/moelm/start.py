@@ -21,7 +21,7 @@ from delm.maths.workspace import slices
 from delm.methods.moelm.members import Member, MemberPlan, Search, member_weights, price_of_rows
 from delm.methods.moelm.regimes import FOR_PIXELS, USUAL, Regime
 from delm.methods.moelm.sample import STEPS_PER_ITERATION, held_out_sample
-from delm.training.loop import Progress, Stopping, train
+from delm.training.loop import Progress, Run, Stopping, train_side_by_side
 from delm.training.minibatches import N_ROUNDS, Minibatches
 from delm.training.optimisers import Annealed, ColumnShrinkage
 from delm.training.perceptron import Perceptron, dense_stack, flat, layers_at
@@ -81,7 +81,7 @@ class Start:
         crowding = min(1 + _CROWDING * len(self._variances) / n_rows, _MOST_CROWDING)
         pilot = replace(pilot, shrinkage=crowding * pilot.shrinkage)
         if not regime.searches:
-            return [self._trained(pilot)], np.ones(1)
+            return self._trained(pilot), np.ones(1)
         fewest = regime.fewest_units(targets.width) if self.sizes is None else None
         most_steps = STEPS_PER_ITERATION * self.max_iter
         assert self._held_out is not None
@@ -233,7 +233,13 @@ class Start:
         _, T, shares = self._held_out
         return float(shares @ network.loss.values(self._scores(network), T))
 
-    def _trained(self, plan: MemberPlan) -> Member:
+    def _trained(self, *plans: MemberPlan) -> list[Member]:
+        """Train independent members, side by side."""
+        networks, runs = zip(*map(self._run, plans), strict=True)
+        train_side_by_side(self.job.engine, runs)
+        return list(map(self._member, plans, networks, runs))
+
+    def _run(self, plan: MemberPlan) -> tuple[Perceptron, Run]:
         index, self._n_trained = self._n_trained, self._n_trained + 1
         network = self._drawn(plan, np.random.default_rng(seed := (self.job.seed, 0, index)))
         steps = self._steps(plan, network, seed)
@@ -250,10 +256,13 @@ class Start:
         names = f"member-{index}", f"Minibatch start {index + 1}"
         log.info("%s: %s", names[1], plan)
         first = Progress(flat(network.layers, self.dtype))
-        done = train(self.job.engine, *names, method, first, stopping)
+        return network, Run(self.job.engine, *names, method, first, stopping)
+
+    def _member(self, plan: MemberPlan, network: Perceptron, run: Run) -> Member:
+        done = run.now
         for name, values in done.history.items():
             self.history.setdefault(f"minibatch_{name}", []).extend(values)
-        network = replace(network, layers=layers_at(network.layers, done.result(stopping)))
+        network = replace(network, layers=layers_at(network.layers, done.result(run.stopping)))
         return Member(
             plan,
             network,
@@ -261,6 +270,7 @@ class Start:
             done.lowest[-1],
             plan.n_steps * (1 + done.lowest.index(done.lowest[-1])) // N_ROUNDS,
             done.state["state"][2],
+            done.n_rounds,
         )
 
 
@@ -270,6 +280,10 @@ class _Smoothed(Portable):
 
     targets: Targets
     usual: Array
+
+    @property
+    def width(self) -> int:
+        return self.targets.width
 
     def matrix(self, y: Array, dtype: np.dtype) -> Array:
         return (1 - _LABEL_SMOOTHING) * self.targets.matrix(

@@ -1,0 +1,107 @@
+"""The losses in compiled code. Their formulas are those of `losses.py`, applied to numbers."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba.extending import overload, register_jitable
+from numpy import ndarray
+
+from delm import losses
+from delm.maths.compiled import inner
+from delm.maths.vectors import LANES, store
+
+SQUARED_ERROR, HUBER, QUANTILE, TWEEDIE, LOG_LOSS, BINARY_LOG_LOSS = range(6)
+
+
+def compiled_form(loss: losses.Loss) -> tuple[int, tuple[float, float]]:
+    """Give a loss's code and its settings, for `loss_and_errors`."""
+    match loss:
+        case losses.SquaredError():
+            return SQUARED_ERROR, (0.0, 0.0)
+        case losses.Huber():
+            return HUBER, (float(loss.threshold), 0.0)
+        case losses.Quantile():
+            return QUANTILE, (float(loss.level), float(loss.smoothing))
+        case losses.Tweedie():
+            return TWEEDIE, (float(loss.power), 0.0)
+        case losses.BinaryLogLoss():
+            return BINARY_LOG_LOSS, (0.0, 0.0)
+        case losses.LogLoss():
+            return LOG_LOSS, (0.0, 0.0)
+    raise TypeError(f"{loss} has no compiled form.")
+
+
+def _for_numbers(function: Any, implementation: Any) -> None:
+    overload(function, strict=False)(lambda *_: implementation)
+
+
+# Comparisons with NaN are false, so NaN passes through.
+_for_numbers(losses.clipped, lambda x, low, high: low if x < low else high if x > high else x)
+_for_numbers(losses.exp, lambda x: math.exp(x))
+_for_numbers(losses.log, lambda x: math.log(x))
+_for_numbers(losses.log1p, lambda x: math.log1p(x))
+for _formula in losses.FORMULAS:
+    register_jitable(error_model="numpy")(_formula)
+
+
+@inner
+def loss_and_errors(
+    kind: int,
+    settings: tuple[float, float],
+    scores: ndarray,
+    T: ndarray,
+    shares: ndarray,
+    errors: ndarray,
+) -> float:
+    """Give the loss of rows that count by their shares, and fill in its gradient in the scores."""
+    total, n_outputs = 0.0, T.shape[1]
+    for i in range(len(scores)):
+        store(errors, i, (n_outputs - 1) // LANES * LANES, 0)
+        value, factor = 0.0, 1.0
+        if kind in (SQUARED_ERROR, HUBER):
+            for k in range(n_outputs):
+                errors[i, k] = error = scores[i, k] - T[i, k]
+                value += error * error / 2
+            if kind == HUBER:
+                distance = math.sqrt(2 * value)
+                value = losses.huber(distance, settings[0])
+                factor = losses.huber_weight(distance, settings[0])
+        elif kind == LOG_LOSS:
+            value = _softmax_loss(scores, T, i, errors)
+        else:
+            for k in range(n_outputs):
+                own, errors[i, k] = _of_one_output(kind, settings, scores[i, k], T[i, k])
+                value += own
+        total += shares[i] * value
+        for k in range(n_outputs):
+            errors[i, k] *= shares[i] * factor
+    return total
+
+
+@inner
+def _of_one_output(
+    kind: int, settings: tuple[float, float], score: float, target: float
+) -> tuple[float, float]:
+    """Give a loss that treats each output alone, and its slope."""
+    s, t, (first, second) = np.float64(score), np.float64(target), settings
+    if kind == QUANTILE:
+        return losses.pinball(s - t, first, second), losses.pinball_slope(s - t, first, second)
+    if kind == TWEEDIE:
+        return losses.deviance(s, t, first), losses.deviance_slope(s, t, first)
+    return losses.softplus(s) - t * s, losses.sigmoid(s) - t
+
+
+@inner
+def _softmax_loss(scores: ndarray, T: ndarray, i: int, errors: ndarray) -> float:
+    """Give a row's cross-entropy, and fill in its gradient."""
+    highest, total, own = scores[i, 0], 0.0, 0.0
+    for k in range(T.shape[1]):
+        highest = max(highest, scores[i, k])
+    for k in range(T.shape[1]):
+        score = np.float64(scores[i, k] - highest)
+        errors[i, k] = odds = losses.bounded_exp(score)
+        total, own = total + odds, own + T[i, k] * score
+    for k in range(T.shape[1]):
+        errors[i, k] = errors[i, k] / total - T[i, k]
+    return math.log(total) - own

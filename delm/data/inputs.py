@@ -121,6 +121,8 @@ def with_known_shape(array: Any) -> Any:
 
 def as_frame(X: Any) -> Any:
     """X as a pandas or Dask data frame, if it is a table."""
+    if type(X) is np.ndarray and X.dtype.kind == "f":  # the checks below slow a row's prediction
+        return None
     _refuse_lazy_query(X)
     if is_records(X) or (isinstance(X, dict) and not scipy.sparse.issparse(X)):
         X = _of_records(X)

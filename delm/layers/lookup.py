@@ -13,6 +13,8 @@ from delm.layers.dense import Dense
 from delm.maths.activations import clip
 from delm.maths.devices import HOST, Array, cast, overwrite
 
+_RUN = 256  # rows that stay in cache
+
 
 def _starts(counts: tuple[int, ...], n_knots: int) -> np.ndarray:
     """Give each column's first knot, and the end. Compiled loops trust these, so check them."""
@@ -63,7 +65,9 @@ class Bins(NumPyLayer):
 
         out = np.empty((len(X), self.shape[1]), self.dtype)
         out[:, : self.width] = X
-        find_positions(out, np.array(self.columns, np.int64), self.starts, self.knots.copy())
+        buffers = np.empty(_RUN, self.dtype), np.empty(_RUN, np.int32)
+        columns = np.array(self.columns, np.int64)
+        find_positions(out, columns, self.starts, self.knots.copy(), *buffers)
         return out
 
 

@@ -17,8 +17,8 @@ import numpy as np
 from numba.core.caching import FunctionCache
 from numpy import ndarray
 
-_OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
-_RUN = 256  # rows that stay in cache
+# Code that allocates must pass _nrt=True. The rest needs no reference counts, which compile slowly.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 class _Cache(FunctionCache):
@@ -35,28 +35,33 @@ class _Cache(FunctionCache):
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function at its first call, and keep the result on disk if that is possible."""
-    dispatcher = numba.njit(**_OPTIONS | options)(function)
+    options = _OPTIONS | {"nogil": True, "fastmath": {"contract"}} | options
+    dispatcher = numba.njit(**options)(function)
     with suppress(RuntimeError):  # no folder can be written to
         dispatcher._cache = _Cache(function)
     return dispatcher
 
 
-# For code that allocates nothing, and whose arithmetic LLVM must leave as it is written.
-exact = partial(compiled, fastmath=False, _nrt=False)
+# For code whose arithmetic LLVM must leave as it is written.
+exact = partial(compiled, fastmath=False)
 # For its parts, which Python never calls, and which are kept on disk within their caller.
-_UNWRAPPED: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inner = numba.njit(error_model="numpy", **_UNWRAPPED)
+INNER_OPTIONS: Any = _OPTIONS | {"no_cpython_wrapper": True}
+inner = numba.njit(**INNER_OPTIONS)
 # A part that only calls others. LLVM would otherwise compile those once more for it.
 inlined = numba.njit(inline="always")
 
 
 @compiled
-def find_positions(X: ndarray, columns: ndarray, starts: ndarray, knots: ndarray) -> None:
-    """Fill the last columns of X with the positions of some of its first among their knots."""
+def find_positions(
+    X: ndarray, columns: ndarray, starts: ndarray, knots: ndarray, values: ndarray, counts: ndarray
+) -> None:
+    """Fill the last columns of X with the positions of some of its first among their knots.
+
+    `values` and `counts` are buffers for a run of rows.
+    """
     first = X.shape[1] - len(columns)
-    values, counts = np.empty(_RUN, X.dtype), np.empty(_RUN, np.int32)
-    for top in range(0, X.shape[0], _RUN):
-        rows = X[top : top + _RUN]
+    for top in range(0, X.shape[0], len(values)):
+        rows = X[top : top + len(values)]
         for j in range(len(columns)):
             own = knots[starts[j] : starts[j + 1]]
             for i in range(len(rows)):
@@ -80,28 +85,17 @@ def fill_table(table: ndarray, starts: ndarray, rises: ndarray, height: float) -
                 table[k, u] = table[k - 1, u] + height * rises[k - 1, u]
 
 
-@inlined
-def _place(position: Any, start: int, stop: int, n_units: Any) -> tuple[Any, Any]:
-    """Give a position's whole part, and its row's offset in the flat table.
-
-    Offsets are unsigned, which spares the inner loops a test for negative indices.
-    """
-    whole = max(0, min(int(position), stop - start - 2))
-    return whole, np.uintp(start + whole) * n_units
-
-
 @compiled
 def add_lookups(Z: ndarray, X: ndarray, starts: ndarray, table: ndarray) -> None:
     """Add to Z the table's interpolated row for each of the positions that X ends in."""
-    first, n_units = X.shape[1] - (len(starts) - 1), np.uintp(Z.shape[1])
-    values = table.reshape(-1)
+    first = X.shape[1] - (len(starts) - 1)
     for i in range(X.shape[0]):
-        z = Z[i]
         for j in range(len(starts) - 1):
-            whole, low = _place(X[i, first + j], starts[j], starts[j + 1], n_units)
-            share, high = X[i, first + j] - X.dtype.type(whole), low + n_units
-            for u in range(n_units):
-                z[u] += values[low + u] + share * (values[high + u] - values[low + u])
+            position, highest = X[i, first + j], starts[j + 1] - starts[j] - 2
+            whole = highest if position >= highest else int(position) if position > 0 else 0
+            share, low = position - X.dtype.type(whole), starts[j] + whole
+            for u in range(Z.shape[1]):
+                Z[i, u] += table[low, u] + share * (table[low + 1, u] - table[low, u])
 
 
 @exact

@@ -14,8 +14,9 @@ from numpy import ndarray
 
 from delm.maths.compiled import compiled
 
+_allocating = partial(compiled, _nrt=True)
 # Sums may be reordered, which lets them be vectorised.
-_summing = partial(compiled, fastmath={"contract", "reassoc", "nsz"})
+_summing = partial(_allocating, fastmath={"contract", "reassoc", "nsz"})
 
 
 @numba.njit(inline="always")
@@ -51,7 +52,7 @@ def _respond(
                 out[t] += one[t] + two[t] + three[t] - sums[t]
 
 
-@compiled
+@_allocating
 def fill_responses(
     out: ndarray, case: ndarray, dilation: int, taps: ndarray, channels: ndarray
 ) -> None:

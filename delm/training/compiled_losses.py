@@ -8,7 +8,7 @@ from numba.extending import overload, register_jitable
 from numpy import ndarray
 
 from delm import losses
-from delm.maths.compiled import inner
+from delm.maths.compiled import INNER_OPTIONS, inner
 from delm.maths.vectors import LANES, store
 
 SQUARED_ERROR, HUBER, QUANTILE, TWEEDIE, LOG_LOSS, BINARY_LOG_LOSS = range(6)
@@ -33,7 +33,7 @@ def compiled_form(loss: losses.Loss) -> tuple[int, tuple[float, float]]:
 
 
 def _for_numbers(function: Any, implementation: Any) -> None:
-    overload(function, strict=False)(lambda *_: implementation)
+    overload(function, INNER_OPTIONS, strict=False)(lambda *_: implementation)
 
 
 # Comparisons with NaN are false, so NaN passes through.
@@ -42,7 +42,7 @@ _for_numbers(losses.exp, lambda x: math.exp(x))
 _for_numbers(losses.log, lambda x: math.log(x))
 _for_numbers(losses.log1p, lambda x: math.log1p(x))
 for _formula in losses.FORMULAS:
-    register_jitable(error_model="numpy")(_formula)
+    register_jitable(**INNER_OPTIONS)(_formula)
 
 
 @inner

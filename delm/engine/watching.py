@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 log = logging.getLogger("delm")
 
 
@@ -54,7 +56,8 @@ class Watch:
         losses = f"loss {loss:.6g}, held-out loss {validation_loss:.6g}"
         log.info("%s, round %d: %s; %s", stage, number, losses, pace)
         record = Record(stage, number, self._n_rounds, loss, validation_loss, seconds)
-        is_asked_to = self.callback is not None and bool(self.callback(record))
-        if is_asked_to or self.is_overdue:
+        answer = self.callback(record) if self.callback is not None else None
+        # Not any true value, since a callback that writes a log returns the number of characters.
+        if answer is True or answer is np.True_ or self.is_overdue:
             self.has_stopped = True
             log.info("Training stops after %.1f s, with the best layers so far", seconds)

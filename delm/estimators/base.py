@@ -350,6 +350,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
             lazy = {k: v for k, v in fitted.attributes.items() if k not in state}
             stored = stored_fit(fitted, lazy)
             state["_fitted"] = encode(stored, "fit", arrays.__setitem__), arrays
+            if "callback" in state:  # which is code, and is left out as `save` leaves it out
+                state["callback"] = None
         name = type(self).__name__
         kind = name if ESTIMATORS.get(name) is type(self) else type(self)
         return vars(sys.modules["delm"])["_unpickled"], (kind,), state

@@ -156,8 +156,15 @@ _ENTRIES = {
         "largest of every 2 × 2 block.",
     ),
     "learning_rate": (
-        "float",
-        "The step of Adam, which halves on a plateau; or of the adaptation.",
+        'float, or in MLMO-ELM "auto"',
+        'In MLMO-ELM, the peak learning rate of the minibatch steps. "auto" is 0.025 for tables,\n'
+        "and less for images and long runs. In feedback alignment, Adam's rate, which halves on\n"
+        "a plateau. For conceptors, the rate of the adaptation.",
+    ),
+    "dropout": (
+        'float or "auto"',
+        "The chance that a unit of the first hidden layer is switched off in a minibatch step.\n"
+        '"auto" tries it only where the first network overfits.',
     ),
     "batch_size": ("int", "The rows in a minibatch."),
     "ridge_readout": ("bool", "Replace the trained output layer by a ridge readout."),
@@ -227,7 +234,8 @@ _ENTRIES = {
     "callback": (
         "callable or None",
         "After each round it gets a record of the `stage`, `round`, `step`, `loss`,\n"
-        "`validation_loss` and `seconds`. If it returns True, training ends as at `max_time`.",
+        "`validation_loss` and `seconds`. If it returns True, training ends as at `max_time`.\n"
+        "Any other value is ignored. A fitted model is saved and pickled without it.",
     ),
     "early_stopping": (
         "bool",

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import field
+from numbers import Real
 from typing import Any, Self
 
-from delm.compat import StrOptions
+from delm.compat import Interval, StrOptions
 from delm.data.batch import Batch
 from delm.estimators.base import Estimator
 from delm.estimators.parameters import (
@@ -136,6 +137,8 @@ class _MLMOELM(_MultiObjective, RidgeModel):
     hidden_layer_sizes: int | str | Sequence[int] = parameter(
         AUTO, COUNT, "array-like", default="auto", kw_only=False
     )
+    learning_rate: float | str = parameter(AUTO, POSITIVE, default="auto")
+    dropout: float | str = parameter(AUTO, Interval(Real, 0, 1, closed="left"), default="auto")
 
     def _recipe(self) -> Recipe:
         sizes = per_layer(self, "hidden_layer_sizes", None)
@@ -144,7 +147,9 @@ class _MLMOELM(_MultiObjective, RidgeModel):
         chooses = "auto" in sizes
         trainers = self._trainers(list(USUAL_SIZES) if chooses else layer_sizes(self))
         ridge = self._ridge(untuned_alpha=float(trainers[-1].label_alpha))
-        return Recipe([Stack(trainers, self.start, chooses)], ridge, is_stack=True)
+        settings = {"learning_rate": self.learning_rate, "dropout": self.dropout}
+        given = {name: float(value) for name, value in settings.items() if value != "auto"}
+        return Recipe([Stack(trainers, self.start, chooses, given)], ridge, is_stack=True)
 
 
 @estimator

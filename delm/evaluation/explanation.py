@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from delm.evaluation.importance import columns_of
-from delm.layers import Chain, Compress, LogReadout, Readout, Scale, TargetMeans, apply
+from delm.layers import Chain, Compress, LogReadout, Ramps, Scale, TargetMeans, apply
 from delm.layers.base import NumPyLayer
 from delm.maths.workspace import slices
 from delm.model import Network
@@ -91,7 +91,8 @@ def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
     orders = np.vstack([forwards, np.fliplr(forwards)])
     turns = 1 + np.argsort(orders, axis=1)[:, used.searchsorted(owners)]
     if isinstance(readout, LogReadout):
-        readout = Readout(readout.weights, readout.intercept)
+        lowest, highest = np.array(readout.limits)[:, None]  # as a prediction is held
+        readout = Ramps(readout.weights.astype(np.float64), readout.intercept, lowest, highest)
     layer = Contributions((*layers[len(lower) :], readout), turns, orders, len(groups), output)
     names = [*groups, "baseline" + "_" * ("baseline" in groups)]
     return (*filter(None, [network.clip]), *lower, layer), names

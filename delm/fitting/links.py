@@ -43,7 +43,11 @@ class _InDomain:
             raise ValueError(
                 f"loss={self.loss.name!r} is for {kind} amounts, but {self.name} holds "
                 f"{y[row]:g} at row {block.start + row} (counting from 0). Drop such rows, or use "
-                + ("loss='tweedie'." if y[row] == 0 else "loss='squared_error'.")
+                + (
+                    "loss='tweedie' with a power below 2."
+                    if y[row] == 0
+                    else "loss='squared_error'."
+                )
             )
         return block
 

@@ -33,7 +33,8 @@ class Curve:
     @classmethod
     def of_alphas(cls, errors: dict[float, float]) -> "Curve":
         alphas, ordered = map(np.array, zip(*sorted(errors.items()), strict=True))
-        return cls(alphas, ordered, float(alphas[ordered <= _AS_GOOD * ordered.min()][-1]))
+        lowest = ordered.min()  # which rounding can take below zero
+        return cls(alphas, ordered, float(alphas[ordered <= max(lowest, _AS_GOOD * lowest)][-1]))
 
     def at_least(self, least: float) -> "Curve":
         return replace(self, best=max(self.best, least))

@@ -35,7 +35,7 @@ class _Cache(FunctionCache):
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function at its first call, and keep the result on disk if that is possible."""
-    options = _OPTIONS | {"nogil": True, "fastmath": {"contract"}} | options
+    options = {**_OPTIONS, "nogil": True, "fastmath": {"contract"}, **options}
     dispatcher = numba.njit(**options)(function)
     with suppress(RuntimeError):  # no folder can be written to
         dispatcher._cache = _Cache(function)

@@ -67,3 +67,15 @@ def test_scores_that_target_means_would_flatter_are_refused():
     for score in (model.loo_score, model.kfold_scores):
         with pytest.raises(ValueError, match=r"target means.*cross_val_score"):
             score(X, Y)
+
+
+@pytest.mark.parametrize("loss", ["poisson", "gamma"])
+def test_contributions_add_up_where_a_prediction_is_held_at_its_limit(loss):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(500, 3))
+    amounts = np.exp(rows[:, 0] / 2 + 0.1 * rng.normal(size=500))
+    model = delm.ELMRegressor(0, loss=loss, random_state=0).fit(rows, amounts)
+    far = np.array([[1.0, 0, 0], [20, 1, -1], [40, 0, 0]])
+    predicted = model.predict(far)
+    assert predicted[1] == predicted[2]
+    np.testing.assert_allclose(model.explain(far).sum(axis=1), np.log(predicted), atol=1e-6)

@@ -171,3 +171,16 @@ def test_few_rows_of_rare_classes_are_not_overfitted(shares, seed):
     for model in (delm.ELMClassifier(loss="log_loss"), delm.MLMOELMClassifier()):
         model.set_params(random_state=0).fit(X[3000:], y[3000:])
         assert log_loss(y[:3000], model.predict_proba(X[:3000])) < 1.2 * least
+
+
+@pytest.mark.parametrize("loss", ["poisson", "tweedie", "gamma"])
+@pytest.mark.parametrize("value", [0.1, 3.0, 7e5])
+def test_a_deviance_fits_a_constant_target(loss, value):
+    rows = np.random.default_rng(0).normal(size=(100, 3))
+    model = delm.ELMRegressor(loss=loss, random_state=0).fit(rows, np.full(100, value))
+    np.testing.assert_allclose(model.predict(rows), value, rtol=1e-4)
+
+
+def test_a_zero_under_a_high_power_is_told_to_lower_the_power():
+    with pytest.raises(ValueError, match="with a power below 2"):
+        delm.ELMRegressor(10, loss="tweedie", power=2).fit(np.eye(5), np.arange(5.0))

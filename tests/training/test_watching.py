@@ -1,6 +1,7 @@
 """A fit can be watched, and bounded."""
 
 import logging
+import pickle
 
 import numpy as np
 import pytest
@@ -88,3 +89,22 @@ def test_the_log_gives_the_pace_of_shuffling_and_of_minibatches(caplog):
     paced = [line for line in caplog.messages if "a second" in line]
     assert any("Minibatch" in line for line in paced), caplog.messages
     assert any("Shuffling" in line for line in paced), caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("answer", "stops"), [(True, True), (np.True_, True), (57, False), ("x", False)]
+)
+def test_only_true_ends_the_training(answer, stops):
+    rows, records = np.random.default_rng(0).normal(size=(300, 3)), []
+    model = delm.MLMOELMRegressor(callback=lambda record: records.append(record) or answer)
+    model.set_params(random_state=0).fit(rows, rows[:, 0])
+    assert (len(records) == 1) == stops
+
+
+def test_a_fitted_model_is_pickled_without_its_callback():
+    rows = np.random.default_rng(0).normal(size=(300, 3))
+    model = delm.MLMOELMRegressor(callback=lambda record: True).fit(rows, rows[:, 0])
+    restored = pickle.loads(pickle.dumps(model))
+    np.testing.assert_array_equal(restored.predict(rows), model.predict(rows))
+    assert restored.callback is None
+    assert model.callback is not None

@@ -72,7 +72,7 @@ class MemberPlan:
     widths: tuple[int, ...]
     n_steps: int
     batch_rows: int = 256
-    rate: float = 0.025
+    learning_rate: float = 0.025
     decay: float = 0.1
     shrinkage: float = 1.0
     height: float = 0.2
@@ -203,7 +203,10 @@ def longer_runs(
         calm = min(1, _BRISK_STEPS / plan.n_steps) ** 0.5
         yield (
             last := replace(
-                plan, rate=calm * plan.rate, decay=calm * plan.decay, shrinkage=shrinkage
+                plan,
+                learning_rate=calm * plan.learning_rate,
+                decay=calm * plan.decay,
+                shrinkage=shrinkage,
             )
         )
 

@@ -83,5 +83,9 @@ class Regime:
 USUAL = Regime(MemberPlan((32, 64), 320), 8, 1200, units_per_input=2, searches=True)
 # Noise keeps images from being overfitted, so they gain from one long and gentle run.
 FOR_PIXELS = Regime(
-    MemberPlan((128, 512), 400, rate=0.005, decay=0.35, shrinkage=0, noise=0.4), 50, 7000, 4, False
+    MemberPlan((128, 512), 400, learning_rate=0.005, decay=0.35, shrinkage=0, noise=0.4),
+    50,
+    7000,
+    4,
+    False,
 )

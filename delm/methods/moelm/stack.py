@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise, repeat
 from operator import mul
@@ -68,12 +68,14 @@ class LeftAsDrawn(MultiObjective):
 class Stack(Trainer):
     """The layers of an MLMO-ELM. It trains them itself only after a minibatch start.
 
-    If it `chooses_sizes`, those of its `layers` are only what a fit is planned with.
+    If it `chooses_sizes`, those of its `layers` are only what a fit is planned with. `given` has
+    the settings of `MemberPlan` that the user chose for every member.
     """
 
     layers: Sequence[MultiObjective]
     start: str
     chooses_sizes: bool = False
+    given: dict[str, Any] = field(default_factory=dict)
 
     uses_labels = True
     is_remembered = False
@@ -82,13 +84,19 @@ class Stack(Trainer):
         """Settle what is "auto". The layers train one by one unless they can start together."""
         top, start = self.layers[-1], self._start_for(job)
         is_joint = start == "minibatch" and self._has_label_term_alone(job)
+        if self.given and not is_joint:
+            raise ValueError(
+                f"{next(iter(self.given))} applies only to layers that train together by "
+                "minibatches, which needs start='auto' or 'minibatch', encoder_bias=True and no "
+                "reconstruction or distance term. Leave it at 'auto'."
+            )
         activation = top.activation
         if activation == "auto":
             fitted: Any = job.previous and job.previous.network.hidden[0][-1]
             was_joint = fitted and start == "minibatch" and fitted.activation == "relu"
             activation = "relu" if is_joint or was_joint else "sigmoid"
         layers = [replace(layer, activation=activation, start=start) for layer in self.layers]
-        if self._would_overfit(job):
+        if not self.given and self._would_overfit(job):
             layers = [LeftAsDrawn.of(layer) for layer in layers]
         chooses = self.chooses_sizes and "sizes" not in job.chosen
         stack = replace(self, layers=layers, start=start, chooses_sizes=chooses)
@@ -113,6 +121,8 @@ class Stack(Trainer):
             return self.start
         if start := job.chosen.get("start"):
             return str(start)
+        if self.given:
+            return "minibatch"
         is_usual = self.layers[-1].stopping.is_early and job.recipe.standardize
         goes_on = getattr(job.recipe.head, "keeps_moments", False)
         fewest = _FEWEST_OF_A_STREAM if goes_on else _FEWEST_ROWS
@@ -186,7 +196,9 @@ class Stack(Trainer):
         # For the mean over the rows, the objective's own penalty is divided by their weight.
         penalty = max(self._encoder_alphas(data)) / (top.weights(job).label * sample.weights.sum())
         settings = self._sizes, top.activation, gain, float(penalty), self._max_iter
-        start = Start(job, data, sample, rows, *settings, self._stops_early(data), _dtype(job))
+        start = Start(
+            job, data, sample, rows, *settings, self._stops_early(data), _dtype(job), self.given
+        )
         (first, *others), weights = start.run()
         if self.chooses_sizes and self._stops_early(
             data

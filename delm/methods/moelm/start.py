@@ -53,6 +53,8 @@ class Start:
         The spread of the first pre-activations.
     penalty
         The objective's own on the weights, for each unit of the rows' weight.
+    given
+        The settings that replace those of every member's plan.
     price
         After the run, the share of the held-out loss that it last gained for each row seen.
     """
@@ -68,6 +70,7 @@ class Start:
     max_iter: int
     stops_early: bool
     dtype: np.dtype
+    given: dict[str, Any]
     history: dict[str, list[Any]] = field(default_factory=dict)
     price: float = 0.0
     _n_trained: int = 0
@@ -187,7 +190,7 @@ class Start:
         variances = np.maximum(self._variances, _LEAST_VARIANCE)
         shrinkage = ColumnShrinkage(lowest, variances, binned, plan.shrinkage)
         return Annealed(
-            plan.rate,
+            plan.learning_rate,
             plan.n_steps,
             plan.decay,
             self.penalty * (self.penalty > _LEAST_PENALTY),
@@ -235,6 +238,7 @@ class Start:
 
     def _trained(self, *plans: MemberPlan) -> list[Member]:
         """Train independent members, side by side."""
+        plans = tuple(replace(plan, **self.given) for plan in plans)
         networks, runs = zip(*map(self._run, plans), strict=True)
         train_side_by_side(self.job.engine, runs)
         return list(map(self._member, plans, networks, runs))

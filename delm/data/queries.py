@@ -97,8 +97,11 @@ def apart(frame: Any, count: int) -> list[Any]:
 def _optimizations() -> Any:
     import polars as pl
 
-    # A filter that was pushed down would run once for each of the queries that share it.
-    return pl.QueryOptFlags(predicate_pushdown=False, slice_pushdown=False)
+    # A filter that was pushed down would run once for each of the queries that share it. The pass
+    # that drops needless ordering makes polars 1.35 panic on some shared results.
+    return pl.QueryOptFlags(
+        predicate_pushdown=False, slice_pushdown=False, check_order_observe=False
+    )
 
 
 def _step(plan: Any, node: int) -> tuple[str, Any, list[int]]:

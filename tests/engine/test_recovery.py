@@ -208,7 +208,7 @@ def test_workers_are_checked_before_any_work(client, tmp_path, monkeypatch):
     for rows in (stored, da.from_zarr(stored) + 1):
         with pytest.raises(FileNotFoundError, match="Not every worker can read X"):
             delm.ELMClassifier().fit(rows, LABELS)
-    with pytest.raises(OSError, match="Could not read rows"):
+    with pytest.raises(FileNotFoundError, match="Not every worker can read the rows"):
         delm.RandomFeatures(3).fit(X).transform(stored).compute()
     monkeypatch.setattr(delm, "__version__", "99")
     with pytest.raises(ImportError, match="this process has delm 99"):

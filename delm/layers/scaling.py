@@ -39,7 +39,7 @@ class Scale(Layer):
 
 @dataclass(frozen=True, eq=False)
 class Cast(Layer):
-    """X in another precision. It is used in training only, and never stored."""
+    """X in another precision. On its own it is used in training only, and never stored."""
 
     width: int
     precision: str
@@ -57,21 +57,11 @@ class Cast(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class NormalizeRows(Layer):
+class NormalizeRows(Cast):
     """Gives each row a mean of 0 and a variance of 1. A constant row becomes zeros."""
 
     kind = "normalize_rows"
     schema: ClassVar = {"width": None, "precision": None}
-    width: int
-    precision: str
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.width, self.width
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(self.precision)
 
     def __call__(self, X: Array) -> Array:
         xp = self.device.xp

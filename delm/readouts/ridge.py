@@ -1,5 +1,6 @@
 """The ridge readout that ends every supervised model."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,9 +14,9 @@ from delm.fitting.reductions import with_float64_retry
 from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs
 from delm.fitting.training_data import TrainingData
 from delm.fitting.weighting import ByAge
-from delm.layers import Chain, Readout
+from delm.layers import Chain, Dense, Ramps, Readout
 from delm.losses import SquaredError
-from delm.maths.ridge import DirectSystem
+from delm.maths.ridge import DirectSystem, LostPrecision
 from delm.readouts.base import Problem, RidgeSettings, Solution
 from delm.readouts.calibration import calibration_bytes, calibration_of
 from delm.readouts.choice import fitting_solver
@@ -28,6 +29,7 @@ from delm.readouts.stream import Stream
 _FEWEST_TO_TUNE_ON = 2000
 _USUAL_REWEIGHTINGS = 12
 _FEWEST_ROWS_IN_FLOAT32 = 4096  # below which it would save no time worth having
+_MOST_ROUNDING = 0.01  # of a unit, whose values spread by about 1
 # A small alpha lets units that nearly cancel carry large weights. They gain little on held-out
 # rows, and fly apart on a combination of columns that never occurred, as in a new date or group.
 _LEAST_SHARE = 3e-3
@@ -64,6 +66,16 @@ class Ridge(RidgeSettings, Head):
         )
 
     def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
+        if self._may_round(job, hidden):
+            rounded = *hidden[:-1], hidden[-1].in_precision(np.float32)
+            # A retry needs the layer as it was: rounding makes dependent units differ by noise.
+            with suppress(LostPrecision):
+                return self._fit(job, data, rounded, findings, is_rounded=True)
+        return self._fit(job, data, hidden, findings, is_rounded=False)
+
+    def _fit(
+        self, job: Job, data: TrainingData, hidden: Chain, findings: Any, is_rounded: bool
+    ) -> Finished:
         ridge, penalty, findings = self, self.penalty, findings or {}
         if job.recipe.uses_labels and data.held_out is None and not penalty.is_fixed:
             # Cross-validation would flatter the layers, which have learned from every row.
@@ -78,9 +90,7 @@ class Ridge(RidgeSettings, Head):
             ridge = replace(ridge, n_links=findings.get("n_links", 0))
         if self.loss is None and not self.keeps_moments:  # sums serve only the squared error
             data = replace(data, targets=findings.get("targets", data.targets))
-        least_squares = partial(self._least_squares, job)
-        if is_rounded := self._may_round(job, hidden):
-            hidden = *hidden[:-1], hidden[-1].in_precision(np.float32)
+        least_squares = partial(self._least_squares, job, is_rounded)
         if data.labelled.loss == SquaredError():
             fit = least_squares(ridge, data, hidden)
         else:
@@ -113,21 +123,29 @@ class Ridge(RidgeSettings, Head):
         """
         is_open = job.recipe.dtype is None and job.recipe.standardize and not self.keeps_moments
         is_long_table = job.encoding is not None and job.rows.n_rows >= _FEWEST_ROWS_IN_FLOAT32
-        return bool(is_open and is_long_table and hidden[-1].dtype == np.float64)
+        last = hidden[-1]
+        if not (is_open and is_long_table and isinstance(last, Dense | Ramps)):
+            return False
+        # A steep unit is the difference of two numbers as large as its bias.
+        rounding = np.abs(last.bias).max(initial=0) * np.finfo(np.float32).eps
+        return bool(last.dtype == np.float64 and rounding <= _MOST_ROUNDING)
 
     def updated(self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
         return learn_from(recipe, fitted, batch, classes)
 
     def _least_squares(
-        self, job: Job, settings: RidgeSettings, data: TrainingData, hidden: Chain
+        self, job: Job, is_rounded: bool, settings: RidgeSettings, data: TrainingData, hidden: Chain
     ) -> Solution:
         row_flops = sum(layer.flops for layer in (*data.train.layers, *hidden))
         problem = self._problem(job, data.train.n_rows, row_flops, data.probe_is_about_to_rejoin)
         problem = replace(problem, settings=settings, n_units=hidden[-1].shape[1])
         solver = fitting_solver(job.engine, data.train, problem)
-        return with_float64_retry(
-            partial(solver.solve, job.engine, data), hidden, settings.needs_float64
-        )
+        solve = partial(solver.solve, job.engine, data)
+        if not is_rounded:
+            return with_float64_retry(solve, hidden, settings.needs_float64)
+        if settings.needs_float64 or (fit := solve(hidden)).hidden[-1].dtype != np.float32:
+            raise LostPrecision
+        return fit
 
 
 def _may_meet_new_times(job: Job) -> bool:

@@ -82,3 +82,17 @@ def test_forget_undoes_a_merge_on_far_rows_too():
     before = model.predict(LATER)
     model.merge(model.empty_copy().partial_fit(LATER, LATER_Y)).forget(LATER, LATER_Y)
     assert_close(model.predict(LATER), before, 1e-6)
+
+
+@pytest.mark.parametrize("gap", [1, 1e3, 1e5, 1e7, 1e9])
+def test_a_long_table_is_fitted_as_well_as_in_float64_however_tight_its_clusters(gap):
+    rng = np.random.default_rng(0)
+    within, other = rng.normal(size=(2, 6000))
+    rows = pd.DataFrame({"a": gap * rng.integers(2, size=6000) + within, "b": other})
+    targets = np.sin(2 * within) + other + 0.1 * rng.normal(size=6000)
+    usual, precise = (
+        delm.ELMRegressor(300, dtype=dtype, random_state=0).fit(rows[:5000], targets[:5000])
+        for dtype in (None, "float64")
+    )
+    assert usual.transform(rows[:2]).dtype == np.float64
+    np.testing.assert_allclose(usual.predict(rows[5000:]), precise.predict(rows[5000:]), atol=0.02)

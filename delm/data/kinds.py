@@ -1,4 +1,4 @@
-"""The kinds of object that users pass as rows. No other module asks an object what it is."""
+"""Telling apart the kinds of array and data frame that users pass, and selecting from them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Self

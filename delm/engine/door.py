@@ -1,4 +1,4 @@
-"""The one way in for users' rows: line them up, pair them, and take the columns that are named."""
+"""Preparing a call's X, y, weights and groups: aligning their rows, and taking named columns."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -15,7 +15,8 @@ from delm.data.inputs import require_weight
 from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
 from delm.evaluation.scores import as_label_sets, mean_r2, winning_codes
-from delm.fitting.targets import ClassTargets, LabelSets, class_codes
+from delm.fitting.labels import class_codes
+from delm.fitting.targets import ClassTargets, LabelSets
 from delm.losses import Quantile, Tweedie
 from delm.maths.histograms import Histogram
 from delm.maths.intervals import Bounds

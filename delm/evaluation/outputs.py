@@ -29,11 +29,12 @@ from delm.evaluation.metrics import (
     Residuals,
 )
 from delm.evaluation.scores import as_probabilities
+from delm.fitting.labels import OnlyKnown
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Recipe
 from delm.fitting.sampling import Sample, unmerged, with_keys
 from delm.fitting.survey import with_numbers
-from delm.fitting.targets import ClassTargets, LabelSets, Logits, OnlyKnown, RealTargets, Targets
+from delm.fitting.targets import ClassTargets, LabelSets, Logits, RealTargets, Targets
 from delm.fitting.weighting import by_class
 from delm.layers import Chain, Layer, LogitReadout, LogReadout
 from delm.layers.base import NumPyLayer

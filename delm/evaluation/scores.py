@@ -10,7 +10,8 @@ from scipy.special import expit, softmax
 from delm.data.dataset import Block
 from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
-from delm.fitting.targets import LabelSets, Targets, class_codes
+from delm.fitting.labels import class_codes
+from delm.fitting.targets import LabelSets, Targets
 from delm.maths.calibration import logits
 
 

@@ -15,7 +15,8 @@ from delm.data.inputs import as_array
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
 from delm.fitting.grouping import ranks_of
-from delm.fitting.targets import ClassTargets, RealTargets, Targets, distinct_labels
+from delm.fitting.labels import distinct_labels
+from delm.fitting.targets import ClassTargets, RealTargets, Targets
 from delm.layers import TargetMeans
 from delm.maths.hashing import scramble
 

@@ -14,13 +14,10 @@ from delm.fitting.grouping import (
     LowestGroups,
     Neighbours,
 )
+from delm.fitting.labels import check_classes, distinct_labels
 from delm.fitting.sampling import (
     LowestKeys,
     with_keys,
-)
-from delm.fitting.targets import (
-    check_classes,
-    distinct_labels,
 )
 from delm.maths.moments import ColumnStatistics
 from delm.maths.workspace import slices

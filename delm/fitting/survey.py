@@ -23,6 +23,7 @@ from delm.fitting.grouping import (
     inputs_repeat,
     is_by_order,
 )
+from delm.fitting.labels import warn_of_spellings
 from delm.fitting.sampling import (
     KeysAbove,
     Sample,
@@ -31,14 +32,7 @@ from delm.fitting.sampling import (
     tempered_inputs,
     with_keys,
 )
-from delm.fitting.targets import (
-    ClassTargets,
-    LabelSets,
-    RealTargets,
-    Targets,
-    label_sets,
-    warn_of_spellings,
-)
+from delm.fitting.targets import ClassTargets, LabelSets, RealTargets, Targets, label_sets
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, TargetMeans
 from delm.model import Network

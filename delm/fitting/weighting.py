@@ -11,7 +11,7 @@ from delm.data.columns import MemoryColumn
 from delm.data.dataset import Block, Columns, Dataset
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
-from delm.fitting.targets import check_classes, distinct_labels
+from delm.fitting.labels import check_classes, distinct_labels
 
 # Old rows keep their classes alive, and stay clear of subnormal numbers.
 _LEAST_FACTOR = 1e-30

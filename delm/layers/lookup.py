@@ -122,7 +122,8 @@ class Lookup(Dense):
         """Sum each column's rises, times their height, from each knot to the next."""
         from delm.maths.compiled import fill_table
 
-        table, rises = np.empty(self.rises.shape, self.dtype), np.require(self.rises, None, ["C"])
+        table = np.empty(self.rises.shape, self.dtype)
+        rises = np.require(self.rises, None, ["C", "W"])
         fill_table(table, self.starts, rises, self.dtype.type(self.height))
         return table
 

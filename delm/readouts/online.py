@@ -18,12 +18,13 @@ from delm.data.intake import check_shape
 from delm.engine.passes import Engine
 from delm.fitting.categories import Codes
 from delm.fitting.fit import fit
+from delm.fitting.labels import OnlyKnown
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Fitted, Recipe
 from delm.fitting.reductions import Measure
 from delm.fitting.sampling import most_sampled_rows
 from delm.fitting.survey import cross_fitted, with_numbers
-from delm.fitting.targets import OnlyKnown, Targets
+from delm.fitting.targets import Targets
 from delm.fitting.weighting import ByAge
 from delm.layers import Chain, TargetMeans
 from delm.maths.moments import ColumnStatistics

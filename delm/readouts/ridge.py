@@ -117,9 +117,10 @@ class Ridge(RidgeSettings, Head):
         return Finished(hidden, readout, attributes, calibration, learner)
 
     def _may_round(self, job: Job, hidden: Chain) -> bool:
-        """Whether to try the units in float32 first, though the model is to be in float64.
+        """Whether to try solving a float64 model's readout from float32 hidden activations.
 
-        A table is float64 whatever its digits. Moments that are kept must be exact, for `forget`.
+        A data frame is encoded in float64 however few digits it has. With `keep_moments`, the sums
+        must be exact, so that `forget` can subtract rows from them.
         """
         is_open = job.recipe.dtype is None and job.recipe.standardize and not self.keeps_moments
         is_long_table = job.encoding is not None and job.rows.n_rows >= _FEWEST_ROWS_IN_FLOAT32

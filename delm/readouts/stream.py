@@ -10,18 +10,11 @@ from delm.data.dataset import Block, Dataset
 from delm.data.inputs import Task
 from delm.engine.passes import Engine
 from delm.fitting.findings import Findings, Survey
+from delm.fitting.labels import check_classes, class_codes, distinct_labels
 from delm.fitting.reductions import moments_of
 from delm.fitting.sampling import LowestKeys, most_sampled_rows, with_keys
 from delm.fitting.survey import CALIBRATION_ROWS, with_numbers
-from delm.fitting.targets import (
-    ClassTargets,
-    LabelSets,
-    RealTargets,
-    Targets,
-    check_classes,
-    class_codes,
-    distinct_labels,
-)
+from delm.fitting.targets import ClassTargets, LabelSets, RealTargets, Targets
 from delm.fitting.training_data import TrainingData
 from delm.fitting.weighting import ByAge
 from delm.layers import Chain, apply

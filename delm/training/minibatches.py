@@ -122,7 +122,7 @@ class Minibatches(Method):
 
     @classmethod
     def rounds(cls, runs: Sequence[Run]) -> list[tuple[Progress, dict[str, Any]]]:
-        """The runs must share their rows, and have the same number of replicas."""
+        """Take a round of several runs in parallel. They must share their rows and `n_replicas`."""
         methods: Any = [run.method for run in runs]
         return _rounds(methods, [run.now for run in runs], [run.note for run in runs])
 
@@ -140,11 +140,13 @@ class Minibatches(Method):
         return None
 
     def ended(self, now: Progress) -> tuple[Progress, dict[str, Any]]:
+        """End a round: take the running average of the weights, and give its validation loss."""
         average = now.state["state"][3].copy()
         figures = {"loss": float(np.mean(now.state["losses"])), "validation": self.judge(average)}
         return replace(now, parameters=average, state=now.state | {"losses": []}), figures
 
     def stepped(self, now: Progress, steps: Steps, n_steps: int, replica: Replica) -> Progress:
+        """Give the progress after some steps, from the average of the replicas that took them."""
         losses = [*now.state.get("losses", ()), replica.loss / max(1, replica.n_batches)]
         state = {"state": replica.state, "n_steps": steps.n_taken + n_steps, "losses": losses}
         if self.n_replicas > 1:

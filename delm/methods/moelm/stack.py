@@ -200,9 +200,8 @@ class Stack(Trainer):
             job, data, sample, rows, *settings, self._stops_early(data), _dtype(job), self.given
         )
         (first, *others), weights = start.run()
-        if self.chooses_sizes and self._stops_early(
-            data
-        ):  # where L-BFGS would gain next to nothing
+        if self.chooses_sizes and self._stops_early(data):
+            # L-BFGS would gain next to nothing here.
             leader = first.network
             done = Progress(None, n_rounds=first.n_rounds, is_finished=True)
         else:

@@ -281,3 +281,14 @@ def test_columns_of_one_name_are_all_read_unless_it_is_the_target(read):
         read(content, target="y")
     X, y = read(content, target="y", drop=["y.1", "a"])
     assert (X.to_numpy().tolist(), y.tolist()) == ([[2]] * 3, [3] * 3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["shop,y\na,1\nb,0\nc,1\nd,2\n", "x,z,y\n5,1,1\n7,2,0\n4,0,1\n0,3,2\n"],
+    ids=["one number", "a zero that is no sum"],
+)
+def test_a_last_row_that_may_equal_the_sums_by_chance_is_not_dropped(tmp_path, text):
+    (tmp_path / "rows.csv").write_text(text)
+    with pytest.raises(ValueError, match="could be a row or the totals"):
+        delm.convert(tmp_path / "rows.csv", tmp_path / "rows.zarr", target="y")

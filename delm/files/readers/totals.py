@@ -36,6 +36,8 @@ class Totals:
         for name, field in self._fields.items():
             with suppress(Stray):  # such as the word that labels the line
                 numbers[name] = field.cast(line[name])[0].as_py()
+        # A sum that is shown as zero, though the rows add up to more, is no sum.
+        has_false_zero = any(value == 0 and self._sums[name] for name, value in numbers.items())
         numbers = {name: value for name, value in numbers.items() if value}
         is_labelled = any(_LABEL.fullmatch(str(cell[0])) for cell in line.values())
         n_filled = sum(cell[0].as_py() not in (None, "") for cell in line.values())
@@ -48,4 +50,6 @@ class Totals:
             return None
         if self._n_rows < 3 or not sums & stand_out or 2 * len(sums) < len(numbers):
             return False
-        return True if len(sums) == len(numbers) else None
+        # One number can equal its column's sum by chance, in a line that is otherwise a whole row.
+        may_be_chance = has_false_zero or (len(sums) == 1 and n_filled == len(line))
+        return True if len(sums) == len(numbers) and not may_be_chance else None

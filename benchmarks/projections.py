@@ -4,8 +4,8 @@ from itertools import pairwise
 
 from dask.utils import format_bytes
 
-from delm.fitting.forecast import Machines, mapping, minibatches, reading, rounds
-from delm.methods.moelm.members import MemberPlan, longer_runs
+from delm.fitting.forecast import Machines, minibatches, reading, rounds
+from delm.methods.moelm.plans import Ladder
 from delm.readouts.base import Problem, RidgeSettings
 from delm.readouts.choice import preferred
 from delm.readouts.penalty import Penalty
@@ -19,12 +19,12 @@ def readout(n_inputs, n_units, n_targets):
 
 
 def default_mlmo(n_runs, n_columns=20):
-    """The passes of a fit on a table that makes so many runs after its pilot."""
-    pilot, works = MemberPlan((32, 64), 1200), [reading("", 3, n_columns)]
-    for plan in [pilot, *longer_runs(pilot, N_ROWS, 10_000, 2)][: 1 + n_runs]:
+    """The passes of a fit on a table that makes so many runs after the first two."""
+    works, ladder = [reading("", 2, n_columns)], Ladder(N_ROWS, n_columns, 1, None, 100)
+    for plan in ladder.plans(is_pixels=False, stops_early=True)[: 2 + n_runs]:
         size = sum((a + 1) * b for a, b in pairwise((6 * n_columns, *plan.widths, 1)))
         works.append(minibatches("", N_ROWS, plan.n_steps, plan.n_replicas, plan.batch_rows, size))
-    return [*works, mapping("", 1, size // 256, 256), *readout(256, 256, 1)]
+    return works
 
 
 JOBS = {

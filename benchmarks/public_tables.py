@@ -28,7 +28,12 @@ from threadpoolctl import threadpool_limits
 import delm
 
 HOME = Path(os.environ["DELM_DATA"])
-TABLES = [*sorted(path.stem for path in HOME.glob("tables/*.parquet")), "adult", "housing"]
+PATHS = {
+    path.stem: path
+    for folder in ("tables", "more_tables")
+    for path in sorted(HOME.glob(f"{folder}/*.parquet"))
+}
+TABLES = [*PATHS, "adult", "housing"]
 
 
 def load(name, validates=False):
@@ -43,7 +48,7 @@ def load(name, validates=False):
         rows = pd.read_csv(HOME / "california_housing/housing.csv")
         rows = rows.rename(columns={"median_house_value": "target"}).astype({"target": float})
     else:
-        rows = pd.read_parquet(HOME / f"tables/{name}.parquet")
+        rows = pd.read_parquet(PATHS[name])
     rows = rows.iloc[np.random.default_rng(0).permutation(len(rows))].reset_index(drop=True)
     n_train = min(30_000, 3 * len(rows) // 4)
     train, test = rows[:n_train], rows[n_train : n_train + 20_000]

@@ -23,6 +23,8 @@ class Loss(ABC):
     """
 
     name: ClassVar[str]  # as in `loss=`
+    needs_newton: ClassVar[bool] = True  # since one least-squares solve does not minimise it
+    has_scale: ClassVar[bool] = False  # which `suited_to` sets
 
     def predictions(self, scores: Array) -> Array:
         """Undo the link."""
@@ -154,6 +156,7 @@ class SquaredError(Loss):
     """Half the squared distance from the targets."""
 
     name = "squared_error"
+    needs_newton = False
 
     def values(self, scores: Array, targets: Array) -> Array:
         return _row_sums((scores - targets) ** 2) / 2
@@ -167,6 +170,7 @@ class Huber(Loss):
     """Half the squared distance up to a `threshold`, and linear in it beyond."""
 
     name = "huber"
+    has_scale = True
     threshold: float = 0.5
 
     @property
@@ -197,6 +201,7 @@ class Quantile(Loss):
     """The pinball loss of one target's quantile, whose corner is rounded within `smoothing`."""
 
     name = "quantile"
+    has_scale = True
     level: float = 0.5
     smoothing: float = 0.01
 

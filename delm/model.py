@@ -11,7 +11,7 @@ from delm.data.axis_names import AxisNames
 from delm.data.grids import Grid
 from delm.data.inputs import Task, as_y
 from delm.data.intake import Intake, check_shape
-from delm.layers import Chain, Clip, Layer, Recurrent, TargetMeans
+from delm.layers import Chain, Clip, Layer, LinearPart, Output, Recurrent, TargetMeans
 from delm.maths.calibration import Calibration
 
 
@@ -43,6 +43,8 @@ class Network:
         Where the features lay, if X was one of xarray's.
     clip
         It goes ahead of a table's layers in a prediction. Learning sees the rows as they are.
+    linear
+        A linear function of the first hidden layer's input, which adds to the readout's scores.
     """
 
     intake: Intake
@@ -59,6 +61,7 @@ class Network:
     uses_labels: bool | None = None
     grid: Grid | None = None
     clip: Clip | None = None
+    linear: LinearPart | None = None
 
     def layers(self, n_hidden: int | None = None) -> Chain:
         """The layers up to a hidden layer, by default the last."""
@@ -68,13 +71,21 @@ class Network:
         """The same, after any extractor: all that the features depend on."""
         return *filter(None, [self.intake.extractor]), *self.layers(n_hidden)
 
-    def predicting_layers(self) -> Chain:
-        """The layers from a new row to the readout's input."""
-        return *filter(None, [self.clip]), *self.layers()
+    def predicting_layers(self, units: Any = ()) -> Chain:
+        """The layers from a new row to its outputs, and then the activations of those `units`."""
+        clip = [self.clip] if self.clip and not self.linear else []  # which has limits of its own
+        lower, hidden = (*clip, *self.preprocessing), sum(self.hidden, ())
+        if self.linear is None and not len(units):
+            return *lower, *hidden, self.readout
+        return *lower, Output(hidden, self.readout, self.linear, np.asarray(units, np.intp))
 
     def covering(self, lowest: np.ndarray, highest: np.ndarray) -> Self:
         """Give the network that has also learned from rows with this range."""
         return replace(self, clip=self.clip.covering(lowest, highest)) if self.clip else self
+
+    @property
+    def has_target_means(self) -> bool:
+        return isinstance(self.layers()[0], TargetMeans)
 
     @property
     def widths(self) -> list[int]:
@@ -124,6 +135,7 @@ class Network:
             "uses_labels": self.uses_labels,
             "grid": self.grid and self.grid.stored(),
             "clip": self.clip,
+            **({"linear": self.linear} if self.linear else {}),
         }
 
     @classmethod
@@ -148,7 +160,7 @@ class Network:
         return network
 
     def _check_widths(self) -> None:
-        first, *_ = layers = self.predicting_layers()
+        first, *_ = layers = *filter(None, [self.clip]), *self.layers()
         width = self.intake.encoding.width if self.intake.encoding else prod(self.intake.shape)
         if isinstance(first, Recurrent):  # whose own width depends on the sequences' length
             ends = [(width, len(first.shift))]
@@ -158,6 +170,9 @@ class Network:
             )
         else:
             ends = [(width, first.shape[0])]
+        if self.linear:
+            ends.append((self.hidden[0][0].shape[0], self.linear.shape[0]))
+            ends.append((self.linear.shape[1], self.readout.shape[1]))
         if self.intake.extractor:
             ends.append((self.intake.extractor.shape[1], width))
         for chain in ((*layers, self.readout), (*layers[-1:], *self.decoder)):

@@ -10,6 +10,9 @@ from delm.cli.options import start_workers
 from delm.engine import plan
 from delm.engine.passes import Engine
 from delm.engine.plan import power_of_two
+from delm.fitting import fit
+from delm.fitting.reductions import Collect
+from delm.fitting.training_data import computed
 
 settings.register_profile(
     "quick",
@@ -102,3 +105,19 @@ def s3():
     yield filesystem
     filesystem.rm("bucket", recursive=True)
     server.stop()
+
+
+@pytest.fixture
+def folds(monkeypatch):
+    """The X of every fold that a fit makes, as (training rows, validation rows)."""
+    made, divided = [], fit.divided
+
+    def recording(job, *arguments):
+        data = divided(job, *arguments)
+        for fold in data.folds:
+            train = job.engine.reduce(fold.train, Collect(fold.train.n_rows), None).joined()
+            made.append((train.X, computed(fold.validation).X))
+        return data
+
+    monkeypatch.setattr(fit, "divided", recording)
+    return made

@@ -11,7 +11,7 @@ from delm.cli import options
 
 @click.command(epilog="Example: delm demo")
 def demo() -> None:
-    """Train two models on handwritten digits, through zarr and a local cluster."""
+    """Train three models on handwritten digits, through zarr and a local cluster."""
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
@@ -21,7 +21,10 @@ def demo() -> None:
     )
     models = {
         "ELM 64-1000-10": delm.ELMClassifier(1000, random_state=0),
-        "MLMO-ELM 64-50-200-10": delm.MLMOELMClassifier((50, 200), random_state=0),
+        "MLMO-ELM, by default": delm.MLMOELMClassifier(random_state=0),
+        "MLMO-ELM 64-50-200-10, by L-BFGS": delm.MLMOELMClassifier(
+            (50, 200), start="random", random_state=0
+        ),
     }
     with tempfile.TemporaryDirectory(prefix="delm-demo-") as folder:
         click.echo(
@@ -38,5 +41,5 @@ def demo() -> None:
                 model.save(f"{folder}/model.zarr", overwrite=True)
                 saved = delm.load(f"{folder}/model.zarr")
                 accuracy = saved.score(*delm.open_dataset(f"{folder}/test.zarr"))
-                click.echo(f"{name:<22} test accuracy {accuracy:.1%}, trained in {seconds:.1f} s")
+                click.echo(f"{name:<33} test accuracy {accuracy:.1%}, trained in {seconds:.1f} s")
     click.echo("\nFor your own data, see `delm fit --help`.")

@@ -156,11 +156,12 @@ def fit(
     )
     model.save(output, overwrite=overwrite)
     name = type(model).__name__
-    options.report(
-        as_json,
-        {"estimator": name, "rows": rows.n_rows, "seconds": seconds},
-        f"Trained {name} on {rows.n_rows:,} rows in {seconds:.1f} s, and saved it to {output}.",
-    )
+    record = {"estimator": name, "rows": rows.n_rows, "seconds": seconds}
+    text = f"Trained {name} on {rows.n_rows:,} rows in {seconds:.1f} s, and saved it to {output}."
+    if losses := getattr(model, "validation_losses_", None):
+        record["validation_losses"] = losses
+        text += f"\nValidation loss: {', '.join(f'{k} {v:.4g}' for k, v in losses.items())}."
+    options.report(as_json, record, text)
 
 
 def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> Any:

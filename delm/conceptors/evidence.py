@@ -9,13 +9,13 @@ from delm.conceptors.algebra import Conceptor, best_aperture
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset
 from delm.engine.passes import Engine
-from delm.fitting.findings import Survey
 from delm.fitting.fit import fit
 from delm.fitting.forecast import Work, moments
 from delm.fitting.labels import class_codes, distinct_labels
 from delm.fitting.opening import open_batch
 from delm.fitting.recipe import Finished, Fitted, Head, Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.reductions import ByKey, PerKey, Scatter
+from delm.fitting.survey import Survey
 from delm.fitting.targets import ClassTargets
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Dense, Evidence

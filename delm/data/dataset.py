@@ -22,8 +22,6 @@ class Block:
     ----------
     keys
         A hash of each row's content, in a sample of rows.
-    folds
-        Each training row's fold, where a table has target means.
     groups
         What says which rows are to be held out together, if anything does.
     start
@@ -34,7 +32,6 @@ class Block:
     y: Any = None
     weights: Any = None
     keys: Any = None
-    folds: Any = None
     groups: Any = None
     start: int = 0
 

@@ -14,6 +14,7 @@ from delm.tables.schema import Field
 
 _RUN_ROWS = 2**16
 _BINS = 2**16
+_NEAR_ENOUGH = 0.1  # as a share of the test rows that were asked for
 FIRST_VALUES = 2**16  # that a rule is suited to
 
 
@@ -78,10 +79,22 @@ class ByColumn:
         histogram.add(keys, np.ones((len(keys), 1)))
         return histogram
 
-    def threshold(self, histogram: Histogram, n_test: float) -> float:
-        """Give the lowest test key that brings the test rows nearest to `n_test`."""
+    def test_range(self, histogram: Histogram, n_test: float) -> list[float]:
+        """Give the lowest test key that brings the test rows nearest to `n_test`.
+
+        If a large group stands in the way, also give a key that all the test keys are below.
+        """
         edges, counts = histogram.bins()
         if len(edges) < 2:
             raise ValueError(f"{self.kind} has one value in all the rows, so it cannot split them.")
-        from_each_on = counts[::-1, 0].cumsum()[::-1]
-        return float(edges[1 + np.abs(from_each_on[1:] - n_test).argmin()])
+        below = np.r_[0, counts[:, 0].cumsum()]
+        stops = np.arange(len(edges), 0, -1)[: None if self.kind == "groups" else 1]
+        starts = (below[1:] / 2 + below[:-1] / 2).searchsorted(below[stops] - n_test)
+        starts = np.clip(starts, stops == len(edges), stops - 1)
+        misses = np.abs(below[stops] - below[starts] - n_test)
+        best = np.argmax(misses <= max(misses.min(), _NEAR_ENOUGH * n_test))
+        return [float(edges[starts[best]]), *edges[stops[best] :][:1].tolist()]
+
+
+def is_within(keys: np.ndarray, low: float, high: float = np.inf) -> np.ndarray:
+    return (keys >= low) & (keys < high)

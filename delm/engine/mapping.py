@@ -50,7 +50,7 @@ class RowMap:
     @property
     def tile_rows(self) -> int:
         """Enough to keep the products efficient, if one thread's `room` in bytes holds them."""
-        widest = max(max(layer.shape) for layer in self.layers)
+        widest = max(layer.widest for layer in self.layers)
         usual = max(256, _TILE_VALUES * (8 if self.device.is_accelerator else 1) // widest)
         return max(1, min(usual, min(self.room, _MOST_TILE_BYTES) // (_BYTES_PER_VALUE * widest)))
 

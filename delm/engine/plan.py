@@ -184,7 +184,9 @@ def make_plan(
     layers = dataset.layers
     n_rows = len(rows)
     row_bytes = cost.row_bytes + 3 * source.row_bytes
-    row_bytes += max((sum(layer.shape) * layer.dtype.itemsize for layer in layers), default=0)
+    row_bytes += max(
+        ((layer.widest + min(layer.shape)) * layer.dtype.itemsize for layer in layers), default=0
+    )
     row_flops = cost.row_flops + sum(layer.flops for layer in layers)
     row_flops += _FLOPS_PER_BYTE_READ * source.width
     fixed_bytes = (

@@ -86,13 +86,6 @@ class Shuffled:
         factor, each_alone = 1 / ((last - first) * self.share), [[part] for part in self._parts]
         return Dataset(_Runs(self, each_alone, first, last, factor), self._later)
 
-    def batches(self, *draws: "Draw") -> Dataset:
-        """Give a lane of whole minibatches for each replica of each draw.
-
-        The lanes take up equal spans of rows, and empty ones make their number a power of two.
-        """
-        return Dataset(_Batches(self, self._groups(self._parts), draws), self._later)
-
     def _groups(self, parts: list[Call]) -> list[list[Call]]:
         """Deal the parts out, into groups that are small enough to be read together."""
         n_mixed = max(2, power_of_two(_MIXED_BYTES * len(parts) / self._n_bytes))
@@ -252,10 +245,19 @@ def _read_runs(
             yield from tiles_of(weighed, tile_rows)
 
 
+def batches(draws: Sequence["Draw"]) -> Dataset:
+    """Give a lane of whole minibatches for each replica of each draw.
+
+    The lanes take up equal spans of rows, and empty ones make their number a power of two.
+    """
+    return Dataset(_Batches(draws), draws[0].rows._later)
+
+
 @dataclass(frozen=True)
 class Draw:
     """The minibatches of each replica's next `n_steps`, after it has taken `n_taken`."""
 
+    rows: Shuffled
     seed: tuple[int, ...]
     batch_rows: int
     n_replicas: int
@@ -270,24 +272,26 @@ class Draw:
 class _Batches(_OfParts):
     """A source: for each replica, the next rows of one group of parts. The groups take turns."""
 
-    def __init__(self, shuffled: Shuffled, groups: list[list[Call]], draws: Sequence[Draw]) -> None:
-        self._groups, self._lane_rows = groups, max(draw.lane_rows for draw in draws)
+    def __init__(self, draws: Sequence[Draw]) -> None:
+        self._lane_rows = max(draw.lane_rows for draw in draws)
+        self._groups = {id(draw.rows): draw.rows._groups(draw.rows._parts) for draw in draws}
         self._lanes = [(draw, replica) for draw in draws for replica in range(draw.n_replicas)]
-        super().__init__(shuffled, power_of_two(2 * len(self._lanes) - 1) * self._lane_rows)
+        super().__init__(draws[0].rows, power_of_two(2 * len(self._lanes) - 1) * self._lane_rows)
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
         if (lane := start // self._lane_rows) >= len(self._lanes):
             return Span(partial(iter, ()))
-        (draw, replica), n_groups = self._lanes[lane], len(self._groups)
+        draw, replica = self._lanes[lane]
+        groups = self._groups[id(draw.rows)]
         origin = int(np.random.default_rng(draw.seed).integers(2**32))
         n_drawn = draw.n_taken * draw.n_replicas * draw.batch_rows + replica * draw.lane_rows
-        turn, place = divmod(n_drawn // draw.lane_rows, n_groups)
+        turn, place = divmod(n_drawn // draw.lane_rows, len(groups))
         first_row = origin + turn * draw.lane_rows + n_drawn % draw.lane_rows
         window_steps = max(1, _WINDOW_BYTES // self.row_bytes // draw.batch_rows)
         windows = slices(draw.lane_rows, window_steps * draw.batch_rows)
         return Span(
             partial(_read_windows, start, first_row, windows, [*draw.seed, n_drawn]),
-            self._groups[(origin + place) % n_groups],
+            groups[(origin + place) % len(groups)],
         )
 
 

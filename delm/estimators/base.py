@@ -73,8 +73,26 @@ class _Transforming:
         return framed(X, activations, self._names(widths[layer]), self._network.dtype, library)
 
     def fit_transform(self: Any, X: Any, y: Any = None, **fit_params: Any) -> Any:
-        """Call `fit`, and then `transform` on the same rows."""
-        return self.fit(X, y, **fit_params).transform(X)
+        """Call `fit`, and give the last hidden layer's activations for the same rows.
+
+        Categories get target means that leave out each row's own fold, as in scikit-learn's
+        `TargetEncoder`. The result then differs from that of `transform`.
+
+        Parameters
+        ----------
+        X, y, **fit_params
+            As for `fit`.
+
+        Returns
+        -------
+        H : array of shape (n_rows, n_units)
+            As for `transform`.
+        """
+        fitted = self.fit(X, y, **fit_params)
+        return fitted._training_features(X, y, fit_params.get("sample_weight"))
+
+    def _training_features(self: Any, X: Any, y: Any, sample_weight: Any) -> Any:
+        return self.transform(X)
 
 
 @with_parameters

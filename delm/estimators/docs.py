@@ -48,7 +48,7 @@ _ENTRIES = {
     "hidden_layer_sizes": (
         "sequence of int",
         'The number of units in each hidden layer. The last of an H-ELM may be "auto". For an\n'
-        'MLMO-ELM, "auto" joins small networks that held-out rows choose and weigh.',
+        'MLMO-ELM, "auto" averages small networks whose sizes cross-validation chooses.',
     ),
     "max_hidden": ("int", 'The most units that a width of "auto" may come to.'),
     "activation": (
@@ -161,10 +161,15 @@ _ENTRIES = {
         "and less for images and long runs. In feedback alignment, Adam's rate, which halves on\n"
         "a plateau. For conceptors, the rate of the adaptation.",
     ),
+    "n_members": (
+        'int or "auto"',
+        "The number of networks that are averaged. Each is trained without one cross-validation\n"
+        'fold. "auto" takes one of each useful size for each fold, and one for given sizes.',
+    ),
     "dropout": (
         'float or "auto"',
         "The chance that a unit of the first hidden layer is switched off in a minibatch step.\n"
-        '"auto" tries it only where the first network overfits.',
+        '"auto" is 0, since other regularisers serve better on most tables.',
     ),
     "batch_size": ("int", "The rows in a minibatch."),
     "ridge_readout": ("bool", "Replace the trained output layer by a ridge readout."),
@@ -203,9 +208,9 @@ _ENTRIES = {
     ),
     "start": (
         '{"auto", "random", "minibatch"}',
-        'Where L-BFGS begins. "random" trains layer by layer on all the rows. "minibatch" first\n'
-        "takes runs of up to 100·max_iter steps on the workers, and is many times quicker.\n"
-        '"auto" takes it from 200 rows, with the label term alone and early stopping.',
+        '"random" trains layer by layer by L-BFGS, as the method was published. "minibatch" takes\n'
+        "runs of up to 100·max_iter steps on the workers, and is many times quicker.\n"
+        '"auto" is "minibatch" with the label term alone and early stopping.',
     ),
     "label_weight": ("float", f"w_l. {_PER_LAYER}"),
     "encoder_alpha": (
@@ -243,9 +248,8 @@ _ENTRIES = {
     ),
     "validation_fraction": (
         "float",
-        "The share of rows, up to 10,000 of them, held out when `fit` needs some and has no\n"
-        "`X_val`. They are chosen by their content, and rejoin the final ridge. Where events\n"
-        "are rare and the rows are few, the share grows to as much as a quarter.",
+        "The share of the rows in each cross-validation fold, when `fit` has no `X_val`. On long\n"
+        "data it is that share of a sample. The readout learns from the held-out rows in the end.",
     ),
     "warm_start": ("bool", "Continue from the fitted weights, if there are any."),
     "checkpoint": (
@@ -270,6 +274,12 @@ _ENTRIES = {
         "The readout's weights; of shape (n_units,) for a regressor fitted on a flat y.",
     ),
     "intercept_": ("ndarray of shape (n_outputs,) or float", "The readout's intercept."),
+    "validation_losses_": (
+        "dict of float",
+        'The out-of-fold loss of the "model", of a "linear" model and of a "constant": the log\n'
+        "loss, the model's deviance or pinball loss, or else the mean squared error. A fit with\n"
+        "a fixed alpha or a stream has no linear model, and one without folds has no losses.",
+    ),
     "alpha_": ("float", "The ridge penalty that was used."),
     "alpha_curve_": (
         "dict of ndarray",
@@ -289,7 +299,11 @@ _ENTRIES = {
     "gain_": ("float; in a stack, a list", "The factor on Xβᵀ. It is 1 without `standardize`."),
     "encoder_alpha_": ("float; in a stack, a list", "The penalty on β that was used."),
     "start_": ("str", "The start that was used."),
-    "n_iter_": ("int", "The steps or rounds of the last `fit`; in a stack, the most for a layer."),
+    "n_iter_": (
+        "int",
+        "The steps or rounds of the last `fit`; in a stack, the most for a layer. For MLMO-ELM,\n"
+        "the rounds of L-BFGS or, if that did not run, of the longest run of minibatches.",
+    ),
     "history_": (
         "dict of lists; in a stack, one dict per layer",
         'After each round: the weighted terms "reconstruction", "distance", "label" and\n'

@@ -61,7 +61,9 @@ class _ELM(_WithRandomLayer, ClosedFormModel):
         layer: Trainer = self._layer(self.max_hidden if picks else int(self.n_hidden or 0))
         if not self.n_hidden:
             layer = Scaling() if self.n_hidden == 0 else LinkedLayer(self._layer(USUAL_UNITS))
-        return Recipe([layer], self._ridge(chooses_width=picks))
+        return Recipe(
+            [layer], self._ridge(chooses_width=picks), has_default_size=self.n_hidden is None
+        )
 
     def _unused(self) -> dict[str, str]:
         unused = {} if self.n_hidden == "auto" else {"max_hidden": "to n_hidden='auto'"}

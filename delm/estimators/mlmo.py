@@ -56,7 +56,7 @@ class _MultiObjective(Estimator):
     max_iter: int | Sequence[int] = parameter(COUNT, "array-like", default=100)
     tol: float = parameter(NOT_NEGATIVE, default=3e-3)
     early_stopping: bool = parameter("boolean", default=True)
-    validation_fraction: float = parameter(FRACTION, default=0.1)
+    validation_fraction: float = parameter(FRACTION, default=0.2)
     max_time: float | None = parameter(POSITIVE, None, default=None)
     callback: Any = parameter(callable, None, default=None)
     warm_start: bool = parameter("boolean", default=False)
@@ -137,6 +137,7 @@ class _MLMOELM(_MultiObjective, RidgeModel):
     hidden_layer_sizes: int | str | Sequence[int] = parameter(
         AUTO, COUNT, "array-like", default="auto", kw_only=False
     )
+    n_members: int | str = parameter(AUTO, COUNT, default="auto")
     learning_rate: float | str = parameter(AUTO, POSITIVE, default="auto")
     dropout: float | str = parameter(AUTO, Interval(Real, 0, 1, closed="left"), default="auto")
 
@@ -147,17 +148,19 @@ class _MLMOELM(_MultiObjective, RidgeModel):
         chooses = "auto" in sizes
         trainers = self._trainers(list(USUAL_SIZES) if chooses else layer_sizes(self))
         ridge = self._ridge(untuned_alpha=float(trainers[-1].label_alpha))
-        settings = {"learning_rate": self.learning_rate, "dropout": self.dropout}
-        given = {name: float(value) for name, value in settings.items() if value != "auto"}
-        return Recipe([Stack(trainers, self.start, chooses, given)], ridge, is_stack=True)
+        kinds = {"n_members": int, "learning_rate": float, "dropout": float}
+        given = {k: kind(value) for k, kind in kinds.items() if (value := vars(self)[k]) != "auto"}
+        stack = Stack(trainers, self.start, chooses, given)
+        return Recipe([stack], ridge, has_default_size=chooses, is_stack=True)
 
 
 @estimator
 class MLMOELMClassifier(Classifier, _MLMOELM):
     """MLMO-ELM for labels: a stack of `MOELMAutoencoder` layers under a ridge readout.
 
-    From 200 rows, the layers are trained together, by minibatches. If their sizes are given,
-    L-BFGS then refines them. With ``start="random"``, L-BFGS trains each layer in turn.
+    By default it averages small networks, each trained by minibatches on all the cross-validation
+    folds but one, and mixes in a linear model where that helps.
+    With ``start="random"``, L-BFGS trains each layer in turn.
 
     Examples
     --------
@@ -176,8 +179,9 @@ class MLMOELMClassifier(Classifier, _MLMOELM):
 class MLMOELMRegressor(Regressor, _MLMOELM):
     """MLMO-ELM for real targets: a stack of `MOELMAutoencoder` layers under a ridge readout.
 
-    From 200 rows, the layers are trained together, by minibatches. If their sizes are given,
-    L-BFGS then refines them. With ``start="random"``, L-BFGS trains each layer in turn.
+    By default it averages small networks, each trained by minibatches on all the cross-validation
+    folds but one, and mixes in a linear model where that helps.
+    With ``start="random"``, L-BFGS trains each layer in turn.
 
     Examples
     --------

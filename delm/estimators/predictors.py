@@ -11,6 +11,7 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
+from delm.compat import _get_output_config
 from delm.data.batch import Batch
 from delm.data.kinds import is_dask_frame, is_data_array, is_dataset
 from delm.engine.mapping import RowMap
@@ -20,10 +21,12 @@ from delm.estimators.bases import ClassifierMixin, MultiOutputMixin, RegressorMi
 from delm.estimators.parameters import with_parameters
 from delm.evaluation.explanation import explaining
 from delm.evaluation.importance import permutation_importance
-from delm.evaluation.outputs import Scorer, framed, mapped, with_units
+from delm.evaluation.outputs import Scorer, as_frame_like, framed, mapped
 from delm.evaluation.scores import as_label_sets, as_scores, as_top, as_winners, field_of
+from delm.evaluation.training_rows import out_of_fold_features
 from delm.fitting.recipe import Goal
 from delm.layers import Readout
+from delm.model import Network
 
 _UNCALIBRATED = (
     "This model has no calibration: it had no rows that its layers did not learn from, or it was "
@@ -69,6 +72,13 @@ class Predictor(Estimator):
         """
         rows = self._labelled(X, y, sample_weight).grouped(groups, order_by)
         return self._fit(rows, Batch(X_val, y_val))
+
+    def _training_features(self, X: Any, y: Any, sample_weight: Any) -> Any:
+        if not self._network.has_target_means or self.features is not None:
+            return self.transform(X)
+        H = out_of_fold_features(self._whole_recipe(), self._network, Batch(X, y, sample_weight))
+        library = _get_output_config("transform", self)["dense"]
+        return H if library == "default" else as_frame_like(X, H, self._names(H.shape[1]), library)
 
     def calibrate(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Calibrate `predict_proba` or `predict_interval` anew, in one pass.
@@ -190,12 +200,17 @@ class Predictor(Estimator):
         return readout
 
     @property
-    def _scorer(self) -> Scorer:
+    def _predicting(self) -> Network:
+        """The network, once it is known to have an up-to-date readout."""
         _ = self._readout
-        return Scorer(self._whole_recipe(), self._network, vars(self).get("classes_"))
+        return self._network
+
+    @property
+    def _scorer(self) -> Scorer:
+        return Scorer(self._whole_recipe(), self._predicting, vars(self).get("classes_"))
 
     def _outputs(self, X: Any, finish: Any, name: str = "prediction", units: Any = ()) -> Any:
-        layers = *self._network.predicting_layers(), with_units(self._readout, units)
+        layers = self._predicting.predicting_layers(units)
         labels = self._network.target_labels
         classes = vars(self).get("classes_")
         axes: dict[str, Any] = {"bound": None} if name == "bounds" else {}

@@ -73,9 +73,10 @@ class RidgeModel(Predictor):
     solver: str = parameter(StrOptions({"auto", "direct", "dual", "cg"}), default="auto")
     keep_moments: bool = parameter("boolean", default=False)
     forgetting_factor: float = parameter(Interval(Real, 0, 1, closed="right"), default=1.0)
-    validation_fraction: float = parameter(FRACTION, default=0.1)
+    validation_fraction: float = parameter(FRACTION, default=0.2)
 
     solver_: str = field(init=False)
+    validation_losses_: dict[str, float] = field(init=False)
 
     def _ridge(self, **settings: Any) -> Ridge:
         penalty = Penalty.of(self.alpha, self.l1_ratio)
@@ -214,7 +215,7 @@ class RidgeModel(Predictor):
         rows = None if X is None and y is None else self._labelled(X, y, sample_weight)
         if rows is None:
             self._require_moments("prune", ", or pass the training rows")
-        return self._adopt(online.pruned(int(n_units), alpha, rows, self._scorer.targets))
+        return self._adopt(online.pruned(int(n_units), alpha, rows))
 
     def kfold_scores(
         self, X: Any, y: Any, sample_weight: Any = None, *, cv: Any = 5, scoring: str | None = None

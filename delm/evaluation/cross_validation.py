@@ -22,7 +22,7 @@ from delm.fitting.opening import open_batch, weighted
 from delm.fitting.reductions import ByKey, Gram, Measure, moments_of
 from delm.fitting.sampling import with_keys
 from delm.fitting.targets import ClassTargets, Targets
-from delm.layers import Chain, Readout, TargetMeans
+from delm.layers import Chain, Readout
 from delm.maths.devices import HOST, Portable
 from delm.maths.hashing import scramble
 from delm.maths.moments import Moments
@@ -92,7 +92,7 @@ def _checked_scoring(scorer: Scorer, action: str, scoring: str | None) -> str:
             "have learned from labels, perhaps those of the rows left out. Score it on rows that "
             "it has not seen, or use scikit-learn's cross_val_score, which refits the layers."
         )
-    if isinstance(scorer.network.layers()[0], TargetMeans):
+    if scorer.network.has_target_means:
         raise ValueError(
             f"{action} would flatter this {scorer.recipe.name}, whose categories' target means "
             "hold the targets of the rows left out. Score it on rows that it has not seen, or use "

@@ -1,13 +1,13 @@
 """Why a row got its score: Shapley values of its columns, against a typical row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from delm.evaluation.importance import columns_of
-from delm.layers import Chain, Compress, LogReadout, Ramps, Scale, TargetMeans, apply
+from delm.layers import Chain, Clip, Compress, LogReadout, Output, Scale, TargetMeans, apply
 from delm.layers.base import NumPyLayer
 from delm.maths.workspace import slices
 from delm.model import Network
@@ -20,10 +20,10 @@ _TILE_VALUES = 2**19
 
 @dataclass(frozen=True, eq=False)
 class Contributions(NumPyLayer):
-    """Each of the user's columns' share of one output, and last the output for a row of zeros.
+    """Each of the user's columns' share of one output, and last the output for a typical row.
 
-    The columns take their own values in place of zero one by one, in several orders. A column's
-    share is the mean change that it makes, so the shares add up to the whole change.
+    The columns take their own values in place of the typical ones, one by one, in several orders.
+    A column's share is the mean change that it makes, so the shares add up to the whole change.
 
     Attributes
     ----------
@@ -36,6 +36,7 @@ class Contributions(NumPyLayer):
     """
 
     layers: Chain
+    typical: np.ndarray
     turns: np.ndarray
     orders: np.ndarray
     n_columns: int
@@ -55,10 +56,12 @@ class Contributions(NumPyLayer):
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
         out, n_steps = np.zeros((len(X), self.n_columns + 1)), self.orders.shape[1]
-        widest = max(max(layer.shape) for layer in self.layers)
+        widest = max(layer.widest for layer in self.layers)
         for rows in slices(len(X), max(1, _TILE_VALUES // (widest * (n_steps + 1)))):
             for turns, order in zip(self.turns, self.orders, strict=True):
-                paths = X[rows, None] * (turns <= np.arange(n_steps + 1)[:, None])
+                paths = np.where(
+                    turns <= np.arange(n_steps + 1)[:, None], X[rows, None], self.typical
+                )
                 scores = apply(self.layers, paths.reshape(-1, X.shape[1]))
                 scores = scores.reshape(len(paths), n_steps + 1, -1)
                 chosen = scores[:, -1].argmax(axis=1) if self.output is None else self.output
@@ -76,8 +79,6 @@ def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
             f"explain is for tables of up to {_MOST_COLUMNS:,} columns, and not for images or the "
             "input of an extractor."
         )
-    # After these, each input still belongs to one column, and is zero where it is typical.
-    lower = tuple(takewhile(lambda each: isinstance(each, TargetMeans | Compress | Scale), layers))
     owners = np.empty(layers[0].shape[0], int)
     for column, places in enumerate(groups.values()):
         owners[places] = column
@@ -90,9 +91,28 @@ def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
     ]
     orders = np.vstack([forwards, np.fliplr(forwards)])
     turns = 1 + np.argsort(orders, axis=1)[:, used.searchsorted(owners)]
+    *upper, last = network.predicting_layers()
+    lower = tuple(takewhile(lambda each: isinstance(each, Clip | TargetMeans), upper))
     if isinstance(readout, LogReadout):
-        lowest, highest = np.array(readout.limits)[:, None]  # as a prediction is held
-        readout = Ramps(readout.weights.astype(np.float64), readout.intercept, lowest, highest)
-    layer = Contributions((*layers[len(lower) :], readout), turns, orders, len(groups), output)
+        scores = _Logarithms(readout.weights, readout.intercept, readout.limits)
+        last = replace(last, readout=scores) if isinstance(last, Output) else scores
+    rest = *upper[len(lower) :], last
+    typical = _typical_row(layers[isinstance(means, TargetMeans) :])
+    layer = Contributions(rest, typical, turns, orders, len(groups), output)
     names = [*groups, "baseline" + "_" * ("baseline" in groups)]
-    return (*filter(None, [network.clip]), *lower, layer), names
+    return (*lower, layer), names
+
+
+class _Logarithms(LogReadout):
+    """Gives the logarithms of the predictions."""
+
+    def unlinked(self, scores: np.ndarray) -> np.ndarray:
+        return scores.clip(*self.limits)
+
+
+def _typical_row(layers: Chain) -> np.ndarray:
+    """Give the input that the first layers scale to zero."""
+    first, second = layers[0], layers[1:2] and layers[1]
+    if isinstance(first, Compress) and isinstance(second, Scale):
+        return np.asarray(replace(first, is_inverse=True)(second.shift[None])[0])
+    return np.asarray(first.shift if isinstance(first, Scale) else np.zeros(first.shape[0]))

@@ -9,9 +9,10 @@ from delm.data.batch import Batch
 from delm.data.dataset import prepare
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.progress import progress_bar
-from delm.evaluation.metrics import log_losses, own_loss_values
+from delm.evaluation.metrics import own_loss_values
 from delm.evaluation.outputs import Scorer
 from delm.fitting.sampling import most_sampled_rows
+from delm.fitting.targets import log_losses
 from delm.losses import Quantile, Tweedie
 from delm.model import Network
 

@@ -16,7 +16,7 @@ from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
 from delm.evaluation.scores import as_label_sets, mean_r2, winning_codes
 from delm.fitting.labels import class_codes
-from delm.fitting.targets import ClassTargets, LabelSets
+from delm.fitting.targets import ClassTargets, LabelSets, log_losses
 from delm.losses import Quantile, Tweedie
 from delm.maths.histograms import Histogram
 from delm.maths.intervals import Bounds
@@ -205,13 +205,6 @@ class ClassificationSums(Reduction[ClassificationTotals]):
         scores = logit(P.clip(1e-300, 1 - _EPSILON / 2))
         for ranking, own, is_own in zip(state.rankings, scores.T, actual.T, strict=True):
             ranking.add(own.copy(), np.column_stack([w * is_own, w * ~is_own]))
-
-
-def log_losses(P: np.ndarray, actual: np.ndarray, is_multilabel: bool) -> np.ndarray:
-    """Give each row's, from its probabilities and its true classes as a mask."""
-    if is_multilabel:
-        return -np.log(np.where(actual, P, 1 - P).clip(_EPSILON)).mean(axis=1)
-    return -(actual * np.log(P.clip(_EPSILON))).sum(axis=1)
 
 
 class RegressionTotals(ColumnStatistics):

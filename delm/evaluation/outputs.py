@@ -28,16 +28,21 @@ from delm.evaluation.metrics import (
     RegressionTotals,
     Residuals,
 )
-from delm.evaluation.scores import as_probabilities
 from delm.fitting.labels import OnlyKnown
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Recipe
 from delm.fitting.sampling import Sample, unmerged, with_keys
 from delm.fitting.survey import with_numbers
-from delm.fitting.targets import ClassTargets, LabelSets, Logits, RealTargets, Targets
+from delm.fitting.targets import (
+    ClassTargets,
+    LabelSets,
+    Logits,
+    RealTargets,
+    Targets,
+    as_probabilities,
+)
 from delm.fitting.weighting import by_class
-from delm.layers import Chain, Layer, LogitReadout, LogReadout
-from delm.layers.base import NumPyLayer
+from delm.layers import Chain, LogitReadout, LogReadout
 from delm.losses import Quantile, Tweedie
 from delm.maths.calibration import USUAL_CURVE, Calibration, base_rate_offsets
 from delm.maths.intervals import Bounds, interval_units
@@ -98,7 +103,14 @@ def framed(
             partial(framed, activations=activations, names=names, dtype=dtype, library=library),
             meta=meta,
         )
-    if is_lazy(H := activations(X)):
+    return as_frame_like(X, activations(X), names, library)
+
+
+def as_frame_like(X: Any, H: Any, names: np.ndarray, library: str) -> Any:
+    """Give an array as a data frame of that library, with the index of X if that is in memory."""
+    import pandas as pd
+
+    if is_lazy(H):
         if library != "pandas":
             raise ValueError(
                 f"Lazy features cannot be a {library} frame. Use set_output(transform='pandas'), "
@@ -113,29 +125,6 @@ def framed(
         return polars.DataFrame(H, schema=list(names), orient="row")
     index = X.index if is_pandas(X) else None
     return pd.DataFrame(H, index, names, copy=False)
-
-
-@dataclass(frozen=True, eq=False)
-class _WithUnits(NumPyLayer):
-    """A readout's output, and then some of its input's columns."""
-
-    readout: Layer
-    units: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.readout.shape[0], self.readout.shape[1] + len(self.units)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.readout.dtype
-
-    def __call__(self, X: np.ndarray) -> np.ndarray:
-        return np.hstack([self.readout(X), X[:, self.units]])
-
-
-def with_units(readout: Layer, units: Any) -> Layer:
-    return _WithUnits(readout, units) if len(units) else readout
 
 
 @dataclass(frozen=True)
@@ -167,7 +156,7 @@ class Scorer:
 
     def layers(self, units: Any = ()) -> Chain:
         """Give the layers up to the output, beside which stand these units' activations."""
-        return *self.network.predicting_layers(), with_units(self.network.readout, units)
+        return self.network.predicting_layers(units)
 
     @property
     def _scored(self) -> Targets:

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, softmax
 
 from delm.data.dataset import Block
 from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
 from delm.fitting.labels import class_codes
-from delm.fitting.targets import LabelSets, Targets
-from delm.maths.calibration import logits
 
 
 def as_scores(outputs: np.ndarray, flat: bool) -> np.ndarray:
@@ -25,18 +22,6 @@ def as_winners(outputs: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 def as_label_sets(outputs: np.ndarray) -> np.ndarray:
     return (outputs > 0).astype(np.int64)
-
-
-def as_probabilities(
-    outputs: np.ndarray, curves: np.ndarray, targets: Targets, offsets: Any = 0.0
-) -> np.ndarray:
-    if isinstance(targets, LabelSets):
-        return expit(logits(outputs, *curves.T) - logits(-outputs, *curves.T)).clip(
-            1e-15, 1 - 1e-15
-        )
-    scores = 2 * targets.of_outputs(outputs)
-    Z = logits(scores - scores.mean(axis=1, keepdims=True), *curves.T)
-    return softmax(Z + offsets, axis=1) if len(Z) else Z
 
 
 def winning_codes(outputs: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ from delm.data.kinds import (
     lengths_of,
 )
 from delm.data.overlaps import Windows, overlap_of
-from delm.data.splits import FIRST_VALUES, ByColumn, at_random
+from delm.data.splits import FIRST_VALUES, ByColumn, at_random, is_within
 from delm.data.subsets import Mask, masked
 from delm.engine.door import admitted
 from delm.engine.passes import Engine
@@ -195,7 +195,7 @@ def _n_test(test_size: Any, n_rows: int) -> int:
 
 
 def _masks_by(engine: Engine, rule: ByColumn, values: Any, n_test: int) -> list[Mask]:
-    """Make a pass to find the threshold, and one to mark each part's test rows."""
+    """Make a pass to find the range of the test keys, and one to mark each part's test rows."""
 
     def merged(histogram: Histogram, other: Histogram) -> Histogram:
         histogram.merge(other)
@@ -210,9 +210,9 @@ def _masks_by(engine: Engine, rule: ByColumn, values: Any, n_test: int) -> list[
         )
         rule = rule.suited_to(firsts)
     histogram = summarised(engine, values, lambda part: rule.counted(rule.keys(part)), merged)
-    threshold = rule.threshold(histogram, n_test)
+    ends = rule.test_range(histogram, n_test)
 
     def marked(part: Any) -> Mask:
-        return Mask.of(rule.keys(part) >= threshold)
+        return Mask.of(is_within(rule.keys(part), *ends))
 
     return list(each_part(values, marked).compute()) if is_lazy(values) else [marked(values)]

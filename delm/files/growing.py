@@ -87,16 +87,16 @@ class Growing(ZarrRows):
             self.record["split_zero"] = proposed
         return int(self.record.get("split_zero", 0))
 
-    def threshold(self, split: dict[str, Any], find: Callable[[], float]) -> float:
-        """Give the key from which rows are for testing: the earlier rows', or else a new one."""
+    def test_range(self, split: dict[str, Any], find: Callable[[], list[float]]) -> list[float]:
+        """Give the range of the test rows' keys: the earlier rows', or else a new one."""
         if not self.n_rows:
-            self.record["split"] = [split, find()]
+            self.record["split"] = [split, *find()]
         if (known := self.record.get("split", [None]))[0] != split:
             raise ValueError(
                 "The earlier rows were split in another way, so test rows would leak into "
                 "training. Append with the same column and seed, or convert all the files again."
             )
-        return float(known[1])
+        return list(map(float, known[1:]))
 
     def note_spelling(self, spelling: dict[str, Any]) -> None:
         if self._table is not None:

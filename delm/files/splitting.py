@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from delm.data.splits import ByColumn
+from delm.data.splits import ByColumn, is_within
 from delm.files.growing import Growing
 from delm.files.readers.base import Piece
 from delm.tables.frames import to_pandas
@@ -27,7 +27,7 @@ def at_random(share: float, seed: list[int]) -> Chooser:
 def by_column(
     rule: ByColumn, name: str, pieces: Iterator[Piece], share: float, output: Growing
 ) -> Iterator[Chooser]:
-    """Read every row's key into a file, and find the threshold, unless the output has one."""
+    """Read every row's key into a file, and find the test keys, unless the output knows them."""
     histogram = rule.counted(np.empty(0))
     n_rows = 0
     flag = f"--{rule.kind.replace('_', '-')}"
@@ -43,6 +43,6 @@ def by_column(
             histogram.merge(rule.counted(keys))
             n_rows += len(keys)
         split = {"column": name, "kind": rule.kind, "seed": rule.seed}
-        threshold = output.threshold(split, lambda: rule.threshold(histogram, share * n_rows))
+        ends = output.test_range(split, lambda: rule.test_range(histogram, share * n_rows))
         file.seek(0)
-        yield lambda count: np.frombuffer(file.read(8 * count)) >= threshold
+        yield lambda count: is_within(np.frombuffer(file.read(8 * count)), *ends)

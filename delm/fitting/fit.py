@@ -3,14 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from delm.data.batch import Batch
-from delm.data.dataset import Block, Dataset
+from delm.data.dataset import Block
 from delm.data.intake import check_shape
 from delm.engine.cache import cached
 from delm.engine.door import admitted
@@ -19,16 +19,26 @@ from delm.engine.journal import Aside, Journal
 from delm.engine.passes import Engine
 from delm.engine.watching import Watch
 from delm.fitting.augmentation import Augmentation
-from delm.fitting.categories import Codes, n_means
+from delm.fitting.categories import n_means
+from delm.fitting.combining import check_calibration_fits, combined
+from delm.fitting.dividing import divided
 from delm.fitting.extracting import computed_once, extractor_intake
 from delm.fitting.forecast import Forecast, Work, moments, reading
-from delm.fitting.grouping import without_order
 from delm.fitting.links import check_loss, in_domain, under_loss
 from delm.fitting.opening import grid_of, open_job
 from delm.fitting.preprocessing import check_whitening_fits, preprocess
-from delm.fitting.recipe import Fitted, Job, Outline, Recipe, RecipeStep, Trained, Trainer, seed_of
-from delm.fitting.scaling import REFERENCE_ROWS, looks_like_a_table, table_clip
-from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs, survey
+from delm.fitting.recipe import (
+    Finished,
+    Fitted,
+    Job,
+    Outline,
+    Recipe,
+    RecipeStep,
+    Trained,
+    Trainer,
+    seed_of,
+)
+from delm.fitting.scaling import has_rectifiers, looks_like_a_table, table_range
 from delm.fitting.targets import ClassTargets, RealTargets
 from delm.fitting.training_data import TrainingData
 from delm.fitting.weighting import ByClass
@@ -63,23 +73,43 @@ def fit(
         job, blank = open_job(engine, recipe, rows, validation, previous, is_partial, chosen)
         if journal:
             _bind(journal, job, identity or {})
-        if (unordered := without_order(job.rows)) and recipe.uses_labels and not job.validation:
-            return _trained_twice(job, blank, unordered)
-        return _trained(job, blank)
+        job, data = _prepared(job)
+        return _assembled(job, blank, _trained(job, data))
 
 
-def _trained_twice(job: Job, blank: Network, unordered: Dataset) -> Fitted:
-    """Calibrate a model that has not seen the latest rows, and then train one that has."""
+@dataclass(frozen=True)
+class _Training:
+    """Trained layers, what each trainer found, and the head's result.
+
+    `data` is the first layer's input, with the folds that the head has scores for.
+    """
+
+    data: TrainingData
+    chains: list[Chain]
+    results: list[tuple[Trainer, Job, dict[str, Any]]]
+    finished: Finished | None
+
+
+def _trained(job: Job, data: TrainingData) -> _Training:
+    """Train the layers and the head.
+
+    Under `order_by`, layers that learn from y are trained twice: without the latest rows, which
+    then show how well they forecast, and with them.
+    """
+    if len(data.folds) < 2 or not data.folds[0].is_latest:
+        return _layers_and_head(job, data)
     engine = job.engine
     aside = Aside(engine.journal, "earlier-rows-")
     with _aside(engine, aside, engine.watch), warnings.catch_warnings(action="ignore"):
-        first = _trained(job, blank)
+        first = _layers_and_head(job, replace(data, folds=data.folds[:1]))
     if engine.watch.has_stopped:
         return first
-    fitted = _trained(replace(job, rows=unordered), blank)
-    calibration = first.network.calibration or fitted.network.calibration
-    fitted.network = replace(fitted.network, calibration=calibration)
-    return first if engine.watch.has_stopped else fitted
+    second = _layers_and_head(job, replace(data, folds=data.folds[1:]))
+    if engine.watch.has_stopped or not (first.finished and second.finished):
+        return first if engine.watch.has_stopped else second
+    scores = [*first.finished.scores, *second.finished.scores]
+    data = replace(second.data, folds=first.data.folds + second.data.folds)
+    return replace(second, data=data, finished=replace(second.finished, scores=scores))
 
 
 @contextmanager
@@ -100,7 +130,7 @@ def _bind(journal: Checkpoint, job: Job, settings: dict[str, Any]) -> None:
         "data": fingerprint(job.engine, job.rows),
         "validation data": job.validation and fingerprint(job.engine, job.validation),
     }
-    journal.upgrade(identity, is_encoded=bool(encoding), may_be_table=job.may_be_table)
+    journal.upgrade(identity, is_encoded=bool(encoding), has_means=bool(job.codes))
     journal.bind(
         job.engine,
         identity,
@@ -161,15 +191,9 @@ def _first_job(job: Job) -> Job:
     if features is not None:
         check_shape(features.intake.owner, "X", job.row_shape, features.intake.shape)
         return replace(job, below=_outline_of(features.layers()))
-    n_coded = codes.n_columns if (codes := _codes(job)) else 0
-    return replace(
-        job, below=Outline(job.rows.width + n_coded * (n_means(job.task, job.n_targets) - 1))
-    )
-
-
-def _codes(job: Job) -> Codes | None:
-    """The codes whose target means this fit is to find."""
-    return Codes.of(job.encoding) if job.recipe.features is None else None
+    n_coded = job.codes.n_columns if job.codes else 0
+    n_added = n_coded * (n_means(job.task, job.n_targets) - 1)
+    return replace(job, below=Outline(job.rows.width + n_added))
 
 
 def _outline_of(layers: Chain) -> Outline:
@@ -194,6 +218,8 @@ def _works(job: Job) -> list[Work]:
     if isinstance(recipe.features, Recipe) and job.previous is None:
         inner = _works(_features_job(job, replace(recipe.features, random_state=0)))
         works = [replace(work, name=f"Features: {work.name}") for work in inner] + works
+    if recipe.head and job.needs_validation:
+        check_calibration_fits(job)
     if recipe.whiten:
         check_whitening_fits(job.engine, first.width)
         works.append(moments("Whitening", 1, 0, first.width, 0, n_solves=17))
@@ -218,8 +244,8 @@ def _extracted(job: Job) -> Chain:
 
     def fitted(recipe: Recipe) -> Chain:
         with _aside(engine, Journal(), Watch()):
-            data, chains, *_ = _layers_and_head(_features_job(job, recipe))
-        return sum(chains, start=data.preprocessing)
+            done = _layers_and_head(*_prepared(_features_job(job, recipe)))
+        return sum(done.chains, start=done.data.preprocessing)
 
     if isinstance(features, Recipe):
         layers = tuple(engine.journal.remembered("features", lambda: fitted(features)))
@@ -230,30 +256,15 @@ def _extracted(job: Job) -> Chain:
     return layers
 
 
-def _surveyed(job: Job) -> tuple[Job, TrainingData]:
-    """Make the first pass, and any preprocessing. Only then is the number of classes known."""
+def _prepared(job: Job) -> tuple[Job, TrainingData]:
+    """Survey, divide and preprocess the rows. Only then is the number of classes known."""
     recipe = job.recipe
     augmentation = job.recipe.augment and _augmentation(job)
     _works(job)
     extracted = _extracted(job) if job.previous is None else ()
-    needs = reduce(Needs.joined, (step.needs(own) for step, own, _ in _steps(job)))
-    if augmentation and recipe.head:  # a row's copies would flatter any cross-validation
-        needs = needs.joined(Needs(fewest_to_hold_out=FEWEST_TO_HOLD_OUT))
-    needs = replace(
-        needs,
-        hold_out_fraction=recipe.validation_fraction,
-        layers_are_supervised=recipe.uses_labels or bool(augmentation),
-        measures_columns=recipe.standardize and not job.is_preprocessed,
-        is_partial=job.is_partial,
-        reference_rows=REFERENCE_ROWS * _first_job(job).may_be_table,
-        codes=_codes(job),
-        may_hold_out_runs=_first_job(job).may_be_table
-        and not (job.is_partial or job.chosen.get("holds_out_rows")),
-        seed=job.seed,
-    )
     rows = in_domain(job.rows, recipe.loss, "y")
     validation = job.validation and in_domain(job.validation, recipe.loss, "y_val")
-    data = survey(job.engine, rows, job.task, job.n_targets, needs, validation)
+    data = divided(job, rows, validation)
     if isinstance(data.targets, ClassTargets):
         _works(job := replace(job, n_targets=data.targets.width))
         if isinstance(recipe.class_weight, dict) and not job.is_partial:
@@ -266,9 +277,9 @@ def _surveyed(job: Job) -> tuple[Job, TrainingData]:
     return job, preprocess(job.engine, data, recipe.normalize_rows, recipe.whiten, job.dtype)
 
 
-def _layers_and_head(job: Job) -> tuple[TrainingData, list[Chain], list[Any], Any]:
-    """Train each step on the output of those below. Also give their findings, and the head's."""
-    job, data = _surveyed(job)
+def _layers_and_head(job: Job, given: TrainingData) -> _Training:
+    """Train each step on the output of those below."""
+    data = given.on(given.folds) if job.recipe.uses_labels else given
     engine = job.engine
     chains = list[Chain]()
     results = list[Any]()
@@ -286,7 +297,7 @@ def _layers_and_head(job: Job) -> tuple[TrainingData, list[Chain], list[Any], An
                     engine, data.train, target_bytes, "Caching", to_disk=bool(data.train.layers)
                 )
                 with current.pop_all():  # frees the layer below, once this one is cached
-                    data = replace(data, train=current.enter_context(cache))
+                    data = data.read_from(current.enter_context(cache))
             if isinstance(step, Trainer):
                 # Layers from a checkpoint may have another width than the recipe now gives.
                 own = replace(own, below=replace(own.below, width=data.train.width))
@@ -297,7 +308,9 @@ def _layers_and_head(job: Job) -> tuple[TrainingData, list[Chain], list[Any], An
                 engine.journal.enter("readout")
                 finished = step.fit(own, data, chains[-1], results[-1][2])
                 chains[-1] = finished.hidden
-    return data, chains, results, finished
+    if finished and finished.targets:
+        given = replace(given, targets=finished.targets, folds=given.folds[: len(finished.scores)])
+    return _Training(given, chains, results, finished)
 
 
 def _remembered(trainer: Trainer, job: Job, data: TrainingData) -> Trained:
@@ -313,8 +326,9 @@ def _remembered(trainer: Trainer, job: Job, data: TrainingData) -> Trained:
     return Trained([tuple(stored["chain"])], stored["findings"])
 
 
-def _trained(job: Job, blank: Network) -> Fitted:
-    data, chains, results, finished = _layers_and_head(job)
+def _assembled(job: Job, blank: Network, done: _Training) -> Fitted:
+    """Make the fitted network, and collect the attributes that describe it."""
+    data, chains, results, finished = done.data, done.chains, done.results, done.finished
     recipe, attributes = job.recipe, dict[str, Any]()
     for trainer, own, findings in results:
         reports = trainer.report(own, findings)
@@ -340,9 +354,15 @@ def _trained(job: Job, blank: Network) -> Fitted:
         return Fitted(network, attributes)
     if not isinstance(data.labelled, RealTargets):
         attributes["classes_"] = data.labelled.classes
-    network = replace(network, readout=finished.readout, calibration=finished.calibration)
-    if job.is_partial or not finished.learner:  # keep_moments promises that forget undoes a merge
-        network = replace(network, clip=table_clip(job, data, network.layers()))
+    # keep_moments promises that forget undoes a merge, which a wider range would not.
+    may_clip = job.is_partial or not finished.learner
+    if may_clip and data.is_table and has_rectifiers(network.layers()):
+        network = replace(network, clip=table_range(job, data))
+    if finished.targets is None:
+        network = replace(network, readout=finished.readout)
+    else:
+        network, losses = combined(_first_job(job), data, network, finished)
+        attributes |= {"validation_losses_": losses} if losses else {}
     return Fitted(network, attributes | finished.attributes, finished.learner)
 
 

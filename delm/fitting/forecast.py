@@ -14,7 +14,7 @@ from delm.engine.dispatch import SECONDS_PER_TASK
 from delm.engine.passes import Engine, blas_threads
 from delm.engine.plan import Cost
 from delm.maths.symmetric import Symmetric
-from delm.training.minibatches import N_ROUNDS, steps_between_averages
+from delm.training.minibatches import MOST_ROUNDS, steps_between_averages
 
 # In arithmetic of the same duration: reading and checking a value, and an activation.
 _FLOPS_PER_VALUE_READ, _FLOPS_PER_UNIT = 500, 150
@@ -75,7 +75,7 @@ def minibatches(
     """Describe a run of steps on data of `n_rows`."""
     row_flops = 7 * n_weights + 600 * n_weights // batch_rows  # as benchmarks/step_floor.py finds
     n_passes, n_bytes = n_steps * n_replicas * batch_rows / n_rows, 16 * n_weights
-    n_meetings = max(N_ROUNDS, math.ceil(n_steps / steps_between_averages(n_replicas)))
+    n_meetings = max(MOST_ROUNDS, math.ceil(n_steps / steps_between_averages(n_replicas)))
     return Work(name, n_passes, row_flops, n_bytes, n_bytes, 0, False, n_replicas, n_meetings)
 
 

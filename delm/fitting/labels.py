@@ -44,7 +44,9 @@ def warn_of_spellings(classes: list[Any]) -> None:
 def distinct_labels(labels: np.ndarray) -> np.ndarray:
     """The labels, sorted. Numbers that were objects get their own dtype, as metrics expect."""
     try:
-        distinct = np.unique(labels)
+        # A set is quicker than sorting many objects.
+        few = np.fromiter(set(labels.flat), object) if labels.dtype == object else labels
+        distinct = np.unique(few)
     except TypeError:
         types = sorted({type(label).__name__ for label in labels})
         raise ValueError(
@@ -55,6 +57,12 @@ def distinct_labels(labels: np.ndarray) -> np.ndarray:
     )
     plain = np.array(distinct.tolist()) if is_boxed and len(distinct) else distinct
     return plain if not is_boxed or plain.tolist() == distinct.tolist() else distinct
+
+
+def factorised(labels: np.ndarray) -> np.ndarray:
+    """Give each label's index among the sorted distinct ones."""
+    classes = distinct_labels(labels)
+    return class_codes(classes, labels)
 
 
 def class_codes(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -7,10 +7,10 @@ import numpy as np
 
 from delm.data.dataset import Block, Dataset
 from delm.data.inputs import Task
-from delm.fitting.scaling import weighted_quantiles
 from delm.fitting.targets import ClassTargets, LabelSets, Logits, LogTargets, RealTargets
-from delm.fitting.training_data import TrainingData
+from delm.fitting.training_data import TrainingData, targets_of
 from delm.losses import Huber, LogLoss, Loss, Quantile, SquaredError, Tweedie
+from delm.maths.quantiles import weighted_quantiles
 
 _SPREAD_IN_MEDIANS = 1.483
 
@@ -76,12 +76,7 @@ def under_loss(data: TrainingData, loss: Loss | None) -> TrainingData:
         return data
     if isinstance(targets, ClassTargets | LabelSets):
         is_log = isinstance(loss, LogLoss)
-        return replace(
-            data,
-            targets=Logits.of(targets, not data.is_grouped)
-            if is_log
-            else replace(targets, loss=loss),
-        )
+        return replace(data, targets=Logits.of(targets) if is_log else replace(targets, loss=loss))
     assert isinstance(targets, RealTargets)
     if isinstance(loss, Huber | Quantile):
         return _robustly_scaled(data, targets, loss)
@@ -95,8 +90,8 @@ def under_loss(data: TrainingData, loss: Loss | None) -> TrainingData:
 
 def _robustly_scaled(data: TrainingData, targets: RealTargets, loss: Loss) -> TrainingData:
     """Standardise y by medians, since outliers would leave the other rows close to zero."""
-    assert data.sample is not None
-    y, weights = data.sample.y, data.sample.weights
+    sample = targets_of(data.sampled)
+    y, weights = sample.y, sample.weights
     centre = np.array([weighted_quantiles(column, weights, 0.5) for column in y.T])
     spread = np.array([weighted_quantiles(column, weights, 0.5) for column in abs(y - centre).T])
     spread = np.where(spread > 0, _SPREAD_IN_MEDIANS * spread, 1)

@@ -10,9 +10,8 @@ from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
 from delm.fitting.targets import RealTargets, Targets
 from delm.layers import Chain, Readout, apply
-from delm.losses import Huber, Loss
+from delm.losses import ExpectedQuantile, Huber, Loss, Quantile
 from delm.maths.activations import clip
-from delm.maths.calibration import Calibration
 from delm.maths.devices import HOST, Array, Portable, cast, dtype_of
 from delm.training.perceptron import Perceptron
 
@@ -31,14 +30,11 @@ class Linearised(Portable):
     ----------
     layers
         From X to the scores at which the loss is expanded.
-    power
-        That of the curvature in a row's weight.
     """
 
     targets: Targets
     loss: Loss
     layers: Chain
-    power: int = 1
 
     def scores(self, block: Block) -> np.ndarray:
         return np.asarray(HOST.put(apply(self.layers, block.X)), _FLOAT64)
@@ -47,6 +43,8 @@ class Linearised(Portable):
         return np.asarray(self.targets.matrix(block.y, _FLOAT64))
 
     def suited_to(self, sample: Block) -> Self:
+        if not self.loss.has_scale:
+            return self
         errors = self.scores(sample) - self.truth(sample)
         return replace(self, loss=self.loss.suited_to(errors, sample.weights))
 
@@ -60,10 +58,7 @@ class Linearised(Portable):
     def __call__(self, block: Block) -> Block:
         if not len(block):
             return replace(block, y=np.empty((0, self.width)), weights=np.empty(0))
-        scores, truth = self.scores(block), self.truth(block)
-        curvature = np.maximum(self.loss.curvature(scores, truth), _LEAST_CURVATURE)
-        response = scores - self.loss.gradient(scores, truth) / curvature[:, None]
-        return replace(block, y=response, weights=block.weights_or_ones() * curvature**self.power)
+        return working_rows(self.loss, replace(block, y=self.truth(block)), self.scores(block))
 
     @property
     def width(self) -> int:
@@ -77,10 +72,6 @@ class Linearised(Portable):
     def scale(self) -> np.ndarray:
         return self.targets.scale
 
-    @property
-    def n_losses(self) -> int:
-        return self.targets.n_losses
-
     def matrix(self, response: Array, dtype: np.dtype) -> Array:
         return cast(response, dtype)
 
@@ -91,11 +82,17 @@ class Linearised(Portable):
             return clip(losses, high=(2 * self.loss.threshold) ** 2 / self.width)
         return losses
 
-    def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
-        return self.targets.readout(coef, intercept, dtype)
 
-    def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
-        return self.targets.calibration(rows, units, H)
+def working_rows(loss: Loss, rows: Block, scores: np.ndarray) -> Block:
+    """Give rows, whose y is T, the working response and weight of a Newton step from `scores`."""
+    curvature = np.maximum(loss.curvature(scores, rows.y), _LEAST_CURVATURE)
+    response = scores - loss.gradient(scores, rows.y) / curvature[:, None]
+    return replace(rows, y=response, weights=rows.weights_or_ones() * curvature)
+
+
+def tuning_loss(loss: Loss) -> Loss:
+    """Give the form of a loss whose Newton steps go far enough to compare values of alpha."""
+    return ExpectedQuantile(loss.level) if isinstance(loss, Quantile) else loss
 
 
 def constant_readout(targets: Targets, sample: Block, n_units: int) -> Readout:

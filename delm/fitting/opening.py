@@ -1,7 +1,7 @@
 """From the rows that a user passes to a dataset: for a new fit, or for a fitted network."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -26,9 +26,8 @@ from delm.data.overlaps import overlap_of
 from delm.engine.door import admitted
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
-from delm.fitting.categories import has_few_targets
 from delm.fitting.extracting import computed_once, extractor_intake
-from delm.fitting.grouping import ByValue, apart_in_runs
+from delm.fitting.grouping import ByPlace, ByValue, grouped
 from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe, seed_of
 from delm.fitting.weighting import ByAge, ByClass, balanced, by_class
 from delm.model import Network
@@ -101,10 +100,9 @@ def open_job(
         y, weights, groups = (_read_once(engine, *each) for each in given)
     rows = open_rows(X, y, weights, engine.column, groups=groups)
     if batch.held_out_by:
-        ranking = _by_value(engine, rows, batch.held_out_by, seed)
-        rows = replace(rows, steps=(ranking, *rows.steps))
+        rows = grouped(rows, _by_value(engine, rows, batch.held_out_by, seed))
     elif overlap and task and validation is None and not is_partial:
-        rows = apart_in_runs(rows, overlap)
+        rows = grouped(rows, ByPlace(in_runs=True, overlap=overlap))
     rows = weighted(engine, recipe, rows, task)
     held_out = held_out and held_out.then(*by_class(rows))
     job = Job(
@@ -140,7 +138,7 @@ def _by_value(engine: Engine, rows: Dataset, kind: str, seed: int) -> ByValue:
         return ByValue(ByColumn(kind, seed))
     firsts = engine.first_rows(rows.source.columns["groups"], FIRST_VALUES)  # type: ignore[attr-defined]
     rule = ByColumn(kind, seed).suited_to(firsts) if firsts.ndim == 1 else ByColumn(kind, seed)
-    return ByValue(rule, float(rule.keys(firsts[:1000])[0]))
+    return ByValue(rule)
 
 
 def grid_of(recipe: Recipe, batch: Batch, previous: Fitted | None) -> Grid | None:
@@ -214,9 +212,8 @@ def _intake(
         and known is None
         and not recipe.trainers[0].decodes
         and getattr(X, "ndim", 2) == 2,
-        "has_means": cache(
-            lambda: recipe.features is None and has_few_targets(engine, batch.y, task)
-        ),
+        "has_means": recipe.features is None and task is not None,
+        "holds_dates": not (is_partial or recipe.extrapolates),
         "is_partial": is_partial,
     }
     return Intake.learn(

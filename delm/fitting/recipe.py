@@ -14,12 +14,14 @@ from delm.data.inputs import Task
 from delm.data.intake import Intake
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
+from delm.fitting.categories import Codes
+from delm.fitting.folds import count_folds
 from delm.fitting.forecast import Work
-from delm.fitting.survey import Needs
+from delm.fitting.sampling import sample_size
+from delm.fitting.targets import Targets
 from delm.fitting.training_data import TrainingData
-from delm.layers import Chain, Extractor, Layer
+from delm.layers import Chain, Extractor
 from delm.losses import Loss, SquaredError
-from delm.maths.calibration import Calibration
 from delm.maths.images import Layout
 from delm.model import Network
 
@@ -53,6 +55,8 @@ class Recipe:
         What turns series, text or images into the rows that all the rest takes, or its making.
     is_extracted
         Whether the rows that the first trainer gets are an extractor's features.
+    has_default_size
+        Whether the user left the hidden layers' sizes open.
     is_stack
         Whether what the trainers report is listed layer by layer.
     name
@@ -74,12 +78,13 @@ class Recipe:
     missing: str = "auto"
     class_weight: Any = None
     forgetting_factor: float = 1.0
-    validation_fraction: float = 0.1
+    validation_fraction: float = 0.2
     dtype: Any = None
     random_state: Any = None
     verbose: Verbosity = "auto"
     max_time: float | None = None
     callback: Any = None
+    has_default_size: bool = False
     is_stack: bool = False
     name: str = "the model"
 
@@ -106,6 +111,20 @@ class Recipe:
         """Whether the columns, if they are a table's, are to be encoded and scaled as such."""
         is_plain = self.normalize_rows or self.whiten or self.image_shape is not None
         return self.standardize and not is_plain
+
+    @property
+    def mixes_candidates(self) -> bool:
+        """Whether the model may be a mix of the network, a linear model and a constant.
+
+        A user who chose the sizes or the readout gets that one network.
+        """
+        is_open = self.head is not None and self.head.is_automatic
+        return self.has_default_size and is_open and self.standardize
+
+    @property
+    def extrapolates(self) -> bool:
+        """Whether the model has a linear part, which carries a trend in dates on."""
+        return self.mixes_candidates or self.trainers[-1].is_linear
 
     @property
     def uses_labels(self) -> bool:
@@ -227,6 +246,23 @@ class Job:
             )
         )
 
+    @property
+    def codes(self) -> Codes | None:
+        """The categories whose target means this fit is to find."""
+        return Codes.of(self.encoding) if self.recipe.features is None else None
+
+    @property
+    def n_folds(self) -> int:
+        """The number of folds that rows without copies would be dealt into."""
+        n_rows = self.rows.n_rows
+        n_sampled = min(n_rows, sample_size(n_rows, self.rows.width))
+        fraction = self.recipe.validation_fraction
+        return 1 if self.validation else count_folds(n_sampled, n_rows, fraction)
+
+    @property
+    def needs_validation(self) -> bool:
+        return any(step.needs_validation(self) for step in self.recipe.steps)
+
     def above(self, trainer: "Trainer") -> "Job":
         return replace(self, below=trainer.outline(self), depth=self.depth + trainer.n_layers)
 
@@ -247,9 +283,9 @@ class Fitted:
 class RecipeStep(ABC):
     """A frozen value that makes one part of a network."""
 
-    def needs(self, job: Job) -> Needs:
-        """Say what it needs of the first pass."""
-        return Needs()
+    def needs_validation(self, job: Job) -> bool:
+        """Say whether it needs rows that it does not learn from."""
+        return False
 
     @abstractmethod
     def works(self, job: Job) -> list[Work]:
@@ -279,6 +315,8 @@ class Trainer(RecipeStep):
     ----------
     uses_labels
         Whether the layers learn from the labels, so that their own rows flatter them.
+    is_linear
+        Whether it only scales its input, so that the model is linear.
     iterates
         Whether it makes so many passes that even the user's rows are worth caching.
     caches_output
@@ -289,6 +327,7 @@ class Trainer(RecipeStep):
 
     uses_labels: ClassVar[bool] = False
     takes_sequences: ClassVar[bool] = False
+    is_linear: ClassVar[bool] = False
     iterates: ClassVar[bool] = False
     caches_output: ClassVar[bool] = True
     is_remembered: ClassVar[bool] = True
@@ -296,6 +335,11 @@ class Trainer(RecipeStep):
     @property
     def decodes(self) -> bool:
         """Whether it also finds the way back to its input, whose columns must then stay plain."""
+        return False
+
+    @property
+    def brings_readout(self) -> bool:
+        """Whether its own output layer serves, so that the head has nothing to solve."""
         return False
 
     @property
@@ -324,13 +368,34 @@ class Trainer(RecipeStep):
 
 @dataclass(frozen=True)
 class Finished:
-    """A head's result. `hidden` is the last chain: narrower or in float64, if it was made so."""
+    """A head's result.
+
+    Attributes
+    ----------
+    hidden
+        The last chain: narrower or in float64, if the head made it so.
+    readout, targets
+        The map to the scores of those targets. Without any, it gives the model's outputs.
+    scores
+        The out-of-fold scores of the validation rows, for each of the first folds.
+    """
 
     hidden: Chain
-    readout: Layer
+    readout: Any
     attributes: dict[str, Any]
-    calibration: Calibration | None = None
+    targets: Targets | None = None
+    scores: Sequence[np.ndarray] = ()
     learner: Any = None
+
+
+@dataclass(frozen=True)
+class LinearModel:
+    """The scores (X − centre)·slopes + intercept, and those that it gave out of fold."""
+
+    centre: np.ndarray
+    slopes: np.ndarray
+    intercept: np.ndarray
+    scores: np.ndarray
 
 
 class Head(RecipeStep):
@@ -343,6 +408,15 @@ class Head(RecipeStep):
     """
 
     loss: Loss | None = None
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the user asked nothing of the readout, so that the fit may choose its form."""
+        return False
+
+    def linear_model(self, job: Job, data: TrainingData) -> LinearModel | None:
+        """Fit the linear model that the network is to be compared with, if there is one."""
+        return None
 
     @abstractmethod
     def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:

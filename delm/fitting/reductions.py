@@ -118,9 +118,6 @@ class Blocks(list[Block]):
     def of_units(self, units: np.ndarray) -> "Blocks":
         return Blocks([replace(block, X=block.X[:, units]) for block in self])
 
-    def scale_units(self, factors: np.ndarray) -> None:
-        self[:] = [replace(block, X=block.X * factors.astype(block.X.dtype)) for block in self]
-
     def joined(self) -> Block:
         """It lets go of each block once that is copied, since two copies may not fit in memory."""
         if len(self) == 1:

@@ -1,4 +1,4 @@
-"""Samples and splits of rows, chosen by a hash of their content."""
+"""Samples of rows, chosen by a hash of their content."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -8,24 +8,32 @@ import numpy as np
 from delm.data.dataset import Block
 from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
+from delm.fitting.labels import factorised
 from delm.maths.hashing import row_keys, scramble
 
-_SAMPLE_ROWS = 10_000
-_SAMPLE_VALUES = 2**23
+_SAMPLE_ROWS, _SAMPLE_VALUES = 10_000, 2**23
+# A fit samples this many rows. Of long data it takes up to a quarter, within this many values.
+_FEWEST_SURVEYED, _SURVEYED_VALUES = 20_000, 750_000
+# Out-of-fold scores are kept for this many rows, or more within this many values.
+_FEWEST_SCORED, _SCORED_VALUES = 2000, 2**18
 _LARGEST_SHARE = 0.02
 # A row that repeats more often than this is expected again.
 MOST_COPIES = 10
 
 
-def most_sampled_rows(width: int) -> int:
-    return int(np.clip(_SAMPLE_VALUES // width, 200, _SAMPLE_ROWS))
+def most_sampled_rows(width: int, wanted: int | None = None) -> int:
+    """Give the rows that were wanted, or fewer if they are so wide that memory would suffer."""
+    return min(max(_SAMPLE_VALUES // width, 200), wanted or _SAMPLE_ROWS)
 
 
-def n_events(rows: Block) -> int:
-    """Count the rows whose target is not the commonest. With several targets, all count."""
-    if rows.y is None or rows.y.size > len(rows):
-        return len(rows)
-    return len(rows) - int(np.unique(rows.y, return_counts=True)[1].max())
+def sample_size(n_rows: int, width: int) -> int:
+    return most_sampled_rows(
+        width, max(min(n_rows // 4, _SURVEYED_VALUES // width), _FEWEST_SURVEYED)
+    )
+
+
+def most_scored_rows(n_targets: int) -> int:
+    return max(_FEWEST_SCORED, _SCORED_VALUES // max(1, n_targets))
 
 
 class LowestKeys:
@@ -47,7 +55,7 @@ class LowestKeys:
         if self._blocks and self._blocks[0].X.shape[1:] != block.X.shape[1:]:
             self.clear()  # a stream's rows have gained a column
         self._blocks.append(replace(block, weights=block.weights_or_ones()))
-        if sum(map(len, self._blocks)) > 1.5 * self.size or len(self._blocks) > 64:
+        if sum(map(len, self._blocks)) > 1.25 * self.size or len(self._blocks) > 64:
             self.rows()
 
     def merge(self, other: Self) -> None:
@@ -77,32 +85,27 @@ class LowestKeys:
         if len(self._blocks) == 1 and self._blocks[0] is self._settled:
             return self._settled
         rows = Block.concatenate(self._blocks)
+        self._blocks, self._settled = [rows], None  # which frees the pieces
         identity = [rows.keys]
         if rows.y is not None and rows.y.ndim == 1:  # labels, unlike targets, are not in the key
-            identity.insert(0, np.unique(rows.y, return_inverse=True)[1])
-        order = np.lexsort(identity if rows.folds is None else [rows.folds, *identity])
+            identity.insert(0, factorised(rows.y))
+        order = np.lexsort(identity)
         is_new = np.ones(len(rows), bool)
         is_new[1:] = np.any(
             [column[order[1:]] != column[order[:-1]] for column in identity], axis=0
         )
         firsts = np.flatnonzero(is_new)
         weights = np.add.reduceat(rows.weights[order], firsts)
-        keys = np.unique(rows.keys)
-        if len(keys) >= self.size:
+        if len(firsts) >= self.size and len(keys := np.unique(rows.keys)) >= self.size:
             self._bound = keys[self.size - 1]
         kept = rows.keys[order[firsts]] <= self._bound
         self._settled = replace(rows[order[firsts[kept]]], weights=weights[kept])
         self._blocks = [self._settled]
         return self._settled
 
-    def lowest(self, count: int) -> Block:
-        """The rows with the `count` lowest keys."""
-        rows = self.rows()
-        return rows[rows.keys <= np.unique(rows.keys)[:count][-1]]
-
     def n_distinct(self) -> float:
         """Exact up to the sample's size. Beyond it, estimated from how low the keys are."""
-        count = len(np.unique(self.rows().keys))
+        count = 1 + int(np.count_nonzero(np.diff(self.rows().keys)))
         return count if count < self.size else count * 2.0**64 / float(self._bound)
 
 
@@ -151,16 +154,6 @@ def with_keys(block: Block) -> Block:
     if block.y is not None and block.y.ndim == 2:
         keys ^= scramble(row_keys(block.y))
     return replace(block, keys=keys)
-
-
-@dataclass(frozen=True)
-class KeysAbove:
-    """The step that drops the held-out rows."""
-
-    bound: np.uint64
-
-    def __call__(self, block: Block) -> Block:
-        return block.where(with_keys(block).keys > self.bound)
 
 
 @dataclass(frozen=True)

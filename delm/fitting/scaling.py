@@ -1,12 +1,13 @@
 """The scaling ahead of a hidden layer, from column statistics."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from scipy.special import ndtri
 
-from delm.data.dataset import Block
+from delm.data.inputs import rows_in_memory
 from delm.fitting.forecast import Work, reading
 from delm.fitting.recipe import Job
 from delm.fitting.reductions import Measure
@@ -14,8 +15,8 @@ from delm.fitting.sampling import tempered
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Clip, Compress, Ramps, Scale
 from delm.maths.moments import ColumnStatistics
+from delm.maths.quantiles import weighted_quantiles
 
-REFERENCE_ROWS = 4096
 _FEW_QUANTITIES = 48
 _WIDEST_SWING = 30
 # A column that stays within this many spreads of its median is left linear.
@@ -44,7 +45,7 @@ def looks_like_a_table(job: Job, data: TrainingData) -> bool:
 
     Those share one unit, and each resembles the next.
     """
-    if not job.may_be_table or data.reference is None:
+    if not job.may_be_table:
         return False
     if job.width < _FEWEST_PIXELS or (
         job.encoding and job.encoding.width != len(job.encoding.features)
@@ -53,7 +54,7 @@ def looks_like_a_table(job: Job, data: TrainingData) -> bool:
     if job.has_names:  # whose order says nothing. Pixels are many, and most span the same range
         spans = data.columns.maximum - data.columns.minimum
         return job.width < _MANY_PIXELS or np.mean(np.isclose(spans, spans.max(), 0.05)) < 0.5
-    X = data.reference.X[:1000].astype(np.float64)
+    X = data.sample.X[:1000].astype(np.float64)
     X = (X - X.mean(axis=0))[:, np.ptp(X, axis=0) > 0]
     spreads = np.sqrt(np.mean(X**2, axis=0))
     if len(spreads) < 2:
@@ -61,13 +62,6 @@ def looks_like_a_table(job: Job, data: TrainingData) -> bool:
     likeness = np.median(np.mean(X[:, 1:] * X[:, :-1], axis=0) / spreads[1:] / spreads[:-1])
     steps = (np.median(np.abs(np.diff(np.log(size)))) for size in (spreads, np.ptp(X, axis=0)))
     return not (likeness > 0.3 and (next(steps) < 0.3 or next(steps) < 0.1))
-
-
-def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: Any) -> np.ndarray:
-    order = np.argsort(values)
-    totals = np.cumsum(weights[order])
-    places = np.searchsorted(totals, (np.asarray(levels) - 1e-9) * totals[-1])
-    return np.asarray(values[order[np.minimum(places, len(values) - 1)]])
 
 
 def _n_measured(data: TrainingData) -> int:
@@ -78,35 +72,34 @@ def _n_measured(data: TrainingData) -> int:
 
 def column_ends(data: TrainingData) -> np.ndarray:
     """Give a table's lowest and highest values, as two rows."""
-    assert data.reference is not None
-    X, n = data.reference.X, _n_measured(data)
+    X, n = data.sample.X, _n_measured(data)
     ends = np.array([X.min(axis=0), X.max(axis=0)])
     ends[:, :n] = data.columns.minimum[:n], data.columns.maximum[:n]
     return ends
 
 
-def table_clip(job: Job, data: TrainingData, layers: Chain) -> Clip | None:
-    """Give the layer that keeps new rows near a table's range, and near that of an earlier fit.
-
-    Only rectifiers need it. Other units level off, and a linear model is meant to go on.
-    """
-    has_rectifiers = any(
+def has_rectifiers(layers: Chain) -> bool:
+    """Whether some units grow without end, so that a wild input needs clipping."""
+    return any(
         isinstance(each, Ramps) or getattr(each, "activation", None) == "relu" for each in layers
     )
-    if not (data.is_table and has_rectifiers):
-        return None
+
+
+def table_range(job: Job, data: TrainingData) -> Clip:
+    """Give the layer that keeps new rows near a table's range, and near that of an earlier fit."""
     lowest, highest, n = data.columns.minimum.copy(), data.columns.maximum.copy(), _n_measured(data)
     lowest[n:], highest[n:] = -np.inf, np.inf  # the codes of categories
-    if job.previous is not None:
-        return job.previous.network.covering(lowest, highest).clip
+    if job.previous and job.previous.network.clip:
+        return job.previous.network.clip.covering(lowest, highest)
     nowhere = np.full(len(lowest), np.inf)
     return Clip(nowhere, -nowhere, job.dtype.name).covering(lowest, highest)
 
 
 def _table_scaling(
-    job: Job, data: TrainingData, rows: Block
+    job: Job, data: TrainingData, compresses: bool
 ) -> tuple[Chain, np.ndarray, np.ndarray, np.ndarray]:
     """Compress the columns that have long tails. Also give the means, variances and factors."""
+    rows = data.sample
     weights, stats, n_measured = tempered(rows.weights), data.columns, _n_measured(data)
     sampled = ColumnStatistics(job.width)
     sampled.add(rows.X, weights)
@@ -118,7 +111,7 @@ def _table_scaling(
     variance[high - low <= rounding * (rows.X.dtype.kind == "f")] = 0
     is_flag = (low == 0) & (high == 1) & ((rows.X == 0) | (rows.X == 1)).all(axis=0)
     shift, bend = np.zeros((2, job.width))
-    for j in np.flatnonzero((variance > 0) & ~is_flag):
+    for j in np.flatnonzero((variance > 0) & ~is_flag & compresses):
         values = rows.X[:, j].astype(np.float64)
         shift[j], bend[j] = _compression(values, weights, low[j], high[j])
         if bend[j]:
@@ -161,7 +154,20 @@ def _compression(
     return candidates[np.corrcoef(ndtri(levels), bent)[0, 1:].round(3).argmax()]
 
 
-def input_scaling(job: Job, data: TrainingData, total_variance: float | None = 1) -> Chain:
+def linear_scaling(job: Job, data: TrainingData) -> Scale:
+    """Centre and scale the input of a linear model, going by the sample."""
+    if not job.recipe.standardize:
+        rows = data.sample
+        return Scale(
+            np.average(rows.X, axis=0, weights=rows.weights), np.ones(job.width, job.dtype)
+        )
+    on_sample = replace(data, train=rows_in_memory(data.sample))
+    return cast(Scale, input_scaling(job, on_sample, None, compresses=False)[-1])
+
+
+def input_scaling(
+    job: Job, data: TrainingData, total_variance: float | None = 1, compresses: bool = True
+) -> Chain:
     """Centre a layer's input, and scale it to `total_variance`, if the recipe standardises.
 
     The user's columns each lose their own units. The output of a layer has one unit throughout, and
@@ -171,8 +177,8 @@ def input_scaling(job: Job, data: TrainingData, total_variance: float | None = 1
         return ()
     compression: Chain = ()
     if is_own := job.depth == 0 and not job.is_preprocessed:
-        if data.reference is not None and is_table(job, data):
-            compression, mean, variance, factor = _table_scaling(job, data, data.reference)
+        if is_table(job, data):
+            compression, mean, variance, factor = _table_scaling(job, data, compresses)
         elif is_own := not data.preprocessing:
             mean = data.columns.mean
             variance = data.columns.variance

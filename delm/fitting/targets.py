@@ -1,44 +1,48 @@
 """The matrix T that stands for the user's labels or targets while training."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from scipy.special import expit, softmax
 
 from delm.data.dataset import Block
 from delm.data.inputs import numeric_targets
 from delm.fitting.labels import class_codes
 from delm.layers import LogitReadout, LogReadout, Readout
-from delm.losses import BinaryLogLoss, LogLoss, Loss, SquaredError
+from delm.losses import BinaryLogLoss, LogLoss, Loss, Quantile, SquaredError
 from delm.maths.calibration import (
-    RARE,
     USUAL_CURVE,
     Calibration,
     best_curve,
     both_sides,
     equivalent_rows,
     logit_curve,
+    logits,
 )
-from delm.maths.devices import Array, cast, device_of, dtype_of, namespace
+from delm.maths.devices import Array, cast, device_of
 from delm.maths.intervals import interval_calibration
 
 # Multipliers for one-hot scores before a softmax. The best for ridge is usually near 10.
 _SHARPNESS = (2 ** np.arange(0, 5.1, 0.25)).tolist()
-# The same for log odds, which training for long makes too bold.
-_TEMPERINGS = (0.35, 0.5, 0.7, 1.0, 1.4)
 
 
 @dataclass(frozen=True, eq=False)
 class _UnderLoss:
     loss: Loss = field(default=SquaredError(), kw_only=True)
 
-    def _values(self, scores: Array, T: Array, factors: tuple[float, ...] = (1,)) -> Array:
-        """Give the loss of (n_rows, k, width) scores, times each of the factors."""
-        stack = namespace(scores).stack
-        each = [scores[:, i, :] for i in range(scores.shape[1])]
-        return stack(
-            [stack([self.loss.values(f * s, T) for f in factors], axis=1) for s in each], axis=1
-        )
+    def losses(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Give the losses of (n_rows, k, width) scores, in the shape (n_rows, k, n_variants).
+
+        Of the variants, the one with the lowest mean counts.
+        """
+        n_rows, k, width = scores.shape
+        T = self.matrix(y, scores.dtype).repeat(k, axis=0)
+        return np.reshape(self.loss.values(scores.reshape(-1, width), T), (n_rows, k, 1))
+
+    def matrix(self, y: Array, dtype: np.dtype) -> Array:
+        """Give the rows of T for some encoded y."""
+        return cast(y, dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,17 +50,7 @@ class ClassTargets(_UnderLoss):
     """One-hot rows. As a step, it turns labels into codes, which are cheap to cache."""
 
     classes: np.ndarray
-    has_rare_class: bool = False
     row_bytes = 4
-
-    def as_in(self, sample: Block) -> Self:
-        """Note whether one of two classes is rare among these rows."""
-        share = np.average(sample.y == self.classes[0], weights=sample.weights)
-        return replace(self, has_rare_class=self.width == 2 and min(share, 1 - share) < RARE)
-
-    @property
-    def n_losses(self) -> int:
-        return 1 if self.has_rare_class else len(_SHARPNESS)
 
     @property
     def width(self) -> int:
@@ -73,24 +67,21 @@ class ClassTargets(_UnderLoss):
     def matrix(self, codes: Array, dtype: np.dtype) -> Array:
         return cast(codes[:, None] == device_of(codes).arange(self.width), dtype)
 
-    def losses(self, scores: Array, codes: Array) -> Array:
-        """The log loss of (n_rows, k, width) scores at each sharpness. Its best mean is the loss.
+    def losses(self, scores: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        """With more than two classes, give the log loss at each sharpness of a softmax.
 
-        This follows accuracy. Squared error does not: it also punishes rows that are safely right.
-        It serves for a rare class, though, whose scores no softmax could make sharp.
+        That follows accuracy better than the squared error, which punishes rows that are safely
+        right.
         """
-        if self.has_rare_class:
-            return self._values(scores, self.matrix(codes, dtype_of(scores)))
-        xp = namespace(scores)
-        scores = scores - xp.max(scores, axis=2, keepdims=True)
-        own = xp.sum(scores * self.matrix(codes, dtype_of(scores))[:, None, :], axis=2)
+        if self.width <= 2:
+            return super().losses(scores, codes)
+        scores = (scores - scores.max(axis=2, keepdims=True)).astype(np.float32)
+        own = scores[np.arange(len(codes)), :, codes]
         # The more classes there are, the less of a row's score its own can get.
         power = max(1, np.log(self.width) / np.log(_SHARPNESS[-1]))
         sharpness = [float(each**power) for each in _SHARPNESS]
-        if power > 1:  # these exponentials then take much of a fit's time
-            scores = cast(scores, np.dtype(np.float32))
-        losses = [xp.log(xp.sum(xp.exp(s * scores), axis=2)) - s * own for s in sharpness]
-        return xp.stack(losses, axis=2)
+        losses = [np.log(np.exp(s * scores).sum(axis=2)) - s * own for s in sharpness]
+        return np.stack(losses, axis=2)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         """The scores of scikit-learn's RidgeClassifier: ±1 targets, one column for two classes."""
@@ -119,7 +110,6 @@ class LabelSets(_UnderLoss):
     """A column of 0 and 1 for each label, of which a row may have any number."""
 
     width: int
-    n_losses = len(_SHARPNESS)
 
     @property
     def row_bytes(self) -> int:
@@ -135,16 +125,6 @@ class LabelSets(_UnderLoss):
 
     def __call__(self, block: Block) -> Block:
         return block
-
-    def matrix(self, values: Array, dtype: np.dtype) -> Array:
-        return cast(values, dtype)
-
-    def losses(self, scores: Array, values: Array) -> Array:
-        xp = namespace(scores)
-        margins = (2 * scores - 1) * (2 * values - 1)[:, None, :]
-        zeros = xp.zeros_like(margins)
-        losses = [xp.mean(xp.logaddexp(zeros, -s * margins), axis=2) for s in _SHARPNESS]
-        return xp.stack(losses, axis=2)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         return Readout(np.ascontiguousarray(2 * coef, dtype), 2 * intercept - 1)
@@ -165,23 +145,14 @@ class LabelSets(_UnderLoss):
 
 @dataclass(frozen=True, eq=False)
 class Logits(_UnderLoss):
-    """The labels of `plain`, for scores that are log odds. Two classes may share one score.
-
-    If they are not `tempered`, the scores are judged and used as they are. That suits held-out
-    groups, which may be too few to tell a temperature from chance.
-    """
+    """The labels of `plain`, for scores that are log odds. Two classes may share one score."""
 
     plain: ClassTargets | LabelSets
-    tempered: bool = True
-
-    @property
-    def n_losses(self) -> int:
-        return len(_TEMPERINGS) if self.tempered else 1
 
     @classmethod
-    def of(cls, plain: ClassTargets | LabelSets, tempered: bool = True) -> Self:
+    def of(cls, plain: ClassTargets | LabelSets) -> Self:
         is_binary = isinstance(plain, LabelSets) or plain.width == 2
-        return cls(plain, tempered, loss=BinaryLogLoss() if is_binary else LogLoss())
+        return cls(plain, loss=BinaryLogLoss() if is_binary else LogLoss())
 
     @property
     def classes(self) -> np.ndarray:
@@ -208,16 +179,17 @@ class Logits(_UnderLoss):
     def usual_curve(self) -> np.ndarray:
         return logit_curve(self._are_two_classes or isinstance(self.plain, LabelSets))
 
+    @property
+    def plain_curves(self) -> np.ndarray:
+        """The calibration curves that leave the log odds as they are."""
+        n_curves = self.width if isinstance(self.plain, LabelSets) else 1
+        return np.tile(np.r_[self.usual_curve, 0], (n_curves, 1))
+
     def __call__(self, block: Block) -> Block:
         return self.plain(block)
 
     def matrix(self, y: Array, dtype: np.dtype) -> Array:
         return self.plain.matrix(y, dtype)[:, -self.width :]
-
-    def losses(self, scores: Array, y: Array) -> Array:
-        return self._values(
-            scores, self.matrix(y, dtype_of(scores)), _TEMPERINGS if self.tempered else (1,)
-        )
 
     def _outputs(self, scores: np.ndarray) -> np.ndarray:
         return np.diff(scores) if self._are_two_classes and self.width == 2 else scores
@@ -230,10 +202,6 @@ class Logits(_UnderLoss):
         return outputs
 
     def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
-        if not self.tempered:
-            n_curves = self.width if isinstance(self.plain, LabelSets) else 1
-            curves = np.tile(np.r_[self.usual_curve, 0], (n_curves, 1))
-            return {"values": curves, "n_rows": equivalent_rows(rows.weights)}
         rows = replace(rows, X=self.plain.of_outputs(self._outputs(rows.X)))
         return self.plain.calibration(rows, units, H, self.usual_curve)
 
@@ -244,7 +212,6 @@ class RealTargets(_UnderLoss):
 
     mean: np.ndarray
     scale: np.ndarray
-    n_losses = 1
 
     @classmethod
     def standardising(cls, mean: np.ndarray, variance: np.ndarray) -> Self:
@@ -267,12 +234,16 @@ class RealTargets(_UnderLoss):
     def __call__(self, block: Block) -> Block:
         return replace(block, y=(block.y - self.mean) / self.scale)
 
-    def matrix(self, values: Array, dtype: np.dtype) -> Array:
-        return cast(values, dtype)
+    def losses(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Give twice the loss for each target, so that its mean is a mean squared error."""
+        return super().losses(scores, y) * (2 / self.width)
 
-    def losses(self, scores: Array, values: Array) -> Array:
-        """Twice the loss of (n_rows, k, width) scores, for each target: a mean squared error."""
-        return self._values(scores, cast(values, dtype_of(scores))) * (2 / self.width)
+    def reported_losses(self, scores: np.ndarray, T: np.ndarray) -> np.ndarray:
+        """Give each row's squared error or pinball loss, in the units of y."""
+        if isinstance(self.loss, Quantile):
+            return np.asarray(replace(self.loss, smoothing=0).values(scores, T) * self.scale[0])
+        with np.errstate(over="ignore"):
+            return np.asarray(np.square((scores - T) * self.scale).mean(axis=1))
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         if np.abs(np.log10(self.scale)).max() > 20:  # float32 would overflow or underflow
@@ -295,15 +266,43 @@ class LogTargets(RealTargets):
 
     highest: float
 
+    def reported_losses(self, scores: np.ndarray, T: np.ndarray) -> np.ndarray:
+        """Give each row's deviance."""
+        return np.asarray(2 * self.loss.values(np.minimum(scores, self.highest), T))
+
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         return LogReadout(np.ascontiguousarray(coef, dtype), intercept, (-700.0, self.highest))
 
-    def calibration(self, rows: Block, units: np.ndarray, H: np.ndarray) -> Calibration:
-        predicted = np.exp(np.minimum(rows.X, self.highest))
-        return super().calibration(replace(rows, X=predicted), units, H)
-
 
 Targets = ClassTargets | LabelSets | Logits | RealTargets
+
+
+def as_probabilities(
+    outputs: np.ndarray, curves: np.ndarray, targets: Targets, offsets: Any = 0.0
+) -> np.ndarray:
+    """Turn a readout's outputs into the probabilities of the classes or labels."""
+    if isinstance(targets, LabelSets):
+        return expit(logits(outputs, *curves.T) - logits(-outputs, *curves.T)).clip(
+            1e-15, 1 - 1e-15
+        )
+    scores = 2 * targets.of_outputs(outputs)
+    Z = logits(scores - scores.mean(axis=1, keepdims=True), *curves.T)
+    return softmax(Z + offsets, axis=1) if len(Z) else Z
+
+
+def log_losses(P: np.ndarray, actual: np.ndarray, is_multilabel: bool) -> np.ndarray:
+    """Give each row's log loss, from its probabilities and its true classes as a mask."""
+    if is_multilabel:
+        return -np.log(np.where(actual, P, 1 - P).clip(np.finfo(np.float64).eps)).mean(axis=1)
+    return -(actual * np.log(P.clip(np.finfo(np.float64).eps))).sum(axis=1)
+
+
+def row_log_losses(targets: Any, rows: Block, calibration: Calibration) -> np.ndarray:
+    """Give the log loss of each row, whose X is its scores, after a calibration."""
+    plain, dtype = getattr(targets, "plain", targets), np.dtype(np.float64)
+    outputs = targets.readout(np.eye(targets.width), np.zeros(targets.width), dtype)(rows.X)
+    chances = as_probabilities(outputs, calibration["values"], plain)
+    return log_losses(chances, plain.matrix(rows.y, dtype) > 0, isinstance(plain, LabelSets))
 
 
 def label_sets(block: Block) -> Block:

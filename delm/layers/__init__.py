@@ -6,6 +6,7 @@ from delm.layers.convolution import Convolution
 from delm.layers.dense import Dense, LogitReadout, LogReadout, Radial, Ramps, Readout
 from delm.layers.evidence import Evidence
 from delm.layers.lookup import Bins, Lookup
+from delm.layers.output import LinearPart, Output
 from delm.layers.pretrained import Pretrained
 from delm.layers.recurrent import Recurrent
 from delm.layers.rocket import Rocket
@@ -23,6 +24,7 @@ KINDS: dict[str, type[Layer]] = {
         Convolution,
         Dense,
         Evidence,
+        LinearPart,
         LogitReadout,
         LogReadout,
         Lookup,
@@ -48,10 +50,12 @@ __all__ = [
     "Extractor",
     "Layer",
     "Learnable",
+    "LinearPart",
     "LogReadout",
     "LogitReadout",
     "Lookup",
     "NormalizeRows",
+    "Output",
     "Pretrained",
     "Radial",
     "Ramps",

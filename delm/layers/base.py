@@ -44,6 +44,11 @@ class Layer(Portable, ABC):
         """The arithmetic for one row."""
         return 2 * sum(array.size for array in self.arrays().values())
 
+    @property
+    def widest(self) -> int:
+        """The most columns that a row has on its way through."""
+        return max(self.shape)
+
     def arrays(self) -> dict[str, np.ndarray]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}

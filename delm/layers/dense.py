@@ -97,11 +97,6 @@ class Ramps(_Activated):
     low: Array
     high: Array
 
-    def scaled(self, factors: np.ndarray) -> Self:
-        """Give the layer whose units are so many times as large."""
-        arrays: Any = {k: v * factors.astype(v.dtype) for k, v in self.arrays().items()}
-        return replace(self, **arrays)
-
     def _activate(self, Z: Array) -> None:
         overwrite(overwrite(Z, "maximum", Z, self.low), "minimum", Z, self.high)
 
@@ -136,8 +131,15 @@ class Readout(_Product):
     def dtype(self) -> np.dtype:
         return np.dtype(np.float64)
 
-    def __call__(self, X: Array) -> Array:
+    def scores(self, X: Array) -> Array:
         return self._multiply(X) + self.intercept
+
+    def unlinked(self, scores: Array) -> Array:
+        """Turn scores into outputs, perhaps in place."""
+        return scores
+
+    def __call__(self, X: Array) -> Array:
+        return self.unlinked(self.scores(X))
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,5 +157,5 @@ class LogReadout(Readout):
     schema: ClassVar = Readout.schema | {"limits": None}
     limits: tuple[float, float]
 
-    def __call__(self, X: Array) -> Array:
-        return overwrite(clip(super().__call__(X), *self.limits), "exp")
+    def unlinked(self, scores: Array) -> Array:
+        return overwrite(clip(scores, *self.limits), "exp")

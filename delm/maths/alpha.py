@@ -1,16 +1,16 @@
 """Choosing the ridge penalty from a system that is already formed."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from delm.maths.ridge import LostPrecision, RidgeSystem
-from delm.maths.symmetric import column_dots
 
-# Given coefficients (k, n_features, n_targets) and intercepts (k, n_targets), the k errors.
-HeldOutError = Callable[[np.ndarray, np.ndarray], np.ndarray]
+# Given each fold's k readouts, as coefficients (k, n_features, n_targets) and intercepts
+# (k, n_targets), it gives their k errors over all the folds.
+ValidationError = Callable[[Sequence[tuple[np.ndarray, np.ndarray]]], np.ndarray]
 
 # Candidates are half a decade apart, and are tried in windows of three decades.
 _WINDOW = 10 ** np.linspace(-1.25, 1.25, 6)
@@ -36,17 +36,14 @@ class Curve:
         lowest = ordered.min()  # which rounding can take below zero
         return cls(alphas, ordered, float(alphas[ordered <= max(lowest, _AS_GOOD * lowest)][-1]))
 
-    def at_least(self, least: float) -> "Curve":
-        return replace(self, best=max(self.best, least))
-
     def as_dict(self, name: str) -> dict[str, np.ndarray]:
         return {name: self.values, "error": self.errors}
 
 
 class _Search:
-    def __init__(self, system: RidgeSystem, held_out_error: HeldOutError) -> None:
-        self._system, self._held_out_error = system, held_out_error
-        self._full = system.spectrum() if system.prefers_full_spectrum else None
+    def __init__(self, systems: Sequence[RidgeSystem], error: ValidationError) -> None:
+        self._systems, self._error = systems, error
+        self._full = [each.spectrum() for each in systems if systems[0].prefers_full_spectrum]
         self.errors: dict[float, float] = {}
 
     def score(self, alphas: np.ndarray, least: float = np.inf) -> bool:
@@ -54,14 +51,17 @@ class _Search:
 
         Smaller ones, down to `least`, are scored too if they need no factorisation of their own.
         """
-        system, centre = self._system, np.sqrt(alphas[0] * alphas[-1])
-        spectrum = self._full or system.spectrum_near(centre)
-        is_last = not self._full and spectrum.values[0] >= _WELL_CONDITIONED * centre
-        if is_last:
+        centre = np.sqrt(alphas[0] * alphas[-1])
+        spectra = self._full or [system.spectrum_near(centre) for system in self._systems]
+        smallest = min(spectrum.values.min(initial=np.inf) for spectrum in spectra)
+        if is_last := not self._full and smallest >= _WELL_CONDITIONED * centre:
             alphas = np.r_[centre * _FURTHER[centre * _FURTHER >= least], alphas]
-        coefs = np.stack([system.coefficients(spectrum.solve(alpha)) for alpha in alphas])
-        errors = self._held_out_error(coefs, system.intercept(coefs))
-        self.errors.update(zip(alphas, errors, strict=True))
+        readouts = []
+        for system, spectrum in zip(self._systems, spectra, strict=True):
+            stacked = system.coefficients(np.hstack([spectrum.solve(alpha) for alpha in alphas]))
+            coefs = stacked.reshape(len(stacked), len(alphas), -1).swapaxes(0, 1)
+            readouts.append((coefs, system.intercept(coefs)))
+        self.errors.update(zip(alphas, self._error(readouts), strict=True))
         change = np.linalg.norm(coefs[0] - coefs[1:2])
         return not is_last and bool(change > 0.01 * np.linalg.norm(coefs[0]))
 
@@ -70,14 +70,17 @@ class _Search:
         return min(self.errors, key=self.errors.__getitem__)
 
 
-def by_held_out_error(
-    system: RidgeSystem,
-    held_out_error: HeldOutError,
+def by_validation(
+    systems: Sequence[RidgeSystem],
+    error: ValidationError,
     alphas: np.ndarray | None = None,
     least: float = 0,
 ) -> Curve:
-    """Try ascending `alphas`, or search outwards until the error turns, no lower than `least`."""
-    search = _Search(system, held_out_error)
+    """Choose one alpha for the systems of all the folds.
+
+    Try ascending `alphas`, or else search outwards until the error turns, no lower than `least`.
+    """
+    search, system = _Search(systems, error), max(systems, key=lambda each: each.trace)
     errors = search.errors
     if alphas is not None:
         while len(alphas):
@@ -115,26 +118,6 @@ def by_gcv(system: RidgeSystem, n_rows: float, alphas: np.ndarray | None = None)
     return Curve.of_alphas(dict(zip(alphas, scores, strict=True)))
 
 
-def by_leave_one_out(
-    H: np.ndarray, T: np.ndarray, weights: np.ndarray, votes: np.ndarray, alphas: np.ndarray | None
-) -> Curve:
-    """Minimise the exact leave-one-out error of weighted rows, averaged by their `votes`."""
-    shares = weights / weights.sum()
-    roots = np.sqrt(weights)[:, None]
-    H, T = (H - shares @ H) * roots, (T - shares @ T) * roots
-    U, singular_values, _ = np.linalg.svd(H, full_matrices=False)
-    values, along, squares = singular_values**2, U.T @ T, U**2
-    alphas = values.sum() * 10 ** np.arange(-10, 1.1, 0.25) if alphas is None else alphas
-    errors = {}
-    for alpha in alphas:
-        kept = values / (values + max(alpha, 1e-13 * values[0]))
-        slack = np.maximum(1 - shares - squares @ kept, 1e-9)[:, None]
-        errors[alpha] = np.average(
-            np.square((T - U * kept @ along) / slack / roots).sum(axis=1), weights=votes
-        )
-    return Curve.of_alphas(errors)
-
-
 def gcv_scores(
     residuals: np.ndarray, n_parameters: np.ndarray, n_rows: float, weight: float
 ) -> np.ndarray:
@@ -143,28 +126,3 @@ def gcv_scores(
     scores = residuals / weight * (n_rows / np.maximum(freedom, 1e-9)) ** 2
     # Near interpolation the score is 0/0, and its noise would win.
     return np.where(freedom >= min(1, freedom.max()), scores, np.inf)
-
-
-def by_left_out_loss(
-    system: RidgeSystem,
-    H: np.ndarray,
-    T: np.ndarray,
-    weights: np.ndarray,
-    loss_of: Callable[[np.ndarray], float],
-    alphas: np.ndarray | None,
-) -> Curve:
-    """Minimise a loss of the scores that some of the system's rows get, if each is left out.
-
-    For a step of Newton's method, this is Rad and Maleki's approximate leave-one-out.
-    """
-    spectrum = system.spectrum()
-    directions = system.coefficients(spectrum.vectors)
-    along = (H - system.h_mean) @ directions
-    squares = along**2 / column_dots(directions, directions)
-    errors = {}
-    for alpha in system.trace * 10 ** np.arange(-10, 1.1, 0.25) if alphas is None else alphas:
-        inverse = 1 / (spectrum.values + alpha)
-        residuals = system.t_mean + along @ (spectrum.rhs * inverse[:, None]) - T
-        slack = np.maximum(1 - weights * (1 / system.weight + squares @ inverse), 1e-9)
-        errors[alpha] = loss_of(T + residuals / slack[:, None])
-    return Curve.of_alphas(errors)

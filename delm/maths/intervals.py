@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from delm.maths.calibration import Calibration, equivalent_rows
+from delm.maths.quantiles import weighted_quantiles
 
 _N_QUANTILES = 1000
 _N_FOLDS, _JITTER = 5, 0.1
@@ -89,7 +90,10 @@ def interval_calibration(
 
 def _quantiles(sizes: np.ndarray, weights: np.ndarray, levels: Any = None) -> np.ndarray:
     levels = np.arange(1, _N_QUANTILES + 1) / _N_QUANTILES if levels is None else levels
-    return np.quantile(sizes, levels, axis=0, weights=weights, method="inverted_cdf")
+    columns = [
+        weighted_quantiles(each, weights, levels) for each in sizes.reshape(len(sizes), -1).T
+    ]
+    return np.stack(columns, axis=-1).reshape(np.shape(levels) + sizes.shape[1:])
 
 
 def _curve(
@@ -122,17 +126,19 @@ def _factors(
     mean, roots = shares @ H, np.sqrt(shares)[:, None]
     units = np.sqrt(shares @ np.square(H - mean))
     units[units <= 1e-6 * np.abs(mean)] = np.inf
-    U, singular_values, Vt = np.linalg.svd((H - mean) / units * roots, full_matrices=False)
-    along, values = U.T @ ((T - 1) * roots), singular_values**2
+    scaled = (H - mean) / units * roots
+    values, vectors = np.linalg.eigh(scaled.T @ scaled)
+    rotated = scaled @ vectors
+    along, squares = rotated.T @ ((T - 1) * roots), rotated**2
     coef = np.zeros((H.shape[1], T.shape[1]))
     left_out = np.ones_like(T)
     lowest = (1 - _LEAST_EXPLAINED) * (shares @ np.square(T - 1))
     for alpha in 10.0 ** np.arange(1, -4, -0.5):
-        kept = values / (values + alpha)
-        slack = np.maximum(1 - shares - U**2 @ kept, 1e-9)[:, None]
-        errors = (T - 1 - U * kept @ along / roots) / slack
+        inverse = 1 / (values + alpha)
+        slack = np.maximum(1 - shares - squares @ inverse, 1e-9)[:, None]
+        errors = (T - 1 - rotated @ (inverse[:, None] * along) / roots) / slack
         is_better = (loss := shares @ errors**2) < lowest
-        solution = Vt.T * (singular_values / (values + alpha)) @ along / units[:, None]
+        solution = vectors @ (inverse[:, None] * along) / units[:, None]
         coef[:, is_better] = solution[:, is_better]
         left_out[:, is_better] = (T - errors)[:, is_better]
         lowest = np.minimum(lowest, loss)

@@ -122,11 +122,6 @@ class Moments(Portable):
         result.t_mean, result.tt = self.t_mean.copy(), self.tt.copy()
         return result
 
-    def scale_units(self, factors: np.ndarray) -> None:
-        """Become the moments of H with each column multiplied by its factor."""
-        self.hh.scale(factors)
-        self.h_mean, self.ht = self.h_mean * factors, self.ht * factors[:, None]
-
     def rescaled(self, scale: np.ndarray | float, shift: np.ndarray | float = 0) -> Self:
         """The moments of (H, T·scale + shift). They share H's part with these."""
         result = copy.copy(self)

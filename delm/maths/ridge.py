@@ -246,15 +246,6 @@ class DualSystem(RidgeSystem):
         weighted = solution * self._roots
         return np.concatenate([self._centred(band).T @ weighted for band in self._bands])
 
-    def by_kernel(self) -> tuple["DualSystem", np.ndarray]:
-        """Give the same system for other features, and the weights from a centred row to those.
-
-        They are the row's products with these rows, and their coefficients are the solution.
-        """
-        view = object.__new__(_ByKernel)
-        vars(view).update(vars(self))
-        return view, (self._centred(slice(None)) * self._roots).T
-
     def explained(self, spectrum: Spectrum) -> np.ndarray:
         return np.square(spectrum.rhs).sum(axis=1)
 
@@ -264,14 +255,6 @@ class DualSystem(RidgeSystem):
     def _rounding_cost(self, solution: np.ndarray, factor: Cholesky) -> float:
         power = np.einsum("i,ij,ij->j", self._weights, self.H, self.H)
         return noise_power(power, self.coefficients(solution))
-
-
-class _ByKernel(DualSystem):
-    def coefficients(self, solution: np.ndarray) -> np.ndarray:
-        return solution
-
-    def intercept(self, coef: np.ndarray) -> np.ndarray:
-        return np.tile(self.t_mean, (len(coef), 1))
 
 
 def noise_power(feature_power: np.ndarray, coef: np.ndarray) -> float:

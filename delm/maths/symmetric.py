@@ -100,13 +100,6 @@ class Symmetric(Portable):
         self.packed *= factor
         return self
 
-    def scale(self, factors: np.ndarray) -> None:
-        """Multiply each row, and each column, by its factor."""
-        factors = self.device.put(factors)
-        for rows, panel in self._panels():
-            panel *= factors[rows][:, None]
-            panel *= factors[rows.start :]
-
     def __matmul__(self, V: Array) -> Array:
         """The product with a matrix."""
         origin = device_of(V)

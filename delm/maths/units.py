@@ -1,8 +1,10 @@
 """Choosing how many hidden units to keep, and which, from the moments of all of them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from delm.maths.alpha import Curve, HeldOutError, gcv_scores
+from delm.maths.alpha import Curve, ValidationError
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem
 
@@ -12,25 +14,20 @@ _AS_GOOD = 1.005
 
 
 def choose_width(
-    system: DirectSystem, alpha: float, n_rows: float, held_out_error: HeldOutError | None
+    systems: Sequence[DirectSystem], alpha: float, error: ValidationError | None
 ) -> Curve:
     """Score the first k units for many k. Their Cholesky factors are leading blocks of one."""
-    size = system.matrix.size
+    size = systems[0].matrix.size
     widths = np.unique(np.rint(size / _WIDTH_STEP ** np.arange(4 * np.log2(size) + 1))).astype(int)
-    if system.is_constant:
-        return Curve(widths, np.zeros(len(widths)), 1)
-    factor = system.safe_factor(alpha)
-    forward = factor.forward(system.rhs)
-    is_kept = np.arange(size)[:, None] < widths
-    padded = (is_kept[:, :, None] * forward[:, None]).reshape(size, -1)
-    coefs = factor.backward(padded).reshape(size, len(widths), -1).swapaxes(0, 1)
-    if held_out_error is not None:
-        errors = held_out_error(coefs, system.intercept(coefs))
-    else:
-        penalties = alpha * np.square(coefs).sum(axis=(1, 2))
-        residuals = system.target_scatter - np.square(forward).sum(axis=1) @ is_kept - penalties
-        freedom = 1 - alpha * np.square(factor.forward(np.eye(size))).sum(axis=1)
-        errors = gcv_scores(np.maximum(residuals, 0), freedom @ is_kept, n_rows, system.weight)
+    if error is None or systems[0].is_constant:
+        return Curve(widths, np.zeros(len(widths)), size)
+    is_kept, readouts = np.arange(size)[:, None] < widths, []
+    for system in systems:
+        factor = system.safe_factor(alpha)
+        padded = (is_kept[:, :, None] * factor.forward(system.rhs)[:, None]).reshape(size, -1)
+        coefs = factor.backward(padded).reshape(size, len(widths), -1).swapaxes(0, 1)
+        readouts.append((coefs, system.intercept(coefs)))
+    errors = error(readouts)
     return Curve(widths, errors, int(widths[np.argmax(errors <= _AS_GOOD * errors.min())]))
 
 

@@ -9,27 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from delm.data.dataset import prepare
 from delm.engine.plan import power_of_two
 from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, reading
 from delm.fitting.recipe import Finished, Head, Job, Outline, Trained, Trainer
 from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
-from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs
 from delm.fitting.targets import ClassTargets, LabelSets, Logits, Targets
-from delm.fitting.training_data import TrainingData
-from delm.fitting.validation import held_out_losses, warn_unconverged
+from delm.fitting.training_data import TrainingData, computed
+from delm.fitting.validation import validation_loss, warn_unconverged
 from delm.layers import Chain, Convolution, Readout, Scale
 from delm.losses import BinaryLogLoss, LogLoss, SquaredError
 from delm.maths.convolution_block import ConvolutionBlock
-from delm.maths.intervals import interval_units
 from delm.training.loop import Method, Note, Progress, Stopping, train
 from delm.training.minibatches import averaged, stretches
 from delm.training.optimisers import Adam, first_state
 from delm.training.perceptron import Perceptron, dense_stack, flat, layers_at
 from delm.training.steps import Steps
 
-SAMPLE_ROWS = 500
+_MEASURED_ROWS = 500
 # A replica takes at least this many steps in an epoch.
 _FEWEST_STEPS = 1000
 # A small set is gone through several times in an epoch, so that an epoch is some progress.
@@ -97,7 +94,7 @@ class Epochs(Method):
         )
         for _, n_steps in list(stretches(0, n_batches // n_replicas))[len(state["losses"]) :]:
             from_here = replace(steps, origin=state["state"], n_taken=state["n_steps"])
-            (replica,) = averaged(self.rows, [(from_here, n_steps)], n_replicas)
+            (replica,) = averaged([(self.rows, from_here, n_steps)], n_replicas)
             state = state | {
                 "state": replica.state,
                 "n_steps": state["n_steps"] + n_steps,
@@ -110,14 +107,12 @@ class Epochs(Method):
         return dict(state)
 
     def _validate(self, parameters: np.ndarray) -> float:
-        if self.data.held_out is None:
+        if self.data.validation is None:
             return np.nan
         *hidden, head = self.network.at(parameters).layers
-        rows, (coef, intercept) = self.data.held_out.then(*hidden), head.parameters
-        return float(
-            held_out_losses(
-                self.rows.engine, rows, coef[None], intercept[None], self.data.labelled
-            )[0]
+        coef, intercept = head.parameters
+        return validation_loss(
+            self.data.validation.then(*hidden), coef, intercept, self.data.labelled
         )
 
     @cached_property
@@ -126,8 +121,11 @@ class Epochs(Method):
 
     def _sample_errors(self, network: Perceptron) -> tuple[float, list[np.ndarray]]:
         """Give the sample's loss, and its error in each hidden layer."""
-        sample, dtype, errors = self.data.sample, network.layers[0].dtype, list[np.ndarray]()
-        assert sample is not None
+        sample, dtype, errors = (
+            self.data.sample[:_MEASURED_ROWS],
+            network.layers[0].dtype,
+            list[np.ndarray](),
+        )
         X, T = sample.X.astype(dtype), self.data.labelled.matrix(sample.y, dtype)
         shares = (sample.weights / sample.weights.sum()).astype(dtype)
         loss = network.backpropagate(
@@ -230,9 +228,8 @@ class FeedbackAlignment(Trainer):
         ]
         return Perceptron(layers, targets.loss, self.feedback, tuple(fixed))
 
-    def needs(self, job: Job) -> Needs:
-        fewest = FEWEST_TO_HOLD_OUT if self.schedule.early_stopping else np.inf
-        return Needs(fewest, sample_rows=SAMPLE_ROWS)
+    def needs_validation(self, job: Job) -> bool:
+        return self.schedule.early_stopping
 
     def works(self, job: Job) -> list[Work]:
         stages, widths = self._shape(job)
@@ -256,7 +253,7 @@ class FeedbackAlignment(Trainer):
         rows = data.shuffled(job.engine, job.seed, scaling)
         rows.reserve(data.train.n_rows)
         epochs = Epochs(rows, data.then(*scaling), network, schedule, job.seed)
-        is_early = schedule.early_stopping and data.held_out is not None
+        is_early = schedule.early_stopping and bool(data.folds)
         stopping = Stopping(schedule.max_iter, schedule.tol, is_early, _PATIENCE)
         with closing(rows):
             start = epochs.start(job.dtype)
@@ -281,19 +278,12 @@ class FeedbackAlignment(Trainer):
 
 @dataclass(frozen=True)
 class OwnHead(Head):
-    """Keeps the output layer that feedback alignment trained, and calibrates it."""
-
-    def needs(self, job: Job) -> Needs:
-        return Needs(probe_rows=CALIBRATION_ROWS)
+    """Keeps the output layer that feedback alignment trained."""
 
     def works(self, job: Job) -> list[Work]:
         return []
 
     def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
-        targets, (coef, intercept) = findings["targets"], findings["head"]
-        calibration = None
-        if rows := data.probe and prepare(data.probe, hidden):
-            units = interval_units(len(coef), 0 if data.is_grouped else len(rows))
-            predicted = prepare(rows, (Readout(coef, intercept),))
-            calibration = targets.calibration(predicted, units, rows.X[:, units])
-        return Finished(hidden, targets.readout(coef, intercept, hidden[-1].dtype), {}, calibration)
+        readout = Readout(*findings["head"])
+        scores = [computed(fold.validation.then(*hidden, readout)).X for fold in data.folds[:1]]
+        return Finished(hidden, readout, {}, findings["targets"], scores)

@@ -16,14 +16,12 @@ from delm.fitting.forecast import Work
 from delm.fitting.opening import open_batch
 from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.reductions import OfMoments
-from delm.fitting.survey import Needs
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Convolution
 from delm.maths.images import Pair
 from delm.maths.moments import Moments
 from delm.maths.weights import gaussian
 
-SAMPLE_ROWS = 4096
 _SAMPLED_PATCHES, _CUT_PATCHES = 200_000, 20_000
 # Added to the patches' eigenvalues, as a share of their mean, before they are whitened.
 _WHITENING_FLOOR = 0.2
@@ -163,9 +161,6 @@ class Filters(Trainer):
         blank = self._blank(job)
         return Outline(blank.shape[1], prod(blank.filters.shape[:3]), blank.flops, blank.output)
 
-    def needs(self, job: Job) -> Needs:
-        return Needs(sample_rows=SAMPLE_ROWS)
-
     def works(self, job: Job) -> list[Work]:
         self._bank(blank := self._blank(job), job.seed, job.depth)
         if self._kind == "patches" and not job.recipe.standardize:
@@ -182,7 +177,6 @@ class Filters(Trainer):
             )
         if not standardize:
             return Trained([(with_filters(blank, filters * self._gain),)])
-        assert data.sample is not None
         sample = rows_in_memory(data.sample[: max(16, _SAMPLED_PATCHES // prod(blank.map_size))])
         patches = job.engine.reduce(sample, PatchMoments(blank.in_float64()), None)
         if self._cuts_patches(job, patches, blank.filters.shape[2]):

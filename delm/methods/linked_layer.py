@@ -9,7 +9,6 @@ import numpy as np
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.scaling import input_scaling, scaling_works
-from delm.fitting.survey import Needs
 from delm.fitting.training_data import TrainingData
 from delm.layers import Ramps
 from delm.methods.random_layer import Identity, RandomLayer
@@ -27,6 +26,8 @@ _MOST_LINKS = 4096
 class Scaling(Trainer):
     """No hidden layer: the readout takes the scaled input."""
 
+    is_linear = True
+
     def depends_on_rows(self, recipe: Recipe) -> bool:
         return recipe.standardize
 
@@ -37,22 +38,19 @@ class Scaling(Trainer):
         return scaling_works(job)
 
     def train(self, job: Job, data: TrainingData) -> Trained:
-        scaling = input_scaling(job, data, None)
+        scaling = input_scaling(job, data, None, compresses=False)
         return Trained([scaling]) if scaling else Identity().train(job, data)
 
 
 @dataclass(frozen=True)
 class LinkedLayer(Trainer):
-    """Direct links from the input, as in Pao's RVFL network, and as many rectifiers as suit it.
-
-    Its findings have the number of links, which come first.
-    """
+    """Direct links from the input, as in Pao's RVFL network, and as many rectifiers as suit it."""
 
     random: RandomLayer
 
     def for_job(self, job: Job) -> Sequence[Trainer]:
         is_usual = (self.random.activation, self.random.weights) == ("relu", "auto")
-        return [self if is_usual and "n_hidden" not in job.chosen else self.random]
+        return [self if is_usual else self.random]
 
     def _rest(self, job: Job) -> RandomLayer | Scaling:
         """Give the trainer of the scaling, and of the units beside the links."""
@@ -68,9 +66,6 @@ class LinkedLayer(Trainer):
         if isinstance(rest := self._rest(job), Scaling):
             return rest.outline(job)
         return Outline.dense(job.width, job.width + rest.n_units)
-
-    def needs(self, job: Job) -> Needs:
-        return self._rest(job).needs(job)
 
     def works(self, job: Job) -> list[Work]:
         return self._rest(job).works(job)
@@ -90,4 +85,4 @@ class LinkedLayer(Trainer):
             np.r_[unbounded, high],
         )
         layer = Ramps(*(array.astype(job.dtype) for array in arrays))
-        return Trained([(*scaling, layer)], {"n_links": job.width})
+        return Trained([(*scaling, layer)])

@@ -9,8 +9,7 @@ from delm.data.inputs import rows_in_memory
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.scaling import column_ends, input_scaling, is_table, scaling_works
-from delm.fitting.survey import Needs
-from delm.fitting.training_data import TrainingData
+from delm.fitting.training_data import SAMPLE_ROWS, TrainingData
 from delm.layers import Chain, Dense, Layer, Radial, Ramps, Scale, apply
 from delm.maths.weights import WEIGHTS, orthonormal, tilt, unit_vector
 from delm.methods.shaping import SHAPED_WEIGHTS, shaped_directions
@@ -21,7 +20,6 @@ _GAINS = {"sigmoid": 1.3, "tanh": 0.65, "sine": 0.8}
 _TILTED_WIDTHS = range(128, 5001)
 _TILT = 0.8
 _TILT_OF_FEATURES = 0.6  # whose weak directions hold less noise
-_SAMPLE_ROWS = 4096
 _MOST_GUIDING_TARGETS = 100
 
 
@@ -73,19 +71,12 @@ class RandomLayer(Trainer):
     def outline(self, job: Job) -> Outline:
         return Outline.dense(job.width, self.n_units)
 
-    def needs(self, job: Job) -> Needs:
-        return Needs(
-            sample_rows=_SAMPLE_ROWS * (self._tilts(job) or self.weights in SHAPED_WEIGHTS)
-        )
-
     def works(self, job: Job) -> list[Work]:
         if "masked" in self.weights and (job.recipe.features is not None or not job.layout):
             raise ValueError(f"weights={self.weights!r} masks images, not the output of features.")
         per_weight = 16 if self.weights in ("auto", "gaussian") else 56
         tilting = (
-            self._tilts(job)
-            * (32 * job.width + 16 * min(_SAMPLE_ROWS, job.rows.n_rows))
-            * job.width
+            self._tilts(job) * (32 * job.width + 16 * min(SAMPLE_ROWS, job.rows.n_rows)) * job.width
         )
         what = f"Drawing {job.width:,} × {self.n_units:,} weights for the hidden units"
         job.engine.require(per_weight * job.width * self.n_units + tilting, what)
@@ -97,19 +88,20 @@ class RandomLayer(Trainer):
         return is_first and is_wanted and job.width in _TILTED_WIDTHS
 
     def train(self, job: Job, data: TrainingData) -> Trained:
-        sample = data.sample
-        if _follows_filters(job) and sample is not None:  # a pass would convolve every image again
-            data = replace(data, train=rows_in_memory(sample))
-        if self.weights in SHAPED_WEIGHTS and sample is not None:
-            return Trained([self._shaped(job, data, sample)])
+        if _follows_filters(job):  # a pass would convolve every image again
+            data = replace(
+                data, train=rows_in_memory(data.sample), sampled=rows_in_memory(data.sample)
+            )
+        if self.weights in SHAPED_WEIGHTS:
+            return Trained([self._shaped(job, data, data.sample)])
         if self._draws_for_tables(job) and is_table(job, data):
             return Trained([self._for_a_table(job, data)])
         scaling = input_scaling(job, data, job.width)
         layer = self._draw(job, data.dimension)
-        if self._tilts(job) and sample and isinstance(layer, Dense):
-            rows = apply(scaling, sample.X)
+        if self._tilts(job) and isinstance(layer, Dense):
+            rows = apply(scaling, data.sample.X)
             share = _TILT_OF_FEATURES if job.recipe.is_extracted else _TILT
-            layer = replace(layer, weights=tilt(layer.weights, rows, sample.weights, share))
+            layer = replace(layer, weights=tilt(layer.weights, rows, data.sample.weights, share))
         return Trained([(*scaling, layer)])
 
     def _draws_for_tables(self, job: Job) -> bool:
@@ -121,7 +113,7 @@ class RandomLayer(Trainer):
     def _for_a_table(self, job: Job, data: TrainingData) -> Chain:
         scaling = input_scaling(job, data, None)
         rng = np.random.default_rng([job.seed, 0])
-        rows = prepare(data.reference, scaling)  # type: ignore[arg-type]
+        rows = prepare(data.sample, scaling)
         groups = job.encoding.groups if job.encoding else []
         columns = ColumnSample.of(
             rows, groups, apply(scaling, column_ends(data)).astype(np.float64)

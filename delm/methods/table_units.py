@@ -8,9 +8,9 @@ import numpy as np
 
 from delm.data.dataset import Block
 from delm.fitting.sampling import tempered
-from delm.fitting.scaling import weighted_quantiles
 from delm.layers import Ramps
 from delm.maths.moments import Moments
+from delm.maths.quantiles import weighted_quantiles
 from delm.maths.ridge import DirectSystem
 
 # The kinds of unit, by the columns that each sees. One column makes a ramp, and more a ReLU.

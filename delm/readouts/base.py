@@ -1,6 +1,7 @@
 """What a ridge readout is asked to be, and what each way of solving it must say of itself."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -10,12 +11,12 @@ import numpy as np
 from delm.data.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.fitting.forecast import Work
+from delm.fitting.targets import Targets
 from delm.fitting.training_data import TrainingData
-from delm.fitting.validation import held_out_losses
-from delm.layers import Chain
+from delm.fitting.validation import summed_losses
+from delm.layers import Chain, Readout
 from delm.losses import Loss, SquaredError
-from delm.maths.alpha import Curve, HeldOutError
-from delm.maths.calibration import Calibration
+from delm.maths.alpha import Curve, ValidationError
 from delm.maths.ridge import RidgeSystem
 from delm.readouts.penalty import Penalty
 
@@ -28,8 +29,6 @@ class RidgeSettings:
     ----------
     untuned_alpha
         It stands in for a tuned one, where only rows that trained the layers exist.
-    n_links
-        So many first units are the input itself. If they do better alone, the others are faded.
     """
 
     penalty: Penalty
@@ -39,7 +38,6 @@ class RidgeSettings:
     chooses_width: bool = False
     tol: float = 1e-4
     untuned_alpha: float = 1.0
-    n_links: int = 0
 
     @property
     def reweights(self) -> bool:
@@ -70,12 +68,12 @@ class Problem:
     n_targets: int
     fan_in: int
     row_flops: int
-    calibrates_early: bool = False
+    n_folds: int = 0
 
     @property
     def n_solves(self) -> int:
-        """The factorisations that a fit takes. Calibrating costs about one."""
-        return 4 if self.settings.tunes else 2
+        """The factorisations that a fit takes. Leaving out each row costs about one."""
+        return 1 + max(1, self.n_folds) * (3 if self.settings.tunes else 1)
 
     @property
     def side_bytes(self) -> int:
@@ -87,7 +85,15 @@ class Problem:
 
 @dataclass(frozen=True)
 class Solution:
-    """`hidden` is the chain that was given: narrower or in float64, if the fit made it so."""
+    """A solved readout.
+
+    Attributes
+    ----------
+    hidden
+        The chain that was given: narrower or in float64, if the fit made it so.
+    by_fold
+        The readout that each fold's training rows alone gave.
+    """
 
     hidden: Chain
     system: RidgeSystem
@@ -96,11 +102,15 @@ class Solution:
     solver: str
     alpha_curve: Curve | None = None
     width_curve: Curve | None = None
-    calibration: Calibration | None = None
+    by_fold: Sequence[Readout] = ()
 
     @property
     def intercept(self) -> np.ndarray:
         return self.system.intercept(self.coef)
+
+    @property
+    def readout(self) -> Readout:
+        return Readout(self.coef, self.intercept)
 
     def moved_to(self, coef: np.ndarray, intercept: np.ndarray) -> "Solution":
         """Give the solution with another readout. The system, which it shares, follows."""
@@ -140,7 +150,15 @@ class Solver(ABC):
         """Tune and solve. Raises `LostPrecision` if float32's rounding would show."""
 
 
-def held_out_error(engine: Engine, data: TrainingData, hidden: Chain) -> HeldOutError | None:
-    if data.held_out is None:
-        return None
-    return partial(held_out_losses, engine, data.held_out.then(*hidden), targets=data.labelled)
+def validation_error(
+    folds: Sequence[Dataset], targets: Targets, readouts: Sequence[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    """Give the mean loss of k readouts for each fold, over the folds' validation features."""
+    pairs = zip(folds, readouts, strict=True)
+    sums, weights = zip(*(summed_losses(rows, *own, targets) for rows, own in pairs), strict=True)
+    return np.asarray(np.nan_to_num(sum(sums), nan=np.inf).min(axis=1) / sum(weights))
+
+
+def error_on_folds(data: TrainingData, hidden: Chain) -> ValidationError | None:
+    folds = [fold.validation.then(*hidden) for fold in data.folds]
+    return partial(validation_error, folds, data.labelled) if folds else None

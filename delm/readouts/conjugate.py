@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Self
 
@@ -20,7 +21,7 @@ from delm.fitting.sampling import Thin, with_keys
 from delm.fitting.targets import Targets
 from delm.fitting.training_data import TrainingData
 from delm.fitting.validation import warn_unconverged
-from delm.layers import Chain, Dense, Layer
+from delm.layers import Chain, Dense, Layer, Readout
 from delm.maths.activations import ACTIVATIONS
 from delm.maths.alpha import Curve
 from delm.maths.conjugate import Iterate, conjugate_gradients
@@ -29,11 +30,12 @@ from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem, LostPrecision, noise_power
 from delm.maths.symmetric import column_dots
 from delm.maths.workspace import product, slices, temporary
-from delm.readouts.base import Solution, Solver, held_out_error
+from delm.readouts.base import Solution, Solver, error_on_folds
 from delm.readouts.exact import Direct
 
 _ROWS_PER_UNIT = 8
 _USUAL_PASSES, _MOST_PASSES = 15, 200
+_ROUGHNESS = 30
 # An exact solve is worth this many times the arithmetic.
 _LEAST_GAIN = 2.5
 # H stays in cache between its two products. Smaller tiles lose more, to Python, than they gain.
@@ -127,14 +129,15 @@ class ErrorSums(Reduction[Sums], Portable):
 def _iterate(
     engine: Engine,
     layers: Chain,
-    parts: list[Dataset],
     targets: Targets,
     sample: DirectSystem,
     alpha: float,
-    tol: float,
     max_iter: int,
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Give the coefficients and intercept, and the share by which the objective may be too high.
+    parts: list[Dataset],
+    tol: float,
+    guess: Readout | None,
+) -> tuple[Readout, float]:
+    """Give the readout, and the share by which its objective may be too high.
 
     `sample` stands for all the rows. The unknowns are β, and the prediction at the sample's mean.
     """
@@ -156,6 +159,8 @@ def _iterate(
         return np.vstack([factor.solve(residual[:-1]), residual[-1] / sample.weight])
 
     start = np.vstack([factor.solve(sample.rhs), sample.t_mean])
+    if guess is not None:
+        start = np.vstack([guess.weights, guess(centre[None])])
     power = sample.matrix.diagonal() + sample.weight * centre**2
     with ExitStack() as stack:
         parts = [rows.then(*layers[:-1]) for rows in parts]
@@ -188,7 +193,7 @@ def _iterate(
             if (shortfall := float((2 * excess / objective).max())) <= tol:
                 break
             bar.update()
-    return x[:-1], x[-1] - centre @ x[:-1], shortfall
+    return Readout(x[:-1], x[-1] - centre @ x[:-1]), shortfall
 
 
 @dataclass(frozen=True)
@@ -200,8 +205,8 @@ class Conjugate(Solver):
 
     def effort(self) -> float:
         p, settings = self.problem, self.problem.settings
-        if settings.reweights or settings.needs_float64 or p.calibrates_early:
-            return np.inf  # it would take many solves, or could not calibrate
+        if settings.reweights or settings.needs_float64:
+            return np.inf  # it would take many solves
         sample = 2 * _ROWS_PER_UNIT * p.n_units**3 / p.n_rows  # in float64
         return _LEAST_GAIN * (
             _USUAL_PASSES * pass_flops(p.row_flops, p.n_units, p.n_targets) + sample
@@ -227,7 +232,7 @@ class Conjugate(Solver):
     def solve(self, engine: Engine, data: TrainingData, hidden: Chain) -> Solution:
         settings = self.problem.settings
         n_sampled = max(100, _ROWS_PER_UNIT * self.problem.n_units)
-        share = min(1, n_sampled / min(data.n_effective, data.train.n_rows))
+        share = min(1, n_sampled / min(data.n_distinct, data.train.n_rows))
         precise = tuple(layer.in_float64() for layer in hidden)
         if (found := self._tuned_sample(engine, data, precise, share)) is None:
             return self.exact.solve(engine, data, hidden)
@@ -235,22 +240,28 @@ class Conjugate(Solver):
         sample.decay(1 / share)
         system = DirectSystem(sample, precise[-1].dtype)
         alpha = settings.penalty.chosen(curve)
-        parts = [data.train, *filter(None, [data.rejoining])]
         budget = 3 * _USUAL_PASSES if is_optional else _MOST_PASSES
-        problem = parts, data.labelled, system, alpha, settings.tol, budget
-        layers, (coef, intercept, shortfall) = with_float64_retry(
-            lambda layers: (layers, _iterate(engine, layers, *problem)), hidden
-        )
+
+        def solved(layers: Chain) -> tuple[Chain, list[Readout], Readout, float]:
+            iterate = partial(_iterate, engine, layers, data.labelled, system, alpha, budget)
+            by_fold = []
+            if data.folds and data.held_out:  # roughly, since it only scores the validation rows
+                by_fold = [iterate([data.train], _ROUGHNESS * settings.tol, None)[0]]
+            parts = [data.train, *filter(None, [data.held_out])]
+            readout, shortfall = iterate(parts, settings.tol, next(iter(by_fold), None))
+            return layers, by_fold or [readout] * len(data.folds), readout, shortfall
+
+        layers, by_fold, readout, shortfall = with_float64_retry(solved, hidden)
         if not shortfall <= settings.tol:
             if is_optional:
-                del found, sample, system, problem
+                found = sample = system = None  # type: ignore[assignment]
                 return self.exact.solve(engine, data, hidden)
             warn_unconverged(
                 f"Conjugate gradients stopped short of tol={settings.tol:g}, up to {shortfall:.1e} "
                 "of the objective above its minimum. Raise alpha or tol, or use solver='direct'."
             )
-        system.t_mean = intercept + system.h_mean @ coef  # so that it gives this intercept
-        return Solution(layers, system, coef, alpha, self.name, curve)
+        fit = Solution(layers, system, readout.weights, alpha, self.name, curve, by_fold=by_fold)
+        return fit.moved_to(readout.weights, readout.intercept)
 
     def _tuned_sample(
         self, engine: Engine, data: TrainingData, hidden: Chain, share: float
@@ -262,7 +273,7 @@ class Conjugate(Solver):
                 sample = Moments.restored(saved["moments"]).to(engine.driver_device).for_solving()
                 return sample, saved["curve"] and Curve(*saved["curve"])
             usual = data.mean_row_weight
-            if isinstance(targets, Linearised) and data.sample:  # which multiplies the weights
+            if isinstance(targets, Linearised):  # which multiplies the weights
                 usual *= targets(data.sample).weights.sum() / data.sample.weights.sum()
             if (rows := thinned(engine, data.train, share, usual)) is None:
                 return None
@@ -271,8 +282,8 @@ class Conjugate(Solver):
             if (system := DirectSystem(sample, hidden[-1].dtype)).is_constant:
                 return None
             if not penalty.is_fixed:
-                judge = share * data.n_effective, held_out_error(engine, data, hidden)
-                curve = penalty.choose(system, targets.scale, *judge)
+                judge = share * data.n_distinct, error_on_folds(data, hidden)
+                curve = penalty.choose([system], targets.scale, *judge)
             if journal.is_kept and sample.hh.is_whole:  # tiles are saved as they are summed
                 points = curve and (curve.values, curve.errors, curve.best)
                 journal.save(name, {"moments": sample.stored(), "curve": points})

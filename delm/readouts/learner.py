@@ -7,15 +7,21 @@ from typing import Any, Self
 import numpy as np
 
 from delm.data.dataset import prepare
+from delm.data.inputs import rows_in_memory
+from delm.fitting.sampling import tempered_inputs, unmerged
 from delm.fitting.targets import RealTargets
+from delm.fitting.training_data import tiles
 from delm.layers import Chain
 from delm.maths.alpha import Curve
 from delm.maths.calibration import Calibration
+from delm.maths.devices import HOST
+from delm.maths.intervals import interval_units
 from delm.maths.moments import Moments
 from delm.maths.recursive_ridge import RecursiveRidge
 from delm.maths.ridge import DirectSystem
 from delm.maths.units import most_useful_units
-from delm.readouts.calibration import calibrate, weights_to_leave_out
+from delm.readouts.base import Solution
+from delm.readouts.leave_one_out import left_out_scores
 from delm.readouts.penalty import Penalty
 from delm.readouts.stream import Stream
 
@@ -58,7 +64,9 @@ class Learner:
             self.alpha = penalty.alpha
         elif self._is_stale(self.tuned_at, _RETUNING_SHARE):
             moments, scale = self._standardised()
-            curve = penalty.choose(DirectSystem(moments, _FLOAT64), scale, self.stream.count, None)
+            curve = penalty.choose(
+                [DirectSystem(moments, _FLOAT64)], scale, self.stream.count, None
+            )
             self.alpha, self.tuned_at = curve.best, self.stream.n_changes
             return curve
         return None
@@ -96,20 +104,20 @@ class Learner:
             return previous
         system = DirectSystem(stream.moments, _FLOAT64)
         coef = Penalty(self.alpha, l1_ratio).solve(system, self.alpha, targets.scale)
-        left_out = weights_to_leave_out(rows.weights, row_weight := system.weight / stream.count)
         self.calibrated_at = stream.n_changes
-        alpha = self.alpha * (1 - l1_ratio)
-        return calibrate(
-            system,
-            alpha,
-            coef,
-            layers,
-            targets,
-            rows,
-            replace(rows, weights=left_out),
-            row_weight,
-            l1_ratio > 0,
+        fit, row_weight = (
+            Solution(layers, system, coef, self.alpha, "direct"),
+            system.weight / stream.count,
         )
+        scores = left_out_scores(fit, targets, rows, row_weight, l1_ratio)
+        units = interval_units(len(coef), len(rows) * isinstance(targets, RealTargets))
+        H = np.empty((len(rows), 0))
+        if len(units):
+            H = np.vstack(
+                [HOST.put(tile.X)[:, units] for tile in tiles(rows_in_memory(rows).then(*layers))]
+            )
+        rows, places = unmerged(replace(rows, X=scores, weights=tempered_inputs(rows)), row_weight)
+        return targets.calibration(rows, units, H[places])
 
     def pruned(self, count: int) -> tuple[Self, np.ndarray]:
         """A learner on the most useful units, and which those are."""

@@ -1,19 +1,17 @@
 """The readout under any loss but the squared error: a series of weighted ridge problems."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import sqrt
 from typing import Any
 
 import numpy as np
 
 from delm.engine.passes import Engine
-from delm.fitting.newton import Backpropagate, Linearised, constant_readout
-from delm.fitting.sampling import n_events
-from delm.fitting.training_data import TrainingData
+from delm.fitting.newton import Backpropagate, Linearised, constant_readout, tuning_loss
+from delm.fitting.training_data import Fold, TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Chain, Dense, Readout
-from delm.losses import ExpectedQuantile, Huber, LogLoss, Quantile, Tweedie
+from delm.losses import LogLoss, Quantile
 from delm.maths.lbfgs import LBFGS, Point
 from delm.maths.ridge import DirectSystem
 from delm.readouts.base import RidgeSettings, Solution
@@ -23,8 +21,6 @@ from delm.training.perceptron import Perceptron, flat
 _TUNING, _FITTING = (0.05, 8), (1e-3, 50)
 # The share of the objective that a step of L-BFGS must gain, and the most steps.
 _LEAST_GAIN, _MOST_STEPS = 1e-8, 300
-
-_FEWEST_EVENTS = 50
 
 LeastSquares = Callable[[RidgeSettings, TrainingData, Chain], Solution]
 
@@ -38,86 +34,82 @@ class Newton:
     data: TrainingData
     least_squares: LeastSquares
 
-    def solve(
-        self, hidden: Chain, head: Readout | None, is_automatic: bool
-    ) -> tuple[Solution, TrainingData]:
-        """Give the solution, and the rows as its last least-squares problem had them.
+    def solve(self, hidden: Chain, head: Readout | None, is_automatic: bool) -> Solution:
+        """Solve on each fold, which chooses alpha, and then on all the rows.
 
         A `head` that was trained with the layers is near the minimum already. If alpha
         `is_automatic`, one step from it brings in all the rows, and more would only overfit.
         """
-        settings, targets, sample = self.settings, self.data.labelled, self.data.sample
-        assert sample is not None
-        start = head or constant_readout(targets, sample, hidden[-1].shape[1])
-        step = Linearised(targets, targets.loss, (*hidden, start)).suited_to(sample)
+        settings, data, targets = self.settings, self.data, self.data.labelled
+        start = head or constant_readout(targets, data.sample, hidden[-1].shape[1])
+        step = Linearised(targets, targets.loss, (*hidden, start)).suited_to(data.sample)
         if head and is_automatic:
-            fit = self.least_squares(settings, rows := self._rows(step), hidden)
-            if self.data.is_grouped:  # a few groups may choose alpha badly, so go half the way
-                coef, intercept = (
-                    (fit.coef + head.weights) / 2,
-                    (fit.intercept + head.intercept) / 2,
-                )
-                fit = fit.moved_to(coef, intercept)
-            return fit, rows
-        curves: dict[str, Any] = {}
-        if settings.tunes:
-            fit, layers = self._tuned(hidden, step)
-            step = replace(step, layers=layers).suited_to(sample)
-            curves = {"alpha_curve": fit.alpha_curve, "width_curve": fit.width_curve}
-            penalty = replace(settings.penalty, alpha=fit.alpha)
-            settings, hidden = replace(settings, penalty=penalty, chooses_width=False), fit.hidden
+            return self.least_squares(settings, self._rows(step, data.folds, [step]), hidden)
+        tuning = None
+        if data.folds or settings.tunes:
+            tuning = self._on_folds(hidden, step)
+            hidden = tuning.hidden
+            step = self._moved(step, hidden, tuning.readout)
+            penalty = replace(settings.penalty, alpha=tuning.alpha)
+            settings = replace(settings, penalty=penalty, chooses_width=False)
         # One curvature for all a row's classes, or that of a corner, makes Newton's steps short.
         is_slow = isinstance(step.loss, Quantile) or (
             isinstance(step.loss, LogLoss) and targets.width > 1
         )
         by_lbfgs = is_slow and not settings.penalty.l1_ratio
-        limits = (_TUNING[0], 2 if curves else _TUNING[1]) if by_lbfgs else _FITTING
+        limits = (_TUNING[0], 2 if tuning else _TUNING[1]) if by_lbfgs else _FITTING
         fit, step, has_settled = self._settled(settings, hidden, step, *limits)
         if by_lbfgs:
             fit, has_settled = self._descended(fit, step)
-            step = replace(step, layers=(*fit.hidden, Readout(fit.coef, fit.intercept)))
         if not has_settled:
             warn_unconverged(
                 f"loss={step.loss.name!r} did not settle. Raise alpha, or use fewer units."
             )
-        return replace(fit, **curves), self._rows(step)
+        if tuning is None:
+            return fit
+        return replace(tuning, hidden=fit.hidden, system=fit.system, coef=fit.coef)
 
-    def _tuned(self, hidden: Chain, step: Linearised) -> tuple[Solution, Chain]:
-        """Choose alpha again and again, since the weights change which is best."""
-        data: Any = self.data
+    def _on_folds(self, hidden: Chain, step: Linearised) -> Solution:
+        """Take steps on every fold, and choose alpha at each, since the weights change it."""
         tol, max_iter = _TUNING
-        if data.held_out is None and isinstance(step.loss, LogLoss | Tweedie):
-            # Leaving out is exact for the first step. Later, it misses how far few events are
-            # overfitted, and so it does where several classes share one curvature.
-            if step.width > 1 or n_events(data.sample) < min(_FEWEST_EVENTS, data.n_rows / 2):
-                max_iter = 1
-        elif isinstance(step.loss, Huber) and data.held_out is None:
-            # Under cross-validation, no row may add more than the threshold's square to the error.
-            step = replace(step, power=2)
-        elif isinstance(step.loss, Quantile):
-            level = step.loss.level
-            step = replace(step, loss=ExpectedQuantile(level)).suited_to(data.sample)
-            # Few rows lie beyond an outer quantile, so the rows support fewer parameters.
-            data = replace(data, n_independent=data.n_independent * 2 * sqrt(level * (1 - level)))
-        fit, step, _ = replace(self, data=data)._settled(self.settings, hidden, step, tol, max_iter)
-        return fit, step.layers
+        folds = [replace(fold, held_out=None) for fold in self.data.folds]
+        step = replace(step, loss=tuning_loss(step.loss)).suited_to(self.data.sample)
+        steps = [step] * len(folds)
+        for _ in range(max_iter):
+            fit = self.least_squares(self.settings, self._rows(step, folds, steps), hidden)
+            steps = [self._moved(step, fit.hidden, readout) for readout in fit.by_fold]
+            last, step = step, steps[0] if steps else self._moved(step, fit.hidden, fit.readout)
+            if step.distance(last, self.data.sample) < tol:
+                break
+            fit.system.forget_factor()
+        return fit
 
-    def _rows(self, step: Linearised) -> TrainingData:
+    def _moved(self, step: Linearised, hidden: Chain, readout: Readout) -> Linearised:
+        return replace(step, layers=(*hidden, readout)).suited_to(self.data.sample)
+
+    def _rows(
+        self, step: Linearised, folds: Sequence[Fold] = (), steps: Sequence[Linearised] = ()
+    ) -> TrainingData:
+        """Give the least-squares problem of a step, with each fold's own step for its rows."""
         data = self.data
-        targets: Any = step
-        rejoining = data.rejoining and data.rejoining.then(step)
-        return replace(data, train=data.train.then(step), rejoining=rejoining, targets=targets)
+        own = [
+            replace(
+                fold, train=fold.train.then(s), held_out=fold.held_out and fold.held_out.then(s)
+            )
+            for fold, s in zip(folds, steps, strict=False)
+        ]
+        held_out = data.held_out and data.held_out.then(step)
+        changes: dict[str, Any] = {"targets": step, "held_out": held_out, "folds": ()}
+        return replace(data, train=data.train.then(step), **changes).on(own)
 
     def _settled(
         self, settings: RidgeSettings, hidden: Chain, step: Linearised, tol: float, max_iter: int
     ) -> tuple[Solution, Linearised, bool]:
-        """Solve again until the sample's scores move by less than `tol`."""
-        sample: Any = self.data.sample
+        """Solve on all the rows, until the sample's scores move by less than `tol`."""
         for _ in range(max_iter):
             fit, last = self.least_squares(settings, self._rows(step), hidden), step
-            layers = *fit.hidden, Readout(fit.coef, fit.intercept)
-            step = replace(step, layers=layers).suited_to(sample)
-            if has_settled := step.distance(last, sample) < tol:
+            step = self._moved(step, fit.hidden, fit.readout)
+            if has_settled := step.distance(last, self.data.sample) < tol:
                 break
             fit.system.forget_factor()
         return fit, step, has_settled
@@ -126,7 +118,7 @@ class Newton:
         """Go on to the minimum by L-BFGS, with the last system as its preconditioner."""
         system, data, shape = fit.system, self.data, (len(fit.coef) + 1, fit.coef.shape[1])
         network = Perceptron((Dense(fit.coef, fit.intercept, "identity"),), step.loss)
-        parts = [rows.then(*fit.hidden) for rows in (data.train, data.rejoining) if rows]
+        parts = [rows.then(*fit.hidden) for rows in (data.train, data.held_out) if rows]
 
         def evaluate(x: np.ndarray) -> Point:
             reduction, coef = Backpropagate(network.at(x), data.labelled), x[: fit.coef.size]

@@ -16,17 +16,17 @@ from delm.data.dataset import Block, Dataset, prepare
 from delm.data.inputs import Task, as_array, as_frame, as_labels, read_whole
 from delm.data.intake import check_shape
 from delm.engine.passes import Engine
-from delm.fitting.categories import Codes
+from delm.fitting.dividing import out_of_fold_means
 from delm.fitting.fit import fit
+from delm.fitting.grouping import ungrouped
 from delm.fitting.labels import OnlyKnown
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Fitted, Recipe
 from delm.fitting.reductions import Measure
 from delm.fitting.sampling import most_sampled_rows
-from delm.fitting.survey import cross_fitted, with_numbers
-from delm.fitting.targets import Targets
+from delm.fitting.survey import with_numbers
 from delm.fitting.weighting import ByAge
-from delm.layers import Chain, TargetMeans
+from delm.layers import Chain
 from delm.maths.moments import ColumnStatistics
 from delm.model import Network
 from delm.readouts import growth
@@ -234,7 +234,7 @@ class Online:
                 "With a forgetting_factor, a row's weight depends on its age, so forget cannot "
                 "remove it exactly. Use forgetting_factor=1."
             )
-        if isinstance(self.fitted.network.layers()[0], TargetMeans) or self.learner.has_regrouped:
+        if self.fitted.network.has_target_means or self.learner.has_regrouped:
             raise ValueError(
                 "These rows were learned with other target means or categories than new rows get, "
                 "so forget cannot remove them exactly. Fit again without them."
@@ -250,7 +250,9 @@ class Online:
         """Make a model with these hidden layers and no rows. This one need not hold its moments."""
         fitted, (*lower, last) = self.fitted, self.fitted.network.hidden
         hidden = [*lower, tuple(layer.in_float64() for layer in last)]
-        network = replace(fitted.network, hidden=hidden, readout=None, calibration=None)
+        network = replace(
+            fitted.network, hidden=hidden, readout=None, calibration=None, linear=None
+        )
         stream = Stream.empty(
             self._task, self.n_inputs, network.widths[-1], prod(network.target_shape)
         )
@@ -259,27 +261,27 @@ class Online:
         )
         return Fitted(network, dict(fitted.attributes), learner)
 
-    def pruned(
-        self, n_units: int, alpha: float, batch: Batch | None, own_targets: Targets
-    ) -> Fitted:
+    def pruned(self, n_units: int, alpha: float, batch: Batch | None) -> Fitted:
         """Make a model of the most useful units, from its moments or else from its rows."""
         own = self.fitted.learner
         smaller = Online(self.recipe, self.fitted.copy())
         if batch is not None:
             smaller.fitted = self.emptied()
-            stream, _ = smaller.summary(batch, targets=own_targets)
+            stream, _ = smaller.summary(batch, were_trained_on=True)
             smaller.fitted.learner = Learner(stream, alpha, stream.n_changes)
             if own is not None and own.has_declared_classes:
                 stream.declare(own.stream.classes)
                 smaller.learner.has_declared_classes = True
-            if self.recipe.uses_labels or Codes.of(
-                self.fitted.network.intake.encoding
+            if (
+                self.recipe.uses_labels or self.fitted.network.has_target_means
             ):  # so these rows cannot calibrate it
                 stream.sample.clear()
         fitted, (*lower, (*scaling, last)) = smaller.fitted, smaller.fitted.network.hidden
         fitted.learner, units = smaller.learner.pruned(n_units)
         hidden: list[Chain] = [*lower, (*scaling, last.of_units(units))]
-        fitted.network = replace(fitted.network, hidden=hidden, calibration=None)
+        linear = self.fitted.network.linear  # whose trend stays, but whose share the ridge takes
+        linear = linear and replace(linear, weights=np.zeros_like(linear.weights))
+        fitted.network = replace(fitted.network, hidden=hidden, calibration=None, linear=linear)
         smaller.changed()
         smaller.refresh(calibration=True, retunes=False)
         return replace(fitted, learner=own and fitted.learner)
@@ -292,15 +294,16 @@ class Online:
         return weighted(engine, self.recipe, rows, self._task)
 
     def summary(
-        self, batch: Batch, targets: Targets | None = None
+        self, batch: Batch, were_trained_on: bool = False
     ) -> tuple[Stream, ColumnStatistics]:
-        """Sum up and measure rows. Given the model's `targets`, they are its training rows."""
+        """Sum up and measure rows. Those that `were_trained_on` get out-of-fold target means."""
         network = self.fitted.network
         with Engine(self.recipe.verbose) as engine:
             rows = open_batch(engine, network, self._task, batch)
             rows, layers = weighted(engine, self.recipe, rows, self._task), network.layers()
-            if targets is not None:
-                rows, layers = cross_fitted(engine, network, rows, self._task, targets)
+            if were_trained_on and network.has_target_means:
+                rows, steps = out_of_fold_means(engine, self.recipe, network, rows, self._task)
+                rows, layers = rows.then(*steps, ungrouped), layers[1:]
             return self._summary_of(engine, rows, layers)
 
     def _summary_of(
@@ -312,6 +315,9 @@ class Online:
 
     def changed(self, warm_up: WarmUp | None = None) -> Fitted:
         self.fitted.warm_up, self.fitted.attributes["solver_"] = warm_up, "direct"
+        self.fitted.attributes.pop(
+            "validation_losses_", None
+        )  # which were those of the old readout
         if (classes := getattr(self.stream.targets, "classes", None)) is not None:
             self.fitted.attributes["classes_"] = classes
         return self.fitted

@@ -1,14 +1,14 @@
 """The readout's penalty: choosing its size, and solving with it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from delm.fitting.validation import warn_unconverged
-from delm.maths.alpha import Curve, HeldOutError, by_gcv, by_held_out_error, gcv_scores
+from delm.maths.alpha import Curve, ValidationError, by_gcv, by_validation, gcv_scores
 from delm.maths.lasso import ElasticNet
 from delm.maths.ridge import DirectSystem, RidgeSystem
 
@@ -19,9 +19,6 @@ _ACCEPTABLE_GAP = 1e-3
 # From the alpha at which every weight is zero, downwards.
 _SPARSE_PATH = 10 ** -np.arange(0.25, 6.1, 0.25)
 _PATIENCE = 3
-
-# Given the candidates for alpha, if there are any, their errors on rows that are left out in turn.
-LeavingOut = Callable[[np.ndarray | None], Curve]
 
 
 @dataclass(frozen=True)
@@ -67,27 +64,25 @@ class Penalty:
 
     def choose(
         self,
-        system: RidgeSystem,
+        systems: Sequence[RidgeSystem],
         scale: np.ndarray,
         n_rows: float,
-        held_out_error: HeldOutError | None,
-        leaving_out: LeavingOut | None = None,
+        error: ValidationError | None,
     ) -> Curve:
-        """Choose alpha by held-out rows, or by `leaving_out` each row, or else by GCV."""
-        alphas = np.unique(self.alpha) if isinstance(self.alpha, tuple) else None
-        if system.is_constant:
+        """Choose alpha by the folds' validation rows or, for one system without any, by GCV."""
+        alphas, system = (
+            np.unique(self.alpha) if isinstance(self.alpha, tuple) else None,
+            systems[0],
+        )
+        if all(each.is_constant for each in systems):
             return Curve.of_alphas(dict.fromkeys([1.0] if alphas is None else alphas, 0.0))
         if self.l1_ratio:
-            assert isinstance(system, DirectSystem)
-            curve = self._sparse_path(system, scale, n_rows, held_out_error, alphas)
-        elif leaving_out is not None:
-            curve = leaving_out(alphas)
-        elif held_out_error is None:
+            curve = self._sparse_path(systems, scale, n_rows, error, alphas)
+        elif error is None:
             curve = by_gcv(system, n_rows, alphas)
         else:
-            curve = by_held_out_error(system, held_out_error, alphas, self.least)
-        if alphas is None and not self.l1_ratio:
-            curve = curve.at_least(self.least_share * system.trace / len(system.h_mean))
+            least = max(self.least, self.least_share * system.trace / len(system.h_mean))
+            curve = by_validation(systems, error, alphas, least)
         if alphas is not None and len(alphas) > 1 and 0 < curve.best in (alphas[0], alphas[-1]):
             end = "smallest" if curve.best == alphas[0] else "largest"
             warnings.warn(
@@ -117,24 +112,26 @@ class Penalty:
 
     def _sparse_path(
         self,
-        system: DirectSystem,
+        systems: Sequence[Any],
         scale: np.ndarray,
         n_rows: float,
-        held_out_error: HeldOutError | None,
+        error: ValidationError | None,
         alphas: np.ndarray | None,
     ) -> Curve:
         """Try alphas from sparse to dense, so that each solution starts the next."""
-        solver, errors = ElasticNet(system.moments), {}
+        solvers, errors = [ElasticNet(each.moments) for each in systems], {}
+        system = systems[0]
         largest = np.abs(system.rhs * scale).max() / self.l1_ratio or 1.0
         for alpha in largest * _SPARSE_PATH if alphas is None else alphas[::-1]:
-            coef, _ = self._sparse(solver, alpha, scale, _TRIAL)
-            intercept = system.intercept(coef)
-            if held_out_error is None:
+            coefs = [self._sparse(solver, alpha, scale, _TRIAL)[0][None] for solver in solvers]
+            readouts = [(c, each.intercept(c)) for c, each in zip(coefs, systems, strict=True)]
+            if error is None:
+                (coef,), (intercept,) = readouts[0]
                 residual = system.moments.squared_errors(coef, intercept).sum(keepdims=True)
                 n_parameters = np.count_nonzero(coef, axis=0).mean(keepdims=True)
                 (errors[alpha],) = gcv_scores(residual, n_parameters, n_rows, system.weight)
             else:
-                (errors[alpha],) = held_out_error(coef[None], intercept[None])
+                (errors[alpha],) = error(readouts)
             # Labels are told apart before they are fitted, so their loss can stall at first.
             is_past_best = np.argmin(list(errors.values())) < len(errors) - _PATIENCE
             if alphas is None and is_past_best and alpha < 0.02 * largest:

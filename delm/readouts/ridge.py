@@ -1,5 +1,6 @@
 """The ridge readout that ends every supervised model."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,113 +9,148 @@ from typing import Any
 import numpy as np
 
 from delm.data.batch import Batch
+from delm.engine.passes import Engine
 from delm.fitting.forecast import Work
-from delm.fitting.recipe import Finished, Fitted, Head, Job, Recipe
+from delm.fitting.recipe import Finished, Fitted, Head, Job, LinearModel, Recipe
 from delm.fitting.reductions import with_float64_retry
-from delm.fitting.survey import CALIBRATION_ROWS, FEWEST_TO_HOLD_OUT, Needs
-from delm.fitting.training_data import TrainingData
-from delm.fitting.weighting import ByAge
+from delm.fitting.training_data import TrainingData, computed
 from delm.layers import Chain, Dense, Ramps, Readout
-from delm.losses import SquaredError
 from delm.maths.ridge import DirectSystem, LostPrecision
 from delm.readouts.base import Problem, RidgeSettings, Solution
-from delm.readouts.calibration import calibration_bytes, calibration_of
-from delm.readouts.choice import fitting_solver
+from delm.readouts.choice import fitting_solver, preferred
+from delm.readouts.conjugate import Conjugate
 from delm.readouts.learner import Learner
+from delm.readouts.leave_one_out import left_out_scores
+from delm.readouts.linear import linear_model
 from delm.readouts.newton import Newton
 from delm.readouts.online import learn_from
+from delm.readouts.penalty import Penalty
 from delm.readouts.stream import Stream
 
-# With fewer rows, generalised cross-validation is a steadier guide than held-out rows are.
-_FEWEST_TO_TUNE_ON = 2000
 _USUAL_REWEIGHTINGS = 12
+# A readout is solved on further folds only while they take less arithmetic than this in all.
+_FLOPS_FOR_FOLDS = 1e10
 _FEWEST_ROWS_IN_FLOAT32 = 4096  # below which it would save no time worth having
 _MOST_ROUNDING = 0.01  # of a unit, whose values spread by about 1
 # A small alpha lets units that nearly cancel carry large weights. They gain little on held-out
-# rows, and fly apart on a combination of columns that never occurred, as in a new date or group.
+# rows, and fly apart on a combination of columns that never occurred, as in a later date.
 _LEAST_SHARE = 3e-3
 
 
 @dataclass(frozen=True)
 class Ridge(RidgeSettings, Head):
-    """Tunes, solves and calibrates a linear map from the last hidden layer."""
+    """Tunes and solves a linear map from the last hidden layer."""
 
-    def needs(self, job: Job) -> Needs:
-        fewest = FEWEST_TO_HOLD_OUT if job.recipe.uses_labels else _FEWEST_TO_TUNE_ON
-        return Needs(
-            fewest if self.tunes else None,
-            sample_rows=CALIBRATION_ROWS * self.reweights,
-            probe_rows=CALIBRATION_ROWS,
-        )
+    @property
+    def is_automatic(self) -> bool:
+        return self.penalty.alpha == self.solver == "auto" and not self.needs_moments
+
+    def needs_validation(self, job: Job) -> bool:
+        """Even a fixed readout is calibrated, unless that costs rows or a stream does it later."""
+        return self.tunes or not (job.recipe.uses_labels or (job.is_partial and not job.codes))
+
+    def linear_model(self, job: Job, data: TrainingData) -> LinearModel | None:
+        return linear_model(job, data) if self.tunes and not job.is_partial else None
 
     def works(self, job: Job) -> list[Work]:
-        problem = self._problem(
-            job, job.n_augmented_rows, job.below.row_flops, bool(job.recipe.augment)
-        )
+        if job.recipe.trainers[-1].brings_readout:
+            return []
+        problem = self._problem(job, job.n_augmented_rows, job.width, job.below.row_flops)
+        n_folds = job.n_folds * (job.needs_validation and not self._leaves_one_out(job))
+        problem = replace(problem, n_folds=min(n_folds, self._most_folds(job, problem)))
         works = fitting_solver(job.engine, job.rows, problem).works()
-        job.engine.require(
-            calibration_bytes(problem, job.task),
-            f"Calibrating {job.n_targets:,} outputs on {job.width:,} hidden units",
-            "Use more memory, or fit fewer targets at a time.",
-        )
         n_solves = _USUAL_REWEIGHTINGS if self.reweights else 1
         return [replace(work, n_passes=n_solves * work.n_passes) for work in works]
 
-    def _problem(self, job: Job, n_rows: int, row_flops: int, calibrates_early: bool) -> Problem:
-        return Problem(
-            self, n_rows, job.width, job.n_targets, job.below.fan_in, row_flops, calibrates_early
-        )
+    def _problem(self, job: Job, n_rows: int, n_units: int, row_flops: int) -> Problem:
+        return Problem(self, n_rows, n_units, job.n_targets, job.below.fan_in, row_flops)
+
+    def _leaves_one_out(self, job: Job) -> bool:
+        """Whether one solve on all the rows also gives their exact out-of-fold scores."""
+        recipe = job.recipe
+        is_flattered = recipe.uses_labels or recipe.augment or job.codes
+        return not (self.tunes or self.reweights or is_flattered or job.validation)
+
+    def _most_folds(self, job: Job, problem: Problem) -> int:
+        """Layers that learned from labels have seen the validation rows of every other fold."""
+        if job.recipe.uses_labels or isinstance(solver := preferred(problem), Conjugate):
+            return 1
+        return max(1, int(_FLOPS_FOR_FOLDS / (problem.n_rows * solver.effort())))
 
     def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
-        if self._may_round(job, hidden):
-            rounded = *hidden[:-1], hidden[-1].in_precision(np.float32)
-            # A retry needs the layer as it was: rounding makes dependent units differ by noise.
-            with suppress(LostPrecision):
-                return self._fit(job, data, rounded, findings, is_rounded=True)
-        return self._fit(job, data, hidden, findings, is_rounded=False)
-
-    def _fit(
-        self, job: Job, data: TrainingData, hidden: Chain, findings: Any, is_rounded: bool
-    ) -> Finished:
-        ridge, penalty, findings = self, self.penalty, findings or {}
-        if job.recipe.uses_labels and data.held_out is None and not penalty.is_fixed:
-            # Cross-validation would flatter the layers, which have learned from every row.
-            ridge = replace(self, penalty=penalty.nearest(self.untuned_alpha * data.penalty_unit))
-        elif "least_alpha" in findings:
-            share = _LEAST_SHARE * data.is_grouped
-            least = replace(penalty, least=findings["least_alpha"], least_share=share)
-            ridge = replace(self, penalty=least)
-        elif _may_meet_new_times(job):
-            ridge = replace(self, penalty=replace(penalty, least_share=_LEAST_SHARE))
-        if not self.needs_moments:  # which would be kept for rows that may show otherwise
-            ridge = replace(ridge, n_links=findings.get("n_links", 0))
+        if "scores" in findings:  # of members, whose own output layers are averaged
+            attributes = {"alpha_": findings["least_alpha"], "solver_": "minibatch"}
+            readout = Readout(*findings["head"])
+            return Finished(hidden, readout, attributes, findings["targets"], findings["scores"])
         if self.loss is None and not self.keeps_moments:  # sums serve only the squared error
             data = replace(data, targets=findings.get("targets", data.targets))
-        least_squares = partial(self._least_squares, job, is_rounded)
-        if data.labelled.loss == SquaredError():
-            fit = least_squares(ridge, data, hidden)
-        else:
-            head = findings.get("head")
-            newton = Newton(job.engine, ridge, data, least_squares)
-            fit, data = newton.solve(hidden, head and Readout(*head), self.penalty.alpha == "auto")
-        attributes: dict[str, Any] = {"alpha_": fit.alpha, "solver_": fit.solver}
+        row_flops = sum(layer.flops for layer in (*data.train.layers, *hidden))
+        problem = self._problem(job, data.train.n_rows, hidden[-1].shape[1], row_flops)
+        left_out = data.folds if self._leaves_one_out(job) and not data.is_grouped else ()
+        data = (
+            replace(data, folds=())
+            if left_out
+            else data.on(data.folds[: self._most_folds(job, problem)])
+        )
+        settings = replace(self, penalty=self._penalty(job, data, findings))
+        solve = partial(self._solved, job, problem, settings, data, findings.get("head"))
+        fit = self._in_float32(job, hidden, solve) or solve(hidden, is_rounded=False)
+        attributes = {"alpha_": fit.alpha, "solver_": fit.solver}
         if fit.alpha_curve:
             attributes["alpha_curve_"] = fit.alpha_curve.as_dict("alpha")
         if fit.width_curve:
             attributes["width_curve_"] = fit.width_curve.as_dict("n_hidden")
-        calibration = calibration_of(fit, data, penalty.l1_ratio)
-        if calibration is None and data.is_grouped:  # CG has no solution without those rows
-            calibration = calibration_of(fit, replace(data, probe_is_trained_on=True), 0)
+        pairs = zip(data.folds, fit.by_fold, strict=True)
+        scores = [computed(fold.validation.then(*fit.hidden, own)).X for fold, own in pairs]
+        for fold in left_out:
+            rows, row_weight = computed(fold.validation), data.columns.weight / data.n_distinct
+            scores.append(
+                left_out_scores(fit, data.labelled, rows, row_weight, self.penalty.l1_ratio)
+            )
         learner = None
         if self.keeps_moments:
             assert isinstance(fit.system, DirectSystem)
-            ageing = ByAge(job.recipe.forgetting_factor, job.rows.n_rows)
-            stream = Stream.after_fit(job.task, data, fit.system.moments, ageing)
+            stream = Stream.after_fit(job, data, fit.system.moments)
             now = stream.n_changes
             learner = Learner(stream, fit.alpha, tuned_at=now, solved_at=now, calibrated_at=now)
-        hidden = (*fit.hidden[:-1], fit.hidden[-1].in_float64()) if is_rounded else fit.hidden
-        readout = data.labelled.readout(fit.coef, fit.intercept, hidden[-1].dtype)
-        return Finished(hidden, readout, attributes, calibration, learner)
+        return Finished(fit.hidden, fit.readout, attributes, data.targets, scores, learner)
+
+    def _penalty(self, job: Job, data: TrainingData, findings: dict[str, Any]) -> Penalty:
+        if job.recipe.uses_labels and not data.folds and not self.penalty.is_fixed:
+            # Cross-validation would flatter the layers, which have learned from every row.
+            return self.penalty.nearest(self.untuned_alpha * data.penalty_unit)
+        features = job.encoding.features if job.encoding else ()
+        meets_new_dates = any(each.span for each in features) and not job.recipe.uses_labels
+        is_linear = job.recipe.trainers[-1].is_linear
+        share = _LEAST_SHARE * (meets_new_dates and not is_linear)
+        return replace(self.penalty, least=findings.get("least_alpha", 0), least_share=share)
+
+    def _solved(
+        self,
+        job: Job,
+        problem: Problem,
+        settings: RidgeSettings,
+        data: TrainingData,
+        head: tuple[np.ndarray, np.ndarray] | None,
+        hidden: Chain,
+        is_rounded: bool,
+    ) -> Solution:
+        least_squares = partial(_least_squares, job.engine, problem, is_rounded)
+        if not data.labelled.loss.needs_newton:
+            return least_squares(settings, data, hidden)
+        newton = Newton(job.engine, settings, data, least_squares)
+        return newton.solve(hidden, head and Readout(*head), self.penalty.alpha == "auto")
+
+    def _in_float32(
+        self, job: Job, hidden: Chain, solve: Callable[..., Solution]
+    ) -> Solution | None:
+        """Solve from the last layer rounded to float32, or give None where that would show."""
+        if self._may_round(job, hidden):
+            # A retry needs the layer as it was: rounding makes dependent units differ by noise.
+            with suppress(LostPrecision):
+                fit = solve((*hidden[:-1], hidden[-1].in_precision(np.float32)), is_rounded=True)
+                return replace(fit, hidden=(*fit.hidden[:-1], fit.hidden[-1].in_float64()))
+        return None
 
     def _may_round(self, job: Job, hidden: Chain) -> bool:
         """Whether to try solving a float64 model's readout from float32 hidden activations.
@@ -134,20 +170,20 @@ class Ridge(RidgeSettings, Head):
     def updated(self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
         return learn_from(recipe, fitted, batch, classes)
 
-    def _least_squares(
-        self, job: Job, is_rounded: bool, settings: RidgeSettings, data: TrainingData, hidden: Chain
-    ) -> Solution:
-        row_flops = sum(layer.flops for layer in (*data.train.layers, *hidden))
-        problem = self._problem(job, data.train.n_rows, row_flops, data.probe_is_about_to_rejoin)
-        problem = replace(problem, settings=settings, n_units=hidden[-1].shape[1])
-        solver = fitting_solver(job.engine, data.train, problem)
-        solve = partial(solver.solve, job.engine, data)
-        if not is_rounded:
-            return with_float64_retry(solve, hidden, settings.needs_float64)
-        if settings.needs_float64 or (fit := solve(hidden)).hidden[-1].dtype != np.float32:
-            raise LostPrecision
-        return fit
 
-
-def _may_meet_new_times(job: Job) -> bool:
-    return bool(job.encoding) and any(feature.span for feature in job.encoding.features)
+def _least_squares(
+    engine: Engine,
+    problem: Problem,
+    is_rounded: bool,
+    settings: RidgeSettings,
+    data: TrainingData,
+    hidden: Chain,
+) -> Solution:
+    shape = {"n_units": hidden[-1].shape[1], "n_folds": len(data.folds)}
+    solver = fitting_solver(engine, data.train, replace(problem, settings=settings, **shape))
+    solve = partial(solver.solve, engine, data)
+    if not is_rounded:
+        return with_float64_retry(solve, hidden, settings.needs_float64)
+    if settings.needs_float64 or (fit := solve(hidden)).hidden[-1].dtype != np.float32:
+        raise LostPrecision
+    return fit

@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from delm.data.dataset import Block, Dataset
-from delm.data.inputs import Task
+from delm.data.inputs import Task, read_whole
 from delm.engine.passes import Engine
-from delm.fitting.findings import Findings, Survey
 from delm.fitting.labels import check_classes, class_codes, distinct_labels
+from delm.fitting.recipe import Job
 from delm.fitting.reductions import moments_of
 from delm.fitting.sampling import LowestKeys, most_sampled_rows, with_keys
-from delm.fitting.survey import CALIBRATION_ROWS, with_numbers
+from delm.fitting.survey import Profile, Survey, with_numbers
 from delm.fitting.targets import ClassTargets, LabelSets, RealTargets, Targets
 from delm.fitting.training_data import TrainingData
 from delm.fitting.weighting import ByAge
@@ -24,6 +24,7 @@ from delm.maths.symmetric import Cholesky
 
 # Rows wait to be multiplied together, since one costs as much memory traffic as hundreds.
 SMALL_BATCH = 256
+_CALIBRATION_ROWS = 2000
 _FLOAT64 = np.dtype(np.float64)
 _LARGEST_VALUE = 1e140
 _LAST_KEY = np.uint64(2**64 - 1)
@@ -64,13 +65,17 @@ class Stream:
         return cls(task, sums, None, _new_sample(n_inputs))
 
     @classmethod
-    def after_fit(cls, task: Task, data: TrainingData, moments: Moments, ageing: ByAge) -> Self:
+    def after_fit(cls, job: Job, data: TrainingData, moments: Moments) -> Self:
         targets, moments = data.labelled, moments.to(HOST)
         if isinstance(targets, RealTargets):
             moments = moments.rescaled(targets.scale, targets.mean)
         classes = targets.classes if isinstance(targets, ClassTargets) else None
-        stream = cls(task, moments, classes, _new_sample(data.input_width))
-        stream._note(data.unseen_sample, data.n_rows, ageing)
+        stream = cls(job.task, moments, classes, _new_sample(data.input_width))
+        # Target means and supervised layers flatter the rows that they learned from.
+        unseen = data.held_out and data.validation if job.recipe.uses_labels else data.sampled
+        rows = read_whole(unseen) if unseen and not (job.codes or job.validation) else None
+        ageing = ByAge(job.recipe.forgetting_factor, job.rows.n_rows)
+        stream._note(rows and Block(rows.X, rows.y, rows.weights), data.n_rows, ageing)
         return stream
 
     @classmethod
@@ -88,7 +93,7 @@ class Stream:
             stream._note(found.sample.rows(), found.n_rows, ageing)
         return stream, found.features
 
-    def check(self, engine: Engine, rows: Dataset) -> Findings:
+    def check(self, engine: Engine, rows: Dataset) -> Profile:
         """One pass, which raises if the rows could not be added."""
         n_targets = 0 if self.task == "classification" else len(self.sums.tt)
         survey = Survey(rows.width, self.task, n_targets, True, self.sample.size)
@@ -273,7 +278,7 @@ class Stream:
 
 
 def _new_sample(n_inputs: int) -> LowestKeys:
-    return LowestKeys(min(CALIBRATION_ROWS, most_sampled_rows(n_inputs)))
+    return LowestKeys(most_sampled_rows(n_inputs, _CALIBRATION_ROWS))
 
 
 def _require_moderate(*arrays: np.ndarray) -> None:

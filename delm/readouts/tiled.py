@@ -126,8 +126,6 @@ class Tiled(Direct):
 
     tiling: Tiling
 
-    holds_its_matrix = False
-
     @staticmethod
     def suits(settings: RidgeSettings) -> bool:
         """Whether the settings can do without the whole matrix in one process."""

@@ -24,15 +24,16 @@ from delm.settings import current_settings
 from delm.storage.encoding import decode, encode
 from delm.storage.stores import Location, Path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MANIFEST = "delm-checkpoint"
-# Defaults at format 1, and what they are now.
+# Defaults of earlier formats, and what they are now.
 _NEW_DEFAULTS = {
     "loss": ("squared_error", "auto"),
     "hidden_layer_sizes": ("(100, 500)", "auto"),
     "n_hidden": ("1000", "None"),
+    "validation_fraction": (f"{0.1:.17g}", f"{0.2:.17g}"),
 }
-_DRAFT, _KEPT = ".delm-draft", ".format-1"
+_DRAFT, _KEPT = ".delm-draft", ".earlier-format"
 # Saving takes at most this share of the time, and is not tried more often than this.
 _SHARE_OF_TIME, _LEAST_SECONDS = 0.05, 1.0
 
@@ -133,7 +134,7 @@ class Checkpoint(Journal):
 
     def _drop_passes(self, keep: str | None) -> None:
         for name in self._names():
-            is_pass = name.startswith("pass.") and not name.endswith(_KEPT)
+            is_pass = name.startswith("pass.") and name.endswith((".npz", _DRAFT))
             if is_pass and not name.startswith(f"pass.{keep}."):
                 self._files.rm_file(f"{self._place.path}/{name}")
 
@@ -155,17 +156,17 @@ class Checkpoint(Journal):
     def chosen(self) -> dict[str, Any]:
         """Give what the run that began the checkpoint chose, if there was one."""
         manifest = self.manifest()
-        return _of_format_2(manifest)["chosen"] if manifest else {}
+        return _migrated(manifest)["chosen"] if manifest else {}
 
-    def upgrade(self, identity: dict[str, Any], is_encoded: bool, may_be_table: bool) -> None:
-        """Bring a fit's checkpoint from format 1, which stored neither encoding nor scaling.
+    def upgrade(self, identity: dict[str, Any], is_encoded: bool, has_means: bool) -> None:
+        """Bring a fit's checkpoint from an earlier format, which held out other rows.
 
-        Finished layers hold their own scaling, and stay. Work that rests on a table's scaling or
-        encoding as it was then is set aside, and done again.
+        Finished layers stay, unless they rest on an earlier encoding of a table or on its target
+        means. All other work is set aside, and done again.
         """
-        if not (old := self.manifest()) or old["format"] > 1:
+        if not (old := self.manifest()) or old["format"] == FORMAT_VERSION:
             return
-        new = _of_format_2(old)
+        new = _migrated(old)
         then = new["identity"]
         then |= {
             name: change[1]
@@ -176,21 +177,19 @@ class Checkpoint(Journal):
         is_as_long = then["data"].partition("×")[0] == identity["data"].partition("×")[0]
         if differences - {"columns", "data", "validation data"} or not is_as_long:
             return
-        if differences and not is_encoded:
+        if differences and not (is_encoded and old["format"] == 1):
             return
-        stale = r"(progress-0|start-0|epochs|pass\..*)\.npz"
         if differences:
-            stale, new["identity"] = rf"(?!{_MANIFEST}).*\.npz", identity
+            new["identity"] = identity
             warnings.warn(
                 "The checkpoint was begun on an earlier encoding of this table, or on another "
                 f"table, so the fit starts again. Its files are kept, with the suffix {_KEPT}.",
                 stacklevel=2,
             )
-        # Layers that start together on a table took ramps then, which the checkpoint does not hold.
-        had_ramps = new["chosen"].get("start") == "minibatch"
-        if differences or (may_be_table and (had_ramps or "edition" not in old["chosen"])):
-            self._files.copy(self._path(_MANIFEST), self._path(_MANIFEST) + _KEPT)
-            for name in filter(re.compile(stale).fullmatch, self._names()):
+        finished = "" if differences or has_means else r"|features|(earlier-rows-)?layer-\d+"
+        self._files.copy(self._path(_MANIFEST), self._path(_MANIFEST) + _KEPT)
+        for name in self._names():
+            if name.endswith(".npz") and not re.fullmatch(_MANIFEST + finished, name[:-4]):
                 self._files.mv(path := f"{self._place.path}/{name}", path + _KEPT)
         self.save(_MANIFEST, new)
 
@@ -205,7 +204,7 @@ class Checkpoint(Journal):
             manifest = {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
             self.save(_MANIFEST, manifest | {"layout": engine.partitioning.stored()})
         else:
-            for name, then in _of_format_2(manifest)["identity"].items():
+            for name, then in _migrated(manifest)["identity"].items():
                 if (now := identity.get(name)) != then:
                     raise ValueError(
                         f"The checkpoint {self._place.url} is of other work: its {name} was "
@@ -217,7 +216,7 @@ class Checkpoint(Journal):
         return dict(manifest["chosen"])
 
 
-def _of_format_2(manifest: dict[str, Any]) -> dict[str, Any]:
+def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
     """Migrate a manifest. Format 1 spelt MLMO-ELM's "auto" activation and start in other ways."""
     identity, chosen = dict(manifest["identity"]), dict(manifest["chosen"])
     if manifest["format"] == 1 and "encoder_alpha" in identity:
@@ -228,14 +227,6 @@ def _of_format_2(manifest: dict[str, Any]) -> dict[str, Any]:
             chosen["start"] = "random"
             if identity["activation"] == "sigmoid":
                 del identity["activation"]
-        if identity.get("loss") == _NEW_DEFAULTS["loss"][0]:
-            chosen["loss"] = identity["loss"]
-        if identity.get("hidden_layer_sizes") == _NEW_DEFAULTS["hidden_layer_sizes"][0]:
-            chosen["sizes"] = identity["hidden_layer_sizes"]
-    if manifest["format"] == 1:  # whose saved sums lack those very rows
-        chosen["holds_out_rows"] = True
-        if identity.get("n_hidden") == _NEW_DEFAULTS["n_hidden"][0]:
-            chosen["n_hidden"] = int(identity["n_hidden"])
     chosen.pop("edition", None)
     return manifest | {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
 

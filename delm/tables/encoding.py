@@ -39,8 +39,8 @@ class Feature:
     parts
         Further columns: "gap", a date's "hour", "weekday", "sine" and "cosine", and the "value" of
         a category that is a numeral.
-    span
-        The days that a date is held within, since a trend must not run on into the future.
+    span, is_held
+        A date's first and last day in training, and whether new dates are held within them.
     counts
         For a column of many categories: how often each was seen. It then gives a log count too.
     is_coded
@@ -56,6 +56,11 @@ class Feature:
     span: tuple[float, float] | None = None
     counts: dict[str, int] | None = None
     is_coded: bool = False
+    is_held: bool = True
+
+    @property
+    def limits(self) -> tuple[float, float] | None:
+        return self.span if self.is_held else None
 
     @property
     def kind(self) -> Kind:
@@ -185,7 +190,7 @@ class Encoding:
     @property
     def constants(self) -> list[Any]:
         """What, beside the layout, decides the output."""
-        return [(float(f.fill), f.parts, f.span, f.field.zone, f.counts) for f in self.features]
+        return [(float(f.fill), f.parts, f.limits, f.field.zone, f.counts) for f in self.features]
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -232,7 +237,7 @@ class Encoding:
     def _quantities(self, feature: Feature, column: pd.Series, out: np.ndarray) -> None:
         values = as_numbers(column, feature.field)
         days = self._filled(values[:, None], [feature])[:, 0]
-        out[:, 0] = days if feature.span is None else days.clip(*feature.span)
+        out[:, 0] = days.clip(*feature.limits) if feature.limits else days
         days = feature.on_its_clock(days) if feature.parts else days
         for i, part in enumerate(feature.parts, 1):
             out[:, i] = np.isnan(values) if part == "gap" else _PARTS_OF_A_DATE[part](days)

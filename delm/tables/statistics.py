@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import floor, log10
 from typing import Any, Self
 
 import numpy as np
@@ -45,14 +46,17 @@ class Style:
         Whether to flag gaps, split dates and count categories. If not, each column stays one number
         or becomes one-hot.
     has_means
-        Says whether target means can stand for many categories. It may take a pass over y.
+        Whether target means can stand for many categories.
+    holds_dates
+        Whether later dates are to count as the last one, since the model cannot extrapolate.
     is_partial
         Whether more rows will follow, and so later dates.
     """
 
     fills_in: bool
     is_rich: bool = False
-    has_means: Callable[[], bool] = bool
+    has_means: bool = False
+    holds_dates: bool = True
     is_partial: bool = False
 
 
@@ -209,10 +213,19 @@ def _unusable(feature: Feature, tally: Tally, style: Style) -> str | None:
     return "counts the rows" if is_id else None
 
 
+def _mean(tally: Tally) -> float:
+    """Give a column's mean, rounded so that its last bits do not depend on the chunks."""
+    if not tally.n_values or tally.lowest == tally.highest:
+        return float(tally.lowest) if tally.n_values else 0.0
+    return round(
+        tally.total / tally.n_values, 9 - floor(log10(tally.highest / 2 - tally.lowest / 2))
+    )
+
+
 def _feature(name: Any, field: Field, tally: Tally, style: Style) -> Feature:
     if field.kind == "category":
         return _categories(Feature(name, field), tally, style)
-    feature = Feature(name, field, tally.total / (tally.n_values or 1))
+    feature = Feature(name, field, _mean(tally))
     if not style.is_rich:
         return feature
     n_days = (tally.highest - tally.lowest) * (field.kind == "date") if tally.n_values else 0
@@ -225,8 +238,13 @@ def _feature(name: Any, field: Field, tally: Tally, style: Style) -> Feature:
         "sine": n_days >= 350,
         "cosine": n_days >= 350,
     }
-    span = (float(tally.lowest), float(tally.highest)) if n_days and not style.is_partial else None
-    return replace(feature, parts=tuple(part for part in wanted if wanted[part]), span=span)
+    span = (float(tally.lowest), float(tally.highest)) if n_days else None
+    return replace(
+        feature,
+        parts=tuple(part for part in wanted if wanted[part]),
+        span=span,
+        is_held=style.holds_dates,
+    )
 
 
 def _categories(feature: Feature, tally: Tally, style: Style) -> Feature:
@@ -239,7 +257,7 @@ def _categories(feature: Feature, tally: Tally, style: Style) -> Feature:
     common = sorted(
         (k for k in counts if counts[k] >= fewest or not k), key=lambda k: (-counts[k], k)
     )
-    has_means = style.is_rich and len(common) > _ONE_HOT_BESIDE_MEANS and style.has_means()
+    has_means = style.is_rich and len(common) > _ONE_HOT_BESIDE_MEANS and style.has_means
     if not has_means and len(common) > MOST_CATEGORIES:
         warnings.warn(
             f"Column {feature.name!r} has {len(common):,} categories. Only the {MOST_CATEGORIES} "

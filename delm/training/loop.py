@@ -99,7 +99,7 @@ class Run:
 
     def __post_init__(self) -> None:
         if (saved := self.engine.journal.load(self.entry)) is not None:
-            self.now = self.method.resumed(Progress(**_migrated(saved)))
+            self.now = self.method.resumed(Progress(**saved))
 
     @property
     def is_over(self) -> bool:
@@ -156,24 +156,3 @@ def _bar(run: Run) -> Iterator[Any]:
         bar.update(run.now.n_rounds)
         yield bar
         bar.total = run.now.n_rounds
-
-
-def _migrated(saved: dict[str, Any]) -> dict[str, Any]:
-    """Migrate an entry of checkpoint format 1, which had one form for epochs and one for L-BFGS."""
-    if "n_stalled" in saved:
-        return {
-            "parameters": saved["state"][0],
-            "state": {name: saved[name] for name in ("state", "n_steps", "rate")},
-            "history": saved["history"],
-            "n_rounds": len(saved["history"]["loss"]),
-            "lowest": (saved["lowest"],),
-            "best": saved["best"],
-        }
-    if "progress" in saved:
-        then = saved.pop("progress")
-        return {name: then[name] for name in ("history", "n_rounds", "lowest", "is_finished")} | {
-            "parameters": {"encoder": then["encoder"], "head": then["head"]},
-            "best": None if then["best"] is None else {"encoder": then["best"], "head": None},
-            "state": saved | {name: then[name] for name in ("point", "n_steps")},
-        }
-    return saved

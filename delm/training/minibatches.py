@@ -15,13 +15,13 @@ import numpy as np
 from delm.data.dataset import Block
 from delm.engine.passes import Reduction
 from delm.engine.plan import Cost, power_of_two
-from delm.engine.shuffling import Draw, Shuffled
+from delm.engine.shuffling import Draw, Shuffled, batches
 from delm.maths.devices import Portable
 from delm.training.loop import Method, Note, Progress, Run
 from delm.training.optimisers import STEPS_PER_AVERAGE, first_state
 from delm.training.steps import Replica, Steps
 
-N_ROUNDS = 8
+MOST_ROUNDS = 8
 STEPS_APART = 250
 _MOST_BATCHES_ALONE, _MOST_STEPS = 4000, 10_000
 # So many replicas drift further apart, so they meet twice as often.
@@ -32,7 +32,7 @@ _MOMENTUM_OF_FEW, _MOMENTUM_OF_MANY = 0.5, 0.7
 
 def whole_rounds(n_steps: float) -> int:
     """Round a number of steps so that each round ends on an average."""
-    unit = N_ROUNDS * STEPS_PER_AVERAGE
+    unit = MOST_ROUNDS * STEPS_PER_AVERAGE
     return unit * max(1, round(n_steps / unit))
 
 
@@ -86,14 +86,15 @@ class Stepping(Reduction[dict[int, Replica]], Portable):
                 state[index] = replica
 
 
-def averaged(rows: Shuffled, work: Sequence[tuple[Steps, int]], n_replicas: int) -> list[Replica]:
+def averaged(work: Sequence[tuple[Shuffled, Steps, int]], n_replicas: int) -> list[Replica]:
     """Give each network's average over replicas that each take its number of steps, in parallel."""
-    draws = [Draw(each.seed, each.batch_rows, n_replicas, each.n_taken, n) for each, n in work]
-    batches, n_lanes = rows.batches(*draws), power_of_two(2 * len(work) - 1) * n_replicas
-    network_rows = n_replicas * batches.n_rows // n_lanes
-    reduction = Stepping(tuple(steps for steps, _ in work), network_rows)
-    replicas = rows.engine.reduce(batches, reduction, None, n_lanes=n_lanes)
-    return [replicas.get(i) or steps.start() for i, (steps, _) in enumerate(work)]
+    draws = [Draw(rows, s.seed, s.batch_rows, n_replicas, s.n_taken, n) for rows, s, n in work]
+    lanes = batches(draws)
+    n_lanes = lanes.n_rows // max(draw.lane_rows for draw in draws)
+    network_rows = n_replicas * lanes.n_rows // n_lanes
+    reduction = Stepping(tuple(steps for _, steps, _ in work), network_rows)
+    replicas = work[0][0].engine.reduce(lanes, reduction, None, n_lanes=n_lanes)
+    return [replicas.get(i) or steps.start() for i, (_, steps, _) in enumerate(work)]
 
 
 @dataclass
@@ -108,6 +109,8 @@ class Minibatches(Method):
         Gives the held-out loss of some parameters.
     steps_apart
         The most steps between two calls of `steps_from`, if not as many as suit the replicas.
+    n_rounds
+        The number of times that the run reports its losses. It must divide `MOST_ROUNDS`.
     """
 
     rows: Shuffled
@@ -116,19 +119,20 @@ class Minibatches(Method):
     n_steps: int
     n_replicas: int = 1
     steps_apart: int | None = None
+    n_rounds: int = MOST_ROUNDS
 
     def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
         return _rounds([self], [now], [note])[0]
 
     @classmethod
     def rounds(cls, runs: Sequence[Run]) -> list[tuple[Progress, dict[str, Any]]]:
-        """Take a round of several runs in parallel. They must share their rows and `n_replicas`."""
+        """Take a round of several runs in parallel. They must share their `n_replicas`."""
         methods: Any = [run.method for run in runs]
         return _rounds(methods, [run.now for run in runs], [run.note for run in runs])
 
     def next_stretch(self, now: Progress) -> tuple[Steps, int] | None:
         """Give the steps up to the replicas' next average and their number, if any are left."""
-        first, last = (self.n_steps * n // N_ROUNDS for n in (now.n_rounds, now.n_rounds + 1))
+        first, last = (self.n_steps * n // self.n_rounds for n in (now.n_rounds, now.n_rounds + 1))
         most = self.steps_apart or steps_between_averages(self.n_replicas)
         for n_taken, n_steps in stretches(first, last, most):
             if n_taken >= now.state.get("n_steps", 0):
@@ -162,7 +166,8 @@ def _rounds(
 ) -> list[tuple[Progress, dict[str, Any]]]:
     rows, n_replicas = methods[0].rows, methods[0].n_replicas
     while work := {i: each for i, m in enumerate(methods) if (each := m.next_stretch(nows[i]))}:
-        for i, replica in zip(work, averaged(rows, list(work.values()), n_replicas), strict=True):
+        replicas = averaged([(methods[i].rows, *each) for i, each in work.items()], n_replicas)
+        for i, replica in zip(work, replicas, strict=True):
             nows[i] = methods[i].stepped(nows[i], *work[i], replica)
             notes[i](nows[i])
         if rows.engine.watch.is_overdue:

@@ -132,7 +132,7 @@ def test_help_does_not_import_the_numeric_stack():
 def test_demo():
     output = subprocess.check_output([sys.executable, "-m", "delm", "demo"], text=True)
     accuracies = [float(figure) for figure in re.findall(r"test accuracy ([\d.]+)%", output)]
-    assert len(accuracies) == 2
+    assert len(accuracies) == 3
     assert min(accuracies) > 95
 
 

@@ -10,7 +10,7 @@ import delm
 from delm.data.inputs import open_rows
 from delm.engine import cache, shuffling
 from delm.engine.passes import Engine
-from delm.engine.shuffling import Draw, Shuffled
+from delm.engine.shuffling import Draw, Shuffled, batches
 from delm.fitting.reductions import Collect
 
 N_ROWS = 6400
@@ -34,8 +34,8 @@ def read(select, X=NUMBERS, weights=None, n_kept=N_ROWS, **options):
 
 
 def drawn(n_taken, n_steps, n_replicas=1, **options):
-    draw = Draw((0,), 100, n_replicas, n_taken, n_steps)
-    return read(lambda rows: rows.batches(draw), n_lanes=n_replicas, **options).X[:, 0]
+    draw = (0,), 100, n_replicas, n_taken, n_steps
+    return read(lambda rows: batches([Draw(rows, *draw)]), n_lanes=n_replicas, **options).X[:, 0]
 
 
 @pytest.mark.parametrize("mixed_bytes", [2**28, 30_000], ids=["one group", "several groups"])
@@ -54,8 +54,8 @@ def test_each_minibatch_of_sorted_rows_comes_from_all_over(monkeypatch, mixed_by
 
 
 def test_heavy_rows_come_up_often_and_lightly():
-    weights, draw = np.where(NUMBERS[:, 0] < 8, 400.0, 1), Draw((0,), 100, 1, 16, 16)
-    rows = read(lambda rows: rows.batches(draw), weights=weights, n_lanes=1)
+    weights, draw = np.where(NUMBERS[:, 0] < 8, 400.0, 1), ((0,), 100, 1, 16, 16)
+    rows = read(lambda rows: batches([Draw(rows, *draw)]), weights=weights, n_lanes=1)
     assert np.average(rows.X[:, 0] < 8, weights=rows.weights) == pytest.approx(1 / 3, abs=0.05)
     assert rows.weights.max() < 2 * weights.mean()
 

@@ -255,7 +255,7 @@ def test_passes(passes):
     for alpha in (1.0, "auto", 0):
         passes.clear()
         model = delm.ELMClassifier(30, alpha=alpha, random_state=0).fit(X.astype("f4"), y)
-        assert [name for name, rows in passes if rows > 500] == ["survey", "gram"]
+        assert [name for name, rows in passes if rows == 5000] == ["survey", "gram"]
 
     passes.clear()
     model.score(X, y)

@@ -137,3 +137,14 @@ def test_convert_splits_by_a_column_and_keeps_the_boundary(tmp_path, monkeypatch
     train, test = convert("b.csv --groups shop --append", "grouped")
     assert (len(train) + len(test), set(train.shop) & set(test.shop)) == (N, set())
     assert "would leak" in convert("b.csv --groups when --append", "grouped")
+
+
+def test_a_large_group_does_not_cut_the_test_rows_short():
+    rng = np.random.default_rng(0)
+    groups = np.where(rng.random(2000) < 0.6, 0, rng.integers(1, 200, 2000))
+    for seed in range(20):
+        train, test, *_ = delm.train_test_split(
+            groups[:, None], None, groups=groups, random_state=seed
+        )
+        assert len(test) == pytest.approx(400, rel=0.1)
+        assert not np.intersect1d(train, test).size

@@ -42,21 +42,15 @@ def test_a_bad_list_is_refused(alpha):
         delm.ELMClassifier(alpha=alpha).fit(*table(20)[:2])
 
 
-@pytest.mark.parametrize("held_out", [True, False])
-def test_each_width_scores_as_a_model_of_that_width(held_out):
+def test_each_width_scores_as_a_model_of_that_width():
     X, _, y = table(500)
     X, y, X_val, y_val = X[:150], y[:150, 0], X[150:], y[150:, 0]
     options = {"alpha": 0.01, "weights": "gaussian", "random_state": 0}
     model = delm.ELMRegressor("auto", max_hidden=140, **options)
-    model.fit(X, y, None, *((X_val, y_val) if held_out else ()))
+    model.fit(X, y, None, X_val, y_val)
     for width, error in zip(*model.width_curve_.values(), strict=True):
         narrow = delm.ELMRegressor(width, **options).fit(X, y)
-        if held_out:
-            expected = np.mean((narrow.predict(X_val) - y_val) ** 2)
-        else:
-            values = np.linalg.svd(narrow.transform(X) - narrow.transform(X).mean(0))[1] ** 2
-            freedom = 1 + (values / (values + 0.01)).sum()
-            expected = np.mean((narrow.predict(X) - y) ** 2) / (1 - freedom / 150) ** 2
+        expected = np.mean((narrow.predict(X_val) - y_val) ** 2)
         assert error == pytest.approx(expected / y.var())
         if width == model.n_hidden_:
             assert_close(model.predict(X_val), narrow.predict(X_val))

@@ -38,7 +38,7 @@ def test_a_mistyped_value_gives_a_sane_prediction_by_every_road(model, tmp_path)
 def test_a_trend_goes_on_a_little_way():
     rows = [[1.4, 0, 0], [-0.4, 0, 0], [9, 0, 0]]
     usual, linear = (delm.ELMRegressor(n, random_state=0).fit(X, 5 * X[:, 0]) for n in (None, 0))
-    assert_close(usual.predict(rows), [7, -2, 7.5], 1e-2)
+    assert_close(usual.predict(rows), [7, -2, 10], 1e-2)
     assert_close(linear.predict(rows), [7, -2, 45], 1e-2)
 
 

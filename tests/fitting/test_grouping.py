@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import GroupKFold, cross_validate
 
 import delm
-from delm.fitting import fit, sampling
+from delm.fitting import sampling
 
 CLASSIFIERS = [delm.ELMClassifier(300), delm.MLMOELMClassifier()]
 
@@ -34,20 +34,6 @@ def seeded(model):
     return sklearn.clone(model).set_params(random_state=0)
 
 
-@pytest.fixture
-def held_out(monkeypatch):
-    """The rows that each survey held out."""
-    found, survey = [], fit.survey
-
-    def spy(engine, *arguments):
-        data = survey(engine, *arguments)
-        found.append(data.probe.X)
-        return data
-
-    monkeypatch.setattr(fit, "survey", spy)
-    return found
-
-
 @pytest.mark.parametrize("model", CLASSIFIERS, ids=repr)
 def test_neighbours_that_are_near_copies_are_held_out_in_runs(model):
     assert log_loss(TRUTH, seeded(model).fit(X, Y).predict_proba(NEW)) < BEST + 0.07
@@ -64,24 +50,27 @@ def test_shuffled_rows_are_held_out_by_their_groups(model):
 
 
 @pytest.mark.parametrize("is_lazy", [False, True])
-def test_groups_are_held_out_whole(held_out, is_lazy):
+def test_groups_are_held_out_whole(folds, is_lazy):
     frame = pd.DataFrame(X[SHUFFLE]).rename(columns=str).assign(who=WHO[SHUFFLE] / 2, y=Y[SHUFFLE])
     frame = dd.from_pandas(frame, 3) if is_lazy else frame
     delm.ELMClassifier(9).fit(frame.drop(columns="y"), frame.y, groups="who")
-    counts = np.unique(held_out[0][:, -1], return_counts=True)[1]
-    assert list(counts) == [7] * 40
+    assert sorted(np.concatenate([validation[:, -1] for _, validation in folds])) == list(WHO / 2)
+    for train, validation in folds:
+        assert len(validation) == pytest.approx(len(Y) / 5, abs=14)
+        assert not np.intersect1d(train[:, -1], validation[:, -1]).size
 
 
-def test_the_latest_rows_are_held_out(held_out):
+def test_the_latest_rows_are_held_out(folds):
     days = pd.Timestamp("1969-06-01") + pd.to_timedelta(WHO[SHUFFLE], "D")
     delm.ELMClassifier(9).fit(np.c_[X, WHO][SHUFFLE], Y[SHUFFLE], order_by=pd.Series(days))
-    assert sorted(held_out[0][:, -1]) == list(WHO[WHO >= 360])
+    ((_, validation),) = folds
+    assert sorted(validation[:, -1]) == list(WHO[WHO >= 320])
 
 
 @pytest.mark.parametrize("by", [None, "groups", "order_by"])
 @pytest.mark.parametrize("n_sampled", [50, 10_000])
 def test_held_out_groups_all_rejoin_the_readout(monkeypatch, tmp_path, by, n_sampled):
-    monkeypatch.setattr(sampling, "_SAMPLE_ROWS", max(200, n_sampled))
+    monkeypatch.setattr(sampling, "_FEWEST_SURVEYED", max(200, n_sampled))
     model = delm.ELMRegressor(20, random_state=0)
     model.fit(in_zarr(tmp_path / "X", X, (300, 5)), 1.0 * Y, **({by: WHO // 100} if by else {}))
     H = model.transform(X)
@@ -114,11 +103,11 @@ def test_groups_that_cannot_be_used_are_refused():
         delm.ELMClassifier(9).fit(X, Y, groups=WHO[:5])
 
 
-def test_groups_are_routed_by_scikit_learn(held_out):
+def test_groups_are_routed_by_scikit_learn(folds):
     with sklearn.config_context(enable_metadata_routing=True):
         model = delm.ELMClassifier(9).set_fit_request(groups=True)
         cross_validate(model, np.c_[X, WHO], Y, cv=GroupKFold(2), params={"groups": WHO})
-    assert [set(np.unique(rows[:, -1], return_counts=True)[1]) for rows in held_out] == [{7}, {7}]
+    assert [set(np.unique(rows[:, -1], return_counts=True)[1]) for _, rows in folds] == [{7}] * 10
 
 
 def test_a_small_class_of_sorted_rows_is_never_held_out_whole():
@@ -264,17 +253,17 @@ def test_lazy_integer_groups_may_have_gaps():
 )
 def test_an_order_may_have_fine_steps(order):
     X, y = small()
-    assert_holds_out_the_last_tenth(X, y, order)
+    assert_holds_out_the_last_rows(X, y, order)
 
 
 def test_text_dates_that_are_a_feature_can_give_the_order():
     X, y = small()
     X["day"] = pd.date_range("2020-01-01", periods=600).strftime("%d/%m/%Y")
     assert delm.train_test_split(X, y, order_by="day")[1].index.min() >= 470
-    assert_holds_out_the_last_tenth(X[["a", "b"]], y, X.day)
+    assert_holds_out_the_last_rows(X[["a", "b"]], y, X.day)
 
 
-def assert_holds_out_the_last_tenth(X, y, order):
+def assert_holds_out_the_last_rows(X, y, order):
     y = y + np.random.default_rng(1).normal(size=len(y))
     models = [
         delm.ELMRegressor(10, random_state=0).fit(X, y, order_by=each)
@@ -322,3 +311,25 @@ def test_the_latest_of_many_rows_get_no_target_means_from_each_other():
     y = X.x + rng.normal(size=len(t) // 25)[t // 25] + 0.1 * rng.normal(size=len(t))
     model = delm.ELMRegressor(30, random_state=0).fit(X[:n], y[:n], order_by=t[:n])
     assert model.evaluate(X[n:], y[n:])["coverage"] > 0.78
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_rows_that_are_sorted_by_item_are_forecast_as_well_as_shuffled_ones(is_ordered):
+    rng = np.random.default_rng(0)
+    item, week = np.repeat(np.arange(100), 40), np.tile(np.arange(40), 100)
+    X = pd.DataFrame(rng.normal(size=(100, 4))[item]).add_prefix("trait")
+    X = X.assign(item=[f"i{i}" for i in item], week=week)
+    y, past = rng.normal(size=100)[item] + 0.3 * rng.normal(size=4000), week < 35
+    model = delm.MLMOELMRegressor(random_state=0)
+    model.fit(X[past], y[past], order_by="week" if is_ordered else None)
+    assert model.score(X[~past], y[~past]) > 0.87  # each item's mean gives 0.9
+
+
+def test_an_item_that_began_last_week_is_forecast_near_what_it_sold():
+    rng = np.random.default_rng(0)
+    day, item = np.sort(rng.integers(700, size=6000)), rng.integers(25, size=6000)
+    item[-60::2] = 25
+    X = pd.DataFrame({"day": day, "item": [f"i{i}" for i in item]})
+    y = rng.poisson(np.r_[rng.lognormal(1, 1, 25), 40][item]) * 1.0
+    model = delm.MLMOELMRegressor(loss="poisson", random_state=0).fit(X, y, order_by="day")
+    assert model.predict(X[item == 25]).mean() == pytest.approx(40, rel=0.3)

@@ -12,9 +12,8 @@ from delm.data.batch import Batch
 from delm.data.dataset import prepare
 from delm.data.inputs import read_whole
 from delm.engine.passes import Engine
+from delm.fitting.dividing import out_of_fold_means
 from delm.fitting.opening import open_batch
-from delm.fitting.survey import cross_fitted
-from delm.fitting.targets import RealTargets
 
 MODELS = [
     delm.ELMRegressor(200, random_state=0),
@@ -66,26 +65,34 @@ def test_many_categories_are_told_apart(model):
 
 def test_a_target_mean_never_holds_its_own_row():
     X, y = postcodes(2000, 50)
-    network = clone(MODELS[0]).fit(X, y)._network
+    X = X[["postcode"]]
+    model = clone(MODELS[0]).fit(X, y)
+    network, recipe = model._network, model._whole_recipe()
 
     def training_means(y):
         with Engine() as engine:
             rows = open_batch(engine, network, "regression", Batch(X, y))
-            rows, _ = cross_fitted(engine, network, rows, "regression", RealTargets.unscaled(1))
-            return prepare(read_whole(rows), rows.steps).X[:, -1] * y.std(ddof=0)
+            rows, steps = out_of_fold_means(engine, recipe, network, rows, "regression")
+            return prepare(read_whole(rows), rows.steps + steps).X[:, -1] * y.std(ddof=0)
 
     moved = training_means(y + 100 * (X.index == 0)) - training_means(y)
     is_alike = (X.iloc[:, 0] == X.iloc[0, 0]).to_numpy()
-    assert abs(moved[0]) < 0.06  # the overall mean moves by 0.05
+    assert abs(moved[0]) < 0.1  # the overall mean moves by 0.05, and the shrinkage may change
     assert 0.6 < np.mean(moved[is_alike] > 1) < 0.95
 
 
-def test_new_rows_get_the_means_of_all_the_folds():
-    X, y = postcodes(2000, 50)
+@pytest.mark.parametrize(("noise", "least", "most"), [(0.1, 0, 1), (4, 4, 64)])
+def test_new_rows_get_the_means_of_all_the_rows_shrunk_as_the_noise_asks(noise, least, most):
+    rng = np.random.default_rng(0)
+    codes = rng.integers(200, size=4000)
+    X = pd.DataFrame({"postcode": [f"P{code}" for code in codes]})
+    y = pd.Series(rng.normal(size=200)[codes] + noise * rng.normal(size=4000))
     network = clone(MODELS[0]).fit(X, y)._network
-    means = network.preprocessing[0](network.intake.encoding(X, [0, 1]))[:, -1] * y.std(ddof=0)
-    groups = pd.Series(np.asarray(y - y.mean())).groupby(X.iloc[:, 0].to_numpy())
-    np.testing.assert_allclose(means, groups.transform("sum") / (groups.transform("size") + 5))
+    means = network.preprocessing[0](network.intake.encoding(X, [0]))[:, -1] * y.std(ddof=0)
+    groups = (y - y.mean()).groupby(codes)
+    priors = groups.transform("sum") / means - groups.transform("size")
+    np.testing.assert_allclose(priors, priors[0], atol=1e-6)
+    assert least <= priors[0].round(6) <= most  # the best is noise², or about so
 
 
 @pytest.mark.parametrize("n_codes", [30, 1500])

@@ -184,4 +184,4 @@ def test_contrast_normalisation_and_zca(many_tasks):
 )
 def test_passes(passes, model, expected):
     model.fit(X, Y)
-    assert [name for name, _ in passes] == expected.split()
+    assert [name for name, n_rows in passes if n_rows == len(X)] == expected.split()

@@ -201,7 +201,7 @@ def test_augmenting_is_training_on_the_copies(many_tasks):
     )
 
 
-def test_rows_are_held_out_before_they_are_augmented(monkeypatch):
+def test_rows_are_held_out_before_they_are_augmented(monkeypatch, folds):
     alter, seen = augmentation.Augmentation.__call__, []
     monkeypatch.setattr(
         augmentation.Augmentation,
@@ -209,14 +209,10 @@ def test_rows_are_held_out_before_they_are_augmented(monkeypatch):
         lambda self, block: seen.append(block) or alter(self, block),
     )
     delm.ELMClassifier(9, augment={"copies": 3, "shift": 1}).fit(DIGITS[:300], LABELS[:300])
-    rows = np.concatenate([block.X for block in seen])
-    training, rejoining = ({row.tobytes() for row in part} for part in np.split(rows, [4 * 270]))
-    assert (len(rows), len(training), len(rejoining), training & rejoining) == (
-        1200,
-        270,
-        30,
-        set(),
-    )
+    rows, n_trained = np.concatenate([block.X for block in seen]), 4 * len(folds[0][0])
+    training = {row.tobytes() for row in rows[:n_trained]}
+    assert n_trained == 4 * len(training) == pytest.approx(4 * 240, abs=20)
+    assert not training & {row.tobytes() for row in folds[0][1]}
 
 
 @pytest.mark.parametrize(

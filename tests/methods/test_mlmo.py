@@ -286,7 +286,7 @@ def test_passes_and_single_computation_of_lower_layers(passes, monkeypatch):
 
     monkeypatch.setattr(Dense, "__call__", counting)
     delm.MLMOELMClassifier((4, 9), start="random", max_iter=2, alpha=1, random_state=0).fit(X, y)
-    assert sum(rows for rows in rows_through_first if rows != 100) == 900
+    assert sum(rows for rows in rows_through_first if rows != 200) == 800
 
     names = [name for name, rows in passes if rows == 1000]
     rounds = ["gram", "gram"]

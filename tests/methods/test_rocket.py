@@ -12,8 +12,7 @@ from sklearn.base import clone
 from sklearn.linear_model import Ridge
 
 import delm
-from delm.fitting import extracting, fit
-from delm.fitting.reductions import Collect
+from delm.fitting import extracting
 from delm.layers import Rocket
 from delm.layers.rocket import TAPS
 
@@ -155,18 +154,18 @@ def test_windows_cross_chunk_borders(length, step, chunk, n_steps):
     assert len(series[length - 1 :: step]) == len(expected)
 
 
+def assert_share_no_step(folds):
+    assert folds
+    for train, validation in folds:
+        assert len(validation) > 100
+        assert not np.intersect1d(train, validation).size
+
+
 @pytest.mark.parametrize("as_series", [np.asarray, da.from_array])
-def test_held_out_windows_share_no_step_with_training_ones(monkeypatch, as_series):
-    survey, found = fit.survey, []
-    monkeypatch.setattr(fit, "survey", lambda *a: found.append((a[0], survey(*a))) or found[-1][1])
+def test_held_out_windows_share_no_step_with_training_ones(folds, as_series):
     cases = delm.windows(as_series(np.arange(9000.0)), 20, 3)[100:]
     delm.ELMRegressor(5).fit(cases, np.arange(len(cases)) % 7)
-    ((engine, data),) = found
-    train, held_out = (
-        engine.reduce(rows, Collect(9000), None).joined().X for rows in (data.train, data.held_out)
-    )
-    assert len(held_out) > 100
-    assert not np.intersect1d(train, held_out).size
+    assert_share_no_step(folds)
     with pytest.raises(ValueError, match="Split the series first"):
         delm.train_test_split(cases, None)
 
@@ -182,24 +181,10 @@ def test_a_constant_channel_is_not_blown_up():
     assert np.abs(model.transform(X.astype("f4"))).max() < 1e3
 
 
-def test_lazy_windows_are_held_apart_when_y_shares_a_step_of_the_users(monkeypatch):
-    survey, found = fit.survey, []
-
-    def spy(engine, *rest):
-        data = survey(engine, *rest)
-        found.append(
-            [
-                rows and engine.reduce(rows, Collect(9000), None).joined().X
-                for rows in (data.train, data.held_out)
-            ]
-        )
-        return data
-
-    monkeypatch.setattr(fit, "survey", spy)
+def test_lazy_windows_are_held_apart_when_y_shares_a_step_of_the_users(folds):
     readings = da.from_array(np.arange(9000.0), 3000).map_blocks(lambda part: part + 1)
     delm.ELMRegressor(5).fit(delm.windows(readings[:-1], 20, 3), readings[20::3])
-    ((train, held_out),) = found
-    assert not np.intersect1d(train, held_out).size
+    assert_share_no_step(folds)
 
 
 @pytest.mark.parametrize("method", ["kfold_scores", "loo_score"])
@@ -265,21 +250,10 @@ def test_series_of_any_length_are_read_whole_from_xarray(n_steps):
     ids=["by time", "by groups", "indexed", "scaled", "cast", "channels first"],
 )
 @pytest.mark.parametrize("as_series", [np.asarray, da.from_array])
-def test_copies_of_windows_are_held_apart_too(monkeypatch, taken, as_series):
-    survey, found = fit.survey, []
-
-    def spy(engine, *rest):
-        data = survey(engine, *rest)
-        sides = data.train, data.held_out
-        found.extend(engine.reduce(rows, Collect(9000), None).joined().X for rows in sides)
-        return data
-
-    monkeypatch.setattr(fit, "survey", spy)
+def test_copies_of_windows_are_held_apart_too(folds, taken, as_series):
     cases = taken(delm.windows(as_series(np.arange(9000.0)), 20, 3))
     delm.ELMRegressor(5).fit(cases, np.arange(len(cases)) % 7)
-    train, held_out = found
-    assert len(held_out) > 100
-    assert not np.intersect1d(train, held_out).size
+    assert_share_no_step(folds)
 
 
 def test_windows_that_were_thinned_until_they_are_apart_split_at_random():

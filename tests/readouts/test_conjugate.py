@@ -43,7 +43,7 @@ def test_on_a_cluster_and_on_few_rows(client, many_tasks, n_rows):
 def test_rows_that_repeat():
     few = np.arange(len(X)) % 12
     model = delm.ELMRegressor(20, solver="cg", alpha=1.0).fit(X[few], Y[few])
-    assert model.solver_ == "direct"
+    assert excess(model, X[few], Y[few], None) < 1e-4
     for start in range(5):  # most rows are copies of 200, which the sample overrates if it has them
         rows = np.where(
             np.arange(len(X)) < 4000,

@@ -34,7 +34,8 @@ def states(groups, n_replicas):
         dataset = open_rows(X, Y, None, engine.column)
         with closing(Shuffled(engine, dataset, (), 4, 1.0, len(X), 0)) as rows:
             rows.reserve(len(X))
-            return [each.state for work in groups for each in averaged(rows, work, n_replicas)]
+            groups = [[(rows, *each) for each in work] for work in groups]
+            return [each.state for work in groups for each in averaged(work, n_replicas)]
 
 
 @pytest.mark.parametrize("n_replicas", [1, 2])
@@ -58,11 +59,10 @@ def overfitted(**settings):
     return model.fit(X[:400], X[:400, 0] + noise)
 
 
-def test_regularised_members_take_their_rounds_in_pairs():
+def test_the_members_of_every_fold_take_their_rounds_together():
     records = []
-    overfitted(callback=records.append)
-    stages = [record.stage[-1] for record in records if not record.stage.endswith("1")]
-    assert stages[:4] == ["2", "3", "2", "3"]
+    overfitted(hidden_layer_sizes=(8, 8), n_members=3, callback=records.append)
+    assert [record.stage[-1] for record in records[:6]] == list("123456")
 
 
 def test_a_fit_that_stops_between_two_members_resumes_to_the_same_model(tmp_path):
@@ -70,7 +70,7 @@ def test_a_fit_that_stops_between_two_members_resumes_to_the_same_model(tmp_path
 
     def stops(record):
         stages.append(record.stage)
-        return record.stage.endswith("2") and record.round == 2
+        return record.stage.endswith("2")
 
     overfitted(callback=stops, checkpoint=tmp_path / "fit")
     assert stages[-1].endswith("2")

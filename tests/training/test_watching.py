@@ -28,10 +28,10 @@ def test_a_callback_stops_a_fit_which_a_checkpoint_then_finishes(model, tmp_path
 
     def callback(record):
         records.append(record)
-        return record.round == 3
+        return record.step == 3
 
     model = clone(model).set_params(callback=callback, checkpoint=tmp_path / "stopped").fit(X, Y)
-    assert [record.round for record in records] == [1, 2, 3]
+    assert [record.step for record in records] == [1, 2, 3]
     assert all(np.isfinite(record.validation_loss) for record in records)
     assert model.score(X, Y) > 0.5
     model.save(tmp_path / "model")

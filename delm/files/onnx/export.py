@@ -30,7 +30,14 @@ def as_onnx(
             f"{intake.owner} begins with a recurrent reservoir or an extractor, which cannot be "
             "exported to ONNX. Serve it with delm.load."
         )
-    if sum(array.nbytes for layer in layers for array in layer.arrays().values()) > _MOST_BYTES:
+    if (
+        sum(
+            array.nbytes
+            for layer in (*network.layers(), layers[-1])
+            for array in layer.arrays().values()
+        )
+        > _MOST_BYTES
+    ):
         raise ValueError(
             "An ONNX file holds up to 2 GB, and this model is larger. Use fewer units."
         )

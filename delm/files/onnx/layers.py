@@ -108,7 +108,23 @@ def _(layer: layers.Radial, X: Tensor) -> Tensor:
 
 @translated.register
 def _(layer: layers.Readout, X: Tensor) -> Tensor:
-    Z = (X.astype(layer.weights.dtype) @ layer.weights).astype(np.float64) + layer.intercept
+    return _read_out(layer, X, 0.0)
+
+
+@translated.register
+def _(layer: layers.Output, X: Tensor) -> Tensor:
+    linear, X = layer.linear, X.astype(np.float64)
+    assert linear is not None
+    H = inside = X.clip(linear.lowest, linear.highest)
+    for each in layer.hidden:
+        H = translated(each, H)
+    near = X.clip(linear.floor, linear.ceiling)
+    added = (inside - linear.centre) @ linear.weights + (near - inside) @ linear.trend
+    return _read_out(layer.readout, H, added)
+
+
+def _read_out(layer: layers.Readout, H: Tensor, added: Tensor | float) -> Tensor:
+    Z = (H.astype(layer.weights.dtype) @ layer.weights).astype(np.float64) + layer.intercept + added
     return Z.clip(*layer.limits).op("Exp") if isinstance(layer, layers.LogReadout) else Z
 
 

@@ -85,7 +85,7 @@ def _categories(feature: Feature, text: Tensor, fills_in: bool) -> tuple[list[Te
 def _quantities(feature: Feature, values: Tensor, fills_in: bool) -> list[Tensor]:
     is_present = values.equals(values)
     days = is_present.where(values, feature.fill if fills_in else np.nan)
-    first = days.clip(*feature.span) + days * 0 if feature.span else days
+    first = days.clip(*feature.limits) + days * 0 if feature.limits else days
     if feature.field.has_named_zone and feature.field.zone != "UTC" and feature.parts:
         seconds = (days * 86_400).op("Round")
         days = (seconds + _offsets(seconds, feature)) / 86_400

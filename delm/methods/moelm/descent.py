@@ -1,14 +1,14 @@
 """An MO-ELMAE's rounds: a ridge solve for β_T, then L-BFGS steps on β_X. Any step can resume."""
 
 from dataclasses import dataclass, replace
-from math import exp, prod
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from delm.data.dataset import Dataset
 from delm.engine.passes import blas_threads
-from delm.fitting.validation import held_out_losses
+from delm.fitting.validation import validation_loss
 from delm.maths.devices import Array
 from delm.maths.lbfgs import LBFGS, Point
 from delm.methods.moelm.objective import Objective
@@ -30,23 +30,13 @@ def _parameters(encoder: Array, head: LabelWeights | None) -> dict[str, Any]:
 
 @dataclass
 class Descent(Method):
-    """Alternates between β_T and β_X.
-
-    Attributes
-    ----------
-    trial_steps
-        After each so many steps, a round ends unless they lowered the held-out loss by `tol`.
-    price
-        They must also gain what minibatches would: this share of that loss, for each row seen.
-    """
+    """Alternates between β_T and β_X."""
 
     objective: Objective
     optimiser: LBFGS
-    held_out: Dataset | None
+    validation: Dataset | None
     stopping: Stopping
     entry: str
-    trial_steps: int | None = None
-    price: float = 0.0
 
     loss_name = "objective"
 
@@ -59,7 +49,6 @@ class Descent(Method):
         put = self.objective.engine.driver_device.put
         self.optimiser.restore(put(now.state["optimiser"]))
         self.objective.needs_float64 = now.state["needs_float64"]
-        self.objective.take_rows(now.state.get("n_sampled", self.objective.n_sampled))
         parameters = now.parameters | {"encoder": put(now.parameters["encoder"])}
         return replace(now, parameters=parameters, state=put(now.state))
 
@@ -68,7 +57,6 @@ class Descent(Method):
         return {
             "optimiser": self.optimiser.stored(),
             "needs_float64": self.objective.needs_float64,
-            "n_sampled": self.objective.n_sampled,
             "point": point and vars(point),
             "n_steps": n_steps,
         }
@@ -77,9 +65,7 @@ class Descent(Method):
         encoder, head = encoder_and_head(now.parameters)
         if now.state["point"] is None:
             self.objective.engine.journal.enter(f"{self.entry}-round-{now.n_rounds}")
-            if not self.objective.choose_rows(encoder, head, self.optimiser.precondition):
-                now = replace(now, is_finished=True)
-            if head is None or (now.n_rounds and not now.is_finished):
+            if head is None or now.n_rounds:
                 head = self.objective.best_head(encoder, head)
             now = replace(now, parameters=_parameters(encoder, head))
             if self.stopping.is_early and not now.n_rounds:
@@ -93,9 +79,7 @@ class Descent(Method):
         figures = dict.fromkeys(TERMS, 0.0) | point.details
         figures |= {"objective": point.loss, "validation": validation}
         has_moved = bool(now.state["n_steps"])
-        return replace(
-            now, state=self._state(None, 0), is_finished=now.is_finished or not has_moved
-        ), figures
+        return replace(now, state=self._state(None, 0), is_finished=not has_moved), figures
 
     def _steps(self, now: Progress, note: Note) -> tuple[Progress, Point, float]:
         """Take the round's steps. Also give the last point, and its held-out loss."""
@@ -108,34 +92,22 @@ class Descent(Method):
         point = Point(**now.state["point"]) if now.state["point"] else evaluate(encoder)
         if not np.isfinite(point.loss):
             raise OverflowError("The objective overflows. Set standardize=True, or rescale X.")
-        if now.is_finished:
-            return now, point, self._validate(point.x, head)
         for n_steps in range(now.state["n_steps"], STEPS_PER_ROUND + 1):
             state = self._state(point, n_steps)
             note(now := replace(now, parameters=_parameters(point.x, head), state=state))
-            is_trial = self.trial_steps and n_steps and n_steps % self.trial_steps == 0
-            if is_trial and (loss := self._validate(point.x, head)) > self._to_beat(now, n_steps):
-                return replace(now, is_finished=n_steps == self.trial_steps), point, loss
             if n_steps == STEPS_PER_ROUND or not (lower := self.optimiser.step(evaluate, point)):
                 break
             point = lower
         return now, point, self._validate(point.x, head)
 
-    def _to_beat(self, now: Progress, n_steps: int) -> float:
-        """Give the held-out loss that so many steps of a round must reach, to be worth more."""
-        assert self.trial_steps
-        wanted = max(self.stopping.tol / self.trial_steps, self.price * self.objective.n_sampled)
-        return now.lowest[-1] * exp(-wanted * n_steps)
-
     def _validate(self, encoder: Array, head: LabelWeights | None) -> float:
         """Give the held-out rows' loss on their labels or, without labels, their two terms."""
         objective = self.objective
-        if self.held_out is None:
+        if self.validation is None:
             return np.nan
         if head is None or objective.targets is None:
             weights = replace(objective.weights, encoder_alpha=0)
-            unseen = replace(objective, rows=self.held_out, weights=weights)
+            unseen = replace(objective, rows=self.validation, weights=weights)
             return unseen.evaluate(encoder, None, with_gradient=False).total
-        features = self.held_out.then(*objective.layers(encoder))
-        readout = head.coef[None], head.intercept[None]
-        return float(held_out_losses(objective.engine, features, *readout, objective.targets)[0])
+        features = self.validation.then(*objective.layers(encoder))
+        return validation_loss(features, head.coef, head.intercept, objective.targets)

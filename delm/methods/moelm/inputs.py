@@ -9,36 +9,37 @@ from delm.data.dataset import Block
 from delm.fitting.recipe import Job
 from delm.fitting.sampling import tempered
 from delm.fitting.scaling import input_scaling, is_table
-from delm.fitting.training_data import TrainingData
+from delm.fitting.training_data import TrainingData, computed
 from delm.layers import Bins, Chain, apply
 from delm.methods.table_units import even_knots, quantile_knots
 
 _TABLE_VARIANCE, _IMAGE_VARIANCE = 200, 30
 _FEWEST_KNOTS, _KNOTS_PER_COLUMN, _MOST_KNOTS = 4, 32, 1280
-_MOST_JUMPS, _FINEST_BINS = 96, 256
+_MOST_JUMPS, _FINEST_BINS, _JUMP_ROWS = 96, 256, 2**15
 # Where a column has no effect, the gain of a cut is χ²-distributed, and seldom as high as this.
 _LEAST_GAIN = 12
 
 Ramp = tuple[int, float, float]  # its column, its start and its stop
 
 
-def stack_inputs(job: Job, data: TrainingData, sample: Block) -> Chain:
+def stack_inputs(job: Job, data: TrainingData) -> Chain:
     """Scale the columns. Each of a table's quantities also gives its position among knots.
 
-    Some knots are its quantiles, and close pairs lie where the targets of `sample` jump.
+    Some knots are its quantiles, and close pairs lie where the targets jump.
     """
-    if data.reference is None or not is_table(job, data):
+    if not is_table(job, data):
         return input_scaling(job, data, min(job.width, _IMAGE_VARIANCE))
     scaling = input_scaling(job, data, None if job.width <= _TABLE_VARIANCE else _TABLE_VARIANCE)
-    X = apply(scaling, data.reference.X).astype(np.float64)
-    shares = _shares(data.reference)
+    X = apply(scaling, data.sample.X).astype(np.float64)
+    shares = _shares(data.sample)
     n_gaps = np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0)
     quantities = np.flatnonzero(n_gaps > 1).tolist()
+    sample = computed(data.sampled.then(*scaling), _JUMP_ROWS)
     T = data.labelled.matrix(sample.y, np.dtype(np.float64))
     knots: dict[int, list[float]] = {}
     if (count := min(_KNOTS_PER_COLUMN, _MOST_KNOTS // max(1, len(quantities)))) >= _FEWEST_KNOTS:
         knots = {j: quantile_knots(X[:, j], shares, (count,))[0].tolist() for j in quantities}
-    for j, *ends in ramps_at_jumps(apply(scaling, sample.X), T, _shares(sample), quantities):
+    for j, *ends in ramps_at_jumps(sample.X, T, _shares(sample), quantities):
         knots.setdefault(j, []).extend(ends)
     # Knots that float32 cannot tell apart would make a ramp of no width.
     distinct = {j: np.unique(np.array(knots[j], np.float32)) for j in sorted(knots)}

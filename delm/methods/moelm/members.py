@@ -1,99 +1,37 @@
-"""Choosing, weighing and joining the small networks that start an MLMO-ELM.
+"""Training the members of an MLMO-ELM by minibatches, side by side."""
 
-The best size, length and regularisation differ from table to table. A short pilot shows whether
-the rows are soon overfitted. If they are, several short members with different regularisers
-follow. If not, longer and larger ones do, for as long as the held-out loss gains.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 
-from delm.layers import Dense, Learnable
-from delm.losses import Loss
-from delm.training.minibatches import count_replicas, whole_rounds
-from delm.training.perceptron import Perceptron
+from delm.data.dataset import Block
+from delm.engine.shuffling import Shuffled
+from delm.engine.watching import log
+from delm.fitting.recipe import Job
+from delm.fitting.targets import Targets
+from delm.fitting.training_data import TrainingData, computed, targets_of
+from delm.layers import Bins, Chain, Lookup, apply
+from delm.losses import BinaryLogLoss, LogLoss
+from delm.maths.devices import Array, Portable
+from delm.maths.workspace import slices
+from delm.methods.moelm.plans import MemberPlan
+from delm.training.loop import Progress, Run, Stopping, train_side_by_side
+from delm.training.minibatches import Minibatches
+from delm.training.optimisers import Annealed, ColumnShrinkage
+from delm.training.perceptron import Perceptron, dense_stack, flat, layers_at
+from delm.training.steps import Steps
 
-# A run whose best round came before this share of it has overfitted.
-_OVERFITTED = 0.8
-_FEWEST_STEPS, _SHORT = 120, 2
-_NARROW = 32, 64
-# A run that sees at least so many rows has three layers of so many units, and such batches.
-_LADDER = (
-    (0, 64, 512),
-    (2**21, 96, 1024),
-    (2**23, 128, 1024),
-    (2**25, 192, 1024),
-    (2**27, 256, 2048),
-)
-_DEPTH, _FEWEST_BATCHES = 3, 20
-# Beyond so many steps the rate and the decay are lowered, and beyond so many rows the shrinkage.
-_BRISK_STEPS, _FEW_ROWS = 1200, 30_000
-_LEAST_WEIGHT = 0.04
-_WEIGHING_STEPS = 12
-# So many variants train at once, whatever the threads. More follow if together they gained this.
-_SIDE_BY_SIDE, _LEAST_JOINT_GAIN = 2, 0.015
-_GROWTH, _LEAST_GAIN = 4, 0.1
-# Runs follow each other however many workers wait, so on very long data they grow faster.
-_MOST_LONGER_RUNS = 4
-# A run sees the rows at most so often, and long data less often: this many times √n_rows, or once.
-_MOST_EPOCHS, _ROWS_PER_ROOT = 40, 12_000
-_VARIANTS: tuple[dict[str, float], ...] = (
-    {"shrinkage": 3},
-    {"dropout": 0.15},
-    {"noise": 0.2},
-    {"height": 0.4, "shrinkage": 2},
-    {"height": 0.1, "dropout": 0.1},
-)
-N_VARIANTS = len(_VARIANTS)
-
-
-@dataclass(frozen=True)
-class MemberPlan:
-    """How one member is trained.
-
-    Attributes
-    ----------
-    widths
-        The units of each hidden layer.
-    shrinkage
-        The strength with which columns that matter little are faded out.
-    height
-        That of the ramp between two knots, beside a column's spread of 1.
-    noise, dropout
-        Noise on the inputs, as a share of each one's spread; and the first units' chance to be off.
-    n_replicas
-        The copies of the network that each take `n_steps`, and are averaged now and then.
-    """
-
-    widths: tuple[int, ...]
-    n_steps: int
-    batch_rows: int = 256
-    learning_rate: float = 0.025
-    decay: float = 0.1
-    shrinkage: float = 1.0
-    height: float = 0.2
-    noise: float = 0.0
-    dropout: float = 0.0
-    n_replicas: int = 1
-
-    @property
-    def n_rows(self) -> int:
-        """The rows that it sees, with repeats."""
-        return self.n_replicas * self.n_steps * self.batch_rows
-
-    def seeing(self, n_rows: float, most_steps: int) -> "MemberPlan":
-        """Give the plan that sees so many rows, if `most_steps` on each replica allow."""
-        n_replicas = count_replicas(n_batches := n_rows / self.batch_rows)
-        n_steps = whole_rounds(min(n_batches / n_replicas, most_steps))
-        return replace(self, n_steps=n_steps, n_replicas=n_replicas)
-
-    def __str__(self) -> str:
-        steps = f"{self.n_steps:,} steps of {self.batch_rows:,} rows"
-        return f"{'-'.join(map(str, self.widths))} units, {steps}, {self.n_replicas} replica(s)"
+# Beyond this, orthogonalising a layer's step takes longer than its gradient.
+_WIDEST_MUON = 128
+# Below this, the weight decay outweighs the objective's own penalty.
+_LEAST_PENALTY = 1e-5
+_LABEL_SMOOTHING = 0.02
+# Going by its own variance, a rare flag would be faded out faster than any effect could grow.
+_LEAST_VARIANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -102,180 +40,221 @@ class Member:
 
     Attributes
     ----------
-    scores, loss
-        Those of the held-out rows.
-    best_steps
-        The steps after which it was at its best.
+    scores
+        Its scores for the validation rows of its fold.
+    training_loss
+        The mean over the minibatches of its last round.
     squares
         Adam's sums of the gradient's squares.
     """
 
-    plan: MemberPlan
     network: Perceptron
     scores: np.ndarray
-    loss: float
-    best_steps: int
+    training_loss: float
     squares: np.ndarray
     n_rounds: int
 
-    @property
-    def has_overfitted(self) -> bool:
-        return self.best_steps < _OVERFITTED * self.plan.n_steps
 
-
-@dataclass(frozen=True)
-class Search:
-    """Trains members, each planned from how the earlier ones did.
+@dataclass
+class MemberTrainer:
+    """Trains networks on the label term, each on the training rows of one fold.
 
     Attributes
     ----------
-    train
-        Trains a member for each of some plans, side by side.
-    judge
-        Gives the held-out loss of members whose scores are weighed together.
-    fewest_units
-        What the problem needs in each layer, or None if the widths are fixed.
-    least_loss
-        The held-out loss of a network that has learned its targets perfectly.
+    rows
+        The shuffled training rows of each of the data's folds, or all the rows if it has none.
+    gain
+        The spread of the first pre-activations.
+    penalty
+        The objective's own penalty on the weights, for each unit of the rows' weight.
     """
 
-    train: Callable[..., list[Member]]
-    judge: Callable[[list[Member]], float]
-    must_stop: Callable[[], bool]
-    n_rows: int
-    most_steps: int
-    fewest_units: int | None
-    least_loss: float
+    job: Job
+    data: TrainingData
+    rows: Sequence[Shuffled]
+    activation: str
+    gain: float
+    penalty: float
+    dtype: np.dtype
+    history: dict[str, list[Any]] = field(default_factory=dict)
+    _n_trained: int = 0
 
-    def members(self, pilot: MemberPlan) -> list[Member]:
-        found = self.train(pilot)
-        if not found[0].has_overfitted:
-            for plan in longer_runs(pilot, self.n_rows, self.most_steps, self.fewest_units):
-                if self.must_stop() or not self._may_gain(found):
-                    break
-                found += self.train(plan)
-            return found
-        loss, plans = found[0].loss, self._regularised(found[0])
-        for first in range(0, len(plans), _SIDE_BY_SIDE):
-            if self.must_stop():
-                break
-            found += self.train(*plans[first : first + _SIDE_BY_SIDE])
-            before, loss = loss, self.judge(found)
-            if loss > (1 - _LEAST_JOINT_GAIN) * before:
-                break
+    def trained(self, wanted: Sequence[tuple[MemberPlan, int]]) -> list[Member]:
+        """Train a member for each pair of a plan and a fold's number, side by side."""
+        for rows in self.rows:
+            rows.reserve(max(plan.n_rows for plan, _ in wanted))
+        networks, runs = zip(*starmap(self._run, wanted), strict=True)
+        train_side_by_side(self.job.engine, runs)
+        return list(map(self._member, (fold for _, fold in wanted), networks, runs))
+
+    def can_join(self, plan: MemberPlan, other: MemberPlan) -> bool:
+        """Whether their top layers are equally wide, and their depths can be made equal."""
+        is_deep_enough = self.activation == "relu" or len(plan.widths) == len(other.widths)
+        return is_deep_enough and plan.widths[-1] == other.widths[-1]
+
+    @property
+    def inputs(self) -> Chain:
+        """The layers from the rows to a network's input."""
+        return self.rows[0].encoding
+
+    @cached_property
+    def _measured(self) -> np.ndarray:
+        """Some of the rows, as a network takes them."""
+        return np.asarray(apply(self.inputs, self.data.sample.X[:2048]))
+
+    @cached_property
+    def _validation(self) -> list[Block]:
+        """Each fold's validation rows as a network takes them, with T and their shares."""
+        found = []
+        for fold in self.data.folds:
+            rows = computed(fold.validation.then(*self.inputs))
+            T, shares = (
+                self.data.labelled.matrix(rows.y, self.dtype),
+                rows.weights / rows.weights.sum(),
+            )
+            found.append(Block(rows.X.astype(self.dtype), T, shares))
         return found
 
-    def _regularised(self, pilot: Member) -> list[MemberPlan]:
-        plan = pilot.plan
-        n_steps = whole_rounds(min(plan.n_steps, max(_FEWEST_STEPS, _SHORT * pilot.best_steps)))
-        short = replace(plan, widths=_widths(plan, _NARROW, self.fewest_units), n_steps=n_steps)
-        variants: Any = _VARIANTS if short.widths == _NARROW else _VARIANTS[:1]
-        return [
-            replace(short, **each | {"shrinkage": each.get("shrinkage", 1) * plan.shrinkage})
-            for each in variants
+    @cached_property
+    def constant(self) -> np.ndarray:
+        """The scores that a network begins with."""
+        targets = self.data.labelled
+        rows = targets_of(self.data.sampled)[: max(1000, 2**22 // targets.width)]
+        return targets.loss.best_constant(targets.matrix(rows.y, self.dtype), rows.weights)
+
+    @property
+    def _bins(self) -> Bins | None:
+        return self.inputs[-1] if self.inputs and isinstance(self.inputs[-1], Bins) else None
+
+    @cached_property
+    def _variances(self) -> np.ndarray:
+        """Give those of the columns that a network takes as they are."""
+        plain = self._measured[:, : self._bins.width] if self._bins else self._measured
+        return np.asarray(plain.var(axis=0, dtype=np.float64))
+
+    @cached_property
+    def _centres(self) -> np.ndarray:
+        """Give the mean of each ramp."""
+        assert self._bins is not None
+        means = []
+        for positions, n in zip(
+            self._measured[:, self._bins.width :].T, self._bins.counts, strict=True
+        ):
+            # A ramp is 1 for the rows beyond it, and partly up for those within it.
+            wholes = positions.astype(np.intp)
+            beyond = len(positions) - np.bincount(wholes, minlength=n).cumsum()
+            means.append((beyond + np.bincount(wholes, positions - wholes, n)) / len(positions))
+        return np.concatenate(means, dtype=self.dtype)
+
+    def _drawn(self, plan: MemberPlan, rng: np.random.Generator) -> Perceptron:
+        targets, dtype = self.data.labelled, self.dtype
+        widths = len(self._variances), *plan.widths, targets.width
+        first, *upper = dense_stack(rng, widths, self.activation, self.gain, dtype)
+        upper[-1].bias[:] = self.constant
+        if bins := self._bins:
+            rises = np.zeros((len(bins.knots), plan.widths[0]), dtype)
+            plain = first.weights, first.bias, self.activation
+            first = Lookup(*plain, rises, self._centres, plan.height, bins.counts)
+        return Perceptron((first, *upper), targets.loss)
+
+    def _optimiser(self, plan: MemberPlan, network: Perceptron) -> Annealed:
+        lowest: Any = network.layers[0]
+        upper = zip(network.places[1:-1], network.layers[1:-1], strict=True)
+        matrices = [
+            (at.start, *each.shape)
+            for at, each in upper
+            if min(each.shape) <= max(_WIDEST_MUON, plan.batch_rows // 4)
         ]
-
-    def _may_gain(self, found: list[Member]) -> bool:
-        """Whether the last run gained enough, and left enough to gain, to pay for a longer one."""
-        *earlier, last = found
-        has_gained = not earlier or last.loss < (1 - _LEAST_GAIN) * earlier[-1].loss
-        return has_gained and not last.has_overfitted and last.loss > 1.5 * self.least_loss
-
-
-def longer_runs(
-    pilot: MemberPlan, n_rows: int, most_steps: int, fewest_units: int | None
-) -> Iterator[MemberPlan]:
-    """Plan the runs that may follow a pilot, each several times as long as the last."""
-    most_seen = max(n_rows, min(_MOST_EPOCHS * n_rows, _ROWS_PER_ROOT * n_rows**0.5))
-    last, growth = pilot, max(_GROWTH, (most_seen / pilot.n_rows) ** (1 / _MOST_LONGER_RUNS))
-    shrinkage = (pilot.shrinkage - 0.5) * min(1, _FEW_ROWS / n_rows)
-    while True:
-        n_seen = growth * last.n_rows
-        if 2 * n_seen > most_seen:  # the last run
-            n_seen = most_seen if last is not pilot else (_GROWTH - 1) * last.n_rows
-        _, n_units, batch_rows = max(rung for rung in _LADDER if rung[0] <= n_seen)
-        if n_rows <= _FEWEST_BATCHES * batch_rows:
-            batch_rows = pilot.batch_rows
-        widths = _widths(pilot, (n_units,) * _DEPTH, fewest_units)
-        plan = replace(pilot, widths=widths, batch_rows=batch_rows).seeing(n_seen, most_steps)
-        if plan.n_rows < 1.9 * last.n_rows:
-            return
-        calm = min(1, _BRISK_STEPS / plan.n_steps) ** 0.5
-        yield (
-            last := replace(
-                plan,
-                learning_rate=calm * plan.learning_rate,
-                decay=calm * plan.decay,
-                shrinkage=shrinkage,
-            )
+        binned = self._bins.columns if self._bins else ()
+        variances = np.maximum(self._variances, _LEAST_VARIANCE)
+        shrinkage = ColumnShrinkage(lowest, variances, binned, plan.shrinkage)
+        return Annealed(
+            plan.learning_rate,
+            plan.n_steps,
+            plan.decay,
+            self.penalty * (self.penalty > _LEAST_PENALTY),
+            tuple(matrices),
+            shrinkage if plan.shrinkage else None,
         )
 
+    @cached_property
+    def _targets(self) -> "Targets | _Smoothed":
+        targets = self.data.labelled
+        if not isinstance(targets.loss, LogLoss):
+            return targets
+        return _Smoothed(targets, targets.loss.predictions(self.constant[None].astype(self.dtype)))
 
-def _widths(plan: MemberPlan, wanted: tuple[int, ...], fewest: int | None) -> tuple[int, ...]:
-    return plan.widths if fewest is None else tuple(max(n, fewest) for n in wanted)
+    @property
+    def least_loss(self) -> float:
+        """About the validation loss of predicting the smoothed labels exactly."""
+        if not isinstance(smoothed := self._targets, _Smoothed):
+            return 0.0
+        n_sides = 1 + isinstance(self.data.labelled.loss, BinaryLogLoss)
+        return _LABEL_SMOOTHING * n_sides * float(np.sum(smoothed.usual * (1 - smoothed.usual)))
 
+    def _steps(self, plan: MemberPlan, network: Perceptron, seed: tuple[int, ...]) -> Steps:
+        if plan.dropout:
+            draws = np.random.default_rng([*seed, 1]).random((plan.batch_rows, plan.widths[0]))
+            factors = (draws >= plan.dropout) / (1 - plan.dropout)
+            network = replace(network, dropout=factors.astype(self.dtype))
+        noise = None
+        if plan.noise:
+            n_binned = self._measured.shape[1] - len(self._variances)
+            noise = np.r_[plan.noise * np.sqrt(self._variances), np.zeros(n_binned)]
+        optimiser = self._optimiser(plan, network)
+        return Steps(network, optimiser, self._targets, plan.batch_rows, seed, noise)
 
-def price_of_rows(members: Sequence[Member]) -> float:
-    """Give the share of the held-out loss that the longest run gained, for each row that it saw."""
-    *shorter, last = sorted(members, key=lambda member: member.plan.n_rows)
-    if not shorter or not 0 < last.loss < shorter[-1].loss < np.inf:
-        return 0.0
-    return float(np.log(shorter[-1].loss / last.loss)) / last.plan.n_rows
+    def _scores(self, network: Perceptron, fold: int) -> np.ndarray:
+        X = self._validation[fold].X if self._validation else self._measured[:1].astype(self.dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.concatenate([network.scores(X[at]).copy() for at in slices(len(X), 1024)])
 
+    def _validation_loss(self, network: Perceptron, fold: int) -> float:
+        if not self._validation:
+            return np.nan
+        rows = self._validation[fold]
+        return float(rows.weights @ network.loss.values(self._scores(network, fold), rows.y))
 
-def member_weights(
-    members: Sequence[Member], loss: Loss, T: np.ndarray, shares: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """Weigh the members' scores, and give their held-out loss. Few steps keep the weights even."""
-    scores = np.array([member.scores for member in members], np.float64)
-    weights = np.isfinite([member.loss for member in members]) * 1.0
-    if not weights.any():
-        return np.eye(len(members))[0], np.inf
-    scores[weights == 0] = 0
-    for _ in range(_WEIGHING_STEPS):
-        mixed = np.tensordot(weights := weights / weights.sum(), scores, 1)
-        slopes = np.tensordot(scores, loss.gradient(mixed, T) * shares[:, None])
-        slopes /= max(shares @ loss.values(mixed, T), 1e-30)
-        weights *= np.exp(-2 * np.clip(slopes - slopes @ weights, -0.5, 0.5))
-    weights *= weights >= _LEAST_WEIGHT * weights.sum()
-    weights /= weights.sum()
-    return weights, float(shares @ loss.values(np.tensordot(weights, scores, 1), T))
-
-
-def joined(networks: Sequence[Perceptron], weights: Sequence[float]) -> Perceptron:
-    """Set networks side by side as one, whose scores are the weighted mean of theirs."""
-    if len(networks) == 1:
-        return networks[0]
-    depth = max(len(network.layers) for network in networks)
-    by_depth: Any = list(zip(*(_deepened(each.layers, depth) for each in networks), strict=True))
-    lowest, *middles, heads = by_depth
-    arrays = {
-        name: np.hstack([getattr(each, name) for each in lowest]) for name in ("weights", "bias")
-    }
-    if "rises" in lowest[0].learned:
-        arrays["rises"] = np.hstack(
-            [each.rises * (each.height / lowest[0].height) for each in lowest]
+    def _run(self, plan: MemberPlan, fold: int) -> tuple[Perceptron, Run]:
+        index, self._n_trained = self._n_trained, self._n_trained + 1
+        network = self._drawn(plan, np.random.default_rng(seed := (self.job.seed, 0, index)))
+        steps = self._steps(plan, network, seed)
+        method = Minibatches(
+            self.rows[fold],
+            lambda _: steps,
+            lambda parameters: self._validation_loss(network.at(parameters), fold),
+            plan.n_steps,
+            plan.n_replicas,
+            n_rounds=plan.n_rounds,
         )
-    upper = [
-        Dense(
-            block_diag(*(each.weights for each in layers)),
-            np.hstack([each.bias for each in layers]),
-            layers[0].activation,
-        )
-        for layers in middles
-    ]
-    shared = [(float(weight), each) for weight, each in zip(weights, heads, strict=True)]
-    head = Dense(
-        np.vstack([weight * each.weights for weight, each in shared]),
-        sum(weight * each.bias for weight, each in shared),
-        "identity",
-    )
-    return replace(networks[0], layers=(replace(lowest[0], **arrays), *upper, head))
+        # A run goes on to its end. Picking its best round would flatter the out-of-fold scores.
+        stopping = Stopping(method.n_rounds, 0, False, method.n_rounds)
+        names = f"member-{index}", f"Minibatch start {index + 1}"
+        log.info("%s: %s", names[1], plan)
+        first = Progress(flat(network.layers, self.dtype))
+        return network, Run(self.job.engine, *names, method, first, stopping)
+
+    def _member(self, fold: int, network: Perceptron, run: Run) -> Member:
+        done = run.now
+        for name, values in done.history.items():
+            self.history.setdefault(f"minibatch_{name}", []).extend(values)
+        network = replace(network, layers=layers_at(network.layers, done.result(run.stopping)))
+        scores, loss = self._scores(network, fold), done.history["loss"][-1]
+        return Member(network, scores, loss, done.state["state"][2], done.n_rounds)
 
 
-def _deepened(layers: tuple[Learnable, ...], depth: int) -> tuple[Learnable, ...]:
-    """Add layers that change nothing, above a first layer of rectifiers."""
-    lowest, *upper = layers
-    n_units, dtype = lowest.shape[1], lowest.dtype
-    same = Dense(np.eye(n_units, dtype=dtype), np.zeros(n_units, dtype), "relu")
-    return lowest, *[same] * (depth - len(layers)), *upper
+@dataclass(frozen=True, eq=False)
+class _Smoothed(Portable):
+    """Labels moved a little towards their `usual` chances, so that no score grows without end."""
+
+    targets: Targets
+    usual: Array
+
+    @property
+    def width(self) -> int:
+        return self.targets.width
+
+    def matrix(self, y: Array, dtype: np.dtype) -> Array:
+        return (1 - _LABEL_SMOOTHING) * self.targets.matrix(
+            y, dtype
+        ) + _LABEL_SMOOTHING * self.usual

@@ -1,7 +1,6 @@
 """The MO-ELMAE objective over a dataset: the rows' terms on the workers, the rest on the driver."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -113,7 +112,6 @@ class Objective(ABC):
     has_bias: bool
     constant: Any = field(default=None, kw_only=True)
     needs_float64: bool = field(default=False, kw_only=True)
-    n_sampled: int = field(default=0, kw_only=True)
 
     @abstractmethod
     def evaluate(
@@ -123,15 +121,6 @@ class Objective(ABC):
 
     @abstractmethod
     def layers(self, encoder: Array) -> Chain: ...
-
-    def take_rows(self, n_sampled: int) -> None:  # noqa: B027
-        """Take a sample of that size as the rows, if they are not always all of them."""
-
-    def choose_rows(
-        self, encoder: Array, head: LabelWeights | None, precondition: Callable[[Array], Array]
-    ) -> bool:
-        """Choose the rows of a round. Give whether steps on them could pay."""
-        return True
 
     def best_head(self, encoder: Array, last: LabelWeights | None = None) -> LabelWeights | None:
         """Solve for β_T by ridge, in one pass. None if there is no label term.

@@ -1,34 +1,32 @@
-"""A stack of MO-ELMAEs. With the label term alone, its layers start and are refined together."""
+"""A stack of MO-ELMAEs. With the label term alone, its layers are trained together."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise, repeat
 from operator import mul
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from delm.data.dataset import Block
 from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, moments, reading
 from delm.fitting.newton import constant_readout
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
-from delm.fitting.scaling import kept_inputs, scaling_works
-from delm.fitting.survey import Needs
+from delm.fitting.scaling import is_table, kept_inputs, scaling_works
 from delm.fitting.targets import ClassTargets, LabelSets, Logits
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Dense, LogitReadout
-from delm.losses import LogLoss, Quantile, SquaredError, Tweedie
+from delm.losses import SquaredError
 from delm.maths.lbfgs import LBFGS
 from delm.methods.moelm.descent import STEPS_PER_ROUND, Descent, encoder_and_head
+from delm.methods.moelm.ensemble import Ensemble
 from delm.methods.moelm.inputs import stack_inputs
+from delm.methods.moelm.joining import joined, widened
 from delm.methods.moelm.joint import JointObjective
-from delm.methods.moelm.members import joined
-from delm.methods.moelm.regimes import FOR_PIXELS, USUAL, Regime
-from delm.methods.moelm.sample import draw_sample
-from delm.methods.moelm.start import Start, widened
+from delm.methods.moelm.members import MemberTrainer
+from delm.methods.moelm.plans import Ladder, MemberPlan
 from delm.methods.moelm.terms import LabelWeights
 from delm.methods.moelm.trainer import (
     LBFGS_MEMORY,
@@ -42,40 +40,30 @@ from delm.training.perceptron import Perceptron, flat, layers_at
 # Layers that train one by one have these sizes, unless others are given.
 USUAL_SIZES = 100, 500
 # Layers that go on to meet new rows gain from staying nearly random, if they begin with few.
-_FEWEST_ROWS, _FEWEST_OF_A_STREAM = 200, 2000
-# Near a minimum, L-BFGS has little to remove, and two steps show whether it will.
-_FIRST_GAIN, _TRIAL_STEPS = 0.003, 2
-# Its sample begins so large. It may grow until this many passes would take as long as the start.
-_FIRST_SAMPLE, _PASSES_PER_RUN = 2**15, 8
-# Under early stopping, L-BFGS is planned for this many rounds.
-_USUAL_ROUNDS = 3
-# Units that only fill the width are so faint that the readout cannot overfit by them.
-_FAINT = 0.02
-
-
-class LeftAsDrawn(MultiObjective):
-    """A layer that takes no round. It sees no labels, so the readout is tuned as an ELM's is."""
-
-    uses_labels = False
-
-    @classmethod
-    def of(cls, layer: MultiObjective) -> Self:
-        stopping = replace(layer.stopping, max_iter=0, is_early=False)
-        return replace(cls(**vars(layer)), stopping=stopping)
+_FEWEST_OF_A_STREAM = 2000
+# Near a minimum, L-BFGS has little to remove, so its first step aims at this share of the loss.
+_FIRST_GAIN = 0.003
 
 
 @dataclass(frozen=True)
 class Stack(Trainer):
     """The layers of an MLMO-ELM. It trains them itself only after a minibatch start.
 
-    If it `chooses_sizes`, those of its `layers` are only what a fit is planned with. `given` has
-    the settings of `MemberPlan` that the user chose for every member.
+    Attributes
+    ----------
+    chooses_sizes
+        If so, the sizes of `layers` serve only layers that train one by one.
+    given
+        The user's `n_members`, and the settings of `MemberPlan` that they chose for every member.
+    averages
+        Whether the model is the average of members on different folds, with no further readout.
     """
 
     layers: Sequence[MultiObjective]
     start: str
     chooses_sizes: bool = False
     given: dict[str, Any] = field(default_factory=dict)
+    averages: bool = False
 
     uses_labels = True
     is_remembered = False
@@ -96,17 +84,19 @@ class Stack(Trainer):
             was_joint = fitted and start == "minibatch" and fitted.activation == "relu"
             activation = "relu" if is_joint or was_joint else "sigmoid"
         layers = [replace(layer, activation=activation, start=start) for layer in self.layers]
-        if not self.given and self._would_overfit(job):
-            layers = [LeftAsDrawn.of(layer) for layer in layers]
-        chooses = self.chooses_sizes and "sizes" not in job.chosen
-        stack = replace(self, layers=layers, start=start, chooses_sizes=chooses)
-        return [stack] if is_joint else layers
-
-    def _would_overfit(self, job: Job) -> bool:
-        """Whether the rows are too few to show when such a loss has begun to overfit them."""
-        is_open = self.start == "auto" and self.layers[-1].stopping.is_early and not job.previous
-        is_fragile = isinstance(job.recipe.loss, Tweedie | LogLoss | Quantile)
-        return is_open and is_fragile and job.rows.n_rows < _FEWEST_ROWS
+        if not is_joint:
+            return layers
+        head, is_early = job.recipe.head, top.stopping.is_early
+        if "n_members" in self.given and (job.previous or not is_early):
+            raise ValueError(
+                "n_members needs early_stopping=True and a fresh fit, since L-BFGS refines one "
+                "network. Leave it at 'auto'."
+            )
+        is_ensemble = self.chooses_sizes or self.given.get("n_members", 1) > 1
+        averages = (
+            is_ensemble and is_early and not job.previous and bool(head and head.is_automatic)
+        )
+        return [replace(self, layers=layers, start=start, averages=averages)]
 
     def _has_label_term_alone(self, job: Job) -> bool:
         weights = (layer.weights(job) for layer in self.layers)
@@ -125,9 +115,13 @@ class Stack(Trainer):
             return "minibatch"
         is_usual = self.layers[-1].stopping.is_early and job.recipe.standardize
         goes_on = getattr(job.recipe.head, "keeps_moments", False)
-        fewest = _FEWEST_OF_A_STREAM if goes_on else _FEWEST_ROWS
-        suits = is_usual and job.rows.n_rows >= fewest and self._has_label_term_alone(job)
+        is_short_stream = goes_on and job.rows.n_rows < _FEWEST_OF_A_STREAM
+        suits = is_usual and not is_short_stream and self._has_label_term_alone(job)
         return "minibatch" if suits else "random"
+
+    @property
+    def brings_readout(self) -> bool:
+        return self.averages
 
     @property
     def n_layers(self) -> int:
@@ -137,84 +131,98 @@ class Stack(Trainer):
     def _max_iter(self) -> int:
         return max(layer.stopping.max_iter for layer in self.layers)
 
-    def _regime(self, job: Job) -> Regime:
-        """Foresee it. Only the survey can tell flat pixels from a table's columns."""
-        may_be_pixels = job.recipe.standardize and not (job.may_be_table or job.is_preprocessed)
-        regime = FOR_PIXELS if may_be_pixels else USUAL
-        return regime if self.layers[-1].stopping.is_early else replace(regime, searches=False)
+    @property
+    def _sizes(self) -> list[int] | None:
+        return None if self.chooses_sizes else [layer.n_units for layer in self.layers]
+
+    def _plans(self, job: Job, n_rows: int, is_table: bool, stops_early: bool) -> list[MemberPlan]:
+        is_pixels = job.recipe.standardize and not (is_table or job.is_preprocessed)
+        ladder = Ladder(n_rows, job.width, job.n_targets, self._sizes, self._max_iter)
+        given = {name: value for name, value in self.given.items() if name != "n_members"}
+        return [replace(plan, **given) for plan in ladder.plans(is_pixels, stops_early)]
+
+    def _foreseen(self, job: Job) -> list[MemberPlan]:
+        """Foresee the plans. Only the survey can tell flat pixels from a table's columns."""
+        return self._plans(job, job.n_augmented_rows, job.may_be_table, self.needs_validation(job))
 
     def _widths(self, job: Job) -> tuple[int, ...]:
-        *lower, _ = (layer.n_units for layer in self.layers)
-        return job.width, *lower, self._regime(job).n_top_units(self._sizes, job.n_targets)
+        return job.width, *(self._sizes or self._foreseen(job)[:2][-1].widths)
 
     def outline(self, job: Job) -> Outline:
         widths = self._widths(job)
         return Outline(widths[-1], widths[-2], sum(2 * (a + 1) * b for a, b in pairwise(widths)))
 
-    def needs(self, job: Job) -> Needs:
-        return self.layers[-1].needs(job).joined(Needs(sample_rows=2000))
-
-    @property
-    def _sizes(self) -> list[int] | None:
-        return None if self.chooses_sizes else [layer.n_units for layer in self.layers]
+    def needs_validation(self, job: Job) -> bool:
+        return self.layers[-1].stopping.is_early
 
     def works(self, job: Job) -> list[Work]:
-        widths, is_early = self._widths(job), self.layers[-1].stopping.is_early
+        widths, plans = self._widths(job), self._foreseen(job)
         for depth, width in enumerate(widths[:-1]):
             self.layers[depth].check(replace(job, below=Outline(width), depth=depth), self._sizes)
-        size = sum((a + 1) * b for a, b in pairwise((*widths, job.n_targets)))
-        n_rounds, share = self._max_iter, 1.0
+        n_folds = job.n_folds if self.averages and len(plans) > 1 else 1
+        works = [reading("Shuffling", n_folds, job.width)]
         if job.previous is None:
-            start = [*scaling_works(job), *self._regime(job).works(job, self._sizes, n_rounds)]
-        else:
-            start = [reading("Shuffling", 1, job.width)]
-        if is_early and job.previous is None:
-            if self.chooses_sizes:
-                return start
-            n_rounds, share = min(n_rounds, _USUAL_ROUNDS), min(1, _FIRST_SAMPLE / job.rows.n_rows)
-        heads = moments("β_T", n_rounds * share, widths[-2], widths[-1], job.n_targets)
-        n_passes = (STEPS_PER_ROUND + 1) * n_rounds * share
+            runs = [plan.work(job, self.given.get("n_members", n_folds)) for plan in plans]
+            further = [replace(work, is_upper_bound=True) for work in runs[2:]]
+            works = [*scaling_works(job), *works, *runs[:2], *further]
+            if self.needs_validation(job):
+                return works
+        size = sum((a + 1) * b for a, b in pairwise((*widths, job.n_targets)))
+        heads = moments("β_T", self._max_iter, widths[-2], widths[-1], job.n_targets)
+        n_passes = (STEPS_PER_ROUND + 1) * self._max_iter
         steps = Work("L-BFGS", n_passes, 6 * size, 4 * size, 4 * size, 400 * size)
-        return [*start, *(replace(work, is_upper_bound=True) for work in (heads, steps))]
+        return [*works, *(replace(work, is_upper_bound=True) for work in (heads, steps))]
 
     def train(self, job: Job, data: TrainingData) -> Trained:
         data = _under_own_loss(job, data)
         if job.previous:
-            with closing(
-                data.shuffled(job.engine, job.seed, job.previous.network.hidden[0][:-1])
-            ) as rows:
+            inputs = job.previous.network.hidden[0][:-1]
+            with closing(data.shuffled(job.engine, job.seed, inputs)) as rows:
                 return self._continued(job, data, rows)
-        sample = draw_sample(job, data)
-        inputs = kept_inputs(job, partial(stack_inputs, job, data, sample))
-        with closing(data.shuffled(job.engine, job.seed, inputs, _dtype(job))) as rows:
-            return self._started(job, data, sample, rows)
+        stops_early = self.needs_validation(job) and bool(data.folds)
+        n_rows = round(data.n_distinct) * job.n_augmented_rows // job.rows.n_rows
+        plans = self._plans(job, n_rows, is_table(job, data), stops_early)
+        n_folds = len(data.folds) if self.averages and len(plans) > 1 else 1
+        n_members = self.given.get("n_members", n_folds)
+        folds = data.folds[: n_members if self.averages else 1] if stops_early else ()
+        inputs = kept_inputs(job, partial(stack_inputs, job, data))
+        with ExitStack() as stack:
+            parts = [data.on([fold]) for fold in folds] or [data]
+            parts = parts if job.recipe.augment else [each.from_memory() for each in parts]
+            shuffled = [each.shuffled(job.engine, job.seed, inputs, _dtype(job)) for each in parts]
+            for each in shuffled:
+                stack.callback(each.close)
+            trainer = self._member_trainer(job, replace(data, folds=folds), shuffled)
+            mixes = self.chooses_sizes and "n_members" not in self.given
+            return self._of_members(
+                job, data, trainer, Ensemble.trained(trainer, plans, n_members, mixes)
+            )
 
-    def _started(self, job: Job, data: TrainingData, sample: Block, rows: Shuffled) -> Trained:
-        """Train the members by minibatches, refine the heaviest, and join them."""
+    def _member_trainer(self, job: Job, data: TrainingData, rows: list[Shuffled]) -> MemberTrainer:
         top = self.layers[-1]
         gain = 1.0 if top.weight_scale == "auto" else float(top.weight_scale)
         # For the mean over the rows, the objective's own penalty is divided by their weight.
-        penalty = max(self._encoder_alphas(data)) / (top.weights(job).label * sample.weights.sum())
-        settings = self._sizes, top.activation, gain, float(penalty), self._max_iter
-        start = Start(
-            job, data, sample, rows, *settings, self._stops_early(data), _dtype(job), self.given
-        )
-        (first, *others), weights = start.run()
-        if self.chooses_sizes and self._stops_early(data):
-            # L-BFGS would gain next to nothing here.
-            leader = first.network
-            done = Progress(None, n_rounds=first.n_rounds, is_finished=True)
-        else:
-            n_units = first.plan.widths[-1] if self.chooses_sizes else top.n_units
-            leader, scales = widened(first, n_units, job.seed)
-            most_rows = max(_FIRST_SAMPLE, int(first.plan.n_rows / _PASSES_PER_RUN))
-            descent = self._descent(job, data, rows, leader, most_rows, scales, start.price)
-            done, leader = self._refined(job, descent, leader, True, {})
-        if self.chooses_sizes:  # only now, since it costs L-BFGS time
-            n_units = start.n_top_units - sum(each.plan.widths[-1] for each in others)
-            leader, _ = widened(replace(first, network=leader), n_units, job.seed, _FAINT)
-        network = joined([leader, *(each.network for each in others)], weights.tolist())
-        return self._result(job, data, rows.encoding, network, done, start.history)
+        penalty = max(self._encoder_alphas(data)) / (top.weights(job).label * data.columns.weight)
+        return MemberTrainer(job, data, rows, top.activation, gain, float(penalty), _dtype(job))
+
+    def _of_members(
+        self, job: Job, data: TrainingData, trainer: MemberTrainer, ensemble: Ensemble
+    ) -> Trained:
+        """Join the members. Without early stopping, L-BFGS takes the one member to a minimum."""
+        members, sizes = ensemble.members, self._sizes
+        networks = [each.network for each in members]
+        if sizes:
+            networks = [widened(each, sizes[-1], job.seed)[0] for each in members]
+        network = joined(networks, ensemble.member_weights)
+        done = Progress(None, n_rounds=max(each.n_rounds for each in members), is_finished=True)
+        if not self.needs_validation(job):
+            _, scales = widened(members[0], network.layers[-1].shape[0], job.seed)
+            descent = self._descent(job, data, trainer.rows[0], network, scales)
+            done, network = self._refined(job, descent, network, True, {})
+        trained = self._result(job, data, trainer.inputs, network, done, trainer.history)
+        if self.averages and data.folds:
+            trained.findings["scores"] = ensemble.scores
+        return trained
 
     def _continued(self, job: Job, data: TrainingData, rows: Shuffled) -> Trained:
         """Refine the network of a warm start."""
@@ -226,9 +234,6 @@ class Stack(Trainer):
         done, network = self._refined(job, descent, network, has_head, own)
         return self._result(job, data, rows.encoding, network, done, earlier)
 
-    def _stops_early(self, data: TrainingData) -> bool:
-        return self.layers[-1].stopping.is_early and data.held_out is not None
-
     def _encoder_alphas(self, data: TrainingData) -> list[float]:
         return [data.penalty_unit * float(layer.encoder_alpha) for layer in self.layers]
 
@@ -238,27 +243,21 @@ class Stack(Trainer):
         data: TrainingData,
         rows: Shuffled,
         network: Perceptron,
-        most_rows: int | None,
-        scales: np.ndarray | None = None,
-        price: float = 0.0,
+        scales: np.ndarray | None,
     ) -> Descent:
-        """Set up L-BFGS. Under early stopping, its sample may grow to `most_rows`, if given."""
-        assert data.sample is not None
-        top, is_early, n_rows = self.layers[-1], self._stops_early(data), rows.n_all
+        """Set up L-BFGS on all the layers, with a step size for each weight if `scales` has any."""
+        top, is_early = self.layers[-1], self.needs_validation(job) and bool(data.folds)
         alphas = self._encoder_alphas(data)  # further layers, if it chose more, count as the first
         objective = JointObjective(
             job.engine,
-            data.train,
+            rows.sample(0, rows.n_all),
             data.labelled,
             top.weights(job).in_unit(data.penalty_unit),
             has_bias=True,
             constant=constant_readout(data.labelled, data.sample, network.layers[-1].shape[0]),
             network=network,
             encoder_alphas=[*repeat(alphas[0], len(network.layers) - 1 - len(alphas)), *alphas],
-            shuffled=rows,
-            most_rows=most_rows or n_rows,
         )
-        objective.take_rows(min(n_rows, _FIRST_SAMPLE) if is_early and most_rows else n_rows)
         patience = 1 if is_early else top.stopping.patience
         precondition = (
             None if scales is None else partial(mul, job.engine.driver_device.put(scales))
@@ -266,11 +265,9 @@ class Stack(Trainer):
         return Descent(
             objective,
             LBFGS(LBFGS_MEMORY, precondition, _FIRST_GAIN),
-            data.held_out and data.held_out.then(*rows.encoding),
+            data.validation and data.validation.then(*rows.encoding),
             replace(top.stopping, max_iter=self._max_iter, is_early=is_early, patience=patience),
             "progress-0",
-            _TRIAL_STEPS if is_early else None,
-            price,
         )
 
     def _refined(
@@ -298,7 +295,7 @@ class Stack(Trainer):
         top = self.layers[-1]
         lowest, *upper, head = layers_at(network.layers, flat(network.layers, job.dtype))
         findings: dict[str, Any] = findings_of(
-            done, data.held_out, top.stopping, minibatch_history
+            done, data.validation, top.stopping, minibatch_history
         ) | {
             # With less, a unit that hardly ever fires could get a wild weight in the readout.
             "least_alpha": top.weights(job).in_unit(data.penalty_unit).label_alpha,
@@ -323,12 +320,12 @@ def _dtype(job: Job) -> np.dtype:
 
 def _under_own_loss(job: Job, data: TrainingData) -> TrainingData:
     """Learn labels by the log loss, if the choice is open and no earlier fit chose otherwise."""
-    is_open = job.recipe.loss is None and "loss" not in job.chosen
+    is_open = job.recipe.loss is None
     if job.previous and not isinstance(job.previous.network.readout, LogitReadout):
         is_open = False
     plain = data.targets
     if is_open and isinstance(plain, ClassTargets | LabelSets) and len(plain.classes) > 1:
-        return replace(data, targets=Logits.of(plain, not data.is_grouped))
+        return replace(data, targets=Logits.of(plain))
     return data
 
 

@@ -17,7 +17,6 @@ from delm.fitting.newton import constant_readout
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
 from delm.fitting.reductions import Measure, Scatter
 from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
-from delm.fitting.survey import FEWEST_TO_HOLD_OUT, Needs
 from delm.fitting.training_data import TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Dense
@@ -27,15 +26,15 @@ from delm.maths.moments import Moments
 from delm.maths.symmetric import Symmetric
 from delm.methods.moelm.descent import PATIENCE, Descent
 from delm.methods.moelm.objective import LayerObjective, Weights, as_layer
-from delm.methods.moelm.sample import BATCH_ROWS, STEPS_PER_ITERATION
+from delm.methods.moelm.plans import STEPS_PER_ITERATION
 from delm.methods.moelm.terms import TERMS
 from delm.methods.random_layer import orthonormal_layer
 from delm.training.loop import History, Progress, Stopping, train
-from delm.training.minibatches import N_ROUNDS, Minibatches, whole_rounds
+from delm.training.minibatches import Minibatches, whole_rounds
 from delm.training.optimisers import Annealed
 from delm.training.steps import Steps
 
-LBFGS_MEMORY = 10
+LBFGS_MEMORY, BATCH_ROWS = 10, 256
 _WIDEST_WHITENING = 5000
 _WHITENING_DAMPING = 0.3
 USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA = 0.01, 0.1
@@ -67,9 +66,8 @@ class MultiObjective(Trainer):
     def outline(self, job: Job) -> Outline:
         return Outline.dense(job.width, self.n_units)
 
-    def needs(self, job: Job) -> Needs:
-        fewest = FEWEST_TO_HOLD_OUT if self.stopping.is_early else None
-        return Needs(fewest, sample_rows=BATCH_ROWS * (self.start == "minibatch"))
+    def needs_validation(self, job: Job) -> bool:
+        return self.stopping.is_early
 
     def check(self, job: Job, sizes: list[int] | None) -> None:
         """Refuse a layer that memory cannot hold, or a warm start that changes the network."""
@@ -154,7 +152,7 @@ class MultiObjective(Trainer):
 
         weights = self.weights(job).in_unit(data.penalty_unit)
         objective = LayerObjective(engine, data.train, data.targets, weights, self.has_bias, random)
-        if data.targets and data.sample:
+        if data.targets:
             objective.constant = constant_readout(data.targets, data.sample, self.n_units)
         if self.start == "minibatch" and job.previous is None:
             encoder, early = self._started(job, data, objective, encoder)
@@ -162,12 +160,14 @@ class MultiObjective(Trainer):
             LBFGS(LBFGS_MEMORY, inputs.whitening(self.has_bias)),
             f"progress-{job.depth}",
         )
-        stopping = replace(self.stopping, is_early=self.stopping.is_early and bool(data.held_out))
-        descent = Descent(objective, optimiser, data.held_out, stopping, entry)
+        stopping = replace(self.stopping, is_early=self.stopping.is_early and bool(data.validation))
+        descent = Descent(objective, optimiser, data.validation, stopping, entry)
         label = f"Layer {job.depth + 1} ({self.n_units} units)"
         done = train(engine, entry, label, descent, descent.start(encoder, None, history), stopping)
         layer = as_layer(done.result(stopping)["encoder"], self.activation)
-        return Trained([(*scaling, layer)], findings_of(done, data.held_out, self.stopping, early))
+        return Trained(
+            [(*scaling, layer)], findings_of(done, data.validation, self.stopping, early)
+        )
 
     def _n_start_steps(self, n_rows: int) -> int:
         wanted = max(_START_EPOCHS * n_rows // BATCH_ROWS, _FEWEST_STEPS)
@@ -189,7 +189,8 @@ class MultiObjective(Trainer):
                 return Steps(model, optimiser, data.targets, BATCH_ROWS, (job.seed, job.depth))
 
             method = Minibatches(rows, steps_from, lambda _: np.nan, n_steps, 1, _STEPS_PER_HEAD)
-            first, stopping = Progress(encoder.ravel()), Stopping(N_ROUNDS, 0, False, N_ROUNDS)
+            first = Progress(encoder.ravel())
+            stopping = Stopping(method.n_rounds, 0, False, method.n_rounds)
             entry = f"minibatches-{job.depth}"
             done = train(job.engine, entry, "Minibatch start", method, first, stopping)
         history = {f"minibatch_{name}": values for name, values in done.history.items()}
@@ -222,10 +223,10 @@ class MultiObjective(Trainer):
 
 
 def findings_of(
-    done: Progress, held_out: Dataset | None, stopping: Stopping, of_minibatches: History
+    done: Progress, validation: Dataset | None, stopping: Stopping, of_minibatches: History
 ) -> dict[str, Any]:
     history: History = {name: [] for name in (*TERMS, "objective", "validation")} | done.history
-    losses = history["objective" if held_out is None else "validation"]
+    losses = history["objective" if validation is None else "validation"]
     still_improving = not done.is_finished and _is_falling(losses, stopping.tol)
     history |= of_minibatches
     return {"history": history, "n_rounds": done.n_rounds, "still_improving": still_improving}

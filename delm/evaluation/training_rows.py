@@ -1,0 +1,39 @@
+"""Taking a fitted network's own training rows through it, with out-of-fold target means."""
+
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.columns import to_numpy
+from delm.engine.door import admitted
+from delm.engine.mapping import RowMap, map_rows
+from delm.engine.passes import Engine
+from delm.fitting.categories import Codes
+from delm.fitting.dividing import out_of_fold_means
+from delm.fitting.opening import fitted_task, open_batch
+from delm.fitting.recipe import Recipe
+from delm.model import Network
+
+
+def out_of_fold_features(recipe: Recipe, network: Network, batch: Batch) -> Any:
+    """Give the last hidden layer's activations, with no row's own target in its target means."""
+    with Engine(recipe.verbose) as engine:
+        batch = admitted(engine, batch, network.grid, network.intake.features)
+        task = fitted_task(recipe, network)
+        rows = open_batch(engine, network, task, batch)
+        _, (codes, means) = out_of_fold_means(engine, recipe, network, rows, task)
+    X = network.intake.open(batch.X, is_counted=True)
+    if isinstance(X, da.Array):
+        X = X.rechunk({1: -1}).map_blocks(partial(_pointed, codes), dtype=means.dtype)
+    else:
+        X = codes.pointed(to_numpy(X[:]), np.arange(X.shape[0], dtype=np.uint64))
+    finish = partial(np.asarray, dtype=network.dtype)
+    return map_rows(X, RowMap((means, *network.layers()[1:]), finish))
+
+
+def _pointed(codes: Codes, X: np.ndarray, block_info: Any = None) -> np.ndarray:
+    start = block_info[0]["array-location"][0][0] if block_info else 0
+    return codes.pointed(X, np.arange(start, start + len(X), dtype=np.uint64))

@@ -1,0 +1,171 @@
+"""The last step of a fit: the network meets a constant and a linear model, and is calibrated."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from delm.data.dataset import Block
+from delm.fitting.recipe import Finished, Job, LinearModel
+from delm.fitting.sampling import most_scored_rows
+from delm.fitting.scaling import table_range
+from delm.fitting.selection import Judge, mixed
+from delm.fitting.targets import Logits, RealTargets, Targets, row_log_losses
+from delm.fitting.training_data import TrainingData, computed, targets_of
+from delm.layers import LinearPart, Output
+from delm.losses import LogLoss, Tweedie
+from delm.maths.calibration import Calibration
+from delm.maths.intervals import interval_calibration, interval_units
+from delm.model import Network
+
+_FLOAT64 = np.dtype(np.float64)
+# A trend goes on for one range of its column. With few or skewed rows the range is likely to grow,
+# so the trend goes on for up to this many.
+_WIDEST_MARGIN, _FEW_ROWS = 5, 100
+# Intervals are calibrated on at most this many rows, since that needs their activations.
+_INTERVAL_ROWS = 2500
+
+
+@dataclass(frozen=True)
+class _Candidates:
+    """The out-of-fold scores of a constant, any linear model and the network, in that order."""
+
+    scores: dict[str, np.ndarray]
+    constant: np.ndarray
+    linear: LinearModel | None
+
+    @classmethod
+    def of(cls, job: Job, data: TrainingData, finished: Finished) -> "_Candidates":
+        targets, constants, scores = data.labelled, [], []
+        for fold, own in zip(data.folds, finished.scores, strict=True):
+            rows = targets_of(fold.sample)
+            T = targets.matrix(rows.y, _FLOAT64)
+            constants.append(targets.loss.best_constant(T, rows.weights))
+            scores.append(np.broadcast_to(constants[-1], own.shape))
+        found = {"constant": np.concatenate(scores)}
+        assert job.recipe.head is not None
+        if linear := job.recipe.head.linear_model(job, data):
+            found["linear"] = linear.scores
+        found["model"] = np.concatenate(finished.scores, dtype=_FLOAT64)
+        return cls(found, np.mean(constants, axis=0), linear)
+
+
+def check_calibration_fits(job: Job) -> None:
+    n_rows = min(job.rows.n_rows, most_scored_rows(job.n_targets))
+    job.engine.require(
+        n_rows * job.n_targets * (72 if job.task == "regression" else 104),
+        f"Calibrating {job.n_targets:,} outputs",
+        "Use more memory, or fit fewer targets at a time.",
+    )
+
+
+def combined(
+    job: Job, data: TrainingData, network: Network, finished: Finished
+) -> tuple[Network, dict[str, float]]:
+    """Give the network its readout, linear part and calibration. Also give the validation losses.
+
+    `data` is the input of the first hidden layer, with the folds that `finished` has scores for.
+    """
+    targets, coef, intercept = data.labelled, finished.readout.weights, finished.readout.intercept
+    dtype = finished.hidden[-1].dtype
+    if not data.folds:
+        return replace(network, readout=targets.readout(coef, intercept, dtype)), {}
+    judge, candidates = Judge.of(data.folds, targets), _Candidates.of(job, data, finished)
+    scores = dict(candidates.scores)
+    if job.recipe.mixes_candidates and (linear := candidates.linear):
+        # The simple candidates saw only the sample, so on long data they earn little preference.
+        weights = judge.simplest_mix(list(scores.values()), data.sampled.n_rows / data.n_distinct)
+        scores["model"] = mixed(list(scores.values()), weights)
+        shift = _base_rate_shift(judge, scores["model"]) * min(1, len(judge.T) / data.n_distinct)
+        scores["model"] += shift
+        coef = weights[2] * coef if weights[2] else np.zeros_like(coef)
+        intercept = mixed([candidates.constant, linear.intercept, intercept], weights) + shift
+        network = _with_linear_part(job, data, network, linear, weights)
+    network = replace(network, readout=targets.readout(coef, intercept, dtype))
+    if data.folds[0].is_latest:  # only those rows differ from the training rows as new ones will
+        data = replace(data, folds=data.folds[:1])
+        judge = Judge.of(data.folds, targets)
+        scores = {name: each[: len(judge.T)] for name, each in scores.items()}
+    calibration = _calibration(data, network, judge, scores["model"])
+    losses = {
+        name: _reported_loss(targets, judge, each, calibration if name == "model" else None)
+        for name, each in reversed(scores.items())
+    }
+    return replace(network, calibration=calibration), losses
+
+
+def _base_rate_shift(judge: Judge, scores: np.ndarray) -> np.ndarray:
+    """Give what to add to log odds or logarithms, so that their mean prediction is the targets'."""
+    shift, loss = np.zeros(scores.shape[1]), judge.loss
+    if isinstance(loss, LogLoss | Tweedie):
+        wanted = loss.best_constant(judge.T, judge.shares)
+        for _ in range(3):
+            shift += wanted - loss.best_constant(loss.predictions(scores + shift), judge.shares)
+    return shift if judge.mean_loss(scores + shift) < 1.01 * judge.mean_loss(scores) else 0 * shift
+
+
+def _with_linear_part(
+    job: Job, data: TrainingData, network: Network, linear: LinearModel, weights: np.ndarray
+) -> Network:
+    """Add the linear model's share. Beyond a table's range, its slopes alone carry on."""
+    slopes = data.labelled.readout(linear.slopes, linear.intercept, _FLOAT64).weights
+    ends = np.full((4, len(slopes)), [[-np.inf], [np.inf]] * 2)
+    if data.is_table:
+        network = replace(network, clip=(clip := table_range(job, data)))
+        plain = slice(len(clip.lowest) - (job.codes.n_columns if job.codes else 0))
+        lowest, highest, mean = clip.lowest[plain], clip.highest[plain], data.columns.mean[plain]
+        sides = np.array([mean - lowest, highest - mean]).clip(0) + np.finfo(np.float32).tiny
+        margins = np.clip(sides / sides[::-1] * _FEW_ROWS / data.n_distinct, 1, _WIDEST_MARGIN)
+        below, above = margins * (highest - lowest)
+        ends[:, plain] = lowest, highest, lowest - below, highest + above
+    elif not weights[1]:
+        return network
+    lowest, highest, floor, ceiling = ends
+    within, trend = weights[1] * slopes, (1 - weights[0]) * slopes
+    part = LinearPart(linear.centre, lowest, highest, floor, ceiling, within, trend)
+    return replace(network, linear=part)
+
+
+def _calibration(
+    data: TrainingData, network: Network, judge: Judge, scores: np.ndarray
+) -> Calibration:
+    """Fit the probabilities' curve or the intervals' widths to out-of-fold scores."""
+    targets, rows = data.labelled, replace(judge.rows, X=scores)
+    if isinstance(targets, RealTargets):
+        return _intervals(data, network, targets, rows)
+    found = targets.calibration(rows, np.empty(0, int), scores[:, :0])
+    if isinstance(targets, Logits):  # which are probabilities already, and keep the base rate
+        plain = found | {"values": targets.plain_curves}
+        gains = row_log_losses(targets, rows, plain) - row_log_losses(targets, rows, found)
+        return found if judge.is_clear(gains) else plain
+    return found
+
+
+def _intervals(
+    data: TrainingData, network: Network, targets: RealTargets, rows: Block
+) -> Calibration:
+    """Calibrate the intervals on rows whose X is their out-of-fold scores."""
+    n_each = _INTERVAL_ROWS // len(data.folds)
+    rows = rows[np.concatenate([np.arange(f.validation.n_rows) for f in data.folds]) < n_each]
+    # Rows of a few groups or times are too narrow a basis for a width that follows the units.
+    units = interval_units(network.widths[-1], len(rows) * (not data.is_grouped))
+    output = Output(sum(network.hidden, ()), network.readout, network.linear, units)
+    found = [computed(fold.validation.then(output), n_each).X for fold in data.folds]
+    fitted, H = np.hsplit(np.concatenate(found), [targets.width])
+    unlinked = targets.readout(np.eye(targets.width), np.zeros(targets.width), _FLOAT64)
+    predicted, actual = unlinked(rows.X), rows.y * targets.scale + targets.mean
+    # Whole-number targets have few distinct errors, and a width just short of one would miss it.
+    predicted = np.where(abs(fitted - actual) > abs(predicted - actual), fitted, predicted)
+    return interval_calibration(predicted, actual, rows.weights, units, H)
+
+
+def _reported_loss(
+    targets: Targets, judge: Judge, scores: np.ndarray, calibration: Calibration | None
+) -> float:
+    """Give the log loss of the probabilities, or a regressor's loss in the units of y."""
+    rows = replace(judge.rows, X=scores)
+    if isinstance(targets, RealTargets):
+        return float(judge.shares @ targets.reported_losses(scores, judge.T))
+    if calibration is None and isinstance(targets, Logits):
+        calibration = {"values": targets.plain_curves, "n_rows": len(rows)}
+    calibration = calibration or targets.calibration(rows, np.empty(0, int), scores[:, :0])
+    return float(judge.shares @ row_log_losses(targets, rows, calibration))

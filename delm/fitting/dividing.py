@@ -1,0 +1,225 @@
+"""From the rows of a fit to its training data: surveyed, divided into folds and encoded."""
+
+from dataclasses import dataclass, replace
+from itertools import islice
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from delm.data.dataset import Block, Dataset, Step, prepare
+from delm.data.inputs import Task, require_weight, rows_in_memory
+from delm.engine.passes import Engine
+from delm.fitting.categories import CategoryMeans, Codes
+from delm.fitting.folds import HeldOut, count_folds, dealt_folds, latest_fold, stretches_of
+from delm.fitting.grouping import (
+    ByContent,
+    ByPlace,
+    ByValue,
+    Grouping,
+    grouped,
+    grouping_of,
+    implied_grouping,
+    is_by_order,
+    split_by_input,
+    ungrouped,
+)
+from delm.fitting.recipe import Job, Recipe
+from delm.fitting.sampling import (
+    Sample,
+    most_sampled_rows,
+    most_scored_rows,
+    sample_size,
+    tempered_inputs,
+    with_keys,
+)
+from delm.fitting.survey import Profile, Survey, with_numbers
+from delm.fitting.targets import Targets
+from delm.fitting.training_data import SAMPLE_ROWS, Fold, TrainingData
+from delm.losses import Tweedie
+from delm.model import Network
+
+
+def divided(job: Job, rows: Dataset, validation: Dataset | None) -> TrainingData:
+    """Survey the rows, and divide them into folds unless `validation` rows are given."""
+    engine, codes = job.engine, job.codes
+    rows = with_numbers(rows, job.task)
+    needs_folds = validation is None and job.needs_validation
+    rows, profile = _surveyed(job, rows, needs_folds)
+    targets = profile.encoded_targets(job.task, job.is_partial)
+    grouping, sample = grouping_of(rows), profile.sample.rows()
+    engine.hold(3 * sum(array.nbytes for array in sample.arrays().values()))
+    n_distinct = min(profile.sample.n_distinct(), profile.n_rows)
+    groups = _Groups.of(rows, sample, grouping, len(sample) < profile.sample.size)
+    encoding: tuple[Step, ...] = (targets,) if targets else ()
+    data = TrainingData(
+        train=(groups.rows if codes else rows).then(*encoding),
+        sampled=rows_in_memory(groups.sample).then(*encoding),
+        folds=(),
+        targets=targets,
+        columns=profile.features,
+        n_rows=profile.n_rows,
+        n_distinct=n_distinct,
+        weighted_share=profile.n_rows / rows.n_rows,
+        is_partial=job.is_partial,
+        is_grouped=grouping not in (None, ByPlace(in_runs=False)) and validation is None,
+    )
+    n_scored = most_scored_rows(targets.width if targets else 1)
+    if validation is not None:
+        given = _given_rows(job, with_numbers(validation, job.task), targets, n_scored)
+        folds = [Fold(data.train, data.sampled, given.then(*encoding), None)]
+    else:
+        found = groups.folds(job, n_distinct, n_scored) if needs_folds else []
+        folds = [fold.then(*encoding) for fold in found]
+    data = replace(data, folds=tuple(folds))
+    data = _with_target_means(job, data, codes) if codes and targets else data
+    folds = [replace(fold, train=fold.train.then(ungrouped)) for fold in data.folds]
+    return replace(data, train=data.train.then(ungrouped), folds=tuple(folds))
+
+
+def _surveyed(job: Job, rows: Dataset, needs_folds: bool) -> tuple[Dataset, Profile]:
+    """Survey the rows. If that shows some to belong together, group them and survey again."""
+    n_targets = job.n_targets * (job.task in ("regression", "multilabel"))
+    size = min(sample_size(rows.n_rows, rows.width + n_targets), rows.n_rows + 1)
+    measures_columns = job.recipe.standardize and not job.is_preprocessed
+    survey = Survey(rows.width, job.task, n_targets, measures_columns, size)
+    n_codes = job.codes.n_columns if job.codes else 0
+    is_open = (needs_folds or n_codes) and not grouping_of(rows)
+    compares = is_open and job.may_be_table and not job.is_partial
+    profile = job.engine.reduce(
+        rows, replace(survey, n_codes=n_codes if compares else None), "Surveying"
+    )
+    require_weight(profile.features.weight)
+    if is_open:
+        found = profile.sample.rows(), profile.n_rows, profile.sample.n_distinct()
+        if grouping := implied_grouping(*found, profile.neighbours, n_codes):
+            rows = grouped(rows, grouping)
+            profile = job.engine.reduce(rows, survey, "Surveying")
+    return rows, profile
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """All the rows and their sample, with the groups that are held out whole.
+
+    Attributes
+    ----------
+    is_all
+        Whether the sample has every row.
+    margins
+        For overlapping windows, the sample with the groups of its first and its last neighbours.
+    """
+
+    rows: Dataset
+    sample: Block
+    grouping: Grouping | None
+    is_all: bool
+    margins: tuple[Block, ...] = ()
+
+    @classmethod
+    def of(cls, rows: Dataset, sample: Block, grouping: Grouping | None, is_all: bool) -> "_Groups":
+        if grouping is None:
+            return cls(rows.then(ByContent()), replace(sample, groups=sample.keys), None, is_all)
+        if isinstance(grouping, ByValue) and not np.ptp(sample.groups):
+            raise ValueError(
+                "groups or order_by has one value in all the rows, so none can be held out."
+            )
+        if not (is_by_order(grouping) or getattr(grouping, "in_runs", False)):
+            return cls(rows, sample, grouping, is_all)
+        overlap = getattr(grouping, "overlap", 0)
+        stretches = stretches_of(sample, rows.n_rows, overlap)
+        reach = np.uint64(min(overlap, rows.n_rows // (3 * len(stretches.edges) + 3)))
+        ends = sample.groups - np.minimum(sample.groups, reach), sample.groups + reach
+        margins = tuple(stretches(replace(sample, groups=each)) for each in ends if reach)
+        return cls(rows.then(stretches), stretches(sample), grouping, is_all, margins)
+
+    def folds(self, job: Job, n_distinct: float, n_scored: int) -> list[Fold]:
+        """Give the folds. Under `order_by`, the first holds out the latest rows."""
+        fraction, latest = job.recipe.validation_fraction, []
+        if is_by_order(self.grouping):
+            latest = [self._fold(each, n_scored) for each in latest_fold(self.sample, fraction)]
+            latest = [replace(fold, is_latest=True) for fold in latest]
+            if latest and not job.recipe.uses_labels:  # the readout learns from all in the end
+                return latest
+        count = count_folds(len(self.sample), n_distinct, fraction)
+        dealt = islice(dealt_folds(self.sample, fraction), count)
+        folds = latest + [self._fold(each, n_scored // count) for each in dealt]
+        if self.is_all:  # so that further folds need not read the rows again
+            folds[1:] = [replace(fold, train=fold.sample) for fold in folds[1:]]
+        return folds
+
+    def _fold(self, held: HeldOut, n_scored: int) -> Fold:
+        is_held = held.has(self.sample)
+        own = self.sample[is_held]
+        is_apart = np.all([is_held, *map(held.has, self.margins)], axis=0)
+        scored = (self.sample[is_apart] if is_apart.any() else own)[:n_scored]
+        has_whole_groups = self.is_all or self.grouping is None
+        return Fold(
+            train=self.rows.then(held.without),
+            sample=rows_in_memory(self.sample[~is_held]),
+            validation=rows_in_memory(replace(scored, weights=tempered_inputs(scored))),
+            held_out=rows_in_memory(own) if has_whole_groups else self.rows.then(held.only),
+        )
+
+
+def _given_rows(job: Job, rows: Dataset, targets: Targets | None, n_scored: int) -> Dataset:
+    """Bring the user's validation rows to the driver: all, or a sample if they are many."""
+    size = min(sample_size(4 * rows.n_rows, rows.width), n_scored, rows.n_rows + 1)
+    found = job.engine.reduce(rows.then(with_keys), Sample(size), None)
+    if not found or (targets and not len(prepare(found.rows(), (targets,)))):
+        raise ValueError("No label of y_val occurs in y. Check that they are spelled alike.")
+    return rows_in_memory(replace(found.rows(), groups=found.rows().keys))
+
+
+def _with_target_means(job: Job, data: TrainingData, codes: Codes) -> TrainingData:
+    """Replace the codes of categories by target means. Each fold's leave out its held-out rows."""
+    # A category that began in the last stretch of time must still learn from its own mean.
+    is_ordered = is_by_order(grouping_of(data.train))
+    split: tuple[Step, ...] = (split_by_input,) if is_ordered else ()
+    means = CategoryMeans.of(
+        job.engine,
+        data.train.then(*split),
+        data.sample,
+        codes,
+        data.labelled,
+        is_logarithmic=isinstance(job.recipe.loss, Tweedie),
+        is_grouped=data.is_grouped and not is_ordered,
+    )
+    layer, steps = means.of_all()
+
+    def with_means(fold: Fold) -> Fold:
+        held_out = fold.held_out and fold.held_out.then(*split)
+        own_layer, own_steps = means.without(held_out) if held_out else (layer, steps)
+        return replace(
+            fold,
+            train=fold.train.then(*split, *own_steps),
+            sample=fold.sample.then(*split, *own_steps),
+            validation=fold.validation.then(own_layer),
+            held_out=held_out and held_out.then(*steps),
+        )
+
+    folds = tuple(map(with_means, data.folds))
+    return replace(
+        replace(data, folds=()).then(*split, *steps), folds=folds, preprocessing=(layer,)
+    )
+
+
+def out_of_fold_means(
+    engine: Engine, recipe: Recipe, network: Network, rows: Dataset, task: Task
+) -> tuple[Dataset, tuple[Any, ...]]:
+    """Give a network's training rows, numbered by place, and steps that replace its first layer.
+
+    That layer's target means hold these rows' own targets, and those of the steps do not.
+    """
+    rows, codes = with_numbers(rows, task), Codes.of(network.intake.encoding)
+    n_targets = prod(network.target_shape) * (task != "classification")
+    survey = Survey(rows.width, task, n_targets, False, most_sampled_rows(rows.width, SAMPLE_ROWS))
+    profile = engine.reduce(rows, survey, "Surveying")
+    targets, rows = profile.encoded_targets(task, True), grouped(rows, ByPlace(in_runs=False))
+    assert codes is not None
+    assert targets is not None
+    sample, is_logarithmic = targets(profile.sample.rows()), isinstance(recipe.loss, Tweedie)
+    means = CategoryMeans.of(
+        engine, rows.then(targets), sample, codes, targets, is_logarithmic=is_logarithmic
+    )
+    return rows, means.of_all()[1]

@@ -1,0 +1,75 @@
+"""Making one network of several members, and a wider one of one member."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from delm.layers import Dense, Learnable
+from delm.methods.moelm.members import Member
+from delm.training.perceptron import Perceptron, flat
+
+
+def joined(networks: Sequence[Perceptron], weights: Sequence[float]) -> Perceptron:
+    """Set networks side by side as one, whose scores are the weighted mean of theirs."""
+    if len(networks) == 1:
+        return networks[0]
+    depth = max(len(network.layers) for network in networks)
+    by_depth: Any = list(zip(*(_deepened(each.layers, depth) for each in networks), strict=True))
+    lowest, *middles, heads = by_depth
+    arrays = {
+        name: np.hstack([getattr(each, name) for each in lowest]) for name in ("weights", "bias")
+    }
+    if "rises" in lowest[0].learned:
+        arrays["rises"] = np.hstack(
+            [each.rises * (each.height / lowest[0].height) for each in lowest]
+        )
+    upper = [
+        Dense(
+            block_diag(*(each.weights for each in layers)),
+            np.hstack([each.bias for each in layers]),
+            layers[0].activation,
+        )
+        for layers in middles
+    ]
+    shared = [(float(weight), each) for weight, each in zip(weights, heads, strict=True)]
+    head = Dense(
+        np.vstack([weight * each.weights for weight, each in shared]),
+        sum(weight * each.bias for weight, each in shared),
+        "identity",
+    )
+    return replace(networks[0], layers=(replace(lowest[0], **arrays), *upper, head))
+
+
+def _deepened(layers: tuple[Learnable, ...], depth: int) -> tuple[Learnable, ...]:
+    """Add layers that change nothing, above a first layer of rectifiers."""
+    lowest, *upper = layers
+    n_units, dtype = lowest.shape[1], lowest.dtype
+    same = Dense(np.eye(n_units, dtype=dtype), np.zeros(n_units, dtype), "relu")
+    return lowest, *[same] * (depth - len(layers)), *upper
+
+
+def widened(member: Member, n_units: int, seed: int) -> tuple[Perceptron, np.ndarray]:
+    """Give the member with that many top units, and a scale for each hidden parameter's steps.
+
+    Each further unit is the sum of two that were trained, so it sees what matters.
+    """
+    *lower, top, head = member.network.layers
+    *below, squares, _ = member.network.at(member.squares).layers
+    n_further = n_units - top.shape[1]
+    parents = np.random.default_rng([seed, 0]).integers(top.shape[1], size=(2, n_further))
+
+    def wider(layer: Any, factor: float) -> Any:
+        named = zip(layer.learned, layer.parameters, strict=True)
+        return layer.but(
+            **{k: np.hstack([v, v[..., parents].sum(axis=-2) * factor]) for k, v in named}
+        )
+
+    head = Dense(
+        np.pad(head.parameters[0], ((0, n_further), (0, 0))), head.parameters[1], "identity"
+    )
+    square = flat([*below, wider(squares, 0.5)], member.squares.dtype)
+    network = replace(member.network, layers=(*lower, wider(top, 0.5**0.5), head))
+    return network, 1 / np.sqrt(square + 0.1 * square.mean())

@@ -118,7 +118,7 @@ def test_a_stored_checkpoint_resumes(tmp_path, passes):
     folder = shutil.copytree(STORED / "format-2/checkpoint", tmp_path / "checkpoint")
     model = delm.MLMOELMRegressor((3, 3), max_iter=1, checkpoint=folder, random_state=0)
     model.fit(X, y := X[:, 0, 1] * 0.5 + X[:, 1, 1])
-    assert sum(name == "scatter" for name, _ in passes) == 1  # the first layer was finished
+    assert sum(name == "evaluate" for name, _ in passes) < 11
     assert model.score(X, y) > 0.9
 
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from delm.data.dataset import Block
 from delm.fitting.recipe import Finished, Job, LinearModel
-from delm.fitting.sampling import most_scored_rows
+from delm.fitting.sampling import most_scored_rows, sample_size
 from delm.fitting.scaling import table_range
 from delm.fitting.selection import Judge, mixed
-from delm.fitting.targets import Logits, RealTargets, Targets, row_log_losses
+from delm.fitting.targets import ClassTargets, Logits, RealTargets, Targets, row_log_losses
 from delm.fitting.training_data import TrainingData, computed, targets_of
 from delm.layers import LinearPart, Output
 from delm.losses import LogLoss, Tweedie
@@ -20,7 +20,7 @@ from delm.model import Network
 _FLOAT64 = np.dtype(np.float64)
 # A trend goes on for one range of its column. With few or skewed rows the range is likely to grow,
 # so the trend goes on for up to this many.
-_WIDEST_MARGIN, _FEW_ROWS = 5, 100
+_WIDEST_MARGIN, _FEW_ROWS = 8, 100
 # Intervals are calibrated on at most this many rows, since that needs their activations.
 _INTERVAL_ROWS = 2500
 
@@ -50,7 +50,9 @@ class _Candidates:
 
 
 def check_calibration_fits(job: Job) -> None:
-    n_rows = min(job.rows.n_rows, most_scored_rows(job.n_targets))
+    n_sampled = min(job.rows.n_rows, sample_size(job.rows.n_rows, job.rows.width))
+    n_rows = n_sampled * min(1, job.n_folds * job.recipe.validation_fraction)
+    n_rows = min(int(n_rows), most_scored_rows(job.n_targets))
     job.engine.require(
         n_rows * job.n_targets * (72 if job.task == "regression" else 104),
         f"Calibrating {job.n_targets:,} outputs",
@@ -72,8 +74,7 @@ def combined(
     judge, candidates = Judge.of(data.folds, targets), _Candidates.of(job, data, finished)
     scores = dict(candidates.scores)
     if job.recipe.mixes_candidates and (linear := candidates.linear):
-        # The simple candidates saw only the sample, so on long data they earn little preference.
-        weights = judge.simplest_mix(list(scores.values()), data.sampled.n_rows / data.n_distinct)
+        weights = _weights(data, judge, list(scores.values()))
         scores["model"] = mixed(list(scores.values()), weights)
         shift = _base_rate_shift(judge, scores["model"]) * min(1, len(judge.T) / data.n_distinct)
         scores["model"] += shift
@@ -91,6 +92,20 @@ def combined(
         for name, each in reversed(scores.items())
     }
     return replace(network, calibration=calibration), losses
+
+
+def _weights(data: TrainingData, judge: Judge, scores: list[np.ndarray]) -> np.ndarray:
+    """Weigh the constant, the linear model and the network."""
+    # The simple candidates saw only the sample, so on long data they earn little preference.
+    n_errors, targets = data.sampled.n_rows / data.n_distinct, data.labelled
+    if not isinstance(targets, ClassTargets) or targets.width <= 2:
+        return judge.simplest_mix(scores, n_errors)
+    # A ridge's scores of many classes are compared as it was tuned: as logits, each at its best.
+    losses = np.tensordot(judge.shares, targets.losses(np.stack(scores, axis=1), judge.rows.y), 1)
+    sharpness = targets.sharpness[losses.argmin(axis=1)]
+    logits = [factor * each for factor, each in zip(sharpness, scores, strict=True)]
+    weights = sharpness * replace(judge, loss=LogLoss()).simplest_mix(logits, n_errors)
+    return np.asarray(weights / weights.sum())
 
 
 def _base_rate_shift(judge: Judge, scores: np.ndarray) -> np.ndarray:
@@ -136,7 +151,7 @@ def _calibration(
     if isinstance(targets, Logits):  # which are probabilities already, and keep the base rate
         plain = found | {"values": targets.plain_curves}
         gains = row_log_losses(targets, rows, plain) - row_log_losses(targets, rows, found)
-        return found if judge.is_clear(gains) else plain
+        return found if judge.is_clear(gains, 0.5) else plain
     return found
 
 

@@ -24,7 +24,7 @@ from delm.maths.devices import Array, cast, device_of
 from delm.maths.intervals import interval_calibration
 
 # Multipliers for one-hot scores before a softmax. The best for ridge is usually near 10.
-_SHARPNESS = (2 ** np.arange(0, 5.1, 0.25)).tolist()
+_SHARPNESS = 2 ** np.arange(0, 5.1, 0.25)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +60,11 @@ class ClassTargets(_UnderLoss):
     def scale(self) -> np.ndarray:
         return np.full(self.width, 2.0)
 
+    @property
+    def sharpness(self) -> np.ndarray:
+        """The factors from scores to logits to try. Many classes leave each a small score."""
+        return np.asarray(_SHARPNESS ** max(1, np.log(self.width) / np.log(_SHARPNESS[-1])))
+
     def __call__(self, block: Block) -> Block:
         codes = class_codes(self.classes, block.y)
         return replace(block, y=codes).where(codes >= 0)  # only y_val can hold other labels
@@ -77,10 +82,7 @@ class ClassTargets(_UnderLoss):
             return super().losses(scores, codes)
         scores = (scores - scores.max(axis=2, keepdims=True)).astype(np.float32)
         own = scores[np.arange(len(codes)), :, codes]
-        # The more classes there are, the less of a row's score its own can get.
-        power = max(1, np.log(self.width) / np.log(_SHARPNESS[-1]))
-        sharpness = [float(each**power) for each in _SHARPNESS]
-        losses = [np.log(np.exp(s * scores).sum(axis=2)) - s * own for s in sharpness]
+        losses = [np.log(np.exp(s * scores).sum(axis=2)) - s * own for s in self.sharpness.tolist()]
         return np.stack(losses, axis=2)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:

@@ -126,6 +126,11 @@ class TrainingData:
         return computed(self.sampled, SAMPLE_ROWS)
 
     @property
+    def sample_targets(self) -> Block:
+        """The same rows without X, which spares computing the layers."""
+        return targets_of(self.sampled)[:SAMPLE_ROWS]
+
+    @property
     def validation(self) -> Dataset | None:
         """The validation rows of the first fold."""
         return self.folds[0].validation if self.folds else None

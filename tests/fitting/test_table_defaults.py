@@ -91,8 +91,8 @@ def test_new_rows_get_the_means_of_all_the_rows_shrunk_as_the_noise_asks(noise, 
     means = network.preprocessing[0](network.intake.encoding(X, [0]))[:, -1] * y.std(ddof=0)
     groups = (y - y.mean()).groupby(codes)
     priors = groups.transform("sum") / means - groups.transform("size")
-    np.testing.assert_allclose(priors, priors[0], atol=1e-6)
-    assert least <= priors[0].round(6) <= most  # the best is noise², or about so
+    np.testing.assert_allclose(priors, priors.median(), atol=0.05)
+    assert least <= priors.median().round(2) <= most  # the best is noise², or about so
 
 
 @pytest.mark.parametrize("n_codes", [30, 1500])

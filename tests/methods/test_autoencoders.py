@@ -178,7 +178,7 @@ def test_contrast_normalisation_and_zca(many_tasks):
         (delm.MLELMRegressor((5, 9)), "survey gram measure cache measure gram measure gram"),
         (delm.MLELMRegressor((8,)), "survey gram gram"),
         (delm.HELMRegressor((5, 9)), "survey gram measure cache measure gram"),
-        (delm.ELMRegressor(5, whiten=True), "survey scatter measure gram"),
+        (delm.ELMRegressor(5, whiten=True), "survey scatter measure gram measure"),
     ],
     ids=repr,
 )

@@ -90,7 +90,8 @@ def _may_gain(trainer: MemberTrainer, judge: Judge, kinds: list[Kind]) -> bool:
     )
     constant = judge.mean_loss(np.broadcast_to(trainer.constant, judge.T.shape))
     if min(last, trained) > (1 - _LEAST_GAIN / 2) * constant > 0:
-        return True  # pure noise would by now have been overfitted, if the rows were few
+        # Pure noise looks the same, so it gets one more run, or two if it has hardly seen the rows.
+        return len(kinds) < 3 + (kinds[-1].plan.n_rows < 2 * trainer.data.n_distinct)
     if not 1.5 * trainer.least_loss < last < before < np.inf:
         return False
     wanted = min(_LEAST_GAIN * (len(kinds) - 1), _AMPLE_GAIN)

@@ -254,7 +254,9 @@ class Stack(Trainer):
             data.labelled,
             top.weights(job).in_unit(data.penalty_unit),
             has_bias=True,
-            constant=constant_readout(data.labelled, data.sample, network.layers[-1].shape[0]),
+            constant=constant_readout(
+                data.labelled, data.sample_targets, network.layers[-1].shape[0]
+            ),
             network=network,
             encoder_alphas=[*repeat(alphas[0], len(network.layers) - 1 - len(alphas)), *alphas],
         )

@@ -153,7 +153,7 @@ class MultiObjective(Trainer):
         weights = self.weights(job).in_unit(data.penalty_unit)
         objective = LayerObjective(engine, data.train, data.targets, weights, self.has_bias, random)
         if data.targets:
-            objective.constant = constant_readout(data.targets, data.sample, self.n_units)
+            objective.constant = constant_readout(data.targets, data.sample_targets, self.n_units)
         if self.start == "minibatch" and job.previous is None:
             encoder, early = self._started(job, data, objective, encoder)
         optimiser, entry = (

@@ -6,7 +6,7 @@ import numpy as np
 
 from delm.data.dataset import Block
 from delm.fitting.recipe import Finished, Job, LinearModel
-from delm.fitting.sampling import most_scored_rows, sample_size
+from delm.fitting.sampling import most_scored_rows
 from delm.fitting.scaling import table_range
 from delm.fitting.selection import Judge, mixed
 from delm.fitting.targets import ClassTargets, Logits, RealTargets, Targets, row_log_losses
@@ -50,8 +50,7 @@ class _Candidates:
 
 
 def check_calibration_fits(job: Job) -> None:
-    n_sampled = min(job.rows.n_rows, sample_size(job.rows.n_rows, job.rows.width))
-    n_rows = n_sampled * min(1, job.n_folds * job.recipe.validation_fraction)
+    n_rows = job.n_sampled * min(1, job.n_folds * job.recipe.validation_fraction)
     n_rows = min(int(n_rows), most_scored_rows(job.n_targets))
     job.engine.require(
         n_rows * job.n_targets * (72 if job.task == "regression" else 104),

@@ -80,7 +80,7 @@ def divided(job: Job, rows: Dataset, validation: Dataset | None) -> TrainingData
 def _surveyed(job: Job, rows: Dataset, needs_folds: bool) -> tuple[Dataset, Profile]:
     """Survey the rows. If that shows some to belong together, group them and survey again."""
     n_targets = job.n_targets * (job.task in ("regression", "multilabel"))
-    size = min(sample_size(rows.n_rows, rows.width + n_targets), rows.n_rows + 1)
+    size = job.n_sampled + 1  # so that a sample of all the rows is not full
     measures_columns = job.recipe.standardize and not job.is_preprocessed
     survey = Survey(rows.width, job.task, n_targets, measures_columns, size)
     n_codes = job.codes.n_columns if job.codes else 0
@@ -164,7 +164,9 @@ class _Groups:
 
 def _given_rows(job: Job, rows: Dataset, targets: Targets | None, n_scored: int) -> Dataset:
     """Bring the user's validation rows to the driver: all, or a sample if they are many."""
-    size = min(sample_size(4 * rows.n_rows, rows.width), n_scored, rows.n_rows + 1)
+    size = min(
+        sample_size(4 * rows.n_rows, rows.width, job.recipe.uses_labels), n_scored, rows.n_rows + 1
+    )
     found = job.engine.reduce(rows.then(with_keys), Sample(size), None)
     if not found or (targets and not len(prepare(found.rows(), (targets,)))):
         raise ValueError("No label of y_val occurs in y. Check that they are spelled alike.")

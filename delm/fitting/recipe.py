@@ -252,12 +252,19 @@ class Job:
         return Codes.of(self.encoding) if self.recipe.features is None else None
 
     @property
+    def n_sampled(self) -> int:
+        """The most rows that the fit's sample can have."""
+        n_rows, width = (
+            self.rows.n_rows,
+            self.rows.width + self.n_targets * (self.task != "classification"),
+        )
+        return min(n_rows, sample_size(n_rows, width, self.recipe.uses_labels))
+
+    @property
     def n_folds(self) -> int:
         """The number of folds that rows without copies would be dealt into."""
-        n_rows = self.rows.n_rows
-        n_sampled = min(n_rows, sample_size(n_rows, self.rows.width))
         fraction = self.recipe.validation_fraction
-        return 1 if self.validation else count_folds(n_sampled, n_rows, fraction)
+        return 1 if self.validation else count_folds(self.n_sampled, self.rows.n_rows, fraction)
 
     @property
     def needs_validation(self) -> bool:

@@ -12,8 +12,8 @@ from delm.fitting.labels import factorised
 from delm.maths.hashing import row_keys, scramble
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 10_000, 2**23
-# A fit samples this many rows. Of long data it takes up to a quarter, within this many values.
-_FEWEST_SURVEYED, _SURVEYED_VALUES = 20_000, 750_000
+# A fit samples this many rows. Training layers on long data is worth a sample of this many values.
+_FEWEST_SURVEYED, _SURVEYED_VALUES = 20_000, 2**22
 # Out-of-fold scores are kept for this many rows, or more within this many values.
 _FEWEST_SCORED, _SCORED_VALUES = 2000, 2**18
 _LARGEST_SHARE = 0.02
@@ -26,10 +26,10 @@ def most_sampled_rows(width: int, wanted: int | None = None) -> int:
     return min(max(_SAMPLE_VALUES // width, 200), wanted or _SAMPLE_ROWS)
 
 
-def sample_size(n_rows: int, width: int) -> int:
-    return most_sampled_rows(
-        width, max(min(n_rows // 4, _SURVEYED_VALUES // width), _FEWEST_SURVEYED)
-    )
+def sample_size(n_rows: int, width: int, trains_layers: bool) -> int:
+    """Give the rows of a fit's sample: beyond the usual number, at most a quarter of them."""
+    wanted = min(n_rows // 4, _SURVEYED_VALUES // (width + 16)) * trains_layers
+    return most_sampled_rows(width, max(wanted, _FEWEST_SURVEYED))
 
 
 def most_scored_rows(n_targets: int) -> int:

@@ -31,10 +31,13 @@ class Curve:
     best: Any
 
     @classmethod
-    def of_alphas(cls, errors: dict[float, float]) -> "Curve":
+    def of_alphas(cls, errors: dict[float, float], slack: float = 0) -> "Curve":
+        """Choose the largest alpha whose error is within that share of the lowest."""
         alphas, ordered = map(np.array, zip(*sorted(errors.items()), strict=True))
         lowest = ordered.min()  # which rounding can take below zero
-        return cls(alphas, ordered, float(alphas[ordered <= max(lowest, _AS_GOOD * lowest)][-1]))
+        return cls(
+            alphas, ordered, float(alphas[ordered <= max(lowest, (_AS_GOOD + slack) * lowest)][-1])
+        )
 
     def as_dict(self, name: str) -> dict[str, np.ndarray]:
         return {name: self.values, "error": self.errors}
@@ -75,6 +78,7 @@ def by_validation(
     error: ValidationError,
     alphas: np.ndarray | None = None,
     least: float = 0,
+    slack: float = 0,
 ) -> Curve:
     """Choose one alpha for the systems of all the folds.
 
@@ -102,7 +106,9 @@ def by_validation(
     while search.best == max(errors) < system.trace:
         start *= 1e3
         search.score(start * _WINDOW)
-    return Curve.of_alphas({alpha: errors[alpha] for alpha in errors if alpha >= 0.99 * least})
+    return Curve.of_alphas(
+        {alpha: errors[alpha] for alpha in errors if alpha >= 0.99 * least}, slack
+    )
 
 
 def by_gcv(system: RidgeSystem, n_rows: float, alphas: np.ndarray | None = None) -> Curve:

@@ -27,13 +27,15 @@ class Penalty:
 
     Its methods take `scale`, which turns each column of T into the model's output: unlike ridge,
     an L1 penalty depends on the targets' units. The automatic alpha of ridge is at least `least`,
-    and at least `least_share` of a unit's mean scatter.
+    and at least `least_share` of a unit's mean scatter. A larger one is preferred
+    while its error is within the share `slack` of the lowest.
     """
 
     alpha: float | str | tuple[float, ...]
     l1_ratio: float = 0.0
     least: float = 0.0
     least_share: float = 0.0
+    slack: float = 0.0
 
     @classmethod
     def of(cls, alpha: Any, l1_ratio: float) -> "Penalty":
@@ -82,7 +84,7 @@ class Penalty:
             curve = by_gcv(system, n_rows, alphas)
         else:
             least = max(self.least, self.least_share * system.trace / len(system.h_mean))
-            curve = by_validation(systems, error, alphas, least)
+            curve = by_validation(systems, error, alphas, least, self.slack)
         if alphas is not None and len(alphas) > 1 and 0 < curve.best in (alphas[0], alphas[-1]):
             end = "smallest" if curve.best == alphas[0] else "largest"
             warnings.warn(

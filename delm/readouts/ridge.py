@@ -13,6 +13,7 @@ from delm.engine.passes import Engine
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Finished, Fitted, Head, Job, LinearModel, Recipe
 from delm.fitting.reductions import with_float64_retry
+from delm.fitting.selection import Judge
 from delm.fitting.training_data import TrainingData, computed
 from delm.layers import Chain, Dense, Ramps, Readout
 from delm.maths.ridge import DirectSystem, LostPrecision
@@ -123,7 +124,12 @@ class Ridge(RidgeSettings, Head):
         meets_new_dates = any(each.span for each in features) and not job.recipe.uses_labels
         is_linear = job.recipe.trainers[-1].is_linear
         share = _LEAST_SHARE * (meets_new_dates and not is_linear)
-        return replace(self.penalty, least=findings.get("least_alpha", 0), least_share=share)
+        # A few groups cannot tell close errors apart, and the larger alpha is the safer one.
+        slack = 0.0
+        if data.is_grouped and data.folds:
+            slack = 0.5 / len(np.unique(Judge.of(data.folds, data.labelled).rows.groups))
+        least = findings.get("least_alpha", 0)
+        return replace(self.penalty, least=least, least_share=share, slack=slack)
 
     def _solved(
         self,

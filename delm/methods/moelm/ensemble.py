@@ -10,8 +10,8 @@ from delm.methods.moelm.members import Member, MemberTrainer
 from delm.methods.moelm.plans import MemberPlan
 
 # A longer run follows if the last plan lowered the validation loss by this share for each plan
-# before it, up to the second figure. At least half of its gain in training must have carried over.
-_LEAST_GAIN, _AMPLE_GAIN = 0.04, 0.1
+# before it, up to the second figure. Enough of its gain in training must have carried over.
+_LEAST_GAIN, _AMPLE_GAIN, _CARRIED_OVER = 0.04, 0.1, 0.4
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,11 @@ def _may_gain(trainer: MemberTrainer, judge: Judge, kinds: list[Kind]) -> bool:
         np.mean([each.training_loss for each in kind.members]) for kind in kinds[-2:]
     )
     constant = judge.mean_loss(np.broadcast_to(trainer.constant, judge.T.shape))
+    if len(kinds) < 4 and kinds[-1].plan.n_rows < 2 * trainer.data.n_distinct:
+        return last > 1.5 * trainer.least_loss  # it has hardly seen the rows, so cannot overfit
     if min(last, trained) > (1 - _LEAST_GAIN / 2) * constant > 0:
-        # Pure noise looks the same, so it gets one more run, or two if it has hardly seen the rows.
-        return len(kinds) < 3 + (kinds[-1].plan.n_rows < 2 * trainer.data.n_distinct)
+        return len(kinds) < 3  # only one more run, since pure noise looks the same
     if not 1.5 * trainer.least_loss < last < before < np.inf:
         return False
     wanted = min(_LEAST_GAIN * (len(kinds) - 1), _AMPLE_GAIN)
-    return bool(1 - last / before > max(wanted, (1 - trained / trained_before) / 2))
+    return bool(1 - last / before > max(wanted, _CARRIED_OVER * (1 - trained / trained_before)))

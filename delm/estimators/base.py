@@ -28,9 +28,11 @@ from delm.estimators.persistence import (
     stored_fit,
 )
 from delm.evaluation.outputs import framed, mapped
-from delm.fitting.fit import fit, forecast, partial_fit
+from delm.fitting.fit import fit
 from delm.fitting.forecast import Forecast
+from delm.fitting.planning import forecast
 from delm.fitting.recipe import Fitted, Goal, Recipe
+from delm.fitting.updating import partial_fit
 from delm.model import Network
 from delm.storage.encoding import decode, encode
 from delm.storage.models import write_model

@@ -149,7 +149,9 @@ class _MLMOELM(_MultiObjective, RidgeModel):
         trainers = self._trainers(list(USUAL_SIZES) if chooses else layer_sizes(self))
         ridge = self._ridge(untuned_alpha=float(trainers[-1].label_alpha))
         kinds = {"n_members": int, "learning_rate": float, "dropout": float}
-        given = {k: kind(value) for k, kind in kinds.items() if (value := vars(self)[k]) != "auto"}
+        given = {
+            k: kind(value) for k, kind in kinds.items() if (value := getattr(self, k)) != "auto"
+        }
         stack = Stack(trainers, self.start, chooses, given)
         return Recipe([stack], ridge, has_default_size=chooses, is_stack=True)
 

@@ -1,6 +1,7 @@
 """The last step of a fit: the network meets a constant and a linear model, and is calibrated."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -9,7 +10,14 @@ from delm.fitting.recipe import Finished, Job, LinearModel
 from delm.fitting.sampling import most_scored_rows
 from delm.fitting.scaling import table_range
 from delm.fitting.selection import Judge, mixed
-from delm.fitting.targets import ClassTargets, Logits, RealTargets, Targets, row_log_losses
+from delm.fitting.targets import (
+    ClassTargets,
+    Logits,
+    RealTargets,
+    Targets,
+    probabilities_of,
+    row_log_losses,
+)
 from delm.fitting.training_data import TrainingData, computed, targets_of
 from delm.layers import LinearPart, Output
 from delm.losses import LogLoss, Tweedie
@@ -71,23 +79,28 @@ def combined(
     if not data.folds:
         return replace(network, readout=targets.readout(coef, intercept, dtype)), {}
     judge, candidates = Judge.of(data.folds, targets), _Candidates.of(job, data, finished)
-    scores = dict(candidates.scores)
-    if job.recipe.mixes_candidates and (linear := candidates.linear):
+    # Under `order_by`, only the latest rows differ from the training rows as new ones will.
+    telling = replace(data, folds=data.folds[:1]) if data.folds[0].is_latest else data
+    reporter = Judge.of(telling.folds, targets)
+    scores, told = dict(candidates.scores), slice(len(reporter.T))
+    linear = candidates.linear if job.recipe.mixes_candidates else None
+    if linear:
         weights = _weights(data, judge, list(scores.values()))
         scores["model"] = mixed(list(scores.values()), weights)
-        shift = _base_rate_shift(judge, scores["model"]) * min(1, len(judge.T) / data.n_distinct)
+    curves = _curves(targets, reporter, scores["model"][told])
+    if linear:
+        wanted = _base_rate(data, judge, list(candidates.scores.values()), weights)
+        shift = _shift_to(wanted, targets, judge, scores["model"], curves)
         scores["model"] += shift
         coef = weights[2] * coef if weights[2] else np.zeros_like(coef)
         intercept = mixed([candidates.constant, linear.intercept, intercept], weights) + shift
         network = _with_linear_part(job, data, network, linear, weights)
     network = replace(network, readout=targets.readout(coef, intercept, dtype))
-    if data.folds[0].is_latest:  # only those rows differ from the training rows as new ones will
-        data = replace(data, folds=data.folds[:1])
-        judge = Judge.of(data.folds, targets)
-        scores = {name: each[: len(judge.T)] for name, each in scores.items()}
-    calibration = _calibration(data, network, judge, scores["model"])
+    calibration = curves or _intervals(
+        telling, network, replace(reporter.rows, X=scores["model"][told])
+    )
     losses = {
-        name: _reported_loss(targets, judge, each, calibration if name == "model" else None)
+        name: _reported_loss(targets, reporter, each[told], curves if name == "model" else None)
         for name, each in reversed(scores.items())
     }
     return replace(network, calibration=calibration), losses
@@ -107,13 +120,42 @@ def _weights(data: TrainingData, judge: Judge, scores: list[np.ndarray]) -> np.n
     return np.asarray(weights / weights.sum())
 
 
-def _base_rate_shift(judge: Judge, scores: np.ndarray) -> np.ndarray:
-    """Give what to add to log odds or logarithms, so that their mean prediction is the targets'."""
+def _base_rate(
+    data: TrainingData, judge: Judge, scores: list[np.ndarray], weights: np.ndarray
+) -> np.ndarray:
+    """Give the mean prediction that the validation rows should have.
+
+    That is their mean target as far as they are all the rows, and otherwise what the candidates
+    predict, since those learned from the other rows too.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        predicted = mixed([judge.shares @ judge.loss.predictions(each) for each in scores], weights)
+    share = min(1, len(judge.T) / data.n_distinct)
+    return np.asarray(share * (judge.shares @ judge.T) + (1 - share) * predicted)
+
+
+def _shift_to(
+    wanted: np.ndarray,
+    targets: Targets,
+    judge: Judge,
+    scores: np.ndarray,
+    curves: Calibration | None,
+) -> np.ndarray:
+    """Give what to add to log odds or logarithms, so that their mean prediction is that wanted."""
     shift, loss = np.zeros(scores.shape[1]), judge.loss
-    if isinstance(loss, LogLoss | Tweedie):
-        wanted = loss.best_constant(judge.T, judge.shares)
-        for _ in range(3):
-            shift += wanted - loss.best_constant(loss.predictions(scores + shift), judge.shares)
+    if not isinstance(loss, LogLoss | Tweedie):
+        return shift
+
+    def linked(predictions: np.ndarray) -> np.ndarray:
+        return loss.best_constant(np.broadcast_to(predictions, scores.shape), judge.shares)
+
+    for _ in range(3):
+        if curves is None:
+            predictions = loss.predictions(scores + shift)
+        else:
+            predictions = probabilities_of(targets, scores + shift, curves)[:, -targets.width :]
+        shift += linked(wanted) - linked(predictions)
+    # Where the scores are nearly flawless, a shift changes the mean only by spoiling them.
     return shift if judge.mean_loss(scores + shift) < 1.01 * judge.mean_loss(scores) else 0 * shift
 
 
@@ -139,13 +181,11 @@ def _with_linear_part(
     return replace(network, linear=part)
 
 
-def _calibration(
-    data: TrainingData, network: Network, judge: Judge, scores: np.ndarray
-) -> Calibration:
-    """Fit the probabilities' curve or the intervals' widths to out-of-fold scores."""
-    targets, rows = data.labelled, replace(judge.rows, X=scores)
+def _curves(targets: Targets, judge: Judge, scores: np.ndarray) -> Calibration | None:
+    """Fit the curves from a classifier's out-of-fold scores to its probabilities."""
     if isinstance(targets, RealTargets):
-        return _intervals(data, network, targets, rows)
+        return None
+    rows = replace(judge.rows, X=scores)
     found = targets.calibration(rows, np.empty(0, int), scores[:, :0])
     if isinstance(targets, Logits):  # which are probabilities already, and keep the base rate
         plain = found | {"values": targets.plain_curves}
@@ -154,10 +194,9 @@ def _calibration(
     return found
 
 
-def _intervals(
-    data: TrainingData, network: Network, targets: RealTargets, rows: Block
-) -> Calibration:
-    """Calibrate the intervals on rows whose X is their out-of-fold scores."""
+def _intervals(data: TrainingData, network: Network, rows: Block) -> Calibration:
+    """Calibrate a regressor's intervals on rows whose X is their out-of-fold scores."""
+    targets = cast(RealTargets, data.labelled)
     n_each = _INTERVAL_ROWS // len(data.folds)
     rows = rows[np.concatenate([np.arange(f.validation.n_rows) for f in data.folds]) < n_each]
     # Rows of a few groups or times are too narrow a basis for a width that follows the units.

@@ -17,6 +17,7 @@ from delm.fitting.grouping import (
     ByPlace,
     ByValue,
     Grouping,
+    as_counted,
     grouped,
     grouping_of,
     implied_grouping,
@@ -94,7 +95,11 @@ def _surveyed(job: Job, rows: Dataset, needs_folds: bool) -> tuple[Dataset, Prof
         found = profile.sample.rows(), profile.n_rows, profile.sample.n_distinct()
         if grouping := implied_grouping(*found, profile.neighbours, n_codes):
             rows = grouped(rows, grouping)
-            profile = job.engine.reduce(rows, survey, "Surveying")
+            return rows, job.engine.reduce(rows, survey, "Surveying")
+        may_be_counts = job.task == "classification" and job.recipe.class_weight is None
+        if may_be_counts and len(found[0]) < size and (copies := as_counted(found[0], n_codes)):
+            rows = grouped(rows_in_memory(copies), ByPlace(in_runs=False))
+            return rows, job.engine.reduce(rows, replace(survey, sample_size=len(copies) + 1), None)
     return rows, profile
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _FEWEST_ROWS, _FEWEST_COLUMNS = 1000, 3
 # Neighbours are near copies if they differ by less than this share of what any two rows do.
 _NEAR = 0.5
+_MOST_COPIES = 5000
 
 
 @dataclass(frozen=True)
@@ -172,6 +173,20 @@ def implied_grouping(
     if is_in_runs and not neighbours.follow_a_category(sample, n_codes):
         return ByPlace(in_runs=True)
     return None
+
+
+def as_counted(rows: Block, n_codes: int) -> Block | None:
+    """Split the rows of a table of counts into copies, or give None if they are no such table.
+
+    That has a row for each class of each discrete input, and the counts as weights. Held out whole,
+    a row would leave behind only the other classes of its input.
+    """
+    inputs = rows.X[np.unique(row_keys(rows.X), return_index=True)[1]]
+    are_counts = not np.any(rows.weights % 1) and rows.weights.sum() > 2 * len(inputs)
+    if not (are_counts and len(inputs) < len(rows) and _covers_discrete_domain(inputs, n_codes)):
+        return None
+    copies = np.minimum(rows.weights, max(1, _MOST_COPIES // len(rows))).astype(np.intp)
+    return Block(rows.X, rows.y, rows.weights / copies)[np.repeat(np.arange(len(rows)), copies)]
 
 
 def _covers_discrete_domain(inputs: np.ndarray, n_codes: int) -> bool:

@@ -299,12 +299,19 @@ def log_losses(P: np.ndarray, actual: np.ndarray, is_multilabel: bool) -> np.nda
     return -(actual * np.log(P.clip(np.finfo(np.float64).eps))).sum(axis=1)
 
 
-def row_log_losses(targets: Any, rows: Block, calibration: Calibration) -> np.ndarray:
+def probabilities_of(targets: Targets, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
+    """Turn the scores of a classifier's targets into calibrated probabilities."""
+    readout = targets.readout(np.eye(targets.width), np.zeros(targets.width), np.dtype(np.float64))
+    plain = targets.plain if isinstance(targets, Logits) else targets
+    return as_probabilities(readout(scores), calibration["values"], plain)
+
+
+def row_log_losses(targets: Targets, rows: Block, calibration: Calibration) -> np.ndarray:
     """Give the log loss of each row, whose X is its scores, after a calibration."""
-    plain, dtype = getattr(targets, "plain", targets), np.dtype(np.float64)
-    outputs = targets.readout(np.eye(targets.width), np.zeros(targets.width), dtype)(rows.X)
-    chances = as_probabilities(outputs, calibration["values"], plain)
-    return log_losses(chances, plain.matrix(rows.y, dtype) > 0, isinstance(plain, LabelSets))
+    plain = targets.plain if isinstance(targets, Logits) else targets
+    is_true = plain.matrix(rows.y, np.dtype(np.float32)) > 0
+    chances = probabilities_of(targets, rows.X, calibration)
+    return log_losses(chances, is_true, isinstance(plain, LabelSets))
 
 
 def label_sets(block: Block) -> Block:

@@ -21,6 +21,8 @@ from delm.training.perceptron import Perceptron, flat
 _TUNING, _FITTING = (0.05, 8), (1e-3, 50)
 # The share of the objective that a step of L-BFGS must gain, and the most steps.
 _LEAST_GAIN, _MOST_STEPS = 1e-8, 300
+# If the last of those steps gains less than this, further ones would not change the predictions.
+_SLIGHT_GAIN = 1e-6
 
 LeastSquares = Callable[[RidgeSettings, TrainingData, Chain], Solution]
 
@@ -137,10 +139,10 @@ class Newton:
             return np.vstack([move, last / system.weight - system.h_mean @ move]).ravel()
 
         optimiser = LBFGS(20, precondition if isinstance(system, DirectSystem) else None, 0.01)
-        point, has_settled = evaluate(flat(network.layers, np.dtype(np.float64))), False
+        point = evaluate(flat(network.layers, np.dtype(np.float64)))
         for _ in range(_MOST_STEPS):
             last, point = point, optimiser.step(evaluate, point) or point
-            if has_settled := last.loss - point.loss <= _LEAST_GAIN * last.loss:
+            if last.loss - point.loss <= _LEAST_GAIN * last.loss:
                 break
         coef, intercept = point.x.reshape(shape)[:-1], point.x.reshape(shape)[-1]
-        return fit.moved_to(coef, intercept), has_settled
+        return fit.moved_to(coef, intercept), last.loss - point.loss <= _SLIGHT_GAIN * last.loss

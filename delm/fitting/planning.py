@@ -1,0 +1,132 @@
+"""The steps of a recipe with their inputs, and what they will cost, before any row is read."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.dataset import Block
+from delm.data.intake import check_shape
+from delm.engine.passes import Engine
+from delm.fitting.augmentation import Augmentation
+from delm.fitting.categories import n_means
+from delm.fitting.combining import check_calibration_fits
+from delm.fitting.forecast import Forecast, Work, moments, reading
+from delm.fitting.links import check_loss
+from delm.fitting.opening import open_job
+from delm.fitting.preprocessing import check_whitening_fits
+from delm.fitting.recipe import (
+    Job,
+    Outline,
+    Recipe,
+    Trainer,
+    seed_of,
+)
+from delm.layers import Chain
+
+_PLANNED_LABELS = 100_000
+
+
+def forecast(recipe: Recipe, rows: Batch, is_saved: bool = False) -> Forecast:
+    """Say what `fit` would cost, and make the checks that it begins with."""
+    with Engine(recipe.verbose) as engine:
+        unweighted = replace(recipe, class_weight=None, random_state=0)
+        job, blank = open_job(engine, unweighted, rows, is_dry=True)
+        if job.task == "classification":
+            job = replace(job, n_targets=_count_classes(job))
+        n_before = 2 * bool(blank.intake.encoding) + is_saved + (recipe.class_weight == "balanced")
+        works = [reading("Identifying", n_before, job.rows.width), *checked_works(job)]
+        if layer := blank.intake.extractor:
+            works.insert(0, Work("Extracting features", 1, layer.flops))
+        augmented = recipe.augment and augmentation_of(job).applied_to(job.rows)
+        works = [work for work in works if work.n_passes]
+        return Forecast.of(engine, augmented or job.rows, works, job.dtype)
+
+
+def _count_classes(job: Job) -> int:
+    """Estimate them from the first labels."""
+    labels = job.rows.source.columns["y"]  # type: ignore[attr-defined]
+    return len(np.unique(job.engine.first_rows(labels, _PLANNED_LABELS)))
+
+
+def checked_works(job: Job) -> list[Work]:
+    """List the passes, or refuse a job that cannot be done.
+
+    Each pass also pays for the layers between it and the last cache.
+    """
+    recipe, first = job.recipe, first_job(job)
+    check_loss(recipe.loss, job.task, job.n_targets)
+    works = [reading("Survey", 1 + bool(job.codes), job.rows.width)]
+    if isinstance(recipe.features, Recipe) and job.previous is None:
+        inner = checked_works(features_job(job, replace(recipe.features, random_state=0)))
+        works = [replace(work, name=f"Features: {work.name}") for work in inner] + works
+    if recipe.head and job.needs_validation:
+        check_calibration_fits(job)
+    if recipe.whiten:
+        check_whitening_fits(job.engine, first.width)
+        works.append(moments("Whitening", 1, 0, first.width, 0, n_solves=17))
+    lower_flops = 0
+    for step, own, is_cached in steps_of(job):
+        lower_flops += own.below.row_flops * isinstance(step, Trainer)
+        if is_cached:
+            cache = reading(f"Layer {own.depth + 1}: cache", 1, own.width)
+            works.append(replace(cache, row_flops=cache.row_flops + lower_flops))
+            lower_flops = 0
+        works += [replace(w, row_flops=w.row_flops + lower_flops) for w in step.works(own)]
+    return works
+
+
+def steps_of(job: Job) -> Iterator[tuple[Any, Job, bool]]:
+    """Each step with its job, and whether its input is cached first."""
+    job, is_computed = first_job(job), False
+    for trainer in job.recipe.trainers:
+        yield trainer, job, is_computed or trainer.iterates
+        job, is_computed = job.above(trainer), trainer.caches_output
+    if job.recipe.head is not None:
+        yield job.recipe.head, job, False
+
+
+def first_job(job: Job) -> Job:
+    """The job of the first trainer, whose input is the output of any features."""
+    features = job.recipe.features
+    if job.previous is not None and job.previous.network.preprocessing:
+        return replace(job, below=_outline_of(job.previous.network.preprocessing))
+    if isinstance(features, Recipe):
+        inner = first_job(features_job(job, replace(features, random_state=0)))
+        return replace(job, below=reduce(Job.above, features.trainers, inner).below)
+    if features is not None:
+        check_shape(features.intake.owner, "X", job.row_shape, features.intake.shape)
+        return replace(job, below=_outline_of(features.layers()))
+    n_coded = job.codes.n_columns if job.codes else 0
+    n_added = n_coded * (n_means(job.task, job.n_targets) - 1)
+    return replace(job, below=Outline(job.rows.width + n_added))
+
+
+def features_job(job: Job, features: Recipe) -> Job:
+    """Give the job that fits unfitted `features`, on the rows without their targets."""
+    if features.goal is not None:
+        raise ValueError("features that learn from labels must be fitted first, on other rows.")
+    if features.image_shape is None and features.channels == "auto":
+        features = replace(
+            features, image_shape=job.recipe.image_shape, channels=job.recipe.channels
+        )
+    seed = job.seed + 1 if features.random_state is None else seed_of(features.random_state)
+    unlabelled: dict[str, Any] = {"task": None, "validation": None, "n_targets": 0}
+    return replace(
+        job, recipe=features, rows=job.rows.then(_without_targets), seed=seed, **unlabelled
+    )
+
+
+def _without_targets(block: Block) -> Block:
+    return replace(block, y=None)
+
+
+def _outline_of(layers: Chain) -> Outline:
+    return Outline(layers[-1].shape[1], row_flops=sum(layer.flops for layer in layers))
+
+
+def augmentation_of(job: Job) -> Augmentation:
+    return Augmentation.of(job.recipe.augment or {}, job.layout, job.seed)

@@ -1,0 +1,50 @@
+"""Learning from one more batch, which is what `partial_fit` does."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from delm.data.batch import Batch
+from delm.engine.door import admitted
+from delm.engine.passes import Engine
+from delm.fitting.extracting import computed_once, extractor_intake
+from delm.fitting.opening import grid_of
+from delm.fitting.recipe import (
+    Fitted,
+    Recipe,
+    RecipeStep,
+    seed_of,
+)
+
+
+def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any = None) -> Fitted:
+    """Learn from one more batch, as the recipe's last step knows how to."""
+    if recipe.augment:
+        raise ValueError("partial_fit does not augment rows. Use fit, or set augment=None.")
+    grid, known = grid_of(recipe, batch, fitted), fitted and fitted.network
+    with Engine(recipe.verbose) if batch.is_lazy or recipe.extractor else nullcontext() as engine:
+        batch = admitted(engine, batch, grid, known.intake.features if known else ())
+        if engine and recipe.extractor:
+            return _partial_fit_on_features(engine, recipe, fitted, batch, classes)
+        if known:  # now, since a warm-up keeps the values without their names
+            named = {"X": known.intake.labels, "y": known.target_labels}
+            matched = {k: v.matched(getattr(batch, k), k) for k, v in named.items() if v}
+            batch = replace(batch, **matched)
+        last: RecipeStep = recipe.steps[-1]
+        fitted = last.updated(recipe, fitted, batch, classes)
+    fitted.network = replace(fitted.network, grid=grid) if grid else fitted.network
+    return fitted
+
+
+def _partial_fit_on_features(
+    engine: Engine, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
+) -> Fitted:
+    """Extract a batch's features once. The stream then sees, and may keep, only those."""
+    intake: Any = extractor_intake(recipe, batch.X, fitted, seed_of(recipe.random_state))
+    batch = replace(batch, X=computed_once(engine, intake, batch.X))
+    if fitted is not None:
+        fitted = fitted.copy()
+        fitted.network = replace(fitted.network, intake=intake.of_features())
+    fitted = partial_fit(replace(recipe, extractor=None), fitted, batch, classes)
+    fitted.network = replace(fitted.network, intake=intake)
+    return fitted

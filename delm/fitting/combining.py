@@ -28,7 +28,7 @@ from delm.model import Network
 _FLOAT64 = np.dtype(np.float64)
 # A trend goes on for one range of its column. With few or skewed rows the range is likely to grow,
 # so the trend goes on for up to this many.
-_WIDEST_MARGIN, _FEW_ROWS = 8, 100
+_WIDEST_MARGIN, _FEW_ROWS = 8, 200
 # Intervals are calibrated on at most this many rows, since that needs their activations.
 _INTERVAL_ROWS = 2500
 

@@ -92,14 +92,16 @@ def _surveyed(job: Job, rows: Dataset, needs_folds: bool) -> tuple[Dataset, Prof
     )
     require_weight(profile.features.weight)
     if is_open:
-        found = profile.sample.rows(), profile.n_rows, profile.sample.n_distinct()
-        if grouping := implied_grouping(*found, profile.neighbours, n_codes):
-            rows = grouped(rows, grouping)
-            return rows, job.engine.reduce(rows, survey, "Surveying")
+        sample = profile.sample.rows()
         may_be_counts = job.task == "classification" and job.recipe.class_weight is None
-        if may_be_counts and len(found[0]) < size and (copies := as_counted(found[0], n_codes)):
+        is_weighted = len(sample) < size and profile.features.weight > profile.n_rows
+        if may_be_counts and is_weighted and (copies := as_counted(sample, n_codes)):
             rows = grouped(rows_in_memory(copies), ByPlace(in_runs=False))
             return rows, job.engine.reduce(rows, replace(survey, sample_size=len(copies) + 1), None)
+        counts = profile.n_rows, profile.sample.n_distinct()
+        if grouping := implied_grouping(sample, *counts, profile.neighbours, n_codes):
+            rows = grouped(rows, grouping)
+            return rows, job.engine.reduce(rows, survey, "Surveying")
     return rows, profile
 
 

@@ -21,7 +21,7 @@ from delm.maths.moments import ColumnStatistics
 from delm.maths.workspace import slices
 
 SAMPLE_ROWS = 4096
-_TILE_VALUES = 2**20
+_TILE_VALUES = 2**18
 
 
 def tiles(rows: Dataset, n_rows: int | None = None) -> Iterator[Block]:

@@ -12,6 +12,7 @@ from delm.layers import Ramps
 from delm.maths.moments import Moments
 from delm.maths.quantiles import weighted_quantiles
 from delm.maths.ridge import DirectSystem
+from delm.maths.workspace import slices
 
 # The kinds of unit, by the columns that each sees. One column makes a ramp, and more a ReLU.
 _FAN_INS = np.array([1, 2, 3, 5, 10**6])
@@ -83,12 +84,14 @@ class ColumnSample:
         if len(self.X) < _PILOT_ROWS_PER_COLUMN * max(30, self.groups[-1] + 1):
             return self
         pilot, kinds = self._draw(rng, _PILOT_UNITS)
-        H = pilot(self.X)
-        # Some rows lie right on a bend, and rounding must not say on which side.
-        is_sloped = (H > _MARGIN) & (pilot.high - _MARGIN > H)
-        moments = Moments(H.shape[1], T.shape[1])
-        moments.add(H, self._without_outliers(T), self.shares)
-        system = DirectSystem(moments, H.dtype)
+        n_units, T = pilot.shape[1], self._without_outliers(T)
+        moments, is_sloped = Moments(n_units, T.shape[1]), np.empty((len(T), n_units), bool)
+        for rows in slices(len(T), 1024):
+            H = pilot(self.X[rows])
+            # Some rows lie right on a bend, and rounding must not say on which side.
+            is_sloped[rows] = (H > _MARGIN) & (pilot.high - _MARGIN > H)
+            moments.add(H, T[rows], self.shares[rows])
+        system = DirectSystem(moments, self.X.dtype)
         coef = system.solve(_PILOT_ALPHA * system.trace)
         left, strengths, _ = np.linalg.svd(coef, full_matrices=False)
         # A ramp over a few close values is so steep that its slope would say little.

@@ -121,7 +121,7 @@ WAYS = {
     ).fit(X[:800], y[:800]),
     "streamed": lambda role, X, y: streamed(getattr(delm, "ELM" + role)(200, random_state=0), X, y),
     "supervised": lambda role, X, y: getattr(delm, "MLMOELM" + role)(
-        100, start="random", max_iter=5, validation_fraction=0.3, random_state=0
+        100, start="random", max_iter=5, validation_fraction=0.5, random_state=0
     ).fit(X, y),
     "given": lambda role, X, y: getattr(delm, "ELM" + role)(200, random_state=0).fit(
         X[:300], y[:300], X_val=X[300:], y_val=y[300:]

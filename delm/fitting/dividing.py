@@ -49,7 +49,7 @@ def divided(job: Job, rows: Dataset, validation: Dataset | None) -> TrainingData
     rows, profile = _surveyed(job, rows, needs_folds)
     targets = profile.encoded_targets(job.task, job.is_partial)
     grouping, sample = grouping_of(rows), profile.sample.rows()
-    engine.hold(2 * sum(array.nbytes for array in sample.arrays().values()))
+    engine.hold(3 * sum(array.nbytes for array in sample.arrays().values()))
     n_distinct = min(profile.sample.n_distinct(), profile.n_rows)
     groups = _Groups.of(rows, sample, grouping, len(sample) < profile.sample.size)
     encoding: tuple[Step, ...] = (targets,) if targets else ()

@@ -11,7 +11,7 @@ from delm.data.axis_names import AxisNames
 from delm.data.grids import Grid
 from delm.data.inputs import Task, as_y
 from delm.data.intake import Intake, check_shape
-from delm.layers import Chain, Clip, Layer, LinearPart, Output, Recurrent, TargetMeans
+from delm.layers import Chain, Clip, Effect, Layer, LinearPart, Output, Recurrent, TargetMeans
 from delm.maths.calibration import Calibration
 
 
@@ -45,6 +45,8 @@ class Network:
         It goes ahead of a table's layers in a prediction. Learning sees the rows as they are.
     linear
         A linear function of the first hidden layer's input, which adds to the readout's scores.
+    added
+        Layers of the encoded row whose outputs add to those scores too: interaction effects.
     """
 
     intake: Intake
@@ -62,6 +64,7 @@ class Network:
     grid: Grid | None = None
     clip: Clip | None = None
     linear: LinearPart | None = None
+    added: tuple[Effect, ...] = ()
 
     def layers(self, n_hidden: int | None = None) -> Chain:
         """The layers up to a hidden layer, by default the last."""
@@ -71,13 +74,17 @@ class Network:
         """The same, after any extractor: all that the features depend on."""
         return *filter(None, [self.intake.extractor]), *self.layers(n_hidden)
 
-    def predicting_layers(self, units: Any = ()) -> Chain:
-        """The layers from a new row to its outputs, and then the activations of those `units`."""
+    def output(self, units: Any = ()) -> Output:
+        """Give the layer from a new row to its outputs, and the activations of those `units`."""
         clip = [self.clip] if self.clip and not self.linear else []  # which has limits of its own
         lower, hidden = (*clip, *self.preprocessing), sum(self.hidden, ())
-        if self.linear is None and not len(units):
-            return *lower, *hidden, self.readout
-        return *lower, Output(hidden, self.readout, self.linear, np.asarray(units, np.intp))
+        return Output(lower, hidden, self.readout, self.linear, self.added, tuple(map(int, units)))
+
+    def predicting_layers(self, units: Any = ()) -> Chain:
+        """Give the same as a chain, whose layers can reuse their buffers if it has no branch."""
+        output = self.output(units)
+        has_branches = output.linear or output.added or output.units
+        return (output,) if has_branches else (*output.lower, *output.hidden, output.readout)
 
     def covering(self, lowest: np.ndarray, highest: np.ndarray) -> Self:
         """Give the network that has also learned from rows with this range."""
@@ -136,6 +143,7 @@ class Network:
             "grid": self.grid and self.grid.stored(),
             "clip": self.clip,
             **({"linear": self.linear} if self.linear else {}),
+            **({"added": self.added} if self.added else {}),
         }
 
     @classmethod
@@ -173,6 +181,8 @@ class Network:
         if self.linear:
             ends.append((self.hidden[0][0].shape[0], self.linear.shape[0]))
             ends.append((self.linear.shape[1], self.readout.shape[1]))
+        for layer in self.added:
+            ends += [(width, layer.shape[0]), (layer.shape[1], self.readout.shape[1])]
         if self.intake.extractor:
             ends.append((self.intake.extractor.shape[1], width))
         for chain in ((*layers, self.readout), (*layers[-1:], *self.decoder)):

@@ -24,6 +24,8 @@ class Block:
         A hash of each row's content, in a sample of rows.
     groups
         What says which rows are to be held out together, if anything does.
+    raw
+        The rows as they were before any layer, if a step has kept them.
     start
         The first row's place in the dataset, until a step drops rows.
     """
@@ -33,6 +35,7 @@ class Block:
     weights: Any = None
     keys: Any = None
     groups: Any = None
+    raw: Any = None
     start: int = 0
 
     def __len__(self) -> int:

@@ -124,6 +124,12 @@ _ENTRIES = {
     ),
     "power": ("float", 'For loss="tweedie": from 1, which is Poisson\'s, to 2, which is gamma.'),
     "quantile": ("float", 'For loss="quantile": the share of the targets that should lie below.'),
+    "interactions": (
+        '"auto", 0 or list of tuples of columns',
+        "Combinations of categories, whole numbers and dates, each of whose values gets an effect\n"
+        'on the score. "auto" searches a table for them if the sizes and the readout are left at\n'
+        "their defaults. An effect stays only if it lowers the validation loss.",
+    ),
     "class_weight": (
         'dict, "balanced" or None',
         'Multiplies the weight of each class\'s rows. "balanced" makes the classes weigh alike.',
@@ -280,6 +286,7 @@ _ENTRIES = {
         "loss, the model's deviance or pinball loss, or else the mean squared error. A fit with\n"
         "a fixed alpha or a stream has no linear model, and one without folds has no losses.",
     ),
+    "interactions_": ("list of tuples", "The columns of each interaction effect in the model."),
     "alpha_": ("float", "The ridge penalty that was used."),
     "alpha_curve_": (
         "dict of ndarray",

@@ -64,6 +64,18 @@ def layer_sizes(model: BaseEstimator) -> list[int]:
     return [int(size) for size in per_layer(model, "hidden_layer_sizes", None)]
 
 
+def combinations(interactions: Any) -> str | tuple[tuple[Any, ...], ...]:
+    """Give the parameter `interactions` as "auto", or as tuples of columns."""
+    if not isinstance(interactions, list | tuple):
+        return "auto" if interactions == "auto" else ()
+    if not all(isinstance(each, list | tuple) and len(each) for each in interactions):
+        raise ValueError(
+            "interactions must be 'auto', 0, or a list of tuples of columns, such as "
+            f"[('store', 'item')], but is {interactions!r}."
+        )
+    return tuple(dict.fromkeys(tuple(dict.fromkeys(each)) for each in interactions))
+
+
 def per_stage(model: BaseEstimator, name: str, n_stages: int) -> list[Any]:
     """Give a size in an image as a (height, width) for each stage, with None for "auto"."""
     value = getattr(model, name)

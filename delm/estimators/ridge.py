@@ -9,12 +9,13 @@ from typing import Any, Self
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
-from delm.compat import Interval, StrOptions
+from delm.compat import Interval, Options, StrOptions
 from delm.estimators.parameters import (
     AUTO,
     FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
+    combinations,
     parameter,
     with_parameters,
 )
@@ -74,9 +75,14 @@ class RidgeModel(Predictor):
     keep_moments: bool = parameter("boolean", default=False)
     forgetting_factor: float = parameter(Interval(Real, 0, 1, closed="right"), default=1.0)
     validation_fraction: float = parameter(FRACTION, default=0.2)
+    interactions: Any = parameter(AUTO, Options(Integral, {0}), list, tuple, default="auto")
 
     solver_: str = field(init=False)
     validation_losses_: dict[str, float] = field(init=False)
+    interactions_: list[tuple[Any, ...]] = field(init=False)
+
+    def _whole_recipe(self, X: Any = None) -> Recipe:
+        return replace(super()._whole_recipe(X), interactions=combinations(self.interactions))
 
     def _ridge(self, **settings: Any) -> Ridge:
         penalty = Penalty.of(self.alpha, self.l1_ratio)

@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from delm.evaluation.importance import columns_of
-from delm.layers import Chain, Clip, Compress, LogReadout, Output, Scale, TargetMeans, apply
+from delm.layers import (
+    Chain,
+    Clip,
+    Compress,
+    LogReadout,
+    Output,
+    Readout,
+    Scale,
+    TargetMeans,
+    apply,
+)
 from delm.layers.base import NumPyLayer
 from delm.maths.workspace import slices
 from delm.model import Network
@@ -27,24 +37,30 @@ class Contributions(NumPyLayer):
 
     Attributes
     ----------
-    turns
-        For each order, the step at which each input takes its value, from 1.
+    lower, model
+        The first layers, which treat each column on its own, and all the rest.
+    typical, owners
+        A typical output of those layers, and the user's column that each of its values comes from.
+    added_owners
+        For each of the model's `added` layers, the user's columns that it reads.
     orders
         The user's column that each step sets.
     output
         The one that is explained, or None for each row's highest.
     """
 
-    layers: Chain
+    lower: Chain
+    model: Output
     typical: np.ndarray
-    turns: np.ndarray
+    owners: np.ndarray
+    added_owners: list[np.ndarray]
     orders: np.ndarray
     n_columns: int
     output: int | None
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.turns.shape[1], self.n_columns + 1
+        return (self.lower or [self.model])[0].shape[0], self.n_columns + 1
 
     @property
     def dtype(self) -> np.dtype:
@@ -52,28 +68,38 @@ class Contributions(NumPyLayer):
 
     @property
     def flops(self) -> int:
-        return self.orders.size * sum(layer.flops for layer in self.layers)
+        return self.orders.size * self.model.flops
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
         out, n_steps = np.zeros((len(X), self.n_columns + 1)), self.orders.shape[1]
-        widest = max(layer.widest for layer in self.layers)
-        for rows in slices(len(X), max(1, _TILE_VALUES // (widest * (n_steps + 1)))):
-            for turns, order in zip(self.turns, self.orders, strict=True):
-                paths = np.where(
-                    turns <= np.arange(n_steps + 1)[:, None], X[rows, None], self.typical
-                )
-                scores = apply(self.layers, paths.reshape(-1, X.shape[1]))
-                scores = scores.reshape(len(paths), n_steps + 1, -1)
+        for rows in slices(len(X), max(1, _TILE_VALUES // (self.model.widest * (n_steps + 1)))):
+            inputs = apply(self.lower, X[rows])
+            added = [layer(X[rows]) for layer in self.model.added]
+            for order in self.orders:
+                scores = self._along(order, inputs, added)
                 chosen = scores[:, -1].argmax(axis=1) if self.output is None else self.output
-                scores = scores[np.arange(len(paths)), :, chosen]
+                scores = scores[np.arange(len(scores)), :, chosen]
                 out[rows, order] += np.diff(scores) / len(self.orders)
                 out[rows, -1] = scores[:, 0]
         return out
 
+    def _along(self, order: np.ndarray, inputs: np.ndarray, added: list[np.ndarray]) -> np.ndarray:
+        """Give the scores at each step, in the shape (n_rows, n_steps + 1, n_outputs)."""
+        turns = np.zeros(self.n_columns, int)
+        turns[order] = np.arange(1, len(order) + 1)
+        is_set = turns <= np.arange(len(order) + 1)[:, None]
+        paths = np.where(is_set[:, self.owners], inputs[:, None], self.typical)
+        readout = self.model.readout
+        plain = replace(self.model, added=(), readout=Readout(readout.weights, readout.intercept))
+        scores = plain(paths.reshape(-1, paths.shape[2])).reshape(*paths.shape[:2], -1)
+        for values, owners in zip(added, self.added_owners, strict=True):
+            scores += is_set[:, owners].all(axis=1)[:, None] * values[:, None]
+        return scores.clip(*readout.limits) if isinstance(readout, LogReadout) else scores
+
 
 def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
     """Give the layers from a row to its contributions, and the names of those."""
-    groups, layers, readout = columns_of(network), network.layers(), network.readout
+    groups, layers = columns_of(network), network.layers()
     if not network.intake.has_columns or len(groups) > _MOST_COLUMNS:
         raise ValueError(
             f"explain is for tables of up to {_MOST_COLUMNS:,} columns, and not for images or the "
@@ -82,6 +108,7 @@ def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
     owners = np.empty(layers[0].shape[0], int)
     for column, places in enumerate(groups.values()):
         owners[places] = column
+    added_owners = [np.unique(owners[layer.inputs]) for layer in network.added]
     if isinstance(means := layers[0], TargetMeans):
         plain, coded = np.split(owners, [means.width - means.n_coded])
         owners = np.r_[plain, coded.repeat(means.table.shape[1])]
@@ -90,24 +117,13 @@ def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
         rng.permutation(used) for _ in range(np.clip(_STEPS // len(used) // 2, 1, _MOST_PAIRS))
     ]
     orders = np.vstack([forwards, np.fliplr(forwards)])
-    turns = 1 + np.argsort(orders, axis=1)[:, used.searchsorted(owners)]
-    *upper, last = network.predicting_layers()
-    lower = tuple(takewhile(lambda each: isinstance(each, Clip | TargetMeans), upper))
-    if isinstance(readout, LogReadout):
-        scores = _Logarithms(readout.weights, readout.intercept, readout.limits)
-        last = replace(last, readout=scores) if isinstance(last, Output) else scores
-    rest = *upper[len(lower) :], last
+    model = network.output()
+    lower = tuple(takewhile(lambda each: isinstance(each, Clip | TargetMeans), model.lower))
+    model = replace(model, lower=model.lower[len(lower) :])
     typical = _typical_row(layers[isinstance(means, TargetMeans) :])
-    layer = Contributions(rest, typical, turns, orders, len(groups), output)
+    layer = Contributions(lower, model, typical, owners, added_owners, orders, len(groups), output)
     names = [*groups, "baseline" + "_" * ("baseline" in groups)]
-    return (*lower, layer), names
-
-
-class _Logarithms(LogReadout):
-    """Gives the logarithms of the predictions."""
-
-    def unlinked(self, scores: np.ndarray) -> np.ndarray:
-        return scores.clip(*self.limits)
+    return (layer,), names
 
 
 def _typical_row(layers: Chain) -> np.ndarray:

@@ -1,11 +1,12 @@
-"""The last step of a fit: the network meets a constant and a linear model, and is calibrated."""
+"""The last step of a fit: mixing in the simple candidates, adding effects, and calibrating."""
 
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from delm.data.dataset import Block
+from delm.fitting.interactions.fit import Interactions, fit_interactions
 from delm.fitting.recipe import Finished, Job, LinearModel
 from delm.fitting.sampling import most_scored_rows
 from delm.fitting.scaling import table_range
@@ -19,7 +20,7 @@ from delm.fitting.targets import (
     row_log_losses,
 )
 from delm.fitting.training_data import TrainingData, computed, targets_of
-from delm.layers import LinearPart, Output
+from delm.layers import Clip, LinearPart, Output, Readout
 from delm.losses import LogLoss, Tweedie
 from delm.maths.calibration import Calibration
 from delm.maths.intervals import interval_calibration, interval_units
@@ -69,41 +70,61 @@ def check_calibration_fits(job: Job) -> None:
 
 def combined(
     job: Job, data: TrainingData, network: Network, finished: Finished
-) -> tuple[Network, dict[str, float]]:
-    """Give the network its readout, linear part and calibration. Also give the validation losses.
+) -> tuple[Network, dict[str, Any]]:
+    """Give the network its readout, linear part, effects and calibration, and report on them.
 
     `data` is the input of the first hidden layer, with the folds that `finished` has scores for.
     """
-    targets, coef, intercept = data.labelled, finished.readout.weights, finished.readout.intercept
-    dtype = finished.hidden[-1].dtype
+    targets, dtype = data.labelled, finished.hidden[-1].dtype
+    model = Output((), sum(network.hidden, ()), finished.readout)
     if not data.folds:
-        return replace(network, readout=targets.readout(coef, intercept, dtype)), {}
+        return _in_output_units(network, targets, model, dtype), {"interactions_": []}
     judge, candidates = Judge.of(data.folds, targets), _Candidates.of(job, data, finished)
-    # Under `order_by`, only the latest rows differ from the training rows as new ones will.
-    telling = replace(data, folds=data.folds[:1]) if data.folds[0].is_latest else data
-    reporter = Judge.of(telling.folds, targets)
-    scores, told = dict(candidates.scores), slice(len(reporter.T))
+    scores = dict(candidates.scores)
     linear = candidates.linear if job.recipe.mixes_candidates else None
     if linear:
         weights = _weights(data, judge, list(scores.values()))
         scores["model"] = mixed(list(scores.values()), weights)
+        network = replace(network, clip=table_range(job, data)) if data.is_table else network
+        model = _mixture(job, data, network.clip, model, candidates, weights)
+
+    found = Interactions()
+    if job.recipe.has_effects and (data.is_table or job.recipe.interactions != "auto"):
+        found = fit_interactions(job, data, network.intake, model, scores["model"])
+    scores["model"] = scores["model"] + found.scores
+
+    reporter = Judge.of(data.telling_folds, targets)
+    told = slice(len(reporter.T))
     curves = _curves(targets, reporter, scores["model"][told])
     if linear:
         wanted = _base_rate(data, judge, list(candidates.scores.values()), weights)
         shift = _shift_to(wanted, targets, judge, scores["model"], curves)
         scores["model"] += shift
-        coef = weights[2] * coef if weights[2] else np.zeros_like(coef)
-        intercept = mixed([candidates.constant, linear.intercept, intercept], weights) + shift
-        network = _with_linear_part(job, data, network, linear, weights)
-    network = replace(network, readout=targets.readout(coef, intercept, dtype))
-    calibration = curves or _intervals(
-        telling, network, replace(reporter.rows, X=scores["model"][told])
-    )
+        model = replace(model, readout=model.readout.but(intercept=model.readout.intercept + shift))
+    calibration = curves or _intervals(data, model, scores["model"], found.scores)
     losses = {
         name: _reported_loss(targets, reporter, each[told], curves if name == "model" else None)
         for name, each in reversed(scores.items())
     }
-    return replace(network, calibration=calibration), losses
+    network = _in_output_units(network, targets, replace(model, added=found.effects), dtype)
+    reports = {"validation_losses_": losses, "interactions_": list(found.names)}
+    return replace(network, calibration=calibration), reports
+
+
+def _in_output_units(network: Network, targets: Targets, model: Output, dtype: np.dtype) -> Network:
+    """Give the network the parts of a model whose scores are those of the encoded targets."""
+
+    def scaled(weights: np.ndarray) -> np.ndarray:
+        return np.asarray(targets.readout(weights, np.zeros(targets.width), _FLOAT64).weights)
+
+    linear = model.linear
+    return replace(
+        network,
+        readout=targets.readout(model.readout.weights, model.readout.intercept, dtype),
+        linear=linear
+        and replace(linear, weights=scaled(linear.weights), trend=scaled(linear.trend)),
+        added=tuple(replace(each, values=scaled(each.values)) for each in cast(Any, model.added)),
+    )
 
 
 def _weights(data: TrainingData, judge: Judge, scores: list[np.ndarray]) -> np.ndarray:
@@ -159,14 +180,21 @@ def _shift_to(
     return shift if judge.mean_loss(scores + shift) < 1.01 * judge.mean_loss(scores) else 0 * shift
 
 
-def _with_linear_part(
-    job: Job, data: TrainingData, network: Network, linear: LinearModel, weights: np.ndarray
-) -> Network:
-    """Add the linear model's share. Beyond a table's range, its slopes alone carry on."""
-    slopes = data.labelled.readout(linear.slopes, linear.intercept, _FLOAT64).weights
-    ends = np.full((4, len(slopes)), [[-np.inf], [np.inf]] * 2)
-    if data.is_table:
-        network = replace(network, clip=(clip := table_range(job, data)))
+def _mixture(
+    job: Job,
+    data: TrainingData,
+    clip: Clip | None,
+    model: Output,
+    candidates: _Candidates,
+    weights: np.ndarray,
+) -> Output:
+    """Mix the constant and the linear model in. Beyond a table's range, its slopes alone go on."""
+    linear, readout = cast(LinearModel, candidates.linear), model.readout
+    coef = weights[2] * readout.weights if weights[2] else np.zeros_like(readout.weights)
+    intercept = mixed([candidates.constant, linear.intercept, readout.intercept], weights)
+    model = replace(model, readout=Readout(coef, intercept))
+    ends = np.full((4, len(linear.slopes)), [[-np.inf], [np.inf]] * 2)
+    if clip:
         plain = slice(len(clip.lowest) - (job.codes.n_columns if job.codes else 0))
         lowest, highest, mean = clip.lowest[plain], clip.highest[plain], data.columns.mean[plain]
         sides = np.array([mean - lowest, highest - mean]).clip(0) + np.finfo(np.float32).tiny
@@ -174,11 +202,11 @@ def _with_linear_part(
         below, above = margins * (highest - lowest)
         ends[:, plain] = lowest, highest, lowest - below, highest + above
     elif not weights[1]:
-        return network
+        return model
     lowest, highest, floor, ceiling = ends
-    within, trend = weights[1] * slopes, (1 - weights[0]) * slopes
+    within, trend = weights[1] * linear.slopes, (1 - weights[0]) * linear.slopes
     part = LinearPart(linear.centre, lowest, highest, floor, ceiling, within, trend)
-    return replace(network, linear=part)
+    return replace(model, linear=part)
 
 
 def _curves(targets: Targets, judge: Judge, scores: np.ndarray) -> Calibration | None:
@@ -194,18 +222,19 @@ def _curves(targets: Targets, judge: Judge, scores: np.ndarray) -> Calibration |
     return found
 
 
-def _intervals(data: TrainingData, network: Network, rows: Block) -> Calibration:
-    """Calibrate a regressor's intervals on rows whose X is their out-of-fold scores."""
-    targets = cast(RealTargets, data.labelled)
-    n_each = _INTERVAL_ROWS // len(data.folds)
-    rows = rows[np.concatenate([np.arange(f.validation.n_rows) for f in data.folds]) < n_each]
+def _intervals(data: TrainingData, model: Output, scores: np.ndarray, effects: Any) -> Calibration:
+    """Calibrate a regressor's intervals on its out-of-fold scores, which include the `effects`."""
+    targets, folds = cast(RealTargets, data.labelled), data.telling_folds
+    n_each = _INTERVAL_ROWS // len(folds)
+    used = np.flatnonzero(np.concatenate([np.arange(f.validation.n_rows) for f in folds]) < n_each)
     # Rows of a few groups or times are too narrow a basis for a width that follows the units.
-    units = interval_units(network.widths[-1], len(rows) * (not data.is_grouped))
-    output = Output(sum(network.hidden, ()), network.readout, network.linear, units)
-    found = [computed(fold.validation.then(output), n_each).X for fold in data.folds]
-    fitted, H = np.hsplit(np.concatenate(found), [targets.width])
+    units = interval_units(model.readout.shape[0], len(used) * (not data.is_grouped))
+    model = replace(model, units=tuple(units.tolist()))
+    rows = Block.concatenate([computed(fold.validation.then(model), n_each) for fold in folds])
+    own, H = np.hsplit(rows.X, [targets.width])
     unlinked = targets.readout(np.eye(targets.width), np.zeros(targets.width), _FLOAT64)
-    predicted, actual = unlinked(rows.X), rows.y * targets.scale + targets.mean
+    fitted = unlinked(own + np.broadcast_to(effects, scores.shape)[used])
+    predicted, actual = unlinked(scores[used]), rows.y * targets.scale + targets.mean
     # Whole-number targets have few distinct errors, and a width just short of one would miss it.
     predicted = np.where(abs(fitted - actual) > abs(predicted - actual), fitted, predicted)
     return interval_calibration(predicted, actual, rows.weights, units, H)

@@ -108,7 +108,7 @@ def _trained(job: Job, data: TrainingData) -> Training:
 
 
 def _assembled(job: Job, blank: Network, training: Training) -> Fitted:
-    """Make the network. Its readout meets a constant and a linear model, and is calibrated."""
+    """Make the network: mix in the simple candidates, add effects, and calibrate."""
     data, finished, attributes = training.data, training.finished, training.attributes(job.recipe)
     labelled = job.recipe if job.task else replace(job.recipe, trainers=())
     network = replace(
@@ -129,8 +129,8 @@ def _assembled(job: Job, blank: Network, training: Training) -> Fitted:
     if finished.targets is None:
         network = replace(network, readout=finished.readout)
     else:
-        network, losses = combined(first_job(job), data, network, finished)
-        attributes |= {"validation_losses_": losses} if losses else {}
+        network, reports = combined(first_job(job), data, network, finished)
+        attributes |= reports
     return Fitted(network, attributes | finished.attributes, finished.learner)
 
 

@@ -65,6 +65,8 @@ def checked_works(job: Job) -> list[Work]:
         works = [replace(work, name=f"Features: {work.name}") for work in inner] + works
     if recipe.head and job.needs_validation:
         check_calibration_fits(job)
+    if recipe.interactions not in ("auto", ()):
+        _check_effects_apply(first)
     if recipe.whiten:
         check_whitening_fits(job.engine, first.width)
         works.append(moments("Whitening", 1, 0, first.width, 0, n_solves=17))
@@ -76,7 +78,19 @@ def checked_works(job: Job) -> list[Work]:
             works.append(replace(cache, row_flops=cache.row_flops + lower_flops))
             lower_flops = 0
         works += [replace(w, row_flops=w.row_flops + lower_flops) for w in step.works(own)]
+    if recipe.has_effects and first.may_be_table:
+        summing = reading("Interaction effects", 1, first.width)
+        row_flops = summing.row_flops + own.below.row_flops
+        works.append(replace(summing, row_flops=row_flops, is_upper_bound=True))
     return works
+
+
+def _check_effects_apply(job: Job) -> None:
+    if getattr(job.recipe.head, "keeps_moments", False) or not job.may_be_table:
+        raise ValueError(
+            "interactions are for the columns of a table, with standardize=True, and without "
+            "keep_moments or a model as features. Set interactions=0."
+        )
 
 
 def steps_of(job: Job) -> Iterator[tuple[Any, Job, bool]]:

@@ -76,6 +76,7 @@ class Recipe:
     image_shape: Any = None
     channels: str = "auto"
     missing: str = "auto"
+    interactions: Any = ()
     class_weight: Any = None
     forgetting_factor: float = 1.0
     validation_fraction: float = 0.2
@@ -120,6 +121,11 @@ class Recipe:
         """
         is_open = self.head is not None and self.head.is_automatic
         return self.has_default_size and is_open and self.standardize
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether interaction effects are to be fitted, if the rows are those of a table."""
+        return self.mixes_candidates if self.interactions == "auto" else bool(self.interactions)
 
     @property
     def extrapolates(self) -> bool:

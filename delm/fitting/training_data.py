@@ -136,6 +136,11 @@ class TrainingData:
         return self.folds[0].validation if self.folds else None
 
     @property
+    def telling_folds(self) -> tuple[Fold, ...]:
+        """The folds whose rows are like new ones. Under `order_by`, only the latest rows are."""
+        return self.folds[:1] if self.folds[0].is_latest else self.folds
+
+    @property
     def input_width(self) -> int:
         return self.sampled.source.width
 

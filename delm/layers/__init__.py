@@ -4,6 +4,7 @@ from delm.layers.base import Chain, Extractor, Layer, Learnable, apply
 from delm.layers.columns import Clip, Compress, TargetMeans
 from delm.layers.convolution import Convolution
 from delm.layers.dense import Dense, LogitReadout, LogReadout, Radial, Ramps, Readout
+from delm.layers.effects import Effect
 from delm.layers.evidence import Evidence
 from delm.layers.lookup import Bins, Lookup
 from delm.layers.output import LinearPart, Output
@@ -23,6 +24,7 @@ KINDS: dict[str, type[Layer]] = {
         TargetMeans,
         Convolution,
         Dense,
+        Effect,
         Evidence,
         LinearPart,
         LogitReadout,
@@ -46,6 +48,7 @@ __all__ = [
     "Compress",
     "Convolution",
     "Dense",
+    "Effect",
     "Evidence",
     "Extractor",
     "Layer",

@@ -1,4 +1,4 @@
-"""The layers that join a network's readout with its linear part, in a prediction."""
+"""The layers that join a network's readout with its linear part and effects, in a prediction."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -61,19 +61,32 @@ class LinearPart(Layer):
 
 @dataclass(frozen=True, eq=False)
 class Output(Layer):
-    """The hidden layers, the readout and any linear part, as one layer that is never stored.
+    """All from a row to its predictions, as one layer that is never stored.
 
-    The activations of the last hidden layer's `units` follow the predictions, as further columns.
+    Attributes
+    ----------
+    lower
+        The layers ahead of both the hidden layers and the `linear` part.
+    added
+        Layers of the row itself, whose outputs add to the scores.
+    units
+        Those of the last hidden layer whose activations follow the predictions, as further columns.
     """
 
+    lower: Chain
     hidden: Chain
     readout: Readout
-    linear: LinearPart | None
-    units: Array
+    linear: LinearPart | None = None
+    added: Chain = ()
+    units: tuple[int, ...] = ()
+
+    @property
+    def _layers(self) -> Chain:
+        return *self.lower, *self.hidden, self.readout, *self.added
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.hidden[0].shape[0], self.readout.shape[1] + self.units.shape[0]
+        return self._layers[0].shape[0], self.readout.shape[1] + len(self.units)
 
     @property
     def dtype(self) -> np.dtype:
@@ -81,17 +94,23 @@ class Output(Layer):
 
     @property
     def flops(self) -> int:
-        return sum(layer.flops for layer in (*self.hidden, self.readout))
+        return sum(layer.flops for layer in self._layers)
 
     @property
     def widest(self) -> int:
-        return max(layer.widest for layer in (*self.hidden, self.readout))
+        return max(layer.widest for layer in self._layers)
 
     def __call__(self, X: Array) -> Array:
-        H = self.device.put(apply(self.hidden, self.linear.held(X) if self.linear else X))
+        put, xp = self.device.put, self.device.xp
+        inputs = put(apply(self.lower, X))
+        H = put(apply(self.hidden, self.linear.held(inputs) if self.linear else inputs))
         scores = self.readout.scores(H)
-        outputs = self.readout.unlinked(scores + self.linear(X) if self.linear else scores)
-        if not self.units.shape[0]:
+        if self.linear:
+            scores = scores + self.linear(inputs)
+        for layer in self.added:
+            scores = scores + put(apply([layer], X))
+        outputs = self.readout.unlinked(scores)
+        if not self.units:
             return outputs
-        xp = self.device.xp
-        return xp.concat([outputs, cast(xp.take(H, self.units, axis=1), _FLOAT64)], axis=1)
+        activations = xp.take(H, put(np.array(self.units)), axis=1)
+        return xp.concat([outputs, cast(activations, _FLOAT64)], axis=1)

@@ -48,6 +48,8 @@ def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
         raise ValueError(f"{action} does not take sequences. Give it the reservoir's output.")
     if recipe.augment:
         raise ValueError(f"{action} does not augment rows. Use fit, or set augment=None.")
+    if recipe.interactions not in ("auto", ()):
+        raise ValueError(f"{action} cannot keep interaction effects. Use fit, or interactions=0.")
     if ridge.reweights:
         raise ValueError(
             f"{action} works on sums over the rows, and loss={ridge.loss.name!r} needs them again. "
@@ -58,6 +60,11 @@ def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
             f"class_weight='balanced' depends on all the rows, so {action} cannot keep it. "
             "Pass a dict, such as one made with sklearn.utils.compute_class_weight."
         )
+
+
+def _without_effects(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Effects correct the residuals of one readout, so they do not outlast it."""
+    return attributes | {"interactions_": []}
 
 
 def learn_from(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
@@ -251,7 +258,7 @@ class Online:
         fitted, (*lower, last) = self.fitted, self.fitted.network.hidden
         hidden = [*lower, tuple(layer.in_float64() for layer in last)]
         network = replace(
-            fitted.network, hidden=hidden, readout=None, calibration=None, linear=None
+            fitted.network, hidden=hidden, readout=None, calibration=None, linear=None, added=()
         )
         stream = Stream.empty(
             self._task, self.n_inputs, network.widths[-1], prod(network.target_shape)
@@ -259,7 +266,7 @@ class Online:
         learner = Learner(
             stream, self.learner.alpha if fitted.learner else fitted.attributes["alpha_"]
         )
-        return Fitted(network, dict(fitted.attributes), learner)
+        return Fitted(network, _without_effects(fitted.attributes), learner)
 
     def pruned(self, n_units: int, alpha: float, batch: Batch | None) -> Fitted:
         """Make a model of the most useful units, from its moments or else from its rows."""

@@ -48,6 +48,8 @@ class Ridge(RidgeSettings, Head):
 
     def needs_validation(self, job: Job) -> bool:
         """Even a fixed readout is calibrated, unless that costs rows or a stream does it later."""
+        if job.recipe.has_effects:
+            return True
         return self.tunes or not (job.recipe.uses_labels or (job.is_partial and not job.codes))
 
     def linear_model(self, job: Job, data: TrainingData) -> LinearModel | None:
@@ -69,7 +71,7 @@ class Ridge(RidgeSettings, Head):
     def _leaves_one_out(self, job: Job) -> bool:
         """Whether one solve on all the rows also gives their exact out-of-fold scores."""
         recipe = job.recipe
-        is_flattered = recipe.uses_labels or recipe.augment or job.codes
+        is_flattered = recipe.uses_labels or recipe.augment or job.codes or recipe.has_effects
         return not (self.tunes or self.reweights or is_flattered or job.validation)
 
     def _most_folds(self, job: Job, problem: Problem) -> int:

@@ -8,7 +8,7 @@ from onnx import helper
 
 from delm.data.intake import Intake
 from delm.files.onnx.graph import OPSETS, Graph, Tensor, asinh, element_type, finite, side_by_side
-from delm.files.onnx.layers import sigmoid, translated
+from delm.files.onnx.layers import sigmoid, through
 from delm.layers import Chain, Compress, Scale
 
 # That of the opset. A newer one would shut out older runtimes for nothing.
@@ -30,14 +30,8 @@ def as_onnx(
             f"{intake.owner} begins with a recurrent reservoir or an extractor, which cannot be "
             "exported to ONNX. Serve it with delm.load."
         )
-    if (
-        sum(
-            array.nbytes
-            for layer in (*network.layers(), layers[-1])
-            for array in layer.arrays().values()
-        )
-        > _MOST_BYTES
-    ):
+    parts = filter(None, [*network.layers(), network.readout, network.linear, *network.added])
+    if sum(array.nbytes for layer in parts for array in layer.arrays().values()) > _MOST_BYTES:
         raise ValueError(
             "An ONNX file holds up to 2 GB, and this model is larger. Use fewer units."
         )
@@ -46,10 +40,7 @@ def as_onnx(
         and abs(first.shift * first.factor).max() > 1e3
     ):
         dtype = "float64"  # since float32 would lose the digits in which the rows differ
-    Z = finite(_rows(graph := Graph(), intake, dtype))
-    for layer in layers:
-        Z = translated(layer, Z)
-    Z = finite(Z)
+    Z = finite(through(layers, finite(_rows(graph := Graph(), intake, dtype))))
     width = layers[-1].shape[1]
     if target_shape is None:
         outputs: dict[str, Any] = {"features": (Z.astype(network.dtype), (width,))}

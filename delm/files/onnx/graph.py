@@ -66,10 +66,16 @@ class Tensor:
     def columns(self, places: Any) -> "Tensor":
         return self.op("Gather", *self._indices(places), axis=1)
 
-    def indexing(self, table: np.ndarray, name: str = "") -> "Tensor":
+    def indexing(self, table: np.ndarray) -> "Tensor":
         """Give `table[self]`."""
-        named = {"name": f"{name} {len(self.graph.nodes)}"} if name else {}
-        return self.graph.constant(table, table.dtype).op("Gather", self, **named)
+        return self.graph.constant(table, table.dtype).op("Gather", self)
+
+    def looked_up(self, numbers: dict[str, int], default: int) -> "Tensor":
+        """Give the number of each of these texts."""
+        numbers = numbers or {"": default}
+        table = {"keys_strings": list(numbers), "values_int64s": list(numbers.values())}
+        settings = {"domain": "ai.onnx.ml", "default_int64": default, **table}
+        return self.op("LabelEncoder", gives=np.int64, **settings)
 
     def reduce(self, kind: str, axis: int = 1, keepdims: bool = True) -> "Tensor":
         return self.op(f"Reduce{kind}", *self._indices([axis]), keepdims=int(keepdims))
@@ -80,8 +86,11 @@ class Tensor:
 
     def provided(self, is_valid: "Tensor") -> "Tensor":
         """Give these numbers, or make the runtime fail unless all is valid."""
+        # Every runtime checks a new shape on the host. A GPU would not check an index.
         n_faults = is_valid.op("Not").astype(np.int64).op("ReduceSum", keepdims=0)
-        return self + n_faults.indexing(np.zeros(1, self.dtype), name="delm/invalid input")
+        shape = n_faults + np.ones(1)
+        name = f"delm/invalid input {len(self.graph.nodes)}"
+        return self + self.graph.constant([0], self.dtype).op("Reshape", shape, name=name)
 
     def matches(self, pattern: str) -> "Tensor":
         return self.op("RegexFullMatch", gives=bool, pattern=pattern)

@@ -1,8 +1,9 @@
 """Each feed-forward layer in ONNX's operators."""
 
 from collections.abc import Callable
-from functools import singledispatch
+from functools import reduce, singledispatch
 from math import prod
+from operator import add
 
 import numpy as np
 
@@ -108,23 +109,40 @@ def _(layer: layers.Radial, X: Tensor) -> Tensor:
 
 @translated.register
 def _(layer: layers.Readout, X: Tensor) -> Tensor:
-    return _read_out(layer, X, 0.0)
+    return _read_out(layer, X, [])
+
+
+@translated.register
+def _(layer: layers.Effect, X: Tensor) -> Tensor:
+    """Find a cell by its text, since the operators have no exact hash."""
+    inputs = X.columns(layer.inputs).astype(np.float64)
+    cells = (inputs @ layer.readers[layer.inputs] + layer.shifts).op("Floor")
+    texts = cells.clip(-(2.0**62), 2.0**62).astype(np.int64).astype(object) + ","
+    text = reduce(add, (texts.columns([i]) for i in range(len(layer.shifts))))
+    known = ("".join(f"{value}," for value in cell) for cell in layer.cells.astype(np.int64))
+    places = text.looked_up({key: i for i, key in enumerate(known, 1)}, 0)
+    return places.reshape().indexing(np.pad(layer.values, ((1, 0), (0, 0))))
 
 
 @translated.register
 def _(layer: layers.Output, X: Tensor) -> Tensor:
-    linear, X = layer.linear, X.astype(np.float64)
-    assert linear is not None
-    H = inside = X.clip(linear.lowest, linear.highest)
-    for each in layer.hidden:
-        H = translated(each, H)
-    near = X.clip(linear.floor, linear.ceiling)
-    added = (inside - linear.centre) @ linear.weights + (near - inside) @ linear.trend
-    return _read_out(layer.readout, H, added)
+    added, H = [translated(each, X) for each in layer.added], through(layer.lower, X)
+    if linear := layer.linear:
+        near = H.astype(np.float64).clip(linear.floor, linear.ceiling)
+        H = near.clip(linear.lowest, linear.highest)
+        added += [(H - linear.centre) @ linear.weights, (near - H) @ linear.trend]
+    return _read_out(layer.readout, through(layer.hidden, H), added)
 
 
-def _read_out(layer: layers.Readout, H: Tensor, added: Tensor | float) -> Tensor:
-    Z = (H.astype(layer.weights.dtype) @ layer.weights).astype(np.float64) + layer.intercept + added
+def through(chain: layers.Chain, X: Tensor) -> Tensor:
+    for layer in chain:
+        X = translated(layer, X)
+    return X
+
+
+def _read_out(layer: layers.Readout, H: Tensor, added: list[Tensor]) -> Tensor:
+    Z = (H.astype(layer.weights.dtype) @ layer.weights).astype(np.float64) + layer.intercept
+    Z = reduce(add, added, Z)
     return Z.clip(*layer.limits).op("Exp") if isinstance(layer, layers.LogReadout) else Z
 
 

@@ -47,13 +47,6 @@ def encoded(graph: Graph, encoding: Encoding, rows: Tensor | None = None) -> Ten
     return joined.op("Slice", *(graph.constant([i], np.int64) for i in (1, 2**62)))
 
 
-def _looked_up(text: Tensor, numbers: dict[str, int], default: int) -> Tensor:
-    table = {"keys_strings": list(numbers), "values_int64s": list(numbers.values())}
-    return text.op(
-        "LabelEncoder", gives=np.int64, domain="ai.onnx.ml", default_int64=default, **table
-    )
-
-
 def _stripped(text: Tensor) -> Tensor:
     return text.op("StringSplit", maxsplit=0).reshape(1)
 
@@ -67,8 +60,8 @@ def _spellings(numbers: dict[str, int]) -> dict[str, int]:
 
 
 def _categories(feature: Feature, text: Tensor, fills_in: bool) -> tuple[list[Tensor], Tensor]:
-    places = _looked_up(text, _spellings(feature.places) or {"": -1}, -1)
-    rank = _looked_up(text, _spellings(feature.ranks) or {"": 0}, 0)
+    places = text.looked_up(_spellings(feature.places), -1)
+    rank = text.looked_up(_spellings(feature.ranks), 0)
     is_valid = (rank > 0) | (places >= 0) | ~text.matches(_UNUSUAL_KEY)
     rank = rank.provided(is_valid if fills_in else is_valid & text.matches("(?s).+"))
     columns = [(places + rank * 0).equals(np.arange(len(feature.categories)))]
@@ -145,7 +138,7 @@ def _seconds_of(clock: Tensor) -> Tensor:
 
 def _days(feature: Feature, text: Tensor) -> Tensor:
     """Read times as `Field.cast` does, with NaN for a gap. All but plain ISO 8601 fails."""
-    is_present = _looked_up(text, dict.fromkeys(MISSING_NUMBERS, 0), 1).astype(bool)
+    is_present = text.looked_up(dict.fromkeys(MISSING_NUMBERS, 0), 1).astype(bool)
     is_valid = (text := is_present.where(text, "2000-01-01")).matches(_ISO_8601)
     date, time = _fields(text := is_valid.where(text, "2000-01-01"), "T", 2, "0")
     date, time = _fields(date + " " + time, " ", 2, "0")

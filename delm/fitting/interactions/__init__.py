@@ -1,0 +1,1 @@
+"""Interaction effects: a shrunk mean residual for each combination of some columns' values."""

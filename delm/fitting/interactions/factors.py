@@ -1,0 +1,88 @@
+"""The columns that can be combined: categories, whole numbers, and the days and hours of dates."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from delm.data.intake import Intake
+from delm.layers import Effect
+
+# A missing number's cell is its fill value plus this, so that it is no real value's cell.
+_MISSING = 2.0**40
+_LARGEST_WHOLE = 2.0**53
+# A number is rounded to the nearest whole one, and a time is rounded down.
+_NEAREST, _DOWN = 0.5, 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A column as whole numbers: floor(X[:, places]·weights + shift) of an encoded row."""
+
+    name: Any
+    places: np.ndarray
+    weights: np.ndarray
+    shift: float = _NEAREST
+
+    def of(self, X: np.ndarray) -> np.ndarray:
+        return np.asarray(np.floor(X[:, self.places] @ self.weights + self.shift))
+
+    def is_discrete(self, X: np.ndarray) -> bool:
+        """Whether rounding loses nothing of these rows, but for a time of day or a fill value."""
+        values = X[:, self.places] @ self.weights
+        is_whole = (values == np.rint(values)) | (values > _MISSING / 2)
+        return self.shift == _DOWN or bool(is_whole.all() and abs(values).max() < _LARGEST_WHOLE)
+
+
+def factors_of(intake: Intake, width: int) -> Iterator[Factor]:
+    """Give a factor for each column of a table, and for each date's weekday and hour."""
+    one = np.ones(1)
+    if (encoding := intake.encoding) is None:
+        names = range(width) if intake.names is None else intake.names
+        yield from (Factor(name, np.array([i]), one) for i, name in enumerate(names))
+        return
+    start, code = 0, width - sum(feature.is_coded for feature in encoding.features)
+    for feature in encoding.features:
+        parts = {part: start + i for i, part in enumerate(feature.parts, 1)}
+        if feature.is_coded:
+            yield Factor(feature.name, np.array([code]), one)
+        elif feature.kind == "category":
+            numbers = np.arange(len(feature.categories))
+            yield Factor(feature.name, start + numbers, 1.0 + numbers)
+        elif feature.kind in ("number", "date"):
+            gap = [parts["gap"]] if "gap" in parts else []
+            weights = np.array([1, *[_MISSING] * len(gap)])
+            shift = _DOWN if feature.kind == "date" else _NEAREST
+            yield Factor(feature.name, np.array([start, *gap]), weights, shift)
+            for part in sorted(parts.keys() & {"weekday", "hour"}):
+                yield Factor(
+                    f"{feature.name}.{part}", np.array([parts[part], *gap]), weights, _DOWN
+                )
+        start, code = start + feature.width, code + feature.is_coded
+
+
+def named_factors(names: Sequence[Any], factors: Sequence[Factor], X: np.ndarray) -> list[Factor]:
+    """Find the factors that the user named as one interaction. X is a sample of encoded rows."""
+    by_name = {factor.name: factor for factor in factors}
+    for name in names:
+        if name not in by_name:
+            raise ValueError(
+                f"interactions names {name!r}, which is no feature of X. Choose among "
+                f"{list(by_name)[:50]}."
+            )
+        if not by_name[name].is_discrete(X):
+            raise ValueError(
+                f"interactions names {name!r}, which holds fractions. An interaction combines "
+                "exact values, so round that column or bin it into categories."
+            )
+    return [by_name[name] for name in names]
+
+
+def empty_effect(factors: Sequence[Factor], width: int, n_scores: int) -> Effect:
+    """Give the layer that reads the cells of these factors, and has no effect for any yet."""
+    readers = np.zeros((width, len(factors)))
+    for i, factor in enumerate(factors):
+        readers[factor.places, i] = factor.weights
+    shifts = np.array([factor.shift for factor in factors])
+    return Effect(readers, shifts, np.empty((0, len(factors))), np.empty((0, n_scores)))

@@ -1,0 +1,58 @@
+"""The layer that adds an effect for each combination of some columns' values."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from delm.layers.base import NumPyLayer
+from delm.maths.hashing import row_keys
+
+
+@dataclass(frozen=True, eq=False)
+class Effect(NumPyLayer):
+    """A lookup table from the cell of an encoded row to what is added to its scores.
+
+    A row's cell is floor(X·readers + shifts): a whole number for each of the combined columns,
+    such as the number of its category, or its day. A cell that is not among `cells` adds nothing.
+    """
+
+    kind = "effect"
+    schema: ClassVar = {"readers": "ik", "shifts": "k", "cells": "ck", "values": "cu"}
+
+    readers: np.ndarray
+    shifts: np.ndarray
+    cells: np.ndarray
+    values: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.readers), self.values.shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float64)
+
+    @property
+    def flops(self) -> int:
+        return 1000
+
+    @cached_property
+    def inputs(self) -> np.ndarray:
+        """The places of the encoded columns that it reads."""
+        return np.flatnonzero(self.readers.any(axis=1))
+
+    @cached_property
+    def _table(self) -> tuple[np.ndarray, np.ndarray]:
+        """The cells' hashes in ascending order and their values, and then a row of zeros."""
+        order = np.argsort(keys := row_keys(self.cells))
+        return np.append(keys[order], np.uint64(0)), np.pad(self.values[order], ((0, 1), (0, 0)))
+
+    def cells_of(self, X: np.ndarray) -> np.ndarray:
+        return np.asarray(np.floor(X[:, self.inputs] @ self.readers[self.inputs] + self.shifts))
+
+    def __call__(self, X: np.ndarray) -> np.ndarray:
+        (known, values), keys = self._table, row_keys(self.cells_of(X))
+        places = known[:-1].searchsorted(keys)
+        return np.asarray(values[np.where(known[places] == keys, places, -1)])

@@ -18,10 +18,11 @@ from delm.fitting.recipe import Job
 from delm.fitting.selection import Judge
 from delm.fitting.training_data import TrainingData, computed, targets_of
 from delm.layers import Effect, Layer
-from delm.maths.hashing import row_keys
 
 # Rows that are enough to show that most columns of fractions are such.
 _GLANCE = 64
+# The search takes as many rows of the sample as have this many scores.
+_SEARCHED_VALUES = 2**19
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,13 @@ def fit_interactions(
         return Interactions()
 
     unseen = [targets_of(_with_raw(fold.validation)).raw for fold in data.folds]
-    keys, firsts = np.unique(np.concatenate(list(map(row_keys, unseen))), return_index=True)
-    sample = computed(_with_raw(data.sampled).then(model))
-    residuals = Residuals(targets, tuning_loss(targets.loss), keys, scores[firsts])
+    none = np.empty(0, np.uint64), scores[:0]
+    residuals = Residuals(targets, tuning_loss(targets.loss), model, *none)
+    residuals = residuals.knowing(np.concatenate(unseen), scores)
+    sample = computed(_with_raw(data.sampled).then(residuals), _SEARCHED_VALUES // targets.width)
     residuals = residuals.suited_to(sample)
     columns = [ranks_of(factor.of(sample.raw)) for factor in factors]
-    search = Search(columns, *residuals(sample), sample.groups)
+    search = Search(columns, *residuals.of(sample), sample.groups)
     if wanted == "auto":
         found = list(search.found())
     else:
@@ -78,7 +80,7 @@ def fit_interactions(
     summing = SumByCell(residuals, blanks, [each.n_cells for each in found])
 
     def summed(rows: Dataset, label: str | None = None) -> list[CellSums]:
-        return job.engine.reduce(_with_raw(rows).then(model), summing, label)
+        return job.engine.reduce(_with_raw(rows), summing, label)
 
     def effects_without(held_out: Dataset | None) -> list[Effect]:
         parts = zip(

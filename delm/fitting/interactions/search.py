@@ -15,10 +15,10 @@ from delm.maths.weights import orthonormal
 # A cell with fewer rows has no effect, since it could name one person.
 FEWEST_ROWS = 2
 _MOST_COLUMNS, _LONGEST, _MOST_EFFECTS = 24, 6, 16
-# The z-score that a combination needs, and the factor by which a further column must raise it.
-_LEAST_SCORE, _GROWTH = 3.0, 1.05
+# The z-score that a combination needs.
+_LEAST_SCORE = 2.5
 # The candidates for the shrinkage, as numbers of rows with no residual. Scoring uses one value.
-_PRIOR_ROWS, _USUAL_PRIOR_ROWS = 4.0 ** np.arange(-0.5, 4), 8
+_PRIOR_ROWS, _USUAL_PRIOR_ROWS = 4.0 ** np.arange(-0.5, 4), 4
 # Scoring hashes the cells into this many slots, and projects the scores on so many directions.
 _N_SLOTS, _MOST_DIRECTIONS = 65_521, 4
 
@@ -124,7 +124,7 @@ class Search:
         while len(columns) < _LONGEST and (others := [j for j in usable if j not in columns]):
             cells = self._cells(columns)
             longer, j = max((self._score(self._with(cells, j)), j) for j in others)
-            if longer < _GROWTH * score:
+            if longer <= score:
                 break
             columns, score = tuple(sorted([*columns, j])), longer
         return columns

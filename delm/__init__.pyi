@@ -13,6 +13,7 @@ from .estimators.elm import ELMRegressor as ELMRegressor
 from .estimators.elm import RandomFeatures as RandomFeatures
 from .estimators.extractors import PretrainedFeatures as PretrainedFeatures
 from .estimators.extractors import RocketFeatures as RocketFeatures
+from .estimators.extractors import TextFeatures as TextFeatures
 from .estimators.lrf import LRFAutoencoder as LRFAutoencoder
 from .estimators.lrf import LRFELMClassifier as LRFELMClassifier
 from .estimators.lrf import LRFELMRegressor as LRFELMRegressor

@@ -41,4 +41,8 @@ def estimator_class(name: str) -> Any:
 
 def _unfitted(settings: dict[str, Any]) -> Any:
     model = estimator_class(settings["estimator"])(**settings["parameters"])
+    if model.features and "columns" in model.features:
+        return model.set_params(
+            features={k: _unfitted(v) for k, v in model.features["columns"].items()}
+        )
     return model.set_params(features=model.features and _unfitted(model.features))

@@ -71,8 +71,8 @@ class Network:
         return sum(self.hidden[:n_hidden], start=self.preprocessing)
 
     def all_layers(self, n_hidden: int | None = None) -> Chain:
-        """The same, after any extractor: all that the features depend on."""
-        return *filter(None, [self.intake.extractor]), *self.layers(n_hidden)
+        """The same, after any extractors: all that the features depend on."""
+        return *self.intake.extractors.values(), *self.layers(n_hidden)
 
     def output(self, units: Any = ()) -> Output:
         """Give the layer from a new row to its outputs, and the activations of those `units`."""

@@ -194,12 +194,12 @@ def _expected(model: Any, weight: str | None) -> Any:
     columns = intake.names.tolist()
     source = origin.get("columns", [*columns, *origin.get("targets", ())])
     unlabelled = [name for name in source if name not in origin.get("targets", ())]
-    is_text = intake.extractor and intake.extractor.takes == "text"
+    is_text = intake.extractor and intake.extractor.takes in ("text", "files")
     text = Field("category", na="value", is_declared=True)
     fields = dict.fromkeys(columns, text if is_text else Field("number"))
     if intake.encoding:  # which knows best which of a category's words are gaps
         fields = {
-            feature.name: replace(feature.field, is_declared=feature.kind == "category")
+            feature.name: replace(feature.field, is_declared=feature.field.kind == "category")
             for feature in intake.encoding.features
         }
     if weight:

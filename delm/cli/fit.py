@@ -31,9 +31,11 @@ _MODELS = {
     "stacked-elm-ae": "StackedELMAutoencoder",
     "mo-elmae": "MOELMAutoencoder",
     "random-features": "RandomFeatures",
+    "text": "TextFeatures",
     "rocket": "RocketFeatures",
     "pretrained": "PretrainedFeatures",
 }
+_FEATURES = "lrf-features", "lrf-ae", "rocket", "text", "pretrained"
 _ROLES = {"classification": "Classifier", "regression": "Regressor"}
 _MOST_DIGITS, _FEW_VALUES, _MOST_CODES = 30, 20, 1000
 # So many values in even steps, such as prices in thousands, are not codes.
@@ -62,8 +64,10 @@ _SAMPLED_BLOCKS = 5
 )
 @click.option(
     "--features",
-    type=click.Choice(["lrf-features", "lrf-ae", "rocket", "pretrained"]),
-    help="Put these ahead of the model. Set them as in --set features__n_filters=32.",
+    metavar="[COLUMN=]KIND",
+    multiple=True,
+    help=f"Put {', '.join(_FEATURES)} ahead of the model, or give a column its own. Set them as "
+    "in --set features__n_filters=32, or --set features__COLUMN__model=NAME.",
 )
 @click.option("--update", metavar="MODEL", help="Add the rows to a model that kept its moments.")
 @click.option(
@@ -86,7 +90,7 @@ def fit(
     task: str | None,
     seed: int | None,
     settings: tuple[str, ...],
-    features: str | None,
+    features: tuple[str, ...],
     update: str | None,
     layers_from: str | None,
     groups: str | None,
@@ -111,11 +115,13 @@ def fit(
         check_destination(output, "model", overwrite, None)
     parameters, model = dict(map(_setting, settings)), None
     if features:
-        parameters["features"] = getattr(delm, _MODELS[features])()
+        parameters["features"] = _features(features)
+        if isinstance(parameters["features"], dict):
+            reading = reading | {"text": (*reading.get("text", ()), *parameters["features"])}
     if checkpoint:
         parameters["checkpoint"] = checkpoint
     if earlier := update or layers_from:
-        shaping = family, hidden, task, seed, checkpoint, features, groups, order_by
+        shaping = family, hidden, task, seed, checkpoint, features or None, groups, order_by
         if (update and layers_from) or any(each is not None for each in shaping):
             raise click.UsageError(
                 "--update and --layers-from keep a model's layers, so they go with neither each "
@@ -161,7 +167,22 @@ def fit(
     if losses := getattr(model, "validation_losses_", None):
         record["validation_losses"] = losses
         text += f"\nValidation loss: {', '.join(f'{k} {v:.4g}' for k, v in losses.items())}."
+    if found := getattr(model, "interactions_", None):
+        record["interactions"] = found
+        text += f"\nInteractions: {'; '.join(' × '.join(map(str, each)) for each in found)}."
     options.report(as_json, record, text)
+
+
+def _features(given: tuple[str, ...]) -> Any:
+    """Make the parameter `features` from the values of --features."""
+    kinds = {column: kind for column, _, kind in (each.rpartition("=") for each in given)}
+    if set(kinds.values()) - set(_FEATURES) or ("" in kinds and len(given) > 1):
+        raise click.UsageError(
+            f"--features takes one of {', '.join(_FEATURES)}, or COLUMN=KIND for each of some "
+            f"columns, not {', '.join(given)}."
+        )
+    made = {column: getattr(delm, _MODELS[kind])() for column, kind in kinds.items()}
+    return made.get("", made)
 
 
 def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> Any:
@@ -247,13 +268,14 @@ def _setting(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise click.UsageError(f"--set takes NAME=VALUE, not {text!r}.")
-    name = name.strip().replace("-", "_")
+    owner, joint, name = name.strip().rpartition("__")  # of which the first may name a column
+    name = owner + joint + name.replace("-", "_")
     if re.match(r"\s*[(\[]\s*[(\[]", value):
         try:
             return name, ast.literal_eval(value.strip())
         except (SyntaxError, ValueError):
             raise click.UsageError(f"--set {name} takes lists such as [[32,3],[64,3]].") from None
-    if ":" in value:
+    if ":" in value and "://" not in value:
         pairs = (item.rpartition(":") for item in value.strip("{} ").split(","))
         return name, {_value(k.strip()): _value(v) for k, _, v in pairs}
     items = [_value(item.strip()) for item in value.strip("[]() ").split(",") if item.strip()]

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from delm.data.coordinates import feature_order
 from delm.data.kinds import column_names, columns_at, is_data_array
+from delm.data.overlaps import channels_of
 from delm.tables.names import has_names, places_of
 
 
@@ -38,6 +39,9 @@ class AxisNames:
         if self.columns is not None:
             places = places_of(self.columns, column_names(data), name)
             return data if places is None else columns_at(data, places)
+        if (channels := channels_of(data)) and len(self.names) == 2 and self.names[1]:
+            places = places_of(self.names[1], channels, name)
+            return data if places is None else data[:, :, places]
         if not is_data_array(data) or set(data.dims[1:]) != set(self.dimensions):
             return data
         data = data.transpose(data.dims[0], *self.dimensions)

@@ -1,7 +1,9 @@
 """Functions of a table's parts, which are the partitions of a lazy one or slices of any other."""
 
+import threading
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from math import isnan, nan, prod
@@ -11,6 +13,7 @@ import dask.array as da
 import numpy as np
 import zarr
 from dask.highlevelgraph import HighLevelGraph
+from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 
 from delm.compat import partitions_of
@@ -18,6 +21,7 @@ from delm.data.columns import READ_BYTES, Packed, to_numpy
 from delm.data.kinds import is_dask_frame, is_lazy, is_pandas, lengths_of, rows_at
 from delm.data.zarr_arrays import lazy_zarr
 from delm.maths.workspace import slices
+from delm.settings import current_settings
 
 Encode = Callable[[Any], np.ndarray]
 
@@ -25,24 +29,49 @@ _PART_VALUES = 2**22
 
 
 @dataclass(frozen=True)
-class _Encoded(Packed):
+class Encoded(Packed):
+    """A function of rows in memory. If it is costly, threads share pieces of `piece_rows`."""
+
     rows: Any
     encode: Encode
     width: int
     dtype: np.dtype
+    piece_rows: int | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows.shape[0], self.width
 
-    def __getitem__(self, rows: slice) -> "_Encoded":
+    def __getitem__(self, rows: slice) -> "Encoded":
         return replace(self, rows=rows_at(self.rows, rows))
 
     def toarray(self) -> np.ndarray:
         values = np.empty(self.shape, self.dtype)
-        for rows in slices(len(values), max(1, _PART_VALUES // self.width)):
+        pieces = slices(len(values), self.piece_rows or max(1, _PART_VALUES // self.width))
+
+        def fill(rows: slice) -> None:
             values[rows] = _of_rows(self.encode, self.rows, rows)
+
+        # Any other thread is already one of several, in a pass or in a server.
+        is_alone = threading.current_thread() is threading.main_thread()
+        if not (self.piece_rows and pieces[1:] and is_alone):
+            list(map(fill, pieces))
+            return values
+        pool = ThreadPoolExecutor(current_settings().threads or CPU_COUNT, "delm")
+        try:
+            list(pool.map(fill, pieces))
+        finally:
+            pool.shutdown(cancel_futures=True)
         return values
+
+    def to_dask(self) -> da.Array:
+        """Give the same values as a Dask array, so that workers compute them."""
+        name, parts = uuid.uuid4().hex, slices(self.shape[0], 4 * (self.piece_rows or 4096))
+        keys = [f"delm-rows-{name}-{i}" for i in range(len(parts))]
+        pairs = list(zip(keys, parts, strict=True))
+        graph = {key: DataNode(key, rows_at(self.rows, at)) for key, at in pairs}
+        blocks = [(key, slice(None), float(at.stop - at.start)) for key, at in pairs]
+        return _array_of(graph, blocks, self.encode, (self.width,), self.dtype)
 
 
 def _of_rows(function: Callable[[Any], Any], part: Any, rows: slice) -> Any:
@@ -50,11 +79,13 @@ def _of_rows(function: Callable[[Any], Any], part: Any, rows: slice) -> Any:
     return function(part if is_pandas(part) else to_numpy(part))
 
 
-def encoded(rows: Any, encode: Encode, width: int, dtype: np.dtype) -> Any:
+def encoded(
+    rows: Any, encode: Encode, width: int, dtype: np.dtype, piece_rows: int | None = None
+) -> Any:
     """Give the matrix that `encode` makes of the rows, computed a few rows at a time when read."""
     if is_lazy(rows):
         return map_parts(rows, encode, (width,), dtype)
-    return _Encoded(rows, encode, width, dtype)
+    return Encoded(rows, encode, width, dtype, piece_rows)
 
 
 def map_parts(rows: Any, encode: Encode, row_shape: tuple[int, ...], dtype: np.dtype) -> da.Array:

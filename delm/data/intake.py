@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from delm.data.axis_names import AxisNames
-from delm.data.extracted import extracted
-from delm.data.frames import encoded
+from delm.data.extracted import extracted, with_extractors
 from delm.data.inputs import as_features, as_frame, as_table_or_array, require_keys
 from delm.data.kinds import column_names
 from delm.data.lineage import stored_fields
@@ -99,6 +98,21 @@ class Intake:
         """Whether the model's first layer takes the user's own columns."""
         return not (self.takes_sequences or self.extractor)
 
+    @property
+    def extractors(self) -> dict[Any, Extractor]:
+        """The extractor of each column that has one, or under None that of all of X."""
+        if self.extractor:
+            return {None: self.extractor}
+        return self.encoding.extractors if self.encoding else {}
+
+    def with_extractor(self, column: Any, layer: Extractor) -> "Intake":
+        """Replace one of the `extractors`."""
+        if self.encoding is None:
+            return replace(self, extractor=layer)
+        own = self.encoding.features
+        features = [replace(f, extractor=layer) if f.name == column else f for f in own]
+        return replace(self, encoding=replace(self.encoding, features=features))
+
     def of_features(self) -> "Intake":
         """Give the intake of rows that are extracted already."""
         return Intake(self.owner, self.shape, None) if self.extractor else self
@@ -143,7 +157,8 @@ class Intake:
         assert self.encoding is not None
         encoding = replace(self.encoding)  # which has yet to report any unseen category
         encode = partial(encoding, positions=encoding.positions_in(columns))
-        return encoded(rows, encode, encoding.width, np.dtype(encoding.dtype))
+        layers = list(encoding.extractors.values())
+        return with_extractors(rows, encode, layers, encoding.width, np.dtype(encoding.dtype))
 
 
 def check_shape(owner: str, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:

@@ -13,17 +13,23 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from numpy.lib.stride_tricks import sliding_window_view
 
+from delm.data.batch import Batch
 from delm.data.columns import READ_BYTES, bytes_per_row, to_numpy
-from delm.data.inputs import as_sliceable, with_known_shape
+from delm.data.inputs import as_frame, as_sliceable, with_known_shape
+from delm.data.kinds import column_names
 from delm.maths.workspace import slices
 
 _NAME = "delm-windows-"
 
 
 class Windows(np.ndarray):
-    """Windows in memory, whose selections and copies remember how far they overlap."""
+    """Windows in memory, whose selections and copies remember how far they overlap.
+
+    A selection of rows also keeps the names of the `channels`.
+    """
 
     overlap = 0
+    channels: list[Any] | None = None
 
     def __array_finalize__(self, source: Any) -> None:
         self.overlap = overlap_of(source)
@@ -31,8 +37,15 @@ class Windows(np.ndarray):
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else super().__array_wrap__(array, context)
 
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        rest = key[1:] if isinstance(key, tuple) else ()
+        if isinstance(found, Windows) and found.ndim == 3 and all(each is ... for each in rest):
+            found.channels = self.channels
+        return found
 
-def windows(series: Any, length: int, step: int = 1) -> Any:
+
+def windows(series: Any, length: int, step: int = 1, *, groups: Any = None) -> Any:
     """Cut one long series into cases, without copying it.
 
     Window i holds the steps from `i·step` up to, but not including, `i·step + length`. So
@@ -45,16 +58,21 @@ def windows(series: Any, length: int, step: int = 1) -> Any:
     Parameters
     ----------
     series : array of shape (n_steps, n_channels) or (n_steps,)
-        NumPy, zarr or Dask, or a data frame of numbers.
+        NumPy, zarr or Dask, or a data frame of numbers and flags, whose columns a fitted model
+        then finds by their names.
     length : int
         The steps in a window.
     step : int, default=1
         The steps from one window's start to the next.
+    groups : column name or array of shape (n_steps,), optional
+        The recording of each step. Each is cut on its own, so that no window spans two. Cut y
+        alike: `windows(y, length, step, groups=groups)[:, -1, 0]` is its value at the last steps.
 
     Returns
     -------
     cases : array of shape (n_windows, length, n_channels)
-        A lazy Dask array for lazy input, and otherwise a read-only NumPy view.
+        A lazy Dask array for lazy input, and otherwise a read-only NumPy view, or with `groups`
+        a copy.
 
     Examples
     --------
@@ -62,51 +80,99 @@ def windows(series: Any, length: int, step: int = 1) -> Any:
     >>> delm.windows(np.arange(7), 3, step=2)[:, :, 0].tolist()
     [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
     """
+    batch = Batch(series).grouped(groups, None).with_columns_taken((), keeps_groups=False)
+    channels, series = column_names(batch.X), with_known_shape(_as_steps(batch.X))
+    series = series[:, None] if series.ndim == 1 else series
+    edges = _recordings(batch.cv, len(series))
+    longest = np.diff(edges).max(initial=0)
+    if not all(isinstance(n, Integral) and n > 0 for n in (length, step)) or length > longest:
+        raise ValueError(
+            f"length and step must be whole numbers from 1, and a window must fit into the "
+            f"{longest:,} steps of the series. They are {length!r} and {step!r}."
+        )
+    runs = np.c_[edges[:-1], (np.diff(edges) - length) // step + 1]
+    runs = runs[runs[:, 1] > 0]
+    channels = channels if channels and len(channels) > 1 else None
+    if not isinstance(series, np.ndarray):
+        cases = _lazy_windows(series.rechunk({1: -1}), int(length), int(step), runs)
+        cases.dask.layers[cases.name].collection_annotations["channels"] = channels
+        return cases
+    cut = _cut(length, step, runs, series).view(Windows)
+    cut.overlap, cut.channels = (length - 1) // step, channels
+    return cut
+
+
+def _as_steps(series: Any) -> Any:
+    """Give a series as an array. A frame's flags and nullable numbers become floats."""
+    if (frame := as_frame(series)) is not None:
+        kinds = set(frame.dtypes)
+        is_plain = len(kinds) == 1 and all(isinstance(kind, np.dtype) for kind in kinds)
+        are_numbers = all(kind.kind in "biuf" for kind in kinds)
+        series = frame.astype("float64") if are_numbers and not is_plain else frame
     series = as_sliceable(series)
-    if series.ndim not in (1, 2) or series.dtype.kind not in "biuf":
+    if series.ndim != 1 and (series.ndim != 2 or series.dtype.kind not in "biuf"):
         raise ValueError(
             f"series must be numbers of the shape (steps, channels), not {series.dtype} of the "
             f"shape {series.shape}. Leave out any column of times or text."
         )
-    series = with_known_shape(series)
-    series = series[:, None] if series.ndim == 1 else series
-    if not all(isinstance(n, Integral) and n > 0 for n in (length, step)) or length > len(series):
+    return series
+
+
+def _recordings(groups: Any, n_steps: int) -> np.ndarray:
+    """Give the first step of each group, and then the number of all the steps."""
+    if groups is None:
+        return np.array([0, n_steps])
+    import pandas as pd
+
+    codes = pd.factorize(to_numpy(as_sliceable(groups)), use_na_sentinel=False)[0]
+    if len(codes) != n_steps or (np.diff(codes) < 0).any():
         raise ValueError(
-            f"length and step must be whole numbers from 1, and a window must fit into the "
-            f"{len(series):,} steps of the series. They are {length!r} and {step!r}."
+            "groups must have a value for each step, and each group's steps must lie together. "
+            "Sort the rows by group, and then by time."
         )
-    if isinstance(series, np.ndarray):
-        return _cut(length, step, slice(None), series).view(Windows)
-    return _lazy_windows(series.rechunk({1: -1}), int(length), int(step))
+    return np.r_[np.flatnonzero(np.diff(codes, prepend=-1)), n_steps]
 
 
-def _cut(length: int, step: int, steps: slice, *chunks: Any) -> np.ndarray:
-    """Give the windows of those steps of the chunks, copying only the steps that are needed."""
-    start, stop, _ = steps.indices(sum(map(len, chunks)))
+def _cut(length: int, step: int, runs: np.ndarray, *chunks: Any) -> np.ndarray:
+    """Give the windows of some runs, each a first step and a count, with few copies."""
+    start, stop = runs[0, 0], runs[-1, 0] + (runs[-1, 1] - 1) * step + length
     firsts = accumulate(map(len, chunks), initial=0)
     parts = [
         to_numpy(chunk[max(0, start - first) : stop - first])
         for chunk, first in zip(chunks, firsts, strict=False)
     ]
     joined = np.concatenate(parts) if parts[1:] else parts[0]
-    return sliding_window_view(joined, length, axis=0)[::step].transpose(0, 2, 1)
+    every = sliding_window_view(joined, length, axis=0).transpose(0, 2, 1)
+    views = [every[first - start :: step][:count] for first, count in runs]
+    return np.concatenate(views) if views[1:] else views[0]
 
 
-def _lazy_windows(series: Any, length: int, step: int) -> da.Array:
+def _lazy_windows(series: Any, length: int, step: int, runs: np.ndarray) -> da.Array:
     name = f"{_NAME}{(length - 1) // step}-{uuid.uuid4().hex}"
     edges, shape = list(accumulate(series.chunks[0], initial=0)), (0, length, series.shape[1])
     height = max(1, READ_BYTES // bytes_per_row((0, max(length, step), shape[2]), series.dtype))
-    blocks, graph = slices((len(series) - length) // step + 1, height), dict[Any, Any]()
+    numbers = np.r_[0, np.cumsum(runs[:, 1])]  # of each run's first window
+    blocks, graph = slices(int(numbers[-1]), height), dict[Any, Any]()
     for i, block in enumerate(blocks):
-        start, stop = block.start * step, (block.stop - 1) * step + length
-        first, last = bisect_right(edges, start) - 1, bisect_left(edges, stop)
+        within = numbers.clip(block.start, block.stop)
+        own = np.c_[runs[:, 0] + (within - numbers)[:-1] * step, np.diff(within)]
+        own = own[own[:, 1] > 0]
+        stop = own[-1, 0] + (own[-1, 1] - 1) * step + length
+        first, last = bisect_right(edges, own[0, 0]) - 1, bisect_left(edges, stop)
         chunks = [TaskRef((series.name, j, 0)) for j in range(first, last)]
-        steps = slice(start - edges[first], stop - edges[first])
-        graph[name, i, 0, 0] = Task((name, i, 0, 0), _cut, length, step, steps, *chunks)
+        own[:, 0] -= edges[first]
+        graph[name, i, 0, 0] = Task((name, i, 0, 0), _cut, length, step, own, *chunks)
     heights = tuple(block.stop - block.start for block in blocks)
     layers = HighLevelGraph.from_collections(name, graph, [series])
     meta = np.empty((0, 0, 0), series.dtype)
     return da.Array(layers, name, (heights, *((n,) for n in shape[1:])), meta=meta)
+
+
+def channels_of(X: Any) -> list[Any] | None:
+    """Give the names of the channels, if X is windows of a data frame."""
+    if isinstance(X, da.Array) and X.name.startswith(_NAME) and X.name in X.dask.layers:
+        return (X.dask.layers[X.name].collection_annotations or {}).get("channels")
+    return X.channels if isinstance(X, Windows) else None
 
 
 def overlap_of(X: Any) -> int:

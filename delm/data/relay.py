@@ -1,4 +1,4 @@
-"""Reading the driver's scratch files from a worker that has another disk, through the scheduler."""
+"""Reading the driver's files from a worker that has another disk, through the scheduler."""
 
 import os
 import pickle
@@ -6,18 +6,20 @@ import re
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import distributed
 
 from delm.data.temporary_names import this_process
+from delm.settings import is_on_worker
 
 _SCRATCH = re.compile(r"(?P<folder>.*/(?P<owner>delm-[0-9a-f]{8}-\d+)-[0-9a-f]{8})/")
 _PATIENCE_SECONDS = 300
 _READERS = ThreadPoolExecutor(4, "delm-relay")
-_SERVED = WeakSet[distributed.Client]()
+_SERVED = WeakKeyDictionary[distributed.Client, set[str]]()
 _AWAITED: dict[str, Future[Any]] = {}
 
 
@@ -41,8 +43,8 @@ def on_driver(owner: str, read: Callable[..., Any], *arguments: Any) -> Any:
         result = _AWAITED[ticket].result(_PATIENCE_SECONDS)
     except TimeoutError:
         raise OSError(
-            "A worker needs rows that are on the driver's disk, and the driver did not send them. "
-            "Set scratch to a folder or URL that every worker reaches."
+            "A worker needs files that are on the driver's disk, and the driver did not send them. "
+            "Keep scratch, and any pretrained network, where every worker reaches it."
         ) from None
     finally:
         del _AWAITED[ticket]
@@ -51,11 +53,19 @@ def on_driver(owner: str, read: Callable[..., Any], *arguments: Any) -> Any:
     return result
 
 
-def serve(client: distributed.Client) -> None:
-    """Answer the requests that a cluster's workers make with `on_driver`."""
-    if client not in _SERVED:
-        _SERVED.add(client)
-        client.subscribe_topic(_topic(), lambda event: _READERS.submit(_answer, client, *event[1]))
+def serve(client: distributed.Client, owner: str | None = None) -> None:
+    """Answer the workers' requests to this process, or to whoever has the files named `owner`."""
+    topic, served = owner or _topic(), _SERVED.setdefault(client, set())
+    if topic not in served:
+        served.add(topic)
+        client.subscribe_topic(topic, lambda event: _READERS.submit(_answer, client, *event[1]))
+
+
+def offer(name: str) -> None:
+    """From the driver, answer the requests for some files on the current cluster, if any."""
+    if not is_on_worker():
+        with suppress(ValueError):  # of no client
+            serve(distributed.default_client(), name)
 
 
 def _answer(client: distributed.Client, address: str, ticket: str, request: bytes) -> None:

@@ -23,9 +23,11 @@ from delm.estimators.bases import BaseEstimator, TransformerMixin
 from delm.estimators.parameters import AUTO, ESTIMATORS, POSITIVE, parameter, with_parameters
 from delm.estimators.persistence import (
     comparable_settings,
+    for_each_feature,
     is_fitted_attribute,
     restored_fit,
     stored_fit,
+    with_networks_of,
 )
 from delm.evaluation.outputs import framed, mapped
 from delm.fitting.fit import fit
@@ -105,7 +107,7 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
     standardize: bool = parameter("boolean", default=True)
     normalize_rows: bool = parameter("boolean", default=False)
     whiten: bool = parameter("boolean", default=False)
-    features: Any = parameter(None, HasMethods("_recipe"), default=None)
+    features: Any = parameter(None, HasMethods("_recipe"), dict, default=None)
     image_shape: Any = parameter(None, "array-like", default=None)
     channels: str = parameter(StrOptions({"auto", "first", "last"}), default="auto")
     augment: dict[str, Any] | None = parameter(None, dict, default=None)
@@ -135,12 +137,41 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
             name: vars(self)[name] for name in _RECIPE_SETTINGS & self._parameter_constraints.keys()
         }
         recipe = replace(self._recipe(), goal=self._goal, name=type(self).__name__, **settings)
-        if (features := getattr(self.features, "estimator", self.features)) is None:  # if frozen
+        if isinstance(self.features, dict):
+            return replace(recipe, column_extractors=for_each_feature(self.features, _extractor_of))
+        if self.features is None:
             return recipe
-        below = (
-            features._network if features.__sklearn_is_fitted__() else features._checked_recipe()
+        return recipe.above(
+            _fitted_or_recipe(self.features), _unfrozen(self.features)._only_extracts
         )
-        return recipe.above(below, features._only_extracts)
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, as in scikit-learn.
+
+        `features__<column>__<name>` reaches the extractor of one column. On a fitted model, setting
+        the `model` of a `PretrainedFeatures` says where the same network now is.
+
+        Parameters
+        ----------
+        **params : dict
+
+        Returns
+        -------
+        self
+        """
+        is_dict = isinstance(params.get("features", self.features), dict)
+        nested = {k: v for k, v in params.items() if is_dict and k.startswith("features__")}
+        super().set_params(**{k: v for k, v in params.items() if k not in nested})
+        for key, value in nested.items():
+            column, _, name = key.removeprefix("features__").rpartition("__")
+            if column not in self.features:
+                raise ValueError(
+                    f"{key} must be features__<column>__<name>, of {[*self.features]}."
+                )
+            self.features[column].set_params(**{name: value})
+        if self.__sklearn_is_fitted__() and any(key.endswith("model") for key in params):
+            self._fitted.network = with_networks_of(self, self._network)
+        return self
 
     def _checked_recipe(self, X: Any = None) -> Recipe:
         self._validate_params()
@@ -321,8 +352,10 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         parameters = self.get_params(deep=False) | {"checkpoint": None}  # a URL may hold secrets
         if "callback" in parameters:  # which is code
             parameters["callback"] = None
-        if self.features is not None:
-            parameters["features"] = self.features._settings()
+        settings = for_each_feature(self.features, lambda each: each._settings())
+        parameters["features"] = (
+            {"columns": settings} if isinstance(self.features, dict) else settings
+        )
         if self.dtype is not None:
             parameters["dtype"] = np.dtype(self.dtype).name
         if isinstance(self.random_state, np.random.RandomState):
@@ -333,7 +366,7 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
 
     def _stored(self) -> dict[str, Any]:
         """Give whatever is fitted, in it and in its features."""
-        features = {"features": self.features and self.features._stored()}
+        features = {"features": for_each_feature(self.features, lambda each: each._stored())}
         if not self.__sklearn_is_fitted__():
             return features
         fitted = self._finished()
@@ -353,7 +386,10 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         return fitted
 
     def _restore(self, stored: dict[str, Any]) -> None:
-        if stored.get("features") and self.features is not None:
+        if isinstance(self.features, dict):
+            for column, extractor in self.features.items():
+                extractor._restore(stored["features"][column])
+        elif stored.get("features") and self.features is not None:
             self.features._restore(stored["features"])
         if "network" in stored:
             self._adopt(fitted := restored_fit(stored, type(self).__name__))
@@ -394,6 +430,24 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         other = object.__new__(type(self))
         other.__dict__.update(vars(self))
         return other._adopt(self._fitted.copy()) if self.__sklearn_is_fitted__() else other
+
+
+def _unfrozen(estimator: Any) -> Any:
+    return getattr(estimator, "estimator", estimator)
+
+
+def _fitted_or_recipe(features: Any) -> Network | Recipe:
+    own: Estimator = _unfrozen(features)
+    return own._network if own.__sklearn_is_fitted__() else own._checked_recipe()
+
+
+def _extractor_of(features: Any) -> Any:
+    if not getattr(_unfrozen(features), "_only_extracts", False):
+        raise ValueError(
+            f"A column's features must be a TextFeatures or a PretrainedFeatures, not {features!r}."
+        )
+    below = _fitted_or_recipe(features)
+    return below.intake if isinstance(below, Network) else below.extractor
 
 
 class Unsupervised(Estimator):

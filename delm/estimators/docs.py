@@ -26,7 +26,7 @@ _ENTRIES = {
     "pool_power": ("float", "The pooled values are raised to this. Below 1 it evens them out."),
     "model": (
         "str or path",
-        "An .onnx file, a folder that holds one, or a model's name on the Hugging Face hub.",
+        "An .onnx file or its folder, as a path or a URL, or a name on the Hugging Face hub.",
     ),
     "revision": ("str or None", "A branch, tag or commit on the hub. The fit pins its commit."),
     "output_name": (
@@ -35,7 +35,7 @@ _ENTRIES = {
     ),
     "token_pooling": (
         '{"auto", "mean", "cls"}',
-        'The mean of the tokens, or the first. "auto" follows any 1_Pooling/config.json,\n'
+        'The mean of the tokens, or the first. "auto" follows the network\'s own settings,\n'
         "and else takes the mean.",
     ),
     "n_hidden": (
@@ -79,9 +79,10 @@ _ENTRIES = {
         "give many categories their target means.",
     ),
     "features": (
-        "estimator or None",
+        "estimator, dict or None",
         "One of delm's, such as `RocketFeatures` or `LRFFeatures`, whose layers go ahead of this\n"
-        "model's and are saved with it. If it is fitted, it stays as it is.",
+        "model's and are saved with it. If it is fitted, it stays as it is. A dict gives some\n"
+        "columns of a table a `TextFeatures` or a `PretrainedFeatures` each.",
     ),
     "image_shape": (
         "tuple or None",

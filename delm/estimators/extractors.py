@@ -1,16 +1,19 @@
 """Frozen extractors of features from series, text and images."""
 
 import os
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from sklearn.utils import Tags
 
 from delm.compat import StrOptions
 from delm.data.batch import Batch
+from delm.data.extracted import as_rows
 from delm.estimators.base import Estimator
 from delm.estimators.parameters import COUNT, estimator, parameter
 from delm.fitting.extracting import fit_extractor
 from delm.fitting.recipe import Extraction, Recipe
+from delm.layers import HashedText
 from delm.methods.pretrained import OnnxNetwork
 from delm.methods.random_layer import Identity
 from delm.methods.rocket import RandomKernels
@@ -80,6 +83,40 @@ class RocketFeatures(_Extracting):
         return RandomKernels(self.n_features, self.channels, self.standardize, self.random_state)
 
 
+@dataclass(frozen=True)
+class _Hashing(Extraction):
+    n_features: int
+
+    def fitted(self, X: Any, seed: int) -> HashedText:
+        as_rows(X, "text")
+        return HashedText(self.n_features)
+
+
+@estimator
+class TextFeatures(_Extracting):
+    """Hashed words, pairs of words and character n-grams. It keeps no vocabulary.
+
+    X is a list, a column or a lazy array of strings. A missing text counts as an empty one.
+    Give it to one column of a table as `features={"column": TextFeatures()}`.
+
+    Examples
+    --------
+    >>> import delm, pandas as pd
+    >>> rows = pd.DataFrame({"remark": ["came late", "all fine"] * 20, "price": range(40)})
+    >>> model = delm.ELMClassifier(features={"remark": delm.TextFeatures(64)}, random_state=0)
+    >>> model.fit(rows, ["refund", "keep"] * 20).predict(rows[:2]).tolist()
+    ['refund', 'keep']
+    """
+
+    n_features: int = parameter(COUNT, default=4096, kw_only=False)
+
+    def _extraction(self) -> Extraction:
+        return _Hashing(self.n_features)
+
+    def _unused(self) -> dict[str, str]:
+        return super()._unused() | {"standardize": "to the model above these features"}
+
+
 @estimator
 class PretrainedFeatures(_Extracting):
     """A frozen ONNX network over text, images or other arrays. It needs the `pretrained` extra.
@@ -87,10 +124,12 @@ class PretrainedFeatures(_Extracting):
     A network with a `tokenizer.json` beside it reads text: a list, a column or a lazy array of
     strings. Its features have unit length. Text beyond the network's limit of tokens is cut off,
     and a missing text counts as an empty one. A network with a `preprocessor_config.json` reads
-    images of bytes, which are resized and scaled as that file says. Any other gets X as it is.
+    images: an array of bytes, or a column of encoded files or of paths. They are resized and scaled
+    as that file says. Any other network gets X as it is.
 
     A fit runs the network once for each row. A saved model holds the network's place and its
-    SHA-256, but not its weights, and refuses to run any other.
+    SHA-256, but not its weights, and refuses to run any other. If the network has moved, set
+    `model` to its new place.
 
     Examples
     --------

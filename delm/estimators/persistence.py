@@ -1,5 +1,6 @@
 """An estimator as the plain values that `save` and `pickle` both store."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 from numbers import Real
@@ -11,11 +12,13 @@ from sklearn.base import BaseEstimator
 from delm.data.axis_names import AxisNames
 from delm.engine.fingerprints import digest, digest_of_layers
 from delm.fitting.recipe import Fitted
+from delm.layers import Pretrained
 from delm.maths.intervals import Spread
 from delm.model import Network
 from delm.readouts.growth import scaling_of
 from delm.readouts.learner import Learner
 from delm.readouts.warm_up import WarmUp
+from delm.tables.names import find_columns
 
 _OF_ONE_RUN = "checkpoint", "verbose", "max_time", "callback"
 
@@ -88,6 +91,26 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
     return fitted
 
 
+def for_each_feature(features: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply a function to the parameter `features`: to None, one estimator, or a dict of them."""
+    if isinstance(features, dict):
+        return {column: function(each) for column, each in features.items()}
+    return None if features is None else function(features)
+
+
+def with_networks_of(model: Any, network: Network) -> Network:
+    """Give the network whose pretrained layers look for their files where the parameters say."""
+    while not (model.features is None or isinstance(model.features, dict)):
+        model = model.features
+    intake, by_column = network.intake, model.features or {None: model}
+    for column, layer in intake.extractors.items():
+        (place,) = find_columns([column], list(by_column))
+        own: Any = None if place is None else list(by_column.values())[place]
+        if isinstance(layer, Pretrained) and hasattr(own, "revision"):
+            intake = intake.with_extractor(column, layer.moved_to(own.model, own.revision))
+    return replace(network, intake=intake)
+
+
 def _agree(what: str, found: Any, expected: Any) -> None:
     if found != expected:
         raise ValueError(f"it has {found} {what} in one place, and {expected} in another")
@@ -111,6 +134,8 @@ def _comparable(value: Any) -> str:
         settings = comparable_settings(value)
         layers = value._network.all_layers() if value.__sklearn_is_fitted__() else ()
         return f"{type(value).__name__}({settings}) {digest_of_layers(layers)}"
+    if isinstance(value, dict) and any(isinstance(v, BaseEstimator) for v in value.values()):
+        return str(for_each_feature(value, _comparable))
     if hasattr(value, "__array__") and np.ndim(value) > 1:
         return digest(np.asarray(value))
     if isinstance(value, list | tuple | np.ndarray):

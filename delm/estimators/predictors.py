@@ -74,7 +74,7 @@ class Predictor(Estimator):
         return self._fit(rows, Batch(X_val, y_val))
 
     def _training_features(self, X: Any, y: Any, sample_weight: Any) -> Any:
-        if not self._network.has_target_means or self.features is not None:
+        if not self._network.has_target_means or self._whole_recipe().features is not None:
             return self.transform(X)
         H = out_of_fold_features(self._whole_recipe(), self._network, Batch(X, y, sample_weight))
         library = _get_output_config("transform", self)["dense"]

@@ -55,7 +55,7 @@ class Codes:
     starts
         The first code of each such column, and then the number of all the codes.
     others
-        The places of the encoded columns that come from no coded category.
+        The places of the encoded columns that come from no coded category and no extractor.
     """
 
     starts: list[int]
@@ -65,7 +65,11 @@ class Codes:
     def of(cls, encoding: "Encoding | None") -> Self | None:
         if encoding is None or not encoding.code_starts[-1]:
             return None
-        is_other = [not each.is_coded for each in encoding.features for _ in range(each.width)]
+        is_other = [
+            not (each.is_coded or each.extractor)
+            for each in encoding.features
+            for _ in range(each.width)
+        ]
         return cls(encoding.code_starts, np.flatnonzero(is_other))
 
     @property

@@ -1,42 +1,79 @@
 """Running a frozen extractor once, so that the rest of a fit sees only its features."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from delm.data.axis_names import AxisNames
 from delm.data.batch import Batch
-from delm.data.extracted import Extracted
+from delm.data.frames import Encoded
+from delm.data.inputs import as_frame
 from delm.data.intake import Intake
-from delm.data.kinds import column_names, is_frame
+from delm.data.kinds import column_names, columns_at, is_frame
+from delm.data.overlaps import channels_of
 from delm.engine.door import admitted
 from delm.engine.passes import Engine
-from delm.fitting.recipe import Fitted, Recipe, seed_of
-from delm.layers import Scale
+from delm.fitting.recipe import Extraction, Fitted, Recipe, seed_of
+from delm.layers import Extractor, Scale
 from delm.model import Network
+from delm.tables.names import find_columns
 
 # Features that are cheap to compute again are kept only if they take this share of the memory.
 _SHARE_OF_MEMORY = 1 / 4
 
 
-def extractor_intake(recipe: Recipe, X: Any, previous: Fitted | None, seed: int) -> Intake | None:
+def extractor_intake(
+    engine: Engine, recipe: Recipe, X: Any, previous: Fitted | None, seed: int
+) -> Intake | None:
     """Give the intake that turns X into features, if the recipe has one. Fit it if it is new."""
     known = previous.network.intake if previous else recipe.extractor
     if isinstance(known, Intake):
         return replace(known, owner=recipe.name) if known.extractor else None
     if known is None:
         return None
-    own = getattr(known, "random_state", None)
-    layer = known.fitted(X, seed if own is None else seed_of(own))
+    layer = _layer(engine, known, X, seed)
     name = X.name if is_frame(X) and X.ndim == 1 else None
     names = [name] if isinstance(name, str) else column_names(X)
     labels = AxisNames([None], [names]) if names else _channel_labels(layer, X)
     return Intake(recipe.name, layer.shape[1:], None, labels, extractor=layer)
 
 
+def column_extractors(engine: Engine, recipe: Recipe, X: Any, seed: int) -> dict[Any, Extractor]:
+    """Fit the extractor of each column that has one, and give them by the columns' own names."""
+    if not recipe.column_extractors:
+        return {}
+    if (frame := as_frame(X)) is None:
+        raise ValueError("features is a dict of columns, so X must be a data frame.")
+    layers, columns = {}, list(frame.columns)
+    for (name, known), place in zip(
+        recipe.column_extractors.items(),
+        find_columns(list(recipe.column_extractors), columns),
+        strict=True,
+    ):
+        if place is None:
+            raise ValueError(f"features names {name!r}, and X has only {columns[:50]}.")
+        layer = layers[columns[place]] = _layer(engine, known, columns_at(frame, place), seed)
+        if layer.takes not in ("text", "files"):
+            raise ValueError(
+                f"The extractor of column {name!r} must read one text or one image a row. Use "
+                "TextFeatures or PretrainedFeatures."
+            )
+    return layers
+
+
+def _layer(engine: Engine, known: Extraction | Intake, X: Any, seed: int) -> Extractor:
+    if isinstance(known, Intake):
+        return cast(Extractor, known.extractor)
+    engine.require(known.n_bytes, "Drawing the features", "Use fewer features, or more memory.")
+    own = getattr(known, "random_state", None)
+    return known.fitted(X, seed if own is None else seed_of(own))
+
+
 def _channel_labels(layer: Any, X: Any) -> AxisNames | None:
     """Name a DataArray's dimensions and channels. Its steps or pixels may differ in new rows."""
+    if channels := channels_of(X):
+        return AxisNames([None, None], [None, channels])
     if (labels := AxisNames.of(X)) is None:
         return None
     n_axes = 2 if layer.takes == "series" else 3
@@ -46,25 +83,23 @@ def _channel_labels(layer: Any, X: Any) -> AxisNames | None:
     )
 
 
-def computed_once(engine: Engine, intake: Intake, X: Any, name: str = "X") -> Any:
-    """Give the features of X. Keep them for all passes, unless they are both large and cheap."""
-    assert intake.extractor is not None
-    features = intake.open(X, name, is_counted=True)
+def computed_once(engine: Engine, intake: Intake, features: Any) -> Any:
+    """Keep what an intake's extractors give for all passes, unless it is both large and cheap."""
     n_bytes = features.shape[0] * features.shape[1] * features.dtype.itemsize
     is_small = n_bytes <= _SHARE_OF_MEMORY * engine.partitioning.memory
-    if isinstance(features, Extracted) and is_small and engine.is_local:
+    if isinstance(features, Encoded) and is_small and engine.is_local:
         engine.hold(n_bytes)
         return features.toarray()
-    if not (is_small or intake.extractor.is_costly):
+    if not (is_small or any(each.is_costly for each in intake.extractors.values())):
         return features
-    return engine.computed(features.to_dask() if isinstance(features, Extracted) else features)
+    return engine.computed(features.to_dask() if isinstance(features, Encoded) else features)
 
 
 def fit_extractor(recipe: Recipe, batch: Batch) -> Fitted:
     """Fit an extractor that stands alone. No pass is needed, since nothing lies above it."""
     with Engine(recipe.verbose) as engine:
         seed, X = seed_of(recipe.random_state), admitted(engine, batch).X
-        intake: Any = extractor_intake(recipe, X, None, seed)
+        intake: Any = extractor_intake(engine, recipe, X, None, seed)
     dtype = np.dtype(recipe.dtype or np.float32)
     same = Scale(np.zeros(intake.shape, dtype), np.ones(intake.shape, dtype))
     network = Network(

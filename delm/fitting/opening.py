@@ -26,7 +26,7 @@ from delm.data.overlaps import overlap_of
 from delm.engine.door import admitted
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
-from delm.fitting.extracting import computed_once, extractor_intake
+from delm.fitting.extracting import column_extractors, computed_once, extractor_intake
 from delm.fitting.grouping import ByPlace, ByValue, grouped
 from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe, seed_of
 from delm.fitting.weighting import ByAge, ByClass, balanced, by_class
@@ -55,22 +55,20 @@ def open_job(
     batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
     seed = previous.network.seed if previous else chosen.get("seed", seed_of(recipe.random_state))
-    if intake := extractor_intake(recipe, batch.X, previous, seed):
-        X = (
-            intake.open(batch.X, is_counted=True)
-            if is_dry
-            else computed_once(engine, intake, batch.X)
-        )
+    if intake := extractor_intake(engine, recipe, batch.X, previous, seed):
+        X = intake.open(batch.X, is_counted=True)
     else:
-        intake, X = _intake(
-            engine, recipe, batch, previous, task, is_partial, chosen.get("encoding")
-        )
-        X = engine.computed(X) if intake.encoding and not is_dry else X
+        stored = chosen.get("encoding")
+        intake, X = _intake(engine, recipe, batch, previous, task, is_partial, stored, seed)
+    if intake.extractors and not is_dry:
+        X = computed_once(engine, intake, X)
+    elif intake.encoding and not is_dry:
+        X = engine.computed(X)
     labels = previous.network.target_labels if previous else None
     y = labels.matched(batch.y, "y") if labels else batch.y
     name = getattr(y, "name", None) if is_frame(y) else None
     labels, y = AxisNames.of(y) if task else None, as_y(y, task)
-    dtype = _precision(recipe.dtype, X.dtype)
+    dtype = _precision(recipe.dtype, np.dtype(np.float32) if intake.extractors else X.dtype)
     target_shape = () if y is None else tuple(y.shape[1:])
     origin = {"targets": [name]} if isinstance(name, str) else None
     blank = Network(
@@ -156,10 +154,9 @@ def open_batch(
     """Open rows like those that a network was fitted on. Without an engine they must be few."""
     batch = admitted(engine, batch, network.grid, network.intake.features)
     intake, name = network.intake, f"X{suffix}"
-    if engine and intake.extractor and suffix:  # a fit reads its validation rows many times
-        X = computed_once(engine, intake, batch.X, name)
-    else:
-        X = intake.open(batch.X, name, is_counted=True)
+    X = intake.open(batch.X, name, is_counted=True)
+    if engine and intake.extractors and suffix:  # a fit reads its validation rows many times
+        X = computed_once(engine, intake, X)
     y = network.open_targets(batch.y, task, f"y{suffix}")
     open_column = engine.column if engine else small_column
     return open_rows(X, y, batch.sample_weight, open_column, suffix, batch.cv)
@@ -200,6 +197,7 @@ def _intake(
     task: Task,
     is_partial: bool,
     stored: Any,
+    seed: int,
 ) -> tuple[Intake, Any]:
     """Learn the form of X, unless fitted layers already expect its columns in some order."""
     X, known = batch.X, previous.network if previous else recipe.features
@@ -215,6 +213,7 @@ def _intake(
         "has_means": recipe.features is None and task is not None,
         "holds_dates": not (is_partial or recipe.extrapolates),
         "is_partial": is_partial,
+        "extractors": column_extractors(engine, recipe, X, seed),
     }
     return Intake.learn(
         recipe.name,

@@ -39,6 +39,11 @@ def seed_of(random_state: Any) -> int:
 class Extraction(ABC):
     """Makes a frozen extractor, from at most a few of the user's rows."""
 
+    @property
+    def n_bytes(self) -> int:
+        """The memory that making the extractor takes, as far as its settings decide that."""
+        return 0
+
     @abstractmethod
     def fitted(self, X: Any, seed: int) -> Extractor: ...
 
@@ -53,6 +58,8 @@ class Recipe:
         A fitted network, or the recipe of one, whose layers go ahead of the trainers'.
     extractor
         What turns series, text or images into the rows that all the rest takes, or its making.
+    column_extractors
+        The same for single columns of a table, by their names.
     is_extracted
         Whether the rows that the first trainer gets are an extractor's features.
     has_default_size
@@ -68,6 +75,7 @@ class Recipe:
     goal: Goal = None
     features: "Network | Recipe | None" = None
     extractor: Extraction | Intake | None = None
+    column_extractors: dict[Any, Extraction | Intake] = field(default_factory=dict)
     is_extracted: bool = False
     standardize: bool = True
     normalize_rows: bool = False
@@ -243,14 +251,18 @@ class Job:
         """Whether the step's input is the user's own flat columns, and they are not too many."""
         is_flat = len(self.row_shape) == 1 and not self.recipe.takes_sequences
         is_first = self.depth == 0 and self.recipe.features is None and not self.recipe.is_extracted
-        return (
-            self.recipe.suits_tables
-            and is_first
-            and is_flat
-            and (
-                self.width <= _WIDEST_TABLE or bool(self.encoding and self.encoding.code_starts[-1])
-            )
-        )
+        has_codes = bool(self.encoding and self.encoding.code_starts[-1])
+        is_narrow = self.width - self.n_extracted <= _WIDEST_TABLE or has_codes
+        return self.recipe.suits_tables and is_first and is_flat and is_narrow
+
+    @property
+    def extracted(self) -> list[slice]:
+        """The columns that each extractor gives a table."""
+        return list(self.encoding.extracted) if self.encoding else []
+
+    @property
+    def n_extracted(self) -> int:
+        return sum(each.stop - each.start for each in self.extracted)
 
     @property
     def codes(self) -> Codes | None:

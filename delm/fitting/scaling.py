@@ -21,6 +21,8 @@ _FEW_QUANTITIES = 48
 _WIDEST_SWING = 30
 # A column that stays within this many spreads of its median is left linear.
 _LINEAR_SPREADS = 6
+# The features of one extractor vary as much together as so many standardised columns.
+_EXTRACTED_VARIANCE = 16
 _FEWEST_PIXELS, _MANY_PIXELS = 36, 64
 
 
@@ -62,6 +64,14 @@ def looks_like_a_table(job: Job, data: TrainingData) -> bool:
     likeness = np.median(np.mean(X[:, 1:] * X[:, :-1], axis=0) / spreads[1:] / spreads[:-1])
     steps = (np.median(np.abs(np.diff(np.log(size)))) for size in (spreads, np.ptp(X, axis=0)))
     return not (likeness > 0.3 and (next(steps) < 0.3 or next(steps) < 0.1))
+
+
+def are_extracted(job: Job) -> np.ndarray:
+    """Mark the columns of a table that an extractor gave."""
+    marks = np.zeros(job.width, bool)
+    for block in job.extracted:
+        marks[block] = True
+    return marks
 
 
 def _n_measured(data: TrainingData) -> int:
@@ -111,7 +121,7 @@ def _table_scaling(
     variance[high - low <= rounding * (rows.X.dtype.kind == "f")] = 0
     is_flag = (low == 0) & (high == 1) & ((rows.X == 0) | (rows.X == 1)).all(axis=0)
     shift, bend = np.zeros((2, job.width))
-    for j in np.flatnonzero((variance > 0) & ~is_flag & compresses):
+    for j in np.flatnonzero((variance > 0) & ~is_flag & ~are_extracted(job) & compresses):
         values = rows.X[:, j].astype(np.float64)
         shift[j], bend[j] = _compression(values, weights, low[j], high[j])
         if bend[j]:
@@ -127,6 +137,8 @@ def _table_scaling(
     factor = np.where(
         is_flag, 1, np.divide(1, spread, out=np.zeros_like(spread), where=variance > 0)
     )
+    for block in job.extracted:  # whose features keep their proportions
+        factor[block] = np.sqrt(_EXTRACTED_VARIANCE / (variance[block].sum() or np.inf))
     precision = np.result_type(data.train.dtype, job.dtype).name
     return (Compress(shift, bend, precision),) if bend.any() else (), mean, variance, factor
 

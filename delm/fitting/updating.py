@@ -40,8 +40,8 @@ def _partial_fit_on_features(
     engine: Engine, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
 ) -> Fitted:
     """Extract a batch's features once. The stream then sees, and may keep, only those."""
-    intake: Any = extractor_intake(recipe, batch.X, fitted, seed_of(recipe.random_state))
-    batch = replace(batch, X=computed_once(engine, intake, batch.X))
+    intake: Any = extractor_intake(engine, recipe, batch.X, fitted, seed_of(recipe.random_state))
+    batch = replace(batch, X=computed_once(engine, intake, intake.open(batch.X, is_counted=True)))
     if fitted is not None:
         fitted = fitted.copy()
         fitted.network = replace(fitted.network, intake=intake.of_features())

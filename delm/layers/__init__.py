@@ -12,6 +12,7 @@ from delm.layers.pretrained import Pretrained
 from delm.layers.recurrent import Recurrent
 from delm.layers.rocket import Rocket
 from delm.layers.scaling import NormalizeRows, Scale
+from delm.layers.text import HashedText
 
 # The only classes that a saved model can name.
 KINDS: dict[str, type[Layer]] = {
@@ -26,6 +27,7 @@ KINDS: dict[str, type[Layer]] = {
         Dense,
         Effect,
         Evidence,
+        HashedText,
         LinearPart,
         LogitReadout,
         LogReadout,
@@ -51,6 +53,7 @@ __all__ = [
     "Effect",
     "Evidence",
     "Extractor",
+    "HashedText",
     "Layer",
     "Learnable",
     "LinearPart",

@@ -1,5 +1,6 @@
 """What every layer is: an immutable map from rows to rows, made of arrays and JSON settings."""
 
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -164,7 +165,7 @@ class Extractor(NumPyLayer):
     @property
     @abstractmethod
     def takes(self) -> str:
-        """The kind of its input: "series", "text" or "arrays"."""
+        """The kind of its input: "series", "text", "files" of images, or "arrays"."""
 
     @abstractmethod
     def check(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -173,6 +174,21 @@ class Extractor(NumPyLayer):
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(np.float32)
+
+    def of_cells(self, cells: np.ndarray) -> np.ndarray:
+        """Give the features of a column of texts or files, in which a missing value is empty."""
+        import pandas as pd
+
+        cells = np.where(pd.isna(cells), "", cells.astype(object))
+        if self.takes != "text":
+            return np.asarray(self(cells))
+        if strays := [each for each in cells if not isinstance(each, str)]:
+            raise ValueError(
+                f"X holds {reprlib.repr(strays[0])}, which is no text. Convert it to a string."
+            )
+        # Half of a surrogate pair, as a cut emoji leaves it, has no UTF-8.
+        texts = [each.encode(errors="replace").decode() for each in cells]
+        return np.asarray(self(np.array(texts, object)))
 
 
 Chain = tuple[Layer, ...]

@@ -2,50 +2,77 @@
 
 import hashlib
 import json
+import os
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import fsspec
 
 from delm.compat import needing
 
 TOKENIZER = "tokenizer.json"
 _LOADING = threading.Lock()
 
+# Given the function that reads a network's files, it calls that where they are.
+Fetch = Callable[[Callable[[], list[bytes]]], list[bytes]]
+
 
 @dataclass(frozen=True)
 class Repository:
-    """A folder or, if it `is_on_hub`, a model's name and revision on the Hugging Face hub."""
+    """A folder or URL or, if it `is_on_hub`, a name and revision on the Hugging Face hub."""
 
     source: str
-    is_on_hub: bool
+    is_on_hub: bool = False
     revision: str | None = None
 
-    def snapshot(self, patterns: list[str]) -> Path:
-        """Give the folder, having downloaded any files that match the patterns."""
-        if not self.is_on_hub:
-            return Path(self.source)
+    @classmethod
+    def of(cls, model: str | os.PathLike[str], revision: str | None) -> tuple[Self, str | None]:
+        """Find the repository of a user's `model`, and the network's name if that is the file."""
+        place = os.fspath(model)
+        if "://" not in place:
+            if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.onnx)", place) and not Path(place).exists():
+                return cls(place, True, revision), None
+            place = Path(place).absolute().as_posix()
+        if not (place.endswith(".onnx") or Path(place).is_file()):
+            return cls(place.rstrip("/")), None
+        # Exporters put the file in a folder "onnx", below its settings.
+        home = place.rpartition("/")[0].removesuffix("/onnx")
+        return cls(home), place[len(home) + 1 :]
+
+    def downloaded(self, patterns: list[str]) -> Path:
+        """Give the folder of the hub's files that match the patterns. Its name is their commit."""
         with self._hub() as hub:
             return Path(
                 hub.snapshot_download(self.source, revision=self.revision, allow_patterns=patterns)
             )
 
-    def paths(self, names: tuple[str, ...]) -> list[Path]:
+    def read(self, name: str) -> bytes:
         if self.is_on_hub:  # which is not asked for what its cache holds of a commit
             with self._hub() as hub:
-                return [
-                    Path(hub.hf_hub_download(self.source, n, revision=self.revision)) for n in names
-                ]
-        paths = [Path(self.source, name) for name in names]
-        if missing := [path for path in paths if not path.is_file()]:
+                path = hub.hf_hub_download(self.source, name, revision=self.revision)
+            return Path(path).read_bytes()
+        filesystem, root = fsspec.url_to_fs(self.source)
+        try:
+            return bytes(filesystem.cat_file(f"{root}/{name}"))
+        except FileNotFoundError:
             raise FileNotFoundError(
-                f"The pretrained network needs {missing[0]}, which this machine lacks. Copy or "
-                "link it there, for the driver and every worker."
-            )
-        return paths
+                f"The pretrained network needs {self.source}/{name}, which is not there. Copy or "
+                "link it there, or name its new place with set_params(features__model=...)."
+            ) from None
+
+    def settings(self, name: str) -> Any:
+        """Read a JSON file. One that is absent gives an empty dict."""
+        try:
+            return json.loads(self.read(name))
+        except FileNotFoundError:
+            return {}
 
     @contextmanager
     def _hub(self) -> Iterator[Any]:
@@ -60,58 +87,95 @@ class Repository:
                 "it. Check its spelling, its revision and the connection, or pass a folder."
             ) from error
 
-    def digest(self, names: tuple[str, ...]) -> str:
-        hashed = hashlib.sha256()
-        for path in self.paths(names):
-            with path.open("rb") as file:
-                hashed.update(hashlib.file_digest(file, "sha256").digest())
-        return hashed.hexdigest()
+
+def digest_of(contents: Sequence[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(each).digest() for each in contents)).hexdigest()
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """A network that is ready to run, with its tokenizer if it has one."""
+    """A network that is ready to run, with its tokenizer if it has one.
+
+    It `runs_singly` if it takes one row at a time, or if a batch's rows would affect each other.
+    """
 
     session: Any
     tokenizer: Any
+    runs_singly: bool
 
 
-def runtime(
-    repository: Repository, files: tuple[str, ...], digest: str, max_tokens: int
-) -> Runtime:
-    """Load the network that is the first of the `files`, unless they differ from the `digest`."""
-    with _LOADING:
-        return _loaded(repository, files, digest, max_tokens)
+@dataclass(frozen=True)
+class PinnedFiles:
+    """A network's files, of which the first is its graph, and how its tokenizer cuts a text."""
+
+    repository: Repository
+    names: tuple[str, ...]
+    digest: str
+    max_tokens: int
+    cut_side: str
+    fetch: Fetch | None = field(default=None, compare=False)
+
+    def read(self) -> list[bytes]:
+        contents = list(map(self.repository.read, self.names))
+        if digest_of(contents) != self.digest:
+            raise ValueError(
+                f"The network in {self.repository.source} is not the one that this model was "
+                "fitted on, so its features would mean something else. Restore that network, or "
+                "fit again."
+            )
+        return contents
+
+    def runtime(self) -> Runtime:
+        """Load the network once in each process. Files that are out of reach are fetched."""
+        with _LOADING:
+            return _loaded(self)
 
 
 @lru_cache(4)
-def _loaded(
-    repository: Repository, files: tuple[str, ...], digest: str, max_tokens: int
-) -> Runtime:
+def _loaded(files: PinnedFiles) -> Runtime:
+    try:
+        contents = files.read()
+    except Exception:  # of which each file system has its own
+        if files.fetch is None:
+            raise
+        contents = files.fetch(replace(files, fetch=None).read)
+    session = _session(files, contents)
+    # Dynamic quantisation takes one scale for a whole batch.
+    runs_singly = b"DynamicQuantize" in contents[0] or session.get_inputs()[0].shape[:1] == [1]
+    is_text = files.names[-1] == TOKENIZER
+    return Runtime(session, _tokenizer(contents[-1], files) if is_text else None, runs_singly)
+
+
+def _session(files: PinnedFiles, contents: list[bytes]) -> Any:
     with needing("onnxruntime", "A pretrained network"):
         import onnxruntime
-    if repository.digest(files) != digest:
-        raise ValueError(
-            f"The network in {repository.source} is not the one that this model was fitted on, so "
-            "its features would mean something else. Restore that network, or fit again."
-        )
-    paths = repository.paths(files)
     options = onnxruntime.SessionOptions()
     # Each of delm's threads runs rows of its own, so a worker uses just the cores that it has.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 3
-    try:
-        session = onnxruntime.InferenceSession(paths[0], options, ["CPUExecutionProvider"])
-    except Exception as error:  # onnxruntime's errors share no narrower base
-        raise ValueError(f"{paths[0]} is not an ONNX network that can run here: {error}") from error
-    return Runtime(session, _tokenizer(paths[-1], max_tokens) if files[-1] == TOKENIZER else None)
+    # The runtime gets copies of the very bytes that were checked, and no links, which it refuses.
+    with TemporaryDirectory(prefix="delm-network-", ignore_cleanup_errors=True) as folder:
+        paths = [Path(folder, name).resolve() for name in files.names]
+        for name, path, content in zip(files.names, paths, contents, strict=True):
+            if not path.is_relative_to(Path(folder).resolve()):
+                raise ValueError(f"The network's file {name} must lie in its own folder.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        try:
+            return onnxruntime.InferenceSession(paths[0], options, ["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            place = f"{files.repository.source}/{files.names[0]}"
+            raise ValueError(
+                f"{place} is not an ONNX network that can run here: {error}"
+            ) from error
 
 
-def _tokenizer(path: Path, max_tokens: int) -> Any:
-    """Load a tokenizer that never pads, and cuts a text at so many tokens."""
+def _tokenizer(content: bytes, files: PinnedFiles) -> Any:
+    """Load a tokenizer that never pads, and cuts a long text."""
     with needing("tokenizers", "A network of text"):
         from tokenizers import Tokenizer
-    cut = {"direction": "Right", "max_length": max_tokens, "strategy": "LongestFirst", "stride": 0}
-    settings = json.loads(path.read_bytes()) | {"padding": None, "truncation": cut}
+    cut = {"direction": files.cut_side.title(), "max_length": files.max_tokens}
+    cut |= {"strategy": "LongestFirst", "stride": 0}
+    settings = json.loads(content) | {"padding": None, "truncation": cut}
     tokenizer: Any = Tokenizer.from_str(json.dumps(settings))
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1

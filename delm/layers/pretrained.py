@@ -1,23 +1,32 @@
 """A frozen ONNX network, over text, images or other arrays."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from math import prod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from delm.compat import needing
 from delm.layers.base import Extractor
-from delm.layers.networks import TOKENIZER, Repository, Runtime, runtime
+from delm.layers.networks import TOKENIZER, Fetch, PinnedFiles, Repository, Runtime
+from delm.layers.pixels import as_image, prepared
 from delm.maths.workspace import slices
 
 _BATCH_TOKENS, _BATCH_VALUES = 1024, 2**19
 # Text beyond this many characters a token cannot count, and is cut before it is tokenised.
 _LONGEST_TOKEN = 100
-_BILINEAR = 2  # as Pillow and preprocessor_config.json number it
 _TYPES = {"float": "f4", "double": "f8", "float16": "f2"}
+# The ways to pool (n_rows, n_tokens, width), up to a factor, by sentence-transformers' names.
+POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "cls": lambda tokens: tokens[:, 0],
+    "lasttoken": lambda tokens: tokens[:, -1],
+    "max": lambda tokens: tokens.max(axis=1),
+    "mean": lambda tokens: tokens.mean(axis=1),
+    "mean_sqrt_len_tokens": lambda tokens: tokens.mean(axis=1),
+    "weightedmean": lambda tokens: np.arange(1, tokens.shape[1] + 1) @ tokens,
+}
 
 Feed = dict[str, np.ndarray]
 
@@ -31,11 +40,13 @@ class Pretrained(Extractor):
     files, digest
         The network, any weights beside it and any tokenizer; and the SHA-256 that pins them.
     row_shape
-        One of the user's rows, or () for text.
+        One of the user's rows, or () for a text or an image's file.
     pooling
-        "mean" or "cls", for an output of tokens.
+        One of `POOLINGS`, for an output of tokens.
+    prompt, lowercases, max_tokens, cut_side
+        What goes ahead of a text, whether it is lowercased, and how a long one is cut.
     pixels
-        For images: the contents of preprocessor_config.json.
+        For images: the steps of preprocessor_config.json.
     channels_first
         Whether those images' channels come first.
     places
@@ -58,6 +69,9 @@ class Pretrained(Extractor):
             "pixels",
             "channels_first",
             "places",
+            "prompt",
+            "lowercases",
+            "cut_side",
         ]
     )
     source: str
@@ -73,12 +87,17 @@ class Pretrained(Extractor):
     pixels: dict[str, Any] | None = None
     channels_first: bool = False
     places: tuple[int, ...] = ()
+    prompt: str | None = None
+    lowercases: bool | None = None
+    cut_side: str | None = None
 
     is_costly: ClassVar = True
 
     @property
     def takes(self) -> str:
-        return "text" if self.files[-1] == TOKENIZER else "arrays"
+        if self.files[-1] == TOKENIZER:
+            return "text"
+        return "files" if self.pixels and not self.row_shape else "arrays"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -88,13 +107,23 @@ class Pretrained(Extractor):
     def flops(self) -> int:
         return 10**9  # about that of a small network
 
-    @property
-    def runtime(self) -> Runtime:
+    def runtime(self, fetch: Fetch | None = None) -> Runtime:
         repository = Repository(self.source, self.is_on_hub, self.revision)
-        return runtime(repository, self.files, self.digest, self.max_tokens)
+        cut = self.max_tokens, self.cut_side or "right"
+        return PinnedFiles(repository, self.files, self.digest, *cut, fetch).runtime()
+
+    def moved_to(self, model: Any, revision: str | None) -> Self:
+        """Give the layer that finds its files at another place. They must still be the same."""
+        repository, name = Repository.of(model, revision or self.revision)
+        files = self.files
+        if name and name != files[0]:  # whose weights lie beside it, wherever that is
+            old, new = (each[: each.rfind("/") + 1] for each in (files[0], name))
+            others = (f if f == TOKENIZER else new + f.removeprefix(old) for f in files[1:])
+            files = name, *others
+        return replace(self, files=files, **vars(repository))
 
     def check(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        if self.pixels and dtype != np.uint8:
+        if self.pixels and self.row_shape and dtype != np.uint8:
             raise ValueError(
                 f"This network takes images of bytes from 0 to 255, and scales them itself, but X "
                 f"is {dtype}. Pass the images as uint8."
@@ -119,10 +148,13 @@ class Pretrained(Extractor):
 
     def outputs(self, X: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
         """Yield the places of some rows, and the network's output for them."""
-        session = self.runtime.session
+        runtime = self.runtime()
+        session = runtime.session
         types = {each.name: each.type[len("tensor(") : -1] for each in session.get_inputs()}
-        is_single = session.get_inputs()[0].shape[0] == 1
-        for rows, feed in (self._tokens if self.takes == "text" else self._arrays)(X, is_single):
+        batches = (
+            self._tokens if self.takes == "text" else self._images if self.pixels else self._arrays
+        )
+        for rows, feed in batches(X, runtime):
             feed = {name: feed[name].astype(_TYPES.get(kind, kind)) for name, kind in types.items()}
             yield rows, session.run([self.output], feed)[0].astype(np.float32)
 
@@ -130,20 +162,22 @@ class Pretrained(Extractor):
         if self.places:
             values = values.mean(axis=tuple(self.places))
         elif values.ndim == 3:
-            values = values[:, 0] if self.pooling == "cls" else values.mean(axis=1)
-        values = values.reshape(len(values), -1)
+            values = POOLINGS[self.pooling](values)
+        values = values.reshape(len(values), -1)[:, : self.width or None]
         if self.takes == "text":
             values = values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
         return values
 
-    def _tokens(self, texts: np.ndarray, is_single: bool) -> Iterator[tuple[Any, Feed]]:
+    def _tokens(self, texts: np.ndarray, runtime: Runtime) -> Iterator[tuple[Any, Feed]]:
         """Batch texts of equal length together, so that none is ever padded."""
-        tokenizer, by_length = self.runtime.tokenizer, defaultdict(list)
+        by_length, most = defaultdict(list), _LONGEST_TOKEN * self.max_tokens
         for row, text in enumerate(texts.tolist()):
-            if ids := tokenizer.encode(text[: _LONGEST_TOKEN * self.max_tokens]).ids:
+            text = (self.prompt or "") + text
+            text = text[-most:] if self.cut_side == "left" else text[:most]
+            if ids := runtime.tokenizer.encode(text.lower() if self.lowercases else text).ids:
                 by_length[len(ids)].append((row, ids))
         for length, found in by_length.items():
-            for at in slices(len(found), 1 if is_single else max(1, _BATCH_TOKENS // length)):
+            for at in _batches(len(found), _BATCH_TOKENS // length, runtime):
                 rows, ids = map(np.array, zip(*found[at], strict=True))
                 ones = np.ones_like(ids)
                 yield (
@@ -156,57 +190,21 @@ class Pretrained(Extractor):
                     },
                 )
 
-    def _arrays(self, X: np.ndarray, is_single: bool) -> Iterator[tuple[Any, Feed]]:
-        (first,) = self.runtime.session.get_inputs()
-        size = X.shape[-2:] if self.channels_first else X.shape[1:3]
-        pixels = self.pixels and _pixels(self.pixels, *size)
-        n_values = 3 * prod(pixels["crop"]) if pixels else prod(self.row_shape)
-        for rows in slices(len(X), 1 if is_single else max(1, _BATCH_VALUES // n_values)):
-            yield rows, {first.name: self._images(X[rows], pixels) if pixels else X[rows]}
+    def _arrays(self, X: np.ndarray, runtime: Runtime) -> Iterator[tuple[Any, Feed]]:
+        for rows in _batches(len(X), _BATCH_VALUES // prod(self.row_shape), runtime):
+            yield rows, {runtime.session.get_inputs()[0].name: X[rows]}
 
-    def _images(self, X: np.ndarray, pixels: dict[str, Any]) -> np.ndarray:
-        """Resize, crop and scale images, as (n, 3, height, width)."""
-        with needing("pillow", "Resizing images"):
-            from PIL import Image
-        X = np.moveaxis(X, 1, -1) if self.channels_first else X
-        (height, width), crop = pixels["size"], pixels["crop"]
-        top, left = (height - crop[0]) // 2, (width - crop[1]) // 2
-        images = [
-            Image.fromarray(each[..., 0] if each.shape[2:] == (1,) else each)
-            .convert("RGB")
-            .resize((width, height), pixels["resample"])
-            .crop((left, top, left + crop[1], top + crop[0]))
-            for each in np.ascontiguousarray(X)
-        ]
-        scaled = (np.array(images, np.float32) / 255 - pixels["mean"]) / pixels["std"]
-        return np.moveaxis(scaled, -1, 1)
+    def _images(self, X: np.ndarray, runtime: Runtime) -> Iterator[tuple[Any, Feed]]:
+        """Batch neighbours of equal size. A missing file is left out, so its features are zero."""
+        images = enumerate(np.moveaxis(X, 1, -1) if self.channels_first else X)
+        present = ((row, each) for row, each in images if self.row_shape or each != "")
+        pairs = ((row, prepared(as_image(each), self.pixels or {})) for row, each in present)
+        for shape, alike in groupby(pairs, lambda pair: pair[1].shape):
+            count = 1 if runtime.runs_singly else max(1, _BATCH_VALUES // prod(shape))
+            while batch := list(islice(alike, count)):
+                rows, values = map(np.array, zip(*batch, strict=True))
+                yield rows, {runtime.session.get_inputs()[0].name: values}
 
 
-def _pixels(settings: dict[str, Any], height: int, width: int) -> dict[str, Any]:
-    """Read a preprocessor_config.json, for images of that size."""
-
-    def pair(size: Any) -> tuple[int, int]:
-        if isinstance(size, dict) and "height" in size:
-            return size["height"], size["width"]
-        return (edge := size["shortest_edge"] if isinstance(size, dict) else size), edge
-
-    size = crop = height, width
-    if settings.get("do_resize", True) and "size" in settings:
-        size = crop = pair(wanted := settings["size"])
-        if settings.get("do_center_crop"):
-            crop = pair(settings.get("crop_size", wanted))
-        if "crop_pct" in settings or (isinstance(wanted, dict) and "shortest_edge" in wanted):
-            factor = size[0] / settings.get("crop_pct", 1) / min(height, width)
-            size = int(factor * height + 1e-6), int(factor * width + 1e-6)
-    is_scaled = settings.get("do_normalize", True) and "image_mean" in settings
-    mean, std = (settings["image_mean"], settings["image_std"]) if is_scaled else (0, 1)
-    unit = 255 * (
-        settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
-    )
-    return {
-        "size": size,
-        "crop": crop,
-        "resample": settings.get("resample", _BILINEAR),
-        "mean": (np.asarray(mean) / unit).tolist(),
-        "std": (np.asarray(std) / unit).tolist(),
-    }
+def _batches(n_rows: int, wanted: int, runtime: Runtime) -> list[slice]:
+    return slices(n_rows, 1 if runtime.runs_singly else max(1, wanted))

@@ -13,6 +13,9 @@ from delm.layers.base import Extractor
 TAPS = np.array(list(combinations(range(9), 3)), np.int64)
 MOST_CHANNELS = 9  # that one kernel sums
 N_POOLINGS, N_VIEWS = 3, 2  # the views are the series, and its first differences
+_LARGEST = 1e30  # so that a kernel's sum stays within float32
+
+Table = tuple[tuple[float, ...], ...]
 
 
 def as_cases(X: np.ndarray, channels_first: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -25,6 +28,19 @@ def as_cases(X: np.ndarray, channels_first: bool) -> tuple[np.ndarray, np.ndarra
     if not lengths.all() or np.isinf(X).any():
         raise ValueError("A series is empty or holds infinity. Drop it, or fill the values in.")
     return X, lengths
+
+
+def are_ends(cases: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    steps = np.arange(cases.shape[2])
+    return np.asarray((steps == 0) | (steps == lengths[:, None, None] - 1))
+
+
+def between_neighbours(cases: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Hold each reading between its two neighbours, or at an end between the next two."""
+    steps, lasts = np.arange(cases.shape[2]), lengths[:, None, None] - 1
+    places = np.where(steps == 0, 2, steps - 1), np.where(steps == lasts, lasts - 2, steps + 1)
+    one, other = (np.take_along_axis(cases, each.clip(0, lasts), axis=2) for each in places)
+    return np.asarray(cases.clip(np.minimum(one, other), np.maximum(one, other)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +61,18 @@ class Rocket(Extractor):
         The features that are kept, at even spaces among all.
     n_steps
         That which every series must have, or 0 if they differ.
+    spikes
+        The most that a reading of each channel may stand out from its neighbours: within a series,
+        and at its ends. A glitch is cut down to that.
+    caps, damping
+        For each view and dilation, the most that one step's excess counts; and the share of the
+        steps by which the means are shrunk. Both keep one wild reading from deciding a feature.
     """
 
     kind = "rocket"
     schema: ClassVar = {
         **dict.fromkeys(["dilations", "counts", "width", "n_steps", "channels_first"]),
+        **dict.fromkeys(["spikes", "caps", "damping"]),
         "biases": "vb",
         "channels": "dkm",
         "shift": "c",
@@ -64,12 +87,17 @@ class Rocket(Extractor):
     width: int
     n_steps: int
     channels_first: bool
+    spikes: Table | None = None
+    caps: Table | None = None
+    damping: float = 0.0
 
     def __post_init__(self) -> None:  # since compiled loops trust these
         is_sound = (
             self.biases.shape == (N_VIEWS, len(TAPS) * sum(self.counts))
             and self.channels.shape[:2] == (len(self.dilations), len(TAPS))
             and len(self.counts) == len(self.dilations)
+            and self._caps.shape == (N_VIEWS, len(self.dilations))
+            and (not self.spikes or np.shape(self.spikes) == (2, len(self.shift)))
             and min(*self.counts, *self.dilations, self.width) > 0
             and max(self.dilations) < 2**28
             and ((self.channels >= -1) & (self.channels < len(self.shift))).all()
@@ -105,9 +133,17 @@ class Rocket(Extractor):
     def views(self, X: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """Give the scaled cases and their lengths, and then the same of their differences."""
         cases, lengths = as_cases(X, self.channels_first)
-        cases = (cases - self.shift[:, None]) * self.factor[:, None]
-        with np.errstate(over="ignore"):  # which shows in the features
-            return [(cases.astype("f4"), lengths), (np.diff(cases).astype("f4"), lengths - 1)]
+        if self.spikes:
+            calm = between_neighbours(cases, lengths)
+            within, at_ends = np.array(self.spikes)[:, :, None]
+            most = np.where(are_ends(cases, lengths), at_ends, within)
+            cases = cases.clip(calm - most, calm + most)
+        cases = ((cases - self.shift[:, None]) * self.factor[:, None]).clip(-_LARGEST, _LARGEST)
+        return [(cases.astype("f4"), lengths), (np.diff(cases).astype("f4"), lengths - 1)]
+
+    @property
+    def _caps(self) -> np.ndarray:
+        return np.array(self.caps or np.full((N_VIEWS, len(self.dilations)), np.inf), np.float32)
 
     @cached_property
     def _arguments(self) -> tuple[Any, ...]:
@@ -118,7 +154,8 @@ class Rocket(Extractor):
         from delm.maths.series import pool_responses
 
         pooled = np.empty((N_VIEWS, len(X), N_POOLINGS, self.biases.shape[1]), np.float32)
-        for out, view, biases in zip(pooled, self.views(X), self.biases, strict=True):
-            pool_responses(out, *view, *self._arguments, np.array(biases, np.float32))
+        parts = pooled, self.views(X), self.biases.astype(np.float32), self._caps
+        for out, view, biases, caps in zip(*parts, strict=True):
+            pool_responses(out, *view, *self._arguments, biases, caps, self.damping)
         features = pooled.swapaxes(0, 1).reshape(len(X), N_POOLINGS * self.biases.size)
         return features.take(np.arange(self.width) * features.shape[1] // self.width, axis=1)

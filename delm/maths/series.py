@@ -75,11 +75,14 @@ def pool_responses(
     taps: ndarray,
     channels: ndarray,
     biases: ndarray,
+    caps: ndarray,
+    damping: float,
 ) -> None:
     """Fill out[case, :, bias] with three summaries of where a response exceeds that bias.
 
-    They are the share of the steps, the mean excess, and the mean place from 0 to 1. Each group
-    of a dilation has its `counts` of biases. Every other group leaves out the padded steps.
+    They are the share of the steps, the mean excess, and the mean place from 0 to 1. An excess
+    counts up to its dilation's cap, and both means are shrunk by a `damping` share of the steps.
+    Each group of a dilation has its `counts` of biases. Every other group leaves out the padding.
     """
     _, n_channels, most_steps = cases.shape
     padded = np.empty((n_channels, most_steps + 8 * dilations.max()), np.float32)
@@ -95,15 +98,17 @@ def pool_responses(
             for k in range(len(taps)):
                 _respond(response[:n_steps], padded, base, taps[k], dilation, channels[d, k])
                 margin = 4 * dilation * ((d + k) % 2 == 1 and n_steps > 8 * dilation)
-                values = response[margin : n_steps - margin]
+                values, cap = response[margin : n_steps - margin], caps[d]
                 for j in range(first, first + counts[d]):
                     bias, count, excess, place = biases[j], zero, zero, zero
                     for t in range(len(values)):
                         is_above = one if values[t] > bias else zero
                         count += is_above
-                        excess += is_above * (values[t] - bias)
+                        excess += is_above * min(values[t] - bias, cap)
                         place += is_above * places[t]
                     out[i, 0, j] = count / max(1, len(values))
-                    out[i, 1, j] = excess / count if count else zero
-                    out[i, 2, j] = (place / count + 0.5) / len(values) if count else 0.5
+                    total = count + damping * len(values)
+                    offset = (place + 0.5 * count) / max(1, len(values)) - 0.5 * count
+                    out[i, 1, j] = excess / total if count else zero
+                    out[i, 2, j] = 0.5 + offset / total if count else 0.5
                 first += counts[d]

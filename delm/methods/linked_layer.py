@@ -54,7 +54,7 @@ class LinkedLayer(Trainer):
 
     def _rest(self, job: Job) -> RandomLayer | Scaling:
         """Give the trainer of the scaling, and of the units beside the links."""
-        if job.width > _MOST_LINKS:
+        if job.width - job.n_extracted > _MOST_LINKS:
             return Scaling()
         n_units = _UNITS_OVER_FEATURES if job.recipe.is_extracted else self.random.n_units
         return replace(self.random, n_units=n_units - job.width * (job.width < _FEW_INPUTS))

@@ -1,24 +1,29 @@
 """Setting up a pretrained network: its files, its output, and how its input is prepared."""
 
-import json
 import os
-import re
+import posixpath
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from importlib import import_module
 from typing import Any
 
+import fsspec
 import numpy as np
 
-from delm.data.extracted import as_rows, spread_sample
+from delm.compat import needing
+from delm.data.extracted import as_rows, holds_objects, spread_sample
+from delm.data.secrets import without_secrets
 from delm.fitting.recipe import Extraction
 from delm.layers import Pretrained
-from delm.layers.networks import TOKENIZER, Repository
+from delm.layers.networks import TOKENIZER, Repository, digest_of
 from delm.maths.images import Layout
+from delm.methods.published import image_settings, text_settings
 
 _USUAL_FILES: tuple[str, ...] = "onnx/model.onnx", "model.onnx"
-_SETTINGS_FILES = TOKENIZER, "*config.json"
+_SETTINGS_FILES = TOKENIZER, "*config.json", "config_*.json", "modules.json"
 _TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
-_MOST_TOKENS = 512
+_SOME_IMAGE = b"P5 224 224 255 " + bytes(224 * 224)  # a black one, as a PGM file
+_WHOLE_OUTPUT = "sentence_embedding"
 
 
 @dataclass(frozen=True)
@@ -32,24 +37,44 @@ class OnnxNetwork(Extraction):
     channels: str
 
     def fitted(self, X: Any, seed: int) -> Pretrained:
-        repository, folder, files = self._located()
-        layer = Pretrained(
-            repository.source,
-            repository.is_on_hub,
-            files,
-            repository.digest(files),
-            output="",
-            pooling=self._pooling(folder) if self.pooling == "auto" else self.pooling,
-            width=0,
-            row_shape=(),
-            revision=repository.revision,
-            max_tokens=_max_tokens(folder) if files[-1] == TOKENIZER else 0,
+        repository, folder, name = self._located()
+        with needing("onnx", "A pretrained network"):
+            import onnx
+        try:
+            model = onnx.load_model_from_string(content := repository.read(name))
+        except import_module("google.protobuf.message").DecodeError:
+            raise ValueError(f"{self.model} is not an ONNX network. Export it as one.") from None
+        weights = {posixpath.join(posixpath.dirname(name), each) for each in _locations(model)}
+        is_text = "input_ids" in [each.name for each in model.graph.input]
+        files = (
+            name,
+            *sorted(weights),
+            *[TOKENIZER] * (is_text and bool(folder.settings(TOKENIZER))),
         )
-        rows = as_rows(X, layer.takes)
-        layer = replace(layer, output=self._output(layer), row_shape=tuple(rows.shape[1:]))
-        layer = self._for_input(layer, folder, rows.dtype)
+        output = self._output([each.name for each in model.graph.output])
+        settings: dict[str, Any] = {
+            "pooling": "mean" if self.pooling == "auto" else self.pooling,
+            "width": 0,
+        }
+        if files[-1] == TOKENIZER:
+            settings = text_settings(folder, self.pooling, output == _WHOLE_OUTPUT)
+        digest = digest_of([content, *map(repository.read, files[1:])])
+        places: dict[str, Any] = {"files": files, "digest": digest, "output": output}
+        layer = Pretrained(row_shape=(), **vars(repository), **places, **settings)
+        return self._for_rows(layer, folder, X)
+
+    def _for_rows(self, layer: Pretrained, folder: Repository, X: Any) -> Pretrained:
+        """Say how to prepare such rows, and find the output's width by trying one."""
+        if layer.takes != "text" and folder.settings("preprocessor_config.json"):
+            layer = replace(layer, pixels=image_settings(folder) or {"do_resize": False})
+        is_of_cells = layer.takes == "text" or (layer.pixels and holds_objects(X))
+        rows = as_rows(X, layer.takes if is_of_cells else "arrays")
+        layer = self._for_input(replace(layer, row_shape=tuple(rows.shape[1:])), rows.dtype)
         layer.check(rows.shape[1:], rows.dtype)
-        trial = np.array(["a"], object) if layer.takes == "text" else spread_sample(rows.values, 1)
+        if is_of_cells:
+            trial = np.fromiter(["a" if layer.takes == "text" else _SOME_IMAGE], object)
+        else:
+            trial = spread_sample(rows.values, 1)
         ((_, values),) = layer.outputs(trial)
         layer = replace(layer, places=self._places(layer, values.shape))
         return replace(layer, width=layer.pooled(values).shape[1])
@@ -71,67 +96,52 @@ class OnnxNetwork(Extraction):
         is_last = last < first if self.channels == "auto" else self.channels == "last"
         return (1, 2) if is_last else (2, 3)
 
-    def _located(self) -> tuple[Repository, Path, tuple[str, ...]]:
-        """Give where the network is, at a revision that cannot move, its folder, and its files."""
-        path, names = Path(self.model).absolute(), _USUAL_FILES
-        if path.is_file():  # which exporters put in a folder "onnx", below its settings
-            home = path.parents[path.parent.name == "onnx"]
-            repository, names = Repository(str(home), False), (path.relative_to(home).as_posix(),)
-        elif path.is_dir():
-            others = [each.name for each in path.glob("*.onnx")]
-            repository, names = Repository(str(path), False), (*names, *others * (len(others) == 1))
-        elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.onnx)", os.fspath(self.model)):
-            repository = Repository(os.fspath(self.model), True, self.revision)
-        else:
-            raise FileNotFoundError(f"There is no file or folder {path}, and it is no hub name.")
-        if self.revision and not repository.is_on_hub:
-            raise ValueError(f"revision is for a name on the hub, and {path} is on this machine.")
-        folder = repository.snapshot([*(f"{name}*" for name in names), *_SETTINGS_FILES])
-        name = next((name for name in names if (folder / name).is_file()), None)
-        if name is None:
-            raise FileNotFoundError(
-                f"{self.model} has no {' or '.join(_USUAL_FILES)}. Pass the .onnx file itself, or "
-                "a model that was exported to ONNX, such as Xenova/all-MiniLM-L6-v2."
-            )
-        if repository.is_on_hub:  # whose cache names a folder by its commit
-            repository = replace(repository, revision=folder.name)
-        beside = [
-            each
-            for each in (f"{name}_data", f"{name}.data", TOKENIZER)
-            if (folder / each).is_file()
-        ]
-        return repository, folder, (name, *beside)
-
-    def _pooling(self, folder: Path) -> str:
-        modes = _settings(folder, "1_Pooling/config.json")
-        chosen = {name for name, is_on in modes.items() if "pooling_mode" in name and is_on}
-        if chosen - {"pooling_mode_mean_tokens", "pooling_mode_cls_token"} or len(chosen) > 1:
+    def _located(self) -> tuple[Repository, Repository, str]:
+        """Give the repository at a fixed revision, the folder of its settings, and its graph."""
+        if without_secrets(place := os.fspath(self.model)) != place:
             raise ValueError(
-                f"{self.model} pools by {sorted(chosen)}. Set token_pooling= to go on."
+                "The network's URL holds a secret, which the model would save. Give the "
+                "credentials through the environment or fsspec's configuration."
             )
-        return "cls" if chosen == {"pooling_mode_cls_token"} else "mean"
+        repository, given = Repository.of(self.model, self.revision)
+        folder = repository
+        if repository.is_on_hub:
+            path = repository.downloaded([*_USUAL_FILES, *_SETTINGS_FILES])
+            repository, folder = replace(repository, revision=path.name), Repository(str(path))
+        elif self.revision:
+            raise ValueError(f"revision is for a name on the hub, and {place} is none.")
+        filesystem, root = fsspec.url_to_fs(folder.source)
+        names = [given] if given else _USUAL_FILES
+        found = [name for name in names if filesystem.isfile(f"{root}/{name}")]
+        if not (found or given) and len(others := filesystem.glob(f"{root}/*.onnx")) == 1:
+            found = [posixpath.basename(others[0])]
+        if not found:
+            raise FileNotFoundError(
+                f"There is no {' or '.join(names)} in {repository.source}. Pass an .onnx file, its "
+                "folder, or the hub's name of an ONNX model, such as Xenova/all-MiniLM-L6-v2."
+            )
+        return repository, folder, found[0]
 
-    def _output(self, layer: Pretrained) -> str:
-        names = [each.name for each in layer.runtime.session.get_outputs()]
+    def _output(self, names: list[str]) -> str:
         if self.output is not None and self.output not in names:
             raise ValueError(f"The network has no output {self.output!r}. Choose from {names}.")
-        is_pooled = "sentence_embedding" in names and self.pooling == "auto"
-        return self.output or ("sentence_embedding" if is_pooled else str(names[0]))
+        is_pooled = _WHOLE_OUTPUT in names and self.pooling == "auto"
+        return self.output or (_WHOLE_OUTPUT if is_pooled else names[0])
 
-    def _for_input(self, layer: Pretrained, folder: Path, dtype: np.dtype) -> Pretrained:
-        """Check that the network takes such rows, and say how to prepare any images."""
-        first, *others = inputs = layer.runtime.session.get_inputs()
+    def _for_input(self, layer: Pretrained, dtype: np.dtype) -> Pretrained:
+        """Check that the network takes such rows, and find the channels of any images."""
+        first, *others = inputs = layer.runtime().session.get_inputs()
         names = {each.name for each in inputs}
         if (names - _TEXT_INPUTS) if layer.takes == "text" else others:
             raise ValueError(
                 f"The network takes {sorted(names)}. delm can give it one array, or the tokens of "
                 f"a text if {TOKENIZER} lies beside it."
             )
-        if layer.takes == "text":
+        if layer.takes != "arrays":
             return layer
-        if settings := _settings(folder, "preprocessor_config.json"):
+        if layer.pixels:
             image = Layout.of(layer.row_shape, None, self.channels)
-            return replace(layer, pixels=settings, channels_first=image.channels_first)
+            return replace(layer, channels_first=image.channels_first)
         if dtype == np.uint8 and len(layer.row_shape) > 1 and "float" in first.type:
             raise ValueError(
                 "The network does not say how its images are scaled. Put its "
@@ -149,15 +159,10 @@ class OnnxNetwork(Extraction):
         return layer
 
 
-def _settings(folder: Path, name: str) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if (path := folder / name).is_file() else {}
-
-
-def _max_tokens(folder: Path) -> int:
-    """Give the length that the network was trained for, if it says so."""
-    own = _settings(folder, "sentence_bert_config.json").get("max_seq_length")
-    limits = (
-        _settings(folder, "tokenizer_config.json").get("model_max_length"),
-        _settings(folder, "config.json").get("max_position_embeddings"),
-    )
-    return int(own or min([_MOST_TOKENS, *filter(None, limits)]))
+def _locations(message: Any) -> Iterator[str]:
+    """Find the files of external weights, anywhere in a part of an ONNX model."""
+    yield from (e.value for e in getattr(message, "external_data", ()) if e.key == "location")
+    for field, value in () if hasattr(message, "external_data") else message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _locations(part)

@@ -9,12 +9,26 @@ import numpy as np
 from delm.data.extracted import as_rows, spread_sample
 from delm.fitting.recipe import Extraction
 from delm.layers import Rocket
-from delm.layers.rocket import MOST_CHANNELS, N_POOLINGS, N_VIEWS, TAPS, as_cases
+from delm.layers.rocket import (
+    MOST_CHANNELS,
+    N_POOLINGS,
+    N_VIEWS,
+    TAPS,
+    Table,
+    are_ends,
+    as_cases,
+    between_neighbours,
+)
 
 _MOST_DILATIONS, _SAMPLED_CASES = 32, 128
 # Each dilation's kernels are shared among this many cases, whose responses give their biases.
 _CASES_PER_DILATION = 12
 _ROUNDING = 1e-12  # a channel that varies by less than this share of its size is constant
+# A value is wild if it is so many times further from the median than values usually are.
+_WILD = 1000
+# An excess counts up to so many standard deviations of the responses. See `Rocket` for both.
+_CAP, _DAMPING = 1.5, 0.1
+_MARGIN = 1e-5  # of the largest value, which is well beyond the rounding of float32
 _GOLDEN_STEP = (3 - 5**0.5) / 2  # spreads any number of quantiles evenly
 
 
@@ -27,6 +41,10 @@ class RandomKernels(Extraction):
     standardize: bool
     random_state: Any
 
+    @property
+    def n_bytes(self) -> int:
+        return 64 * self.n_features
+
     def fitted(self, X: Any, seed: int) -> Rocket:
         X = as_rows(X, "series", self.channels == "first")
         if X.ndim == 3 and self.channels == "auto" and X.shape[2] > X.shape[1]:
@@ -37,15 +55,13 @@ class RandomKernels(Extraction):
             )
         sample, is_first = spread_sample(X.values, _SAMPLED_CASES), self.channels == "first"
         cases, lengths = as_cases(sample, is_first)
-        rng, (_, n_channels, n_steps) = np.random.default_rng([seed, 6]), cases.shape
-        mean, spread = np.nanmean(cases, axis=(0, 2)), np.nanstd(cases, axis=(0, 2))
-        varies = np.nanmax(cases, axis=(0, 2)) - np.nanmin(cases, axis=(0, 2)) > _ROUNDING * abs(
-            mean
-        )
+        rng, n_steps = np.random.default_rng([seed, 6]), cases.shape[2]
+        mean, spread = np.transpose([_usual_values(each) for each in cases.swapaxes(0, 1)])
+        varies = spread > _ROUNDING * abs(mean)
         dilations, counts = _dilations(int(np.median(lengths)), self.n_features)
         blank = Rocket(
             np.zeros((N_VIEWS, len(TAPS) * sum(counts)), np.float32),
-            _channels(rng, len(dilations), n_channels),
+            _channels(rng, len(dilations), np.flatnonzero(varies | ~varies.any())),
             mean * self.standardize,
             1 / np.where(varies & self.standardize, spread, 1),
             dilations,
@@ -53,9 +69,27 @@ class RandomKernels(Extraction):
             self.n_features,
             0 if X.is_of_any_length or lengths.min() < n_steps else n_steps,
             is_first,
+            _highest_spikes(cases, lengths, spread),
         )
-        biases = [_biases(rng, blank, *view) for view in blank.views(sample)]
-        return replace(blank, biases=np.array(biases, np.float32))
+        biases, caps = zip(*(_biases(rng, blank, *v) for v in blank.views(sample)), strict=True)
+        return replace(blank, biases=np.array(biases, np.float32), caps=caps, damping=_DAMPING)
+
+
+def _highest_spikes(cases: np.ndarray, lengths: np.ndarray, spread: np.ndarray) -> Table:
+    """Give the most that each channel's readings stand out from their neighbours."""
+    spikes = np.nan_to_num(np.abs(cases - between_neighbours(cases, lengths)))
+    spikes[spikes > _WILD * spread[:, None]] = 0
+    is_end = are_ends(cases, lengths)
+    return tuple(tuple((spikes * at).max(axis=(0, 2)).tolist()) for at in (~is_end, is_end))
+
+
+def _usual_values(values: np.ndarray) -> tuple[float, float]:
+    """Give the mean and the standard deviation of a channel, without any fill values."""
+    values = values[~np.isnan(values)]
+    distances = np.abs(values - np.median(values))
+    if distances.any():
+        values = values[distances <= _WILD * np.quantile(distances[distances > 0], 0.5)]
+    return values.mean(), values.std()
 
 
 def _dilations(n_steps: int, n_features: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -68,26 +102,27 @@ def _dilations(n_steps: int, n_features: int) -> tuple[tuple[int, ...], tuple[in
     return tuple(dilations.tolist()), tuple(counts.tolist())
 
 
-def _channels(rng: np.random.Generator, n_dilations: int, n_channels: int) -> np.ndarray:
+def _channels(rng: np.random.Generator, n_dilations: int, usable: np.ndarray) -> np.ndarray:
     """Draw the channels that each group sums. Their number is uniform in its logarithm."""
-    most, shape = min(n_channels, MOST_CHANNELS), (n_dilations, len(TAPS))
-    drawn = rng.random((*shape, n_channels)).argsort(axis=2)[:, :, :most]
+    most, shape = min(len(usable), MOST_CHANNELS), (n_dilations, len(TAPS))
+    drawn = usable[rng.random((*shape, len(usable))).argsort(axis=2)[:, :, :most]]
     sizes = (2 ** rng.uniform(0, log2(most + 1), (*shape, 1))).astype(int)
     return np.where(np.arange(most) < sizes, drawn, -1).astype(np.float32)
 
 
 def _biases(
     rng: np.random.Generator, layer: Rocket, cases: np.ndarray, lengths: np.ndarray
-) -> np.ndarray:
-    """Take each group's biases from the quantiles of its response to a random case."""
+) -> tuple[np.ndarray, tuple[float, ...]]:
+    """Take each group's biases from its response to a random case. Give each dilation's cap too."""
     from delm.maths.series import fill_responses
 
-    biases, n_drawn = [], 0
+    biases, caps, n_drawn = [], [], 0
     if not len(usable := np.flatnonzero(lengths)):
-        return np.zeros(layer.biases.shape[1])
+        return np.zeros(layer.biases.shape[1]), (1.0,) * len(layer.dilations)
     for dilation, count, channels in zip(
         layer.dilations, layer.counts, layer.channels, strict=True
     ):
+        own, spreads, sizes = [], [], []
         for kernels in np.array_split(np.arange(len(TAPS)), _CASES_PER_DILATION):
             i = rng.choice(usable)
             case = np.ascontiguousarray(cases[i, :, : lengths[i]])
@@ -95,6 +130,11 @@ def _biases(
             fill_responses(responses, case, dilation, TAPS[kernels], channels[kernels].astype("i8"))
             levels = (n_drawn + 1 + np.arange(len(kernels) * count)) * _GOLDEN_STEP % 1
             places = (levels * lengths[i]).astype(int).reshape(len(kernels), count)
-            biases.append(np.take_along_axis(np.sort(responses), places, axis=1))
+            own.append(np.take_along_axis(np.sort(responses), places, axis=1))
+            spreads.append(responses.std())
+            sizes.append(np.abs(case).max())
             n_drawn += len(levels)
-    return np.concatenate(biases, axis=None)
+        # On a flat series many responses equal a bias, and rounding must not say which exceed it.
+        biases.append(np.concatenate(own, axis=None) + _MARGIN * np.median(sizes))
+        caps.append(_CAP * float(np.median(np.trim_zeros(np.sort(spreads)[:-1]).tolist() or [1])))
+    return np.concatenate(biases), tuple(caps)

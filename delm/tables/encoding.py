@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import distributed
 import numpy as np
 import pandas as pd
 
+from delm.layers import Extractor
 from delm.settings import is_on_worker
 from delm.tables.frames import as_numbers, category_key, category_keys
 from delm.tables.names import has_names, places_of
@@ -35,7 +36,9 @@ class Feature:
     categories
         Those that get a column each, as keys. "" stands for a missing value.
     is_open
-        Whether rare categories were pooled, so that an unknown one is no news.
+        Whether rare categories were pooled.
+    unknown_share
+        The share of new rows that are expected to have a category that is pooled or new.
     parts
         Further columns: "gap", a date's "hour", "weekday", "sine" and "cosine", and the "value" of
         a category that is a numeral.
@@ -45,6 +48,8 @@ class Feature:
         For a column of many categories: how often each was seen. It then gives a log count too.
     is_coded
         Whether it also gives an integer code of the category, for `TargetMeans`.
+    extractor
+        For a column of text or images: the layer whose features take its place.
     """
 
     name: Any
@@ -57,18 +62,22 @@ class Feature:
     counts: dict[str, int] | None = None
     is_coded: bool = False
     is_held: bool = True
+    unknown_share: float = 0.0
+    extractor: Extractor | None = None
 
     @property
     def limits(self) -> tuple[float, float] | None:
         return self.span if self.is_held else None
 
     @property
-    def kind(self) -> Kind:
-        return self.field.kind
+    def kind(self) -> Kind | Literal["extracted"]:
+        return "extracted" if self.extractor else self.field.kind
 
     @property
     def width(self) -> int:
         """The number of its columns, without any code."""
+        if self.extractor:
+            return self.extractor.shape[1]
         own = len(self.categories) + bool(self.counts) if self.kind == "category" else 1
         return own + len(self.parts)
 
@@ -166,9 +175,22 @@ class Encoding:
         return list(accumulate(sizes, initial=0))
 
     @property
+    def extractors(self) -> dict[Any, Extractor]:
+        return {each.name: each.extractor for each in self.features if each.extractor}
+
+    @property
+    def extracted(self) -> list[slice]:
+        """The output columns of each extractor."""
+        stops = accumulate(feature.width for feature in self.features)
+        pairs = zip(self.features, stops, strict=True)
+        return [slice(stop - each.width, stop) for each, stop in pairs if each.extractor]
+
+    @property
     def groups(self) -> list[int]:
-        """A number for each output column, which the one-hot columns of a feature share."""
-        is_first = [not 0 < i < len(f.categories) for f in self.features for i in range(f.width)]
+        """A number for each output column, which a feature's one-hot or extracted ones share."""
+        sizes = [f.width if f.extractor else len(f.categories) for f in self.features]
+        pairs = zip(self.features, sizes, strict=True)
+        is_first = [not 0 < i < size for each, size in pairs for i in range(each.width)]
         return [group - 1 for group in accumulate(is_first)]
 
     @property
@@ -177,8 +199,8 @@ class Encoding:
         return [
             name
             for f in self.features
-            for name in [(f.name, key) for key in f.categories]
-            + [f.name] * (f.kind != "category")
+            for name in [(f.name, key) for key in (range(f.width) if f.extractor else f.categories)]
+            + [f.name] * (f.kind in ("number", "date"))
             + [(f.name, part) for part in ("count",) * bool(f.counts) + f.parts]
         ]
 
@@ -225,7 +247,9 @@ class Encoding:
         start, ranks = 0, []
         for feature, position in zip(self.features, positions, strict=True):
             column, own = rows.iloc[:, position], encoded[:, start : start + feature.width]
-            if feature.kind != "category":
+            if feature.extractor:
+                own[:] = _extracted(feature.extractor, column)
+            elif feature.kind != "category":
                 self._quantities(feature, column, own)
             elif (rank := self._categories(feature, column, own)) is not None:
                 ranks.append(rank)
@@ -267,7 +291,9 @@ class Encoding:
             raise _bad_value(feature.name, is_infinite=False)
         unseen = [k for k in keys if k not in feature.ranks and k not in feature.places]
         unseen = [key for key in unseen if key not in MISSING_NUMBERS]
-        is_news = not feature.is_open or (len(ranks) > 20 and feature.ranks and not ranks.any())
+        # Rare categories are no news, unless far more rows have one than in training.
+        n_unknown, expected = np.count_nonzero(ranks == 0), feature.unknown_share * len(ranks)
+        is_news = n_unknown > 1.5 * expected + 3 * expected**0.5 or n_unknown == len(ranks) > 20
         if unseen and is_news and feature.name not in self._reported:
             self._reported.add(feature.name)
             message = (
@@ -285,6 +311,13 @@ _PARTS_OF_A_DATE = {
     "sine": lambda days: np.sin(2 * np.pi * days / DAYS_IN_A_YEAR),
     "cosine": lambda days: np.cos(2 * np.pi * days / DAYS_IN_A_YEAR),
 }
+
+
+def _extracted(layer: Extractor, column: pd.Series) -> np.ndarray:
+    try:
+        return layer.of_cells(column.to_numpy(object))
+    except ValueError as error:
+        raise ValueError(f"In column {column.name!r}: {error}") from None
 
 
 def _bad_value(name: Any, is_infinite: bool) -> ValueError:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from delm.layers import Extractor
 from delm.tables.encoding import Encoding, Feature, as_frame, values_of
 from delm.tables.evidence import AMBIGUITIES, TypeEvidence
 from delm.tables.frames import as_numbers, category_keys, to_arrow
@@ -31,6 +32,7 @@ _ONE_HOT_BESIDE_MEANS = 16
 _MOST_CODES = 2**24 // 6
 # In so few rows, no value need repeat.
 _FEW = 20
+_FREE_TEXT = Field("category", na="value", is_declared=True)
 
 # It makes a pass, given a function of a part of the rows and one that merges two results.
 Reduce = Callable[[Callable[[Any], Any], Callable[[Any, Any], Any]], Any]
@@ -51,6 +53,8 @@ class Style:
         Whether later dates are to count as the last one, since the model cannot extrapolate.
     is_partial
         Whether more rows will follow, and so later dates.
+    extractors
+        Those of the columns that hold text or images.
     """
 
     fills_in: bool
@@ -58,6 +62,7 @@ class Style:
     has_means: bool = False
     holds_dates: bool = True
     is_partial: bool = False
+    extractors: Mapping[Any, Extractor] = field(default_factory=dict)
 
 
 @dataclass
@@ -146,16 +151,18 @@ def learn_encoding(
     if len(set(columns)) < len(columns):
         repeated = next(name for name, count in Counter(columns).items() if count > 1)
         raise ValueError(f"More than one column is named {repeated!r}. Rename all but one.")
-    tallies = tallied(rows, dict(enumerate(map(known.get, columns))), columns)
-    fields = [
-        known.get(name) or _settled(name, tallies[i].evidence) for i, name in enumerate(columns)
-    ]
+    plain = {i: known.get(name) for i, name in enumerate(columns) if name not in style.extractors}
+    tallies = tallied(rows, plain, columns)
+    fields = {i: plain[i] or _settled(columns[i], tallies[i].evidence) for i in plain}
     if again := {i: fields[i] for i, tally in tallies.items() if _is_miscast(tally, fields[i])}:
         tallies |= tallied(rows, again, columns)
-    features = [_feature(columns[i], fields[i], tally, style) for i, tally in tallies.items()]
-    reasons = {
-        f.name: why for i, f in enumerate(features) if (why := _unusable(f, tallies[i], style))
-    }
+    features = [
+        _feature(name, fields[i], tallies[i], style)
+        if i in plain
+        else Feature(name, _FREE_TEXT, extractor=style.extractors[name])
+        for i, name in enumerate(columns)
+    ]
+    reasons = {columns[i]: why for i in plain if (why := _unusable(features[i], tallies[i], style))}
     if len(reasons) == len(columns):
         if not any(feature.width for feature in features):
             raise ValueError(f"No column can be a feature: {_listed(reasons)}. Add other columns.")
@@ -163,7 +170,9 @@ def learn_encoding(
     if reasons:
         warnings.warn(f"Left out of the features: {_listed(reasons)}.", stacklevel=2)
     kept = [i for i, name in enumerate(columns) if name not in reasons]
-    is_narrow = all(tallies[i].is_narrow and "value" not in features[i].parts for i in kept)
+    is_narrow = all(
+        tallies[i].is_narrow and "value" not in features[i].parts for i in kept if i in plain
+    )
     encoding = Encoding(columns, [features[i] for i in kept], "float32", style.fills_in)
     if not is_narrow or encoding.code_starts[-1] > _MOST_CODES:
         encoding = replace(encoding, dtype="float64")
@@ -206,11 +215,24 @@ def _unusable(feature: Feature, tally: Tally, style: Style) -> str | None:
         )
     if feature.kind == "category":
         is_used = any(feature.categories) or feature.counts or feature.parts
-        return None if is_used else "is text that never repeats"
+        if is_used and not _is_free_text(feature, tally.counts):
+            return None
+        return (
+            f"is text that {'seldom' if is_used else 'never'} repeats (to learn from it, pass "
+            f"features={{{feature.name!r}: delm.TextFeatures()}})"
+        )
     is_counter = feature.kind == "number" and tally.counts_up and tally.is_whole
     is_counter &= not tally.counts[""]
     is_id = is_counter and tally.n_values > _FEW and names_an_id(feature.name)
     return "counts the rows" if is_id else None
+
+
+def _is_free_text(feature: Feature, counts: Counter[str]) -> bool:
+    """Whether most rows have a phrase of their own, or nearly all have a word of their own."""
+    own, n_rows = [key for key, n in counts.items() if key and n == 1], counts.total() - counts[""]
+    if feature.field.is_declared or feature.parts or n_rows <= _FEW or 2 * len(own) <= n_rows:
+        return False
+    return sum(key.count(" ") for key in own) >= 2 * len(own) or len(own) > 0.95 * n_rows
 
 
 def _mean(tally: Tally) -> float:
@@ -264,8 +286,14 @@ def _categories(feature: Feature, tally: Tally, style: Style) -> Feature:
             "most common are told apart.",
             stacklevel=2,
         )
+    n_pooled = counts.total() - sum(
+        counts[key] for key in common[: None if has_means else MOST_CATEGORIES]
+    )
+    # By Good and Turing, new rows have the categories that were seen once as often as twice.
+    n_unknown = n_pooled and n_pooled + 2 * sum(count == 2 for count in counts.values())
     return replace(
         feature,
+        unknown_share=n_unknown / max(1, counts.total()),
         categories=tuple(sorted(common[: _ONE_HOT_BESIDE_MEANS if has_means else MOST_CATEGORIES])),
         is_open=len(counts) > min(len(common), MOST_CATEGORIES),
         counts={key: counts[key] for key in sorted(common)} if has_means else None,

@@ -36,7 +36,9 @@ def classifier(n_features=600, **settings):
 def by_convolving(layer, case):
     """The features of one (steps, channels) case, by NumPy's own convolution."""
     case, views = (case - layer.shift) * layer.factor, []
-    for view, biases in zip((case, np.diff(case, axis=0)), layer.biases, strict=True):
+    for view, biases, caps in zip(
+        (case, np.diff(case, axis=0)), layer.biases, layer.caps, strict=True
+    ):
         pooled, biases = [], iter(biases)
         for d, (dilation, count) in enumerate(zip(layer.dilations, layer.counts, strict=True)):
             for k, taps in enumerate(TAPS):
@@ -47,8 +49,10 @@ def by_convolving(layer, case):
                 response = np.correlate(np.pad(summed, 4 * dilation * is_padded), kernel, "valid")
                 for _ in range(count):
                     above = np.flatnonzero(response > (bias := next(biases)))
-                    means = [response[above] - bias, (above + 0.5) / len(response)]
-                    rest = np.mean(means, axis=1) if len(above) else (0, 0.5)
+                    excess = np.minimum(response[above] - bias, caps[d]).sum()
+                    offset = ((above + 0.5) / len(response) - 0.5).sum()
+                    total = len(above) + layer.damping * len(response)
+                    rest = excess / total, 0.5 + offset / total
                     pooled.append([len(above) / len(response), *rest])
         views.append(np.transpose(pooled))
     return np.ravel(views)

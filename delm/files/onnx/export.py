@@ -25,7 +25,7 @@ def as_onnx(
 ) -> bytes:
     """Serialise a model. Without a `target_shape` it gives features, and with `curves`, chances."""
     intake, dtype = network.intake, network.dtype
-    if not intake.has_columns:
+    if intake.takes_sequences or intake.extractors:
         raise ValueError(
             f"{intake.owner} begins with a recurrent reservoir or an extractor, which cannot be "
             "exported to ONNX. Serve it with delm.load."

@@ -1,5 +1,6 @@
 """From any format's raw columns to typed pieces: settle the schema, and then cast to it."""
 
+import base64
 import json
 import warnings
 from collections import defaultdict, deque
@@ -198,6 +199,8 @@ class _Casting:
     def _values(self, column: pa.Array, field: Field) -> pa.Array:
         if field.kind != "category" or not self.table.is_typed or column.type == pa.bool_():
             return field.cast(column, self.gaps)
+        if field.is_declared and column.type in (pa.binary(), pa.large_binary()):
+            column = pa.array(map(_as_text, column.to_pylist()), pa.string())
         text = column.cast(pa.string())  # which has true nulls, so no word stands for one
         return pc.if_else(pc.is_in(text, pa.array(self.gaps, text.type)), None, text)
 
@@ -328,3 +331,11 @@ class _Settling:
             stacklevel=2,
         )
         return str(earlier)
+
+
+def _as_text(value: bytes | None) -> str | None:
+    """Give bytes that are not text, such as those of an image, as a data URL."""
+    try:
+        return None if value is None else value.decode()
+    except UnicodeDecodeError:
+        return f"data:;base64,{base64.b64encode(value or b'').decode()}"

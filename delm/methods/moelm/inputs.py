@@ -8,7 +8,7 @@ import scipy.sparse
 from delm.data.dataset import Block
 from delm.fitting.recipe import Job
 from delm.fitting.sampling import tempered
-from delm.fitting.scaling import input_scaling, is_table
+from delm.fitting.scaling import are_extracted, input_scaling, is_table
 from delm.fitting.training_data import TrainingData, computed
 from delm.layers import Bins, Chain, apply
 from delm.methods.table_units import even_knots, quantile_knots
@@ -29,11 +29,12 @@ def stack_inputs(job: Job, data: TrainingData) -> Chain:
     """
     if not is_table(job, data):
         return input_scaling(job, data, min(job.width, _IMAGE_VARIANCE))
-    scaling = input_scaling(job, data, None if job.width <= _TABLE_VARIANCE else _TABLE_VARIANCE)
+    is_wide = job.width - job.n_extracted > _TABLE_VARIANCE
+    scaling = input_scaling(job, data, _TABLE_VARIANCE if is_wide else None)
     X = apply(scaling, data.sample.X).astype(np.float64)
     shares = _shares(data.sample)
     n_gaps = np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0)
-    quantities = np.flatnonzero(n_gaps > 1).tolist()
+    quantities = np.flatnonzero((n_gaps > 1) & ~are_extracted(job)).tolist()
     sample = computed(data.sampled.then(*scaling), _JUMP_ROWS)
     T = data.labelled.matrix(sample.y, np.dtype(np.float64))
     knots: dict[int, list[float]] = {}

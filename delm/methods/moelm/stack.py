@@ -137,7 +137,9 @@ class Stack(Trainer):
 
     def _plans(self, job: Job, n_rows: int, is_table: bool, stops_early: bool) -> list[MemberPlan]:
         is_pixels = job.recipe.standardize and not (is_table or job.is_preprocessed)
-        ladder = Ladder(n_rows, job.width, job.n_targets, self._sizes, self._max_iter)
+        ladder = Ladder(
+            n_rows, job.width - job.n_extracted, job.n_targets, self._sizes, self._max_iter
+        )
         given = {name: value for name, value in self.given.items() if name != "n_members"}
         return [replace(plan, **given) for plan in ladder.plans(is_pixels, stops_early)]
 

@@ -1,0 +1,62 @@
+"""Decoding, resizing, cropping and scaling an image for a pretrained network."""
+
+import base64
+import io
+import os
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from delm.compat import needing
+
+_BILINEAR = 2  # as Pillow and preprocessor_config.json number it
+
+
+def as_image(value: Any) -> Any:
+    """Give an RGB image of an array of pixels, of encoded bytes, of a data URL or of a path."""
+    with needing("pillow", "Reading images"):
+        from PIL import Image, ImageOps
+    if isinstance(value, np.ndarray):
+        pixels = np.ascontiguousarray(value[..., 0] if value.shape[2:] == (1,) else value)
+        return Image.fromarray(pixels).convert("RGB")
+    if not isinstance(value, bytes | str | os.PathLike):
+        raise ValueError(f"X holds {reprlib.repr(value)}, which is no image's bytes or path.")
+    try:
+        file = value
+        if isinstance(value, str) and value.startswith("data:"):
+            file = base64.b64decode(value.partition(",")[2])
+        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"The image {reprlib.repr(value)} cannot be read: {error}. Correct it, or leave the "
+            "value missing. On a cluster, every worker must reach the paths."
+        ) from None
+
+
+def prepared(image: Any, settings: dict[str, Any]) -> np.ndarray:
+    """Follow the settings of a preprocessor_config.json. The result is (3, height, width)."""
+    size = crop = image.height, image.width
+    if settings.get("do_resize", True) and "size" in settings:
+        size = crop = _pair(wanted := settings["size"])
+        if "crop_pct" in settings or (isinstance(wanted, dict) and "shortest_edge" in wanted):
+            factor = size[0] / settings.get("crop_pct", 1) / min(image.size)
+            size = int(factor * image.height + 1e-6), int(factor * image.width + 1e-6)
+    if settings.get("do_center_crop"):
+        crop = _pair(settings.get("crop_size", crop))
+    top, left = (size[0] - crop[0]) // 2, (size[1] - crop[1]) // 2
+    image = image.resize(size[::-1], settings.get("resample", _BILINEAR))
+    pixels = np.asarray(image.crop((left, top, left + crop[1], top + crop[0])), np.float32)
+    if settings.get("do_rescale", True):
+        pixels = pixels * settings.get("rescale_factor", 1 / 255)
+    if settings.get("do_normalize", True) and "image_mean" in settings:
+        pixels = (pixels - np.float32(settings["image_mean"])) / np.float32(settings["image_std"])
+    return np.moveaxis(pixels, -1, 0)
+
+
+def _pair(size: Any) -> tuple[int, int]:
+    if isinstance(size, dict):
+        edge = size.get("shortest_edge", 0)
+        return size.get("height", edge), size.get("width", edge)
+    return (size, size) if isinstance(size, int) else tuple(size)

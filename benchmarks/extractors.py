@@ -1,6 +1,6 @@
 """Frozen features under the default ELM: series, text, images, and many classes.
 
-    python benchmarks/extractors.py [series] [long] [banking] [clinc] [cifar] [classes]
+    python benchmarks/extractors.py [series] [long] [columns] [banking] [clinc] [cifar] [classes]
 
 It needs the `peers` and `pretrained` extras, and downloads two networks from the Hugging Face hub.
 """
@@ -35,14 +35,14 @@ SENTENCES = delm.PretrainedFeatures("Xenova/all-MiniLM-L6-v2")
 def scored(model, X, y, X_test, y_test):
     """The accuracy, and the seconds of fitting and predicting."""
     started = time.perf_counter()
-    accuracy = np.mean(model.fit(X, y).predict(X_test) == y_test)
+    accuracy = np.mean(np.ravel(model.fit(X, y).predict(X_test)) == y_test)
     return accuracy, time.perf_counter() - started
 
 
 def series(folder):
     from aeon.classification.convolution_based import MiniRocketClassifier
 
-    found = []
+    found, glitched = [], []
     for i, path in enumerate([HOME / "series/Adiac.npz", *sorted(HOME.glob("series/*.npz"))]):
         data = [np.load(path)[name] for name in ("X_train", "y_train", "X_test", "y_test")]
         own = delm.ELMClassifier(features=delm.RocketFeatures(channels="first"), random_state=0)
@@ -50,11 +50,20 @@ def series(folder):
             pair = [scored(model, *data) for model in (own, MiniRocketClassifier(random_state=0))]
         if i:  # the first only compiles
             found.append(pair)
+            glitched.append(own.score(with_glitches(data[2]), data[3]))
             print(f"{path.stem}: {np.round(pair, 3).tolist()}", flush=True)
     (accuracy, took), (theirs, their_time) = np.mean(found, axis=0)
     print(
         f"Series: {accuracy:.3f} against aeon's {theirs:.3f}, in {took / their_time:.2f}× its time"
     )
+    print(f"With a glitch in each test case: {np.mean(glitched):.3f}")
+
+
+def with_glitches(X):
+    """One reading of each case is 40 standard deviations above the mean."""
+    X, steps = X.copy(), np.random.default_rng(0).integers(X.shape[2], size=len(X))
+    X[np.arange(len(X)), 0, steps] = X.mean() + 40 * X.std()
+    return X
 
 
 def waves(block_id):
@@ -84,6 +93,25 @@ def texts(name):
 def banking(folder):
     model = delm.ELMClassifier(features=SENTENCES, random_state=0)
     print("Banking77: {:.2%} in {:.0f} s".format(*scored(model, *texts("banking77"))), flush=True)
+
+
+def columns(folder):
+    """Banking77's text beside two columns of noise. CatBoost gets only the first ten intents."""
+    from catboost import CatBoostClassifier
+
+    rng, (text, y, text_test, y_test) = np.random.default_rng(0), texts("banking77")
+    X, X_test = (
+        each.to_frame().assign(a=rng.normal(size=len(each)), b=rng.normal(size=len(each)))
+        for each in (text, text_test)
+    )
+    own = {"features": {"text": delm.TextFeatures()}, "random_state": 0}
+    models = {"ELM": delm.ELMClassifier(**own), "MLMO-ELM": delm.MLMOELMClassifier(**own)}
+    peer = CatBoostClassifier(text_features=["text"], verbose=0, allow_writing_files=False)
+    for count, chosen in [(10, models | {"CatBoost": peer}), (77, models)]:
+        train, test = (each.isin(np.unique(y)[:count]) for each in (y, y_test))
+        for name, model in chosen.items():
+            accuracy, took = scored(model, X[train], y[train], X_test[test], y_test[test])
+            print(f"{count} intents, {name}: {accuracy:.1%} in {took:.0f} s", flush=True)
 
 
 def clinc(folder):
@@ -158,7 +186,9 @@ def classes(folder):
 
 
 if __name__ == "__main__":
-    works = {each.__name__: each for each in (long, series, banking, clinc, cifar, classes)}
+    works = {
+        each.__name__: each for each in (long, series, columns, banking, clinc, cifar, classes)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", default=list(works))
     print(machine())

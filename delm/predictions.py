@@ -9,6 +9,7 @@ import dask
 import narwhals as nw
 
 from delm.compat import meta_of
+from delm.data.intake import Intake
 from delm.data.kinds import column_names, is_dask_frame, is_lazy, is_pandas
 
 
@@ -82,12 +83,14 @@ def _series(name: str, values: Any, library: Any) -> Any:
 
 
 def with_features_extracted(model: Any, X: Any) -> tuple[Any, Any]:
-    """Open X through a model's extractor, if it has one. Also give the model for those features."""
+    """Open X through any extractors of a model, and give the model for those features."""
     intake = model._network.intake if hasattr(model, "_network") else None
-    if intake is None or not intake.extractor:
+    if intake is None or not intake.extractors:
         return model, X
     features, model = intake.open(X, is_counted=True), copy.copy(model)
-    model._fitted.network = replace(model._network, intake=intake.of_features())
+    model._fitted.network = replace(
+        model._network, intake=Intake(intake.owner, features.shape[1:], None)
+    )
     return model, features if is_lazy(features) else features.toarray()
 
 

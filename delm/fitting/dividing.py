@@ -95,11 +95,11 @@ def _surveyed(job: Job, rows: Dataset, needs_folds: bool) -> tuple[Dataset, Prof
         sample = profile.sample.rows()
         may_be_counts = job.task == "classification" and job.recipe.class_weight is None
         is_weighted = len(sample) < size and profile.features.weight > profile.n_rows
-        if may_be_counts and is_weighted and (copies := as_counted(sample, n_codes)):
+        if may_be_counts and is_weighted and (copies := as_counted(sample, job.codes)):
             rows = grouped(rows_in_memory(copies), ByPlace(in_runs=False))
             return rows, job.engine.reduce(rows, replace(survey, sample_size=len(copies) + 1), None)
         counts = profile.n_rows, profile.sample.n_distinct()
-        if grouping := implied_grouping(sample, *counts, profile.neighbours, n_codes):
+        if grouping := implied_grouping(sample, *counts, profile.neighbours, job.codes):
             rows = grouped(rows, grouping)
             return rows, job.engine.reduce(rows, survey, "Surveying")
     return rows, profile

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from delm.data.dataset import Block, Dataset
+from delm.fitting.categories import Codes
 from delm.fitting.sampling import with_keys
 from delm.maths.hashing import row_keys, scramble
 
@@ -160,22 +161,22 @@ def _discrete(block: Block, n_codes: int) -> list[np.ndarray]:
 
 
 def implied_grouping(
-    sample: Block, n_rows: int, n_distinct: float, neighbours: Neighbours, n_codes: int
+    sample: Block, n_rows: int, n_distinct: float, neighbours: Neighbours, codes: Codes | None
 ) -> Grouping | None:
     """Find what belongs together in a table for which the user gave no groups and no order."""
     _, firsts, counts = np.unique(row_keys(sample.X), return_index=True, return_counts=True)
     rows_per_input = n_rows / n_distinct * len(sample) / len(counts)
-    if rows_per_input > 2 and _covers_discrete_domain(sample.X[firsts], n_codes):
+    if rows_per_input > 2 and _covers_discrete_domain(sample.X[firsts], codes):
         return ByPlace(in_runs=False)  # since new rows will repeat these inputs too
     if sample.y is not None and sample.y.ndim == 2 and 2 * counts[counts > 1].sum() > len(sample):
         return ByInput()
     is_in_runs = neighbours.are_near_copies(sample)
-    if is_in_runs and not neighbours.follow_a_category(sample, n_codes):
+    if is_in_runs and not neighbours.follow_a_category(sample, codes.n_columns if codes else 0):
         return ByPlace(in_runs=True)
     return None
 
 
-def as_counted(rows: Block, n_codes: int) -> Block | None:
+def as_counted(rows: Block, codes: Codes | None) -> Block | None:
     """Split the rows of a table of counts into copies, or give None if they are no such table.
 
     That has a row for each class of each discrete input, and the counts as weights. Held out whole,
@@ -183,16 +184,18 @@ def as_counted(rows: Block, n_codes: int) -> Block | None:
     """
     inputs = rows.X[np.unique(row_keys(rows.X), return_index=True)[1]]
     are_counts = not np.any(rows.weights % 1) and rows.weights.sum() > 2 * len(inputs)
-    if not (are_counts and len(inputs) < len(rows) and _covers_discrete_domain(inputs, n_codes)):
+    if not (are_counts and len(inputs) < len(rows) and _covers_discrete_domain(inputs, codes)):
         return None
     copies = np.minimum(rows.weights, max(1, _MOST_COPIES // len(rows))).astype(np.intp)
     return Block(rows.X, rows.y, rows.weights / copies)[np.repeat(np.arange(len(rows)), copies)]
 
 
-def _covers_discrete_domain(inputs: np.ndarray, n_codes: int) -> bool:
+def _covers_discrete_domain(inputs: np.ndarray, codes: Codes | None) -> bool:
     """Whether distinct rows fill much of their columns' grid, or follow from one category."""
+    if codes:  # a code stands for its category's other columns
+        inputs = inputs[:, np.r_[codes.others, -codes.n_columns : 0]]
     n_values = 1 + np.count_nonzero(np.diff(np.sort(inputs, axis=0), axis=0), axis=0)
-    if n_codes and 2 * n_values[-n_codes:].max() > len(inputs):
+    if codes and 2 * n_values[-codes.n_columns :].max() > len(inputs):
         return True
     is_flag = n_values == 2
     # The flags of one category exclude each other, so they count by the patterns that occur.

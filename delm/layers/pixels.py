@@ -55,7 +55,7 @@ def prepared(image: Any, settings: dict[str, Any]) -> np.ndarray:
     return np.moveaxis(pixels, -1, 0)
 
 
-def _pair(size: Any) -> tuple[int, int]:
+def _pair(size: Any) -> tuple[Any, Any]:
     if isinstance(size, dict):
         edge = size.get("shortest_edge", 0)
         return size.get("height", edge), size.get("width", edge)

@@ -4,6 +4,7 @@ import json
 import pickle
 
 import dask.dataframe as dd
+import fsspec
 import numpy as np
 import onnx
 import pandas as pd
@@ -275,3 +276,98 @@ def test_the_command_line_runs_the_network_once_a_row(reader, tmp_path, monkeypa
         ["predict", "model.zarr", "rows.csv", "-o", "out.csv", "--top", "2"], standalone_mode=False
     )
     assert sum(counts) == len(rows)
+
+
+def write_settings(folder, files):
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(contents))
+
+
+POOLING, MODEL = "1_Pooling/config.json", "config_sentence_transformers.json"
+PROMPT = {MODEL: {"prompts": {"query": "red "}, "default_prompt_name": "query"}}
+
+
+@pytest.mark.parametrize(
+    ("files", "text", "expected"),
+    [
+        ({POOLING: {"pooling_mode": "cls"}}, "cat dog", VECTORS[4]),
+        ({POOLING: {"pooling_mode": ["lasttoken"]}}, "cat dog", VECTORS[5]),
+        ({POOLING: {"pooling_mode_max_tokens": True}}, "cat dog", VECTORS[4:6].max(axis=0)),
+        ({POOLING: {"pooling_mode": "weightedmean"}}, "cat dog", [1, 2] @ VECTORS[4:6]),
+        (PROMPT, "cat", VECTORS[1] + VECTORS[4]),
+        ({MODEL: {"truncate_dim": 3}}, "cat", VECTORS[4, :3]),
+        ({"sentence_bert_config.json": {"do_lower_case": True}}, "CAT", VECTORS[4]),
+        ({"sentence_bert_config.json": {"max_seq_length": 1}}, "cat dog", VECTORS[4]),
+        (
+            {"tokenizer_config.json": {"model_max_length": 1, "truncation_side": "left"}},
+            "cat dog",
+            VECTORS[5],
+        ),
+        (
+            {"tokenizer_config.json": {"model_max_length": 8192}},
+            "cat " * 600 + "dog " * 600,
+            VECTORS[4] + VECTORS[5],
+        ),
+    ],
+)
+def test_the_settings_of_a_network_of_text_are_followed(reader, files, text, expected):
+    write_settings(reader.model, files)
+    assert_close(reader.fit_transform([text])[0], expected / np.linalg.norm(expected), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("files", "name"),
+    [
+        ({POOLING: {"pooling_mode": ["cls", "mean"]}}, "pooling_mode"),
+        (PROMPT | {POOLING: {"include_prompt": False}}, "include_prompt"),
+        ({"modules.json": [{"type": "models.Dense", "path": "2_Dense"}]}, "Dense module"),
+    ],
+)
+def test_other_settings_are_refused_by_name(reader, files, name):
+    write_settings(reader.model, files)
+    with pytest.raises(ValueError, match=name):
+        reader.fit(["cat"])
+    assert reader.set_params(token_pooling="mean").fit_transform(["cat"]).shape == (1, 6)
+
+
+def test_a_rows_features_do_not_depend_on_its_batch_in_a_quantised_network(tmp_path):
+    nodes = [
+        helper.make_node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
+        helper.make_node("DequantizeLinear", ["q", "scale", "zero"], ["out"]),
+    ]
+    write_network(tmp_path / "model.onnx", nodes, [("x", onnx.TensorProto.FLOAT, ["n", 2])], {})
+    X = np.array([[0.1, 0.2], [500, 900]])
+    features = delm.PretrainedFeatures(tmp_path).fit(X)
+    assert_close(features.transform(X)[:1], features.transform(X[:1]))
+
+
+def test_external_weights_are_pinned_and_may_be_links_or_at_a_url(reader, tmp_path):
+    path = reader.model / "model.onnx"
+    apart = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
+    onnx.save(onnx.load(path), path, **apart)
+    (link := reader.model / "weights.bin").symlink_to(link.rename(tmp_path / "blob"))
+    assert_close(reader.fit_transform(["cat"]), [embedded("cat")], 1e-6)
+    for file in reader.model.iterdir():
+        fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/{file.name}", file.read_bytes())
+    remote = delm.PretrainedFeatures(f"memory://{tmp_path.name}")
+    assert_close(remote.fit_transform(["cat"]), [embedded("cat")], 1e-6)
+    link.write_bytes((-VECTORS).tobytes())
+    networks._loaded.cache_clear()
+    with pytest.raises(ValueError, match="not the one"):
+        reader.transform(["cat"])
+    assert_close(reader.set_params(model=remote.model).transform(["cat"]), [embedded("cat")], 1e-6)
+
+
+def test_workers_fetch_a_network_that_only_the_driver_reaches(tmp_path, client):
+    for file in write_reader(tmp_path, 2 * VECTORS).iterdir():  # into this process's memory alone
+        fsspec.filesystem("memory").pipe(f"/driver/{file.name}", file.read_bytes())
+    X, y = phrases(200)
+    rows = dd.from_pandas(X.to_frame().assign(y=y), 4)
+    model = delm.ELMClassifier(0, features=delm.PretrainedFeatures("memory://driver")).fit(
+        rows, "y"
+    )
+    assert model.score(X, y) > 0.95
+    client.run(lambda: networks._loaded.cache_clear())
+    labelled = delm.with_predictions(model, rows).compute()
+    assert labelled.prediction.tolist() == model.predict(X).tolist()

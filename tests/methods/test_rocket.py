@@ -1,6 +1,9 @@
 """Random kernels over series, and windows of one long series."""
 
+from unittest import mock
+
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +15,7 @@ from sklearn.base import clone
 from sklearn.linear_model import Ridge
 
 import delm
+from delm.data import overlaps
 from delm.fitting import extracting
 from delm.layers import Rocket
 from delm.layers.rocket import TAPS
@@ -35,6 +39,9 @@ def classifier(n_features=600, **settings):
 
 def by_convolving(layer, case):
     """The features of one (steps, channels) case, by NumPy's own convolution."""
+    others = np.stack([np.r_[case[2:3], case[:-1]], np.r_[case[1:], case[-3:-2]]])
+    most = np.array(layer.spikes)[[1, *[0] * (len(case) - 2), 1]]
+    case = case.clip(others.min(axis=0) - most, others.max(axis=0) + most)
     case, views = (case - layer.shift) * layer.factor, []
     for view, biases, caps in zip(
         (case, np.diff(case, axis=0)), layer.biases, layer.caps, strict=True
@@ -265,3 +272,68 @@ def test_windows_that_were_thinned_until_they_are_apart_split_at_random():
     train, test, _, _ = delm.train_test_split(cases, None, random_state=0)
     assert (len(train), len(test)) == (72, 18)
     assert type(cases.sum()) is np.float64
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("glitch", [40, -1e37])
+def test_a_glitch_in_a_new_series_leaves_its_class(glitch, width):
+    X, y = waves(200, 60)
+    starts = np.random.default_rng(0).integers(60 - width + 1, size=(100, 1))
+    X[np.arange(100, 200)[:, None], starts + np.arange(width)] = glitch
+    assert classifier().fit(X[:100], y[:100]).score(X[100:], y[100:]) > 0.9
+
+
+def test_a_fill_value_or_a_constant_channel_in_training_spoils_nothing():
+    X, y = waves(200, n_channels=2)
+    X[:, :, 0], X[100:, :, 0], X[7, 20, 1] = 1500, 1700, 9.96921e36
+    assert classifier().fit(X[:100], y[:100]).score(X[100:], y[100:]) > 0.95
+
+
+def test_a_spike_that_marks_a_class_is_learned():
+    (X, _), y = waves(300), np.arange(300) % 10 == 0
+    X[y, 17] = 30
+    assert classifier().fit(X[:200], y[:200]).score(X[200:], y[200:]) == 1
+
+
+def test_rounding_does_not_change_the_features_of_flat_series():
+    X = np.where(np.arange(60) // 15 == np.arange(30)[:, None] % 4, 3.0, 0.0)
+    features = delm.RocketFeatures(1000, random_state=0).fit(X)
+    rounded = X + np.random.default_rng(0).normal(0, 1e-7, X.shape)
+    np.testing.assert_allclose(features.transform(rounded), features.transform(X), atol=0.01)
+
+
+def test_too_many_kernels_are_refused_at_once():
+    with delm.config(memory_limit="100MB"), pytest.raises(MemoryError, match="fewer features"):
+        classifier(10**8).fit(*waves(20))
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_windows_of_a_frame_match_their_channels_by_name(is_lazy):
+    rng = np.random.default_rng(0)
+    log = pd.DataFrame({"flow": rng.normal(size=300), "is_open": rng.random(300) < 0.5})
+    log["count"] = pd.array(rng.integers(9, size=300), "Int64")
+    frame = dd.from_pandas(log, 3) if is_lazy else log
+    features = delm.RocketFeatures(100).fit(delm.windows(frame, 20, 5))
+    turned = features.transform(delm.windows(frame[["count", "flow", "is_open"]], 20, 5))
+    assert_close(np.asarray(turned), features.transform(delm.windows(log.to_numpy(float), 20, 5)))
+    with pytest.raises(ValueError, match=r"lacks .*'flow'"):
+        features.transform(delm.windows(frame.rename(columns={"flow": "level"}), 20, 5))
+
+
+@given(st.lists(st.integers(1, 30), max_size=5), st.integers(1, 9), st.integers(1, 4))
+def test_no_window_spans_two_groups(sizes, length, step):
+    groups = np.repeat(np.arange(len(sizes) + 1), [*sizes, 12])
+    log = pd.DataFrame({"value": np.arange(len(groups)) * 1.0, "run": [f"r{g}" for g in groups]})
+    parts = (part.to_numpy() for _, part in log.value.groupby(groups) if len(part) >= length)
+    expected = np.concatenate([delm.windows(part, length, step) for part in parts])
+    assert_close(delm.windows(log, length, step, groups="run"), expected)
+    with mock.patch.object(overlaps, "READ_BYTES", 200):
+        lazy = delm.windows(da.from_array(log.value.to_numpy(), 7), length, step, groups=groups)
+    assert_close(lazy.compute(scheduler="sync"), expected)
+    runs = delm.windows(log.run, length, step, groups=groups)
+    assert (runs[:, 0] == runs[:, -1]).all()
+
+
+def test_groups_of_windows_must_lie_together():
+    with pytest.raises(ValueError, match="Sort the rows by group"):
+        delm.windows(np.arange(10.0), 2, groups=np.arange(10) % 2)

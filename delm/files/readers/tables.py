@@ -183,7 +183,8 @@ class _Casting:
     def _typed(self, rows: RawRows, at: slice) -> pa.Table:
         columns, arrays, schema = rows.cells(at), [], []
         for source, name in self.selection.names.items():
-            column, field = columns[source], self.fields[source]
+            field = self.fields[source]
+            column = _readable(columns[source], field)
             try:
                 with _naming_column(source, column):
                     arrays.append(self._values(column, field) if field else pa.nulls(len(column)))
@@ -199,8 +200,6 @@ class _Casting:
     def _values(self, column: pa.Array, field: Field) -> pa.Array:
         if field.kind != "category" or not self.table.is_typed or column.type == pa.bool_():
             return field.cast(column, self.gaps)
-        if field.is_declared and column.type in (pa.binary(), pa.large_binary()):
-            column = pa.array(map(_as_text, column.to_pylist()), pa.string())
         text = column.cast(pa.string())  # which has true nulls, so no word stands for one
         return pc.if_else(pc.is_in(text, pa.array(self.gaps, text.type)), None, text)
 
@@ -252,7 +251,8 @@ class _Settling:
         for batch in table.batches(unsettled):
             columns = batch().columns
             for name in unsettled:
-                column, own = columns[name], self._evidence[name]
+                column = _readable(columns[name], selection.fields.get(name))
+                own = self._evidence[name]
                 step = -(-len(column) * len(unsettled) // _EVIDENCE_VALUES)
                 with _naming_column(name, column):
                     own.add(column[:: step or 1] if is_text(column.type) else column, gaps)
@@ -331,6 +331,13 @@ class _Settling:
             stacklevel=2,
         )
         return str(earlier)
+
+
+def _readable(column: pa.Array, field: Field | None) -> pa.Array:
+    """Give a column of bytes as text, if the user said that it is no number or date."""
+    if field and field.is_declared and column.type in (pa.binary(), pa.large_binary()):
+        return pa.array(map(_as_text, column.to_pylist()), pa.string())
+    return column
 
 
 def _as_text(value: bytes | None) -> str | None:

@@ -64,11 +64,11 @@ def for_peers(X):
     return X.astype(dict.fromkeys(dates, "int64") | dict.fromkeys(texts, "category"))
 
 
-def lightgbm_model(X, y, seed):
+def lightgbm_model(X, y, seed, **settings):
     kind = lightgbm.LGBMRegressor if y.dtype.kind == "f" else lightgbm.LGBMClassifier
     model = kind(n_estimators=5000, learning_rate=0.05, n_jobs=1, verbose=-1, random_state=seed)
     X, n, stop = for_peers(X), len(X) // 10, lightgbm.early_stopping(50, verbose=False)
-    model.fit(X[n:], y[n:], eval_set=[(X[:n], y[:n])], callbacks=[stop])
+    model.set_params(**settings).fit(X[n:], y[n:], eval_set=[(X[:n], y[:n])], callbacks=[stop])
     return model, for_peers
 
 

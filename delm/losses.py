@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import ClassVar, Self
 
 import numpy as np
 
 from delm.maths.activations import clip
-from delm.maths.devices import Array, cast, namespace
+from delm.maths.devices import Array, cast, device_of, namespace
 
 # Exponents are held within this, so that no subnormal number, on which BLAS crawls, arises.
 _WIDEST_EXPONENT = 25.0
@@ -143,6 +144,12 @@ def _quantile(values: np.ndarray, weights: np.ndarray, level: float) -> np.ndarr
     return np.asarray(np.quantile(values, level, axis=0, weights=weights, method="inverted_cdf"))
 
 
+def _quantiles(values: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Give a quantile of each column, at a level of its own. One column may serve them all."""
+    columns = np.broadcast_to(values, (len(values), len(levels))).T
+    return np.array([_quantile(*pair) for pair in zip(columns, repeat(weights), levels)])
+
+
 def _median_size(errors: np.ndarray, weights: np.ndarray) -> float:
     """Give the median error, without the smallest: a constant fits a mostly zero target exactly."""
     sizes = np.linalg.norm(errors, axis=1)
@@ -198,31 +205,42 @@ class Huber(Loss):
 
 @dataclass(frozen=True)
 class Quantile(Loss):
-    """The pinball loss of one target's quantile, whose corner is rounded within `smoothing`."""
+    """The pinball loss of one target's quantile, whose corner is rounded within `smoothing`.
+
+    With several levels, each has a score, and their losses add up.
+    """
 
     name = "quantile"
     has_scale = True
-    level: float = 0.5
+    level: float | tuple[float, ...] = 0.5
     smoothing: float = 0.01
+
+    @property
+    def levels(self) -> np.ndarray:
+        return np.atleast_1d(self.level)
+
+    def _levels_for(self, scores: Array) -> Array:
+        return cast(device_of(scores).put(self.levels), scores.dtype)
 
     @property
     def unit(self) -> float:
         return self.smoothing / _SMOOTHING_IN_MEDIANS
 
     def suited_to(self, errors: np.ndarray, weights: np.ndarray) -> Self:
-        return replace(self, smoothing=_SMOOTHING_IN_MEDIANS * _median_size(errors, weights))
+        size = _median_size(errors, weights) / errors.shape[1] ** 0.5
+        return replace(self, smoothing=_SMOOTHING_IN_MEDIANS * size)
 
     def best_constant(self, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return _quantile(targets, weights, self.level)
+        return _quantiles(targets, weights, self.levels)
 
     def values(self, scores: Array, targets: Array) -> Array:
-        return pinball((scores - targets)[:, 0], self.level, self.smoothing)
+        return _row_sums(pinball(scores - targets, self._levels_for(scores), self.smoothing))
 
     def gradient(self, scores: Array, targets: Array) -> Array:
-        return pinball_slope(scores - targets, self.level, self.smoothing)
+        return pinball_slope(scores - targets, self._levels_for(scores), self.smoothing)
 
     def curvature(self, scores: Array, targets: Array) -> Array:
-        return 0.5 / clip(abs(scores - targets)[:, 0], self.smoothing)
+        return 0.5 / clip(namespace(scores).min(abs(scores - targets), axis=1), self.smoothing)
 
 
 @dataclass(frozen=True)
@@ -235,11 +253,11 @@ class ExpectedQuantile(Quantile):
     density: float = 1.0
 
     def suited_to(self, errors: np.ndarray, weights: np.ndarray) -> Self:
-        half = min(self.level, 1 - self.level) / 2
-        low, high = (_quantile(-errors[:, 0], weights, self.level + by) for by in (-half, half))
-        loss = super().suited_to(errors, weights)
+        half = np.minimum(self.levels, 1 - self.levels) / 2
+        low, high = (_quantiles(-errors, weights, self.levels + by) for by in (-half, half))
+        loss, sparsity = super().suited_to(errors, weights), float(min((high - low) / (2 * half)))
         # Tied targets have no finite density, so it is at most that of Gaussian errors, or so.
-        return replace(loss, density=1 / max(float(high - low) / (2 * half), 3 * loss.unit))
+        return replace(loss, density=1 / max(sparsity, 3 * loss.unit))
 
     def curvature(self, scores: Array, targets: Array) -> Array:
         return self.density * namespace(scores).ones_like(scores[:, 0])

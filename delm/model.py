@@ -1,6 +1,6 @@
 """A fitted network: its layers and the form of its rows, and nothing of how they were found."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import prod
 from typing import Any, Self
@@ -11,8 +11,20 @@ from delm.data.axis_names import AxisNames
 from delm.data.grids import Grid
 from delm.data.inputs import Task, as_y
 from delm.data.intake import Intake, check_shape
-from delm.layers import Chain, Clip, Effect, Layer, LinearPart, Output, Recurrent, TargetMeans
+from delm.layers import (
+    Chain,
+    Clip,
+    Effect,
+    Layer,
+    LinearPart,
+    Offset,
+    Output,
+    Recurrent,
+    TargetMeans,
+)
 from delm.maths.calibration import Calibration
+
+_OPTIONAL = "linear", "added", "offsets", "constraints", "n_rows"
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,14 @@ class Network:
         A linear function of the first hidden layer's input, which adds to the readout's scores.
     added
         Layers of the encoded row whose outputs add to those scores too: interaction effects.
+    offsets
+        The layers that read the user's offset and exposure.
+    constraints
+        The direction of each column in which the scores are monotone.
+    n_rows
+        The number of rows that the layers learned from, if it is known.
+    mean_contributions
+        What `explain` finds for each column on average, of shape (n_columns, n_outputs).
     """
 
     intake: Intake
@@ -65,6 +85,10 @@ class Network:
     clip: Clip | None = None
     linear: LinearPart | None = None
     added: tuple[Effect, ...] = ()
+    offsets: tuple[Offset, ...] = ()
+    constraints: dict[Any, int] = field(default_factory=dict)
+    n_rows: int | None = None
+    mean_contributions: np.ndarray | None = None
 
     def layers(self, n_hidden: int | None = None) -> Chain:
         """The layers up to a hidden layer, by default the last."""
@@ -78,12 +102,13 @@ class Network:
         """Give the layer from a new row to its outputs, and the activations of those `units`."""
         clip = [self.clip] if self.clip and not self.linear else []  # which has limits of its own
         lower, hidden = (*clip, *self.preprocessing), sum(self.hidden, ())
-        return Output(lower, hidden, self.readout, self.linear, self.added, tuple(map(int, units)))
+        units = tuple(map(int, units))
+        return Output(lower, hidden, self.readout, self.linear, self.added, units, self.offsets)
 
     def predicting_layers(self, units: Any = ()) -> Chain:
         """Give the same as a chain, whose layers can reuse their buffers if it has no branch."""
         output = self.output(units)
-        has_branches = output.linear or output.added or output.units
+        has_branches = output.linear or output.added or output.units or output.offsets
         return (output,) if has_branches else (*output.lower, *output.hidden, output.readout)
 
     def covering(self, lowest: np.ndarray, highest: np.ndarray) -> Self:
@@ -93,6 +118,16 @@ class Network:
     @property
     def has_target_means(self) -> bool:
         return isinstance(self.layers()[0], TargetMeans)
+
+    @property
+    def levels(self) -> tuple[float, ...] | None:
+        """The quantiles that it predicts, if they were given as a list."""
+        return getattr(self.readout, "levels", None)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """One row of a regressor's predictions."""
+        return (len(self.levels),) if self.levels else self.target_shape
 
     @property
     def widths(self) -> list[int]:
@@ -122,7 +157,7 @@ class Network:
         )
 
     def stored(self) -> dict[str, Any]:
-        intake = self.intake
+        intake, means = self.intake, self.mean_contributions
         return {
             "preprocessing": self.preprocessing,
             "hidden": self.hidden,
@@ -142,8 +177,8 @@ class Network:
             "uses_labels": self.uses_labels,
             "grid": self.grid and self.grid.stored(),
             "clip": self.clip,
-            **({"linear": self.linear} if self.linear else {}),
-            **({"added": self.added} if self.added else {}),
+            **{name: value for name in _OPTIONAL if (value := getattr(self, name))},
+            **({} if means is None else {"mean_contributions": means}),
         }
 
     @classmethod
@@ -183,6 +218,7 @@ class Network:
             ends.append((self.linear.shape[1], self.readout.shape[1]))
         for layer in self.added:
             ends += [(width, layer.shape[0]), (layer.shape[1], self.readout.shape[1])]
+        ends += [(width, layer.shape[0]) for layer in self.offsets]
         if self.intake.extractor:
             ends.append((self.intake.extractor.shape[1], width))
         for chain in ((*layers, self.readout), (*layers[-1:], *self.decoder)):

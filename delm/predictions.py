@@ -118,6 +118,8 @@ def _target_names(model: Any) -> list[Any]:
     if not hasattr(model, "_network"):  # such as a pipeline or a search
         return []
     labels, origin = model._network.target_labels, model._network.origin or {}
+    if model._network.levels:
+        return list(model._network.levels)
     return list(origin.get("targets") or (labels and labels.columns) or ())
 
 

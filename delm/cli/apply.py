@@ -25,7 +25,7 @@ _BLOCKS_AT_ONCE = 16
 @options.as_json
 @click.option("--report", metavar="FILE.html", help="Also write a page, with pictures.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier report.")
-@click.option("--weight", metavar="COLUMN", help="Each row's weight or exposure.")
+@click.option("--weight", metavar="COLUMN", help="Each row's weight.")
 @files.reading(targets=True)
 @options.resources
 def score(
@@ -182,8 +182,8 @@ def _predictions(
         from delm.evaluation.explanation import explaining
         from delm.evaluation.outputs import mapped
 
-        if model._network.target_shape not in ((), (1,)):
-            raise click.UsageError("--explain is for a model of one target. Use model.explain.")
+        if model._network.output_shape not in ((), (1,)):
+            raise click.UsageError("--explain is for one target or quantile. Use model.explain.")
         layers, names = explaining(model._network, None)
         parts = mapped(model._network, X, RowMap(layers, np.asarray))
         columns |= {f"contribution_{name}": parts[:, j] for j, name in enumerate(names[:-1])}

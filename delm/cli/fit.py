@@ -60,7 +60,8 @@ _SAMPLED_BLOCKS = 5
     "settings",
     metavar="NAME=VALUE",
     multiple=True,
-    help="Any parameter of the estimator, such as alpha=0.1 or max_iter=50,10.",
+    help="Any parameter of the estimator, such as alpha=0.1, quantile=0.1,0.9 or "
+    "monotonic_cst=income:-1,late:1.",
 )
 @click.option(
     "--features",
@@ -75,7 +76,9 @@ _SAMPLED_BLOCKS = 5
 )
 @click.option("--groups", metavar="COLUMN", help="Hold out whole groups, such as customers.")
 @click.option("--order-by", metavar="COLUMN", help="Hold out the latest rows.")
-@click.option("--weight", metavar="COLUMN", help="Each row's weight or exposure. It is no feature.")
+@click.option("--weight", metavar="COLUMN", help="Each row's weight. It is no feature.")
+@click.option("--exposure", metavar="COLUMN", help="What the target is a total over, as of years.")
+@click.option("--offset", metavar="COLUMN", help="Add this column to the score.")
 @options.checkpoint
 @click.option("--dry-run", is_flag=True, help="Check and print the plan, without training.")
 @files.reading(targets=True, shaping=True)
@@ -96,6 +99,8 @@ def fit(
     groups: str | None,
     order_by: str | None,
     weight: str | None,
+    exposure: str | None,
+    offset: str | None,
     checkpoint: str | None,
     dry_run: bool,
     reading: dict[str, Any],
@@ -118,8 +123,8 @@ def fit(
         parameters["features"] = _features(features)
         if isinstance(parameters["features"], dict):
             reading = reading | {"text": (*reading.get("text", ()), *parameters["features"])}
-    if checkpoint:
-        parameters["checkpoint"] = checkpoint
+    flags = {"checkpoint": checkpoint, "exposure": exposure, "offset": offset}
+    parameters |= {name: value for name, value in flags.items() if value}
     if earlier := update or layers_from:
         shaping = family, hidden, task, seed, checkpoint, features or None, groups, order_by
         if (update and layers_from) or any(each is not None for each in shaping):

@@ -62,6 +62,12 @@ class Batch:
             return cls(X, with_gaps(y).notnull(), sample_weight)
         return cls(X, y if _are_names(y, X) else None, sample_weight)
 
+    @classmethod
+    def of_validation(cls, X: Any, y: Any, sample_weight: Any) -> "Batch | None":
+        return (
+            None if X is None and y is None and sample_weight is None else cls(X, y, sample_weight)
+        )
+
     def grouped(self, groups: Any, order_by: Any) -> "Batch":
         if groups is not None and order_by is not None:
             raise ValueError("Rows are held out by groups or by order_by, not by both.")

@@ -29,6 +29,7 @@ from delm.estimators.persistence import (
     stored_fit,
     with_networks_of,
 )
+from delm.evaluation.explanation import with_mean_contributions
 from delm.evaluation.outputs import framed, mapped
 from delm.fitting.fit import fit
 from delm.fitting.forecast import Forecast
@@ -189,12 +190,11 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         recipe = self._checked_recipe(rows.X)
         previous = self._fitted if is_warm and self.__sklearn_is_fitted__() else None
         identity = self.checkpoint and comparable_settings(self) | {"estimator": recipe.name}
-        given = validation and (validation.X is not None or validation.y is not None)
         return self._adopt(
             fit(
                 recipe,
                 rows,
-                validation if given else None,
+                validation,
                 previous=previous,
                 checkpoint=self.checkpoint,
                 identity=identity or None,
@@ -374,8 +374,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         return self._settings() | features | stored_fit(fitted, fitted.attributes | exposed)
 
     def _finished(self) -> Fitted:
-        """Give the fit as it is to be stored, having done all that needs a stream's rows."""
-        fitted = self._current(calibration=True)
+        """Give the fit as it is to be stored, having done all that needs the rows in memory."""
+        fitted = with_mean_contributions(self._current(calibration=True))
         if fitted.warm_up and fitted.warm_up.n_trained < _ENOUGH_TO_KEEP_LAYERS:
             warnings.warn(
                 f"This stream's layers have seen only {fitted.warm_up.n_trained} rows. A saved or "

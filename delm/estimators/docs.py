@@ -124,7 +124,27 @@ _ENTRIES = {
         'start together by minibatches, and else "squared_error".',
     ),
     "power": ("float", 'For loss="tweedie": from 1, which is Poisson\'s, to 2, which is gamma.'),
-    "quantile": ("float", 'For loss="quantile": the share of the targets that should lie below.'),
+    "quantile": (
+        "float or list of float",
+        'For loss="quantile": the share of the targets that should lie below. With an ascending\n'
+        "list, `predict` gives a column for each, and they never cross.",
+    ),
+    "exposure": (
+        "column name, int or None",
+        "The column of X, such as years insured, over which the target is a total. Its logarithm\n"
+        'is added to the score, and it is no feature. It needs "poisson", "tweedie" or "gamma".',
+    ),
+    "offset": (
+        "column name, int or None",
+        "A column of X that is added to the score, and is no feature: another model's prediction,\n"
+        "its logarithm under a logarithmic link, or its log odds of the second of two classes.",
+    ),
+    "monotonic_cst": (
+        "dict, array of shape (n_columns,) or None",
+        "1 for each numeric column with which the prediction must never fall, and -1 for never\n"
+        "rise. For two classes, that is the second's probability. It holds for every input, in\n"
+        "an MLMO-ELM or with n_hidden=0.",
+    ),
     "interactions": (
         '"auto", 0 or list of tuples of columns',
         "Combinations of categories, whole numbers and dates, each of whose values gets an effect\n"
@@ -258,7 +278,11 @@ _ENTRIES = {
         "The share of the rows in each cross-validation fold, when `fit` has no `X_val`. On long\n"
         "data it is that share of a sample. The readout learns from the held-out rows in the end.",
     ),
-    "warm_start": ("bool", "Continue from the fitted weights, if there are any."),
+    "warm_start": (
+        "bool",
+        "Continue from the fitted model, if there is one. With the default sizes it keeps its\n"
+        "layers, and gains the corrections that the rows support. Given sizes go on by L-BFGS.",
+    ),
     "checkpoint": (
         "path, URL or None",
         "A folder in which `fit` saves its progress. The same call then resumes where it stopped,\n"
@@ -280,7 +304,15 @@ _ENTRIES = {
         "ndarray of shape (n_outputs, n_units)",
         "The readout's weights; of shape (n_units,) for a regressor fitted on a flat y.",
     ),
-    "intercept_": ("ndarray of shape (n_outputs,) or float", "The readout's intercept."),
+    "intercept_": (
+        "ndarray of shape (n_outputs,) or float",
+        "The readout's intercept. With n_hidden=0, it is that of `coef_`.",
+    ),
+    "coef_": (
+        "ndarray, pandas.Series or pandas.DataFrame",
+        "With n_hidden=0: the score's slope in each column's own units, shaped as in scikit-learn.\n"
+        'For a data frame, a series with a term such as "region=north" for each category.',
+    ),
     "validation_losses_": (
         "dict of float",
         'The out-of-fold loss of the "model", of a "linear" model and of a "constant": the log\n'

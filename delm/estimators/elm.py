@@ -1,6 +1,7 @@
 """The plain ELM: one random hidden layer."""
 
 from dataclasses import field
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from delm.estimators.parameters import (
     with_parameters,
 )
 from delm.estimators.ridge import Classifier, ClosedFormModel, Regressor
+from delm.evaluation.coefficients import coefficients, is_linear
 from delm.fitting.recipe import Recipe, Trainer
 from delm.maths.weights import WEIGHTS
 from delm.methods.linked_layer import USUAL_UNITS, LinkedLayer, Scaling
@@ -64,6 +66,17 @@ class _ELM(_WithRandomLayer, ClosedFormModel):
         return Recipe(
             [layer], self._ridge(chooses_width=picks), has_default_size=self.n_hidden is None
         )
+
+    @property
+    def coef_(self) -> Any:
+        if not is_linear(network := self._predicting):
+            raise AttributeError("coef_ is for a linear model of the columns. Set n_hidden=0.")
+        table = coefficients(network).T
+        is_array = isinstance(table, np.ndarray)
+        if len(table) > 1 or (is_array and (self._goal == "labels" or network.output_shape)):
+            names = network.levels or vars(self).get("classes_")
+            return table if is_array or names is None else table.set_axis(list(names))
+        return table[0] if is_array else table.iloc[0].rename("coef")
 
     def _unused(self) -> dict[str, str]:
         unused = {} if self.n_hidden == "auto" else {"max_hidden": "to n_hidden='auto'"}

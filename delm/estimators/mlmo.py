@@ -5,6 +5,8 @@ from dataclasses import field
 from numbers import Real
 from typing import Any, Self
 
+import numpy as np
+
 from delm.compat import Interval, StrOptions
 from delm.data.batch import Batch
 from delm.estimators.base import Estimator
@@ -26,6 +28,7 @@ from delm.fitting.recipe import Recipe
 from delm.methods.moelm.descent import PATIENCE
 from delm.methods.moelm.stack import USUAL_SIZES, Stack
 from delm.methods.moelm.trainer import USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA, MultiObjective
+from delm.readouts.refreshing import OUTGROWN, refreshed
 from delm.training.loop import Stopping
 
 PerLayer = float | Sequence[float]
@@ -106,7 +109,14 @@ class MOELMAutoencoder(_MultiObjective):
     _goal = "any"
 
     def fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, X_val: Any = None, y_val: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        *,
+        sample_weight_val: Any = None,
     ) -> Self:
         """Train the layer, streaming the rows on Dask's threads or on the current cluster.
 
@@ -118,12 +128,16 @@ class MOELMAutoencoder(_MultiObjective):
         sample_weight : column name or array of shape (n_rows,), optional
         X_val, y_val : arrays, optional
             Rows for stopping early. By default some rows of X are held out.
+        sample_weight_val : column name or array, optional
+            The weights of those rows.
 
         Returns
         -------
         self
         """
-        return self._fit(Batch(X, y, sample_weight), Batch(X_val, y_val))
+        return self._fit(
+            Batch(X, y, sample_weight), Batch.of_validation(X_val, y_val, sample_weight_val)
+        )
 
     def _recipe(self) -> Recipe:
         return Recipe([Stack(self._trainers([self.n_hidden]), self.start)])
@@ -154,6 +168,19 @@ class _MLMOELM(_MultiObjective, RidgeModel):
         }
         stack = Stack(trainers, self.start, chooses, given)
         return Recipe([stack], ridge, has_default_size=chooses, is_stack=True)
+
+    def _fit(self, rows: Batch, validation: Batch | None = None, is_warm: bool = False) -> Self:
+        """In a warm start, correct an average of members, and go on training any other network."""
+        if not (self.warm_start and self.__sklearn_is_fitted__()):
+            return super()._fit(rows, validation)
+        recipe, network = self._checked_recipe(rows.X), self._network
+        is_average = recipe.mixes_candidates and self.early_stopping and self.start_ == "minibatch"
+        if not (is_average or network.constraints) or self.checkpoint:
+            return super()._fit(rows, validation)
+        if len(rows) >= OUTGROWN * (network.n_rows or np.inf):
+            return Estimator._fit(self, rows, validation)
+        fitted = refreshed(recipe, self._fitted, rows, validation)
+        return self._adopt(fitted) if fitted else super()._fit(rows, validation)
 
 
 @estimator

@@ -57,7 +57,7 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
         fitted.warm_up = WarmUp.restored(stored["warm_up"], network.intake.encoding)
     has_step_outputs = getattr(network.layers()[-1], "output", None) == "states"
     if network.readout is not None and not has_step_outputs:
-        n_outputs = prod(network.target_shape)
+        n_outputs = prod(network.output_shape)
         if "classes_" in attributes:
             n_classes = len(attributes["classes_"])
             n_outputs = n_classes if n_classes > 2 or network.target_shape else 1

@@ -19,7 +19,8 @@ from delm.engine.pairing import is_known_by_its_index
 from delm.estimators.base import Estimator
 from delm.estimators.bases import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from delm.estimators.parameters import with_parameters
-from delm.evaluation.explanation import explaining
+from delm.evaluation.coefficients import is_linear, unscaled
+from delm.evaluation.explanation import explaining, with_mean_contributions
 from delm.evaluation.importance import permutation_importance
 from delm.evaluation.outputs import Scorer, as_frame_like, framed, mapped
 from delm.evaluation.scores import as_label_sets, as_scores, as_top, as_winners, field_of
@@ -45,6 +46,7 @@ class Predictor(Estimator):
         *,
         groups: Any = None,
         order_by: Any = None,
+        sample_weight_val: Any = None,
     ) -> Self:
         """Train the model afresh, streaming the rows on Dask's threads or on the current cluster.
 
@@ -65,13 +67,15 @@ class Predictor(Estimator):
             tuned and calibrated for new groups.
         order_by : column name or array of shape (n_rows,), optional
             The rows with the highest values, such as the latest times, are the ones held out.
+        sample_weight_val : column name or array, optional
+            The weights of `X_val`. If `sample_weight` names a column that it has too, that serves.
 
         Returns
         -------
         self
         """
         rows = self._labelled(X, y, sample_weight).grouped(groups, order_by)
-        return self._fit(rows, Batch(X_val, y_val))
+        return self._fit(rows, Batch.of_validation(X_val, y_val, sample_weight_val))
 
     def _training_features(self, X: Any, y: Any, sample_weight: Any) -> Any:
         if not self._network.has_target_means or self._whole_recipe().features is not None:
@@ -147,15 +151,15 @@ class Predictor(Estimator):
     def explain(self, X: Any, output: Any = None) -> Any:
         """Split each row's score into a contribution from each column, and a baseline.
 
-        The contributions are Shapley values against a typical row, whose score is the baseline.
-        They are exact where columns act alone or in pairs, and are otherwise sampled.
+        The contributions are Shapley values, centred so that each column's average about zero over
+        the training rows. The baseline is then about those rows' mean score.
 
         Parameters
         ----------
         X : array or data frame of shape (n_rows, n_columns)
         output : label or int, optional
             With more than two classes, the one to explain: by default each row's likeliest. With
-            several targets or labels, the position of one.
+            several targets or labels, the position of one. With several quantiles, its level.
 
         Returns
         -------
@@ -163,12 +167,12 @@ class Predictor(Estimator):
             A column for each of X's, and then "baseline". Each row adds up to `predict`, to its
             logarithm under a logarithmic link, or to `decision_function`. It is lazy if X is.
         """
-        n_outputs, network = self._readout.shape[1], self._network
+        n_outputs, network = self._readout.shape[1], with_mean_contributions(self._fitted).network
         labels = np.arange(n_outputs) if network.target_shape else vars(self).get("classes_", ())
-        choices = np.asarray(labels).tolist()
+        choices = list(network.levels or np.asarray(labels).tolist())
         if n_outputs == 1 and output is not None and [output] != choices[-1:]:
             raise ValueError("This model has one score, so leave output out.")
-        if n_outputs > 1 and output not in choices and (output is not None or network.target_shape):
+        if n_outputs > 1 and output not in choices and (output is not None or network.output_shape):
             raise ValueError(f"Pass output=, as one of {reprlib.repr(choices)}.")
         index = None if output is None or n_outputs == 1 else choices.index(output)
         layers, names = explaining(network, index)
@@ -183,7 +187,7 @@ class Predictor(Estimator):
     def _exported(self) -> tuple[Any, ...]:
         scorer = self._calibrated_scorer
         curves = scorer.curves if hasattr(self, "predict_proba") else None
-        return scorer.layers(), self._network.target_shape, scorer.classes, curves
+        return scorer.layers(), self._network.output_shape, scorer.classes, curves
 
     def _labelled(self, X: Any, y: Any, sample_weight: Any = None, cv: Any = None) -> Batch:
         if y is None:
@@ -198,6 +202,12 @@ class Predictor(Estimator):
         if readout is None:
             raise NotFittedError("This model holds no rows yet. Call partial_fit or merge.")
         return readout
+
+    @property
+    def _intercept(self) -> np.ndarray:
+        """That of `coef_` if the model is linear, and else that of `output_weights_`."""
+        network = self._predicting
+        return unscaled(network)[1] if is_linear(network) else self._readout.intercept
 
     @property
     def _predicting(self) -> Network:
@@ -215,7 +225,10 @@ class Predictor(Estimator):
         classes = vars(self).get("classes_")
         axes: dict[str, Any] = {"bound": None} if name == "bounds" else {}
         is_by_class = classes is not None and not self._network.target_shape
-        axes |= {"class": classes} if is_by_class else {"target": labels and labels.columns}
+        if levels := self._network.levels:
+            axes["quantile"] = list(levels)
+        else:
+            axes |= {"class": classes} if is_by_class else {"target": labels and labels.columns}
         return mapped(self._network, X, RowMap(layers, finish), name, axes)
 
 
@@ -236,7 +249,7 @@ class Classifying(ClassifierMixin, Predictor):
 
     @property
     def intercept_(self) -> np.ndarray:
-        return self._readout.intercept
+        return self._intercept
 
     def decision_function(self, X: Any) -> Any:
         """Score each class.
@@ -346,12 +359,11 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
     @property
     def output_weights_(self) -> np.ndarray:
         weights = self._readout.weights
-        return weights.T if self._network.target_shape else weights[:, 0]
+        return weights.T if self._network.output_shape else weights[:, 0]
 
     @property
     def intercept_(self) -> np.ndarray | float:
-        intercept = self._readout.intercept
-        return intercept if self._network.target_shape else intercept[0]
+        return self._intercept if self._network.output_shape else self._intercept[0]
 
     def predict(self, X: Any) -> Any:
         """Predict each row's targets.
@@ -363,14 +375,16 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         Returns
         -------
         y : float64 array of shape (n_rows,) or (n_rows, n_targets), as y was at `fit`
+            With a list for `quantile`, it has a column for each.
             A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
         """
-        return self._outputs(X, partial(as_scores, flat=not self._network.target_shape))
+        return self._outputs(X, partial(as_scores, flat=not self._network.output_shape))
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Any, Any]:
         """Bound each row's targets, by a quantile of the model's errors on held-out rows.
 
-        The width follows the prediction and the row. The coverage holds on average over the rows.
+        The width follows the prediction and the row, and each side follows its own errors. The
+        coverage holds on average over the rows.
 
         Parameters
         ----------
@@ -384,7 +398,8 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         """
         if not isinstance(coverage, Real) or not 0 < float(coverage) < 1:
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9, not {coverage!r}.")
-        if (scorer := self._calibrated_scorer).network.calibration is None:
+        (scorer := self._calibrated_scorer).require_one_prediction("predict_interval")
+        if scorer.network.calibration is None:
             raise ValueError(_UNCALIBRATED)
         bounds = self._outputs(X, finish := scorer.bounds(coverage), "bounds", finish.units)
         targets = slice(None) if self._network.target_shape else 0
@@ -396,6 +411,8 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute R², averaged over the targets, in one streaming pass.
+
+        Of several quantiles, the one nearest the median is scored.
 
         Parameters
         ----------

@@ -15,15 +15,17 @@ from delm.estimators.parameters import (
     FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
+    WHOLE,
     combinations,
     parameter,
+    per_layer,
     with_parameters,
 )
 from delm.estimators.predictors import Classifying, Predictor, Regressing
 from delm.evaluation.cross_validation import k_fold_scores, leave_one_out_score
 from delm.fitting.recipe import Fitted, Recipe
-from delm.losses import LOSSES, Loss, Quantile, Tweedie
-from delm.readouts.online import Online, require_sums
+from delm.losses import LOSSES, LogLoss, Loss, Quantile, Tweedie
+from delm.readouts.online import Online, require_plain, require_sums
 from delm.readouts.penalty import Penalty
 from delm.readouts.ridge import Ridge
 
@@ -76,6 +78,8 @@ class RidgeModel(Predictor):
     forgetting_factor: float = parameter(Interval(Real, 0, 1, closed="right"), default=1.0)
     validation_fraction: float = parameter(FRACTION, default=0.2)
     interactions: Any = parameter(AUTO, Options(Integral, {0}), list, tuple, default="auto")
+    monotonic_cst: Any = parameter(None, dict, "array-like", default=None)
+    offset: str | int | None = parameter(None, str, WHOLE, default=None)
 
     solver_: str = field(init=False)
     validation_losses_: dict[str, float] = field(init=False)
@@ -89,7 +93,9 @@ class RidgeModel(Predictor):
         return Ridge(penalty, self.solver, self._loss(), self.keep_moments, **settings)
 
     def _loss(self) -> Loss | None:
-        return None if self.loss == "auto" else LOSSES[self.loss]()
+        if self.loss != "auto":
+            return LOSSES[self.loss]()
+        return LogLoss() if self.offset is not None and self._goal == "labels" else None
 
     def _ridge_recipe(self, recipe: Recipe) -> Recipe:
         """Give the recipe a ridge readout, which updates need, if it has another head."""
@@ -272,6 +278,7 @@ class RidgeModel(Predictor):
         self, method: Callable[..., Any], rows: Any, scoring: str | None
     ) -> np.ndarray:
         scorer = self._scorer
+        require_plain(scorer.recipe, "Cross-validating the readout")
         return np.asarray(method(scorer, self._fitted.attributes.get("alpha_"), rows, scoring))
 
 
@@ -304,14 +311,28 @@ class Classifier(Classifying, RidgeModel):
 @with_parameters
 class Regressor(Regressing, RidgeModel):
     power: float = parameter(Interval(Real, 1, 2, closed="both"), default=1.5)
-    quantile: float = parameter(FRACTION, default=0.5)
+    quantile: float | Sequence[float] = parameter(FRACTION, "array-like", default=0.5)
+    exposure: str | int | None = parameter(None, str, WHOLE, default=None)
 
     def _loss(self) -> Loss | None:
+        if not isinstance(self.quantile, Real):
+            return Quantile(self._levels())
         own = {"tweedie": Tweedie(float(self.power)), "quantile": Quantile(float(self.quantile))}
         return own.get(self.loss) or super()._loss()
 
+    def _levels(self) -> tuple[float, ...]:
+        levels = tuple(map(float, per_layer(self, "quantile", None)))
+        if self.loss not in ("quantile", "auto") or sorted(set(levels)) != list(levels):
+            raise ValueError(
+                "A list for quantile needs loss='quantile', and levels in ascending order, such as "
+                f"[0.1, 0.5, 0.9]. They are {self.loss!r} and {self.quantile!r}."
+            )
+        return levels
+
     def _unused(self) -> dict[str, str]:
-        losses = {"power": "tweedie", "quantile": "quantile"}
+        losses = {"power": "tweedie"} | (
+            {"quantile": "quantile"} if isinstance(self.quantile, Real) else {}
+        )
         unused = {name: f"to loss={loss!r}" for name, loss in losses.items() if loss != self.loss}
         return super()._unused() | unused
 

@@ -1,5 +1,6 @@
-"""Why a row got its score: Shapley values of its columns, against a typical row."""
+"""Why a row got its score: Shapley values of its columns, from the training rows' mean."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from delm.evaluation.importance import columns_of
+from delm.fitting.recipe import Fitted
 from delm.layers import (
     Chain,
     Clip,
     Compress,
-    LogReadout,
+    Effect,
+    Offset,
     Output,
     Readout,
     Scale,
@@ -26,14 +29,17 @@ _MOST_COLUMNS = 2048
 # The orders come in pairs, one the reverse of the other, and have about this many steps in all.
 _STEPS, _MOST_PAIRS = 128, 8
 _TILE_VALUES = 2**19
+# The mean contributions take as many rows as this much arithmetic allows, if it allows so many.
+_FLOPS_FOR_MEANS, _FEWEST_ROWS = 3e10, 50
 
 
 @dataclass(frozen=True, eq=False)
 class Contributions(NumPyLayer):
-    """Each of the user's columns' share of one output, and last the output for a typical row.
+    """Each of the user's columns' share of one output, and last the baseline.
 
     The columns take their own values in place of the typical ones, one by one, in several orders.
     A column's share is the mean change that it makes, so the shares add up to the whole change.
+    Their `means` over the training rows then move to the baseline.
 
     Attributes
     ----------
@@ -42,7 +48,7 @@ class Contributions(NumPyLayer):
     typical, owners
         A typical output of those layers, and the user's column that each of its values comes from.
     added_owners
-        For each of the model's `added` layers, the user's columns that it reads.
+        The user's columns that each of the model's `added` layers reads, and then its `offsets`.
     orders
         The user's column that each step sets.
     output
@@ -57,6 +63,7 @@ class Contributions(NumPyLayer):
     orders: np.ndarray
     n_columns: int
     output: int | None
+    means: np.ndarray | None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -71,17 +78,25 @@ class Contributions(NumPyLayer):
         return self.orders.size * self.model.flops
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
-        out, n_steps = np.zeros((len(X), self.n_columns + 1)), self.orders.shape[1]
-        for rows in slices(len(X), max(1, _TILE_VALUES // (self.model.widest * (n_steps + 1)))):
+        out = np.empty((len(X), self.n_columns + 1))
+        for rows, shares in self.by_output(X):
+            if self.means is not None:
+                shares += np.vstack([-self.means, self.means.sum(axis=0)])
+            chosen = shares.sum(axis=1).argmax(axis=1) if self.output is None else self.output
+            out[rows] = shares[np.arange(len(shares)), :, chosen]
+        return out
+
+    def by_output(self, X: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield uncentred shares, some rows at a time, as (n_rows, n_columns + 1, n_outputs)."""
+        for rows in slices(len(X), max(1, _TILE_VALUES // (self.model.widest * self.shape[1]))):
             inputs = apply(self.lower, X[rows])
-            added = [layer(X[rows]) for layer in self.model.added]
+            added = [layer(X[rows]) for layer in (*self.model.added, *self.model.offsets)]
+            shares = np.zeros((len(inputs), self.n_columns + 1, self.model.shape[1]))
             for order in self.orders:
                 scores = self._along(order, inputs, added)
-                chosen = scores[:, -1].argmax(axis=1) if self.output is None else self.output
-                scores = scores[np.arange(len(scores)), :, chosen]
-                out[rows, order] += np.diff(scores) / len(self.orders)
-                out[rows, -1] = scores[:, 0]
-        return out
+                shares[:, order] += np.diff(scores, axis=1) / len(self.orders)
+            shares[:, -1] = scores[:, 0]
+            yield rows, shares
 
     def _along(self, order: np.ndarray, inputs: np.ndarray, added: list[np.ndarray]) -> np.ndarray:
         """Give the scores at each step, in the shape (n_rows, n_steps + 1, n_outputs)."""
@@ -90,14 +105,35 @@ class Contributions(NumPyLayer):
         is_set = turns <= np.arange(len(order) + 1)[:, None]
         paths = np.where(is_set[:, self.owners], inputs[:, None], self.typical)
         readout = self.model.readout
-        plain = replace(self.model, added=(), readout=Readout(readout.weights, readout.intercept))
+        plain = replace(
+            self.model, added=(), offsets=(), readout=Readout(readout.weights, readout.intercept)
+        )
         scores = plain(paths.reshape(-1, paths.shape[2])).reshape(*paths.shape[:2], -1)
-        for values, owners in zip(added, self.added_owners, strict=True):
-            scores += is_set[:, owners].all(axis=1)[:, None] * values[:, None]
-        return scores.clip(*readout.limits) if isinstance(readout, LogReadout) else scores
+        pairs = zip(added, self.added_owners, strict=True)
+        parts = [is_set[:, own].all(axis=1)[:, None] * values[:, None] for values, own in pairs]
+        n_added, shape = len(self.model.added), scores.shape
+        scores = sum(parts[:n_added], scores).reshape(-1, shape[2])
+        offsets = np.reshape(sum(parts[n_added:]), (-1, 1))
+        return np.reshape(readout.settled(scores, offsets), shape)
 
 
-def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
+def with_mean_contributions(fitted: Fitted) -> Fitted:
+    """Give a fit the mean contributions of the training rows that it holds, and drop those."""
+    if (rows := fitted.training_rows) is None:
+        return fitted
+    if fitted.network.intake.has_columns and len(columns_of(fitted.network)) <= _MOST_COLUMNS:
+        ((layer,), _) = explaining(fitted.network, None)
+        layer = replace(layer, orders=layer.orders[[0, len(layer.orders) // 2]])  # one pair
+        if (n_rows := int(_FLOPS_FOR_MEANS / layer.flops)) >= _FEWEST_ROWS:
+            rows = rows[:n_rows]
+            weights, found = rows.weights / rows.weights.sum(), layer.by_output(rows.X)
+            means = sum(np.tensordot(weights[at], shares[:, :-1], 1) for at, shares in found)
+            fitted.network = replace(fitted.network, mean_contributions=np.asarray(means))
+    fitted.training_rows = None
+    return fitted
+
+
+def explaining(network: Network, output: int | None) -> tuple[tuple[Contributions], list[Any]]:
     """Give the layers from a row to its contributions, and the names of those."""
     groups, layers = columns_of(network), network.layers()
     if not network.intake.has_columns or len(groups) > _MOST_COLUMNS:
@@ -108,10 +144,11 @@ def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
     owners = np.empty(layers[0].shape[0], int)
     for column, places in enumerate(groups.values()):
         owners[places] = column
-    added_owners = [np.unique(owners[layer.inputs]) for layer in network.added]
-    if isinstance(means := layers[0], TargetMeans):
-        plain, coded = np.split(owners, [means.width - means.n_coded])
-        owners = np.r_[plain, coded.repeat(means.table.shape[1])]
+    added: list[Effect | Offset] = [*network.added, *network.offsets]
+    added_owners = [np.unique(owners[layer.inputs]) for layer in added]
+    if isinstance(first := layers[0], TargetMeans):
+        plain, coded = np.split(owners, [first.width - first.n_coded])
+        owners = np.r_[plain, coded.repeat(first.table.shape[1])]
     used, rng = np.unique(owners), np.random.default_rng(0)
     forwards = [
         rng.permutation(used) for _ in range(np.clip(_STEPS // len(used) // 2, 1, _MOST_PAIRS))
@@ -120,8 +157,11 @@ def explaining(network: Network, output: int | None) -> tuple[Chain, list[Any]]:
     model = network.output()
     lower = tuple(takewhile(lambda each: isinstance(each, Clip | TargetMeans), model.lower))
     model = replace(model, lower=model.lower[len(lower) :])
-    typical = _typical_row(layers[isinstance(means, TargetMeans) :])
-    layer = Contributions(lower, model, typical, owners, added_owners, orders, len(groups), output)
+    typical = _typical_row(layers[isinstance(first, TargetMeans) :])
+    means = network.mean_contributions
+    layer = Contributions(
+        lower, model, typical, owners, added_owners, orders, len(groups), output, means
+    )
     names = [*groups, "baseline" + "_" * ("baseline" in groups)]
     return (layer,), names
 

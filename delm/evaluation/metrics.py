@@ -251,12 +251,12 @@ class Residuals(Reduction[RegressionTotals]):
         state.add(np.hstack(columns), block.weights)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OwnLosses(Reduction[ColumnStatistics]):
     """The deviance or the pinball loss of the predictions in X, and that of a constant."""
 
     loss: Tweedie | Quantile
-    constant: float
+    constant: np.ndarray
 
     def cost(self, width: int, itemsize: int) -> Cost:
         return Cost(row_bytes=100)
@@ -273,7 +273,7 @@ class OwnLosses(Reduction[ColumnStatistics]):
 def own_loss_values(loss: Tweedie | Quantile, predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Give each row's deviance or pinball loss."""
     if isinstance(loss, Quantile):
-        return np.asarray(replace(loss, smoothing=0).values(predicted, y))
+        return np.asarray(replace(loss, smoothing=0).values(predicted, y) / len(loss.levels))
     if (y < 0).any() or (loss.power >= 2 and not y.all()):
         raise ValueError(f"y holds {y.min():g}, which loss={loss.name!r} cannot score.")
     return np.asarray(2 * loss.values(np.log(predicted), y))

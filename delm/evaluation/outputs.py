@@ -42,7 +42,7 @@ from delm.fitting.targets import (
     as_probabilities,
 )
 from delm.fitting.weighting import by_class
-from delm.layers import Chain, LogitReadout, LogReadout
+from delm.layers import Chain, LogitReadout, LogReadout, Readout
 from delm.losses import Quantile, Tweedie
 from delm.maths.calibration import USUAL_CURVE, Calibration, base_rate_offsets
 from delm.maths.intervals import Bounds, interval_units
@@ -142,7 +142,7 @@ class Scorer:
     @property
     def targets(self) -> ClassTargets | LabelSets | RealTargets:
         if self.task == "regression":
-            return RealTargets.unscaled(self.network.readout.shape[1])
+            return RealTargets.unscaled(prod(self.network.target_shape))
         return (
             LabelSets(len(self.classes))
             if self.task == "multilabel"
@@ -157,6 +157,19 @@ class Scorer:
     def layers(self, units: Any = ()) -> Chain:
         """Give the layers up to the output, beside which stand these units' activations."""
         return self.network.predicting_layers(units)
+
+    def point_layers(self, units: Any = ()) -> Chain:
+        """Give the same with one prediction a target. Of quantiles, that is the most central."""
+        if not (levels := self.network.levels):
+            return self.layers(units)
+        central = np.abs(np.subtract(levels, 0.5)).argmin()
+        return *self.layers(), Readout(np.eye(len(levels))[:, [central]], np.zeros(1))
+
+    def require_one_prediction(self, action: str) -> None:
+        if self.network.levels:
+            raise ValueError(
+                f"{action} is for one quantile. Take two columns of predict as bounds."
+            )
 
     @property
     def _scored(self) -> Targets:
@@ -177,13 +190,14 @@ class Scorer:
 
     def bounds(self, coverage: float) -> Bounds:
         assert self.network.calibration is not None
-        lowest = 0 if isinstance(self.network.readout, LogReadout) else -np.inf
+        readout = self.network.readout
+        lowest = 0 if isinstance(readout, LogReadout) else getattr(readout, "lowest", -np.inf)
         return Bounds.of(self.network.calibration, coverage, lowest)
 
-    def reduce(self, batch: Batch, score: Reduction[State], units: Any = ()) -> State:
+    def reduce(self, batch: Batch, score: Reduction[State], layers: Chain | None = None) -> State:
         with Engine(self.recipe.verbose) as engine:
             rows = with_numbers(open_batch(engine, self.network, self.task, batch), self.task)
-            return engine.reduce(rows.then(*self.layers(units)), score, "Scoring")
+            return engine.reduce(rows.then(*layers or self.point_layers()), score, "Scoring")
 
     def judged(
         self, batch: Batch, uses_calibration: bool = False
@@ -194,9 +208,8 @@ class Scorer:
             bounds = None
             with suppress(ValueError):  # of too few rows to calibrate on
                 bounds = self.bounds(_JUDGED_COVERAGE) if is_calibrated else None
-            return self.reduce(
-                batch, Residuals(targets.width, bounds), bounds.units if bounds else ()
-            )
+            layers = self.point_layers(bounds.units if bounds else ())
+            return self.reduce(batch, Residuals(targets.width, bounds), layers)
         verdicts = self.reduce(
             batch, ClassificationSums(targets, self.probabilities if uses_calibration else None)
         )
@@ -208,7 +221,7 @@ class Scorer:
 
         Copies are one row, unless all the rows repeat and there is room for many.
         """
-        layers = self.layers() if layers is None else layers
+        layers = self.point_layers() if layers is None else layers
         with Engine(self.recipe.verbose) as engine:
             rows = open_batch(engine, self.network, self.task, batch)
             rows = rows.then(*by_class(weighted(engine, self.recipe, rows, self.task)))
@@ -226,8 +239,10 @@ class Scorer:
         return unmerged(found, found.weights.sum() / size)[0]
 
     def calibration(self, batch: Batch) -> Calibration:
+        self.require_one_prediction("calibrate")
         targets, (n_units, n_outputs) = self._scored, self.network.readout.shape
-        units = interval_units(n_units, _MOST_CALIBRATION_ROWS * (self.task == "regression"))
+        has_units = self.task == "regression" and not self.network.constraints
+        units = interval_units(n_units, _MOST_CALIBRATION_ROWS * has_units)
         rows = prepare(self.sample(batch, _MOST_CALIBRATION_ROWS, self.layers(units)), (targets,))
         outputs, H = np.split(rows.X, [n_outputs], axis=1)
         found = targets.calibration(replace(rows, X=targets.of_outputs(outputs)), units, H)
@@ -245,5 +260,5 @@ class Scorer:
             return {}
         rows = self.sample(batch, _MOST_CALIBRATION_ROWS)
         constant = loss.predictions(loss.best_constant(rows.y, rows.weights))
-        means = self.reduce(batch, OwnLosses(loss, float(constant[0]))).mean
+        means = self.reduce(batch, OwnLosses(loss, constant), layers=self.layers()).mean
         return {"loss": float(means[0]), "baseline_loss": float(means[1])}

@@ -1,6 +1,7 @@
 """The last step of a fit: mixing in the simple candidates, adding effects, and calibrating."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -8,20 +9,23 @@ import numpy as np
 from delm.data.dataset import Block
 from delm.fitting.interactions.fit import Interactions, fit_interactions
 from delm.fitting.recipe import Finished, Job, LinearModel
+from delm.fitting.reductions import Measure
 from delm.fitting.sampling import most_scored_rows
 from delm.fitting.scaling import table_range
 from delm.fitting.selection import Judge, mixed
+from delm.fitting.survey import with_numbers
 from delm.fitting.targets import (
     ClassTargets,
     Logits,
+    LogTargets,
     RealTargets,
     Targets,
     probabilities_of,
     row_log_losses,
 )
-from delm.fitting.training_data import TrainingData, computed, targets_of
+from delm.fitting.training_data import TrainingData, computed, targets_of, with_raw
 from delm.layers import Clip, LinearPart, Output, Readout
-from delm.losses import LogLoss, Tweedie
+from delm.losses import LogLoss, Quantile, Tweedie
 from delm.maths.calibration import Calibration
 from delm.maths.intervals import interval_calibration, interval_units
 from delm.model import Network
@@ -78,7 +82,7 @@ def combined(
     targets, dtype = data.labelled, finished.hidden[-1].dtype
     model = Output((), sum(network.hidden, ()), finished.readout)
     if not data.folds:
-        return _in_output_units(network, targets, model, dtype), {"interactions_": []}
+        return _with_parts(network, targets, model, dtype), {"interactions_": []}
     judge, candidates = Judge.of(data.folds, targets), _Candidates.of(job, data, finished)
     scores = dict(candidates.scores)
     linear = candidates.linear if job.recipe.mixes_candidates else None
@@ -93,31 +97,66 @@ def combined(
         found = fit_interactions(job, data, network.intake, model, scores["model"])
     scores["model"] = scores["model"] + found.scores
 
-    reporter = Judge.of(data.telling_folds, targets)
+    reporter, offsets = _real_rows(data)
     told = slice(len(reporter.T))
-    curves = _curves(targets, reporter, scores["model"][told])
+    curves = _curves(data, reporter, scores["model"][told] + offsets)
     if linear:
         wanted = _base_rate(data, judge, list(candidates.scores.values()), weights)
         shift = _shift_to(wanted, targets, judge, scores["model"], curves)
         scores["model"] += shift
         model = replace(model, readout=model.readout.but(intercept=model.readout.intercept + shift))
-    calibration = curves or _intervals(data, model, scores["model"], found.scores)
+    real = {name: each[told] + offsets for name, each in reversed(scores.items())}
     losses = {
-        name: _reported_loss(targets, reporter, each[told], curves if name == "model" else None)
-        for name, each in reversed(scores.items())
+        name: _reported_loss(data, reporter, each, curves if name == "model" else None)
+        for name, each in real.items()
     }
-    network = _in_output_units(network, targets, replace(model, added=found.effects), dtype)
+    network = _with_parts(network, targets, replace(model, added=found.effects), dtype)
+    if not (curves or network.levels):
+        further = np.broadcast_to(found.scores, scores["model"].shape)[told] + offsets
+        curves = _intervals(job, data, model, replace(reporter.rows, X=real["model"]), further)
+    if linear and isinstance(targets.loss, Tweedie):
+        network = _matching_total(job, network)
     reports = {"validation_losses_": losses, "interactions_": list(found.names)}
-    return replace(network, calibration=calibration), reports
+    return replace(network, calibration=curves), reports
 
 
-def _in_output_units(network: Network, targets: Targets, model: Output, dtype: np.dtype) -> Network:
+def _real_rows(data: TrainingData) -> tuple[Judge, Any]:
+    """Give the validation rows as they were before any offsets were taken out, and the offsets."""
+    judge = Judge.of(data.telling_folds, data.labelled)
+    if not data.offsetting:
+        return judge, 0.0
+    raw = np.concatenate([targets_of(with_raw(f.validation)).raw for f in data.telling_folds])
+    rows, offsets = data.offsetting.undone(replace(judge.rows, raw=raw), data.labelled)
+    return replace(judge, rows=rows, T=data.labelled.matrix(rows.y, _FLOAT64)), offsets
+
+
+def _real_targets(data: TrainingData) -> RealTargets:
+    """Give a regressor's targets, for scores that include any offsets, which no limit binds."""
+    targets = cast(RealTargets, data.labelled)
+    is_limited = data.offsetting and isinstance(targets, LogTargets)
+    return replace(cast(LogTargets, targets), highest=np.inf) if is_limited else targets
+
+
+def _beside_target(block: Block) -> Block:
+    return replace(block, X=np.hstack([block.X, block.y]))
+
+
+def _matching_total(job: Job, network: Network) -> Network:
+    """Scale the predictions so that they add up to the training rows' total, as a GLM's do."""
+    rows = with_numbers(job.rows, job.task).then(*network.predicting_layers(), _beside_target)
+    predicted, actual = job.engine.reduce(rows, Measure(2), "Matching the total").mean
+    intercept = network.readout.intercept + np.log(actual / predicted)
+    return replace(network, readout=replace(network.readout, intercept=intercept))
+
+
+def in_output_units(targets: Targets, weights: np.ndarray) -> np.ndarray:
+    """Turn what adds to the scores of the encoded targets into what adds to the readout's."""
+    return np.asarray(targets.readout(weights, np.zeros(targets.width), _FLOAT64).weights)
+
+
+def _with_parts(network: Network, targets: Targets, model: Output, dtype: np.dtype) -> Network:
     """Give the network the parts of a model whose scores are those of the encoded targets."""
-
-    def scaled(weights: np.ndarray) -> np.ndarray:
-        return np.asarray(targets.readout(weights, np.zeros(targets.width), _FLOAT64).weights)
-
-    linear = model.linear
+    linear, scaled = model.linear, partial(in_output_units, targets)
     return replace(
         network,
         readout=targets.readout(model.readout.weights, model.readout.intercept, dtype),
@@ -162,8 +201,13 @@ def _shift_to(
     scores: np.ndarray,
     curves: Calibration | None,
 ) -> np.ndarray:
-    """Give what to add to log odds or logarithms, so that their mean prediction is that wanted."""
+    """Give what to add to log odds or logarithms, so that their mean prediction is that wanted.
+
+    Quantiles are shifted until the right share of the targets lies below each.
+    """
     shift, loss = np.zeros(scores.shape[1]), judge.loss
+    if isinstance(loss, Quantile):
+        return loss.best_constant(judge.T - scores, judge.shares)
     if not isinstance(loss, LogLoss | Tweedie):
         return shift
 
@@ -209,44 +253,51 @@ def _mixture(
     return replace(model, linear=part)
 
 
-def _curves(targets: Targets, judge: Judge, scores: np.ndarray) -> Calibration | None:
+def _curves(data: TrainingData, judge: Judge, scores: np.ndarray) -> Calibration | None:
     """Fit the curves from a classifier's out-of-fold scores to its probabilities."""
-    if isinstance(targets, RealTargets):
+    if isinstance(targets := data.labelled, RealTargets):
         return None
     rows = replace(judge.rows, X=scores)
     found = targets.calibration(rows, np.empty(0, int), scores[:, :0])
     if isinstance(targets, Logits):  # which are probabilities already, and keep the base rate
         plain = found | {"values": targets.plain_curves}
         gains = row_log_losses(targets, rows, plain) - row_log_losses(targets, rows, found)
-        return found if judge.is_clear(gains, 0.5) else plain
+        # A curve would rescale an offset too.
+        return found if judge.is_clear(gains, 0.5) and not data.offsetting else plain
     return found
 
 
-def _intervals(data: TrainingData, model: Output, scores: np.ndarray, effects: Any) -> Calibration:
-    """Calibrate a regressor's intervals on its out-of-fold scores, which include the `effects`."""
-    targets, folds = cast(RealTargets, data.labelled), data.telling_folds
+def _intervals(
+    job: Job, data: TrainingData, model: Output, rows: Block, further: np.ndarray
+) -> Calibration:
+    """Calibrate a regressor's intervals on rows whose X is their out-of-fold scores.
+
+    Of those scores, the `further` part is not the `model`'s, but that of effects and offsets.
+    """
+    targets, folds = _real_targets(data), data.telling_folds
     n_each = _INTERVAL_ROWS // len(folds)
     used = np.flatnonzero(np.concatenate([np.arange(f.validation.n_rows) for f in folds]) < n_each)
     # Rows of a few groups or times are too narrow a basis for a width that follows the units.
-    units = interval_units(model.readout.shape[0], len(used) * (not data.is_grouped))
-    model = replace(model, units=tuple(units.tolist()))
-    rows = Block.concatenate([computed(fold.validation.then(model), n_each) for fold in folds])
-    own, H = np.hsplit(rows.X, [targets.width])
+    # Such a width would not be monotone either.
+    units = interval_units(model.readout.shape[0], len(used) * (not (data.is_grouped or job.signs)))
+    model, rows = replace(model, units=tuple(units.tolist())), rows[used]
+    found = [computed(fold.validation.then(model), n_each).X for fold in folds]
+    own, H = np.hsplit(np.concatenate(found), [targets.width])
     unlinked = targets.readout(np.eye(targets.width), np.zeros(targets.width), _FLOAT64)
-    fitted = unlinked(own + np.broadcast_to(effects, scores.shape)[used])
-    predicted, actual = unlinked(scores[used]), rows.y * targets.scale + targets.mean
+    fitted, predicted = unlinked(own + further[used]), unlinked(rows.X)
+    actual = rows.y * targets.scale + targets.mean
     # Whole-number targets have few distinct errors, and a width just short of one would miss it.
     predicted = np.where(abs(fitted - actual) > abs(predicted - actual), fitted, predicted)
     return interval_calibration(predicted, actual, rows.weights, units, H)
 
 
 def _reported_loss(
-    targets: Targets, judge: Judge, scores: np.ndarray, calibration: Calibration | None
+    data: TrainingData, judge: Judge, scores: np.ndarray, calibration: Calibration | None
 ) -> float:
     """Give the log loss of the probabilities, or a regressor's loss in the units of y."""
-    rows = replace(judge.rows, X=scores)
+    rows, targets = replace(judge.rows, X=scores), data.labelled
     if isinstance(targets, RealTargets):
-        return float(judge.shares @ targets.reported_losses(scores, judge.T))
+        return float(judge.shares @ _real_targets(data).reported_losses(scores, judge.T))
     if calibration is None and isinstance(targets, Logits):
         calibration = {"values": targets.plain_curves, "n_rows": len(rows)}
     calibration = calibration or targets.calibration(rows, np.empty(0, int), scores[:, :0])

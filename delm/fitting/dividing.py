@@ -25,6 +25,7 @@ from delm.fitting.grouping import (
     split_by_input,
     ungrouped,
 )
+from delm.fitting.offsets import Offsetting
 from delm.fitting.recipe import Job, Recipe
 from delm.fitting.sampling import (
     Sample,
@@ -41,13 +42,24 @@ from delm.losses import Tweedie
 from delm.model import Network
 
 
-def divided(job: Job, rows: Dataset, validation: Dataset | None) -> TrainingData:
-    """Survey the rows, and divide them into folds unless `validation` rows are given."""
-    engine, codes = job.engine, job.codes
-    rows = with_numbers(rows, job.task)
+def divided(
+    job: Job,
+    rows: Dataset,
+    validation: Dataset | None,
+    targets: Targets | None = None,
+    adds_means: bool = True,
+) -> TrainingData:
+    """Survey the rows, and divide them into folds unless `validation` rows are given.
+
+    The survey finds the encoding of y, unless those `targets` are known already.
+    """
+    engine, codes, offsetting = job.engine, job.codes if adds_means else None, Offsetting.of(job)
+    steps = [offsetting] if offsetting else []
+    rows = with_numbers(rows, job.task).then(*steps)
+    validation = validation and with_numbers(validation, job.task).then(*steps)
     needs_folds = validation is None and job.needs_validation
     rows, profile = _surveyed(job, rows, needs_folds)
-    targets = profile.encoded_targets(job.task, job.is_partial)
+    targets = targets or profile.encoded_targets(job.task, job.is_partial)
     grouping, sample = grouping_of(rows), profile.sample.rows()
     engine.hold(3 * sum(array.nbytes for array in sample.arrays().values()))
     n_distinct = min(profile.sample.n_distinct(), profile.n_rows)
@@ -64,10 +76,11 @@ def divided(job: Job, rows: Dataset, validation: Dataset | None) -> TrainingData
         weighted_share=profile.n_rows / rows.n_rows,
         is_partial=job.is_partial,
         is_grouped=grouping not in (None, ByPlace(in_runs=False)) and validation is None,
+        offsetting=offsetting,
     )
     n_scored = most_scored_rows(targets.width if targets else 1)
     if validation is not None:
-        given = _given_rows(job, with_numbers(validation, job.task), targets, n_scored)
+        given = _given_rows(job, validation, targets, n_scored)
         folds = [Fold(data.train, data.sampled, given.then(*encoding), None)]
     else:
         found = groups.folds(job, n_distinct, n_scored) if needs_folds else []

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from delm.data.batch import Batch
+from delm.data.dataset import Block
 from delm.engine.fingerprints import digest, fingerprint
 from delm.engine.journal import Aside, Journal
 from delm.engine.passes import Engine
@@ -25,12 +26,15 @@ from delm.fitting.recipe import (
 from delm.fitting.scaling import has_rectifiers, looks_like_a_table, table_range
 from delm.fitting.stacking import Training, train_steps
 from delm.fitting.targets import ClassTargets, RealTargets
-from delm.fitting.training_data import TrainingData
+from delm.fitting.training_data import TrainingData, targets_of, with_raw
 from delm.fitting.weighting import ByClass
 from delm.layers import Chain
 from delm.model import Network
 from delm.storage.checkpoints import Checkpoint, checkpointing
 from delm.storage.stores import Path
+
+# `explain` centres each column on its mean contribution to this many training rows.
+_EXPLAINED_ROWS = 1000
 
 
 def fit(
@@ -117,6 +121,7 @@ def _assembled(job: Job, blank: Network, training: Training) -> Fitted:
         hidden=training.chains,
         decoder=training.decoder,
         uses_labels=labelled.has_seen_labels,
+        n_rows=job.rows.n_rows,
     )
     if finished is None:
         return Fitted(network, attributes)
@@ -131,7 +136,17 @@ def _assembled(job: Job, blank: Network, training: Training) -> Fitted:
     else:
         network, reports = combined(first_job(job), data, network, finished)
         attributes |= reports
-    return Fitted(network, attributes | finished.attributes, finished.learner)
+    fitted = Fitted(network, attributes | finished.attributes, finished.learner)
+    if data.is_table and not finished.learner:
+        fitted.training_rows = _some_rows(data)
+    return fitted
+
+
+def _some_rows(data: TrainingData) -> Block:
+    """Copy some of the encoded rows, with their real weights."""
+    rows = targets_of(with_raw(data.sampled))[:_EXPLAINED_ROWS]
+    rows = data.offsetting.undone(rows, data.labelled)[0] if data.offsetting else rows
+    return Block(rows.raw.copy(), weights=rows.weights.copy())
 
 
 def _extracted(job: Job) -> Chain:

@@ -8,7 +8,7 @@ import numpy as np
 from delm.data.dataset import Block, Dataset
 from delm.data.inputs import Task
 from delm.fitting.targets import ClassTargets, LabelSets, Logits, LogTargets, RealTargets
-from delm.fitting.training_data import TrainingData, targets_of
+from delm.fitting.training_data import TrainingData, targets_of, with_raw
 from delm.losses import Huber, LogLoss, Loss, Quantile, SquaredError, Tweedie
 from delm.maths.quantiles import weighted_quantiles
 
@@ -95,5 +95,11 @@ def _robustly_scaled(data: TrainingData, targets: RealTargets, loss: Loss) -> Tr
     centre = np.array([weighted_quantiles(column, weights, 0.5) for column in y.T])
     spread = np.array([weighted_quantiles(column, weights, 0.5) for column in abs(y - centre).T])
     spread = np.where(spread > 0, _SPREAD_IN_MEDIANS * spread, 1)
-    both = RealTargets(targets.mean + targets.scale * centre, targets.scale * spread, loss=loss)
+    n_scores = len(loss.levels) if isinstance(loss, Quantile) else 1
+    mean, scale = targets.mean + targets.scale * centre, targets.scale * spread
+    both = replace(targets, mean=mean.repeat(n_scores), scale=scale.repeat(n_scores), loss=loss)
+    if data.offsetting:  # under which y's own sign shows only in the sample
+        rows = targets_of(with_raw(data.sampled))
+        real = data.offsetting.undone(rows, targets)[0].y * targets.scale + targets.mean
+        both = replace(both, is_never_negative=bool(real.min() > -1e-9 * targets.scale[0]))
     return replace(data.then(RealTargets(centre, spread)), targets=both)

@@ -21,16 +21,18 @@ from delm.data.inputs import (
     small_column,
 )
 from delm.data.intake import Intake
-from delm.data.kinds import is_dask_frame, is_frame
+from delm.data.kinds import column_names, is_dask_frame, is_frame
 from delm.data.overlaps import overlap_of
 from delm.engine.door import admitted
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
+from delm.fitting.columns import constraints_of, offset_layers, signs_by_place
 from delm.fitting.extracting import column_extractors, computed_once, extractor_intake
 from delm.fitting.grouping import ByPlace, ByValue, grouped
 from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe, seed_of
 from delm.fitting.weighting import ByAge, ByClass, balanced, by_class
 from delm.model import Network
+from delm.tables.names import find_columns
 
 
 def open_job(
@@ -48,7 +50,7 @@ def open_job(
     Unless the run `is_dry`, a table is encoded now, so that no later pass parses it again.
     """
     chosen, grid = chosen or {}, grid_of(recipe, batch, previous)
-    overlap, named_y = overlap_of(batch.X), batch.y  # which admitting the rows would hide
+    overlap, given = overlap_of(batch.X), batch  # which admitting the rows would hide
     features = previous.network.intake.features if previous else ()
     # A column of groups stays a feature, unless X is a text or a series.
     batch = admitted(engine, batch, grid, features, keeps_groups=not recipe.extractor)
@@ -71,6 +73,7 @@ def open_job(
     dtype = _precision(recipe.dtype, np.dtype(np.float32) if intake.extractors else X.dtype)
     target_shape = () if y is None else tuple(y.shape[1:])
     origin = {"targets": [name]} if isinstance(name, str) else None
+    width, constraints = prod(X.shape[1:]), constraints_of(intake, recipe.monotonic_cst)
     blank = Network(
         intake,
         preprocessing=(),
@@ -83,19 +86,20 @@ def open_job(
         seed=seed,
         origin=origin,
         grid=grid,
+        offsets=offset_layers(intake, width, recipe.offset, recipe.exposure),
+        constraints=constraints,
     )
 
     held_out = None
     if validation is not None:
-        if validation.y is None and isinstance(named_y, Named):
-            validation = replace(validation, y=named_y)
+        validation = _named_alike(validation, given)
         if validation.X is None or (task is not None and validation.y is None):
             raise ValueError("X_val and y_val go together. Pass both, or neither.")
         held_out = open_batch(engine, blank, task, validation, "_val")
     weights, groups = batch.sample_weight, allowing_gaps(batch.cv)
     if not is_dry:
-        given = zip((batch.y, weights, batch.cv), (y, weights, groups), strict=True)
-        y, weights, groups = (_read_once(engine, *each) for each in given)
+        pairs = zip((batch.y, weights, batch.cv), (y, weights, groups), strict=True)
+        y, weights, groups = (_read_once(engine, *each) for each in pairs)
     rows = open_rows(X, y, weights, engine.column, groups=groups)
     if batch.held_out_by:
         rows = grouped(rows, _by_value(engine, rows, batch.held_out_by, seed))
@@ -119,9 +123,22 @@ def open_job(
         previous=previous,
         chosen=chosen,
         has_names=intake.names is not None and not intake.extractor,
+        offsets=blank.offsets,
+        signs=signs_by_place(intake, constraints),
     )
     trainers = [each for trainer in recipe.trainers for each in trainer.for_job(job)]
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank
+
+
+def _named_alike(validation: Batch, training: Batch) -> Batch:
+    """Take y and the weights from the same columns of X_val as of X, if it has them."""
+    if validation.y is None and isinstance(training.y, Named):
+        validation = replace(validation, y=training.y)
+    weights = training.sample_weight
+    is_named = validation.sample_weight is None and isinstance(weights, Named)
+    if is_named and None not in find_columns([weights.names], column_names(validation.X) or ()):
+        validation = replace(validation, sample_weight=weights)
+    return validation
 
 
 def _read_once(engine: Engine, given: Any, opened: Any) -> Any:
@@ -213,6 +230,7 @@ def _intake(
         "has_means": recipe.features is None and task is not None,
         "holds_dates": not (is_partial or recipe.extrapolates),
         "is_partial": is_partial,
+        "offsets": tuple(each for each in (recipe.offset, recipe.exposure) if each is not None),
         "extractors": column_extractors(engine, recipe, X, seed),
     }
     return Intake.learn(

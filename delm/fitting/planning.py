@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from delm.fitting.categories import n_means
 from delm.fitting.combining import check_calibration_fits
 from delm.fitting.forecast import Forecast, Work, moments, reading
 from delm.fitting.links import check_loss
+from delm.fitting.offsets import check_offsets
 from delm.fitting.opening import open_job
 from delm.fitting.preprocessing import check_whitening_fits
 from delm.fitting.recipe import (
@@ -26,6 +27,7 @@ from delm.fitting.recipe import (
     seed_of,
 )
 from delm.layers import Chain
+from delm.losses import Tweedie
 
 _PLANNED_LABELS = 100_000
 
@@ -67,6 +69,10 @@ def checked_works(job: Job) -> list[Work]:
         check_calibration_fits(job)
     if recipe.interactions not in ("auto", ()):
         _check_effects_apply(first)
+    if job.offsets:
+        check_offsets(first)
+    if job.signs:
+        _check_can_be_monotone(first)
     if recipe.whiten:
         check_whitening_fits(job.engine, first.width)
         works.append(moments("Whitening", 1, 0, first.width, 0, n_solves=17))
@@ -82,7 +88,25 @@ def checked_works(job: Job) -> list[Work]:
         summing = reading("Interaction effects", 1, first.width)
         row_flops = summing.row_flops + own.below.row_flops
         works.append(replace(summing, row_flops=row_flops, is_upper_bound=True))
+    if isinstance(recipe.loss, Tweedie) and recipe.mixes_candidates:
+        total = reading("Matching the total", 1, first.width)
+        works.append(replace(total, row_flops=total.row_flops + own.below.row_flops))
     return works
+
+
+def _check_can_be_monotone(job: Job) -> None:
+    recipe, ridge = job.recipe, cast(Any, job.recipe.head)
+    if job.task == "multilabel" or job.n_targets > 1 + (job.task == "classification"):
+        raise ValueError("monotonic_cst needs one target or two classes. Fit a model for each.")
+    if job.signs.keys() & {layer.column for layer in job.offsets}:
+        raise ValueError("An offset or an exposure is no feature. Leave it out of monotonic_cst.")
+    if job.is_preprocessed or not all(trainer.can_be_monotone for trainer in recipe.trainers):
+        raise ValueError(
+            "monotonic_cst cannot hold for random or unsupervised layers, or after L-BFGS. Use an "
+            "ELM with n_hidden=0, or an MLMO-ELM with its default training and readout."
+        )
+    if ridge.keeps_moments or ridge.penalty.l1_ratio or ridge.solver not in ("auto", "direct"):
+        raise ValueError("monotonic_cst goes with neither keep_moments, l1_ratio nor this solver.")
 
 
 def _check_effects_apply(job: Job) -> None:

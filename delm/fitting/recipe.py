@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from delm.data.batch import Batch
-from delm.data.dataset import Dataset
+from delm.data.dataset import Block, Dataset
 from delm.data.inputs import Task
 from delm.data.intake import Intake
 from delm.engine.passes import Engine
@@ -20,7 +20,7 @@ from delm.fitting.forecast import Work
 from delm.fitting.sampling import sample_size
 from delm.fitting.targets import Targets
 from delm.fitting.training_data import TrainingData
-from delm.layers import Chain, Extractor
+from delm.layers import Chain, Extractor, Offset
 from delm.losses import Loss, SquaredError
 from delm.maths.images import Layout
 from delm.model import Network
@@ -85,6 +85,9 @@ class Recipe:
     channels: str = "auto"
     missing: str = "auto"
     interactions: Any = ()
+    monotonic_cst: Any = None
+    offset: Any = None
+    exposure: Any = None
     class_weight: Any = None
     forgetting_factor: float = 1.0
     validation_fraction: float = 0.2
@@ -205,6 +208,8 @@ class Job:
         What the run that began the checkpoint chose, where the settings left it open.
     has_names
         Whether the columns have names, so that their order means nothing.
+    offsets, signs
+        The layers that read any offsets, and the direction of each monotone column by its place.
     """
 
     recipe: Recipe
@@ -223,6 +228,12 @@ class Job:
     previous: "Fitted | None" = None
     chosen: dict[str, Any] = field(default_factory=dict)
     has_names: bool = False
+    offsets: tuple[Offset, ...] = ()
+    signs: dict[int, int] = field(default_factory=dict)
+
+    def directions(self, width: int) -> np.ndarray:
+        """Give each of so many columns 1, −1 or, if it is free, 0."""
+        return np.array([self.signs.get(place, 0) for place in range(width)])
 
     @property
     def width(self) -> int:
@@ -294,12 +305,16 @@ class Job:
 
 @dataclass
 class Fitted:
-    """A network, what was reported of it, and what it keeps in order to go on learning."""
+    """A network, what was reported of it, and what it keeps in order to go on learning.
+
+    Some `training_rows` wait in memory until `explain` or saving needs their mean contributions.
+    """
 
     network: Network
     attributes: dict[str, Any]
     learner: Any = None
     warm_up: Any = None
+    training_rows: Block | None = None
 
     def copy(self) -> "Fitted":
         return replace(self, attributes=dict(self.attributes))
@@ -365,6 +380,11 @@ class Trainer(RecipeStep):
     @property
     def brings_readout(self) -> bool:
         """Whether its own output layer serves, so that the head has nothing to solve."""
+        return False
+
+    @property
+    def can_be_monotone(self) -> bool:
+        """Whether the model can be kept monotone in some of its columns."""
         return False
 
     @property

@@ -97,7 +97,8 @@ def has_rectifiers(layers: Chain) -> bool:
 
 def table_range(job: Job, data: TrainingData) -> Clip:
     """Give the layer that keeps new rows near a table's range, and near that of an earlier fit."""
-    lowest, highest, n = data.columns.minimum.copy(), data.columns.maximum.copy(), _n_measured(data)
+    lowest, highest = data.columns.minimum.copy(), data.columns.maximum.copy()
+    n = len(lowest) - (job.codes.n_columns if job.codes else 0)
     lowest[n:], highest[n:] = -np.inf, np.inf  # the codes of categories
     if job.previous and job.previous.network.clip:
         return job.previous.network.clip.covering(lowest, highest)
@@ -204,6 +205,8 @@ def input_scaling(
         # A pixel that is constant so far may vary later, in units that are not known yet.
         cautious = 1 / np.maximum(1 / factor[factor > 0].min(), np.abs(mean))
         factor = np.where(factor > 0, factor, cautious)
+    if job.depth == 0:  # an offset is no feature
+        factor[[layer.column for layer in job.offsets]] = 0
     total = (variance * factor) @ factor
     if total > 0 and total_variance is not None:
         factor *= np.sqrt(total_variance / total)

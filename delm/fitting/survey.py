@@ -55,7 +55,8 @@ class Profile:
     def encoded_targets(self, task: Task, is_partial: bool) -> Targets | None:
         """Give the encoding of y. One class is enough only if more rows will follow."""
         if task == "regression":
-            return RealTargets.standardising(self.targets.mean, self.targets.variance)
+            targets = RealTargets.standardising(self.targets.mean, self.targets.variance)
+            return replace(targets, is_never_negative=bool(self.targets.minimum.min() >= 0))
         if task == "multilabel":
             return LabelSets(len(self.targets.mean))
         if task is None:

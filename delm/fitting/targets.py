@@ -9,7 +9,7 @@ from scipy.special import expit, softmax
 from delm.data.dataset import Block
 from delm.data.inputs import numeric_targets
 from delm.fitting.labels import class_codes
-from delm.layers import LogitReadout, LogReadout, Readout
+from delm.layers import LogitReadout, LogReadout, QuantileReadout, Readout
 from delm.losses import BinaryLogLoss, LogLoss, Loss, Quantile, SquaredError
 from delm.maths.calibration import (
     USUAL_CURVE,
@@ -20,7 +20,7 @@ from delm.maths.calibration import (
     logit_curve,
     logits,
 )
-from delm.maths.devices import Array, cast, device_of
+from delm.maths.devices import Array, cast, device_of, namespace
 from delm.maths.intervals import interval_calibration
 
 # Multipliers for one-hot scores before a softmax. The best for ridge is usually near 10.
@@ -214,6 +214,7 @@ class RealTargets(_UnderLoss):
 
     mean: np.ndarray
     scale: np.ndarray
+    is_never_negative: bool = field(default=False, kw_only=True)
 
     @classmethod
     def standardising(cls, mean: np.ndarray, variance: np.ndarray) -> Self:
@@ -236,6 +237,11 @@ class RealTargets(_UnderLoss):
     def __call__(self, block: Block) -> Block:
         return replace(block, y=(block.y - self.mean) / self.scale)
 
+    def matrix(self, y: Array, dtype: np.dtype) -> Array:
+        """Give the rows of T. Several quantiles each get the one target."""
+        T = cast(y, dtype)
+        return T if T.shape[1] == self.width else namespace(T).concat([T] * self.width, axis=1)
+
     def losses(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Give twice the loss for each target, so that its mean is a mean squared error."""
         return super().losses(scores, y) * (2 / self.width)
@@ -243,16 +249,19 @@ class RealTargets(_UnderLoss):
     def reported_losses(self, scores: np.ndarray, T: np.ndarray) -> np.ndarray:
         """Give each row's squared error or pinball loss, in the units of y."""
         if isinstance(self.loss, Quantile):
-            return np.asarray(replace(self.loss, smoothing=0).values(scores, T) * self.scale[0])
+            losses = replace(self.loss, smoothing=0).values(scores, T)
+            return np.asarray(losses * self.scale[0] / self.width)
         with np.errstate(over="ignore"):
             return np.asarray(np.square((scores - T) * self.scale).mean(axis=1))
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
         if np.abs(np.log10(self.scale)).max() > 20:  # float32 would overflow or underflow
             dtype = self.scale.dtype
-        return Readout(
-            np.ascontiguousarray(coef * self.scale, dtype), intercept * self.scale + self.mean
-        )
+        arrays = np.ascontiguousarray(coef * self.scale, dtype), intercept * self.scale + self.mean
+        if not isinstance(self.loss, Quantile):
+            return Readout(*arrays)
+        levels = self.loss.level if isinstance(self.loss.level, tuple) else None
+        return QuantileReadout(*arrays, 0.0 if self.is_never_negative else -np.inf, levels)
 
     def of_outputs(self, outputs: np.ndarray) -> np.ndarray:
         return (outputs - self.mean) / self.scale
@@ -277,6 +286,12 @@ class LogTargets(RealTargets):
 
 
 Targets = ClassTargets | LabelSets | Logits | RealTargets
+
+
+def score_directions(targets: Targets) -> np.ndarray:
+    """Give the way that each score moves as the prediction rises: the first class's falls."""
+    is_two_sided = targets.width == 2 and not isinstance(targets, RealTargets)
+    return np.array([-1, 1]) if is_two_sided else np.ones(targets.width, int)
 
 
 def as_probabilities(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from delm.engine.executors import driver_device
 from delm.engine.passes import Engine
 from delm.engine.shuffling import Shuffled
 from delm.fitting.augmentation import Augmentation
+from delm.fitting.categories import Codes
 from delm.fitting.targets import Targets
 from delm.layers import Chain, Layer
 from delm.maths.devices import HOST
@@ -41,6 +42,17 @@ def targets_of(rows: Dataset) -> Block:
     """Give the encoded y, the weights and the groups of a dataset in memory, with no X."""
     block = prepare(read_whole(rows), tuple(s for s in rows.steps if not isinstance(s, Layer)))
     return replace(block, X=block.X[:, :0])
+
+
+def _keep_raw(block: Block) -> Block:
+    return replace(block, raw=block.X)
+
+
+def with_raw(rows: Dataset) -> Dataset:
+    """Keep each encoded row beside its X, since target means replace the codes of categories."""
+    changes = [i for i, step in enumerate(rows.steps) if isinstance(step, Layer | Codes)]
+    first = min(changes, default=len(rows.steps))
+    return replace(rows, steps=(*rows.steps[:first], _keep_raw, *rows.steps[first:]))
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,8 @@ class TrainingData:
         Whether the folds hold out whole groups or stretches.
     is_table
         Whether the user's columns are those of a table, as opposed to pixels.
+    offsetting
+        The step that took any offsets out of y and the weights.
     """
 
     train: Dataset
@@ -114,6 +128,7 @@ class TrainingData:
     preprocessing: Chain = ()
     is_grouped: bool = False
     is_table: bool = False
+    offsetting: Any = None
 
     @property
     def labelled(self) -> Targets:

@@ -94,11 +94,16 @@ class WeighClasses(Reduction[ClassTotals]):
         check_classes(list(state))
 
 
-def balanced(engine: Engine, rows: Dataset) -> ByClass:
-    """Equal weight for every class, and the same in all. One pass, which does not read X."""
+def class_totals(engine: Engine, rows: Dataset) -> ClassTotals:
+    """Sum each class's weight, in one pass that does not read X."""
     assert isinstance(rows.source, Columns)
     no_features = {"X": MemoryColumn(np.empty((rows.n_rows, 0)))}
     labels = replace(rows, source=Columns(rows.source.columns | no_features))
-    totals = engine.reduce(labels, WeighClasses(), "Counting the classes")
+    return engine.reduce(labels, WeighClasses(), "Counting the classes")
+
+
+def balanced(engine: Engine, rows: Dataset) -> ByClass:
+    """Give every class equal weight, and the same in all."""
+    totals = class_totals(engine, rows)
     total = sum(totals.values())
     return ByClass({label: total / len(totals) / weight for label, weight in totals.items()})

@@ -3,8 +3,16 @@
 from delm.layers.base import Chain, Extractor, Layer, Learnable, apply
 from delm.layers.columns import Clip, Compress, TargetMeans
 from delm.layers.convolution import Convolution
-from delm.layers.dense import Dense, LogitReadout, LogReadout, Radial, Ramps, Readout
-from delm.layers.effects import Effect
+from delm.layers.dense import (
+    Dense,
+    LogitReadout,
+    LogReadout,
+    QuantileReadout,
+    Radial,
+    Ramps,
+    Readout,
+)
+from delm.layers.effects import Effect, Offset
 from delm.layers.evidence import Evidence
 from delm.layers.lookup import Bins, Lookup
 from delm.layers.output import LinearPart, Output
@@ -33,6 +41,8 @@ KINDS: dict[str, type[Layer]] = {
         LogReadout,
         Lookup,
         NormalizeRows,
+        Offset,
+        QuantileReadout,
         Radial,
         Readout,
         Pretrained,
@@ -61,8 +71,10 @@ __all__ = [
     "LogitReadout",
     "Lookup",
     "NormalizeRows",
+    "Offset",
     "Output",
     "Pretrained",
+    "QuantileReadout",
     "Radial",
     "Ramps",
     "Readout",

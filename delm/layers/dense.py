@@ -134,9 +134,13 @@ class Readout(_Product):
     def scores(self, X: Array) -> Array:
         return self._multiply(X) + self.intercept
 
-    def unlinked(self, scores: Array) -> Array:
+    def settled(self, scores: Array, offsets: Array = None) -> Array:
+        """Give the final scores, with any offsets added, perhaps in place."""
+        return scores if offsets is None else scores + offsets
+
+    def unlinked(self, scores: Array, offsets: Array = None) -> Array:
         """Turn scores into outputs, perhaps in place."""
-        return scores
+        return self.settled(scores, offsets)
 
     def __call__(self, X: Array) -> Array:
         return self.unlinked(self.scores(X))
@@ -151,11 +155,31 @@ class LogitReadout(Readout):
 
 @dataclass(frozen=True, eq=False)
 class LogReadout(Readout):
-    """exp(X·weights + intercept), whose exponent is held within `limits`."""
+    """exp(X·weights + intercept), whose exponent is held within `limits` before any offset."""
 
     kind = "log_readout"
     schema: ClassVar = Readout.schema | {"limits": None}
     limits: tuple[float, float]
 
-    def unlinked(self, scores: Array) -> Array:
-        return overwrite(clip(scores, *self.limits), "exp")
+    def settled(self, scores: Array, offsets: Array = None) -> Array:
+        return super().settled(clip(scores, *self.limits), offsets)
+
+    def unlinked(self, scores: Array, offsets: Array = None) -> Array:
+        return overwrite(self.settled(scores, offsets), "exp")
+
+
+@dataclass(frozen=True, eq=False)
+class QuantileReadout(Readout):
+    """Quantiles that are never below `lowest`. Those of several `levels` are sorted.
+
+    Sorting cannot raise their pinball loss, and keeps them monotone in any column.
+    """
+
+    kind = "quantile_readout"
+    schema: ClassVar = Readout.schema | {"lowest": None, "levels": None}
+    lowest: float
+    levels: tuple[float, ...] | None = None
+
+    def settled(self, scores: Array, offsets: Array = None) -> Array:
+        ordered = self.device.xp.sort(super().settled(scores, offsets), axis=1)
+        return clip(ordered, self.lowest) if np.isfinite(self.lowest) else ordered

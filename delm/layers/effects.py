@@ -1,4 +1,4 @@
-"""The layer that adds an effect for each combination of some columns' values."""
+"""Layers that add to the scores: the effect of a combination of values, or a column itself."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +8,8 @@ import numpy as np
 
 from delm.layers.base import NumPyLayer
 from delm.maths.hashing import row_keys
+
+LEAST_EXPOSURE = 1e-300  # which stands for 0, whose logarithm is not finite
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,3 +58,35 @@ class Effect(NumPyLayer):
         (known, values), keys = self._table, row_keys(self.cells_of(X))
         places = known[:-1].searchsorted(keys)
         return np.asarray(values[np.where(known[places] == keys, places, -1)])
+
+
+@dataclass(frozen=True, eq=False)
+class Offset(NumPyLayer):
+    """One column of an encoded row or, if that `is_exposure`, its logarithm."""
+
+    kind = "offset"
+    schema: ClassVar = dict.fromkeys(["width", "column", "is_exposure"])
+
+    width: int
+    column: int
+    is_exposure: bool
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.width, 1
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float64)
+
+    @property
+    def inputs(self) -> np.ndarray:
+        return np.array([self.column])
+
+    def __call__(self, X: np.ndarray) -> np.ndarray:
+        values = X[:, self.inputs].astype(np.float64)
+        if not self.is_exposure:
+            return values
+        if (values < 0).any():
+            raise ValueError(f"An exposure cannot be {values.min():g}. Correct or drop that row.")
+        return np.log(np.maximum(values, LEAST_EXPOSURE))

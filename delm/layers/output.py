@@ -67,8 +67,8 @@ class Output(Layer):
     ----------
     lower
         The layers ahead of both the hidden layers and the `linear` part.
-    added
-        Layers of the row itself, whose outputs add to the scores.
+    added, offsets
+        Layers of the row itself, whose outputs add to the scores: before and after any limits.
     units
         Those of the last hidden layer whose activations follow the predictions, as further columns.
     """
@@ -79,6 +79,7 @@ class Output(Layer):
     linear: LinearPart | None = None
     added: Chain = ()
     units: tuple[int, ...] = ()
+    offsets: Chain = ()
 
     @property
     def _layers(self) -> Chain:
@@ -109,7 +110,8 @@ class Output(Layer):
             scores = scores + self.linear(inputs)
         for layer in self.added:
             scores = scores + put(apply([layer], X))
-        outputs = self.readout.unlinked(scores)
+        offsets = sum(put(apply([layer], X)) for layer in self.offsets) if self.offsets else None
+        outputs = self.readout.unlinked(scores, offsets)
         if not self.units:
             return outputs
         activations = xp.take(H, put(np.array(self.units)), axis=1)

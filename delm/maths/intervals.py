@@ -1,7 +1,7 @@
 """Prediction intervals whose width follows the row: normalised split conformal prediction.
 
-Each held-out error is divided by an estimate of its row's spread, and an interval is a quantile of
-those ratios times the new row's spread. A poor estimate makes intervals wider, but not wrong.
+Each held-out error is divided by an estimate of its row's spread, and the bounds are two quantiles
+of those ratios times the new row's spread. A poor estimate makes intervals wider, but not wrong.
 """
 
 from dataclasses import dataclass
@@ -31,7 +31,9 @@ def interval_units(n_units: int, n_rows: int) -> np.ndarray:
 class Spread:
     """A curve of the prediction, times a linear function of some hidden `units`.
 
-    Each array but `units` has a column for each target. `quantiles` are those of the ratios.
+    Each array but `units` has a column for each target. `quantiles` are those of the ratios:
+    of their sizes alone, unless there are `zeros`. Those are the shares of the targets that are 0,
+    at the `knots`.
     """
 
     knots: np.ndarray
@@ -40,19 +42,33 @@ class Spread:
     weights: np.ndarray
     intercept: np.ndarray
     quantiles: np.ndarray
+    zeros: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         shapes = self.scales.shape, self.weights.shape, self.quantiles.shape[1:]
         m = self.intercept.shape
-        if shapes != (self.knots.shape, (*self.units.shape, *m), m) or self.knots.shape[1:] != m:
+        if (
+            shapes != (self.knots.shape, (*self.units.shape, *m), m)
+            or self.knots.shape[1:] != m
+            or (self.zeros is not None and self.zeros.shape != self.knots.shape)
+        ):
             raise ValueError("the shapes of its intervals' spread do not agree")
 
-    def __call__(self, predicted: np.ndarray, H: np.ndarray) -> np.ndarray:
-        curves = list(map(np.interp, predicted.T, self.knots.T, self.scales.T))
-        return np.transpose(curves) * (H @ self.weights + self.intercept).clip(*_FACTORS)
+    def at(self, predicted: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Interpolate values that stand at the knots."""
+        return np.transpose(list(map(np.interp, predicted.T, self.knots.T, values.T)))
+
+    def bounds(self, predicted: np.ndarray, H: np.ndarray, ratios: np.ndarray) -> list[np.ndarray]:
+        """Give the lower and the upper bounds, which lie so many spreads from the predictions."""
+        lower, upper = (ratio * self.scales for ratio in ratios)
+        if self.zeros is not None and not self.units.size:  # then no bound falls as they rise
+            lower = np.minimum.accumulate((self.knots + lower)[::-1])[::-1] - self.knots
+            upper = np.maximum.accumulate(self.knots + upper) - self.knots
+        factors = (H @ self.weights + self.intercept).clip(*_FACTORS)
+        return [predicted + self.at(predicted, each) * factors for each in (lower, upper)]
 
     def stored(self) -> dict[str, Any]:
-        names = "knots", "scales", "units", "weights", "intercept", "quantiles"
+        names = "knots", "scales", "units", "weights", "intercept", "quantiles", "zeros"
         return {name: getattr(self, name) for name in names}
 
 
@@ -60,7 +76,7 @@ def interval_calibration(
     predicted: np.ndarray, actual: np.ndarray, weights: np.ndarray, units: np.ndarray, H: np.ndarray
 ) -> Calibration:
     """Calibrate on held-out predictions. `H` has their rows' activations of those `units`."""
-    errors = np.abs(predicted - actual)
+    errors, signs = np.abs(predicted - actual), np.sign(actual - predicted)
     n_rows = equivalent_rows(weights)
     found: Calibration = {"values": _quantiles(errors, weights), "n_rows": n_rows}
     n_bins = min(int(n_rows / _ROWS_PER_BIN), _MOST_BINS)
@@ -83,8 +99,11 @@ def interval_calibration(
         ratios[folds == fold] /= np.maximum(np.transpose(list(spreads)), 1e-300)
     knots, scales = curves(folds >= 0)
     coef, intercept, left_out = _factors(H.astype(np.float64), ratios, weights)
-    quantiles = _quantiles(ratios / left_out.clip(*_FACTORS), weights)
-    found["spread"] = Spread(knots, scales, units, coef, intercept, quantiles).stored()
+    quantiles = _quantiles(signs * ratios / left_out.clip(*_FACTORS), weights)
+    zeros = np.transpose(
+        [_zero_shares(*pair, n_bins) for pair in zip(predicted.T, actual.T, strict=True)]
+    )
+    found["spread"] = Spread(knots, scales, units, coef, intercept, quantiles, zeros).stored()
     return found
 
 
@@ -114,6 +133,14 @@ def _curve(
         reach = (end - knots[last]) / (knots[last] - knots[inner] or np.inf)
         beyond.append(scales[last] + max(0, scales[last] - scales[inner]) * min(reach, 8))
     return np.r_[ends[0], knots, ends[1]], np.r_[beyond[0], scales, beyond[1]]
+
+
+def _zero_shares(predicted: np.ndarray, actual: np.ndarray, n_bins: int) -> np.ndarray:
+    """Give the share of the targets that are 0 at each knot. It never rises with the prediction."""
+    is_zero = np.abs(actual) <= 1e-9 * np.abs(actual).max()
+    bins = np.array_split(is_zero[predicted.argsort(kind="stable")], n_bins)
+    shares = np.pad([each.mean() for each in bins], 1, "edge")
+    return np.maximum.accumulate(shares[::-1])[::-1]
 
 
 def _factors(
@@ -149,8 +176,9 @@ def _factors(
 class Bounds:
     """Turns predictions, with the activations of `units` beside them, into their two bounds."""
 
-    widths: np.ndarray
+    ratios: np.ndarray
     spread: Spread | None
+    coverage: float
     lowest: float = -np.inf
 
     @classmethod
@@ -165,14 +193,24 @@ class Bounds:
                 f"coverage={coverage} needs {coverage / (1 - coverage):,.0f} rows to calibrate on, "
                 f"and this model had {n_rows:,.0f}. Ask for less, or call calibrate with more rows."
             )
-        rank = min(int(np.ceil(level * len(quantiles))), len(quantiles))
-        return cls(quantiles[rank - 1], spread, lowest)
+        if spread is None or spread.zeros is None:
+            size = quantiles[min(int(np.ceil(level * len(quantiles))), len(quantiles)) - 1]
+            return cls(np.array([-size, size]), spread, coverage, lowest)
+        n_outside = max(0, int((1 - (1 + coverage) / 2 * (n_rows + 1) / n_rows) * len(quantiles)))
+        return cls(quantiles[[max(0, n_outside - 1), -1 - n_outside]], spread, coverage, lowest)
 
     @property
     def units(self) -> np.ndarray:
         return self.spread.units if self.spread else np.empty(0, int)
 
     def __call__(self, outputs: np.ndarray) -> np.ndarray:
-        predicted, H = np.split(outputs, [len(self.widths)], axis=1)
-        widths = self.widths * self.spread(predicted, H) if self.spread else self.widths
-        return np.stack([np.maximum(predicted - widths, self.lowest), predicted + widths], axis=1)
+        predicted, H = np.split(outputs, [self.ratios.shape[1]], axis=1)
+        if (spread := self.spread) is None:
+            lower, upper = predicted + self.ratios[:, None]
+        else:
+            lower, upper = spread.bounds(predicted, H, self.ratios)
+        if spread and spread.zeros is not None:
+            # Where 0 is likelier than the lower tail, a bound just above it would miss all that.
+            has_zeros = spread.at(predicted, spread.zeros) > (1 - self.coverage) / 2
+            lower = np.where(has_zeros, np.minimum(lower, 0), lower)
+        return np.maximum(np.stack([lower, upper], axis=1), self.lowest)

@@ -28,6 +28,10 @@ class Scaling(Trainer):
 
     is_linear = True
 
+    @property
+    def can_be_monotone(self) -> bool:
+        return True
+
     def depends_on_rows(self, recipe: Recipe) -> bool:
         return recipe.standardize
 

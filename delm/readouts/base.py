@@ -50,12 +50,12 @@ class RidgeSettings:
 
     @property
     def needs_moments(self) -> bool:
-        return self.keeps_moments or self.chooses_width or self.penalty.l1_ratio > 0
+        return self.keeps_moments or self.chooses_width or not self.penalty.is_plain_ridge
 
     @property
     def needs_float64(self) -> bool:
         """Whether float32's rounding could not be caught, and undone, within this fit."""
-        return self.penalty.may_be_zero or self.keeps_moments or self.penalty.l1_ratio > 0
+        return self.penalty.may_be_zero or self.keeps_moments or not self.penalty.is_plain_ridge
 
 
 @dataclass(frozen=True)

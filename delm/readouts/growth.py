@@ -16,7 +16,20 @@ from delm.data.kinds import column_names
 from delm.engine.fingerprints import digest
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
-from delm.layers import Bins, Clip, Compress, Dense, Layer, Lookup, Ramps, Scale, TargetMeans
+from delm.layers import (
+    Bins,
+    Clip,
+    Compress,
+    Dense,
+    Effect,
+    Layer,
+    LinearPart,
+    Lookup,
+    Offset,
+    Ramps,
+    Scale,
+    TargetMeans,
+)
 from delm.model import Network
 
 # Among categories that are pooled already, a new one gets a column once it has this many rows.
@@ -97,8 +110,10 @@ def _weights_for(network: Network, layer: Any, name: Any) -> np.ndarray:
     return rng.standard_normal(layer.shape[1]) * (rng.random(layer.shape[1]) < 0.5) * is_free
 
 
-def with_categories(network: Network, categories: list[Category]) -> Network:
-    """Give each category a one-hot column."""
+def with_categories(
+    network: Network, categories: list[Category], draws_weights: bool = True
+) -> Network:
+    """Give each category a one-hot column, whose weights are random or else zero."""
     for name, key in categories:
         encoding: Any = network.intake.encoding
         features = list(encoding.features)
@@ -106,11 +121,17 @@ def with_categories(network: Network, categories: list[Category]) -> Network:
         features[i] = replace(features[i], categories=tuple(sorted([*features[i].categories, key])))
         place = sum(feature.width for feature in features[:i]) + features[i].categories.index(key)
         lower, first = _lowest(network)
-        weights = np.insert(first.weights, place, _weights_for(network, first, (name, key)), axis=0)
+        drawn = _weights_for(network, first, (name, key)) if draws_weights else 0
+        weights = np.insert(first.weights, place, drawn, axis=0)
         lowest = [*(_with_column(layer, place) for layer in lower), replace(first, weights=weights)]
         intake = replace(network.intake, encoding=replace(encoding, features=features))
-        clip: Any = network.clip and _with_column(network.clip, place)
-        network = replace(_with_lowest(network, lowest), intake=intake, clip=clip)
+        others: dict[str, Any] = {
+            "clip": network.clip and _with_column(network.clip, place),
+            "linear": network.linear and _with_column(network.linear, place),
+            "added": tuple(_with_column(layer, place) for layer in network.added),
+            "offsets": tuple(_with_column(layer, place) for layer in network.offsets),
+        }
+        network = replace(_with_lowest(network, lowest), intake=intake, **others)
     return network
 
 
@@ -120,6 +141,13 @@ def _with_column(layer: Any, place: int) -> Layer:
     if isinstance(layer, Clip):
         lowest, highest = np.insert(layer.lowest, place, 0), np.insert(layer.highest, place, 1)
         return replace(layer, lowest=lowest, highest=highest)
+    if isinstance(layer, LinearPart | Effect):
+        names = ["readers"] if isinstance(layer, Effect) else layer.arrays()
+        values = {name: name in ("highest", "ceiling") for name in names}
+        arrays = {k: np.insert(getattr(layer, k), place, v, axis=0) for k, v in values.items()}
+        return replace(layer, **arrays)
+    if isinstance(layer, Offset):
+        return replace(layer, width=layer.width + 1, column=layer.column + (layer.column >= place))
     if isinstance(layer, Bins):
         columns = tuple(j + (j >= place) for j in layer.columns)
         return replace(layer, width=layer.width + 1, columns=columns)

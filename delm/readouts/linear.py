@@ -1,5 +1,6 @@
 """The linear model on the raw columns, against which every network is measured."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from delm.fitting.newton import constant_readout, tuning_loss, working_rows
 from delm.fitting.recipe import Job, LinearModel
 from delm.fitting.sampling import most_sampled_rows
 from delm.fitting.scaling import linear_scaling
+from delm.fitting.targets import Targets, score_directions
 from delm.fitting.training_data import TrainingData, computed
 from delm.layers import Readout
 from delm.maths.moments import Moments
@@ -30,36 +32,72 @@ def linear_model(job: Job, data: TrainingData) -> LinearModel:
     n_rows = most_sampled_rows(scaling.shape[0] + targets.width, data.sampled.n_rows)
     trains = [computed(fold.sample.then(scaling), n_rows) for fold in data.folds]
     unseen = [computed(fold.validation.then(scaling)) for fold in data.folds]
-    truths = [targets.matrix(rows.y, _FLOAT64) for rows in trains]
-    readouts = [constant_readout(targets, rows, scaling.shape[0]) for rows in trains]
-    error, lowest = partial(validation_error, list(map(rows_in_memory, unseen)), targets), np.inf
+    readout, scores = fit_on_folds(data, trains, unseen, weight_signs(job, data))
+    slopes = readout.weights * scaling.factor[:, None]
+    return LinearModel(scaling.shift.astype(_FLOAT64), slopes, readout.intercept, scores)
+
+
+def weight_signs(job: Job, data: TrainingData) -> np.ndarray | None:
+    """Give the sign that each weight of a linear model must have, if any column is monotone."""
+    signs = np.outer(job.directions(data.train.width), score_directions(data.labelled))
+    return signs if job.signs else None
+
+
+def fit_on_folds(
+    data: TrainingData,
+    trains: list[Block],
+    unseen: list[Block],
+    signs: np.ndarray | None = None,
+    n_given: int = 0,
+) -> tuple[Readout, np.ndarray]:
+    """Fit a ridge to each fold by Newton's method. Give their mean, and the out-of-fold scores.
+
+    The first `n_given` columns of X are scores already, to which the ridge's are added.
+    """
+    targets, penalty = data.labelled, Penalty("auto", signs=signs)
+    n_inputs, validation = trains[0].X.shape[1] - n_given, list(map(rows_in_memory, unseen))
+
+    def whole(coef: np.ndarray) -> np.ndarray:
+        """Put the given scores' own weights ahead of one or several sets of weights."""
+        given = np.eye(n_given, targets.width)
+        return np.concatenate([np.broadcast_to(given, (*coef.shape[:-2], *given.shape)), coef], -2)
+
+    def error(trials: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        return validation_error(validation, targets, [(whole(c), each) for c, each in trials])
+
+    firsts = [constant_readout(targets, rows, n_inputs) for rows in trains]
+    readouts = [Readout(whole(each.weights), each.intercept * (not n_given)) for each in firsts]
+    lowest = np.inf
     for _ in range(_MOST_STEPS if targets.loss.needs_newton else 1):
-        systems = []
-        for rows, T, readout in zip(trains, truths, readouts, strict=True):
-            scores = _scores(readout, rows)
-            loss = tuning_loss(targets.loss).suited_to(scores - T, rows.weights)
-            systems.append(_system(working_rows(loss, replace(rows, y=T), scores)))
-        curve = Penalty("auto").choose(systems, targets.scale, data.n_distinct, error)
+        steps = map(partial(_newton_rows, targets, n_given), trains, readouts)
+        systems = [_system(rows, is_direct=signs is not None) for rows in steps]
+        curve = penalty.choose(systems, targets.scale, data.n_distinct, error)
         before, lowest = lowest, curve.errors.min()
         if lowest < before:
-            coefs = [system.solve(curve.best) for system in systems]
-            readouts = [Readout(c, s.intercept(c)) for c, s in zip(coefs, systems, strict=True)]
+            coefs = [penalty.solve(system, curve.best, targets.scale) for system in systems]
+            pairs = zip(coefs, systems, strict=True)
+            readouts = [Readout(whole(coef), system.intercept(coef)) for coef, system in pairs]
         if not lowest < (1 - _LEAST_GAIN) * before:
             break
-    return LinearModel(
-        centre=scaling.shift.astype(_FLOAT64),
-        slopes=np.mean([each.weights for each in readouts], axis=0) * scaling.factor[:, None],
-        intercept=np.mean([each.intercept for each in readouts], axis=0),
-        scores=np.concatenate(list(map(_scores, readouts, unseen))),
-    )
+    weights = np.mean([each.weights[n_given:] for each in readouts], axis=0)
+    mean = Readout(weights, np.mean([each.intercept for each in readouts], axis=0))
+    return mean, np.concatenate(list(map(_scores, readouts, unseen)))
 
 
 def _scores(readout: Readout, rows: Block) -> np.ndarray:
     return np.asarray(rows.X @ readout.weights.astype(rows.X.dtype) + readout.intercept)
 
 
-def _system(rows: Block) -> RidgeSystem:
-    if len(rows) < rows.X.shape[1]:
+def _newton_rows(targets: Targets, n_given: int, rows: Block, readout: Readout) -> Block:
+    """Give the least-squares problem of a Newton step from a readout."""
+    scores, T = _scores(readout, rows), targets.matrix(rows.y, _FLOAT64)
+    loss = tuning_loss(targets.loss).suited_to(scores - T, rows.weights)
+    rows = working_rows(loss, replace(rows, y=T), scores)
+    return replace(rows, X=rows.X[:, n_given:], y=rows.y - rows.X[:, :n_given]) if n_given else rows
+
+
+def _system(rows: Block, is_direct: bool) -> RidgeSystem:
+    if len(rows) < rows.X.shape[1] and not is_direct:
         return DualSystem(rows.X.astype(_FLOAT64), rows.y, rows.weights)
     moments = Moments(rows.X.shape[1], rows.y.shape[1])
     for tile in tiles_of(rows, 2048):

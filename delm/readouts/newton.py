@@ -58,7 +58,7 @@ class Newton:
         is_slow = isinstance(step.loss, Quantile) or (
             isinstance(step.loss, LogLoss) and targets.width > 1
         )
-        by_lbfgs = is_slow and not settings.penalty.l1_ratio
+        by_lbfgs = is_slow and settings.penalty.is_plain_ridge
         limits = (_TUNING[0], 2 if tuning else _TUNING[1]) if by_lbfgs else _FITTING
         fit, step, has_settled = self._settled(settings, hidden, step, *limits)
         if by_lbfgs:

@@ -48,8 +48,7 @@ def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
         raise ValueError(f"{action} does not take sequences. Give it the reservoir's output.")
     if recipe.augment:
         raise ValueError(f"{action} does not augment rows. Use fit, or set augment=None.")
-    if recipe.interactions not in ("auto", ()):
-        raise ValueError(f"{action} cannot keep interaction effects. Use fit, or interactions=0.")
+    require_plain(recipe, action)
     if ridge.reweights:
         raise ValueError(
             f"{action} works on sums over the rows, and loss={ridge.loss.name!r} needs them again. "
@@ -60,6 +59,13 @@ def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
             f"class_weight='balanced' depends on all the rows, so {action} cannot keep it. "
             "Pass a dict, such as one made with sklearn.utils.compute_class_weight."
         )
+
+
+def require_plain(recipe: Recipe, action: str) -> None:
+    """Refuse an action that solves a plain ridge, if the user asked for more than that."""
+    names = [k for k in ("monotonic_cst", "offset", "exposure") if getattr(recipe, k) is not None]
+    if names := names + ["interactions"] * (recipe.interactions not in ("auto", ())):
+        raise ValueError(f"{action} solves a plain ridge, which cannot keep {names[0]}. Use fit.")
 
 
 def _without_effects(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from scipy.linalg import solve_triangular
+from scipy.optimize import nnls
 
 from delm.fitting.validation import warn_unconverged
 from delm.maths.alpha import Curve, ValidationError, by_gcv, by_validation, gcv_scores
@@ -21,6 +23,18 @@ _SPARSE_PATH = 10 ** -np.arange(0.25, 6.1, 0.25)
 _PATIENCE = 3
 
 
+def with_signs(system: RidgeSystem, alpha: float, signs: np.ndarray) -> np.ndarray:
+    """Solve a ridge some of whose weights must have a sign, through its small dual problem."""
+    coef, places = system.solve(alpha).copy(), np.flatnonzero(signs.any(axis=1))
+    picks = np.equal.outer(np.arange(len(coef)), places).astype(np.float64)
+    inverse = system.safe_factor(alpha or 1e-12 * system.trace).solve(picks)
+    root = np.linalg.cholesky(inverse[places])
+    for weights, own in zip(coef.T, signs[places].T, strict=True):
+        pushes = nnls(root.T * own, -solve_triangular(root, weights[places], lower=True))[0]
+        weights += inverse @ (own * pushes)
+    return np.where(coef * signs < 0, 0, coef)  # which is rounding alone
+
+
 @dataclass(frozen=True)
 class Penalty:
     """α·((1 − l1_ratio)·‖β‖² + 2·l1_ratio·‖β‖₁), where α may be "auto" or candidates.
@@ -28,7 +42,8 @@ class Penalty:
     Its methods take `scale`, which turns each column of T into the model's output: unlike ridge,
     an L1 penalty depends on the targets' units. The automatic alpha of ridge is at least `least`,
     and at least `least_share` of a unit's mean scatter. A larger one is preferred
-    while its error is within the share `slack` of the lowest.
+    while its error is within the share `slack` of the lowest. `signs` has the sign that each of the
+    ridge's weights must have, or 0.
     """
 
     alpha: float | str | tuple[float, ...]
@@ -36,6 +51,7 @@ class Penalty:
     least: float = 0.0
     least_share: float = 0.0
     slack: float = 0.0
+    signs: np.ndarray | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, alpha: Any, l1_ratio: float) -> "Penalty":
@@ -50,6 +66,10 @@ class Penalty:
     @property
     def is_fixed(self) -> bool:
         return not isinstance(self.alpha, str | tuple)
+
+    @property
+    def is_plain_ridge(self) -> bool:
+        return not self.l1_ratio and self.signs is None
 
     @property
     def may_be_zero(self) -> bool:
@@ -95,6 +115,8 @@ class Penalty:
         return curve
 
     def solve(self, system: RidgeSystem, alpha: float, scale: np.ndarray) -> np.ndarray:
+        if self.signs is not None and not system.is_constant:
+            return with_signs(system, alpha, self.signs)
         if not self.l1_ratio * alpha or system.is_constant:
             return system.solve(alpha)
         assert isinstance(system, DirectSystem)

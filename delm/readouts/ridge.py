@@ -22,7 +22,7 @@ from delm.readouts.choice import fitting_solver, preferred
 from delm.readouts.conjugate import Conjugate
 from delm.readouts.learner import Learner
 from delm.readouts.leave_one_out import left_out_scores
-from delm.readouts.linear import linear_model
+from delm.readouts.linear import linear_model, weight_signs
 from delm.readouts.newton import Newton
 from delm.readouts.online import learn_from
 from delm.readouts.penalty import Penalty
@@ -72,7 +72,8 @@ class Ridge(RidgeSettings, Head):
         """Whether one solve on all the rows also gives their exact out-of-fold scores."""
         recipe = job.recipe
         is_flattered = recipe.uses_labels or recipe.augment or job.codes or recipe.has_effects
-        return not (self.tunes or self.reweights or is_flattered or job.validation)
+        is_plain = not (self.tunes or self.reweights or job.signs)
+        return is_plain and not (is_flattered or job.validation)
 
     def _most_folds(self, job: Job, problem: Problem) -> int:
         """Layers that learned from labels have seen the validation rows of every other fold."""
@@ -130,8 +131,8 @@ class Ridge(RidgeSettings, Head):
         slack = 0.0
         if data.is_grouped and data.folds:
             slack = 0.5 / len(np.unique(Judge.of(data.folds, data.labelled).rows.groups))
-        least = findings.get("least_alpha", 0)
-        return replace(self.penalty, least=least, least_share=share, slack=slack)
+        least, signs = findings.get("least_alpha", 0), weight_signs(job, data)
+        return replace(self.penalty, least=least, least_share=share, slack=slack, signs=signs)
 
     def _solved(
         self,

@@ -32,7 +32,7 @@ class Feature:
     Attributes
     ----------
     fill
-        What stands for a missing number or date.
+        What stands for a missing number or date. With NaN, none may be missing.
     categories
         Those that get a column each, as keys. "" stands for a missing value.
     is_open
@@ -269,13 +269,14 @@ class Encoding:
     def _filled(self, values: np.ndarray, features: list[Feature]) -> np.ndarray:
         if np.isfinite(values).all():
             return values
-        is_bad = np.isinf(values) if self.fills_in else ~np.isfinite(values)
-        if is_bad.any():
-            row, column = np.argwhere(is_bad)[0]
-            raise _bad_value(features[column].name, np.isinf(values[row, column]))
-        return np.where(
-            np.isnan(values), np.array([f.fill for f in features], values.dtype), values
+        fills = np.array(
+            [each.fill if self.fills_in else np.nan for each in features], values.dtype
         )
+        values = np.where(np.isnan(values), fills, values)
+        if (is_bad := ~np.isfinite(values)).any():
+            row, column = np.argwhere(is_bad)[0]
+            raise _bad_value(features[column].name, np.isinf(values[row, column]), self.fills_in)
+        return values
 
     def _categories(self, feature: Feature, column: pd.Series, out: np.ndarray) -> Any:
         """Fill in a feature's columns. If it is coded, give each row's rank."""
@@ -288,7 +289,7 @@ class Encoding:
         if feature.parts:
             out[:, -1] = np.nan_to_num(values_of(keys), nan=feature.fill)[codes]
         if not self.fills_in and (np.array(keys, object) == "")[codes].any():
-            raise _bad_value(feature.name, is_infinite=False)
+            raise _bad_value(feature.name, is_infinite=False, fills_in=False)
         unseen = [k for k in keys if k not in feature.ranks and k not in feature.places]
         unseen = [key for key in unseen if key not in MISSING_NUMBERS]
         # Rare categories are no news, unless far more rows have one than in training.
@@ -320,9 +321,12 @@ def _extracted(layer: Extractor, column: pd.Series) -> np.ndarray:
         raise ValueError(f"In column {column.name!r}: {error}") from None
 
 
-def _bad_value(name: Any, is_infinite: bool) -> ValueError:
+def _bad_value(name: Any, is_infinite: bool, fills_in: bool) -> ValueError:
     if is_infinite:
         return ValueError(f"Input X contains infinity in column {name!r}. Correct or blank it.")
-    return ValueError(
-        f"Input X contains NaN in column {name!r}. Fill it in, or use missing='impute'."
+    remedy = (
+        ", since an offset or an exposure cannot be imputed"
+        if fills_in
+        else ", or use missing='impute'"
     )
+    return ValueError(f"Input X contains NaN in column {name!r}. Fill it in{remedy}.")

@@ -16,7 +16,7 @@ from delm.layers import Extractor
 from delm.tables.encoding import Encoding, Feature, as_frame, values_of
 from delm.tables.evidence import AMBIGUITIES, TypeEvidence
 from delm.tables.frames import as_numbers, category_keys, to_arrow
-from delm.tables.names import names_an_id
+from delm.tables.names import find_columns, names_an_id
 from delm.tables.parsing import MISSING_TEXT
 from delm.tables.schema import Field, kind_of
 
@@ -55,6 +55,8 @@ class Style:
         Whether more rows will follow, and so later dates.
     extractors
         Those of the columns that hold text or images.
+    offsets
+        The columns that add to the score. They stay one number, and none may be missing.
     """
 
     fills_in: bool
@@ -63,6 +65,7 @@ class Style:
     holds_dates: bool = True
     is_partial: bool = False
     extractors: Mapping[Any, Extractor] = field(default_factory=dict)
+    offsets: tuple[Any, ...] = ()
 
 
 @dataclass
@@ -163,6 +166,11 @@ def learn_encoding(
         for i, name in enumerate(columns)
     ]
     reasons = {columns[i]: why for i in plain if (why := _unusable(features[i], tallies[i], style))}
+    for name, place in zip(style.offsets, find_columns(style.offsets, columns), strict=True):
+        i = name if place is None else place
+        if i in plain and fields[i].kind == "number":
+            features[i] = Feature(columns[i], fields[i], fill=np.nan)
+            reasons.pop(columns[i], None)
     if len(reasons) == len(columns):
         if not any(feature.width for feature in features):
             raise ValueError(f"No column can be a feature: {_listed(reasons)}. Add other columns.")

@@ -14,15 +14,22 @@ from delm.maths.vectors import LANES, store
 SQUARED_ERROR, HUBER, QUANTILE, TWEEDIE, LOG_LOSS, BINARY_LOG_LOSS = range(6)
 
 
-def compiled_form(loss: losses.Loss) -> tuple[int, tuple[float, float]]:
-    """Give a loss's code and its settings, for `loss_and_errors`."""
+def compiled_form(loss: losses.Loss, n_outputs: int) -> tuple[int, ndarray]:
+    """Give a loss's code, and its two settings for each output, for `loss_and_errors`."""
+    kind, pair = _form(loss)
+    settings = np.empty((n_outputs, 2))
+    settings[:, 0], settings[:, 1] = pair
+    return kind, settings
+
+
+def _form(loss: losses.Loss) -> tuple[int, tuple[Any, float]]:
     match loss:
         case losses.SquaredError():
             return SQUARED_ERROR, (0.0, 0.0)
         case losses.Huber():
             return HUBER, (float(loss.threshold), 0.0)
         case losses.Quantile():
-            return QUANTILE, (float(loss.level), float(loss.smoothing))
+            return QUANTILE, (loss.levels, float(loss.smoothing))
         case losses.Tweedie():
             return TWEEDIE, (float(loss.power), 0.0)
         case losses.BinaryLogLoss():
@@ -48,7 +55,7 @@ for _formula in losses.FORMULAS:
 @inner
 def loss_and_errors(
     kind: int,
-    settings: tuple[float, float],
+    settings: ndarray,
     scores: ndarray,
     T: ndarray,
     shares: ndarray,
@@ -65,13 +72,15 @@ def loss_and_errors(
                 value += error * error / 2
             if kind == HUBER:
                 distance = math.sqrt(2 * value)
-                value = losses.huber(distance, settings[0])
-                factor = losses.huber_weight(distance, settings[0])
+                value = losses.huber(distance, settings[0, 0])
+                factor = losses.huber_weight(distance, settings[0, 0])
         elif kind == LOG_LOSS:
             value = _softmax_loss(scores, T, i, errors)
         else:
             for k in range(n_outputs):
-                own, errors[i, k] = _of_one_output(kind, settings, scores[i, k], T[i, k])
+                own, errors[i, k] = _of_one_output(
+                    kind, (settings[k, 0], settings[k, 1]), scores[i, k], T[i, k]
+                )
                 value += own
         total += shares[i] * value
         for k in range(n_outputs):

@@ -55,7 +55,8 @@ def fused_steps(
     if noise is None or noise_offsets is None:
         noise, noise_offsets = np.empty((0, X.shape[1]), np.float32), np.zeros(n_steps, np.int64)
     _check(model, optimiser, state, X, T, shares, batch_rows, noise, noise_offsets)
-    network, schedule = _network(model), _schedule(model, optimiser, n_taken, n_steps)
+    network = _network(model)
+    schedule = _schedule(model, optimiser, n_taken, n_steps, network.edges)
     padded, losses = _zeros(len(state), network.edges[-1]), np.empty(n_steps)
     views = list(_views(model, network.edges, state, padded))
     for own, roomy in views:
@@ -90,6 +91,7 @@ def _check(
         or any(each.bias.shape != each.shape[1:] or not each.shape[1] for each in layers),
         "the lookups": rises and (first.rises.shape, first.centres.shape) != (rises, rises[:1]),
         "the optimiser's state": state.shape != (optimiser.n_rows, model.size),
+        "the bounds": optimiser.bounds is not None and optimiser.bounds.shape != (2, model.size),
         "the dropout": model.dropout is not None and model.dropout.shape != (batch_rows, n_units),
         "the noise": noise.shape[1] != X.shape[1]
         or offsets.shape != (n_steps,)
@@ -146,12 +148,13 @@ def _network(model: Perceptron) -> Any:
         padding = (0, 0), (0, dropout.shape[1] - widths[1])
         dropout = np.pad(np.array(model.dropout, np.float32, order="C"), padding)
     edges = np.cumsum([0, *sizes], dtype=np.int64)
-    return kernel.Network(
-        widths, edges, starts, centres, np.float32(height), dropout, *compiled_form(model.loss)
-    )
+    loss = compiled_form(model.loss, widths[-1])
+    return kernel.Network(widths, edges, starts, centres, np.float32(height), dropout, *loss)
 
 
-def _schedule(model: Perceptron, optimiser: Annealed, n_taken: int, n_steps: int) -> Any:
+def _schedule(
+    model: Perceptron, optimiser: Annealed, n_taken: int, n_steps: int, edges: np.ndarray
+) -> Any:
     from delm.training import kernel
 
     steps = np.arange(n_taken + 1, n_taken + 1 + n_steps)
@@ -160,6 +163,10 @@ def _schedule(model: Perceptron, optimiser: Annealed, n_taken: int, n_steps: int
     shapes = {place: shape for place, *shape in optimiser.matrices}
     muon = [muon_size(shapes[at.start]) if at.start in shapes else 0 for at in model.places]
     averages = steps % STEPS_PER_AVERAGE == 0
+    bounds = _zeros(2, 0 if optimiser.bounds is None else edges[-1])
+    if optimiser.bounds is not None:
+        for own, roomy in _views(model, edges, optimiser.bounds, bounds):
+            roomy[...] = own
     return kernel.Schedule(
         float(optimiser.penalty),
         np.array(np.stack(adam, axis=1), np.float32, order="C"),
@@ -168,6 +175,7 @@ def _schedule(model: Perceptron, optimiser: Annealed, n_taken: int, n_steps: int
         averages * float(optimiser.pull),
         np.array(shrinkage.variances if shrinkage else (), np.float64),
         np.array(shrinkage.binned if shrinkage else (), np.int64),
+        bounds,
     )
 
 

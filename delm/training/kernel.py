@@ -44,7 +44,7 @@ class Network(NamedTuple):
     height: Any
     dropout: ndarray
     loss: int
-    loss_settings: tuple[float, float]
+    loss_settings: ndarray
 
 
 class Schedule(NamedTuple):
@@ -60,6 +60,8 @@ class Schedule(NamedTuple):
         For each step, the strength of the column shrinkage, and the running average's pull.
     variances, binned
         As in `ColumnShrinkage`.
+    bounds
+        The lowest and the highest value of each parameter. It may have no columns.
     """
 
     penalty: float
@@ -69,6 +71,7 @@ class Schedule(NamedTuple):
     pulls: ndarray
     variances: ndarray
     binned: ndarray
+    bounds: ndarray
 
 
 class Workspace(NamedTuple):
@@ -180,6 +183,7 @@ def _update(
             place = start, n_orthogonal, width
             momentum = view(state[1], place)[:, : widths[depth + 1]]
             _muon(view(parameters, place), momentum, size, work.matrices)
+    _project(parameters, schedule.bounds[0], schedule.bounds[1])
     if schedule.fading[step]:
         W = view(parameters, _place(edges, widths, 0))
         _column_sizes(W, widths[1], network.starts, network.height, schedule, work)
@@ -324,6 +328,12 @@ def _rise_gradient(errors: ndarray, network: Network, work: Workspace, G: ndarra
 def _adam(state: ndarray, gradient: ndarray, start: int, stop: int, constants: ndarray) -> None:
     x, mean, square = state[0, start:stop], state[1, start:stop], state[2, start:stop]
     adam_sweep(x, mean, square, gradient[start:stop], constants)
+
+
+@inner
+def _project(values: ndarray, lowest: ndarray, highest: ndarray) -> None:
+    for i in range(len(lowest)):
+        values[i] = min(max(values[i], lowest[i]), highest[i])
 
 
 @inner

@@ -124,6 +124,8 @@ class Annealed(Portable):
         The objective's own on the parameters, for each unit of the rows' weight.
     matrices
         The place and shape of each that Muon moves instead, by its orthogonalised momentum.
+    bounds
+        The lowest and the highest value of each parameter, as two rows. Each step ends within them.
     """
 
     n_rows: ClassVar = 4
@@ -133,6 +135,7 @@ class Annealed(Portable):
     penalty: float = 0.0
     matrices: tuple[tuple[int, int, int], ...] = ()
     shrinkage: ColumnShrinkage | None = None
+    bounds: Array = None
 
     @property
     def pull(self) -> float:
@@ -165,6 +168,9 @@ class Annealed(Portable):
             start = matrix.stop
         rest = slice(start, gradient.shape[0])
         adam_step(state[:, rest], gradient[rest], moving)
+        if self.bounds is not None:
+            overwrite(parameters, "maximum", parameters, self.bounds[0, :])
+            overwrite(parameters, "minimum", parameters, self.bounds[1, :])
         if n_steps % STEPS_PER_AVERAGE == 0:
             if self.shrinkage:
                 self.shrinkage.apply(parameters, STEPS_PER_AVERAGE * rate)

@@ -47,7 +47,7 @@ class Tensor:
         """Apply an operator to this and the `others`. It `gives` this type, unless one is named."""
         output = f"delm/{kind}-{len(self.graph.nodes)}"
         inputs = [self.name, *(self._like(other).name for other in others)]
-        outputs = [output, f"{output}-counts"] if kind == "StringSplit" else [output]
+        outputs = [output, f"{output}-unused"] if kind in ("StringSplit", "TopK") else [output]
         self.graph.nodes.append(helper.make_node(kind, inputs, outputs, **attributes))
         return Tensor(self.graph, output, np.dtype(gives or self.dtype))
 
@@ -76,6 +76,10 @@ class Tensor:
         table = {"keys_strings": list(numbers), "values_int64s": list(numbers.values())}
         settings = {"domain": "ai.onnx.ml", "default_int64": default, **table}
         return self.op("LabelEncoder", gives=np.int64, **settings)
+
+    def sorted(self, width: int) -> "Tensor":
+        """Put each row's values in ascending order."""
+        return self.op("TopK", *self._indices([width]), axis=1, largest=0)
 
     def reduce(self, kind: str, axis: int = 1, keepdims: bool = True) -> "Tensor":
         return self.op(f"Reduce{kind}", *self._indices([axis]), keepdims=int(keepdims))

@@ -9,6 +9,7 @@ import numpy as np
 
 from delm import layers
 from delm.files.onnx.graph import Tensor, asinh, side_by_side
+from delm.layers.effects import LEAST_EXPOSURE
 from delm.maths.images import EPSILON, Layout
 
 
@@ -109,7 +110,7 @@ def _(layer: layers.Radial, X: Tensor) -> Tensor:
 
 @translated.register
 def _(layer: layers.Readout, X: Tensor) -> Tensor:
-    return _read_out(layer, X, [])
+    return _read_out(layer, X, [], [])
 
 
 @translated.register
@@ -125,13 +126,22 @@ def _(layer: layers.Effect, X: Tensor) -> Tensor:
 
 
 @translated.register
+def _(layer: layers.Offset, X: Tensor) -> Tensor:
+    values = X.columns([layer.column]).astype(np.float64)
+    if not layer.is_exposure:
+        return values
+    return values.provided(values >= 0).op("Max", LEAST_EXPOSURE).op("Log")
+
+
+@translated.register
 def _(layer: layers.Output, X: Tensor) -> Tensor:
     added, H = [translated(each, X) for each in layer.added], through(layer.lower, X)
     if linear := layer.linear:
         near = H.astype(np.float64).clip(linear.floor, linear.ceiling)
         H = near.clip(linear.lowest, linear.highest)
         added += [(H - linear.centre) @ linear.weights, (near - H) @ linear.trend]
-    return _read_out(layer.readout, through(layer.hidden, H), added)
+    offsets = [translated(each, X) for each in layer.offsets]
+    return _read_out(layer.readout, through(layer.hidden, H), added, offsets)
 
 
 def through(chain: layers.Chain, X: Tensor) -> Tensor:
@@ -140,10 +150,19 @@ def through(chain: layers.Chain, X: Tensor) -> Tensor:
     return X
 
 
-def _read_out(layer: layers.Readout, H: Tensor, added: list[Tensor]) -> Tensor:
+def _read_out(
+    layer: layers.Readout, H: Tensor, added: list[Tensor], offsets: list[Tensor]
+) -> Tensor:
     Z = (H.astype(layer.weights.dtype) @ layer.weights).astype(np.float64) + layer.intercept
     Z = reduce(add, added, Z)
-    return Z.clip(*layer.limits).op("Exp") if isinstance(layer, layers.LogReadout) else Z
+    if isinstance(layer, layers.LogReadout):
+        return reduce(add, offsets, Z.clip(*layer.limits)).op("Exp")
+    Z = reduce(add, offsets, Z)
+    return (
+        Z.sorted(layer.shape[1]).op("Max", layer.lowest)
+        if isinstance(layer, layers.QuantileReadout)
+        else Z
+    )
 
 
 @translated.register

@@ -68,7 +68,7 @@ def named_factors(names: Sequence[Any], factors: Sequence[Factor], X: np.ndarray
     for name in names:
         if name not in by_name:
             raise ValueError(
-                f"interactions names {name!r}, which is no feature of X. Choose among "
+                f"interactions names {name!r}, which is no feature, or is monotone. Choose among "
                 f"{list(by_name)[:50]}."
             )
         if not by_name[name].is_discrete(X):

@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
-from delm.data.dataset import Block, Dataset
+from delm.data.dataset import Dataset
 from delm.data.intake import Intake
-from delm.fitting.categories import Codes
 from delm.fitting.interactions.factors import empty_effect, factors_of, named_factors
 from delm.fitting.interactions.search import FEWEST_ROWS, Search, ranks_of
 from delm.fitting.interactions.sums import CellSums, Residuals, SumByCell
 from delm.fitting.newton import tuning_loss
 from delm.fitting.recipe import Job
 from delm.fitting.selection import Judge
-from delm.fitting.training_data import TrainingData, computed, targets_of
+from delm.fitting.training_data import TrainingData, computed, targets_of, with_raw
 from delm.layers import Effect, Layer
 
 # Rows that are enough to show that most columns of fractions are such.
@@ -34,24 +33,14 @@ class Interactions:
     scores: np.ndarray | float = 0.0
 
 
-def _keep_raw(block: Block) -> Block:
-    return replace(block, raw=block.X)
-
-
-def _with_raw(rows: Dataset) -> Dataset:
-    """Keep each encoded row beside its X, since target means replace the codes of categories."""
-    changes = [i for i, step in enumerate(rows.steps) if isinstance(step, Layer | Codes)]
-    first = min(changes, default=len(rows.steps))
-    return replace(rows, steps=(*rows.steps[:first], _keep_raw, *rows.steps[first:]))
-
-
 def fit_interactions(
     job: Job, data: TrainingData, intake: Intake, model: Layer, scores: np.ndarray
 ) -> Interactions:
     """Find the effects that the `model` lacks. Its out-of-fold `scores` are of the data's folds."""
     targets, width, wanted = data.labelled, data.input_width, job.recipe.interactions
-    glance = targets_of(_with_raw(data.sampled)).raw
-    factors = list(factors_of(intake, width))
+    glance = targets_of(with_raw(data.sampled)).raw
+    barred = {*job.signs, *(layer.column for layer in job.offsets)}
+    factors = [each for each in factors_of(intake, width) if barred.isdisjoint(each.places)]
     if wanted == "auto":
         factors = [f for f in factors if f.is_discrete(glance[:_GLANCE]) and f.is_discrete(glance)]
     else:
@@ -60,11 +49,11 @@ def fit_interactions(
     if not factors:
         return Interactions()
 
-    unseen = [targets_of(_with_raw(fold.validation)).raw for fold in data.folds]
+    unseen = [targets_of(with_raw(fold.validation)).raw for fold in data.folds]
     none = np.empty(0, np.uint64), scores[:0]
     residuals = Residuals(targets, tuning_loss(targets.loss), model, *none)
     residuals = residuals.knowing(np.concatenate(unseen), scores)
-    sample = computed(_with_raw(data.sampled).then(residuals), _SEARCHED_VALUES // targets.width)
+    sample = computed(with_raw(data.sampled).then(residuals), _SEARCHED_VALUES // targets.width)
     residuals = residuals.suited_to(sample)
     columns = [ranks_of(factor.of(sample.raw)) for factor in factors]
     search = Search(columns, *residuals.of(sample), sample.groups)
@@ -80,7 +69,7 @@ def fit_interactions(
     summing = SumByCell(residuals, blanks, [each.n_cells for each in found])
 
     def summed(rows: Dataset, label: str | None = None) -> list[CellSums]:
-        return job.engine.reduce(_with_raw(rows), summing, label)
+        return job.engine.reduce(with_raw(rows), summing, label)
 
     def effects_without(held_out: Dataset | None) -> list[Effect]:
         parts = zip(

@@ -12,12 +12,13 @@ from delm.data.dataset import Block
 from delm.engine.shuffling import Shuffled
 from delm.engine.watching import log
 from delm.fitting.recipe import Job
-from delm.fitting.targets import Targets
+from delm.fitting.targets import Targets, score_directions
 from delm.fitting.training_data import TrainingData, computed, targets_of
 from delm.layers import Bins, Chain, Lookup, apply
 from delm.losses import BinaryLogLoss, LogLoss
 from delm.maths.devices import Array, Portable
 from delm.maths.workspace import slices
+from delm.methods.moelm.monotone import monotone
 from delm.methods.moelm.plans import MemberPlan
 from delm.training.loop import Progress, Run, Stopping, train_side_by_side
 from delm.training.minibatches import Minibatches
@@ -157,7 +158,16 @@ class MemberTrainer:
             first = Lookup(*plain, rises, self._centres, plan.height, bins.counts)
         return Perceptron((first, *upper), targets.loss)
 
-    def _optimiser(self, plan: MemberPlan, network: Perceptron) -> Annealed:
+    def _constrained(self, network: Perceptron) -> tuple[Perceptron, Array]:
+        """Give the network within the bounds that keep it monotone, and those bounds, if any."""
+        if not self.job.signs:
+            return network, None
+        plain = self.job.directions(len(self._variances))
+        inputs = np.r_[plain, plain[list(self._bins.columns if self._bins else ())]]
+        X = self._measured[:256].astype(self.dtype)
+        return monotone(network, inputs, score_directions(self.data.labelled), X)
+
+    def _optimiser(self, plan: MemberPlan, network: Perceptron, bounds: Array) -> Annealed:
         lowest: Any = network.layers[0]
         upper = zip(network.places[1:-1], network.layers[1:-1], strict=True)
         matrices = [
@@ -175,6 +185,7 @@ class MemberTrainer:
             self.penalty * (self.penalty > _LEAST_PENALTY),
             tuple(matrices),
             shrinkage if plan.shrinkage else None,
+            bounds,
         )
 
     @cached_property
@@ -192,7 +203,9 @@ class MemberTrainer:
         n_sides = 1 + isinstance(self.data.labelled.loss, BinaryLogLoss)
         return _LABEL_SMOOTHING * n_sides * float(np.sum(smoothed.usual * (1 - smoothed.usual)))
 
-    def _steps(self, plan: MemberPlan, network: Perceptron, seed: tuple[int, ...]) -> Steps:
+    def _steps(
+        self, plan: MemberPlan, network: Perceptron, bounds: Array, seed: tuple[int, ...]
+    ) -> Steps:
         if plan.dropout:
             draws = np.random.default_rng([*seed, 1]).random((plan.batch_rows, plan.widths[0]))
             factors = (draws >= plan.dropout) / (1 - plan.dropout)
@@ -201,7 +214,7 @@ class MemberTrainer:
         if plan.noise:
             n_binned = self._measured.shape[1] - len(self._variances)
             noise = np.r_[plan.noise * np.sqrt(self._variances), np.zeros(n_binned)]
-        optimiser = self._optimiser(plan, network)
+        optimiser = self._optimiser(plan, network, bounds)
         return Steps(network, optimiser, self._targets, plan.batch_rows, seed, noise)
 
     def _scores(self, network: Perceptron, fold: int) -> np.ndarray:
@@ -218,7 +231,8 @@ class MemberTrainer:
     def _run(self, plan: MemberPlan, fold: int) -> tuple[Perceptron, Run]:
         index, self._n_trained = self._n_trained, self._n_trained + 1
         network = self._drawn(plan, np.random.default_rng(seed := (self.job.seed, 0, index)))
-        steps = self._steps(plan, network, seed)
+        network, bounds = self._constrained(network)
+        steps = self._steps(plan, network, bounds, seed)
         method = Minibatches(
             self.rows[fold],
             lambda _: steps,

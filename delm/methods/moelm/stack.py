@@ -43,6 +43,7 @@ USUAL_SIZES = 100, 500
 _FEWEST_OF_A_STREAM = 2000
 # Near a minimum, L-BFGS has little to remove, so its first step aims at this share of the loss.
 _FIRST_GAIN = 0.003
+_NEVER_FALLING = "relu", "sigmoid", "tanh", "identity"
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class Stack(Trainer):
                 "n_members needs early_stopping=True and a fresh fit, since L-BFGS refines one "
                 "network. Leave it at 'auto'."
             )
-        is_ensemble = self.chooses_sizes or self.given.get("n_members", 1) > 1
+        # A ridge readout would undo the signs that keep a network monotone.
+        is_ensemble = self.chooses_sizes or self.given.get("n_members", 1) > 1 or bool(job.signs)
         averages = (
             is_ensemble and is_early and not job.previous and bool(head and head.is_automatic)
         )
@@ -111,7 +113,7 @@ class Stack(Trainer):
             return self.start
         if start := job.chosen.get("start"):
             return str(start)
-        if self.given:
+        if self.given or job.signs:
             return "minibatch"
         is_usual = self.layers[-1].stopping.is_early and job.recipe.standardize
         goes_on = getattr(job.recipe.head, "keeps_moments", False)
@@ -124,8 +126,17 @@ class Stack(Trainer):
         return self.averages
 
     @property
+    def can_be_monotone(self) -> bool:
+        return self.averages and self.layers[-1].activation in _NEVER_FALLING
+
+    @property
     def n_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def _uses_folds(self) -> bool:
+        """Whether each fold gets a member. Given sizes are those of the whole model."""
+        return self.averages and (self.chooses_sizes or "n_members" in self.given)
 
     @property
     def _max_iter(self) -> int:
@@ -161,7 +172,7 @@ class Stack(Trainer):
         widths, plans = self._widths(job), self._foreseen(job)
         for depth, width in enumerate(widths[:-1]):
             self.layers[depth].check(replace(job, below=Outline(width), depth=depth), self._sizes)
-        n_folds = job.n_folds if self.averages and len(plans) > 1 else 1
+        n_folds = job.n_folds if self._uses_folds and len(plans) > 1 else 1
         works = [reading("Shuffling", n_folds, job.width)]
         if job.previous is None:
             runs = [plan.work(job, self.given.get("n_members", n_folds)) for plan in plans]
@@ -184,7 +195,7 @@ class Stack(Trainer):
         stops_early = self.needs_validation(job) and bool(data.folds)
         n_rows = round(data.n_distinct) * job.n_augmented_rows // job.rows.n_rows
         plans = self._plans(job, n_rows, is_table(job, data), stops_early)
-        n_folds = len(data.folds) if self.averages and len(plans) > 1 else 1
+        n_folds = len(data.folds) if self._uses_folds and len(plans) > 1 else 1
         n_members = self.given.get("n_members", n_folds)
         folds = data.folds[: n_members if self.averages else 1] if stops_early else ()
         inputs = kept_inputs(job, partial(stack_inputs, job, data))
@@ -222,8 +233,8 @@ class Stack(Trainer):
             descent = self._descent(job, data, trainer.rows[0], network, scales)
             done, network = self._refined(job, descent, network, True, {})
         trained = self._result(job, data, trainer.inputs, network, done, trainer.history)
-        if self.averages and data.folds:
-            trained.findings["scores"] = ensemble.scores
+        if self.averages and (data.folds or job.signs):
+            trained.findings["scores"] = ensemble.scores if data.folds else []
         return trained
 
     def _continued(self, job: Job, data: TrainingData, rows: Shuffled) -> Trained:

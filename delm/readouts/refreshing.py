@@ -1,0 +1,211 @@
+"""A warm start of a default model: it keeps its layers, and gains corrections that rows support.
+
+The rows may be new ones alone, so nothing is solved from them afresh. New categories get a level,
+the readout moves by a ridge on the residuals, and interaction effects are added.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from delm.data.batch import Batch
+from delm.data.dataset import Block
+from delm.engine.door import admitted
+from delm.engine.passes import Engine
+from delm.fitting.combining import in_output_units
+from delm.fitting.dividing import divided
+from delm.fitting.interactions.factors import Factor, empty_effect
+from delm.fitting.interactions.fit import fit_interactions
+from delm.fitting.links import in_domain, under_loss
+from delm.fitting.newton import tuning_loss
+from delm.fitting.opening import open_job
+from delm.fitting.recipe import Fitted, Job, Recipe
+from delm.fitting.sampling import Sample, most_sampled_rows, with_keys
+from delm.fitting.scaling import table_range
+from delm.fitting.selection import Judge
+from delm.fitting.targets import ClassTargets, Targets
+from delm.fitting.training_data import TrainingData, computed
+from delm.fitting.weighting import class_totals
+from delm.layers import Effect, LogitReadout, Output, Readout
+from delm.layers.base import NumPyLayer
+from delm.losses import LogLoss
+from delm.model import Network
+from delm.readouts.growth import Category, common_categories, unknown_categories, with_categories
+from delm.readouts.linear import fit_on_folds
+
+_FLOAT64 = np.dtype(np.float64)
+# With so many times the rows that its layers learned from, a model is better trained afresh.
+OUTGROWN = 1.5
+# A new category's level is shrunk as if so many further rows had no residual.
+_PRIOR_ROWS, _NEWTON_STEPS = 1, 20
+
+
+@dataclass(frozen=True, eq=False)
+class _Scores(NumPyLayer):
+    """A fitted network's scores of the encoded targets, and then the activations of any units."""
+
+    output: Output
+    targets: Targets
+
+    @classmethod
+    def of(cls, network: Network, targets: Targets, units: Any = ()) -> "_Scores":
+        unlinked = Readout(network.readout.weights, network.readout.intercept)
+        return cls(replace(network.output(units), readout=unlinked, offsets=()), targets)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.output.shape[0], self.targets.width + len(self.output.units)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return _FLOAT64
+
+    @property
+    def widest(self) -> int:
+        return self.output.widest
+
+    def __call__(self, X: np.ndarray) -> np.ndarray:
+        scores, H = np.hsplit(self.output(X), [self.output.readout.shape[1]])
+        return np.hstack([self.targets.of_outputs(scores), H])
+
+
+def refreshed(
+    recipe: Recipe, previous: Fitted, rows: Batch, validation: Batch | None
+) -> Fitted | None:
+    """Correct a fitted model on some rows. Give None if they have other classes or another link."""
+    with Engine(recipe.verbose) as engine:
+        network = previous.network
+        X = admitted(engine, rows, network.grid, network.intake.features).X
+        new = common_categories(network, unknown_categories(engine, network, X))
+        network = with_categories(network, new, draws_weights=False)
+        job, blank = open_job(
+            engine, recipe, rows, validation, Fitted(network, previous.attributes)
+        )
+        named = ((each.constraints, list(map(vars, each.offsets))) for each in (blank, network))
+        if next(named) != next(named):
+            raise ValueError(
+                "warm_start cannot change monotonic_cst, offset or exposure. Set it to False."
+            )
+        if (data := _rows_for(job, previous.attributes.get("classes_"))) is None:
+            return None
+        network = _with_levels(job, data, _covering(job, data, network), new)
+        names = list(previous.attributes.get("interactions_", []))
+        if data.folds:
+            network, scores = _corrected(data, network)
+            if recipe.has_effects and job.may_be_table and network.clip:
+                model = _Scores.of(network, data.labelled)
+                found = fit_interactions(job, data, network.intake, model, scores)
+                effects = tuple(_scaled(each, data.labelled) for each in found.effects)
+                network = replace(network, added=network.added + effects)
+                names = list(dict.fromkeys([*names, *found.names]))
+    attributes = previous.attributes | {"interactions_": names}
+    attributes.pop("validation_losses_", None)  # since these rows may have trained the layers
+    return Fitted(network, attributes)
+
+
+def _rows_for(job: Job, classes: Any) -> TrainingData | None:
+    """Divide the rows, and encode their targets as the previous readout scores them."""
+    assert job.previous is not None
+    readout, loss, targets = job.previous.network.readout, job.recipe.loss, None
+    if job.task == "classification":
+        if not class_totals(job.engine, job.rows).keys() <= set(classes.tolist()):
+            return None
+        targets = ClassTargets(classes)
+    loss = LogLoss() if loss is None and isinstance(readout, LogitReadout) else loss
+    validation = job.validation and in_domain(job.validation, loss, "y_val")
+    data = divided(job, in_domain(job.rows, loss, "y"), validation, targets, adds_means=False)
+    data = under_loss(data, loss)
+    width = data.labelled.width
+    like = data.labelled.readout(np.zeros((readout.shape[0], width)), np.zeros(width), _FLOAT64)
+    return data if isinstance(like, type(readout)) and like.shape == readout.shape else None
+
+
+def _covering(job: Job, data: TrainingData, network: Network) -> Network:
+    """Widen the range of the columns to that of the rows."""
+    if network.clip is None:
+        return network
+    plain = slice(len(network.clip.lowest) - (job.codes.n_columns if job.codes else 0))
+    network = replace(network, clip=(clip := table_range(job, data)))
+    if (linear := network.linear) is None:
+        return network
+    ends = {
+        name: getattr(linear, name).copy() for name in ("lowest", "floor", "highest", "ceiling")
+    }
+    below, above = (
+        clip.lowest[plain] - linear.lowest[plain],
+        clip.highest[plain] - linear.highest[plain],
+    )
+    for name, values in ends.items():
+        values[plain] += below if name in ("lowest", "floor") else above
+    return replace(network, linear=replace(linear, **ends))
+
+
+def _scaled(effect: Effect, targets: Targets) -> Effect:
+    return replace(effect, values=in_output_units(targets, effect.values))
+
+
+@dataclass(frozen=True, eq=False)
+class _Having:
+    """The step that keeps the rows that have one of a factor's categories."""
+
+    factor: Factor
+
+    def __call__(self, block: Block) -> Block:
+        return with_keys(block.where(self.factor.of(block.X) > 0))
+
+
+def _with_levels(job: Job, data: TrainingData, network: Network, new: list[Category]) -> Network:
+    """Give each new category the effect that suits its rows best."""
+    targets, width = data.labelled, data.input_width
+    for column in dict.fromkeys(name for name, _ in new):
+        outputs = job.encoding.output_names
+        places = np.array([outputs.index(each) for each in new if each[0] == column])
+        factor = Factor(column, places, 1.0 + np.arange(len(places)))
+        having = data.train.then(_Having(factor))
+        if not (sample := job.engine.reduce(having, Sample(most_sampled_rows(width)), None)):
+            continue
+        rows = sample.rows()
+        cells, owners = np.unique(factor.of(rows.X), return_inverse=True)
+        levels = _levels(replace(rows, X=_Scores.of(network, targets)(rows.X)), owners, data)
+        effect = replace(empty_effect([factor], width, 0), cells=cells[:, None], values=levels)
+        network = replace(network, added=(*network.added, _scaled(effect, targets)))
+    return network
+
+
+def _levels(rows: Block, owners: np.ndarray, data: TrainingData) -> np.ndarray:
+    """Find what to add to the scores X of each owner's rows, by Newton's method."""
+    T = data.labelled.matrix(rows.y, _FLOAT64)
+    levels = np.zeros((owners.max() + 1, T.shape[1]))
+    prior = _PRIOR_ROWS * data.mean_row_weight / 4  # as the log loss curves by a quarter at most
+    for _ in range(_NEWTON_STEPS):
+        scores = rows.X + levels[owners]
+        loss = tuning_loss(data.labelled.loss).suited_to(scores - T, rows.weights)
+        slopes = prior * levels
+        np.add.at(slopes, owners, rows.weights[:, None] * loss.gradient(scores, T))
+        bends = np.bincount(owners, rows.weights * loss.curvature(scores, T))
+        levels -= slopes / (bends[:, None] + prior)
+    return levels
+
+
+def _corrected(data: TrainingData, network: Network) -> tuple[Network, np.ndarray]:
+    """Move the readout by a ridge on the residuals, if that clearly gains. Give the folds' scores.
+
+    Under constraints only the intercept moves.
+    """
+    targets, readout = data.labelled, network.readout
+    layer = _Scores.of(network, targets, range(readout.shape[0]))
+    n_rows = most_sampled_rows(layer.shape[1], data.sampled.n_rows)
+    trains = [computed(fold.sample.then(layer), n_rows) for fold in data.folds]
+    unseen = [computed(fold.validation.then(layer)) for fold in data.folds]
+    for rows in [*trains, *unseen] if network.constraints else ():
+        rows.X[:, targets.width :] = 0
+    before = np.concatenate([rows.X[:, : targets.width] for rows in unseen])
+    change, after = fit_on_folds(data, trains, unseen, n_given=targets.width)
+    judge = Judge.of(data.folds, targets)
+    if not judge.is_clear(judge.losses(before) - judge.losses(after)):
+        return network, before
+    moves = in_output_units(targets, np.vstack([change.intercept, change.weights]))
+    weights = (readout.weights + moves[1:]).astype(readout.weights.dtype)
+    readout = replace(readout, weights=weights, intercept=readout.intercept + moves[0])
+    return replace(network, readout=readout), after

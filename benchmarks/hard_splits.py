@@ -3,7 +3,7 @@
     python benchmarks/hard_splits.py [future] [monotone] [exposure] [quantiles] [explain]
         [--seeds 3] [--validation]
 
---validation is for choosing defaults, as in public_tables.py. Every model has its default settings and
+--validation is for choosing defaults, as in public_tables.py. Every model has default settings and
 one thread. LightGBM stops early.
 """
 

@@ -248,19 +248,28 @@ class ExpectedQuantile(Quantile):
     """The pinball loss with its expected curvature, which is the errors' `density` at zero.
 
     Under `Quantile`'s curvature a step hardly leaves the last scores, so it cannot judge alpha.
+    All levels share one curvature, so each one's gradient is lengthened by its entry in `ratios`.
+    Where the errors are narrower than elsewhere, a step overshoots unless it has some `damping`.
     """
 
     density: float = 1.0
+    ratios: tuple[float, ...] = (1.0,)
+    damping: float = 1.0
 
     def suited_to(self, errors: np.ndarray, weights: np.ndarray) -> Self:
         half = np.minimum(self.levels, 1 - self.levels) / 2
         low, high = (_quantiles(-errors, weights, self.levels + by) for by in (-half, half))
-        loss, sparsity = super().suited_to(errors, weights), float(min((high - low) / (2 * half)))
+        loss = super().suited_to(errors, weights)
         # Tied targets have no finite density, so it is at most that of Gaussian errors, or so.
-        return replace(loss, density=1 / max(sparsity, 3 * loss.unit))
+        densities = 1 / np.maximum((high - low) / (2 * half), 3 * loss.unit)
+        density = float(densities.max())
+        return replace(loss, density=density, ratios=tuple((density / densities).tolist()))
+
+    def gradient(self, scores: Array, targets: Array) -> Array:
+        return super().gradient(scores, targets) * np.array(self.ratios, scores.dtype)
 
     def curvature(self, scores: Array, targets: Array) -> Array:
-        return self.density * namespace(scores).ones_like(scores[:, 0])
+        return self.damping * self.density * namespace(scores).ones_like(scores[:, 0])
 
 
 @dataclass(frozen=True)

@@ -7,22 +7,27 @@ from math import ceil, isqrt
 from typing import Any
 
 import numpy as np
+from sklearn.calibration import CalibrationDisplay
 from sklearn.metrics import ConfusionMatrixDisplay
 from sklearn.utils.validation import check_is_fitted
 
 from delm.compat import needing
+from delm.evaluation.diagnostics import Diagnostics
 from delm.evaluation.scores import Confusions
 from delm.layers import Convolution
 from delm.maths.images import Layout
 
 __all__ = [
     "alpha_curve",
+    "column_effect",
     "confusion_matrix",
     "explanation",
     "feature_importance",
+    "lift_curve",
     "precision_recall_curve",
     "predicted_against_actual",
     "reconstructions",
+    "reliability_curve",
     "roc_curve",
     "training_curves",
     "weights",
@@ -30,6 +35,7 @@ __all__ = [
 ]
 
 _MOST_CLASSES_SHOWN, _MOST_CLASSES_COUNTED = 60, 12
+_N_BINS = 10
 
 
 def _axes(ax: Any) -> Any:
@@ -289,6 +295,83 @@ def _precision_recall(verdicts: Any, ax: Any) -> Any:
     return ax
 
 
+def reliability_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
+    """Draw the observed mean against the predicted one, in ten bins of the prediction.
+
+    Parameters
+    ----------
+    model : a fitted model of one target or two classes
+    X, y : arrays, or a data frame and column names
+        Up to 100,000 of the rows count.
+    ax : matplotlib axes, optional
+    """
+    return _reliability(_diagnostics(model, X, y), _axes(ax))
+
+
+def lift_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
+    """Draw the mean of each tenth of the rows, by prediction, as a multiple of the overall mean.
+
+    Parameters
+    ----------
+    model : a fitted model of one target or two classes
+    X, y : arrays, or a data frame and column names
+    ax : matplotlib axes, optional
+    """
+    return _lift(_diagnostics(model, X, y), _axes(ax))
+
+
+def column_effect(model: Any, X: Any, y: Any, column: Any, *, ax: Any = None) -> Any:
+    """Draw a column's partial dependence, beside the observed and predicted means of its bins.
+
+    Parameters
+    ----------
+    model : a fitted model of one target or two classes
+    X, y : arrays, or a data frame and column names
+    column : name or int
+        Of a categorical one, the ten commonest categories are shown.
+    ax : matplotlib axes, optional
+    """
+    return _effect(_diagnostics(model, X, y), column, _axes(ax))
+
+
+def _diagnostics(model: Any, X: Any, y: Any, sample_weight: Any = None) -> Diagnostics:
+    return Diagnostics.of(model._calibrated_scorer, model._labelled(X, y, sample_weight))
+
+
+def _reliability(sample: Diagnostics, ax: Any) -> Any:
+    bins = sample.by_prediction(_N_BINS)
+    display = CalibrationDisplay(bins.observed, bins.predicted, sample.predicted)
+    display.plot(ax=ax, name="model", ref_line=False)
+    ax.axline([bins.predicted[0]] * 2, slope=1, color="k", linestyle=":", label="calibrated")
+    ax.set(xlabel="Predicted", ylabel="Observed", title=_plain(sample.quantity))
+    ax.legend()
+    return ax
+
+
+def _lift(sample: Diagnostics, ax: Any) -> Any:
+    bins = sample.by_prediction(_N_BINS)
+    overall = bins.shares @ bins.observed or 1
+    ax.bar(bins.labels, bins.observed / overall, tick_label=bins.labels, label="observed")
+    ax.plot(bins.labels, bins.predicted / overall, "o-", color="tab:orange", label="predicted")
+    ax.axhline(1, color="k", linestyle=":")
+    ax.set(xlabel="Bin, from the lowest predictions", ylabel="Multiple of the overall mean")
+    ax.legend()
+    return ax
+
+
+def _effect(sample: Diagnostics, column: Any, ax: Any) -> Any:
+    bins, effects = sample.by_column(column, _N_BINS)
+    places, is_number = np.arange(len(effects)), isinstance(bins.labels[0], float)
+    ax.bar(places, bins.observed, color="lightgrey", label="observed")
+    ax.plot(places, bins.predicted, "o", label="predicted")
+    ax.plot(places, effects, "s-" if is_number else "s", label="effect of this column alone")
+    labels = [f"{each:.5g}" if is_number else _plain(each) for each in bins.labels]
+    ax.set_xticks(places, labels, rotation=45, ha="right")
+    ax.set(xlabel=_plain(column, 60), ylabel=_plain(sample.quantity))
+    ax.legend()
+    return ax
+
+
 def feature_importance(model: Any, X: Any, y: Any, *, n_columns: int = 20, ax: Any = None) -> Any:
     """Draw the rise in loss when each of the most important columns is shuffled.
 
@@ -299,8 +382,11 @@ def feature_importance(model: Any, X: Any, y: Any, *, n_columns: int = 20, ax: A
     n_columns : int, default=20
     ax : matplotlib axes, optional
     """
-    rises = model.feature_importance(X, y).nlargest(n_columns)[::-1]
-    ax = _axes(ax)
+    return _importance(model.feature_importance(X, y), n_columns, _axes(ax))
+
+
+def _importance(rises: Any, n_columns: int, ax: Any) -> Any:
+    rises = rises.nlargest(n_columns)[::-1]
     ax.barh(range(len(rises)), rises, tick_label=list(map(_plain, rises.index)))
     ax.set_xlabel("Rise in loss when shuffled")
     return ax
@@ -332,5 +418,5 @@ def explanation(model: Any, row: Any, *, n_columns: int = 15, ax: Any = None) ->
     return ax
 
 
-def _plain(name: Any) -> str:
-    return str(name)[:30].replace("$", r"\$")  # which would begin a formula
+def _plain(name: Any, length: int = 40) -> str:
+    return str(name)[:length].replace("$", r"\$")  # which would begin a formula

@@ -62,12 +62,10 @@ def score(
             if report:
                 from delm.files.exports import writing_file
 
-                notes += ["Only the figures and the curves are weighted."] * bool(weight)
+                notes += ["The confusions and the scatter plot are not weighted."] * bool(weight)
                 facts = {"data": without_secrets(", ".join(data)), "rows": rows.n_rows}
                 with writing_file(report, overwrite) as file:
-                    file.write(
-                        page(predictor, rows.X, rows.y, judged, facts | figures, notes).encode()
-                    )
+                    file.write(page(predictor, batch, judged, facts | figures, notes).encode())
     lines = "\n".join(f"{name}: {value:.6g}" for name, value in figures.items())
     click.echo(json.dumps(_for_json(metrics | {"baseline": baseline})) if as_json else lines)
 

@@ -2,13 +2,16 @@
 
 import base64
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from delm.compat import needing
 from delm.data.secrets import without_secrets
+
+if TYPE_CHECKING:  # so that --help need not load Dask
+    from delm.data.batch import Batch
 
 # Nothing on the page may run, or load from elsewhere.
 _HEAD = """<!doctype html>
@@ -18,37 +21,66 @@ _HEAD = """<!doctype html>
 <style>body {font: 16px system-ui; max-width: 46rem; margin: 2rem auto; padding: 0 1rem}
 img {max-width: 100%} td, th {padding: .2rem 1.5rem .2rem 0; text-align: left}</style>
 """  # noqa: E501
-_MOST_LISTED, _MOST_SHUFFLED = 200, 1000
+_MOST_LISTED, _MOST_SHUFFLED, _N_RANKED, _N_EFFECTS = 200, 1000, 20, 6
+_DIRECTIONS = {
+    1: "The prediction never falls as it rises",
+    -1: "The prediction never rises as it rises",
+}
 
 
-def page(model: Any, X: Any, y: Any, judged: Any, facts: dict[str, Any], notes: list[str]) -> str:
-    from delm import plotting
-
+def page(model: Any, rows: "Batch", judged: Any, facts: dict[str, Any], notes: list[str]) -> str:
+    """Write the report on a model's figures, which `judged` has for these rows."""
     title = escape(f"{type(model).__name__} on {facts['data']}")
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>", _table(list(facts.items()))]
     parts += [f"<p><strong>Warning:</strong> {escape(note)}</p>" for note in notes]
-    if not hasattr(model, "classes_"):
-        draw = partial(plotting.predicted_against_actual, model, X, y)
-        parts.append(_picture("Predicted against actual", draw))
-    elif not model._network.target_shape:
-        parts.append(_picture("Confusions", partial(plotting.confusion_matrix, model, X, y)))
+    parts += [f"<h2>{name}</h2>{_table(lines)}" for name, lines in _findings(model) if lines]
+    parts += [_picture(heading, draw) for heading, draw in _pictures(model, rows, judged)]
+    settings = list(model._settings()["parameters"].items())
     if hasattr(model, "classes_"):
-        parts.append(_picture("ROC", partial(plotting._roc, judged)))
-        parts.append(_picture("Precision and recall", partial(plotting._precision_recall, judged)))
+        settings.append(("classes", ", ".join(map(str, model.classes_[:_MOST_LISTED]))))
+    return "\n".join([*parts, "<h2>The model</h2>", _table(settings), "</html>"])
+
+
+def _findings(model: Any) -> Iterator[tuple[str, list[tuple[Any, Any]]]]:
+    losses = getattr(model, "validation_losses_", {})
+    yield "Validation loss in training", list(losses.items())
+    constraints = model._network.constraints
+    yield "Constraints", [(name, _DIRECTIONS[sign]) for name, sign in constraints.items()]
+    found = getattr(model, "interactions_", ())
+    yield "Interactions", [(i, " × ".join(map(str, each))) for i, each in enumerate(found, 1)]
+
+
+def _pictures(model: Any, rows: "Batch", judged: Any) -> Iterator[tuple[str, Callable[..., Any]]]:
+    from delm import plotting
+    from delm.evaluation.diagnostics import Diagnostics
+
+    X, y, scorer = rows.X, rows.y, model._calibrated_scorer
+    if scorer.task == "regression":
+        yield "Predicted against actual", partial(plotting.predicted_against_actual, model, X, y)
+    else:
+        if scorer.task == "classification":
+            yield "Confusions", partial(plotting.confusion_matrix, model, X, y)
+        yield "ROC", partial(plotting._roc, judged)
+        yield "Precision and recall", partial(plotting._precision_recall, judged)
     intake = model._network.intake
+    sample = Diagnostics.of(scorer, rows) if Diagnostics.suits(scorer) else None
+    if sample:
+        yield "Reliability", partial(plotting._reliability, sample)
+        yield "Lift", partial(plotting._lift, sample)
     if len(intake.shape) == 1 and intake.has_columns and intake.shape[0] <= _MOST_SHUFFLED:
-        parts.append(_picture("Columns", partial(plotting.feature_importance, model, X, y)))
+        rises = model.feature_importance(X, y, rows.sample_weight)
+        yield "Columns", partial(plotting._importance, rises, _N_RANKED)
+        given = [getattr(model, name, None) for name in ("offset", "exposure")]
+        main = rises[rises > 0].drop([*given, *intake.extractors], errors="ignore")
+        for column in main.nlargest(_N_EFFECTS).index if sample else ():
+            yield f"Effect of {column}", partial(plotting._effect, cast(Any, sample), column)
     for name, heading, draw_model in [
         ("history_", "Training", plotting.training_curves),
         ("alpha_curve_", "Choosing alpha", plotting.alpha_curve),
         ("width_curve_", "Choosing the width", plotting.width_curve),
     ]:
         if hasattr(model, name):
-            parts.append(_picture(heading, partial(draw_model, model)))
-    settings = list(model._settings()["parameters"].items())
-    if hasattr(model, "classes_"):
-        settings.append(("classes", ", ".join(map(str, model.classes_[:_MOST_LISTED]))))
-    return "\n".join([*parts, "<h2>The model</h2>", _table(settings), "</html>"])
+            yield heading, partial(draw_model, model)
 
 
 def _table(rows: list[tuple[str, Any]]) -> str:
@@ -62,9 +94,10 @@ def _table(rows: list[tuple[str, Any]]) -> str:
 def _picture(heading: str, draw: Callable[..., Any]) -> str:
     with needing("matplotlib", "--report"):
         from matplotlib.figure import Figure
-    figure = Figure(figsize=(7, 5), layout="constrained")
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
     png = io.BytesIO()
     draw(ax=figure.subplots())
     figure.savefig(png, format="png", dpi=110)
     encoded = base64.b64encode(png.getvalue()).decode()
+    heading = escape(heading)
     return f'<h2>{heading}</h2><img alt="{heading}" src="data:image/png;base64,{encoded}">'

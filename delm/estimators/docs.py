@@ -310,7 +310,7 @@ _ENTRIES = {
     ),
     "coef_": (
         "ndarray, pandas.Series or pandas.DataFrame",
-        "With n_hidden=0: the score's slope in each column's own units, shaped as in scikit-learn.\n"
+        "With n_hidden=0: the score's slope in each column's own units, as in scikit-learn.\n"
         'For a data frame, a series with a term such as "region=north" for each category.',
     ),
     "validation_losses_": (

@@ -90,9 +90,11 @@ def working_rows(loss: Loss, rows: Block, scores: np.ndarray) -> Block:
     return replace(rows, y=response, weights=rows.weights_or_ones() * curvature)
 
 
-def tuning_loss(loss: Loss) -> Loss:
-    """Give the form of a loss whose Newton steps go far enough to compare values of alpha."""
-    return ExpectedQuantile(loss.level) if isinstance(loss, Quantile) else loss
+def tuning_loss(loss: Loss, n_taken: int = 0) -> Loss:
+    """Give the form of a loss whose next Newton step goes far enough to compare values of alpha."""
+    if not isinstance(loss, Quantile):
+        return loss
+    return ExpectedQuantile(loss.level, damping=1 + n_taken / 2)
 
 
 def constant_readout(targets: Targets, sample: Block, n_units: int) -> Readout:

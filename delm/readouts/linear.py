@@ -16,6 +16,7 @@ from delm.fitting.scaling import linear_scaling
 from delm.fitting.targets import Targets, score_directions
 from delm.fitting.training_data import TrainingData, computed
 from delm.layers import Readout
+from delm.losses import Loss
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem, DualSystem, RidgeSystem
 from delm.readouts.base import validation_error
@@ -24,6 +25,8 @@ from delm.readouts.penalty import Penalty
 _FLOAT64 = np.dtype(np.float64)
 # Newton's method ends after so many steps, or when one gains less than this share of the loss.
 _MOST_STEPS, _LEAST_GAIN = 8, 0.01
+# The least alpha of a correction to given scores, for each unit of the rows' weight.
+_LEAST_CORRECTING = 0.01
 
 
 def linear_model(job: Job, data: TrainingData) -> LinearModel:
@@ -68,9 +71,11 @@ def fit_on_folds(
     firsts = [constant_readout(targets, rows, n_inputs) for rows in trains]
     readouts = [Readout(whole(each.weights), each.intercept * (not n_given)) for each in firsts]
     lowest = np.inf
-    for _ in range(_MOST_STEPS if targets.loss.needs_newton else 1):
-        steps = map(partial(_newton_rows, targets, n_given), trains, readouts)
+    for n_taken in range(_MOST_STEPS if targets.loss.needs_newton else 1):
+        loss = tuning_loss(targets.loss, n_taken)
+        steps = map(partial(_newton_rows, targets, loss, n_given), trains, readouts)
         systems = [_system(rows, is_direct=signs is not None) for rows in steps]
+        penalty = replace(penalty, least=_LEAST_CORRECTING * systems[0].weight * bool(n_given))
         curve = penalty.choose(systems, targets.scale, data.n_distinct, error)
         before, lowest = lowest, curve.errors.min()
         if lowest < before:
@@ -88,11 +93,12 @@ def _scores(readout: Readout, rows: Block) -> np.ndarray:
     return np.asarray(rows.X @ readout.weights.astype(rows.X.dtype) + readout.intercept)
 
 
-def _newton_rows(targets: Targets, n_given: int, rows: Block, readout: Readout) -> Block:
+def _newton_rows(
+    targets: Targets, loss: Loss, n_given: int, rows: Block, readout: Readout
+) -> Block:
     """Give the least-squares problem of a Newton step from a readout."""
     scores, T = _scores(readout, rows), targets.matrix(rows.y, _FLOAT64)
-    loss = tuning_loss(targets.loss).suited_to(scores - T, rows.weights)
-    rows = working_rows(loss, replace(rows, y=T), scores)
+    rows = working_rows(loss.suited_to(scores - T, rows.weights), replace(rows, y=T), scores)
     return replace(rows, X=rows.X[:, n_given:], y=rows.y - rows.X[:, :n_given]) if n_given else rows
 
 

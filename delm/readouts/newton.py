@@ -75,9 +75,12 @@ class Newton:
         """Take steps on every fold, and choose alpha at each, since the weights change it."""
         tol, max_iter = _TUNING
         folds = [replace(fold, held_out=None) for fold in self.data.folds]
-        step = replace(step, loss=tuning_loss(step.loss)).suited_to(self.data.sample)
         steps = [step] * len(folds)
-        for _ in range(max_iter):
+        for n_taken in range(max_iter):
+            loss = tuning_loss(self.data.labelled.loss, n_taken)
+            step, *steps = (
+                replace(s, loss=loss).suited_to(self.data.sample) for s in (step, *steps)
+            )
             fit = self.least_squares(self.settings, self._rows(step, folds, steps), hidden)
             steps = [self._moved(step, fit.hidden, readout) for readout in fit.by_fold]
             last, step = step, steps[0] if steps else self._moved(step, fit.hidden, fit.readout)

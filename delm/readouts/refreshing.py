@@ -1,7 +1,9 @@
 """A warm start of a default model: it keeps its layers, and gains corrections that rows support.
 
 The rows may be new ones alone, so nothing is solved from them afresh. New categories get a level,
-the readout moves by a ridge on the residuals, and interaction effects are added.
+the linear part moves by a ridge on the residuals, and interaction effects are added. Those two
+count as far as the rows outweigh the earlier ones, as they would in one fit on all. The readout
+stays, since the hidden units may have learned these very rows, and would flatter any change to it.
 """
 
 from dataclasses import dataclass, replace
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from delm.data.batch import Batch
-from delm.data.dataset import Block
+from delm.data.dataset import Block, Dataset
 from delm.engine.door import admitted
 from delm.engine.passes import Engine
 from delm.fitting.combining import in_output_units
@@ -25,14 +27,14 @@ from delm.fitting.sampling import Sample, most_sampled_rows, with_keys
 from delm.fitting.scaling import table_range
 from delm.fitting.selection import Judge
 from delm.fitting.targets import ClassTargets, Targets
-from delm.fitting.training_data import TrainingData, computed
+from delm.fitting.training_data import TrainingData, computed, with_raw
 from delm.fitting.weighting import class_totals
-from delm.layers import Effect, LogitReadout, Output, Readout
+from delm.layers import Effect, LogitReadout, Output, Readout, Scale
 from delm.layers.base import NumPyLayer
 from delm.losses import LogLoss
 from delm.model import Network
 from delm.readouts.growth import Category, common_categories, unknown_categories, with_categories
-from delm.readouts.linear import fit_on_folds
+from delm.readouts.linear import fit_on_folds, weight_signs
 
 _FLOAT64 = np.dtype(np.float64)
 # With so many times the rows that its layers learned from, a model is better trained afresh.
@@ -43,19 +45,19 @@ _PRIOR_ROWS, _NEWTON_STEPS = 1, 20
 
 @dataclass(frozen=True, eq=False)
 class _Scores(NumPyLayer):
-    """A fitted network's scores of the encoded targets, and then the activations of any units."""
+    """A fitted network's scores of the encoded targets, without any offsets."""
 
     output: Output
     targets: Targets
 
     @classmethod
-    def of(cls, network: Network, targets: Targets, units: Any = ()) -> "_Scores":
+    def of(cls, network: Network, targets: Targets) -> "_Scores":
         unlinked = Readout(network.readout.weights, network.readout.intercept)
-        return cls(replace(network.output(units), readout=unlinked, offsets=()), targets)
+        return cls(replace(network.output(), readout=unlinked, offsets=()), targets)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.output.shape[0], self.targets.width + len(self.output.units)
+        return self.output.shape[0], self.targets.width
 
     @property
     def dtype(self) -> np.dtype:
@@ -66,8 +68,7 @@ class _Scores(NumPyLayer):
         return self.output.widest
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
-        scores, H = np.hsplit(self.output(X), [self.output.readout.shape[1]])
-        return np.hstack([self.targets.of_outputs(scores), H])
+        return self.targets.of_outputs(self.output(X))
 
 
 def refreshed(
@@ -92,11 +93,12 @@ def refreshed(
         network = _with_levels(job, data, _covering(job, data, network), new)
         names = list(previous.attributes.get("interactions_", []))
         if data.folds:
-            network, scores = _corrected(data, network)
-            if recipe.has_effects and job.may_be_table and network.clip:
+            share = min(1, job.rows.n_rows / (network.n_rows or 1))
+            network, scores = _corrected(job, data, network, share)
+            if recipe.has_effects and data.is_table:
                 model = _Scores.of(network, data.labelled)
                 found = fit_interactions(job, data, network.intake, model, scores)
-                effects = tuple(_scaled(each, data.labelled) for each in found.effects)
+                effects = tuple(_scaled(each, data.labelled, share) for each in found.effects)
                 network = replace(network, added=network.added + effects)
                 names = list(dict.fromkeys([*names, *found.names]))
     attributes = previous.attributes | {"interactions_": names}
@@ -118,6 +120,7 @@ def _rows_for(job: Job, classes: Any) -> TrainingData | None:
     data = under_loss(data, loss)
     width = data.labelled.width
     like = data.labelled.readout(np.zeros((readout.shape[0], width)), np.zeros(width), _FLOAT64)
+    data = replace(data, is_table=job.previous.network.clip is not None)
     return data if isinstance(like, type(readout)) and like.shape == readout.shape else None
 
 
@@ -141,8 +144,8 @@ def _covering(job: Job, data: TrainingData, network: Network) -> Network:
     return replace(network, linear=replace(linear, **ends))
 
 
-def _scaled(effect: Effect, targets: Targets) -> Effect:
-    return replace(effect, values=in_output_units(targets, effect.values))
+def _scaled(effect: Effect, targets: Targets, share: float = 1) -> Effect:
+    return replace(effect, values=share * in_output_units(targets, effect.values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,9 +181,9 @@ def _levels(rows: Block, owners: np.ndarray, data: TrainingData) -> np.ndarray:
     T = data.labelled.matrix(rows.y, _FLOAT64)
     levels = np.zeros((owners.max() + 1, T.shape[1]))
     prior = _PRIOR_ROWS * data.mean_row_weight / 4  # as the log loss curves by a quarter at most
-    for _ in range(_NEWTON_STEPS):
+    for n_taken in range(_NEWTON_STEPS):
         scores = rows.X + levels[owners]
-        loss = tuning_loss(data.labelled.loss).suited_to(scores - T, rows.weights)
+        loss = tuning_loss(data.labelled.loss, n_taken).suited_to(scores - T, rows.weights)
         slopes = prior * levels
         np.add.at(slopes, owners, rows.weights[:, None] * loss.gradient(scores, T))
         bends = np.bincount(owners, rows.weights * loss.curvature(scores, T))
@@ -188,24 +191,43 @@ def _levels(rows: Block, owners: np.ndarray, data: TrainingData) -> np.ndarray:
     return levels
 
 
-def _corrected(data: TrainingData, network: Network) -> tuple[Network, np.ndarray]:
-    """Move the readout by a ridge on the residuals, if that clearly gains. Give the folds' scores.
+def _by_ranges(job: Job, data: TrainingData, network: Network, n_plain: int) -> Scale:
+    """Scale the columns that have slopes by their ranges in all the rows so far.
 
-    Under constraints only the intercept moves.
+    A slope that one week's dates suggest then stays too small to matter a year away.
     """
-    targets, readout = data.labelled, network.readout
-    layer = _Scores.of(network, targets, range(readout.shape[0]))
-    n_rows = most_sampled_rows(layer.shape[1], data.sampled.n_rows)
-    trains = [computed(fold.sample.then(layer), n_rows) for fold in data.folds]
-    unseen = [computed(fold.validation.then(layer)) for fold in data.folds]
-    for rows in [*trains, *unseen] if network.constraints else ():
-        rows.X[:, targets.width :] = 0
+    ranges = np.zeros(data.input_width)
+    if linear := network.linear:
+        ranges[:n_plain] = (linear.highest - linear.lowest)[:n_plain]
+    ranges[[layer.column for layer in job.offsets]] = 0
+    return Scale(data.columns.mean, 1 / np.where(ranges > 0, ranges, np.inf))
+
+
+def _corrected(
+    job: Job, data: TrainingData, network: Network, share: float
+) -> tuple[Network, np.ndarray]:
+    """Move the linear part by a share of a ridge, if that clearly gains. Give the folds' scores."""
+    targets, linear = data.labelled, network.linear
+    n_plain = data.input_width - (job.codes.n_columns if job.codes else 0)
+    scaling = _by_ranges(job, data, network, n_plain)
+    model, n_rows = _Scores.of(network, targets), most_sampled_rows(data.input_width)
+
+    def scored(rows: Dataset, count: int | None = None) -> Block:
+        block = computed(with_raw(rows).then(model), count)
+        return replace(block, X=np.hstack([block.X, scaling(block.raw)]), raw=None)
+
+    trains = [scored(fold.sample, n_rows) for fold in data.folds]
+    unseen = [scored(fold.validation) for fold in data.folds]
     before = np.concatenate([rows.X[:, : targets.width] for rows in unseen])
-    change, after = fit_on_folds(data, trains, unseen, n_given=targets.width)
+    change, after = fit_on_folds(data, trains, unseen, weight_signs(job, data), targets.width)
     judge = Judge.of(data.folds, targets)
     if not judge.is_clear(judge.losses(before) - judge.losses(after)):
         return network, before
-    moves = in_output_units(targets, np.vstack([change.intercept, change.weights]))
-    weights = (readout.weights + moves[1:]).astype(readout.weights.dtype)
-    readout = replace(readout, weights=weights, intercept=readout.intercept + moves[0])
-    return replace(network, readout=readout), after
+    slopes = share * in_output_units(targets, change.weights * scaling.factor[:, None])[:n_plain]
+    moved = share * in_output_units(targets, change.intercept[None])[0]
+    if linear:
+        moved += (linear.centre[:n_plain] - scaling.shift[:n_plain]) @ slopes
+        slopes = np.pad(slopes, ((0, len(linear.centre) - n_plain), (0, 0)))
+        linear = replace(linear, weights=linear.weights + slopes, trend=linear.trend + slopes)
+    readout = replace(network.readout, intercept=network.readout.intercept + moved)
+    return replace(network, readout=readout, linear=linear), before + share * (after - before)

@@ -11,12 +11,13 @@ from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
 from delm.fitting.targets import RealTargets, Targets
 from delm.layers import Effect, Layer
-from delm.losses import Loss
+from delm.losses import Loss, Tweedie
 from delm.maths.hashing import row_keys
 from delm.maths.workspace import slices
 
 _FLOAT64 = np.dtype(np.float64)
-# A real target's residual counts for at most so many standard deviations.
+# A real target's residual counts for at most so many standard deviations. That of a count is not
+# limited, since a single event may lie further out.
 _WIDEST_RESIDUAL = 4
 # An effect keeps its commonest cells: this many times those of the sample, within so many values.
 _CELLS_PER_SAMPLED, _MOST_VALUES = 16, 2**20
@@ -54,7 +55,7 @@ class Residuals:
         errors = sample.X - self.targets.matrix(sample.y, _FLOAT64)
         loss = self.loss.suited_to(errors, sample.weights)
         suited = replace(self.knowing(sample.raw, sample.X), loss=loss)
-        if isinstance(self.targets, RealTargets):
+        if isinstance(self.targets, RealTargets) and not isinstance(loss, Tweedie):
             g, h = suited.of(replace(sample, weights=None))
             squares = np.average(np.square(g).mean(axis=1) / h, weights=sample.weights)
             suited = replace(suited, limit=_WIDEST_RESIDUAL * np.sqrt(squares))

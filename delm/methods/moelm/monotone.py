@@ -1,9 +1,9 @@
 """Bounds on a network's weights that make its scores monotone in some inputs.
 
-Each input and unit has a direction: it never falls (1), never rises (−1) or stays the same (0) as
-the constrained columns move their way. A weight keeps that true if its sign is the product of the
-directions at its ends. The layers' directions alternate, so that rectifiers give minima of maxima,
-as in Sill's monotonic networks (1997), and not only convex functions.
+Each layer has a direction: its units never fall (1) or never rise (−1) as the constrained columns
+move their way. A weight keeps that true if its sign is the product of the directions at its ends,
+and the weights of the free columns may be anything. The layers' directions alternate, so that
+rectifiers give minima of maxima, as in Sill's networks (1997), and not only convex functions.
 """
 
 from dataclasses import replace
@@ -14,9 +14,6 @@ import numpy as np
 from delm.layers import Dense, Lookup
 from delm.training.perceptron import Perceptron, flat
 
-# The most units that see only the free columns, if all columns but a few are free.
-_FREE_SHARE = 0.5
-
 
 def monotone(
     network: Perceptron, inputs: np.ndarray, outputs: np.ndarray, X: np.ndarray
@@ -26,11 +23,9 @@ def monotone(
     `inputs` has the direction of each column of the sample X, and `outputs` that of each score.
     """
     layers, lowest, highest = [], [], []
-    n_free = _FREE_SHARE * np.mean(inputs == 0)
     for depth, layer in enumerate(network.layers):
         assert isinstance(layer, Dense)
-        units = (-1) ** depth * (np.arange(layer.shape[1]) >= int(n_free * layer.shape[1]))
-        units = outputs if layer is network.layers[-1] else units
+        units = outputs if layer is network.layers[-1] else np.full(layer.shape[1], (-1) ** depth)
         lowest.append(_bound(layer, inputs, units, -1))
         highest.append(_bound(layer, inputs, units, 1))
         layers.append(_within(layer, lowest[-1].weights, highest[-1].weights, X))

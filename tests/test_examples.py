@@ -34,6 +34,8 @@ NOTEBOOKS = {
     "08": ("", "0.5 < land_cover.notnull().mean() < 1 and len(np.unique(land_cover)) > 5"),
     "09": ("", "accuracy > 0.9"),
     "10": ("", "labels[:, 0].tolist() == ['card', 'transfer', 'balance']"),
+    "11": ("", "(raised <= chances + 1e-12).all() and metrics['roc_auc'] > 0.85"),
+    "12": ("", "deviances['with the tariff'] < deviances['tariff'] > deviances['network']"),
 }
 
 
@@ -44,6 +46,8 @@ def test_notebook(path, real_data):
     assert "image/png" in str(notebook), "Store it with its plots."
     if "load_ocr" in str(notebook):
         real_data("ocr")
+    for folder in re.findall(r'"(tables|long)/', "".join(cell.source for cell in notebook.cells)):
+        real_data(folder)
     if "PretrainedFeatures" in str(notebook):
         try:
             delm.PretrainedFeatures().fit(["A text"])
@@ -69,5 +73,5 @@ def test_training_job(datasets):
 
 def test_readme(datasets):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    exec(code.replace("(200, 3000)", "(5, 7)"), {})
-    assert delm.open_dataset("features.zarr")[0].shape == (300, 7)
+    exec(code.replace("(200, 3000)", "(5, 7)"), names := {})
+    assert delm.open_dataset("features.zarr")[0].shape == (300, names["model"].n_hidden_)

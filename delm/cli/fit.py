@@ -35,12 +35,19 @@ _MODELS = {
     "rocket": "RocketFeatures",
     "pretrained": "PretrainedFeatures",
 }
-_FEATURES = "lrf-features", "lrf-ae", "rocket", "text", "pretrained"
 _ROLES = {"classification": "Classifier", "regression": "Regressor"}
 _MOST_DIGITS, _FEW_VALUES, _MOST_CODES = 30, 20, 1000
 # So many values in even steps, such as prices in thousands, are not codes.
 _FEWEST_AMOUNTS = 100
 _SAMPLED_BLOCKS = 5
+
+
+class _ForColumn(click.Choice):
+    """A choice that may follow a column's name and an equals sign."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[str, str]:
+        column, _, kind = value.rpartition("=")
+        return column, super().convert(kind, param, ctx)
 
 
 @click.command(epilog="Example: delm fit housing.csv --target price -o model.zarr")
@@ -65,9 +72,9 @@ _SAMPLED_BLOCKS = 5
 )
 @click.option(
     "--features",
-    metavar="[COLUMN=]KIND",
+    type=_ForColumn(["lrf-features", "lrf-ae", "rocket", "text", "pretrained"]),
     multiple=True,
-    help=f"Put {', '.join(_FEATURES)} ahead of the model, or give a column its own. Set them as "
+    help="Put these ahead of the model, or give a column its own, as in remark=text. Set them as "
     "in --set features__n_filters=32, or --set features__COLUMN__model=NAME.",
 )
 @click.option("--update", metavar="MODEL", help="Add the rows to a model that kept its moments.")
@@ -93,7 +100,7 @@ def fit(
     task: str | None,
     seed: int | None,
     settings: tuple[str, ...],
-    features: tuple[str, ...],
+    features: tuple[tuple[str, str], ...],
     update: str | None,
     layers_from: str | None,
     groups: str | None,
@@ -178,15 +185,11 @@ def fit(
     options.report(as_json, record, text)
 
 
-def _features(given: tuple[str, ...]) -> Any:
-    """Make the parameter `features` from the values of --features."""
-    kinds = {column: kind for column, _, kind in (each.rpartition("=") for each in given)}
-    if set(kinds.values()) - set(_FEATURES) or ("" in kinds and len(given) > 1):
-        raise click.UsageError(
-            f"--features takes one of {', '.join(_FEATURES)}, or COLUMN=KIND for each of some "
-            f"columns, not {', '.join(given)}."
-        )
-    made = {column: getattr(delm, _MODELS[kind])() for column, kind in kinds.items()}
+def _features(given: tuple[tuple[str, str], ...]) -> Any:
+    """Make the parameter `features` from the columns and kinds of --features."""
+    made = {column: getattr(delm, _MODELS[kind])() for column, kind in given}
+    if "" in made and len(given) > 1:
+        raise click.UsageError("Give --features once, or once for each column as COLUMN=KIND.")
     return made.get("", made)
 
 

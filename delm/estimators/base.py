@@ -135,7 +135,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
 
     def _whole_recipe(self, X: Any = None) -> Recipe:
         settings = {
-            name: vars(self)[name] for name in _RECIPE_SETTINGS & self._parameter_constraints.keys()
+            name: getattr(self, name)
+            for name in _RECIPE_SETTINGS & self._parameter_constraints.keys()
         }
         recipe = replace(self._recipe(), goal=self._goal, name=type(self).__name__, **settings)
         if isinstance(self.features, dict):

@@ -155,6 +155,9 @@ def explaining(network: Network, output: int | None) -> tuple[tuple[Contribution
     ]
     orders = np.vstack([forwards, np.fliplr(forwards)])
     model = network.output()
+    if not isinstance(last := network.readout, Readout):  # as the evidence of conceptors is not
+        same = Readout(np.eye(last.shape[1]), np.zeros(last.shape[1]))
+        model = replace(model, hidden=(*model.hidden, last), readout=same)
     lower = tuple(takewhile(lambda each: isinstance(each, Clip | TargetMeans), model.lower))
     model = replace(model, lower=model.lower[len(lower) :])
     typical = _typical_row(layers[isinstance(first, TargetMeans) :])

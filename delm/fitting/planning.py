@@ -12,8 +12,8 @@ from delm.data.dataset import Block
 from delm.data.intake import check_shape
 from delm.engine.passes import Engine
 from delm.fitting.augmentation import Augmentation
+from delm.fitting.calibrating import check_calibration_fits
 from delm.fitting.categories import n_means
-from delm.fitting.combining import check_calibration_fits
 from delm.fitting.forecast import Forecast, Work, moments, reading
 from delm.fitting.links import check_loss
 from delm.fitting.offsets import check_offsets

@@ -19,10 +19,12 @@ class Calibration(TypedDict):
     """`values` are curves or quantiles, estimated from the equivalent of `n_rows` rows.
 
     A regressor's may have a stored `intervals.Spread`, and a classifier's `offsets` for its logits.
+    Rows in groups are worth only `n_independent`.
     """
 
     values: np.ndarray
     n_rows: float
+    n_independent: NotRequired[float]
     offsets: NotRequired[np.ndarray]
     spread: NotRequired[dict[str, Any]]
 

@@ -73,7 +73,12 @@ class Spread:
 
 
 def interval_calibration(
-    predicted: np.ndarray, actual: np.ndarray, weights: np.ndarray, units: np.ndarray, H: np.ndarray
+    predicted: np.ndarray,
+    actual: np.ndarray,
+    weights: np.ndarray,
+    units: np.ndarray,
+    H: np.ndarray,
+    groups: np.ndarray | None = None,
 ) -> Calibration:
     """Calibrate on held-out predictions. `H` has their rows' activations of those `units`."""
     errors, signs = np.abs(predicted - actual), np.sign(actual - predicted)
@@ -100,6 +105,8 @@ def interval_calibration(
     knots, scales = curves(folds >= 0)
     coef, intercept, left_out = _factors(H.astype(np.float64), ratios, weights)
     quantiles = _quantiles(signs * ratios / left_out.clip(*_FACTORS), weights)
+    if groups is not None:
+        found["n_independent"] = min(n_rows, _independent_rows(signs * ratios, weights, groups))
     zeros = np.transpose(
         [_zero_shares(*pair, n_bins) for pair in zip(predicted.T, actual.T, strict=True)]
     )
@@ -133,6 +140,14 @@ def _curve(
         reach = (end - knots[last]) / (knots[last] - knots[inner] or np.inf)
         beyond.append(scales[last] + max(0, scales[last] - scales[inner]) * min(reach, 8))
     return np.r_[ends[0], knots, ends[1]], np.r_[beyond[0], scales, beyond[1]]
+
+
+def _independent_rows(errors: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> float:
+    """Count the independent rows that would tell as much as these, whose groups err alike."""
+    shares = weights / weights.sum()
+    centred = (errors - shares @ errors)[:, 0]
+    by_group = np.bincount(np.unique(groups, return_inverse=True)[1], shares * centred)
+    return float(max(1, shares @ centred**2 / max(by_group @ by_group, 1e-300)))
 
 
 def _zero_shares(predicted: np.ndarray, actual: np.ndarray, n_bins: int) -> np.ndarray:
@@ -196,6 +211,7 @@ class Bounds:
         if spread is None or spread.zeros is None:
             size = quantiles[min(int(np.ceil(level * len(quantiles))), len(quantiles)) - 1]
             return cls(np.array([-size, size]), spread, coverage, lowest)
+        n_rows = calibration.get("n_independent", n_rows)
         n_outside = max(0, int((1 - (1 + coverage) / 2 * (n_rows + 1) / n_rows) * len(quantiles)))
         return cls(quantiles[[max(0, n_outside - 1), -1 - n_outside]], spread, coverage, lowest)
 

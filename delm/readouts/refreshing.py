@@ -125,23 +125,17 @@ def _rows_for(job: Job, classes: Any) -> TrainingData | None:
 
 
 def _covering(job: Job, data: TrainingData, network: Network) -> Network:
-    """Widen the range of the columns to that of the rows."""
-    if network.clip is None:
+    """Let the trend go on beyond these rows. The hidden units keep to the range that they know."""
+    if (before := network.clip) is None:
         return network
-    plain = slice(len(network.clip.lowest) - (job.codes.n_columns if job.codes else 0))
+    plain = slice(len(before.lowest) - (job.codes.n_columns if job.codes else 0))
     network = replace(network, clip=(clip := table_range(job, data)))
     if (linear := network.linear) is None:
         return network
-    ends = {
-        name: getattr(linear, name).copy() for name in ("lowest", "floor", "highest", "ceiling")
-    }
-    below, above = (
-        clip.lowest[plain] - linear.lowest[plain],
-        clip.highest[plain] - linear.highest[plain],
-    )
-    for name, values in ends.items():
-        values[plain] += below if name in ("lowest", "floor") else above
-    return replace(network, linear=replace(linear, **ends))
+    floor, ceiling = linear.floor.copy(), linear.ceiling.copy()
+    floor[plain] += clip.lowest[plain] - before.lowest[plain]
+    ceiling[plain] += clip.highest[plain] - before.highest[plain]
+    return replace(network, linear=replace(linear, floor=floor, ceiling=ceiling))
 
 
 def _scaled(effect: Effect, targets: Targets, share: float = 1) -> Effect:
@@ -197,8 +191,8 @@ def _by_ranges(job: Job, data: TrainingData, network: Network, n_plain: int) -> 
     A slope that one week's dates suggest then stays too small to matter a year away.
     """
     ranges = np.zeros(data.input_width)
-    if linear := network.linear:
-        ranges[:n_plain] = (linear.highest - linear.lowest)[:n_plain]
+    if network.linear and (clip := network.clip):
+        ranges[:n_plain] = clip.highest[:n_plain] - clip.lowest[:n_plain]
     ranges[[layer.column for layer in job.offsets]] = 0
     return Scale(data.columns.mean, 1 / np.where(ranges > 0, ranges, np.inf))
 

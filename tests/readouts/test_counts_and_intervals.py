@@ -49,7 +49,9 @@ def test_poisson_with_defaults_is_close_to_the_truth(model, tmp_path):
     )
     assert 0 < model.predict(100 * X).min() < model.predict(100 * X).max() < np.inf
     assert model.predict_interval(X[TEST])[0].min() >= 0
-    assert coverage_in_tenths(model, X[TEST], y, MEANS[TEST]).mean() == pytest.approx(0.9, abs=0.04)
+    # No count lies below an interval that includes 0, so the coverage may be up to 95%.
+    assert 0.88 < coverage_in_tenths(model, X[TEST], y, MEANS[TEST]).mean() < 0.96
+    assert np.mean(y > model.predict_interval(X[TEST])[1]) == pytest.approx(0.05, abs=0.02)
 
 
 def test_poisson_refuses_what_is_no_count():
@@ -85,6 +87,8 @@ def test_intervals_hold_where_the_noise_is_large_and_where_it_is_small(spread, r
 @pytest.mark.parametrize("name", ["bike", "king_county"])
 def test_intervals_on_real_tables(name, real_data):
     frame = pd.read_parquet(real_data("tables") / f"{name}.parquet")
+    # In the order of time, a fit would calibrate for later rows, and not for those of this split.
+    frame = frame.sample(frac=1, random_state=0)
     tenths = []
     for seed in range(3):  # since the coverage of one split varies by 0.01
         train, test, y_train, y_test = delm.train_test_split(

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 
 from delm.layers import Dense, Radial
 from delm.maths import symmetric
-from delm.maths.alpha import by_gcv, by_held_out_error
+from delm.maths.alpha import by_gcv, by_validation
 from delm.maths.hashing import row_keys
 from delm.maths.lbfgs import LBFGS, Point
 from delm.maths.moments import ColumnStatistics, Moments
@@ -135,7 +135,10 @@ def test_the_search_on_wide_systems_finds_the_best_alpha(noise):
         return np.square(H[2000:] @ coefs + intercepts[:, None] - T[2000:]).sum(axis=(1, 2))
 
     spectrum = system.spectrum()
-    alphas = [by_held_out_error(system, errors).best, *np.logspace(-7, 6, 27)]
+    alphas = [
+        by_validation([system], lambda readouts: errors(*readouts[0])).best,
+        *np.logspace(-7, 6, 27),
+    ]
     coefs = np.stack([spectrum.solve(alpha) for alpha in alphas])
     exact = errors(coefs, system.intercept(coefs))
     assert exact[0] < 1.03 * exact.min()
@@ -151,7 +154,7 @@ def test_a_well_conditioned_search_factorises_once_and_is_exact(monkeypatch):
     def errors(coefs, intercepts):
         return np.square(H[5000:] @ coefs + intercepts[:, None] - T[5000:]).sum(axis=(1, 2))
 
-    curve = by_held_out_error(system, errors)
+    curve = by_validation([system], lambda readouts: errors(*readouts[0]))
     assert len(shifts) == 1
     assert curve.best < shifts[0] / 30  # below the window that one factor usually serves
     coefs = np.stack([system.spectrum().solve(alpha) for alpha in curve.values])

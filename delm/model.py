@@ -24,7 +24,7 @@ from delm.layers import (
 )
 from delm.maths.calibration import Calibration
 
-_OPTIONAL = "linear", "added", "offsets", "constraints", "n_rows"
+_OPTIONAL = "linear", "added", "offsets", "constraints", "n_rows", "loss"
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Network:
         The layers that read the user's offset and exposure.
     constraints
         The direction of each column in which the scores are monotone.
-    n_rows
-        The number of rows that the layers learned from, if it is known.
+    n_rows, loss
+        The number of rows that the layers learned from, and the loss that was asked for, if known.
     mean_contributions
         What `explain` finds for each column on average, of shape (n_columns, n_outputs).
     """
@@ -88,6 +88,7 @@ class Network:
     offsets: tuple[Offset, ...] = ()
     constraints: dict[Any, int] = field(default_factory=dict)
     n_rows: int | None = None
+    loss: str | None = None
     mean_contributions: np.ndarray | None = None
 
     def layers(self, n_hidden: int | None = None) -> Chain:

@@ -67,8 +67,8 @@ class _ForColumn(click.Choice):
     "settings",
     metavar="NAME=VALUE",
     multiple=True,
-    help="Any parameter of the estimator, such as alpha=0.1, quantile=0.1,0.9 or "
-    "monotonic_cst=income:-1,late:1.",
+    help="Any parameter of the estimator, such as alpha=0.1, quantile=0.1,0.9, "
+    "monotonic_cst=income:-1,late:1 or interactions='store*item,day*month'.",
 )
 @click.option(
     "--features",
@@ -278,6 +278,8 @@ def _setting(text: str) -> tuple[str, Any]:
         raise click.UsageError(f"--set takes NAME=VALUE, not {text!r}.")
     owner, joint, name = name.strip().rpartition("__")  # of which the first may name a column
     name = owner + joint + name.replace("-", "_")
+    if name == "interactions" and value.strip() not in ("auto", "0") and "[" not in value:
+        return name, [tuple(map(str.strip, each.split("*"))) for each in value.split(",")]
     if re.match(r"\s*[(\[]\s*[(\[]", value):
         try:
             return name, ast.literal_eval(value.strip())

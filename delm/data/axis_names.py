@@ -24,6 +24,8 @@ class AxisNames:
     def of(cls, data: Any) -> Self | None:
         if is_data_array(data) and data.ndim > 2:
             return cls(list(data.dims[1:]), [_coordinate(data, each) for each in data.dims[1:]])
+        if channels := channels_of(data):
+            return cls([None, None], [None, channels])
         names = column_names(data)
         return cls([None], [names]) if names is not None and len(names) > 1 else None
 

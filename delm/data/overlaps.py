@@ -25,7 +25,7 @@ _NAME = "delm-windows-"
 class Windows(np.ndarray):
     """Windows in memory, whose selections and copies remember how far they overlap.
 
-    A selection of rows also keeps the names of the `channels`.
+    They also keep the names of the `channels`, unless an index reaches that last axis.
     """
 
     overlap = 0
@@ -38,11 +38,21 @@ class Windows(np.ndarray):
         return array[()] if return_scalar else super().__array_wrap__(array, context)
 
     def __getitem__(self, key: Any) -> Any:
+        keys = [each for each in (key if isinstance(key, tuple) else [key]) if each is not None]
+        spares_channels = len(keys) < self.ndim and not any(each is ... for each in keys[:-1])
         found = super().__getitem__(key)
-        rest = key[1:] if isinstance(key, tuple) else ()
-        if isinstance(found, Windows) and found.ndim == 3 and all(each is ... for each in rest):
-            found.channels = self.channels
-        return found
+        return self._named(found) if spares_channels else found
+
+    def copy(self, *arguments: Any, **options: Any) -> Any:
+        return self._named(super().copy(*arguments, **options))
+
+    def astype(self, *arguments: Any, **options: Any) -> Any:
+        return self._named(super().astype(*arguments, **options))
+
+    def _named(self, other: Any) -> Any:
+        if isinstance(other, Windows) and other.shape[-1:] == self.shape[-1:]:
+            other.channels = self.channels
+        return other
 
 
 def windows(series: Any, length: int, step: int = 1, *, groups: Any = None) -> Any:
@@ -172,7 +182,7 @@ def channels_of(X: Any) -> list[Any] | None:
     """Give the names of the channels, if X is windows of a data frame."""
     if isinstance(X, da.Array) and X.name.startswith(_NAME) and X.name in X.dask.layers:
         return (X.dask.layers[X.name].collection_annotations or {}).get("channels")
-    return X.channels if isinstance(X, Windows) else None
+    return X.channels if isinstance(X, Windows) and X.ndim == 3 else None
 
 
 def overlap_of(X: Any) -> int:

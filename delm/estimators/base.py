@@ -357,6 +357,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         parameters["features"] = (
             {"columns": settings} if isinstance(self.features, dict) else settings
         )
+        if hasattr(parameters.get("monotonic_cst"), "items"):  # such as a pandas series
+            parameters["monotonic_cst"] = dict(parameters["monotonic_cst"].items())
         if self.dtype is not None:
             parameters["dtype"] = np.dtype(self.dtype).name
         if isinstance(self.random_state, np.random.RandomState):
@@ -443,9 +445,9 @@ def _fitted_or_recipe(features: Any) -> Network | Recipe:
 
 
 def _extractor_of(features: Any) -> Any:
-    if not getattr(_unfrozen(features), "_only_extracts", False):
+    if isinstance(features, type) or not getattr(_unfrozen(features), "_only_extracts", False):
         raise ValueError(
-            f"A column's features must be a TextFeatures or a PretrainedFeatures, not {features!r}."
+            f"A column's features must be TextFeatures() or PretrainedFeatures(), not {features!r}."
         )
     below = _fitted_or_recipe(features)
     return below.intake if isinstance(below, Network) else below.extractor

@@ -1,6 +1,5 @@
 """The columns that parameters name: those that are monotone, and those of offsets."""
 
-from collections.abc import Mapping
 from math import prod
 from numbers import Integral
 from typing import Any
@@ -24,8 +23,8 @@ def offset_layers(intake: Intake, width: int, offset: Any, exposure: Any) -> tup
 
 def constraints_of(intake: Intake, monotonic_cst: Any) -> dict[Any, int]:
     """Give the direction of each column that has one, from a dict or an entry for each column."""
-    given = {} if monotonic_cst is None else monotonic_cst
-    if not isinstance(given, Mapping):
+    given: Any = {} if monotonic_cst is None else monotonic_cst
+    if not hasattr(given, "items"):  # as a dict and a pandas series have
         columns = _columns(intake)
         if np.shape(given) != (len(columns),):
             raise ValueError(
@@ -33,7 +32,7 @@ def constraints_of(intake: Intake, monotonic_cst: Any) -> dict[Any, int]:
                 f"columns of X, but has the shape {np.shape(given)}."
             )
         given = dict(zip(columns, given, strict=True))
-    if strays := [sign for sign in given.values() if sign not in (-1, 0, 1)]:
+    if strays := [sign for _, sign in given.items() if sign not in (-1, 0, 1)]:
         raise ValueError(f"The values of monotonic_cst must be -1, 0 or 1, not {strays[0]!r}.")
     return {column: int(sign) for column, sign in given.items() if sign}
 
@@ -56,7 +55,10 @@ def _place(intake: Intake, column: Any, parameter: str) -> int:
     if place is None and isinstance(column, Integral) and 0 <= int(column) < len(columns):
         place = int(column)
     if place is None or not intake.has_columns:
-        raise ValueError(f"{parameter} names {column!r}, and X has the columns {columns[:50]}.")
+        raise ValueError(
+            f"{parameter} names {column!r}, and X has the columns {columns[:50]}, apart from "
+            "any that are the target or the weights."
+        )
     if intake.encoding is None:
         return place
     start = 0

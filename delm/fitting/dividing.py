@@ -188,7 +188,9 @@ def _given_rows(job: Job, rows: Dataset, targets: Targets | None, n_scored: int)
         sample_size(4 * rows.n_rows, rows.width, job.recipe.uses_labels), n_scored, rows.n_rows + 1
     )
     found = job.engine.reduce(rows.then(with_keys), Sample(size), None)
-    if not found or (targets and not len(prepare(found.rows(), (targets,)))):
+    if not found:
+        raise ValueError("X_val has no row with weight. Give some a weight above zero.")
+    if targets and not len(prepare(found.rows(), (targets,))):
         raise ValueError("No label of y_val occurs in y. Check that they are spelled alike.")
     return rows_in_memory(replace(found.rows(), groups=found.rows().keys))
 

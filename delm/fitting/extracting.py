@@ -11,7 +11,6 @@ from delm.data.frames import Encoded
 from delm.data.inputs import as_frame
 from delm.data.intake import Intake
 from delm.data.kinds import column_names, columns_at, is_frame
-from delm.data.overlaps import channels_of
 from delm.engine.door import admitted
 from delm.engine.passes import Engine
 from delm.fitting.recipe import Extraction, Fitted, Recipe, seed_of
@@ -72,8 +71,6 @@ def _layer(engine: Engine, known: Extraction | Intake, X: Any, seed: int) -> Ext
 
 def _channel_labels(layer: Any, X: Any) -> AxisNames | None:
     """Name a DataArray's dimensions and channels. Its steps or pixels may differ in new rows."""
-    if channels := channels_of(X):
-        return AxisNames([None, None], [None, channels])
     if (labels := AxisNames.of(X)) is None:
         return None
     n_axes = 2 if layer.takes == "series" else 3

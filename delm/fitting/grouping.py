@@ -3,6 +3,7 @@
 Each grouping is a step that sets `Block.groups`, a 64-bit number that such rows have in common.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
@@ -198,6 +199,16 @@ def _covers_discrete_domain(inputs: np.ndarray, codes: Codes | None) -> bool:
     if codes and 2 * n_values[-codes.n_columns :].max() > len(inputs):
         return True
     is_flag = n_values == 2
-    # The flags of one category exclude each other, so they count by the patterns that occur.
-    n_patterns = len(np.unique(inputs[:, is_flag], axis=0)) if is_flag.any() else 1
-    return bool(np.log(n_values[~is_flag]).sum() + np.log(n_patterns) <= np.log(4 * len(inputs)))
+    sizes = [*n_values[~is_flag], *_category_sizes(inputs[:, is_flag])]
+    return bool(np.log(sizes).sum() <= np.log(4 * len(inputs)))
+
+
+def _category_sizes(flags: np.ndarray) -> Iterator[int]:
+    """Count the values of each run of flags that exclude each other, as one category's do."""
+    is_taken, count = np.zeros(len(flags), bool), 0
+    for is_on in (flags > flags.min(axis=0)).T:
+        if (is_taken & is_on).any():
+            yield count + (not is_taken.all())
+            is_taken, count = np.zeros(len(flags), bool), 0
+        is_taken, count = is_taken | is_on, count + 1
+    yield count + (not is_taken.all())

@@ -69,8 +69,8 @@ class _Amounts:
         return replace(block, y=np.maximum(block.y * self.standard.scale + self.standard.mean, 0))
 
 
-def under_loss(data: TrainingData, loss: Loss | None) -> TrainingData:
-    """Give the rows with targets that carry `loss`."""
+def under_loss(data: TrainingData, loss: Loss | None, highest: float | None = None) -> TrainingData:
+    """Give the rows with targets that carry `loss`. A fitted model knows its `highest` score."""
     targets = data.targets
     if loss is None or isinstance(loss, SquaredError):
         return data
@@ -80,10 +80,11 @@ def under_loss(data: TrainingData, loss: Loss | None) -> TrainingData:
     assert isinstance(targets, RealTargets)
     if isinstance(loss, Huber | Quantile):
         return _robustly_scaled(data, targets, loss)
-    if (mean := float(targets.mean[0])) <= 0:
-        raise ValueError(f"loss={loss.name!r} needs counts or amounts that are not all zero.")
-    # By Samuelson's inequality, no row of equal weight lies further out than this.
-    highest = float(np.log(mean + targets.scale[0] * data.n_rows**0.5))
+    if highest is None:
+        if (mean := float(targets.mean[0])) <= 0:
+            raise ValueError(f"loss={loss.name!r} needs counts or amounts that are not all zero.")
+        # By Samuelson's inequality, no row of equal weight lies further out than this.
+        highest = float(np.log(mean + targets.scale[0] * data.n_rows**0.5))
     logarithms = LogTargets(np.zeros(1), np.ones(1), highest, loss=loss)
     return replace(data.then(_Amounts(targets)), targets=logarithms)
 

@@ -88,13 +88,16 @@ def open_job(
         grid=grid,
         offsets=offset_layers(intake, width, recipe.offset, recipe.exposure),
         constraints=constraints,
+        loss=str((recipe.loss.name, *vars(recipe.loss).values())) if recipe.loss else "auto",
     )
 
     held_out = None
     if validation is not None:
         validation = _named_alike(validation, given)
         if validation.X is None or (task is not None and validation.y is None):
-            raise ValueError("X_val and y_val go together. Pass both, or neither.")
+            raise ValueError(
+                "X_val and y_val go together. Pass both, or neither and no sample_weight_val."
+            )
         held_out = open_batch(engine, blank, task, validation, "_val")
     weights, groups = batch.sample_weight, allowing_gaps(batch.cv)
     if not is_dry:

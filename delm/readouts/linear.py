@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from math import ceil
 
 import numpy as np
 
@@ -52,10 +53,12 @@ def fit_on_folds(
     unseen: list[Block],
     signs: np.ndarray | None = None,
     n_given: int = 0,
+    share: float = 1,
 ) -> tuple[Readout, np.ndarray]:
     """Fit a ridge to each fold by Newton's method. Give their mean, and the out-of-fold scores.
 
-    The first `n_given` columns of X are scores already, to which the ridge's are added.
+    The first `n_given` columns of X are scores already, to which the ridge's are added. Rows that
+    are only a `share` of the evidence take that share of the steps, so that they do not run far.
     """
     targets, penalty = data.labelled, Penalty("auto", signs=signs)
     n_inputs, validation = trains[0].X.shape[1] - n_given, list(map(rows_in_memory, unseen))
@@ -71,7 +74,7 @@ def fit_on_folds(
     firsts = [constant_readout(targets, rows, n_inputs) for rows in trains]
     readouts = [Readout(whole(each.weights), each.intercept * (not n_given)) for each in firsts]
     lowest = np.inf
-    for n_taken in range(_MOST_STEPS if targets.loss.needs_newton else 1):
+    for n_taken in range(ceil(share * _MOST_STEPS) if targets.loss.needs_newton else 1):
         loss = tuning_loss(targets.loss, n_taken)
         steps = map(partial(_newton_rows, targets, loss, n_given), trains, readouts)
         systems = [_system(rows, is_direct=signs is not None) for rows in steps]

@@ -74,7 +74,7 @@ class _Scores(NumPyLayer):
 def refreshed(
     recipe: Recipe, previous: Fitted, rows: Batch, validation: Batch | None
 ) -> Fitted | None:
-    """Correct a fitted model on some rows. Give None if they have other classes or another link."""
+    """Correct a fitted model on some rows. Give None if they have other classes or another loss."""
     with Engine(recipe.verbose) as engine:
         network = previous.network
         X = admitted(engine, rows, network.grid, network.intake.features).X
@@ -88,7 +88,11 @@ def refreshed(
             raise ValueError(
                 "warm_start cannot change monotonic_cst, offset or exposure. Set it to False."
             )
-        if (data := _rows_for(job, previous.attributes.get("classes_"))) is None:
+        has_same_loss = network.loss in (None, blank.loss)
+        if (
+            not has_same_loss
+            or (data := _rows_for(job, previous.attributes.get("classes_"))) is None
+        ):
             return None
         network = _with_levels(job, data, _covering(job, data, network), new)
         names = list(previous.attributes.get("interactions_", []))
@@ -117,11 +121,11 @@ def _rows_for(job: Job, classes: Any) -> TrainingData | None:
     loss = LogLoss() if loss is None and isinstance(readout, LogitReadout) else loss
     validation = job.validation and in_domain(job.validation, loss, "y_val")
     data = divided(job, in_domain(job.rows, loss, "y"), validation, targets, adds_means=False)
-    data = under_loss(data, loss)
+    data = under_loss(data, loss, getattr(readout, "limits", (None, None))[1])
     width = data.labelled.width
     like = data.labelled.readout(np.zeros((readout.shape[0], width)), np.zeros(width), _FLOAT64)
     data = replace(data, is_table=job.previous.network.clip is not None)
-    return data if isinstance(like, type(readout)) and like.shape == readout.shape else None
+    return data if type(like) is type(readout) and like.shape == readout.shape else None
 
 
 def _covering(job: Job, data: TrainingData, network: Network) -> Network:
@@ -213,8 +217,9 @@ def _corrected(
     trains = [scored(fold.sample, n_rows) for fold in data.folds]
     unseen = [scored(fold.validation) for fold in data.folds]
     before = np.concatenate([rows.X[:, : targets.width] for rows in unseen])
-    change, after = fit_on_folds(data, trains, unseen, weight_signs(job, data), targets.width)
-    judge = Judge.of(data.folds, targets)
+    signs = weight_signs(job, data)
+    change, after = fit_on_folds(data, trains, unseen, signs, targets.width, share)
+    judge, after = Judge.of(data.folds, targets), before + share * (after - before)
     if not judge.is_clear(judge.losses(before) - judge.losses(after)):
         return network, before
     slopes = share * in_output_units(targets, change.weights * scaling.factor[:, None])[:n_plain]
@@ -224,4 +229,4 @@ def _corrected(
         slopes = np.pad(slopes, ((0, len(linear.centre) - n_plain), (0, 0)))
         linear = replace(linear, weights=linear.weights + slopes, trend=linear.trend + slopes)
     readout = replace(network.readout, intercept=network.readout.intercept + moved)
-    return replace(network, readout=readout, linear=linear), before + share * (after - before)
+    return replace(network, readout=readout, linear=linear), after

@@ -227,7 +227,8 @@ def _unusable(feature: Feature, tally: Tally, style: Style) -> str | None:
             return None
         return (
             f"is text that {'seldom' if is_used else 'never'} repeats (to learn from it, pass "
-            f"features={{{feature.name!r}: delm.TextFeatures()}})"
+            f"features={{{feature.name!r}: delm.TextFeatures()}}, "
+            f"or --features {feature.name}=text)"
         )
     is_counter = feature.kind == "number" and tally.counts_up and tally.is_whole
     is_counter &= not tally.counts[""]

@@ -333,3 +333,12 @@ def test_an_item_that_began_last_week_is_forecast_near_what_it_sold():
     y = rng.poisson(np.r_[rng.lognormal(1, 1, 25), 40][item]) * 1.0
     model = delm.MLMOELMRegressor(loss="poisson", random_state=0).fit(X, y, order_by="day")
     assert model.predict(X[item == 25]).mean() == pytest.approx(40, rel=0.3)
+
+
+@pytest.mark.parametrize("n_values", [2, 8])
+def test_copies_of_rows_of_many_categories_share_a_fold(n_values):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.integers(n_values, size=(600, 20))).astype("category")
+    rows = np.tile(np.arange(600), 3)
+    model = delm.ELMRegressor(random_state=0).fit(X.iloc[rows], rng.normal(size=600)[rows])
+    assert model.validation_losses_["model"] > 0.85

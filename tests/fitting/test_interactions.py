@@ -13,6 +13,7 @@ from sklearn.base import is_classifier
 from sklearn.metrics import log_loss, mean_pinball_loss, mean_poisson_deviance, mean_squared_error
 
 import delm
+from delm.cli import commands
 from delm.fitting.interactions.sums import CellSums
 
 every_family = pytest.mark.parametrize("family", ["ELM", "MLMOELM"])
@@ -79,11 +80,10 @@ def test_an_effect_is_the_shrunk_mean_of_all_the_rows_residuals():
 
 @every_family
 @pytest.mark.parametrize("seed", range(3))
-def test_noise_in_many_categories_does_no_harm(family, seed):
+def test_noise_in_many_categories_has_no_interactions(family, seed):
     rng = np.random.default_rng(seed)
     X, y = rng.integers(8, size=(4000, 20)), rng.normal(size=4000)
-    predicted = model_of(family, y).fit(X[:1000], y[:1000]).predict(X[1000:])
-    assert mean_squared_error(y[1000:], predicted) < 1.03 * y[1000:].var()
+    assert not model_of(family, y).fit(X[:2000], y[:2000]).interactions_
 
 
 @every_family
@@ -162,6 +162,14 @@ def test_interactions_that_cannot_be_are_refused(settings, message):
     X, score, _ = requests(300)
     with pytest.raises(ValueError, match=message):
         delm.ELMRegressor(**settings).fit(X, score)
+
+
+def test_the_command_line_takes_products_of_columns(tmp_path):
+    X, score, _ = requests(2000)
+    X.assign(y=score).to_csv(tmp_path / "rows.csv", index=False)
+    line = f"fit {tmp_path}/rows.csv --target y --set interactions=door*role -o {tmp_path}/model"
+    commands.main(line.split(), standalone_mode=False)
+    assert delm.load(tmp_path / "model").interactions_ == [("door", "role")]
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=200), st.integers(1, 20))

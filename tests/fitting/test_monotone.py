@@ -98,6 +98,12 @@ def test_a_monotone_network_bends_both_ways_and_interacts():
     assert model.fit(X[:4000], y[:4000]).score(X[4000:], y[4000:]) > 0.98
 
 
+def test_a_series_of_directions_is_read_by_its_labels():
+    X, risk, _ = loans(300)
+    model = delm.ELMRegressor(0, monotonic_cst=pd.Series({"late": -1, "income": 0})).fit(X, risk)
+    assert model.coef_["income"] < model.coef_["late"] == pytest.approx(0)
+
+
 def test_a_linear_model_is_the_ridge_with_bounds():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(200, 5)) @ rng.normal(size=(5, 5))

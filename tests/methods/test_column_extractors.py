@@ -136,7 +136,7 @@ def test_an_image_may_be_bytes_a_path_or_missing(camera, tmp_path):
     [
         ({"note": delm.TextFeatures()}, "names 'note'"),
         ({"amount": delm.TextFeatures()}, "one text a row"),
-        ({"remark": delm.RandomFeatures()}, "must be a TextFeatures or"),
+        ({"remark": delm.RandomFeatures()}, "must be TextFeatures"),
     ],
 )
 def test_a_wrong_extractor_is_refused(features, message):

@@ -337,3 +337,13 @@ def test_no_window_spans_two_groups(sizes, length, step):
 def test_groups_of_windows_must_lie_together():
     with pytest.raises(ValueError, match="Sort the rows by group"):
         delm.windows(np.arange(10.0), 2, groups=np.arange(10) % 2)
+
+
+@pytest.mark.parametrize("features", [None, delm.RocketFeatures(100)], ids=repr)
+def test_copies_and_single_windows_keep_their_channels_names(features):
+    log = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["u", "v"])
+    model = delm.ELMRegressor(0, features=features).fit(delm.windows(log, 8), log.u[7:])
+    expected, turned = model.predict(delm.windows(log, 8)), delm.windows(log[["v", "u"]], 8)
+    for cases in (turned, turned.copy(), turned.astype("f8"), turned[-1][None]):
+        assert_close(model.predict(cases), expected[-len(cases) :], 1e-5)
+    assert_close(model.predict(turned[..., ::-1]), expected, 1e-5)

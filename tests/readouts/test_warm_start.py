@@ -72,7 +72,7 @@ def test_old_and_new_rows_do_about_as_well_as_a_fresh_fit(trained, passes):
     assert deviance(model, LATER) < 1.15 * deviance(fresh, LATER)
 
 
-@pytest.mark.parametrize(("n_rows", "factor"), [(1000, 3**0.1), (10_000, 3)])
+@pytest.mark.parametrize(("n_rows", "factor"), [(1000, 13 / 11), (10_000, 3)])
 def test_a_change_counts_as_far_as_its_rows_outweigh_the_earlier_ones(trained, n_rows, factor):
     model = copy.deepcopy(trained).fit(PAST.assign(sold=3 * PAST.sold)[:n_rows], "sold")
     assert model.predict(PAST).sum() == pytest.approx(factor * PAST.sold.sum(), rel=0.05)
@@ -94,3 +94,19 @@ def test_new_rows_may_lack_a_class():
     few = np.flatnonzero(y[:1100] < 2)[-40:]
     assert model.fit(X[few], y[few]).classes_.tolist() == [0, 1, 2]
     assert model.score(X[1100:], y[1100:]) > 0.85
+
+
+def test_a_few_rows_without_sales_change_little(trained):
+    model = copy.deepcopy(trained).fit(PAST[:20].assign(sold=0.0), "sold")
+    assert model.predict(PAST).sum() == pytest.approx(PAST.sold.sum(), rel=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_another_loss_is_not_taken_for_the_old_one():
+    rows, model = PAST[:1000], delm.MLMOELMRegressor(warm_start=True, max_iter=5, random_state=0)
+    model.fit(rows, "sold").set_params(loss="poisson").fit(rows, "sold")
+    assert model.predict(rows).mean() == pytest.approx(rows.sold.mean(), rel=0.05)
+    y = rows.sold + np.random.default_rng(0).random(1000)
+    for level in (0.9, 0.2):
+        model.set_params(loss="quantile", quantile=level).fit(X := rows.drop(columns="sold"), y)
+        assert np.mean(y < model.predict(X)) == pytest.approx(level, abs=0.06)

@@ -68,13 +68,14 @@ def named_factors(names: Sequence[Any], factors: Sequence[Factor], X: np.ndarray
     for name in names:
         if name not in by_name:
             raise ValueError(
-                f"interactions names {name!r}, which is no feature, or is monotone. Choose among "
+                f"interactions names {name!r}, which is no feature, or is monotone or extracted. "
+                f"Choose among "
                 f"{list(by_name)[:50]}."
             )
         if not by_name[name].is_discrete(X):
             raise ValueError(
-                f"interactions names {name!r}, which holds fractions. An interaction combines "
-                "exact values, so round that column or bin it into categories."
+                f"interactions names {name!r}, which holds fractions or numbers beyond 2⁵³. An "
+                "interaction combines exact values, so round that column or make it categories."
             )
     return [by_name[name] for name in names]
 

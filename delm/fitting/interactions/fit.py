@@ -22,6 +22,8 @@ from delm.layers import Effect, Layer
 _GLANCE = 64
 # The search takes as many rows of the sample as have this many scores.
 _SEARCHED_VALUES = 2**19
+# The further standard errors that effects must gain on rows that the search has seen.
+_SEARCHED_ERRORS = 2
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ def fit_interactions(
     added = np.concatenate(by_fold, axis=1)
     judge = Judge.of(data.telling_folds, targets)
     told = slice(len(judge.T))
-    weights = _weights(judge, residuals, scores[told], added[:, told], wanted == "auto")
+    n_errors = (wanted == "auto") * (1 + _SEARCHED_ERRORS * min(1, len(judge.T) / len(sample)))
+    weights = _weights(judge, residuals, scores[told], added[:, told], n_errors)
     kept = np.flatnonzero(weights).tolist()
     effects = effects_without(None)
     return Interactions(
@@ -106,12 +109,12 @@ def _shrunk(blank: Effect, prior: float, total: CellSums, held_out: CellSums) ->
 
 
 def _weights(
-    judge: Judge, residuals: Residuals, scores: np.ndarray, added: np.ndarray, is_searched: bool
+    judge: Judge, residuals: Residuals, scores: np.ndarray, added: np.ndarray, n_errors: float
 ) -> np.ndarray:
-    """Weigh the effects on the validation rows. Those of a search must clearly gain together."""
+    """Weigh the effects on the validation rows. Together they must gain so many standard errors."""
     curvatures = np.maximum(residuals.loss.curvature(scores, judge.T), 1e-30)[:, None]
     roots = np.sqrt(curvatures * judge.shares[:, None])
     steps = -residuals.loss.gradient(scores, judge.T) / curvatures
     weights = nnls((roots * added).reshape(len(added), -1).T, (roots * steps).ravel())[0]
     gains = judge.losses(scores) - judge.losses(scores + np.tensordot(weights, added, 1))
-    return np.asarray(weights * judge.is_clear(gains, is_searched))
+    return np.asarray(weights * judge.is_clear(gains, n_errors))

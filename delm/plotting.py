@@ -367,6 +367,7 @@ def _effect(sample: Diagnostics, column: Any, ax: Any) -> Any:
     ax.plot(places, effects, "s-" if is_number else "s", label="effect of this column alone")
     labels = [f"{each:.5g}" if is_number else _plain(each) for each in bins.labels]
     ax.set_xticks(places, labels, rotation=45, ha="right")
+    ax.margins(y=0.3)  # which leaves the legend room
     ax.set(xlabel=_plain(column, 60), ylabel=_plain(sample.quantity))
     ax.legend()
     return ax

@@ -350,7 +350,8 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
 
     def _settings(self) -> dict[str, Any]:
         """Give all that rebuilds the estimator as it was before any fit."""
-        parameters = self.get_params(deep=False) | {"checkpoint": None}  # a URL may hold secrets
+        parameters: dict[str, Any] = self.get_params(deep=False)
+        parameters["checkpoint"] = None  # a URL may hold secrets
         if "callback" in parameters:  # which is code
             parameters["callback"] = None
         settings = for_each_feature(self.features, lambda each: each._settings())

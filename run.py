@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Set up .venv beside this file, then run the demo or the checks in it. Needs only Python.
+"""Set up a virtual environment beside this file, and run one job in it. Needs only Python.
 
 python3 run.py demo
 python3 run.py test [PYTEST ARGUMENTS]       # the linters and the tests
+python3 run.py docs                          # the manual's site, in build/docs
 python3 run.py lowest [PYTEST ARGUMENTS]     # the tests, on the oldest dependencies allowed
 """
 
@@ -15,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 COMMAND, *ARGUMENTS = sys.argv[1:] or [""]
-ENVIRONMENT = ROOT / (".venv-lowest" if COMMAND == "lowest" else ".venv")
+ENVIRONMENT = ROOT / (f".venv-{COMMAND}" if COMMAND in ("lowest", "docs") else ".venv")
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 PYTEST = ["pytest", "--numprocesses=auto", "--maxprocesses=4", *ARGUMENTS]
 
@@ -61,6 +62,9 @@ def main():
         call("mypy")
         call("lint-imports")
         call(*PYTEST)
+    elif COMMAND == "docs":
+        install(".[docs]")
+        call("sphinx-build", "--fail-on-warning", "--quiet", "-c", "docs", ".", "build/docs")
     elif COMMAND == "lowest":
         # The oldest that have a wheel for this Python.
         install(

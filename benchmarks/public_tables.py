@@ -1,7 +1,7 @@
 """delm beside early-stopped LightGBM and CatBoost on public tables, as the table of docs/tables.md.
 
     python benchmarks/public_tables.py [--validation] [--seeds 3]
-        [--models NAME ...] [--tables NAME ...]
+        [--models NAME ...] [--tables NAME ...] [--picture docs/error-against-time.png]
 
 Rows are shuffled once. Three quarters, or at most 30,000, train, and up to 20,000 test. With
 --validation the last quarter of the training rows stands in for the test rows, which is how every
@@ -133,12 +133,35 @@ def measure_all(names, arguments, table):
     return np.mean([[measure(MODELS[n], data, seed) for n in names] for seed in seeds], axis=0)
 
 
+def draw(names, ratios, path):
+    """Draw each table's error against its time, as multiples of LightGBM's, and their means."""
+    from matplotlib.figure import Figure
+
+    ax = (figure := Figure(figsize=(7.5, 4.2), layout="constrained")).subplots()
+    for name, own in zip(names, np.swapaxes(ratios, 0, 1), strict=True):
+        dots = ax.scatter(own[:, 1], own[:, 0], s=14, alpha=0.45, linewidths=0)
+        error, seconds = np.exp(np.log(own).mean(axis=0))
+        label = f"{name}: {error:.2f}× the error in {seconds:.1f}× the time"
+        colour = dots.get_facecolor()[0, :3]
+        ax.plot(seconds, error, "D", color=colour, markersize=9, markeredgecolor="k", label=label)
+    ax.plot(1, 1, "k+", markersize=14, label="LightGBM")
+    ax.axhline(1, color="grey", linewidth=0.5)
+    ax.set(xscale="log", yscale="log", xlabel="Training time ÷ LightGBM's")
+    ax.set(ylabel="Test error ÷ LightGBM's", title=f"{len(ratios)} public tables, default settings")
+    ax.set_xticks(ticks := [0.1, 0.3, 1, 3, 10, 30], map(str, ticks))
+    ax.set_yticks(ticks := [0.25, 0.5, 0.75, 1, 1.5, 2], map(str, ticks))
+    ax.minorticks_off()
+    ax.legend(title="A dot is one table, and a diamond the geometric mean", loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--validation", action="store_true")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--models", nargs="+", default=list(MODELS)[1:], choices=list(MODELS)[1:])
     parser.add_argument("--tables", nargs="+", default=TABLES)
+    parser.add_argument("--picture")
     arguments = parser.parse_args()
     names, ratios = ["LightGBM", *arguments.models], []
     print(f"{machine()}\n\n| Table | {' | '.join(names)} |\n{'| --- ' * (len(names) + 1)}|")
@@ -160,6 +183,8 @@ def main():
         print(f"| **{name}** | | {' | '.join(cells)} |")
     n_won = (np.array(ratios)[:, :, 0] < 1).sum(axis=0)
     print(f"| **Tables won** | | {' | '.join(map(str, n_won))} |")
+    if arguments.picture:
+        draw(arguments.models, np.array(ratios), arguments.picture)
 
 
 if __name__ == "__main__":

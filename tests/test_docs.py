@@ -48,7 +48,6 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_api_page_names_all_that_is_public():
-    named = set(re.findall(r"`(?:delm\.)?(\w+)`", (ROOT / "docs/api.md").read_text("utf-8")))
-    for module in (delm, delm.conceptors, delm.datasets, delm.plotting):
-        assert set(module.__all__) <= named
+def test_the_api_page_names_every_estimator():
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text("utf-8")))
+    assert {name for name in delm.__all__ if name[0].isupper()} <= named

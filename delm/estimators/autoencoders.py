@@ -61,7 +61,7 @@ class _Autoencoder(WithAutoencoders, Unsupervised):
 
         Returns
         -------
-        rows : array of shape (n_rows, n_features_in_)
+        rows : array of shape (n_rows, n_features)
             In the input's own units, or as `normalize_rows` and `whiten` left them. A lazy Dask
             array for zarr or Dask input, and a NumPy array otherwise.
         """

@@ -9,7 +9,7 @@ from delm.cli import data, options
 
 
 @click.command(
-    epilog="Example: delm convert jan.csv feb.csv -o train.zarr --target price --test-output test.zarr"
+    epilog="Example: delm convert sales.csv -o train.zarr --target price --test-output test.zarr"
 )
 @click.argument("inputs", nargs=-1, required=True)
 @options.output

@@ -44,7 +44,7 @@ def drive(folder, job, output, address, is_ready):
     os.chdir(folder)
     os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     # Cut these short passes into stages, as long ones are.
-    plan._LINK_FLOPS, plan._SAVED_STAGE_FLOPS, plan._STAGE_FLOPS_PER_STATE_BYTE = 3e8, 2e9, 0
+    plan._SEGMENT_FLOPS, plan._SAVED_STAGE_FLOPS, plan._STAGE_FLOPS_PER_STATE_BYTE = 3e8, 2e9, 0
     plan._LANE_FLOPS_PER_STATE_BYTE, plan._LANE_FLOPS_PER_CHUNK_BYTE = 200, 0
     checkpoints._LEAST_SECONDS = 0.1
     if job == "replicas":  # as many as a far longer run has

@@ -107,7 +107,7 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
         names = find_named([keep] if isinstance(keep, str) else keep, labels, "keep", "X")
         given = {name: columns_at(frame, labels.index(name)) for name in names}
     layers = network.layers(depth)
-    source = _lazy(network.intake.open(X, is_counted=True))
+    source = _lazy(network.input_spec.open(X, is_counted=True))
     names = model._names(layers[-1].shape[1]).tolist()
     if clashes := [name for name in given if name in ("X", *names) or "/" in name]:
         raise ValueError(f"A kept column cannot be named {clashes[0]!r}. Rename it.")
@@ -117,7 +117,7 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
         raise ValueError(
             f"What is kept must have one value for each of the {source.shape[0]:,} rows."
         )
-    encoding = network.intake.encoding
+    encoding = network.input_spec.encoding
     made_by = {
         "model": digest(digest_of_layers(network.all_layers(depth)), encoding and encoding.layout),
         "estimator": type(model).__name__,

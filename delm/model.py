@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from delm.data.axis_names import AxisNames
-from delm.data.grids import Grid
+from delm.data.input_spec import InputSpec, check_shape
 from delm.data.inputs import Task, as_y
-from delm.data.intake import Intake, check_shape
+from delm.data.xarray_layout import Grid
 from delm.layers import (
     Chain,
     Clip,
@@ -69,7 +69,7 @@ class Network:
         What `explain` finds for each column on average, of shape (n_columns, n_outputs).
     """
 
-    intake: Intake
+    input_spec: InputSpec
     preprocessing: Chain
     hidden: list[Chain]
     readout: Any
@@ -97,7 +97,7 @@ class Network:
 
     def all_layers(self, n_hidden: int | None = None) -> Chain:
         """The same, after any extractors: all that the features depend on."""
-        return *self.intake.extractors.values(), *self.layers(n_hidden)
+        return *self.input_spec.extractors.values(), *self.layers(n_hidden)
 
     def output(self, units: Any = ()) -> Output:
         """Give the layer from a new row to its outputs, and the activations of those `units`."""
@@ -138,42 +138,42 @@ class Network:
         """Give new targets in the order and shape of those at `fit`."""
         y = as_y(self.target_labels.matched(y, name) if self.target_labels else y, task)
         if y is not None:
-            check_shape(self.intake.owner, name, y.shape[1:], self.target_shape)
+            check_shape(self.input_spec.owner, name, y.shape[1:], self.target_shape)
         return y
 
     def names(self) -> tuple[Any, ...]:
         """What gives the columns of X and y their meaning. Each part is None if it is not known."""
-        encoding = self.intake.encoding
-        return encoding and encoding.layout, self.intake.labels, self.target_labels
+        encoding = self.input_spec.encoding
+        return encoding and encoding.layout, self.input_spec.labels, self.target_labels
 
     def named_as(self, earlier: Self) -> Self:
         """Take the names of an earlier fit, which copies of its rows have lost."""
-        intake = replace(self.intake, labels=earlier.intake.labels)
+        input_spec = replace(self.input_spec, labels=earlier.input_spec.labels)
         return replace(
             self,
-            intake=intake,
+            input_spec=input_spec,
             target_labels=earlier.target_labels,
             origin=earlier.origin,
             grid=earlier.grid,
         )
 
     def stored(self) -> dict[str, Any]:
-        intake, means = self.intake, self.mean_contributions
+        input_spec, means = self.input_spec, self.mean_contributions
         return {
             "preprocessing": self.preprocessing,
             "hidden": self.hidden,
             "readout": self.readout,
             "decoder": self.decoder,
-            "input_shape": intake.shape,
+            "input_shape": input_spec.shape,
             "target_shape": self.target_shape,
             "dtype": self.dtype,
             "seed": self.seed,
             "calibration": self.calibration,
-            "encoding": intake.encoding and intake.encoding.stored(),
+            "encoding": input_spec.encoding and input_spec.encoding.stored(),
             "origin": self.origin,
-            "takes_sequences": intake.takes_sequences,
-            **({"extractor": intake.extractor} if intake.extractor else {}),
-            "input_labels": intake.labels and intake.labels.stored(),
+            "takes_sequences": input_spec.takes_sequences,
+            **({"extractor": input_spec.extractor} if input_spec.extractor else {}),
+            "input_labels": input_spec.labels and input_spec.labels.stored(),
             "target_labels": self.target_labels and self.target_labels.stored(),
             "uses_labels": self.uses_labels,
             "grid": self.grid and self.grid.stored(),
@@ -197,15 +197,19 @@ class Network:
         shape = rest.pop("input_shape")
         takes_sequences = rest.pop("takes_sequences", False)
         labels, extractor = inputs and AxisNames(**inputs), rest.pop("extractor", None)
-        intake = Intake(owner, shape, encoding, labels, takes_sequences, extractor)
+        input_spec = InputSpec(owner, shape, encoding, labels, takes_sequences, extractor)
         rest["grid"] = rest.get("grid") and Grid(**rest["grid"])
-        network = cls(intake, target_labels=targets and AxisNames(**targets), **rest)
+        network = cls(input_spec, target_labels=targets and AxisNames(**targets), **rest)
         network._check_widths()
         return network
 
     def _check_widths(self) -> None:
         first, *_ = layers = *filter(None, [self.clip]), *self.layers()
-        width = self.intake.encoding.width if self.intake.encoding else prod(self.intake.shape)
+        width = (
+            self.input_spec.encoding.width
+            if self.input_spec.encoding
+            else prod(self.input_spec.shape)
+        )
         if isinstance(first, Recurrent):  # whose own width depends on the sequences' length
             ends = [(width, len(first.shift))]
             layers = layers[1:] if first.output == "states" else layers
@@ -220,8 +224,8 @@ class Network:
         for layer in self.added:
             ends += [(width, layer.shape[0]), (layer.shape[1], self.readout.shape[1])]
         ends += [(width, layer.shape[0]) for layer in self.offsets]
-        if self.intake.extractor:
-            ends.append((self.intake.extractor.shape[1], width))
+        if self.input_spec.extractor:
+            ends.append((self.input_spec.extractor.shape[1], width))
         for chain in ((*layers, self.readout), (*layers[-1:], *self.decoder)):
             present: list[Layer] = list(filter(None, chain))
             ends += [(lower.shape[1], upper.shape[0]) for lower, upper in pairwise(present)]

@@ -169,7 +169,9 @@ def reconstructions(
 
 
 def _layout(model: Any, image_shape: Any) -> Layout:
-    return Layout.of(model._network.intake.shape, image_shape or model.image_shape, model.channels)
+    return Layout.of(
+        model._network.input_spec.shape, image_shape or model.image_shape, model.channels
+    )
 
 
 def _grid(ax: Any, images: np.ndarray, n_columns: int, colours: str) -> Any:

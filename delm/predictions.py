@@ -9,7 +9,7 @@ import dask
 import narwhals as nw
 
 from delm.compat import meta_of
-from delm.data.intake import Intake
+from delm.data.input_spec import InputSpec
 from delm.data.kinds import column_names, is_dask_frame, is_lazy, is_pandas
 
 
@@ -84,12 +84,12 @@ def _series(name: str, values: Any, library: Any) -> Any:
 
 def with_features_extracted(model: Any, X: Any) -> tuple[Any, Any]:
     """Open X through any extractors of a model, and give the model for those features."""
-    intake = model._network.intake if hasattr(model, "_network") else None
-    if intake is None or not intake.extractors:
+    input_spec = model._network.input_spec if hasattr(model, "_network") else None
+    if input_spec is None or not input_spec.extractors:
         return model, X
-    features, model = intake.open(X, is_counted=True), copy.copy(model)
+    features, model = input_spec.open(X, is_counted=True), copy.copy(model)
     model._fitted.network = replace(
-        model._network, intake=Intake(intake.owner, features.shape[1:], None)
+        model._network, input_spec=InputSpec(input_spec.owner, features.shape[1:], None)
     )
     return model, features if is_lazy(features) else features.toarray()
 

@@ -53,9 +53,9 @@ def client(cluster):
 
 @pytest.fixture
 def many_tasks(monkeypatch):
-    """Cut small data as large data is cut: into several lanes, links and tiles."""
+    """Cut small data as large data is cut: into several lanes, segments and tiles."""
     monkeypatch.setattr(plan, "_LANE_FLOPS", 1)
-    monkeypatch.setattr(plan, "_LINK_FLOPS", 1)
+    monkeypatch.setattr(plan, "_SEGMENT_FLOPS", 1)
     monkeypatch.setattr(plan, "_TILE_BYTES", 100_000)
     monkeypatch.setattr(plan, "power_of_two", lambda most: power_of_two(min(most, 4)))  # of lanes
 

@@ -179,8 +179,12 @@ def _expected(model: Any, weight: str | None) -> Any:
     from delm.tables.parsing import TRUTHS
     from delm.tables.schema import Field
 
-    intake, origin = model._network.intake, model._network.origin or {}
-    shape = getattr(intake.extractor, "row_shape", None) if intake.extractor else intake.shape
+    input_spec, origin = model._network.input_spec, model._network.origin or {}
+    shape = (
+        getattr(input_spec.extractor, "row_shape", None)
+        if input_spec.extractor
+        else input_spec.shape
+    )
     known: dict[str, Any] = {"row_shape": shape or None, "reading": origin.get("reading", {})}
     classes = list(getattr(model, "classes_", ()))
     if classes and isinstance(classes[0], str):
@@ -189,18 +193,18 @@ def _expected(model: Any, weight: str | None) -> Any:
     elif classes and model.classes_.dtype == bool:
         known["target"] = Field("number")  # which reads the words true and false as booleans
     known["n_labels"] = sum(model._network.target_shape) if classes else 0
-    if intake.names is None:
+    if input_spec.names is None:
         return Expected(**known)
-    columns = intake.names.tolist()
+    columns = input_spec.names.tolist()
     source = origin.get("columns", [*columns, *origin.get("targets", ())])
     unlabelled = [name for name in source if name not in origin.get("targets", ())]
-    is_text = intake.extractor and intake.extractor.takes in ("text", "files")
+    is_text = input_spec.extractor and input_spec.extractor.takes in ("text", "files")
     text = Field("category", na="value", is_declared=True)
     fields = dict.fromkeys(columns, text if is_text else Field("number"))
-    if intake.encoding:  # which knows best which of a category's words are gaps
+    if input_spec.encoding:  # which knows best which of a category's words are gaps
         fields = {
             feature.name: replace(feature.field, is_declared=feature.field.kind == "category")
-            for feature in intake.encoding.features
+            for feature in input_spec.encoding.features
         }
     if weight:
         fields.setdefault(weight, Field("number"))

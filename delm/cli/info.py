@@ -51,10 +51,10 @@ def _model_facts(model: Any) -> dict[str, Any]:
         "weights": sum(array.size for layer in layers for array in layer.arrays().values()),
         "dtype": network.dtype,
     }
-    if network.intake.encoding is not None and hasattr(model, "feature_names_in_"):
+    if network.input_spec.encoding is not None and hasattr(model, "feature_names_in_"):
         facts["features"] = {
             feature.name: f"{feature.width} categories" if feature.categories else feature.kind
-            for feature in network.intake.encoding.features
+            for feature in network.input_spec.encoding.features
         }
     for name in ("classes_", "alpha_", "solver_", "n_iter_"):
         if hasattr(model, name):

@@ -62,16 +62,20 @@ def _pictures(model: Any, rows: "Batch", judged: Any) -> Iterator[tuple[str, Cal
             yield "Confusions", partial(plotting.confusion_matrix, model, X, y)
         yield "ROC", partial(plotting._roc, judged)
         yield "Precision and recall", partial(plotting._precision_recall, judged)
-    intake = model._network.intake
+    input_spec = model._network.input_spec
     sample = Diagnostics.of(scorer, rows) if Diagnostics.suits(scorer) else None
     if sample:
         yield "Reliability", partial(plotting._reliability, sample)
         yield "Lift", partial(plotting._lift, sample)
-    if len(intake.shape) == 1 and intake.has_columns and intake.shape[0] <= _MOST_SHUFFLED:
+    if (
+        len(input_spec.shape) == 1
+        and input_spec.has_columns
+        and input_spec.shape[0] <= _MOST_SHUFFLED
+    ):
         rises = model.feature_importance(X, y, rows.sample_weight)
         yield "Columns", partial(plotting._importance, rises, _N_RANKED)
         given = [getattr(model, name, None) for name in ("offset", "exposure")]
-        main = rises[rises > 0].drop([*given, *intake.extractors], errors="ignore")
+        main = rises[rises > 0].drop([*given, *input_spec.extractors], errors="ignore")
         for column in main.nlargest(_N_EFFECTS).index if sample else ():
             yield f"Effect of {column}", partial(plotting._effect, cast(Any, sample), column)
     for name, heading, draw_model in [

@@ -12,7 +12,7 @@ import numpy as np
 from delm.compat import Interval, StrOptions
 from delm.data.batch import Batch
 from delm.data.dataset import Block
-from delm.data.intake import Intake
+from delm.data.input_spec import InputSpec
 from delm.data.sequences import as_nan_padded, as_padded
 from delm.engine.mapping import RowMap, map_rows
 from delm.estimators.base import Estimator, Unsupervised
@@ -140,7 +140,7 @@ class WithReservoir(Estimator):
 
     def _states(self, X: Any, readout: Readout | None = None) -> Any:
         """Compute each step's state or output, with NaN in the washout and after the end."""
-        rows, layer = self._network.intake.open(X), self._recurrent
+        rows, layer = self._network.input_spec.open(X), self._recurrent
         layer = replace(layer, n_steps=rows.shape[1] // (len(layer.shift) + 1))
         return map_rows(rows, RowMap((layer,), partial(_per_step, len(layer.bias), readout)))
 
@@ -272,8 +272,10 @@ class EchoStateRegressor(WithReservoir):
         """
         states, targets, weights = self._steps(X, y)
         n_units, n_targets = self._network.readout.shape
-        intake = Intake(type(self).__name__, (n_units,), None)
-        network = replace(self._network, intake=intake, hidden=[], target_shape=(n_targets,))
+        input_spec = InputSpec(type(self).__name__, (n_units,), None)
+        network = replace(
+            self._network, input_spec=input_spec, hidden=[], target_shape=(n_targets,)
+        )
         return (
             _Ridge(verbose=self.verbose)._adopt(Fitted(network, {})).score(states, targets, weights)
         )

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from delm.data.coordinates import feature_order
 from delm.data.kinds import column_names, columns_at, is_data_array
-from delm.data.overlaps import channels_of
+from delm.data.windows import channels_of
 from delm.tables.names import has_names, places_of
 
 

@@ -8,9 +8,9 @@ import pandas as pd
 
 from delm.maths.hashing import scramble
 from delm.maths.histograms import Histogram
-from delm.tables.evidence import TypeEvidence
 from delm.tables.frames import as_numbers, category_keys, to_arrow
 from delm.tables.schema import Field
+from delm.tables.type_inference import TypeEvidence
 
 _RUN_ROWS = 2**16
 _BINS = 2**16

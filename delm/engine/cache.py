@@ -74,7 +74,7 @@ def cached(
         return
     n_rows = max(1, _PART_BYTES // row_bytes)
     cost = Cost(work_bytes=2 * min(n_rows, dataset.n_rows) * row_bytes)
-    plan = engine.plan(dataset, cost, link_rows=n_rows)
+    plan = engine.plan(dataset, cost, segment_rows=n_rows)
     # A worker also keeps a copy that it can send, which would double rows that are in its memory.
     is_resident = fits and (engine.is_local or engine.device.is_accelerator)
     make = partial(_prepared, dataset.steps, engine.device, engine.device if is_resident else HOST)
@@ -86,14 +86,14 @@ def cached(
 def kept_parts(
     engine: Engine, dataset: Dataset, plan: Plan, make: PartMaker, label: str, n_bytes: int | None
 ) -> Iterator[list[Call]]:
-    """Make a part of each link's rows. They take `n_bytes` of each process, or else go to disk."""
+    """Cache each segment's rows as a part: in `n_bytes` of each process, or else on disk."""
     # Workers that share no disk keep their parts, and spill them to their own.
     is_spilled = n_bytes is None and engine.scratch.is_shared
     folder = engine.scratch.folder.subfolder() if is_spilled else None
     maker, parts = Value(make), []
     lanes = engine.executor.homes(plan) if plan.is_elastic else range(len(plan.lanes))
-    for lane, links in zip(lanes, plan.lanes, strict=True):
-        for start, stop in links:
+    for lane, segments in zip(lanes, plan.lanes, strict=True):
+        for start, stop in segments:
             span = dataset.source.span(start, stop, plan.tile_rows)
             function = partial(_make_part, span.read, start, folder)
             parts.append(Call(function, [maker, *span.inputs], "cache", lane, start, stop - start))

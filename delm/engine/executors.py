@@ -18,9 +18,9 @@ from delm.data.dataset import Dataset
 from delm.data.spans import Value
 from delm.engine.calls import Advance, Call, Process, dependencies_first, unwatched
 from delm.engine.cluster import Cluster
-from delm.engine.folds import chain, with_spans
 from delm.engine.plan import Plan
 from delm.engine.subtotals import Lanes, Sum
+from delm.engine.tasks import chain, with_spans
 from delm.maths.devices import HOST, Device
 from delm.maths.workspace import slices
 from delm.settings import USABLE_SHARE, current_settings, is_on_worker
@@ -83,9 +83,11 @@ class Threads:
         """Add some lanes to `total`, as many at a time as there are threads."""
         plan, source = lanes.plan, Dataset(lanes.source)
         for at in slices(len(stage), plan.threads(self.processes[0])):
-            links = with_spans(source, [lanes.links[lane] for lane in stage[at]], plan.tile_rows)
+            segments = with_spans(
+                source, [lanes.segments[lane] for lane in stage[at]], plan.tile_rows
+            )
             states = self.run(
-                [chain(job, Value(None), *each) for each in zip(links, count())], advance
+                [chain(job, Value(None), *each) for each in zip(segments, count())], advance
             )
             for lane in stage[at]:
                 total.add(lane, 1, states.pop(0))

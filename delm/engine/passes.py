@@ -29,7 +29,6 @@ from delm.data.zarr_arrays import (
 from delm.engine.calls import Advance, Call, Process
 from delm.engine.dask_arrays import DaskColumn, underlying_zarr
 from delm.engine.executors import Threads, chosen_device, current_executor, driver, driver_device
-from delm.engine.folds import KeptLane, SharedPart, same, tree
 from delm.engine.journal import Journal
 from delm.engine.partitioning import Partitioning
 from delm.engine.plan import Cost, Plan, require_memory
@@ -37,6 +36,7 @@ from delm.engine.progress import Verbosity, progress_bar
 from delm.engine.scratch import Scratch
 from delm.engine.staging import staged_array
 from delm.engine.subtotals import Lanes, Sum
+from delm.engine.tasks import KeptLane, SharedPart, same, tree
 from delm.engine.watching import Watch, log
 from delm.maths.devices import HOST
 from delm.settings import current_settings
@@ -287,14 +287,14 @@ class Engine:
         ):
             lanes = [
                 [
-                    KeptLane(job, worker + i, links, self.journal, f"{name}.{k}-{i}")
-                    for i, links in enumerate(plan.lanes)
+                    KeptLane(job, worker + i, segments, self.journal, f"{name}.{k}-{i}")
+                    for i, segments in enumerate(plan.lanes)
                 ]
                 for k, (job, (_, worker)) in enumerate(zip(jobs, reductions, strict=True))
             ]
             running = [lane for group in lanes for lane in group]
             bar.update(sum(lane.n_rows_done for lane in running))
-            while running := [lane for lane in running if lane.links_left]:
+            while running := [lane for lane in running if lane.segments_left]:
                 spent = [lane.extend(dataset, plan) for lane in running]
                 self.executor.keep([lane.state for lane in running], bar.update)
                 for lane, before in zip(running, spent, strict=True):

@@ -1,7 +1,7 @@
-"""The memory plan: how a pass is cut into lanes, links and tiles.
+"""The memory plan: how a pass is cut into lanes, segments and tiles.
 
 A *lane* is a contiguous range of rows with one accumulator. Lanes run side by side.
-A *link* is the part of a lane that one task folds. A *tile* is the rows multiplied at once.
+A *segment* is the part of a lane that one task folds. A *tile* is the rows multiplied at once.
 The states of some lanes merge up a *tree*, and the driver adds up the trees' results in turn.
 A *stage* is the part of a tree that is folded between two saves.
 
@@ -22,13 +22,13 @@ from delm.engine.calls import Process
 SMALLEST_TILE = 64
 # A pass with less arithmetic than this per lane gains nothing from another lane.
 _LANE_FLOPS = 2e8
-# A link is a few seconds of work: the step of the progress bar, and the wait for Ctrl-C.
-_LINK_FLOPS = 3e11
+# A segment is a few seconds of work: the step of the progress bar, and the wait for Ctrl-C.
+_SEGMENT_FLOPS = 3e11
 # A stage is what a death can cost: some minutes, or seconds where a checkpoint is to save it.
 _STAGE_FLOPS = 3e13
 _SAVED_STAGE_FLOPS = 6e11
 _STAGE_FLOPS_PER_STATE_BYTE = 1e4
-_MOST_LINKS = 100
+_MOST_SEGMENTS = 100
 # An elastic lane must pay for a state of its own, and for reading the chunk at its edge again.
 # Faulting in a state's byte and merging it takes as long as about 250 operations of a product.
 _LANE_FLOPS_PER_STATE_BYTE, _LANE_FLOPS_PER_CHUNK_BYTE = 2000, 1200
@@ -67,14 +67,14 @@ class Cost:
 
 @dataclass(frozen=True)
 class Plan:
-    """`lanes[i]` lists lane i's links as row ranges.
+    """`lanes[i]` lists lane i's segments as row ranges.
 
     Attributes
     ----------
     lane_bytes, waiting_bytes
         One lane's peak, and what a process holds beside its lanes, such as states yet to merge.
-    stage_links
-        The links that a thread folds in a stage.
+    stage_segments
+        The segments that a thread folds in a stage.
     most_threads, task_lanes, lane_flops, state_bytes
         The threads that a process may use, the most lanes that each folds in one task, a
         lane's arithmetic, and its state.
@@ -84,7 +84,7 @@ class Plan:
     tile_rows: int
     lane_bytes: int
     is_light: bool
-    stage_links: int
+    stage_segments: int
     is_elastic: bool = False
     waiting_bytes: int = 0
     most_threads: int | None = None
@@ -100,32 +100,33 @@ class Plan:
     @cached_property
     def trees(self) -> list[list[list[tuple[int, int]]]]:
         """Each tree's lanes."""
-        starts = range(0, max(map(len, self.lanes)), self.stage_links)
+        starts = range(0, max(map(len, self.lanes)), self.stage_segments)
         return [
-            [links[i : i + self.stage_links] for links in self.lanes if links[i:]] for i in starts
+            [segments[i : i + self.stage_segments] for segments in self.lanes if segments[i:]]
+            for i in starts
         ]
 
     def stage_lanes(self, n_threads: int) -> int:
         """Count the lanes of a stage, on that many threads in all."""
         if not self.is_elastic:
             return len(self.lanes)
-        return power_of_two(2 * max(2, self.stage_links) * n_threads)
+        return power_of_two(2 * max(2, self.stage_segments) * n_threads)
 
     @property
     def is_long(self) -> bool:
         """Whether it may have several stages."""
-        return len(self.lanes) > self.stage_links if self.is_elastic else len(self.trees) > 1
+        return len(self.lanes) > self.stage_segments if self.is_elastic else len(self.trees) > 1
 
     @property
     def cuts(self) -> list[int]:
         """What tells a checkpoint that a pass is cut as before."""
         if self.is_elastic:
             return [len(self.lanes), self.tile_rows, self.n_rows]
-        return [*(links[-1][1] for links in self.trees[0]), len(self.trees)]
+        return [*(segments[-1][1] for segments in self.trees[0]), len(self.trees)]
 
     @property
     def n_rows(self) -> int:
-        return sum(links[-1][1] - links[0][0] for links in self.lanes)
+        return sum(segments[-1][1] - segments[0][0] for segments in self.lanes)
 
 
 def require_memory(needed: int, available: int, what: str, remedy: str) -> None:
@@ -150,7 +151,7 @@ def make_plan(
     is_accelerated: bool = False,
     is_elastic: bool = False,
     exact_tiles: bool = False,
-    link_rows: int | None = None,
+    segment_rows: int | None = None,
     is_saved: bool = False,
     rows: range | None = None,
     most_lanes: int | None = None,
@@ -161,15 +162,15 @@ def make_plan(
     Parameters
     ----------
     copies_state
-        Whether a link works on a copy of the accumulator, and a merge on a third.
+        Whether a segment works on a copy of the accumulator, and a merge on a third.
     is_accelerated
         Whether each process does its arithmetic on an accelerator.
     is_elastic
         Whether to make an elastic plan, if there is room for the states that wait to merge.
     exact_tiles
         Cut only at multiples of `cost.tile_rows`, as writing whole chunks requires.
-    link_rows
-        Bound the links by this, and not by their work, and use every lane even for light work.
+    segment_rows
+        Bound the segments by this, and not by their work, and use every lane even for light work.
     is_saved
         Whether a checkpoint saves the result of each stage.
     rows
@@ -219,16 +220,16 @@ def make_plan(
 
     stage_flops = _SAVED_STAGE_FLOPS if is_saved else _STAGE_FLOPS
     stage_rows = max(stage_flops, _STAGE_FLOPS_PER_STATE_BYTE * cost.state_bytes) / row_flops
-    longest = link_rows
+    longest = segment_rows
     if longest is None:
-        link_flops = _LINK_FLOPS * (3 if copies_state else 1)  # to pay for the copy
-        longest = int(min(link_flops / row_flops, stage_rows))
+        segment_flops = _SEGMENT_FLOPS * (3 if copies_state else 1)  # to pay for the copy
+        longest = int(min(segment_flops / row_flops, stage_rows))
         longest = max(longest, 4 * source.chunk_rows)  # a chunk on a boundary is read twice
     if source.travels:
         longest = min(longest, _TRAVELLING_BYTES // source.row_bytes)
 
     most_pieces = _ceil(n_rows, cost.tile_rows) if exact_tiles else n_rows // SMALLEST_TILE
-    wanted = _elastic_lanes(source, n_rows, row_flops, cost.state_bytes, link_rows is not None)
+    wanted = _elastic_lanes(source, n_rows, row_flops, cost.state_bytes, segment_rows is not None)
     wanted = max(wanted, 2 * _ceil(n_rows, max(1, longest)) - 1)
     is_given = n_lanes is not None
     n_lanes = n_lanes or power_of_two(min(wanted, most_pieces, source.n_pieces))
@@ -242,9 +243,9 @@ def make_plan(
     # Lanes are dealt to the processes in turn, so each takes as many as the smallest can.
     per_process = max(1, min(memory // least_lane_bytes, *(p.threads for p in processes)))
     if not is_elastic:
-        worthwhile = n_rows // 256 if link_rows else int(n_rows * row_flops / _LANE_FLOPS)
+        worthwhile = n_rows // 256 if segment_rows else int(n_rows * row_flops / _LANE_FLOPS)
         if is_accelerated:  # every accelerator gets a lane, and none gets short tiles
-            worthwhile = max(len(processes), min(worthwhile, n_rows // (link_rows or 4096)))
+            worthwhile = max(len(processes), min(worthwhile, n_rows // (segment_rows or 4096)))
         n_lanes = max(1, min(per_process * len(processes), worthwhile, n_rows // SMALLEST_TILE))
         n_lanes = min(n_lanes, most_lanes or n_lanes)
 
@@ -262,17 +263,17 @@ def make_plan(
     edges = [rows.start + edge for edge in edges]
     lane_rows = max(1, _ceil(n_rows, n_lanes))
     step = n_rows + 1 if is_elastic else tile_rows * max(1, longest // tile_rows)
-    stage_links = ceil(stage_rows / lane_rows)
+    stage_segments = ceil(stage_rows / lane_rows)
     if not is_elastic:  # on a cluster, one task takes all of a lane's rows in a tree
-        most_links = 1 if copies_state and source.travels else _MOST_LINKS
-        stage_links = max(1, min(round(stage_rows / step), most_links))
-        lane_rows = min(lane_rows, stage_links * step)
+        most_segments = 1 if copies_state and source.travels else _MOST_SEGMENTS
+        stage_segments = max(1, min(round(stage_rows / step), most_segments))
+        lane_rows = min(lane_rows, stage_segments * step)
     return Plan(
         lanes=[list(pairwise([*range(a, b, step), b])) for a, b in pairwise(edges) if a < b],
         tile_rows=tile_rows,
         lane_bytes=fixed_bytes + tile_rows * row_bytes,
         is_light=n_rows * row_flops < 2 * _LANE_FLOPS,
-        stage_links=stage_links,
+        stage_segments=stage_segments,
         is_elastic=is_elastic,
         waiting_bytes=waiting_bytes * is_elastic + taken_bytes,
         most_threads=most_threads if is_elastic else per_process,

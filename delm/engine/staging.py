@@ -15,8 +15,8 @@ from dask.tokenize import tokenize
 from delm.compat import convert_legacy_graph
 from delm.data.columns import to_numpy
 from delm.engine.calls import dependencies_first
-from delm.engine.folds import same
 from delm.engine.scratch import Folder, Scratch, Spilled
+from delm.engine.tasks import same
 
 Graph = dict[Any, Any]
 

@@ -25,8 +25,8 @@ from distributed.comm import CommClosedError
 
 from delm.data.spans import Value
 from delm.engine.calls import Call, dependencies_first
-from delm.engine.folds import same
 from delm.engine.serialisation import Parcel, run_on_worker
+from delm.engine.tasks import same
 from delm.engine.workers import POLL_SECONDS, Workers
 
 # Dask keeps each connection's last 1,000 messages, and with them all that travelled inside tasks.

@@ -19,8 +19,8 @@ import distributed
 
 from delm.data.dataset import Source
 from delm.data.spans import Span
-from delm.engine.folds import SharedPart, fold_rows
 from delm.engine.plan import Plan
+from delm.engine.tasks import SharedPart, fold_rows
 
 # The state of each finished subtree, by its first lane and its number of lanes.
 Subtotals = dict[tuple[int, int], Any]
@@ -84,14 +84,14 @@ class Lanes:
     """The lanes of one of a plan's trees, from which runs are cut."""
 
     plan: Plan
-    links: list[list[tuple[int, int]]]
+    segments: list[list[tuple[int, int]]]
     source: Source
 
     def __len__(self) -> int:
-        return len(self.links)
+        return len(self.segments)
 
     def rows(self, lane: int) -> range:
-        return range(self.links[lane][0][0], self.links[lane][-1][1])
+        return range(self.segments[lane][0][0], self.segments[lane][-1][1])
 
     def count_rows(self, run: range) -> int:
         return sum(len(self.rows(lane)) for lane in run)
@@ -103,12 +103,14 @@ class Lanes:
         return Span.combine(partial(_folders, ends), spans)
 
 
-def _folders(links: list[tuple[int, int]], *streams: Any) -> Iterator[Callable[[SharedPart], Any]]:
-    return (partial(_fold_lane, *pair) for pair in zip(links, streams, strict=True))
+def _folders(
+    segments: list[tuple[int, int]], *streams: Any
+) -> Iterator[Callable[[SharedPart], Any]]:
+    return (partial(_fold_lane, *pair) for pair in zip(segments, streams, strict=True))
 
 
-def _fold_lane(link: tuple[int, int], stream: Any, job: SharedPart) -> Any:
-    return fold_rows(lambda: stream, *link, job, None)
+def _fold_lane(segment: tuple[int, int], stream: Any, job: SharedPart) -> Any:
+    return fold_rows(lambda: stream, *segment, job, None)
 
 
 def fold_run(

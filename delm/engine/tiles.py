@@ -13,10 +13,10 @@ import scipy.linalg
 
 from delm.data.spans import Value
 from delm.engine.calls import Call, Deferred
-from delm.engine.folds import same
 from delm.engine.passes import Engine
 from delm.engine.plan import even_size, require_memory
 from delm.engine.progress import progress_bar
+from delm.engine.tasks import same
 from delm.maths.symmetric import CHOLESKY_TILE, Cholesky, Symmetric
 
 Place = tuple[int, int]

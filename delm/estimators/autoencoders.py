@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from delm.data.input_spec import check_shape
 from delm.data.inputs import as_features
-from delm.data.intake import check_shape
 from delm.engine.mapping import RowMap, map_rows
 from delm.estimators.base import Estimator, Unsupervised
 from delm.estimators.parameters import (

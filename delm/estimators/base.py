@@ -209,10 +209,10 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         """Expose a fit's attributes, but for those that properties work out when asked."""
         for name in list(filter(is_fitted_attribute, vars(self))):
             delattr(self, name)
-        intake, self._fitted = fitted.network.intake, fitted
-        n_inputs = intake.extractor.shape[0] if intake.extractor else prod(intake.shape)
+        input_spec, self._fitted = fitted.network.input_spec, fitted
+        n_inputs = input_spec.extractor.shape[0] if input_spec.extractor else prod(input_spec.shape)
         fitted.attributes["n_features_in_"] = n_inputs
-        if (names := intake.names) is not None:
+        if (names := input_spec.names) is not None:
             fitted.attributes["feature_names_in_"] = names
         self.__dict__.update(
             {k: v for k, v in fitted.attributes.items() if not hasattr(type(self), k)}
@@ -262,7 +262,7 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
         -------
         names : ndarray of str
         """
-        known, width = self._network.intake.names, self._network.widths[-1]
+        known, width = self._network.input_spec.names, self._network.widths[-1]
         if input_features is not None and known is not None and list(input_features) != list(known):
             raise ValueError("input_features is not equal to feature_names_in_. Leave it out.")
         if input_features is not None and len(input_features) != self.n_features_in_:
@@ -451,7 +451,7 @@ def _extractor_of(features: Any) -> Any:
             f"A column's features must be TextFeatures() or PretrainedFeatures(), not {features!r}."
         )
     below = _fitted_or_recipe(features)
-    return below.intake if isinstance(below, Network) else below.extractor
+    return below.input_spec if isinstance(below, Network) else below.extractor
 
 
 class Unsupervised(Estimator):

@@ -20,9 +20,9 @@ from delm.estimators.ridge import Classifier, ClosedFormModel, Regressor
 from delm.evaluation.coefficients import coefficients, is_linear
 from delm.fitting.recipe import Recipe, Trainer
 from delm.maths.weights import WEIGHTS
-from delm.methods.linked_layer import USUAL_UNITS, LinkedLayer, Scaling
 from delm.methods.random_layer import RandomLayer
 from delm.methods.shaping import SHAPED_WEIGHTS
+from delm.methods.skip_layer import USUAL_UNITS, Scaling, SkipLayer
 
 
 @with_parameters
@@ -62,7 +62,7 @@ class _ELM(_WithRandomLayer, ClosedFormModel):
         picks = self.n_hidden == "auto"
         layer: Trainer = self._layer(self.max_hidden if picks else int(self.n_hidden or 0))
         if not self.n_hidden:
-            layer = Scaling() if self.n_hidden == 0 else LinkedLayer(self._layer(USUAL_UNITS))
+            layer = Scaling() if self.n_hidden == 0 else SkipLayer(self._layer(USUAL_UNITS))
         return Recipe(
             [layer], self._ridge(chooses_width=picks), has_default_size=self.n_hidden is None
         )

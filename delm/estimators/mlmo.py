@@ -28,7 +28,7 @@ from delm.fitting.recipe import Recipe
 from delm.methods.moelm.descent import PATIENCE
 from delm.methods.moelm.stack import USUAL_SIZES, Stack
 from delm.methods.moelm.trainer import USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA, MultiObjective
-from delm.readouts.refreshing import OUTGROWN, refreshed
+from delm.readouts.warm_start import OUTGROWN, refreshed
 from delm.training.loop import Stopping
 
 PerLayer = float | Sequence[float]

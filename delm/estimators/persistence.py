@@ -40,12 +40,12 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
     """Rebuild a fit. Raises `ValueError` if its parts do not agree."""
     network = Network.restored(stored["network"], owner)
     attributes = {k: v for k, v in stored["attributes"].items() if is_fitted_attribute(k)}
-    if network.intake.names is None and "feature_names_in_" in attributes:  # as in format 1
+    if network.input_spec.names is None and "feature_names_in_" in attributes:  # as in format 1
         labels = AxisNames([None], [attributes["feature_names_in_"].tolist()])
-        network = replace(network, intake=replace(network.intake, labels=labels))
+        network = replace(network, input_spec=replace(network.input_spec, labels=labels))
     fitted = Fitted(network, attributes)
     if "learner" in stored:
-        fitted.learner = Learner.restored(stored["learner"], prod(network.intake.shape))
+        fitted.learner = Learner.restored(stored["learner"], prod(network.input_spec.shape))
         if constants := stored["learner"].get("constants"):  # which store format 2 gave a factor
             scaling = scaling_of(network)
             for column in constants if scaling else ():
@@ -54,7 +54,7 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
         if (classes := fitted.learner.stream.classes) is not None:
             _agree("classes", len(classes), len(fitted.learner.stream.sums.tt))
     if "warm_up" in stored:  # as earlier releases saved it
-        fitted.warm_up = WarmUp.restored(stored["warm_up"], network.intake.encoding)
+        fitted.warm_up = WarmUp.restored(stored["warm_up"], network.input_spec.encoding)
     has_step_outputs = getattr(network.layers()[-1], "output", None) == "states"
     if network.readout is not None and not has_step_outputs:
         n_outputs = prod(network.output_shape)
@@ -102,13 +102,13 @@ def with_networks_of(model: Any, network: Network) -> Network:
     """Give the network whose pretrained layers look for their files where the parameters say."""
     while not (model.features is None or isinstance(model.features, dict)):
         model = model.features
-    intake, by_column = network.intake, model.features or {None: model}
-    for column, layer in intake.extractors.items():
+    input_spec, by_column = network.input_spec, model.features or {None: model}
+    for column, layer in input_spec.extractors.items():
         (place,) = find_columns([column], list(by_column))
         own: Any = None if place is None else list(by_column.values())[place]
         if isinstance(layer, Pretrained) and hasattr(own, "revision"):
-            intake = intake.with_extractor(column, layer.moved_to(own.model, own.revision))
-    return replace(network, intake=intake)
+            input_spec = input_spec.with_extractor(column, layer.moved_to(own.model, own.revision))
+    return replace(network, input_spec=input_spec)
 
 
 def _agree(what: str, found: Any, expected: Any) -> None:

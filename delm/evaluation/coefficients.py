@@ -16,7 +16,7 @@ def is_linear(network: Network) -> bool:
     """Whether only a scaling, and any target means, lie between the columns and the readout."""
     *means, last = network.layers()
     is_plain = all(isinstance(layer, TargetMeans) for layer in means) and isinstance(last, Scale)
-    return is_plain and network.intake.has_columns
+    return is_plain and network.input_spec.has_columns
 
 
 def unscaled(network: Network) -> tuple[np.ndarray, np.ndarray]:
@@ -30,9 +30,9 @@ def coefficients(network: Network) -> Any:
     """Give an array of shape (n_columns, n_scores), or for a table a frame with a row a term."""
     import pandas as pd
 
-    slopes, encoding = unscaled(network)[0], network.intake.encoding
+    slopes, encoding = unscaled(network)[0], network.input_spec.encoding
     if encoding is None or (
-        network.intake.names is None and encoding.width == len(encoding.columns)
+        network.input_spec.names is None and encoding.width == len(encoding.columns)
     ):
         return slopes
     start, terms, by_code = 0, dict[Any, np.ndarray](), iter(_of_codes(network, slopes))
@@ -49,7 +49,7 @@ def coefficients(network: Network) -> Any:
 
 def _of_codes(network: Network, slopes: np.ndarray) -> Iterator[np.ndarray]:
     """Give what each coded column's target means add to the scores, by the category's rank."""
-    means, encoding = network.layers()[0], network.intake.encoding
+    means, encoding = network.layers()[0], network.input_spec.encoding
     if isinstance(means, TargetMeans) and encoding:
         own = np.split(slopes[means.width - means.n_coded :], means.n_coded)
         yield from map(np.matmul, np.split(means.table, encoding.code_starts[1:-1]), own)

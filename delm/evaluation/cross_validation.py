@@ -13,7 +13,7 @@ from delm.data.batch import Batch
 from delm.data.columns import is_packed, to_numpy
 from delm.data.dataset import Block, Dataset
 from delm.data.inputs import as_array
-from delm.data.overlaps import overlap_of
+from delm.data.windows import overlap_of
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.evaluation.outputs import Scorer

@@ -70,7 +70,7 @@ class Diagnostics:
         network, X = self.scorer.network, self.rows.X
         if not (places := columns_of(network).get(column)):
             raise ValueError(f"{column!r} is no feature of this model.")
-        features = network.intake.encoding.features if network.intake.encoding else []
+        features = network.input_spec.encoding.features if network.input_spec.encoding else []
         feature = next((each for each in features if each.name == column), None)
         if feature and feature.kind == "category":
             owners = np.unique(row_keys(X[:, places]), return_inverse=True)[1]
@@ -85,7 +85,7 @@ class Diagnostics:
         for values in typical:
             changed[:, places] = values
             effects.append(np.average(_predictions(self.scorer, changed), weights=some.weights))
-        labels = [_label(network.intake.encoding, feature, values) for values in typical]
+        labels = [_label(network.input_spec.encoding, feature, values) for values in typical]
         return self._binned(bins, labels), np.array(effects)
 
     def _bins(self, values: np.ndarray, count: int) -> list[np.ndarray]:

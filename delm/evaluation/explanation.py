@@ -121,7 +121,7 @@ def with_mean_contributions(fitted: Fitted) -> Fitted:
     """Give a fit the mean contributions of the training rows that it holds, and drop those."""
     if (rows := fitted.training_rows) is None:
         return fitted
-    if fitted.network.intake.has_columns and len(columns_of(fitted.network)) <= _MOST_COLUMNS:
+    if fitted.network.input_spec.has_columns and len(columns_of(fitted.network)) <= _MOST_COLUMNS:
         ((layer,), _) = explaining(fitted.network, None)
         layer = replace(layer, orders=layer.orders[[0, len(layer.orders) // 2]])  # one pair
         if (n_rows := int(_FLOPS_FOR_MEANS / layer.flops)) >= _FEWEST_ROWS:
@@ -136,7 +136,7 @@ def with_mean_contributions(fitted: Fitted) -> Fitted:
 def explaining(network: Network, output: int | None) -> tuple[tuple[Contributions], list[Any]]:
     """Give the layers from a row to its contributions, and the names of those."""
     groups, layers = columns_of(network), network.layers()
-    if not network.intake.has_columns or len(groups) > _MOST_COLUMNS:
+    if not network.input_spec.has_columns or len(groups) > _MOST_COLUMNS:
         raise ValueError(
             f"explain is for tables of up to {_MOST_COLUMNS:,} columns, and not for images or the "
             "input of an extractor."

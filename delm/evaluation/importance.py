@@ -26,7 +26,7 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
     import pandas as pd
 
     network, targets = scorer.network, scorer.targets
-    if not network.intake.has_columns:
+    if not network.input_spec.has_columns:
         raise ValueError("Sequences and extracted features have no columns to shuffle.")
     layers = scorer.layers()
     groups = columns_of(network)
@@ -68,12 +68,12 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> Any:
 
 def columns_of(network: Network) -> dict[Any, list[int]]:
     """Give the places of each of the user's columns in an encoded row. An unused one has none."""
-    intake = network.intake
-    if (encoding := intake.encoding) is None:
+    input_spec = network.input_spec
+    if (encoding := input_spec.encoding) is None:
         names = (
-            (intake.labels and intake.labels.columns)
+            (input_spec.labels and input_spec.labels.columns)
             or _of_grid(network)
-            or range(prod(intake.shape))
+            or range(prod(input_spec.shape))
         )
         return {name: [i] for i, name in enumerate(names)}
     groups: dict[Any, list[int]] = {name: [] for name in encoding.columns}

@@ -12,11 +12,11 @@ import numpy as np
 from delm.compat import meta_of
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset, prepare
-from delm.data.grids import Grid
+from delm.data.input_spec import InputSpec
 from delm.data.inputs import Task, require_weight
-from delm.data.intake import Intake
 from delm.data.kinds import is_dask_frame, is_dataset, is_lazy, is_pandas, lengths_of
-from delm.data.scenes import on_samples
+from delm.data.xarray_layout import Grid
+from delm.data.xarray_rows import on_samples
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.pairing import in_known_order, is_known_by_its_index
 from delm.engine.passes import Engine, Reduction, State
@@ -56,30 +56,36 @@ def mapped(
     network: Network, X: Any, function: RowMap, name: str = "prediction", axes: Any = None
 ) -> Any:
     """Map the rows of X. For xarray's samples, `name` and `axes` label the output."""
-    intake, grid = network.intake, network.grid
-    if is_dataset(X) and not grid and intake.names is not None:
-        grid = Grid({column: {} for column in intake.names if column in X.data_vars})
+    input_spec, grid = network.input_spec, network.grid
+    if is_dataset(X) and not grid and input_spec.names is not None:
+        grid = Grid({column: {} for column in input_spec.names if column in X.data_vars})
     if grid and (samples := grid.arranged(X)):
         if not samples.is_plain:
             return on_samples(
-                samples, partial(_on_rows, intake, function), function.empty(0), axes or {}, name
+                samples,
+                partial(_on_rows, input_spec, function),
+                function.empty(0),
+                axes or {},
+                name,
             )
         (X,) = samples.features
     if is_known_by_its_index(X):
-        on_part = partial(_indexed, intake, function, name, list((axes or {}).values()))
+        on_part = partial(_indexed, input_spec, function, name, list((axes or {}).values()))
         return X.map_partitions(on_part, meta=on_part(meta_of(X)))
-    rows = intake.open(in_known_order(X))
+    rows = input_spec.open(in_known_order(X))
     if not is_dask_frame(X) or name == "features":  # which are too wide for a block a partition
         return map_rows(rows, function)
     array: Any = map_rows(rows, function, lengths_of(X))
-    return Assignable.of(array, X, partial(_on_rows, intake, function))
+    return Assignable.of(array, X, partial(_on_rows, input_spec, function))
 
 
-def _indexed(intake: Intake, function: RowMap, name: str, labels: list[Any], rows: Any) -> Any:
+def _indexed(
+    input_spec: InputSpec, function: RowMap, name: str, labels: list[Any], rows: Any
+) -> Any:
     """Give a frame's outputs with its index: a series, or a column for each of a row's values."""
     import pandas as pd
 
-    values = _on_rows(intake, function, rows)
+    values = _on_rows(input_spec, function, rows)
     if values.ndim == 1:
         return pd.Series(values, rows.index, name=name)
     values = values.reshape(len(values), prod(values.shape[1:]))
@@ -87,8 +93,8 @@ def _indexed(intake: Intake, function: RowMap, name: str, labels: list[Any], row
     return pd.DataFrame(values, rows.index, [f"{name}_{suffix}" for suffix in suffixes])
 
 
-def _on_rows(intake: Intake, function: RowMap, rows: Any) -> np.ndarray:
-    return function(intake.open(rows))
+def _on_rows(input_spec: InputSpec, function: RowMap, rows: Any) -> np.ndarray:
+    return function(input_spec.open(rows))
 
 
 def framed(

@@ -25,10 +25,10 @@ from delm.data.kinds import (
     is_lazy,
     lengths_of,
 )
-from delm.data.overlaps import Windows, overlap_of
 from delm.data.splits import FIRST_VALUES, ByColumn, at_random, is_within
 from delm.data.subsets import Mask, masked
-from delm.engine.door import admitted
+from delm.data.windows import Windows, overlap_of
+from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
 from delm.fitting.recipe import seed_of

@@ -46,8 +46,8 @@ from delm.files.splitting import Chooser, at_random, by_column
 from delm.storage.datasets import open_dataset
 from delm.storage.stores import Location, Path, StorageOptions, is_store, mark_of, open_root
 from delm.storage.tables import FIELD, TableReader
-from delm.tables.evidence import SPELLINGS
 from delm.tables.schema import Field, kind_of
+from delm.tables.type_inference import SPELLINGS
 
 Names = str | int | Sequence[str | int] | None
 

@@ -9,7 +9,7 @@ from delm.data.batch import Batch
 from delm.data.inputs import as_frame
 from delm.data.kinds import column_names
 from delm.data.secrets import hiding_secrets
-from delm.engine.door import admitted
+from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
 from delm.storage.datasets import storable, write_arrays

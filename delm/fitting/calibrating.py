@@ -88,8 +88,8 @@ def intervals(
     model, rows = replace(model, units=tuple(units.tolist())), rows[used]
     found = [computed(fold.validation.then(model), n_each).X for fold in folds]
     own, H = np.hsplit(np.concatenate(found), [targets.width])
-    unlinked = targets.readout(np.eye(targets.width), np.zeros(targets.width), _FLOAT64)
-    fitted, predicted = unlinked(own + further[used]), unlinked(rows.X)
+    inverse_link = targets.readout(np.eye(targets.width), np.zeros(targets.width), _FLOAT64)
+    fitted, predicted = inverse_link(own + further[used]), inverse_link(rows.X)
     actual = rows.y * targets.scale + targets.mean
     # Whole-number targets have few distinct errors, and a width just short of one would miss it.
     predicted = np.where(abs(fitted - actual) > abs(predicted - actual), fitted, predicted)
@@ -128,7 +128,7 @@ def shift_to(
     if not isinstance(loss, LogLoss | Tweedie):
         return shift
 
-    def linked(predictions: np.ndarray) -> np.ndarray:
+    def link(predictions: np.ndarray) -> np.ndarray:
         return loss.best_constant(np.broadcast_to(predictions, scores.shape), judge.shares)
 
     for _ in range(3):
@@ -136,7 +136,7 @@ def shift_to(
             predictions = loss.predictions(scores + shift)
         else:
             predictions = probabilities_of(targets, scores + shift, curves)[:, -targets.width :]
-        shift += linked(wanted) - linked(predictions)
+        shift += link(wanted) - link(predictions)
     # Where the scores are nearly flawless, a shift changes the mean only by spoiling them.
     return shift if judge.mean_loss(scores + shift) < 1.01 * judge.mean_loss(scores) else 0 * shift
 

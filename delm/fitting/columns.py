@@ -6,26 +6,28 @@ from typing import Any
 
 import numpy as np
 
-from delm.data.intake import Intake
+from delm.data.input_spec import InputSpec
 from delm.layers import Offset
 from delm.tables.names import find_columns
 
 
-def offset_layers(intake: Intake, width: int, offset: Any, exposure: Any) -> tuple[Offset, ...]:
+def offset_layers(
+    input_spec: InputSpec, width: int, offset: Any, exposure: Any
+) -> tuple[Offset, ...]:
     """Give the layers that read the offset and the exposure from an encoded row."""
     named = {"offset": offset, "exposure": exposure}
     return tuple(
-        Offset(width, _place(intake, column, parameter), parameter == "exposure")
+        Offset(width, _place(input_spec, column, parameter), parameter == "exposure")
         for parameter, column in named.items()
         if column is not None
     )
 
 
-def constraints_of(intake: Intake, monotonic_cst: Any) -> dict[Any, int]:
+def constraints_of(input_spec: InputSpec, monotonic_cst: Any) -> dict[Any, int]:
     """Give the direction of each column that has one, from a dict or an entry for each column."""
     given: Any = {} if monotonic_cst is None else monotonic_cst
     if not hasattr(given, "items"):  # as a dict and a pandas series have
-        columns = _columns(intake)
+        columns = _columns(input_spec)
         if np.shape(given) != (len(columns),):
             raise ValueError(
                 f"monotonic_cst must be a dict, or have an entry for each of the {len(columns)} "
@@ -37,32 +39,34 @@ def constraints_of(intake: Intake, monotonic_cst: Any) -> dict[Any, int]:
     return {column: int(sign) for column, sign in given.items() if sign}
 
 
-def signs_by_place(intake: Intake, constraints: dict[Any, int]) -> dict[int, int]:
+def signs_by_place(input_spec: InputSpec, constraints: dict[Any, int]) -> dict[int, int]:
     """Give the directions by the columns' places in an encoded row."""
-    return {_place(intake, column, "monotonic_cst"): sign for column, sign in constraints.items()}
+    return {
+        _place(input_spec, column, "monotonic_cst"): sign for column, sign in constraints.items()
+    }
 
 
-def _columns(intake: Intake) -> list[Any]:
-    if intake.encoding:
-        return intake.encoding.columns
-    return list(range(prod(intake.shape)) if intake.names is None else intake.names)
+def _columns(input_spec: InputSpec) -> list[Any]:
+    if input_spec.encoding:
+        return input_spec.encoding.columns
+    return list(range(prod(input_spec.shape)) if input_spec.names is None else input_spec.names)
 
 
-def _place(intake: Intake, column: Any, parameter: str) -> int:
+def _place(input_spec: InputSpec, column: Any, parameter: str) -> int:
     """Find a numeric column in an encoded row, by its name or else its position in X."""
-    columns = _columns(intake)
+    columns = _columns(input_spec)
     (place,) = find_columns([column], columns)
     if place is None and isinstance(column, Integral) and 0 <= int(column) < len(columns):
         place = int(column)
-    if place is None or not intake.has_columns:
+    if place is None or not input_spec.has_columns:
         raise ValueError(
             f"{parameter} names {column!r}, and X has the columns {columns[:50]}, apart from "
             "any that are the target or the weights."
         )
-    if intake.encoding is None:
+    if input_spec.encoding is None:
         return place
     start = 0
-    for feature in intake.encoding.features:
+    for feature in input_spec.encoding.features:
         if feature.name == columns[place] and feature.kind == "number":
             return start
         start += feature.width

@@ -80,7 +80,7 @@ def combined(
 
     found = Interactions()
     if job.recipe.has_effects and (data.is_table or job.recipe.interactions != "auto"):
-        found = fit_interactions(job, data, network.intake, model, scores["model"])
+        found = fit_interactions(job, data, network.input_spec, model, scores["model"])
     scores["model"] = scores["model"] + found.scores
 
     reporter, offsets = real_rows(data)

@@ -235,7 +235,7 @@ def out_of_fold_means(
 
     That layer's target means hold these rows' own targets, and those of the steps do not.
     """
-    rows, codes = with_numbers(rows, task), Codes.of(network.intake.encoding)
+    rows, codes = with_numbers(rows, task), Codes.of(network.input_spec.encoding)
     n_targets = prod(network.target_shape) * (task != "classification")
     survey = Survey(rows.width, task, n_targets, False, most_sampled_rows(rows.width, SAMPLE_ROWS))
     profile = engine.reduce(rows, survey, "Surveying")

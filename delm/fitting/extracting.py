@@ -8,10 +8,10 @@ import numpy as np
 from delm.data.axis_names import AxisNames
 from delm.data.batch import Batch
 from delm.data.frames import Encoded
+from delm.data.input_spec import InputSpec
 from delm.data.inputs import as_frame
-from delm.data.intake import Intake
 from delm.data.kinds import column_names, columns_at, is_frame
-from delm.engine.door import admitted
+from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
 from delm.fitting.recipe import Extraction, Fitted, Recipe, seed_of
 from delm.layers import Extractor, Scale
@@ -24,10 +24,10 @@ _SHARE_OF_MEMORY = 1 / 4
 
 def extractor_intake(
     engine: Engine, recipe: Recipe, X: Any, previous: Fitted | None, seed: int
-) -> Intake | None:
-    """Give the intake that turns X into features, if the recipe has one. Fit it if it is new."""
-    known = previous.network.intake if previous else recipe.extractor
-    if isinstance(known, Intake):
+) -> InputSpec | None:
+    """Give the `InputSpec` that runs the recipe's extractor, if any. Fit a new extractor."""
+    known = previous.network.input_spec if previous else recipe.extractor
+    if isinstance(known, InputSpec):
         return replace(known, owner=recipe.name) if known.extractor else None
     if known is None:
         return None
@@ -35,7 +35,7 @@ def extractor_intake(
     name = X.name if is_frame(X) and X.ndim == 1 else None
     names = [name] if isinstance(name, str) else column_names(X)
     labels = AxisNames([None], [names]) if names else _channel_labels(layer, X)
-    return Intake(recipe.name, layer.shape[1:], None, labels, extractor=layer)
+    return InputSpec(recipe.name, layer.shape[1:], None, labels, extractor=layer)
 
 
 def column_extractors(engine: Engine, recipe: Recipe, X: Any, seed: int) -> dict[Any, Extractor]:
@@ -61,8 +61,8 @@ def column_extractors(engine: Engine, recipe: Recipe, X: Any, seed: int) -> dict
     return layers
 
 
-def _layer(engine: Engine, known: Extraction | Intake, X: Any, seed: int) -> Extractor:
-    if isinstance(known, Intake):
+def _layer(engine: Engine, known: Extraction | InputSpec, X: Any, seed: int) -> Extractor:
+    if isinstance(known, InputSpec):
         return cast(Extractor, known.extractor)
     engine.require(known.n_bytes, "Drawing the features", "Use fewer features, or more memory.")
     own = getattr(known, "random_state", None)
@@ -80,14 +80,14 @@ def _channel_labels(layer: Any, X: Any) -> AxisNames | None:
     )
 
 
-def computed_once(engine: Engine, intake: Intake, features: Any) -> Any:
-    """Keep what an intake's extractors give for all passes, unless it is both large and cheap."""
+def computed_once(engine: Engine, input_spec: InputSpec, features: Any) -> Any:
+    """Cache the extracted features for all passes, unless they are both large and cheap."""
     n_bytes = features.shape[0] * features.shape[1] * features.dtype.itemsize
     is_small = n_bytes <= _SHARE_OF_MEMORY * engine.partitioning.memory
     if isinstance(features, Encoded) and is_small and engine.is_local:
         engine.hold(n_bytes)
         return features.toarray()
-    if not (is_small or any(each.is_costly for each in intake.extractors.values())):
+    if not (is_small or any(each.is_costly for each in input_spec.extractors.values())):
         return features
     return engine.computed(features.to_dask() if isinstance(features, Encoded) else features)
 
@@ -96,10 +96,10 @@ def fit_extractor(recipe: Recipe, batch: Batch) -> Fitted:
     """Fit an extractor that stands alone. No pass is needed, since nothing lies above it."""
     with Engine(recipe.verbose) as engine:
         seed, X = seed_of(recipe.random_state), admitted(engine, batch).X
-        intake: Any = extractor_intake(engine, recipe, X, None, seed)
+        input_spec: Any = extractor_intake(engine, recipe, X, None, seed)
     dtype = np.dtype(recipe.dtype or np.float32)
-    same = Scale(np.zeros(intake.shape, dtype), np.ones(intake.shape, dtype))
+    same = Scale(np.zeros(input_spec.shape, dtype), np.ones(input_spec.shape, dtype))
     network = Network(
-        intake, (), [(same,)], None, (), (), None, dtype.name, seed, uses_labels=False
+        input_spec, (), [(same,)], None, (), (), None, dtype.name, seed, uses_labels=False
     )
     return Fitted(network, {})

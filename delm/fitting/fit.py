@@ -14,7 +14,7 @@ from delm.engine.passes import Engine
 from delm.engine.watching import Watch
 from delm.fitting.combining import combined
 from delm.fitting.dividing import divided
-from delm.fitting.links import in_domain, under_loss
+from delm.fitting.loss_targets import in_domain, under_loss
 from delm.fitting.opening import open_job
 from delm.fitting.planning import augmentation_of, checked_works, features_job, first_job
 from delm.fitting.preprocessing import preprocess

@@ -10,7 +10,7 @@ import numpy as np
 from delm.data.axis_names import AxisNames
 from delm.data.batch import Batch, Named
 from delm.data.dataset import Dataset
-from delm.data.grids import Grid
+from delm.data.input_spec import InputSpec
 from delm.data.inputs import (
     Task,
     allowing_gaps,
@@ -20,10 +20,10 @@ from delm.data.inputs import (
     open_rows,
     small_column,
 )
-from delm.data.intake import Intake
 from delm.data.kinds import column_names, is_dask_frame, is_frame
-from delm.data.overlaps import overlap_of
-from delm.engine.door import admitted
+from delm.data.windows import overlap_of
+from delm.data.xarray_layout import Grid
+from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
 from delm.fitting.columns import constraints_of, offset_layers, signs_by_place
@@ -51,31 +51,31 @@ def open_job(
     """
     chosen, grid = chosen or {}, grid_of(recipe, batch, previous)
     overlap, given = overlap_of(batch.X), batch  # which admitting the rows would hide
-    features = previous.network.intake.features if previous else ()
+    features = previous.network.input_spec.features if previous else ()
     # A column of groups stays a feature, unless X is a text or a series.
     batch = admitted(engine, batch, grid, features, keeps_groups=not recipe.extractor)
     batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
     seed = previous.network.seed if previous else chosen.get("seed", seed_of(recipe.random_state))
-    if intake := extractor_intake(engine, recipe, batch.X, previous, seed):
-        X = intake.open(batch.X, is_counted=True)
+    if input_spec := extractor_intake(engine, recipe, batch.X, previous, seed):
+        X = input_spec.open(batch.X, is_counted=True)
     else:
         stored = chosen.get("encoding")
-        intake, X = _intake(engine, recipe, batch, previous, task, is_partial, stored, seed)
-    if intake.extractors and not is_dry:
-        X = computed_once(engine, intake, X)
-    elif intake.encoding and not is_dry:
+        input_spec, X = _intake(engine, recipe, batch, previous, task, is_partial, stored, seed)
+    if input_spec.extractors and not is_dry:
+        X = computed_once(engine, input_spec, X)
+    elif input_spec.encoding and not is_dry:
         X = engine.computed(X)
     labels = previous.network.target_labels if previous else None
     y = labels.matched(batch.y, "y") if labels else batch.y
     name = getattr(y, "name", None) if is_frame(y) else None
     labels, y = AxisNames.of(y) if task else None, as_y(y, task)
-    dtype = _precision(recipe.dtype, np.dtype(np.float32) if intake.extractors else X.dtype)
+    dtype = _precision(recipe.dtype, np.dtype(np.float32) if input_spec.extractors else X.dtype)
     target_shape = () if y is None else tuple(y.shape[1:])
     origin = {"targets": [name]} if isinstance(name, str) else None
-    width, constraints = prod(X.shape[1:]), constraints_of(intake, recipe.monotonic_cst)
+    width, constraints = prod(X.shape[1:]), constraints_of(input_spec, recipe.monotonic_cst)
     blank = Network(
-        intake,
+        input_spec,
         preprocessing=(),
         hidden=[],
         readout=None,
@@ -86,7 +86,7 @@ def open_job(
         seed=seed,
         origin=origin,
         grid=grid,
-        offsets=offset_layers(intake, width, recipe.offset, recipe.exposure),
+        offsets=offset_layers(input_spec, width, recipe.offset, recipe.exposure),
         constraints=constraints,
         loss=str((recipe.loss.name, *vars(recipe.loss).values())) if recipe.loss else "auto",
     )
@@ -119,15 +119,15 @@ def open_job(
         n_targets=prod(target_shape),
         dtype=dtype,
         seed=seed,
-        row_shape=intake.shape,
+        row_shape=input_spec.shape,
         below=Outline(rows.width),
-        encoding=intake.encoding,
+        encoding=input_spec.encoding,
         is_partial=is_partial,
         previous=previous,
         chosen=chosen,
-        has_names=intake.names is not None and not intake.extractor,
+        has_names=input_spec.names is not None and not input_spec.extractor,
         offsets=blank.offsets,
-        signs=signs_by_place(intake, constraints),
+        signs=signs_by_place(input_spec, constraints),
     )
     trainers = [each for trainer in recipe.trainers for each in trainer.for_job(job)]
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank
@@ -172,11 +172,11 @@ def open_batch(
     engine: Engine | None, network: Network, task: Task, batch: Batch, suffix: str = ""
 ) -> Dataset:
     """Open rows like those that a network was fitted on. Without an engine they must be few."""
-    batch = admitted(engine, batch, network.grid, network.intake.features)
-    intake, name = network.intake, f"X{suffix}"
-    X = intake.open(batch.X, name, is_counted=True)
-    if engine and intake.extractors and suffix:  # a fit reads its validation rows many times
-        X = computed_once(engine, intake, X)
+    batch = admitted(engine, batch, network.grid, network.input_spec.features)
+    input_spec, name = network.input_spec, f"X{suffix}"
+    X = input_spec.open(batch.X, name, is_counted=True)
+    if engine and input_spec.extractors and suffix:  # a fit reads its validation rows many times
+        X = computed_once(engine, input_spec, X)
     y = network.open_targets(batch.y, task, f"y{suffix}")
     open_column = engine.column if engine else small_column
     return open_rows(X, y, batch.sample_weight, open_column, suffix, batch.cv)
@@ -218,13 +218,13 @@ def _intake(
     is_partial: bool,
     stored: Any,
     seed: int,
-) -> tuple[Intake, Any]:
+) -> tuple[InputSpec, Any]:
     """Learn the form of X, unless fitted layers already expect its columns in some order."""
     X, known = batch.X, previous.network if previous else recipe.features
     while isinstance(known, Recipe):
         known = known.features
-    if known is not None and (known.intake.encoding or known.intake.labels):
-        return replace(known.intake, owner=recipe.name), known.intake.open(X)
+    if known is not None and (known.input_spec.encoding or known.input_spec.labels):
+        return replace(known.input_spec, owner=recipe.name), known.input_spec.open(X)
     style = {
         "is_rich": recipe.suits_tables
         and known is None
@@ -236,7 +236,7 @@ def _intake(
         "offsets": tuple(each for each in (recipe.offset, recipe.exposure) if each is not None),
         "extractors": column_extractors(engine, recipe, X, seed),
     }
-    return Intake.learn(
+    return InputSpec.learn(
         recipe.name,
         X,
         recipe.missing,

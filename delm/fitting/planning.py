@@ -9,13 +9,13 @@ import numpy as np
 
 from delm.data.batch import Batch
 from delm.data.dataset import Block
-from delm.data.intake import check_shape
+from delm.data.input_spec import check_shape
 from delm.engine.passes import Engine
 from delm.fitting.augmentation import Augmentation
 from delm.fitting.calibrating import check_calibration_fits
 from delm.fitting.categories import n_means
 from delm.fitting.forecast import Forecast, Work, moments, reading
-from delm.fitting.links import check_loss
+from delm.fitting.loss_targets import check_loss
 from delm.fitting.offsets import check_offsets
 from delm.fitting.opening import open_job
 from delm.fitting.preprocessing import check_whitening_fits
@@ -39,9 +39,11 @@ def forecast(recipe: Recipe, rows: Batch, is_saved: bool = False) -> Forecast:
         job, blank = open_job(engine, unweighted, rows, is_dry=True)
         if job.task == "classification":
             job = replace(job, n_targets=_count_classes(job))
-        n_before = 2 * bool(blank.intake.encoding) + is_saved + (recipe.class_weight == "balanced")
+        n_before = (
+            2 * bool(blank.input_spec.encoding) + is_saved + (recipe.class_weight == "balanced")
+        )
         works = [reading("Identifying", n_before, job.rows.width), *checked_works(job)]
-        if layer := blank.intake.extractor:
+        if layer := blank.input_spec.extractor:
             works.insert(0, Work("Extracting features", 1, layer.flops))
         augmented = recipe.augment and augmentation_of(job).applied_to(job.rows)
         works = [work for work in works if work.n_passes]
@@ -136,7 +138,7 @@ def first_job(job: Job) -> Job:
         inner = first_job(features_job(job, replace(features, random_state=0)))
         return replace(job, below=reduce(Job.above, features.trainers, inner).below)
     if features is not None:
-        check_shape(features.intake.owner, "X", job.row_shape, features.intake.shape)
+        check_shape(features.input_spec.owner, "X", job.row_shape, features.input_spec.shape)
         return replace(job, below=_outline_of(features.layers()))
     n_coded = job.codes.n_columns if job.codes else 0
     n_added = n_coded * (n_means(job.task, job.n_targets) - 1)

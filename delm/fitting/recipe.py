@@ -10,8 +10,8 @@ import numpy as np
 
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset
+from delm.data.input_spec import InputSpec
 from delm.data.inputs import Task
-from delm.data.intake import Intake
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
 from delm.fitting.categories import Codes
@@ -74,8 +74,8 @@ class Recipe:
     head: "Head | None" = None
     goal: Goal = None
     features: "Network | Recipe | None" = None
-    extractor: Extraction | Intake | None = None
-    column_extractors: dict[Any, Extraction | Intake] = field(default_factory=dict)
+    extractor: Extraction | InputSpec | None = None
+    column_extractors: dict[Any, Extraction | InputSpec] = field(default_factory=dict)
     is_extracted: bool = False
     standardize: bool = True
     normalize_rows: bool = False
@@ -113,8 +113,8 @@ class Recipe:
         if isinstance(features, Recipe):
             extractor, features = features.extractor, replace(features, extractor=None)
         else:
-            extractor = features.intake if features.intake.extractor else None
-            features = replace(features, intake=features.intake.of_features())
+            extractor = features.input_spec if features.input_spec.extractor else None
+            features = replace(features, input_spec=features.input_spec.of_features())
         below = None if only_extracts else features
         return replace(self, features=below, extractor=extractor, is_extracted=only_extracts)
 
@@ -162,7 +162,7 @@ class Recipe:
     @property
     def takes_sequences(self) -> bool:
         if isinstance(self.features, Network):
-            return self.features.intake.takes_sequences
+            return self.features.input_spec.takes_sequences
         return (self.features or self.trainers[0]).takes_sequences
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from delm.data.batch import Batch
-from delm.engine.door import admitted
+from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
 from delm.fitting.extracting import computed_once, extractor_intake
 from delm.fitting.opening import grid_of
@@ -23,11 +23,11 @@ def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: An
         raise ValueError("partial_fit does not augment rows. Use fit, or set augment=None.")
     grid, known = grid_of(recipe, batch, fitted), fitted and fitted.network
     with Engine(recipe.verbose) if batch.is_lazy or recipe.extractor else nullcontext() as engine:
-        batch = admitted(engine, batch, grid, known.intake.features if known else ())
+        batch = admitted(engine, batch, grid, known.input_spec.features if known else ())
         if engine and recipe.extractor:
             return _partial_fit_on_features(engine, recipe, fitted, batch, classes)
         if known:  # now, since a warm-up keeps the values without their names
-            named = {"X": known.intake.labels, "y": known.target_labels}
+            named = {"X": known.input_spec.labels, "y": known.target_labels}
             matched = {k: v.matched(getattr(batch, k), k) for k, v in named.items() if v}
             batch = replace(batch, **matched)
         last: RecipeStep = recipe.steps[-1]
@@ -40,11 +40,15 @@ def _partial_fit_on_features(
     engine: Engine, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
 ) -> Fitted:
     """Extract a batch's features once. The stream then sees, and may keep, only those."""
-    intake: Any = extractor_intake(engine, recipe, batch.X, fitted, seed_of(recipe.random_state))
-    batch = replace(batch, X=computed_once(engine, intake, intake.open(batch.X, is_counted=True)))
+    input_spec: Any = extractor_intake(
+        engine, recipe, batch.X, fitted, seed_of(recipe.random_state)
+    )
+    batch = replace(
+        batch, X=computed_once(engine, input_spec, input_spec.open(batch.X, is_counted=True))
+    )
     if fitted is not None:
         fitted = fitted.copy()
-        fitted.network = replace(fitted.network, intake=intake.of_features())
+        fitted.network = replace(fitted.network, input_spec=input_spec.of_features())
     fitted = partial_fit(replace(recipe, extractor=None), fitted, batch, classes)
-    fitted.network = replace(fitted.network, intake=intake)
+    fitted.network = replace(fitted.network, input_spec=input_spec)
     return fitted

@@ -138,12 +138,12 @@ class Readout(_Product):
         """Give the final scores, with any offsets added, perhaps in place."""
         return scores if offsets is None else scores + offsets
 
-    def unlinked(self, scores: Array, offsets: Array = None) -> Array:
+    def inverse_link(self, scores: Array, offsets: Array = None) -> Array:
         """Turn scores into outputs, perhaps in place."""
         return self.settled(scores, offsets)
 
     def __call__(self, X: Array) -> Array:
-        return self.unlinked(self.scores(X))
+        return self.inverse_link(self.scores(X))
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +164,7 @@ class LogReadout(Readout):
     def settled(self, scores: Array, offsets: Array = None) -> Array:
         return super().settled(clip(scores, *self.limits), offsets)
 
-    def unlinked(self, scores: Array, offsets: Array = None) -> Array:
+    def inverse_link(self, scores: Array, offsets: Array = None) -> Array:
         return overwrite(self.settled(scores, offsets), "exp")
 
 

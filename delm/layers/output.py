@@ -111,7 +111,7 @@ class Output(Layer):
         for layer in self.added:
             scores = scores + put(apply([layer], X))
         offsets = sum(put(apply([layer], X)) for layer in self.offsets) if self.offsets else None
-        outputs = self.readout.unlinked(scores, offsets)
+        outputs = self.readout.inverse_link(scores, offsets)
         if not self.units:
             return outputs
         activations = xp.take(H, put(np.array(self.units)), axis=1)

@@ -17,7 +17,7 @@ from delm.fitting.recipe import Extraction
 from delm.layers import Pretrained
 from delm.layers.networks import TOKENIZER, Repository, digest_of
 from delm.maths.images import Layout
-from delm.methods.published import image_settings, text_settings
+from delm.methods.pretrained_settings import image_settings, text_settings
 
 _USUAL_FILES: tuple[str, ...] = "onnx/model.onnx", "model.onnx"
 _SETTINGS_FILES = TOKENIZER, "*config.json", "config_*.json", "modules.json"

@@ -41,7 +41,7 @@ Category = tuple[Any, str]  # a column's name, and a key
 
 def unknown_categories(engine: Engine | None, network: Network, X: Any) -> Counter[Category]:
     """Count the categories of X that the model lacks. It takes a pass over those columns."""
-    encoding = network.intake.encoding
+    encoding = network.input_spec.encoding
     if not encoding or not any(feature.kind == "category" for feature in encoding.features):
         return Counter()
     from delm.tables.parsing import MISSING_NUMBERS
@@ -68,7 +68,7 @@ def common_categories(network: Network, counts: Counter[Category]) -> list[Categ
     from delm.tables.statistics import FEWEST_ROWS, MOST_CATEGORIES
 
     chosen = []
-    for feature in network.intake.encoding.features if network.intake.encoding else ():
+    for feature in network.input_spec.encoding.features if network.input_spec.encoding else ():
         fewest = _COMMON_ROWS if feature.is_open else FEWEST_ROWS
         own = [item for item, n in counts.most_common() if item[0] == feature.name and n >= fewest]
         room = MOST_CATEGORIES - len(feature.categories)
@@ -105,7 +105,7 @@ def _with_lowest(network: Network, lowest: list[Layer]) -> Network:
 def _weights_for(network: Network, layer: Any, name: Any) -> np.ndarray:
     """Draw an input's weights from its name, so that every site draws the same."""
     rng = np.random.default_rng([network.seed, int(digest(name), 16)])
-    # Ramps and links each belong to one column.
+    # Ramps and skip connections each belong to one column.
     is_free = np.isinf(layer.high) & np.isfinite(layer.low) if isinstance(layer, Ramps) else True
     return rng.standard_normal(layer.shape[1]) * (rng.random(layer.shape[1]) < 0.5) * is_free
 
@@ -115,7 +115,7 @@ def with_categories(
 ) -> Network:
     """Give each category a one-hot column, whose weights are random or else zero."""
     for name, key in categories:
-        encoding: Any = network.intake.encoding
+        encoding: Any = network.input_spec.encoding
         features = list(encoding.features)
         i = [feature.name for feature in features].index(name)
         features[i] = replace(features[i], categories=tuple(sorted([*features[i].categories, key])))
@@ -124,14 +124,14 @@ def with_categories(
         drawn = _weights_for(network, first, (name, key)) if draws_weights else 0
         weights = np.insert(first.weights, place, drawn, axis=0)
         lowest = [*(_with_column(layer, place) for layer in lower), replace(first, weights=weights)]
-        intake = replace(network.intake, encoding=replace(encoding, features=features))
+        input_spec = replace(network.input_spec, encoding=replace(encoding, features=features))
         others: dict[str, Any] = {
             "clip": network.clip and _with_column(network.clip, place),
             "linear": network.linear and _with_column(network.linear, place),
             "added": tuple(_with_column(layer, place) for layer in network.added),
             "offsets": tuple(_with_column(layer, place) for layer in network.offsets),
         }
-        network = replace(_with_lowest(network, lowest), intake=intake, **others)
+        network = replace(_with_lowest(network, lowest), input_spec=input_spec, **others)
     return network
 
 
@@ -161,12 +161,12 @@ def scaling_of(network: Network) -> Scale | None:
     lower, first = _lowest(network)
     lower = [layer for layer in lower if not isinstance(layer, Bins)]
     is_table = (
-        network.intake.encoding
+        network.input_spec.encoding
         or isinstance(first, Lookup)
         or (isinstance(first, Ramps) and np.isfinite(first.high).any())
         or (first or lower[-1]).shape[0] < _WIDEST_UNNAMED_TABLE
     )
-    is_scaled = lower and isinstance(lower[-1], Scale) and len(network.intake.shape) == 1
+    is_scaled = lower and isinstance(lower[-1], Scale) and len(network.input_spec.shape) == 1
     return lower[-1] if is_table and is_scaled else None
 
 
@@ -185,7 +185,7 @@ def with_factors(network: Network, factors: np.ndarray) -> Network:
     scaling: Any = scaling_of(network)
     if not len(places := np.flatnonzero((scaling.factor == 0) & (factors != 0)).tolist()):
         return network
-    encoding = network.intake.encoding
+    encoding = network.input_spec.encoding
     names: Any = encoding.output_names if encoding else range(len(factors))
     if not _can_grow(network):
         raise ValueError(
@@ -193,10 +193,13 @@ def with_factors(network: Network, factors: np.ndarray) -> Network:
             "Fit again, beginning with rows in which it does."
         )
     factor, weights = scaling.factor.copy(), first.weights.copy()
-    is_link = np.isinf(first.low) if isinstance(first, Ramps) else False
+    is_skip_connection = np.isinf(first.low) if isinstance(first, Ramps) else False
     for place in places:
         drawn = _weights_for(network, first, names[place])
-        factor[place], weights[place] = factors[place], np.where(is_link, weights[place], drawn)
+        factor[place], weights[place] = (
+            factors[place],
+            np.where(is_skip_connection, weights[place], drawn),
+        )
     lower = [replace(each, factor=factor) if each is scaling else each for each in lower]
     return _with_lowest(network, [*lower, replace(first, weights=weights)])
 
@@ -206,7 +209,9 @@ def grown_alike(mine: Network, theirs: Network) -> tuple[Network, Network]:
     pair = [mine, theirs]
     if not all(map(_can_grow, pair)) or mine.seed != theirs.seed:
         return mine, theirs
-    features = [each.intake.encoding.features if each.intake.encoding else [] for each in pair]
+    features = [
+        each.input_spec.encoding.features if each.input_spec.encoding else [] for each in pair
+    ]
     if [f.name for f in features[0]] == [f.name for f in features[1]]:
         keys = [{(f.name, key) for f in each for key in f.categories} for each in features]
         pair = [with_categories(pair[i], list(keys[1 - i] - keys[i])) for i in (0, 1)]

@@ -13,8 +13,8 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.data.columns import is_packed
 from delm.data.dataset import Block, Dataset, prepare
+from delm.data.input_spec import check_shape
 from delm.data.inputs import Task, as_array, as_frame, as_labels, read_whole
-from delm.data.intake import check_shape
 from delm.engine.passes import Engine
 from delm.fitting.dividing import out_of_fold_means
 from delm.fitting.fit import fit
@@ -134,7 +134,7 @@ def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: A
         stream.declare(declared)
         learner.has_declared_classes, learner.solved_at = True, 0
     depends_on_rows = any(trainer.depends_on_rows(recipe) for trainer in recipe.trainers) or any(
-        (recipe.whiten, recipe.features, ridge.chooses_width, fitted.network.intake.encoding)
+        (recipe.whiten, recipe.features, ridge.chooses_width, fitted.network.input_spec.encoding)
     )
     return online.changed(
         WarmUp([copied(rows)], len(rows), len(rows)) if depends_on_rows and not is_last else None
@@ -159,7 +159,7 @@ class Online:
 
     @property
     def n_inputs(self) -> int:
-        return prod(self.fitted.network.intake.shape)
+        return prod(self.fitted.network.input_spec.shape)
 
     @property
     def _task(self) -> Task:
@@ -183,8 +183,8 @@ class Online:
                 stream.add_block(block, network.layers(), ByAge(factor, rows.n_rows))
                 if len(block):
                     network = network.covering(block.X.min(axis=0), block.X.max(axis=0))
-        if network.intake is not self.fitted.network.intake:
-            features = network.intake.encoding.features  # type: ignore[union-attr]
+        if network.input_spec is not self.fitted.network.input_spec:
+            features = network.input_spec.encoding.features  # type: ignore[union-attr]
             learner.has_regrouped |= bool(learner.rare) or any(each.is_open for each in features)
         self.fitted.network, learner.rare = network, rare
         if declared is not None and stream.task == "classification":
@@ -205,7 +205,9 @@ class Online:
                 else:
                     block = prepare(read_whole(rows), rows.steps)
                     (seen := ColumnStatistics(rows.width)).add(block.X, block.weights)
-            width = len(encoding.output_names) if (encoding := network.intake.encoding) else None
+            width = (
+                len(encoding.output_names) if (encoding := network.input_spec.encoding) else None
+            )
             factors = growth.factors_for(scaling, seen.minimum[:width], seen.maximum[:width])
             network = growth.with_factors(network, factors)
         kept = (item for item in rare.most_common(_MOST_RARE) if item[0] not in named)
@@ -228,8 +230,8 @@ class Online:
         check_shape(self.recipe.name, "y", theirs.target_shape, mine.target_shape)
         self.stream.merge(other.learner.stream)
         if (
-            theirs.intake is not other.network.intake
-            or mine.intake is not self.fitted.network.intake
+            theirs.input_spec is not other.network.input_spec
+            or mine.input_spec is not self.fitted.network.input_spec
         ):
             self.stream.sample.clear()  # whose rows lack the new columns
         self.learner.has_regrouped |= other.learner.has_regrouped

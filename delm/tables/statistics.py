@@ -14,11 +14,11 @@ import pandas as pd
 
 from delm.layers import Extractor
 from delm.tables.encoding import Encoding, Feature, as_frame, values_of
-from delm.tables.evidence import AMBIGUITIES, TypeEvidence
 from delm.tables.frames import as_numbers, category_keys, to_arrow
 from delm.tables.names import find_columns, names_an_id
 from delm.tables.parsing import MISSING_TEXT
 from delm.tables.schema import Field, kind_of
+from delm.tables.type_inference import AMBIGUITIES, TypeEvidence
 
 MOST_CATEGORIES = 500
 MOST_FEATURES = 100_000

@@ -163,7 +163,7 @@ def test_any_input_type(device, dtype):
         assert_close(model.fit(rows, DIGITS[::-1]).decision_function(rows), expected, 1e-4)
 
 
-def test_lanes_links_and_lazy_rows(device, many_tasks):
+def test_lanes_segments_and_lazy_rows(device, many_tasks):
     model, lazy = delm.ELMRegressor(60, random_state=0), da.from_array(X, (300, 6))
     expected = model.fit(X, Y).predict(X)
     with delm.config(device=device):

@@ -21,8 +21,7 @@ from sklearn.base import clone
 import delm
 from delm.cli import commands
 from delm.cli.options import local_cluster
-from delm.engine import folds as tasks
-from delm.engine import plan
+from delm.engine import plan, tasks
 from delm.storage import checkpoints, datasets
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -41,7 +40,7 @@ def folds(monkeypatch, many_tasks, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(plan, "_SAVED_STAGE_FLOPS", 2e6)
     monkeypatch.setattr(plan, "_STAGE_FLOPS_PER_STATE_BYTE", 0)
-    monkeypatch.setattr(plan, "_LINK_FLOPS", 2e6)
+    monkeypatch.setattr(plan, "_SEGMENT_FLOPS", 2e6)
     fold = tasks.fold_rows
 
     class Folds(list):

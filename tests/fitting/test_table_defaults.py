@@ -88,7 +88,7 @@ def test_new_rows_get_the_means_of_all_the_rows_shrunk_as_the_noise_asks(noise, 
     X = pd.DataFrame({"postcode": [f"P{code}" for code in codes]})
     y = pd.Series(rng.normal(size=200)[codes] + noise * rng.normal(size=4000))
     network = clone(MODELS[0]).fit(X, y)._network
-    means = network.preprocessing[0](network.intake.encoding(X, [0]))[:, -1] * y.std(ddof=0)
+    means = network.preprocessing[0](network.input_spec.encoding(X, [0]))[:, -1] * y.std(ddof=0)
     groups = (y - y.mean()).groupby(codes)
     priors = groups.transform("sum") / means - groups.transform("size")
     np.testing.assert_allclose(priors, priors.median(), atol=0.05)

@@ -15,7 +15,7 @@ from sklearn.base import clone
 from sklearn.linear_model import Ridge
 
 import delm
-from delm.data import overlaps
+from delm.data import windows as overlaps
 from delm.fitting import extracting
 from delm.layers import Rocket
 from delm.layers.rocket import TAPS
@@ -70,7 +70,7 @@ def test_the_features_are_those_of_plain_convolutions(n_channels, lengths):
     rng = np.random.default_rng(1)
     seen, new = ([rng.normal(3, 2, (n, n_channels)) for n in lengths] for _ in range(2))
     model = delm.RocketFeatures(504 * 3, random_state=0).fit(seen)
-    layer = model._network.intake.extractor
+    layer = model._network.input_spec.extractor
     assert_close(model.transform(new), [by_convolving(layer, case) for case in new], 1e-4)
 
 
@@ -146,7 +146,7 @@ def test_features_are_written_and_streamed(tmp_path):
 
 
 def test_a_damaged_layer_is_refused():
-    stored = delm.RocketFeatures(9).fit(waves(3)[0])._network.intake.extractor.stored()
+    stored = delm.RocketFeatures(9).fit(waves(3)[0])._network.input_spec.extractor.stored()
     with pytest.raises(ValueError, match="do not agree"):
         Rocket.restored(stored | {"channels": stored["channels"] + 1})
 
@@ -159,7 +159,7 @@ def test_windows_cross_chunk_borders(length, step, chunk, n_steps):
     assert np.shares_memory(view, series)
     np.testing.assert_array_equal(view, expected)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("delm.data.overlaps.READ_BYTES", 600)
+        patch.setattr("delm.data.windows.READ_BYTES", 600)
         lazy = delm.windows(da.from_array(series, (chunk, 1)), length, step)
     np.testing.assert_array_equal(lazy.compute(scheduler="sync"), expected)
     assert len(series[length - 1 :: step]) == len(expected)

@@ -65,7 +65,7 @@ def test_a_category_of_one_row_is_not_named_until_it_comes_again():
     model, (rows, y) = first(), WEST
     for expected in (False, True):
         model.partial_fit(rows[:1].assign(shop="someone"), y[:1])
-        assert ("someone" in model._network.intake.encoding.features[0].categories) == expected
+        assert ("someone" in model._network.input_spec.encoding.features[0].categories) == expected
     with pytest.raises(ValueError, match="cannot remove them exactly"):
         model.forget(rows[:1].assign(shop="someone"), y[:1])
 

@@ -269,7 +269,7 @@ def test_categories_stay_categories_in_the_warm_up():
     model = delm.ELMRegressor(5)
     for codes in ([1, 2], [2, 7, 9]):
         model.partial_fit(pd.DataFrame({"store": pd.Categorical(codes)}), codes)
-    assert model._network.intake.encoding.features[0].categories == ("1", "2", "7", "9")
+    assert model._network.input_spec.encoding.features[0].categories == ("1", "2", "7", "9")
 
 
 def test_a_copy_made_in_the_warm_up_merges_back_and_declared_classes_stay():

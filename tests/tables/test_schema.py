@@ -75,7 +75,10 @@ def test_every_form_of_a_table_gives_one_schema_and_one_model(tmp_path, table):
     expected = fit(table)
     for X in forms_of(table, tmp_path):
         model = fit(X)
-        assert model._network.intake.encoding.layout == expected._network.intake.encoding.layout
+        assert (
+            model._network.input_spec.encoding.layout
+            == expected._network.input_spec.encoding.layout
+        )
         assert_close(np.asarray(model.predict(X)), expected.predict(table), 1e-6)
         assert_close(np.asarray(expected.predict(X)), expected.predict(table), 1e-6)
 
@@ -221,7 +224,7 @@ def test_numerals_serve_as_codes_and_as_amounts():
 def test_a_name_decides_nothing(tmp_path):
     ids = np.random.default_rng(0).choice([7, 500, 90210], N)
     X = pd.DataFrame({"id": ids, "y": VALUES, "year": 1900 + np.arange(N), "kind": "a"})
-    assert [each.name for each in fit(X)._network.intake.encoding.features] == list(X)
+    assert [each.name for each in fit(X)._network.input_spec.encoding.features] == list(X)
     delm.write_dataset(tmp_path / "d.zarr", X)
     assert delm.open_dataset(tmp_path / "d.zarr")[1] is None
     assert_close(delm.open_dataset(tmp_path / "d.zarr", y="y")[1].compute(), VALUES)

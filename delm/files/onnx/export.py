@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from delm.data.intake import Intake
+from delm.data.input_spec import InputSpec
 from delm.files.onnx.graph import OPSETS, Graph, Tensor, asinh, element_type, finite, side_by_side
 from delm.files.onnx.layers import sigmoid, through
 from delm.layers import Chain, Compress, Scale
@@ -24,10 +24,10 @@ def as_onnx(
     curves: np.ndarray | None,
 ) -> bytes:
     """Serialise a model. Without a `target_shape` it gives features, and with `curves`, chances."""
-    intake, dtype = network.intake, network.dtype
-    if intake.takes_sequences or intake.extractors:
+    input_spec, dtype = network.input_spec, network.dtype
+    if input_spec.takes_sequences or input_spec.extractors:
         raise ValueError(
-            f"{intake.owner} begins with a recurrent reservoir or an extractor, which cannot be "
+            f"{input_spec.owner} begins with a reservoir or an extractor, which cannot be "
             "exported to ONNX. Serve it with delm.load."
         )
     parts = filter(None, [*network.layers(), network.readout, network.linear, *network.added])
@@ -40,7 +40,7 @@ def as_onnx(
         and abs(first.shift * first.factor).max() > 1e3
     ):
         dtype = "float64"  # since float32 would lose the digits in which the rows differ
-    Z = finite(through(layers, finite(_rows(graph := Graph(), intake, dtype))))
+    Z = finite(through(layers, finite(_rows(graph := Graph(), input_spec, dtype))))
     width = layers[-1].shape[1]
     if target_shape is None:
         outputs: dict[str, Any] = {"features": (Z.astype(network.dtype), (width,))}
@@ -64,7 +64,7 @@ def as_onnx(
         )
     domains = {node.domain for node in graph.nodes}
     model = helper.make_model(
-        helper.make_graph(graph.nodes, intake.owner, graph.inputs, declared, graph.constants),
+        helper.make_graph(graph.nodes, input_spec.owner, graph.inputs, declared, graph.constants),
         opset_imports=[
             helper.make_opsetid(*opset) for opset in OPSETS.items() if opset[0] in domains
         ],
@@ -74,15 +74,19 @@ def as_onnx(
     return bytes(model.SerializeToString())
 
 
-def _rows(graph: Graph, intake: Intake, dtype: str) -> Tensor:
-    features = intake.encoding.features if intake.encoding else ()
-    is_table = intake.names is not None or any(each.kind != "number" for each in features)
-    rows = None if is_table else graph.input("X", dtype, intake.shape).reshape(prod(intake.shape))
-    if intake.encoding:
+def _rows(graph: Graph, input_spec: InputSpec, dtype: str) -> Tensor:
+    features = input_spec.encoding.features if input_spec.encoding else ()
+    is_table = input_spec.names is not None or any(each.kind != "number" for each in features)
+    rows = (
+        None
+        if is_table
+        else graph.input("X", dtype, input_spec.shape).reshape(prod(input_spec.shape))
+    )
+    if input_spec.encoding:
         from delm.files.onnx.tables import encoded  # pandas is slow to import
 
-        return encoded(graph, intake.encoding, rows)
-    names = () if rows or intake.names is None else intake.names
+        return encoded(graph, input_spec.encoding, rows)
+    names = () if rows or input_spec.names is None else input_spec.names
     return rows or side_by_side([graph.input(name, np.float64, (1,)) for name in names])
 
 

@@ -19,9 +19,9 @@ from delm.engine.executors import driver
 from delm.files.readers.base import OpenFile, Options, Piece, Selection
 from delm.files.readers.totals import Totals
 from delm.storage.tables import FIELD
-from delm.tables.evidence import AMBIGUITIES, SPELLINGS, TypeEvidence
 from delm.tables.parsing import Stray
 from delm.tables.schema import Field, Kind, is_text, kind_of
+from delm.tables.type_inference import AMBIGUITIES, SPELLINGS, TypeEvidence
 
 _EVIDENCE_VALUES = 500_000
 _MOST_THREADS = 4

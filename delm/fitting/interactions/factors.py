@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from delm.data.intake import Intake
+from delm.data.input_spec import InputSpec
 from delm.layers import Effect
 
 # A missing number's cell is its fill value plus this, so that it is no real value's cell.
@@ -35,11 +35,11 @@ class Factor:
         return self.shift == _DOWN or bool(is_whole.all() and abs(values).max() < _LARGEST_WHOLE)
 
 
-def factors_of(intake: Intake, width: int) -> Iterator[Factor]:
+def factors_of(input_spec: InputSpec, width: int) -> Iterator[Factor]:
     """Give a factor for each column of a table, and for each date's weekday and hour."""
     one = np.ones(1)
-    if (encoding := intake.encoding) is None:
-        names = range(width) if intake.names is None else intake.names
+    if (encoding := input_spec.encoding) is None:
+        names = range(width) if input_spec.names is None else input_spec.names
         yield from (Factor(name, np.array([i]), one) for i, name in enumerate(names))
         return
     start, code = 0, width - sum(feature.is_coded for feature in encoding.features)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from delm.data.dataset import Dataset
-from delm.data.intake import Intake
+from delm.data.input_spec import InputSpec
 from delm.fitting.interactions.factors import empty_effect, factors_of, named_factors
 from delm.fitting.interactions.search import FEWEST_ROWS, Search, ranks_of
 from delm.fitting.interactions.sums import CellSums, Residuals, SumByCell
@@ -36,13 +36,13 @@ class Interactions:
 
 
 def fit_interactions(
-    job: Job, data: TrainingData, intake: Intake, model: Layer, scores: np.ndarray
+    job: Job, data: TrainingData, input_spec: InputSpec, model: Layer, scores: np.ndarray
 ) -> Interactions:
     """Find the effects that the `model` lacks. Its out-of-fold `scores` are of the data's folds."""
     targets, width, wanted = data.labelled, data.input_width, job.recipe.interactions
     glance = targets_of(with_raw(data.sampled)).raw
     barred = {*job.signs, *(layer.column for layer in job.offsets)}
-    factors = [each for each in factors_of(intake, width) if barred.isdisjoint(each.places)]
+    factors = [each for each in factors_of(input_spec, width) if barred.isdisjoint(each.places)]
     if wanted == "auto":
         factors = [f for f in factors if f.is_discrete(glance[:_GLANCE]) and f.is_discrete(glance)]
     else:

@@ -180,8 +180,8 @@ class LayerObjective(Objective):
         return Evaluate(terms, self.targets, self.has_bias, with_gradient)
 
     @property
-    def _completion(self) -> "Completion":
-        return Completion(
+    def _completion(self) -> "RowFreeTerms":
+        return RowFreeTerms(
             self.weights, self._random_moments if self.weights.reconstruction else None
         )
 
@@ -202,7 +202,7 @@ class LayerObjective(Objective):
 
 
 @dataclass(frozen=True, eq=False)
-class Completion(Portable):
+class RowFreeTerms(Portable):
     """The terms that need no rows. The reconstruction needs the `moments` of the random layer."""
 
     weights: Weights
@@ -221,7 +221,7 @@ class OnBatches(Portable):
     """One MO-ELMAE's objective with a fixed β_T, over the rows' whole `weight`."""
 
     evaluate: Evaluate
-    completion: Completion
+    completion: RowFreeTerms
     weight: float
 
     @property

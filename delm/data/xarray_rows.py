@@ -15,8 +15,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from delm.data.batch import Batch
-from delm.data.grids import Grid, Samples, coordinate_of
 from delm.data.kinds import NamedArray, is_data_array
+from delm.data.xarray_layout import Grid, Samples, coordinate_of
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from delm.data.batch import Batch
-from delm.data.grids import Grid
-from delm.data.scenes import along_rows, flattened
+from delm.data.xarray_layout import Grid
+from delm.data.xarray_rows import along_rows, flattened
 from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 

@@ -15,7 +15,7 @@ from delm.engine.journal import Journal
 from delm.engine.plan import Plan
 from delm.maths.devices import HOST, Device, Portable
 
-Link = tuple[int, int, Span]
+Segment = tuple[int, int, Span]
 
 
 @dataclass
@@ -51,28 +51,30 @@ class KeptLane:
     """A lane whose state stays on its worker between stages, and resumes from its own entry."""
 
     def __init__(
-        self, job: Value, index: int, links: list[tuple[int, int]], journal: Journal, entry: str
+        self, job: Value, index: int, segments: list[tuple[int, int]], journal: Journal, entry: str
     ) -> None:
         self._job, self.index, self._journal, self._entry = job, index, journal, entry
-        self._links, self._n_done, start = links, 0, Value(None)
-        if (saved := journal.load(entry)) and saved["links"] == links:
+        self._segments, self._n_done, start = segments, 0, Value(None)
+        if (saved := journal.load(entry)) and saved["segments"] == segments:
             self._n_done, start = saved["n_done"], Deferred(self._saved)
         self.state = Call(same, [start], "restore", index)
 
     @property
-    def links_left(self) -> list[tuple[int, int]]:
-        return self._links[self._n_done :]
+    def segments_left(self) -> list[tuple[int, int]]:
+        return self._segments[self._n_done :]
 
     @property
     def n_rows_done(self) -> int:
-        return sum(stop - start for start, stop in self._links[: self._n_done])
+        return sum(stop - start for start, stop in self._segments[: self._n_done])
 
     def extend(self, dataset: Dataset, plan: Plan) -> Call:
-        """Add the next stage's links. Gives the state that they start from."""
-        (links,) = with_spans(dataset, [self.links_left[: plan.stage_links]], plan.tile_rows)
+        """Add the next stage's segments. Gives the state that they start from."""
+        (segments,) = with_spans(
+            dataset, [self.segments_left[: plan.stage_segments]], plan.tile_rows
+        )
         before = self.state
-        self.state = chain(self._job, before, links, self.index)
-        self._n_done += len(links)
+        self.state = chain(self._job, before, segments, self.index)
+        self._n_done += len(segments)
         return before
 
     def _saved(self) -> Any:
@@ -80,7 +82,7 @@ class KeptLane:
 
     def save(self, state: Any) -> None:
         """Save the state. If its worker dies, it then comes back from there."""
-        entry = {"links": self._links, "n_done": self._n_done}
+        entry = {"segments": self._segments, "n_done": self._n_done}
         self._journal.save(self._entry, entry | {"state": self._job.value.reduction.stored(state)})
         self.state.function = same
         self.state.inputs = [Deferred(self._saved)]
@@ -91,9 +93,9 @@ def same(value: Any) -> Any:
     return value
 
 
-def chain(job: Value, state: Any, links: list[Link], lane: int) -> Any:
+def chain(job: Value, state: Any, segments: list[Segment], lane: int) -> Any:
     name = type(job.value.reduction).__name__.lower()
-    for start, stop, span in links:
+    for start, stop, span in segments:
         fold = partial(fold_rows, span.read, start, stop)
         state = Call(fold, [job, state, *span.inputs], name, lane, start, stop - start)
     return state
@@ -101,8 +103,10 @@ def chain(job: Value, state: Any, links: list[Link], lane: int) -> Any:
 
 def with_spans(
     dataset: Dataset, lanes: list[list[tuple[int, int]]], tile_rows: int
-) -> list[list[Link]]:
-    return [[(a, b, dataset.source.span(a, b, tile_rows)) for a, b in links] for links in lanes]
+) -> list[list[Segment]]:
+    return [
+        [(a, b, dataset.source.span(a, b, tile_rows)) for a, b in segments] for segments in lanes
+    ]
 
 
 def fold_rows(

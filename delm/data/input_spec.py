@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # pandas is slow to import, and arrays do not need it
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputSpec:
     """`shape` is that of one of the user's rows, and `owner` is for messages.
 
     A table has an `encoding`, which knows its columns. An array may have `labels` instead.
@@ -47,7 +47,7 @@ class Intake:
         stored: Any,
         summarised: Callable[..., Any],
         **style: Any,
-    ) -> tuple["Intake", Any]:
+    ) -> tuple["InputSpec", Any]:
         """Learn the form of X, and open it. A table takes a pass, as does imputing an array.
 
         A checkpoint's `stored` encoding spares that pass.
@@ -65,7 +65,7 @@ class Intake:
         from delm.tables.statistics import Style, learn_encoding
 
         columns = names or list(range(prod(shape)))
-        intake = cls(
+        input_spec = cls(
             owner,
             tuple(shape),
             Encoding.restored(stored)
@@ -78,7 +78,7 @@ class Intake:
             ),
             None if names else labels,
         )
-        return intake, intake._encoded(X, None)
+        return input_spec, input_spec._encoded(X, None)
 
     @property
     def names(self) -> np.ndarray | None:
@@ -105,7 +105,7 @@ class Intake:
             return {None: self.extractor}
         return self.encoding.extractors if self.encoding else {}
 
-    def with_extractor(self, column: Any, layer: Extractor) -> "Intake":
+    def with_extractor(self, column: Any, layer: Extractor) -> "InputSpec":
         """Replace one of the `extractors`."""
         if self.encoding is None:
             return replace(self, extractor=layer)
@@ -113,9 +113,9 @@ class Intake:
         features = [replace(f, extractor=layer) if f.name == column else f for f in own]
         return replace(self, encoding=replace(self.encoding, features=features))
 
-    def of_features(self) -> "Intake":
-        """Give the intake of rows that are extracted already."""
-        return Intake(self.owner, self.shape, None) if self.extractor else self
+    def of_features(self) -> "InputSpec":
+        """Give the input_spec of rows that are extracted already."""
+        return InputSpec(self.owner, self.shape, None) if self.extractor else self
 
     def open(self, X: Any, name: str = "X", is_counted: bool = False) -> Any:
         """Open new rows, compared with those of `fit`.

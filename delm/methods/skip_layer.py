@@ -16,10 +16,10 @@ from delm.methods.random_layer import Identity, RandomLayer
 USUAL_UNITS = 1000
 # Beside the cost of an extractor, more units are cheap.
 _UNITS_OVER_FEATURES = 6000
-# With fewer inputs, the links are among the usual units. With more, they stand beside them.
+# With fewer inputs, the skip connections count among the usual units. With more, they are extra.
 _FEW_INPUTS = 128
 # Random units add little to so many inputs.
-_MOST_LINKS = 4096
+_MOST_SKIP_CONNECTIONS = 4096
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Scaling(Trainer):
 
 
 @dataclass(frozen=True)
-class LinkedLayer(Trainer):
-    """Direct links from the input, as in Pao's RVFL network, and as many rectifiers as suit it."""
+class SkipLayer(Trainer):
+    """A hidden layer of ReLU units, and of skip connections as in Pao's RVFL network."""
 
     random: RandomLayer
 
@@ -57,8 +57,8 @@ class LinkedLayer(Trainer):
         return [self if is_usual else self.random]
 
     def _rest(self, job: Job) -> RandomLayer | Scaling:
-        """Give the trainer of the scaling, and of the units beside the links."""
-        if job.width - job.n_extracted > _MOST_LINKS:
+        """Give the trainer of the scaling, and of the units beside the skip connections."""
+        if job.width - job.n_extracted > _MOST_SKIP_CONNECTIONS:
             return Scaling()
         n_units = _UNITS_OVER_FEATURES if job.recipe.is_extracted else self.random.n_units
         return replace(self.random, n_units=n_units - job.width * (job.width < _FEW_INPUTS))

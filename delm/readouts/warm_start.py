@@ -13,13 +13,13 @@ import numpy as np
 
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset
-from delm.engine.door import admitted
+from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
 from delm.fitting.combining import in_output_units
 from delm.fitting.dividing import divided
 from delm.fitting.interactions.factors import Factor, empty_effect
 from delm.fitting.interactions.fit import fit_interactions
-from delm.fitting.links import in_domain, under_loss
+from delm.fitting.loss_targets import in_domain, under_loss
 from delm.fitting.newton import tuning_loss
 from delm.fitting.opening import open_job
 from delm.fitting.recipe import Fitted, Job, Recipe
@@ -52,8 +52,8 @@ class _Scores(NumPyLayer):
 
     @classmethod
     def of(cls, network: Network, targets: Targets) -> "_Scores":
-        unlinked = Readout(network.readout.weights, network.readout.intercept)
-        return cls(replace(network.output(), readout=unlinked, offsets=()), targets)
+        identity_readout = Readout(network.readout.weights, network.readout.intercept)
+        return cls(replace(network.output(), readout=identity_readout, offsets=()), targets)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -77,7 +77,7 @@ def refreshed(
     """Correct a fitted model on some rows. Give None if they have other classes or another loss."""
     with Engine(recipe.verbose) as engine:
         network = previous.network
-        X = admitted(engine, rows, network.grid, network.intake.features).X
+        X = admitted(engine, rows, network.grid, network.input_spec.features).X
         new = common_categories(network, unknown_categories(engine, network, X))
         network = with_categories(network, new, draws_weights=False)
         job, blank = open_job(
@@ -101,7 +101,7 @@ def refreshed(
             network, scores = _corrected(job, data, network, share)
             if recipe.has_effects and data.is_table:
                 model = _Scores.of(network, data.labelled)
-                found = fit_interactions(job, data, network.intake, model, scores)
+                found = fit_interactions(job, data, network.input_spec, model, scores)
                 effects = tuple(_scaled(each, data.labelled, share) for each in found.effects)
                 network = replace(network, added=network.added + effects)
                 names = list(dict.fromkeys([*names, *found.names]))

@@ -2,7 +2,7 @@ from . import conceptors as conceptors
 from . import datasets as datasets
 from . import plotting as plotting
 from .conceptors import ConceptorClassifier as ConceptorClassifier
-from .data.overlaps import windows as windows
+from .data.windows import windows as windows
 from .estimators.alignment import FeedbackAlignmentClassifier as FeedbackAlignmentClassifier
 from .estimators.alignment import FeedbackAlignmentRegressor as FeedbackAlignmentRegressor
 from .estimators.autoencoders import ELMAutoencoder as ELMAutoencoder

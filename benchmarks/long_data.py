@@ -1,8 +1,6 @@
-"""The default MLMO-ELM on long data: beside LightGBM, with more rows, and with more workers.
+"""The default MLMO-ELM on long data: beside LightGBM, and with more workers or threads.
 
-python benchmarks/long_data.py [poker] [flights] [parquet] [lake] [rows] [workers] [plan]
-
-`rows` writes up to 30 million rows to a temporary folder, and takes a quarter of an hour.
+python benchmarks/long_data.py [poker] [flights] [parquet] [workers] [threads]
 """
 
 import argparse
@@ -10,7 +8,6 @@ import tempfile
 import time
 import warnings
 from functools import partial
-from pathlib import Path
 
 import dask.array as da
 import dask.dataframe as dd
@@ -18,7 +15,7 @@ import lightgbm
 import numpy as np
 import pandas as pd
 from common import local_workers, machine, peak_memory, seconds
-from public_tables import HOME, for_peers
+from public_tables import HOME, PATHS, TABLES, for_peers, load
 from sklearn.datasets import make_friedman1
 from sklearn.metrics import root_mean_squared_error
 from threadpoolctl import threadpool_limits
@@ -117,35 +114,6 @@ def parquet(folder):
         print(f"3 million rows of Parquet, {name}: RMSE {error:.4f} in {took:.0f} s", flush=True)
 
 
-def engineered(part, tally):
-    """A user's own step, which adds a column. Each call leaves a mark in the file `tally`."""
-    with tally.open("a") as marks:
-        marks.write(".")
-    return part.assign(wave=np.sin(np.pi * part.x0 * part.x1))
-
-
-def lake(folder):
-    """Fit Parquet files through a step of the user's, and count how often that runs."""
-    tally, test = Path(folder, "tally"), sales(999)
-    meta = engineered(test[:0], tally)
-    for n_files in (30, 120):
-        for index in range(n_files):
-            sales(index).to_parquet(f"{folder}/{index}.parquet")
-        tally.write_text("")
-        frame = dd.read_parquet(f"{folder}/*.parquet").map_partitions(engineered, tally, meta=meta)
-        model = delm.MLMOELMRegressor(random_state=0)
-        with local_workers(2, "1GB") as client:
-            took = seconds(partial(model.fit, frame.drop(columns="y"), frame.y))
-            peak, n_calls = max(client.run(peak_memory).values()), tally.stat().st_size
-        unseen = engineered(test, tally)
-        error = root_mean_squared_error(unseen.pop("y"), model.predict(unseen))
-        print(
-            f"A lake of {n_files * BLOCK_ROWS:,} rows: RMSE {error:.4f} in {took:.0f} s. The step "
-            f"ran {n_calls} times on {n_files} files, and a worker peaked at {peak / 1e6:.0f} MB",
-            flush=True,
-        )
-
-
 def on_workers(n_workers, X, y):
     model, test = delm.MLMOELMClassifier(random_state=0), np.vstack([rule([998]), rule([997])])
     with local_workers(n_workers, "1GB") as client:
@@ -160,32 +128,29 @@ def on_workers(n_workers, X, y):
     )
 
 
-def rows(folder):
-    for n_rows in (300_000, 3_000_000, 30_000_000):
-        on_workers(2, *stored_rule(f"{folder}/{n_rows}", n_rows))
-
-
 def workers(folder):
     X, y = stored_rule(f"{folder}/rows", 3_000_000)
     for n_workers in (1, 2):
         on_workers(n_workers, X, y)
 
 
-def plan(folder):
-    noisy = make_friedman1(1_000_000, noise=5, random_state=0)
-    jobs = {
-        "Poker": (delm.MLMOELMClassifier(random_state=0), poker_hands(200_000, 0)),
-        "Noisy rows": (delm.MLMOELMRegressor(random_state=0), noisy),
-        "Few rows": (delm.MLMOELMRegressor(random_state=0), [each[:5000] for each in noisy]),
-    }
-    for name, (model, data) in jobs.items():
-        totals, took = model.plan(*data).totals, seconds(partial(model.fit, *data))
-        ends = f"{totals['least_seconds']:.1f} to {totals['seconds']:.1f}"
-        print(f"{name}: {took:.1f} s, where the plan gave {ends}", flush=True)
+def threads(folder):
+    """Compare two threads with one, on the 22 larger public tables."""
+    gains = []
+    for table in (name for name in TABLES if PATHS.get(name, HOME).parent.name != "more_tables"):
+        X, y, *_ = load(table)
+        kind = delm.MLMOELMRegressor if y.dtype.kind == "f" else delm.MLMOELMClassifier
+        times = []
+        for n_threads in (1, 2):
+            with threadpool_limits(n_threads), delm.config(threads=n_threads):
+                times.append(seconds(partial(kind(random_state=0).fit, X, y)))
+        gains.append(times[0] / times[1])
+    mean = np.exp(np.mean(np.log(gains)))
+    print(f"Two threads are {mean:.2f}× as fast as one ({min(gains):.2f} to {max(gains):.2f})")
 
 
 if __name__ == "__main__":
-    every_work = (poker, flights, parquet, lake, rows, workers, plan)
+    every_work = (poker, flights, parquet, workers, threads)
     works = {each.__name__: each for each in every_work}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", default=list(works))

@@ -1,11 +1,10 @@
-"""delm and its peers side by side. It writes the first table and the plot of docs/performance.md.
+"""delm and its peers side by side. It prints a table of docs/benchmarks.md.
 
     python benchmarks/peers.py      # about 20 minutes on two cores; needs pip install ".[peers]"
 
 Finished runs are kept in build/peers.json. Delete it to measure afresh.
 """
 
-import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -130,29 +129,9 @@ def table(results):
     return "\n".join(lines)
 
 
-def plot(results):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    for ax, task in zip(figure.subplots(1, 2), (MNIST, TALL), strict=True):
-        runs = {name: result for name, result in results[task].items() if result}
-        colours = ["C0" if "delm" in name else "0.7" for name in runs]
-        bars = ax.barh(list(runs), [result["seconds"] for result in runs.values()], color=colours)
-        form = "{:.2f}%" if task == MNIST else "{:.3f}"
-        ax.bar_label(bars, [form.format(result["error"]) for result in runs.values()], padding=3)
-        ax.set(title=f"{TITLES[task]}, {task[2]:,} units", xlabel="Seconds, and the test error")
-        ax.margins(x=0.2)
-        ax.invert_yaxis()
-    figure.savefig(ROOT / "docs/peers.png", dpi=100)
-
-
 def main():
     print(machine())
-    results, page = compare(), ROOT / "docs/performance.md"
-    print(text := table(results))
-    plot(results)
-    old_table = r"^\| Data \| Library \|.*?(?=\n\n)"
-    page.write_text(re.sub(old_table, text, page.read_text("utf-8"), flags=re.M | re.S), "utf-8")
+    print(table(compare()))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Rerun the published ELM results, and print the tables of docs/results.md.
+"""Rerun the published ELM results, and print the tables of docs/benchmarks.md.
 
     python benchmarks/published.py                 # everything: about 90 minutes on two cores
     python benchmarks/published.py table terms     # some parts
@@ -23,17 +23,18 @@ IMAGES = {"normalize_rows": True, "whiten": True}
 # Nearly linear units span the strongest products of the inputs, but only float64 resolves those.
 GENTLE = {"normalize_rows": True, "weight_scale": 0.25, "dtype": "float64"}
 # Settings that differ from the defaults were chosen on validation rows; then all rows train.
-TUNED_MLMO = delm.MLMOELMClassifier(
+BY_LBFGS = delm.MLMOELMClassifier(
     (200, 3000),
     encoder_alpha=(0.03, 0.003),
     label_alpha=1,
     alpha=0.4,
     max_iter=(40, 9),
     early_stopping=False,
+    start="random",
 )
 # Data, method, model, seeds, and the published accuracy and training time.
 TABLE = [
-    ("ocr", "MLMO-ELM", TUNED_MLMO, 10, "91.99 ± 0.06", "6,120 s"),
+    ("ocr", "MLMO-ELM", BY_LBFGS, 3, "91.99 ± 0.06", "6,120 s"),
     (
         "ocr",
         "ML-ELM",

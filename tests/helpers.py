@@ -1,6 +1,9 @@
 import numpy as np
+import pytest
 import zarr
 from sklearn.linear_model import Ridge
+
+import delm
 
 
 def table(n_rows=600, n_columns=6, n_classes=3, seed=0):
@@ -34,3 +37,11 @@ def excess(model, X, y, w):
         for fit, coef in ((model, model.output_weights_), (ridge, ridge.coef_))
     )
     return (own / exact - 1).max()
+
+
+def require_hub():
+    """Skip the test if the default pretrained network cannot be downloaded."""
+    try:
+        delm.PretrainedFeatures().fit(["A text"])
+    except FileNotFoundError:
+        pytest.skip("The Hugging Face hub is out of reach.")

@@ -1,41 +1,57 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs as printed, and its links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
-import numpy as np
+import fsspec
 import pytest
-from helpers import table
-from sklearn.datasets import load_digits
+from click.testing import CliRunner
+from helpers import require_hub
 
 import delm
+from delm.cli import commands
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([ROOT / "README.md", ROOT / "cluster/README.md", *ROOT.glob("docs/*.md")])
+MANUAL = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+PAGES = [*MANUAL, ROOT / "cluster/README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
 
 
-def code_of(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+def blocks_of(page):
+    return re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", sorted(filter(code_of, ROOT.glob("docs/*.md"))), ids=lambda page: page.stem
-)
+def use_bucket(request, monkeypatch):
+    """Send s3:// to a server on loopback, in this process and in the workers that it starts."""
+    for name, value in request.getfixturevalue("s3").storage_options.items():
+        monkeypatch.setenv(f"FSSPEC_S3_{name.upper()}", value)
+    monkeypatch.setitem(fsspec.config.conf, "s3", request.getfixturevalue("s3").storage_options)
+
+
+def run_command(line):
+    program, *arguments = shlex.split(line, comments=True)
+    if program == "delm":
+        result = CliRunner().invoke(commands, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+    else:  # these are what runs the tests
+        assert [program, arguments[0]] == ["python3", "run.py"]
+
+
+@pytest.mark.parametrize("page", list(filter(blocks_of, MANUAL)), ids=lambda page: page.stem)
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_code(page, tmp_path, monkeypatch):
+def test_code(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    X, y, _ = table()
-    digits = load_digits()
-    names = {
-        "delm": delm,
-        "np": np,
-        "X": X,
-        "y": y,
-        "images": digits.images,
-        "labels": digits.target,
-    }
-    for code in code_of(page):
-        exec(code, names)
+    names = {"__name__": "__main__"}
+    for language, code in blocks_of(page):
+        if "s3://" in code:
+            use_bucket(request, monkeypatch)
+        if "PretrainedFeatures" in code:
+            require_hub()
+        if language == "python":
+            exec(code, names)
+        else:
+            for line in code.splitlines():
+                run_command(line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -1,4 +1,4 @@
-"""The notebooks, the job scripts and the README's code all run."""
+"""The notebooks and the job scripts run."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import table
+from helpers import require_hub, table
 from nbclient import NotebookClient
 
 import delm
@@ -49,10 +49,7 @@ def test_notebook(path, real_data):
     for folder in re.findall(r'"(tables|long)/', "".join(cell.source for cell in notebook.cells)):
         real_data(folder)
     if "PretrainedFeatures" in str(notebook):
-        try:
-            delm.PretrainedFeatures().fit(["A text"])
-        except FileNotFoundError:
-            pytest.skip("The Hugging Face hub is out of reach.")
+        require_hub()
     for cell in notebook.cells:
         if "parameters" in cell.metadata.get("tags", ()):
             cell.source += f"\n{smaller}"
@@ -69,9 +66,3 @@ def test_training_job(datasets):
     job = [sys.executable, ROOT / "cluster/extract.py", "model.zarr", "test.zarr", "features.zarr"]
     subprocess.check_call([*job, "--workers", "1", "--checkpoint", "progress"])
     assert delm.open_dataset("features.zarr")[0].shape == (300, 4)
-
-
-def test_readme(datasets):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    exec(code.replace("(200, 3000)", "(5, 7)"), names := {})
-    assert delm.open_dataset("features.zarr")[0].shape == (300, names["model"].n_hidden_)

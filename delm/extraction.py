@@ -1,12 +1,13 @@
-"""Extracting a model's features into a store."""
+"""`delm.write_features`, which writes a model's hidden activations to zarr or Parquet."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import narwhals as nw
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 
@@ -21,20 +22,24 @@ from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
 from delm.files.features import Features, write
+from delm.input_types import Data
 from delm.storage.stores import Location, Path, StorageOptions
 from delm.tables.frames import to_pandas
 from delm.tables.names import find_named
+
+if TYPE_CHECKING:
+    from delm.estimators.base import Estimator
 
 
 @hiding_secrets()
 def write_features(
     path: Path,
-    model: Any,
-    X: Any,
+    model: "Estimator",
+    X: Data,
     *,
-    keep: str | Sequence[str] | Mapping[str, Any] = (),
+    keep: str | Sequence[str] | Mapping[str, Data] = (),
     layer: int = -1,
-    dtype: Any = None,
+    dtype: npt.DTypeLike | None = None,
     append: bool = False,
     overwrite: bool = False,
     checkpoint: Path | None = None,
@@ -43,33 +48,34 @@ def write_features(
 ) -> None:
     """Stream a hidden layer's activations, with each row's ids, into Parquet or zarr.
 
-    The output records the model and the layer that made it. A failure leaves it as it was.
+    The output records which model and layer made it. On failure, any older output is unchanged.
 
     Parameters
     ----------
     path : path or URL
-        One that ends in ".parquet" becomes a folder, which `pandas.read_parquet` reads. Any other
+        A path that ends in ".parquet" becomes a folder that `pandas.read_parquet` reads. Any other
         becomes a zarr dataset, with the features as "X" and an array for each kept column.
     model : a fitted estimator
     X : array or data frame
     keep : column name, list of them, or dict of name to array
-        What to copy to the output, such as ids.
+        Columns to copy to the output, such as ids.
     layer : int, default=-1
+        The hidden layer, counted from 0. By default, the last.
     dtype : {"float16", "float32", "float64"}, optional
-        By default, that of `transform`.
+        By default, the dtype that `transform` returns.
     append : bool, default=False
-        Add the rows to the output, if there is one. The same model must have made it.
+        Add the rows to the output, if it exists. The same model must have made it.
     overwrite : bool, default=False
         Whether to replace an output that delm wrote. Nothing else is ever replaced.
     checkpoint : path or URL, optional
-        A folder that lets the same call resume. It takes one more pass, to recognise X.
+        A folder in which to save progress, so that repeating an interrupted call resumes it. This
+        takes one more pass, to fingerprint X.
     storage_options : dict, optional
         Passed to fsspec.
     verbose : bool or "auto", default="auto"
         Whether to show progress.
     """
     place = Location(path, storage_options)
-    flags = {"append": append, "overwrite": overwrite}
     with Engine(verbose) as engine:
         features = features_of(engine, model, X, keep, layer, dtype)
         write(
@@ -77,25 +83,35 @@ def write_features(
             features,
             place,
             as_array=False,
+            append=append,
+            overwrite=overwrite,
             checkpoint=checkpoint,
             storage_options=storage_options,
-            **flags,
         )
 
 
-def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype: Any) -> Features:
+def features_of(
+    engine: Engine,
+    model: "Estimator",
+    X: Data,
+    keep: str | Sequence[str] | Mapping[str, Data],
+    layer: int,
+    dtype: npt.DTypeLike | None,
+) -> Features:
+    """Return the lazy activations of a hidden layer for X, with the columns to `keep`."""
     network, depth = model._network, model._depth(layer)
-    if (dtype := np.dtype(dtype or network.dtype)).name not in ("float16", "float32", "float64"):
+    dtype = np.dtype(dtype or network.dtype)
+    if dtype.name not in ("float16", "float32", "float64"):
         raise ValueError(f"dtype must be float16, float32 or float64, not {dtype}.")
     if samples := network.grid and network.grid.arranged(X):
         if not samples.is_plain:
             raise ValueError(
-                "The features of a scene keep its coordinates. Use model.transform(X).to_zarr."
+                "This output would lose the grid's coordinates. Use model.transform(X).to_zarr."
             )
         (X,) = samples.features
     given = {k: _as_pandas(v) for k, v in keep.items()} if isinstance(keep, Mapping) else {}
     inputs = {f"the kept {name}": column for name, column in given.items()}
-    # Without ids, only their order tells whose the features are.
+    # Without ids, only row order links the features to the input, so the order must be kept.
     X, *columns = paired(engine.scratch, {"X": X} | inputs, keeps_order=not keep).values()
     given = dict(zip(given, columns, strict=True))
     if keep and not given:
@@ -104,18 +120,20 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
                 "keep names the columns of a table. For an array, pass {'id': values}."
             )
         labels = list(map(str, frame.columns))
-        names = find_named([keep] if isinstance(keep, str) else keep, labels, "keep", "X")
+        names = find_named([keep] if isinstance(keep, str) else list(keep), labels, "keep", "X")
         given = {name: columns_at(frame, labels.index(name)) for name in names}
     layers = network.layers(depth)
     source = _lazy(network.input_spec.open(X, is_counted=True))
     names = model._names(layers[-1].shape[1]).tolist()
     if clashes := [name for name in given if name in ("X", *names) or "/" in name]:
         raise ValueError(f"A kept column cannot be named {clashes[0]!r}. Rename it.")
-    kept = {name: _ids(column) for name, column in given.items()}
-    nullable = {name: column.dtype for name, column in given.items() if _may_have_gaps(column)}
+    kept = {name: _kept_array(column) for name, column in given.items()}
+    nullable = {
+        name: column.dtype for name, column in given.items() if _is_nullable_integer(column)
+    }
     if any(len(column) != source.shape[0] for column in kept.values()):
         raise ValueError(
-            f"What is kept must have one value for each of the {source.shape[0]:,} rows."
+            f"Each kept column must have one value for each of the {source.shape[0]:,} rows."
         )
     encoding = network.input_spec.encoding
     made_by = {
@@ -124,14 +142,15 @@ def features_of(engine: Engine, model: Any, X: Any, keep: Any, layer: int, dtype
         "layer": depth - 1,
         "dtype": dtype.name,
     }
-    # As in `transform` where that is enough, so that either's checkpoint knows the other's work.
-    finish: Any = partial(np.asarray, dtype=network.dtype)
+    # Use the same function as `transform` if possible, so that both have the same fingerprint.
+    finish: Callable[[np.ndarray], np.ndarray] = partial(np.asarray, dtype=network.dtype)
     finish = finish if dtype == network.dtype else partial(_narrowed, dtype)
     values = map_rows(source, RowMap(layers, finish))
     return Features(values, names, kept, nullable, made_by, digest(encoding and encoding.constants))
 
 
 def _narrowed(dtype: np.dtype, H: np.ndarray) -> np.ndarray:
+    """Cast H to `dtype`, raising on overflow. Checkpoints hash this name, so do not rename it."""
     if H.size and np.abs(H).max() > np.finfo(dtype).max:
         raise OverflowError(
             f"A feature of {np.abs(H).max():.3g} is too large for {dtype}. Use a wider dtype."
@@ -139,8 +158,8 @@ def _narrowed(dtype: np.dtype, H: np.ndarray) -> np.ndarray:
     return H.astype(dtype, copy=False)
 
 
-def _lazy(rows: Any) -> Any:
-    """Give rows as a lazy array of known length, so that their features are never whole."""
+def _lazy(rows: Any) -> da.Array:
+    """Return rows as a lazy array of known length, so their features are never all in memory."""
     if is_lazy(rows):
         return with_known_shape(as_sliceable(rows))
     height = max(1, READ_BYTES // (8 * int(np.prod(rows.shape[1:]))))
@@ -150,6 +169,8 @@ def _lazy(rows: Any) -> Any:
 
 
 class _Sliced:
+    """Wraps rows that can be sliced, such as a sparse matrix, so that Dask gets NumPy blocks."""
+
     def __init__(self, rows: Any) -> None:
         self._rows = rows
         self.shape, self.ndim, self.dtype = rows.shape, rows.ndim, rows.dtype
@@ -158,8 +179,8 @@ class _Sliced:
         return to_numpy(self._rows[index[0]])[:, *index[1:]]
 
 
-def _as_pandas(column: Any) -> Any:
-    """Give a list, or a polars or Arrow column, in a type that holds its values exactly."""
+def _as_pandas(column: Data) -> Any:
+    """Convert a list with None, or a polars or Arrow column, to an array of the exact values."""
     if isinstance(column, list | tuple) and None in column:
         return pd.array(column)
     if nw.dependencies.is_polars_series(column) or isinstance(column, pa.Array | pa.ChunkedArray):
@@ -168,37 +189,38 @@ def _as_pandas(column: Any) -> Any:
     return column
 
 
-def _may_have_gaps(column: Any) -> bool:
-    """Whether it holds integers of one of pandas' own types."""
+def _is_nullable_integer(column: object) -> bool:
     dtype = getattr(column, "dtype", None)
     return isinstance(dtype, pd.api.extensions.ExtensionDtype) and dtype.kind in "iu"
 
 
-def _ids(column: Any) -> Any:
-    """Give numbers or times as they are, and anything else as text, with "" for a gap."""
+def _kept_array(column: Data) -> da.Array | np.ndarray:
+    """Return a kept column as an array: NumPy numbers and times unchanged, and others as text."""
     dtype: Any = getattr(column, "dtype", None)
     is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biufM"
     if is_dask_frame(column):
         if is_plain:
-            return map_parts(column, partial(_as_declared, dtype), (), dtype)
-        return map_parts(column, _as_written, (), np.dtype(object))
+            return map_parts(column, partial(_partition_values, dtype), (), dtype)
+        return map_parts(column, _as_text, (), np.dtype(object))
     if isinstance(dtype, pd.api.extensions.ExtensionDtype):
-        return _as_written(column)
+        return _as_text(column)
     values = as_array(column)
     if values.dtype.kind in "biufM":
         return values
-    return _lazy(values).map_blocks(_as_written, meta=np.empty(0, object))
+    return _lazy(values).map_blocks(_as_text, meta=np.empty(0, object))
 
 
-def _as_declared(dtype: np.dtype, part: pd.Series) -> np.ndarray:
+def _partition_values(dtype: np.dtype, part: pd.Series) -> np.ndarray:
+    """Convert a partition to NumPy, and raise if it has missing values `dtype` cannot hold."""
     if dtype.kind in "biu" and part.hasnans:
         raise ValueError(
-            f"The kept column {part.name!r} has gaps, which its dtype {dtype} cannot hold. Read it "
-            "with dtype_backend='numpy_nullable'."
+            f"The kept column {part.name!r} has missing values, which its dtype {dtype} cannot "
+            "hold. Read it with dtype_backend='numpy_nullable'."
         )
     return np.asarray(part)
 
 
-def _as_written(values: Any) -> np.ndarray:
+def _as_text(values: pd.Series | np.ndarray) -> np.ndarray:
+    """Convert values to strings, with "" for a missing value."""
     values = np.asarray(values.astype(object))
     return np.where(pd.isna(values), "", values.astype(str)).astype(object)

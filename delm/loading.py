@@ -1,12 +1,16 @@
-"""Rebuilding a saved estimator."""
+"""`delm.load`, which rebuilds a saved estimator."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import delm
 from delm.data.secrets import hiding_secrets
 from delm.estimators.parameters import ESTIMATORS
+from delm.input_types import Json
 from delm.storage.models import read_model, unreadable_model
 from delm.storage.stores import Path, StorageOptions
+
+if TYPE_CHECKING:
+    from delm.estimators.base import Estimator
 
 
 @hiding_secrets()
@@ -32,14 +36,15 @@ def load(path: Path, *, storage_options: StorageOptions = None) -> Any:
     return model
 
 
-def estimator_class(name: str) -> Any:
-    """Find a class that a saved model may name. Importing the public ones registers them."""
+def estimator_class(name: str) -> type["Estimator"]:
+    """Return the delm estimator class with this name, importing its module if necessary."""
     if name not in ESTIMATORS:
-        getattr(delm, name if name in dir(delm) else "conceptors")
+        getattr(delm, name if name in dir(delm) else "conceptors")  # importing registers it
     return ESTIMATORS[name]
 
 
-def _unfitted(settings: dict[str, Any]) -> Any:
+def _unfitted(settings: Json) -> "Estimator":
+    """Build an unfitted estimator, and any `features` estimators in it, from saved settings."""
     model = estimator_class(settings["estimator"])(**settings["parameters"])
     if model.features and "columns" in model.features:
         return model.set_params(

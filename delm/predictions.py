@@ -1,19 +1,26 @@
-"""Predictions as named columns, beside the rows that they are for."""
+"""`delm.with_predictions`, and the naming of prediction columns that `delm predict` shares."""
 
 import copy
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
+import dask.array as da
 import narwhals as nw
+import numpy as np
 
 from delm.compat import meta_of
 from delm.data.input_spec import InputSpec
 from delm.data.kinds import column_names, is_dask_frame, is_lazy, is_pandas
+from delm.input_types import ColumnName, Data
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 
-def with_predictions(model: Any, frame: Any, proba: bool = False) -> Any:
+def with_predictions(model: "BaseEstimator", frame: Any, proba: bool = False) -> Any:
     """Add a model's predictions to a data frame, as further columns.
 
     A lazy frame is predicted inside each partition, so every prediction stays with its row, even
@@ -29,8 +36,8 @@ def with_predictions(model: Any, frame: Any, proba: bool = False) -> Any:
 
     Returns
     -------
-    frame : the same kind of frame, lazy if the given one is
-        It has all its own columns, and then "prediction", or "prediction_<target>" for each of
+    frame : the same kind of frame, lazy if the input is
+        It has the input's columns, and then "prediction", or "prediction_<target>" for each of
         several targets. With `proba`, it also has "probability_<class>" for each class. A name
         that the frame already has gets a trailing underscore.
 
@@ -47,14 +54,16 @@ def with_predictions(model: Any, frame: Any, proba: bool = False) -> Any:
         raise TypeError(
             f"This needs a model that has {needed}, which {type(model).__name__} lacks."
         )
-    # A lazy frame may be computed after the model has been fitted again.
+    # Copy the model, because a lazy frame may be computed after the model has been refitted.
     model = copy.deepcopy(model) if is_lazy(frame) else model
     if is_dask_frame(frame) and frame.ndim == 2:
-        meta = _beside(meta_of(frame), model, proba)
+        meta = _add_predictions(meta_of(frame), model, proba)
         shared = dask.delayed(model, pure=False, traverse=False)  # sent once to each worker
-        return frame.map_partitions(_beside, shared, proba, meta=meta, enforce_metadata=False)
+        return frame.map_partitions(
+            _add_predictions, shared, proba, meta=meta, enforce_metadata=False
+        )
     if nw.dependencies.is_polars_lazyframe(frame):
-        predict = partial(_beside, model=model, proba=proba)
+        predict = partial(_add_predictions, model=model, proba=proba)
         schema = predict(frame.collect_schema().to_frame()).schema
         pushdowns = dict.fromkeys(["predicate_pushdown", "projection_pushdown"], False)
         return frame.map_batches(predict, schema=schema, streamable=True, **pushdowns)
@@ -62,11 +71,11 @@ def with_predictions(model: Any, frame: Any, proba: bool = False) -> Any:
         raise TypeError(
             f"frame must be a data frame, not a {type(frame).__name__}. For an array, call predict."
         )
-    return _beside(frame, model, proba)
+    return _add_predictions(frame, model, proba)
 
 
-def _beside(frame: Any, model: Any, proba: bool) -> Any:
-    """Give a frame in memory with the predicted columns."""
+def _add_predictions(frame: Any, model: "BaseEstimator", proba: bool) -> Any:
+    """Return an in-memory frame with the model's predictions added as columns."""
     columns = predicted_columns(*with_features_extracted(model, frame), proba)
     columns = with_free_names(columns, column_names(frame) or ())
     if is_pandas(frame):
@@ -76,14 +85,14 @@ def _beside(frame: Any, model: Any, proba: bool) -> Any:
     return table.with_columns(*series).to_native()
 
 
-def _series(name: str, values: Any, library: Any) -> Any:
-    if values.dtype.kind in "OU":  # whose type an empty array would not show
+def _series(name: str, values: Any, library: Any) -> nw.Series:
+    if values.dtype.kind in "OU":  # name the type, which cannot be inferred from an empty array
         return nw.new_series(name, list(map(str, values)), nw.String, backend=library)
     return nw.new_series(name, values, backend=library)
 
 
-def with_features_extracted(model: Any, X: Any) -> tuple[Any, Any]:
-    """Open X through any extractors of a model, and give the model for those features."""
+def with_features_extracted(model: Any, X: Data) -> tuple[Any, Any]:
+    """Return the model without its extractors, and X after them, so that they run only once."""
     input_spec = model._network.input_spec if hasattr(model, "_network") else None
     if input_spec is None or not input_spec.extractors:
         return model, X
@@ -95,9 +104,9 @@ def with_features_extracted(model: Any, X: Any) -> tuple[Any, Any]:
 
 
 def predicted_columns(
-    model: Any, X: Any, proba: bool, interval: float | None = None
-) -> dict[str, Any]:
-    """Name each column of a model's predictions, with any probabilities or bounds."""
+    model: Any, X: Data, proba: bool, interval: float | None = None
+) -> dict[str, da.Array | np.ndarray]:
+    """Return a model's predictions, and any probabilities or interval bounds, by column name."""
     arrays = {"prediction": model.predict(X)}
     if interval is not None:
         arrays["lower"], arrays["upper"] = model.predict_interval(X, interval)
@@ -114,7 +123,8 @@ def predicted_columns(
     return columns
 
 
-def _target_names(model: Any) -> list[Any]:
+def _target_names(model: "BaseEstimator") -> list[ColumnName]:
+    """Return the names of a model's output columns: its quantiles or its targets, if known."""
     if not hasattr(model, "_network"):  # such as a pipeline or a search
         return []
     labels, origin = model._network.target_labels, model._network.origin or {}
@@ -123,8 +133,10 @@ def _target_names(model: Any) -> list[Any]:
     return list(origin.get("targets") or (labels and labels.columns) or ())
 
 
-def with_free_names(columns: dict[str, Any], taken: Any) -> dict[str, Any]:
-    """Add underscores to the names that are taken."""
+def with_free_names(
+    columns: dict[str, da.Array | np.ndarray], taken: Container[ColumnName]
+) -> dict[str, da.Array | np.ndarray]:
+    """Rename the columns whose names are `taken`, by appending underscores."""
     renamed = {}
     for name, values in columns.items():
         while name in taken or name in renamed:

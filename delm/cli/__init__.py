@@ -1,4 +1,4 @@
-"""The `delm` command. The numeric stack is imported only when a command runs."""
+"""The `delm` command. NumPy and Dask are imported only when a command runs, so --help is fast."""
 
 import io
 import signal
@@ -13,17 +13,19 @@ import delm
 from delm.cli import apply, certificates, convert, demo, export, fit, info, merge, options
 from delm.data.secrets import without_secrets
 
-# What bad input raises. Anything else is a bug, and keeps its traceback.
+# The exceptions that bad input raises. Any other is a bug, and keeps its traceback.
 _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, OverflowError, ImportError)
 
 
 class _Commands(click.Group):
+    """A command group that prints each warning, and each error from bad input, as one line."""
+
     def main(self, *arguments: Any, **settings: Any) -> Any:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack a character
+        if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack characters such as ×
             sys.stdout.reconfigure(errors="backslashreplace")
         return super().main(*arguments, **settings)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         with warnings.catch_warnings():
             warnings.showwarning = partial(_show_warning, set())
             try:
@@ -35,9 +37,10 @@ class _Commands(click.Group):
                 raise click.ClickException(without_secrets(" ".join(words))) from error
 
 
-def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
-    # Each task of a pass may report the same thing, with other examples.
-    if (gist := str(message).partition("such as")[0]) not in shown:
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    # Several tasks may give the same warning with different examples, so show only the first.
+    gist = str(message).partition("such as")[0]
+    if gist not in shown:
         shown.add(gist)
         options.note(f"Warning: {message}")
 
@@ -59,15 +62,16 @@ def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(delm.__version__, prog_name="delm")
-@click.option("--traceback", is_flag=True, help="Show where an error was raised.")
+@click.option("--traceback", is_flag=True, help="Show the Python traceback of any error.")
 def commands(traceback: bool) -> None:
     """Train Extreme Learning Machines on files or zarr datasets of any size.
 
-    Start with `delm demo`.
+    Run `delm demo` to check the installation. Then train a model with `delm fit`, evaluate it with
+    `delm score`, and apply it with `delm predict`.
     """
 
 
 def main() -> None:
-    # As an exception, so that drafts and caches are removed on the way out.
+    # Turn SIGTERM into an exception, so that temporary files and caches are removed on exit.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     commands(prog_name="delm")

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +15,12 @@ from delm.cli import data as files
 from delm.cli import options
 from delm.cli.report import page
 from delm.data.secrets import without_secrets
+from delm.input_types import Data, Json
+
+if TYPE_CHECKING:
+    import dask.array as da
+    import numpy as np
+    import pandas as pd
 
 _BLOCKS_AT_ONCE = 16
 
@@ -23,9 +29,9 @@ _BLOCKS_AT_ONCE = 16
 @click.argument("model")
 @click.argument("data", nargs=-1, required=True)
 @options.as_json
-@click.option("--report", metavar="FILE.html", help="Also write a page, with pictures.")
-@click.option("--overwrite", is_flag=True, help="Replace an earlier report.")
-@click.option("--weight", metavar="COLUMN", help="Each row's weight.")
+@click.option("--report", metavar="FILE.html", help="Also write an HTML report with plots.")
+@options.overwrite
+@options.column("--weight", help="Weight each row by this column.")
 @files.reading(targets=True)
 @options.resources
 def score(
@@ -35,42 +41,45 @@ def score(
     report: str | None,
     overwrite: bool,
     weight: str | None,
-    reading: dict[str, Any],
-    running: AbstractContextManager[Any],
+    reading: dict[str, object],
+    cluster: AbstractContextManager[object],
 ) -> None:
-    """Report MODEL's metrics on DATA, each beside that of a trivial baseline.
+    """Evaluate a saved MODEL on DATA, and print its metrics.
 
-    The baseline always predicts the commonest class, or the mean.
+    DATA is a zarr dataset, or any files that `delm convert` reads, and must include the targets.
+    The metrics are compared with a baseline that always predicts the commonest class or the mean.
     """
     if report and not report.lower().endswith((".html", ".htm")):
-        raise click.UsageError(f"The report is a page, so end {report} in .html.")
+        raise click.UsageError(f"The report is an HTML page, so end {report} in .html.")
     predictor = options.load_predictor(model)
     with files.opened(data, reading, predictor, weight=weight) as rows:
         if rows.y is None:
             raise ValueError(f"{data[0]} has no targets to score against. Name them with --target.")
         batch = predictor._labelled(rows.X, rows.y, weight)
-        with running:
+        with cluster:
             with warnings.catch_warnings(record=True) as caught:
-                judged = predictor._calibrated_scorer.judged(batch, True)
-            metrics, baseline = judged.metrics(), judged.baseline()
+                totals = predictor._calibrated_scorer.judged(batch, True)
+            metrics, baseline = totals.metrics(), totals.baseline()
             if own := predictor._scorer.own_losses(batch):
                 metrics["loss"], baseline["loss"] = own["loss"], own["baseline_loss"]
-            figures = _beside(metrics, baseline)
+            figures = _with_baselines(metrics, baseline)
             notes = list(dict.fromkeys(str(warning.message) for warning in caught))
             for note in notes:
                 warnings.warn(note, stacklevel=1)
             if report:
                 from delm.files.exports import writing_file
 
-                notes += ["The confusions and the scatter plot are not weighted."] * bool(weight)
+                if weight:
+                    notes.append("The confusion matrix and the scatter plot are not weighted.")
                 facts = {"data": without_secrets(", ".join(data)), "rows": rows.n_rows}
                 with writing_file(report, overwrite) as file:
-                    file.write(page(predictor, batch, judged, facts | figures, notes).encode())
+                    file.write(page(predictor, batch, totals, facts | figures, notes).encode())
     lines = "\n".join(f"{name}: {value:.6g}" for name, value in figures.items())
     click.echo(json.dumps(_for_json(metrics | {"baseline": baseline})) if as_json else lines)
 
 
-def _beside(metrics: dict[str, Any], baseline: dict[str, float]) -> dict[str, float]:
+def _with_baselines(metrics: Json, baseline: dict[str, float]) -> dict[str, float]:
+    """Return the overall metrics in order, each followed by the baseline's value if it has one."""
     figures = {}
     for name in (name for name in metrics if name != "per_class"):
         figures[name] = metrics[name]
@@ -79,7 +88,8 @@ def _beside(metrics: dict[str, Any], baseline: dict[str, float]) -> dict[str, fl
     return figures
 
 
-def _for_json(value: Any) -> Any:
+def _for_json(value: object) -> object:
+    """Make nested dicts fit for JSON, with string keys and None in place of NaN."""
     if isinstance(value, dict):
         return {str(key): _for_json(item) for key, item in value.items()}
     return value if value == value else None
@@ -89,14 +99,19 @@ def _for_json(value: Any) -> Any:
 @click.argument("model")
 @click.argument("data", nargs=-1, required=True)
 @options.output
-@click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column to the output.")
-@click.option("--proba", is_flag=True, help="Add each class's probability.")
+@options.keep
+@click.option("--proba", is_flag=True, help="Add a column for each class's probability.")
+@click.option("--top", type=click.IntRange(1), metavar="K", help="Add the K most probable classes.")
 @click.option(
-    "--top", type=click.IntRange(1), metavar="K", help="Add the likeliest labels and their chances."
+    "--interval",
+    type=float,
+    metavar="COVERAGE",
+    help="Add a prediction interval with this coverage, such as 0.9.",
 )
-@click.option("--interval", type=float, metavar="COVERAGE", help="Add bounds, such as for 0.9.")
-@click.option("--explain", is_flag=True, help="Add each column's contribution to the score.")
-@click.option("--raw", is_flag=True, help="Do not guard CSV text that looks like a formula.")
+@click.option("--explain", is_flag=True, help="Add each feature's contribution to the prediction.")
+@click.option(
+    "--raw", is_flag=True, help="Do not escape CSV text that a spreadsheet would run as a formula."
+)
 @files.reading()
 @options.resources
 def predict(
@@ -110,10 +125,14 @@ def predict(
     interval: float | None,
     explain: bool,
     raw: bool,
-    reading: dict[str, Any],
-    running: AbstractContextManager[Any],
+    reading: dict[str, object],
+    cluster: AbstractContextManager[object],
 ) -> None:
-    """Write MODEL's prediction for each row of DATA, in order, as .csv, .tsv, .parquet or zarr."""
+    """Write a saved MODEL's prediction for each row of DATA.
+
+    DATA is a zarr dataset, or any files that `delm convert` reads. Rows keep their order. The
+    output's suffix sets its format: .csv, .tsv, .parquet, or .zarr for the predictions alone.
+    """
     from delm.files.exports import SUFFIXES, check_file_destination, write_table
 
     predictor = options.load_predictor(model)
@@ -134,9 +153,7 @@ def predict(
         )
     else:
         _check_array_destination(output, overwrite, "End it in .zarr, .csv, .tsv or .parquet.")
-    with files.opened(data, reading, predictor, with_targets=False, keep=keep) as rows, running:
-        if keep and not rows.kept:
-            raise ValueError(f"--keep copies a column of a table, and {data[0]} is not one.")
+    with files.opened(data, reading, predictor, with_targets=False, keep=keep) as rows, cluster:
         if is_table:
             columns = _image_names(data) | rows.kept
             columns |= _predictions(predictor, rows.X, proba, top, interval, explain, set(columns))
@@ -146,7 +163,7 @@ def predict(
     options.note(f"Wrote {rows.n_rows:,} rows to {output}.")
 
 
-def _image_names(inputs: tuple[str, ...]) -> dict[str, Any]:
+def _image_names(inputs: tuple[str, ...]) -> dict[str, "np.ndarray"]:
     import numpy as np
 
     from delm.files.readers.detect import list_files, names_of_images
@@ -157,13 +174,14 @@ def _image_names(inputs: tuple[str, ...]) -> dict[str, Any]:
 
 def _predictions(
     model: Any,
-    X: Any,
+    X: Data,
     proba: bool,
     top: int | None,
     interval: float | None,
     explain: bool,
     taken: set[str],
-) -> dict[str, Any]:
+) -> dict[str, "da.Array | np.ndarray"]:
+    """Return the output columns that the options ask for, under names that are not `taken`."""
     import numpy as np
 
     from delm.predictions import predicted_columns, with_features_extracted, with_free_names
@@ -172,9 +190,9 @@ def _predictions(
         model, X = with_features_extracted(model, X)
     columns = predicted_columns(model, X, proba, interval)
     if top:
-        labels, chances = model.predict_top(X, top)
+        labels, probas = model.predict_top(X, top)
         for j in range(labels.shape[1]):
-            columns |= {f"top_{j + 1}": labels[:, j], f"top_{j + 1}_probability": chances[:, j]}
+            columns |= {f"top_{j + 1}": labels[:, j], f"top_{j + 1}_probability": probas[:, j]}
     if explain:
         from delm.engine.mapping import RowMap
         from delm.evaluation.explanation import explaining
@@ -189,18 +207,17 @@ def _predictions(
     return with_free_names(columns, taken)
 
 
-def _frames(columns: dict[str, Any], n_rows: int) -> Iterator[Any]:
-    """A few blocks at a time, so that they are computed side by side but written in order."""
+def _frames(columns: dict[str, Any], n_rows: int) -> Iterator["pd.DataFrame"]:
+    """Compute lazy columns in order, a few blocks in parallel at a time, and yield data frames."""
     import dask
     import pandas as pd
 
     from delm.engine.progress import progress_bar
 
     ends = list(accumulate(list(columns.values())[-1].chunks[0]))
+    cuts = ends[:-1][_BLOCKS_AT_ONCE - 1 :: _BLOCKS_AT_ONCE]
     with progress_bar("auto", "Predicting", n_rows) as bar:
-        for start, stop in pairwise(
-            [0, *ends[:-1][_BLOCKS_AT_ONCE - 1 :: _BLOCKS_AT_ONCE], n_rows]
-        ):
+        for start, stop in pairwise([0, *cuts, n_rows]):
             values = dask.compute(*(column[start:stop] for column in columns.values()))
             yield pd.DataFrame(dict(zip(columns, values, strict=True)))
             bar.update(stop - start)
@@ -211,13 +228,13 @@ def _frames(columns: dict[str, Any], n_rows: int) -> Iterator[Any]:
 @click.argument("data", nargs=-1, required=True)
 @options.output
 @click.option(
-    "--layer", default=-1, metavar="N", help="The hidden layer, from 0. By default the last."
+    "--layer", default=-1, metavar="N", help="The hidden layer, from 0.  [default: the last]"
 )
-@click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column to the output.")
+@options.keep
 @click.option(
-    "--dtype", type=click.Choice(["float16", "float32", "float64"]), help="Of the output."
+    "--dtype", type=click.Choice(["float16", "float32", "float64"]), help="The output's dtype."
 )
-@click.option("--append", is_flag=True, help="Add the rows to this model's earlier output.")
+@click.option("--append", is_flag=True, help="Append to an output that the same model wrote.")
 @options.checkpoint
 @files.reading()
 @options.resources
@@ -231,12 +248,13 @@ def transform(
     dtype: str | None,
     append: bool,
     checkpoint: str | None,
-    reading: dict[str, Any],
-    running: AbstractContextManager[Any],
+    reading: dict[str, object],
+    cluster: AbstractContextManager[object],
 ) -> None:
-    """Write MODEL's hidden activations for each row of DATA, as zarr or as a .parquet folder.
+    """Write MODEL's hidden-layer features for each row of DATA.
 
-    In zarr they are one array, or with --keep a dataset of "X" and each kept column.
+    An output that ends in .parquet is a folder of Parquet files. Any other is a zarr array or, with
+    --keep, a zarr dataset that holds the features as "X" and each kept column.
     """
     from delm.engine.passes import Engine
     from delm.extraction import features_of
@@ -250,12 +268,10 @@ def transform(
     extractor = delm.load(model)
     with (
         files.opened(data, reading, extractor, with_targets=False, keep=keep) as rows,
-        running,
+        cluster,
         Engine() as engine,
     ):
-        if keep and not rows.kept:
-            raise ValueError(f"--keep copies a column of a table, and {data[0]} is not one.")
-        kept = {name: _whole_if_so(column) for name, column in rows.kept.items()}
+        kept = {name: _as_integers_if_exact(column) for name, column in rows.kept.items()}
         write(
             engine,
             features_of(engine, extractor, rows.X, kept, layer, dtype),
@@ -269,17 +285,14 @@ def transform(
     options.note(f"Wrote {rows.n_rows:,} rows to {output}.")
 
 
-def _whole_if_so(column: Any) -> Any:
-    """Give text as integers, if that loses nothing, so that it joins with what pandas reads."""
+def _as_integers_if_exact(column: "da.Array") -> "da.Array":
+    """Convert a text column to int64 if no value changes, so ids match those that pandas reads."""
     import numpy as np
     import pandas as pd
 
-    def are_whole(texts: Any) -> Any:
-        return (
-            pd.Series(texts, dtype="string")
-            .str.fullmatch(r"0|-?[1-9][0-9]{0,17}")
-            .to_numpy(bool, na_value=False)
-        )
+    def are_whole(texts: np.ndarray) -> np.ndarray:
+        matches = pd.Series(texts, dtype="string").str.fullmatch(r"0|-?[1-9][0-9]{0,17}")
+        return matches.to_numpy(bool, na_value=False)
 
     is_whole = (
         column.dtype == object

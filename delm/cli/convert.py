@@ -14,14 +14,14 @@ from delm.cli import data, options
 @click.argument("inputs", nargs=-1, required=True)
 @options.output
 @click.option("--append", is_flag=True, help="Add the rows to an existing dataset.")
-@click.option("--test-output", metavar="PATH", help="Send a share of the rows here instead.")
+@click.option("--test-output", metavar="PATH", help="Split off a test set, and write it here.")
 @click.option(
     "--test-fraction",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    help="That share.  [default: 0.2]",
+    help="The fraction of the rows that go to the test set.  [default: 0.2]",
 )
-@click.option("--groups", metavar="COLUMN", help="Split so that each group is on one side.")
-@click.option("--order-by", metavar="COLUMN", help="Test on the latest rows by this column.")
+@options.column("--groups", help="Split by this column's values, keeping each group whole.")
+@options.column("--order-by", help="Use the latest rows, by this column, as the test set.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed the split.")
 @data.reading(targets=True, shaping=True)
 @options.as_json
@@ -38,11 +38,11 @@ def convert(
     reading: dict[str, Any],
     as_json: bool,
 ) -> None:
-    """Stream files, patterns or folders into a zarr dataset.
+    """Convert files to a zarr dataset, which is faster to reuse.
 
-    It reads CSV and TSV, Excel, JSON, Parquet, Arrow, ORC, ARFF, .npy, .npz, HDF5, NetCDF, MATLAB,
-    idx, svmlight, zarr, and images in a folder for each class. The format, and how a text file was
-    saved, are told from the content.
+    INPUTS are files, glob patterns or folders: CSV and TSV, Excel, JSON, Parquet, Arrow, ORC, ARFF,
+    .npy, .npz, HDF5, NetCDF, MATLAB, idx, svmlight, zarr, or images in one subfolder per class. The
+    format, and details such as the delimiter, are detected from the content.
     """
     if test_fraction and not test_output:
         raise click.UsageError("--test-fraction needs --test-output, for the test rows.")

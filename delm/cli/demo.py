@@ -11,7 +11,7 @@ from delm.cli import options
 
 @click.command(epilog="Example: delm demo")
 def demo() -> None:
-    """Train three models on handwritten digits, through zarr and a local cluster."""
+    """Train three example models on digits, on a local cluster."""
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 

@@ -10,6 +10,6 @@ from delm.cli import options
 @click.argument("model")
 @options.output
 def export(model: str, output: str, overwrite: bool) -> None:
-    """Write MODEL as one ONNX file, which onnxruntime runs without delm."""
+    """Export a saved MODEL as an ONNX file, to run without delm."""
     delm.load(model).to_onnx(output, overwrite=overwrite)
     options.note(f"Wrote {output}.")

@@ -7,7 +7,7 @@ import re
 import time
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,7 +15,12 @@ import delm
 from delm.cli import data as files
 from delm.cli import options
 
-# A family of two is named by the stem of its Classifier and Regressor.
+if TYPE_CHECKING:
+    import dask.array as da
+
+    from delm.estimators.base import Estimator
+
+# Each --model choice names a class, or the prefix of a Classifier and a Regressor class.
 _MODELS = {
     "elm": "ELM",
     "ml-elm": "MLELM",
@@ -36,16 +41,19 @@ _MODELS = {
     "pretrained": "PretrainedFeatures",
 }
 _ROLES = {"classification": "Classifier", "regression": "Regressor"}
-_MOST_DIGITS, _FEW_VALUES, _MOST_CODES = 30, 20, 1000
-# So many values in even steps, such as prices in thousands, are not codes.
+# Limits on the number of distinct integer targets, for telling class labels from measurements.
+_MOST_NUMBERED_CLASSES, _FEW_VALUES, _MOST_CODES = 30, 20, 1000
+# More values than this in regular steps, such as prices in thousands, mean regression.
 _FEWEST_AMOUNTS = 100
 _SAMPLED_BLOCKS = 5
 
 
 class _ForColumn(click.Choice):
-    """A choice that may follow a column's name and an equals sign."""
+    """A choice written as KIND or COLUMN=KIND, which is parsed to (column, kind)."""
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[str, str]:
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[str, str]:
         column, _, kind = value.rpartition("=")
         return column, super().convert(kind, param, ctx)
 
@@ -53,41 +61,49 @@ class _ForColumn(click.Choice):
 @click.command(epilog="Example: delm fit housing.csv --target price -o model.zarr")
 @click.argument("data", nargs=-1, required=True)
 @click.option(
-    "-o", "--output", metavar="PATH", help="Where to save. With --update, by default there."
+    "-o", "--output", metavar="PATH", help="Where to save the model. Optional with --update."
 )
-@click.option("--overwrite", is_flag=True, help="Replace an earlier output.")
-@click.option("--model", "family", type=click.Choice(list(_MODELS)), help="[default: elm]")
-@click.option("--hidden", metavar="N[,N...]", help="The units in each hidden layer, or auto.")
+@options.overwrite
 @click.option(
-    "--task", type=click.Choice(list(_ROLES)), help="By default, inferred from the targets."
+    "--model", "family", type=click.Choice(list(_MODELS)), help="The type of model.  [default: elm]"
 )
-@click.option("--seed", type=click.IntRange(0), metavar="N", help="Seed the random weights.")
+@click.option("--hidden", metavar="N[,N...]", help="The size of each hidden layer, or 'auto'.")
+@click.option(
+    "--task", type=click.Choice(list(_ROLES)), help="Inferred from the targets by default."
+)
+@click.option("--seed", type=click.IntRange(0), metavar="N", help="The random seed.")
 @click.option(
     "--set",
     "settings",
     metavar="NAME=VALUE",
     multiple=True,
-    help="Any parameter of the estimator, such as alpha=0.1, quantile=0.1,0.9, "
+    help="Set any parameter of the estimator. Repeatable. Examples: alpha=0.1, quantile=0.1,0.9, "
     "monotonic_cst=income:-1,late:1 or interactions='store*item,day*month'.",
 )
 @click.option(
     "--features",
     type=_ForColumn(["lrf-features", "lrf-ae", "rocket", "text", "pretrained"]),
     multiple=True,
-    help="Put these ahead of the model, or give a column its own, as in remark=text. Set them as "
-    "in --set features__n_filters=32, or --set features__COLUMN__model=NAME.",
+    help="Apply a feature extractor to the input or, as in remark=text, to one column. Set its "
+    "parameters as in --set features__n_filters=32, or --set features__COLUMN__model=NAME.",
 )
-@click.option("--update", metavar="MODEL", help="Add the rows to a model that kept its moments.")
 @click.option(
-    "--layers-from", metavar="MODEL", help="Train only a readout, on this model's layers."
+    "--update", metavar="MODEL", help="Add DATA to a model trained with --set keep_moments=true."
 )
-@click.option("--groups", metavar="COLUMN", help="Hold out whole groups, such as customers.")
-@click.option("--order-by", metavar="COLUMN", help="Hold out the latest rows.")
-@click.option("--weight", metavar="COLUMN", help="Each row's weight. It is no feature.")
-@click.option("--exposure", metavar="COLUMN", help="What the target is a total over, as of years.")
-@click.option("--offset", metavar="COLUMN", help="Add this column to the score.")
+@click.option(
+    "--layers-from",
+    metavar="MODEL",
+    help="Reuse MODEL's hidden layers; train only the output layer.",
+)
+@options.column("--groups", help="Validate on whole groups by this column, such as a customer id.")
+@options.column("--order-by", help="Validate on the latest rows by this column, such as a date.")
+@options.column("--weight", help="Weight each row by this column, which is not used as a feature.")
+@options.column(
+    "--exposure", help="The column, such as years insured, that the target accrues over."
+)
+@options.column("--offset", help="Add this column to the raw score. It is not used as a feature.")
 @options.checkpoint
-@click.option("--dry-run", is_flag=True, help="Check and print the plan, without training.")
+@click.option("--dry-run", is_flag=True, help="Print the estimated cost, without training.")
 @files.reading(targets=True, shaping=True)
 @options.as_json
 @options.resources
@@ -112,11 +128,12 @@ def fit(
     dry_run: bool,
     reading: dict[str, Any],
     as_json: bool,
-    running: AbstractContextManager[Any],
+    cluster: AbstractContextManager[object],
 ) -> None:
     """Train a model on DATA, and save it.
 
-    DATA is a zarr dataset, or any files that `delm convert` reads.
+    DATA is a zarr dataset, or any files that `delm convert` reads. For a file, name the column to
+    predict with --target.
     """
     from delm.storage.stores import check_destination
 
@@ -125,7 +142,7 @@ def fit(
     output, overwrite = (output, overwrite) if output else (update or "", True)
     if output:
         check_destination(output, "model", overwrite, None)
-    parameters, model = dict(map(_setting, settings)), None
+    parameters, model = dict(map(_parse_setting, settings)), None
     if features:
         parameters["features"] = _features(features)
         if isinstance(parameters["features"], dict):
@@ -150,14 +167,12 @@ def fit(
     named = {argument: name for argument, name in named.items() if name}
     with files.opened(data, reading, model, with_targets, weight=weight) as rows:
         if model is None:
-            model = _estimator(family or "elm", task, rows, data[0])(random_state=seed)
-            train = model.set_params(**_size(model, hidden) | parameters).fit
-        if (
-            isinstance(weights := model.get_params().get("class_weight"), dict)
-            and rows.y.dtype == object
-        ):
-            model.class_weight = _as_spelt(weights, rows.y)
-        with running:
+            model = _estimator_class(family or "elm", task, rows, data[0])(random_state=seed)
+            train = model.set_params(**_size_parameter(model, hidden) | parameters).fit
+        weights = model.get_params().get("class_weight")
+        if isinstance(weights, dict) and rows.y.dtype == object:
+            model.class_weight = _keyed_by_labels(weights, rows.y)
+        with cluster:
             if dry_run:
                 plan = model.plan(rows.X, rows.y, weight)
                 click.echo(json.dumps(plan.totals | {"stages": plan.stages}) if as_json else plan)
@@ -170,7 +185,7 @@ def fit(
             train(rows.X, rows.y, **named)
             seconds = time.perf_counter() - started
     model._fitted.network = replace(
-        model._network, origin=model._network.origin or files.remembered(rows, reading)
+        model._network, origin=model._network.origin or files.origin_of(rows, reading)
     )
     model.save(output, overwrite=overwrite)
     name = type(model).__name__
@@ -185,15 +200,16 @@ def fit(
     options.report(as_json, record, text)
 
 
-def _features(given: tuple[tuple[str, str], ...]) -> Any:
-    """Make the parameter `features` from the columns and kinds of --features."""
+def _features(given: tuple[tuple[str, str], ...]) -> "Estimator | dict[str, Estimator]":
+    """Build the `features` parameter from the (column, kind) pairs given to --features."""
     made = {column: getattr(delm, _MODELS[kind])() for column, kind in given}
     if "" in made and len(given) > 1:
         raise click.UsageError("Give --features once, or once for each column as COLUMN=KIND.")
     return made.get("", made)
 
 
-def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> Any:
+def _estimator_class(family: str, task: str | None, rows: files.OpenedData, source: str) -> Any:
+    """Return the estimator class for --model and --task, inferring the task if it is None."""
     name = _MODELS[family]
     if name in dir(delm):
         if task is not None:
@@ -209,13 +225,13 @@ def _estimator(family: str, task: str | None, rows: files.Data, source: str) -> 
     if family == "conceptor":
         raise click.UsageError("Conceptors only classify.")
     if task is None:
-        task = _task_of(rows.y, is_table=rows.origin is not None)
+        task = _infer_task(rows.y, is_table=rows.origin is not None)
         options.note(f"Task: {task}, going by the targets. --task overrides this.")
     return getattr(delm, name + _ROLES[task])
 
 
-def _task_of(y: Any, is_table: bool) -> str:
-    """Tell labels from quantities. Raises for whole numbers that could be either."""
+def _infer_task(y: "da.Array", is_table: bool) -> str:
+    """Infer classification or regression from the targets. Raise if integers could be either."""
     import numpy as np
 
     from delm.data.inputs import infer_task
@@ -223,35 +239,37 @@ def _task_of(y: Any, is_table: bool) -> str:
     if y.dtype.kind not in "iu":
         return str(infer_task(y))
     blocks = np.unique(np.linspace(0, y.numblocks[0] - 1, _SAMPLED_BLOCKS).astype(int))
-    values, counts = np.unique(sample := y.blocks[blocks].compute(), return_counts=True)
+    sample = y.blocks[blocks].compute()
+    values, counts = np.unique(sample, return_counts=True)
     span = int(values[-1]) - int(values[0]) + 1
     if y.ndim > 1:
         return "classification" if set(values.tolist()) <= {0, 1} else "regression"
     is_numbering = values[0] in (0, 1) and span == len(values)
-    is_even = np.ptp(np.sqrt(counts)) <= 2.5 + np.sqrt(counts.mean()) / 4  # but for chance
-    if len(values) <= 2 or (is_numbering and (not is_table or (is_even and span <= _MOST_DIGITS))):
+    is_balanced = np.ptp(np.sqrt(counts)) <= 2.5 + np.sqrt(counts.mean()) / 4  # allowing for noise
+    may_be_classes = not is_table or (is_balanced and span <= _MOST_NUMBERED_CLASSES)
+    if len(values) <= 2 or (is_numbering and may_be_classes):
         return "classification"
-    is_dense = (
-        len(values) > _FEW_VALUES and span <= 1.5 * len(values) and not (is_numbering and is_even)
-    )
+    fills_range = len(values) > _FEW_VALUES and span <= 1.5 * len(values)
+    is_dense = fills_range and not (is_numbering and is_balanced)
     is_round = len(values) > _FEWEST_AMOUNTS and np.gcd.reduce(np.diff(values)) > 1
     if is_dense or is_round or len(values) > np.clip(len(sample) / 5, _FEW_VALUES, _MOST_CODES):
         return "regression"
     raise ValueError(
         f"The targets are {len(values)} whole numbers from {values[0]} to {values[-1]}, which "
-        "could be labels or quantities. Pass --task classification or --task regression."
+        "could be labels or numeric values. Pass --task classification or --task regression."
     )
 
 
-def _as_spelt(weights: dict[Any, float], y: Any) -> dict[str, float]:
-    """Key class weights by text labels, which --set may have read as numbers or truth values."""
+def _keyed_by_labels(weights: dict[object, float], y: "da.Array") -> dict[str, float]:
+    """Re-key class weights by the text labels of y, which --set may have parsed as numbers."""
     import dask.array as da
 
-    labels = {_value(label): label for label in da.unique(y).compute()}
+    labels = {_parse_value(label): label for label in da.unique(y).compute()}
     return {labels.get(key, str(key)): weight for key, weight in weights.items()}
 
 
-def _size(model: Any, hidden: str | None) -> dict[str, Any]:
+def _size_parameter(model: "Estimator", hidden: str | None) -> dict[str, object]:
+    """Translate --hidden into the parameter that sets the size of this model."""
     if hidden is None:
         return {}
     try:
@@ -272,11 +290,12 @@ def _size(model: Any, hidden: str | None) -> dict[str, Any]:
     return {"n_hidden": sizes[0]}
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _parse_setting(text: str) -> tuple[str, object]:
+    """Parse one NAME=VALUE of --set into a parameter's name and its Python value."""
     name, equals, value = text.partition("=")
     if not equals:
         raise click.UsageError(f"--set takes NAME=VALUE, not {text!r}.")
-    owner, joint, name = name.strip().rpartition("__")  # of which the first may name a column
+    owner, joint, name = name.strip().rpartition("__")  # a column's name keeps its hyphens
     name = owner + joint + name.replace("-", "_")
     if name == "interactions" and value.strip() not in ("auto", "0") and "[" not in value:
         return name, [tuple(map(str.strip, each.split("*"))) for each in value.split(",")]
@@ -287,12 +306,13 @@ def _setting(text: str) -> tuple[str, Any]:
             raise click.UsageError(f"--set {name} takes lists such as [[32,3],[64,3]].") from None
     if ":" in value and "://" not in value:
         pairs = (item.rpartition(":") for item in value.strip("{} ").split(","))
-        return name, {_value(k.strip()): _value(v) for k, _, v in pairs}
-    items = [_value(item.strip()) for item in value.strip("[]() ").split(",") if item.strip()]
+        return name, {_parse_value(k.strip()): _parse_value(v) for k, _, v in pairs}
+    items = [_parse_value(item.strip()) for item in value.strip("[]() ").split(",") if item.strip()]
     return name, items[0] if len(items) == 1 else tuple(items)
 
 
-def _value(text: str) -> Any:
+def _parse_value(text: str) -> object:
+    """Parse text as an int, a float, true, false or none, and otherwise return it unchanged."""
     words = {"true": True, "false": False, "none": None}
     for parse in (int, float):
         try:

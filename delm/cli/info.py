@@ -2,19 +2,25 @@
 
 import json
 import reprlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 import delm
 from delm.cli import options
+from delm.input_types import Json
+
+if TYPE_CHECKING:
+    import zarr
+
+    from delm.estimators.base import Estimator
 
 
 @click.command(epilog="Example: delm info model.zarr")
 @click.argument("path")
 @options.as_json
 def info(path: str, as_json: bool) -> None:
-    """Describe the model, dataset or array at PATH."""
+    """Describe the saved model, dataset or zarr array at PATH."""
     import zarr
 
     from delm.storage.stores import mark_of, open_root
@@ -37,12 +43,12 @@ def info(path: str, as_json: bool) -> None:
     click.echo(json.dumps(facts, default=str) if as_json else "\n".join(_lines(facts)))
 
 
-def _array_facts(array: Any) -> dict[str, Any]:
+def _array_facts(array: "zarr.Array") -> Json:
     dtype = "text" if array.dtype.kind in "OTU" else str(array.dtype)
     return {"shape": array.shape, "dtype": dtype, "chunks": array.chunks}
 
 
-def _model_facts(model: Any) -> dict[str, Any]:
+def _model_facts(model: "Estimator") -> Json:
     network = model._network
     layers = [chain[-1] for chain in network.hidden] + [network.readout] * bool(network.readout)
     facts = {
@@ -63,7 +69,7 @@ def _model_facts(model: Any) -> dict[str, Any]:
     return {**facts, "parameters": model._settings()["parameters"]}
 
 
-def _lines(facts: dict[str, Any], indent: str = "") -> list[str]:
+def _lines(facts: Json, indent: str = "") -> list[str]:
     lines = []
     for name, value in facts.items():
         if isinstance(value, dict):

@@ -9,9 +9,10 @@ from delm.cli import options
 @click.argument("models", nargs=-1, required=True)
 @options.output
 def merge(models: tuple[str, ...], output: str, overwrite: bool) -> None:
-    """Combine the readouts of MODELS that share their hidden layers.
+    """Merge MODELS trained on different rows into one model.
 
-    Train the first with --set keep_moments=true, and the others with --layers-from.
+    The models must share their hidden layers. Train the first with --set keep_moments=true, and
+    each of the others with --layers-from FIRST.
     """
     from delm.storage.stores import Location, check_destination
 

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Options and helpers that several commands share, including starting or joining a cluster."""
 
 import functools
 import json
@@ -6,19 +6,26 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import delm
 from delm.data.secrets import without_secrets
+from delm.input_types import Json
 
-Command = Callable[..., Any]
+if TYPE_CHECKING:
+    from distributed import Client, LocalCluster
+
+Command = Callable[..., object]
 
 checkpoint = click.option(
-    "--checkpoint", metavar="FOLDER", help="Save progress here, so that the same command resumes."
+    "--checkpoint", metavar="FOLDER", help="Save progress; rerun the command to resume."
 )
-as_json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+column = functools.partial(click.option, metavar="COLUMN")
+keep = column("--keep", multiple=True, help="Copy this column, such as an id, to the output.")
+overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 def with_options(command: Command, options: list[Any]) -> Command:
@@ -26,41 +33,42 @@ def with_options(command: Command, options: list[Any]) -> Command:
 
 
 def output(command: Command) -> Command:
-    command = click.option("--overwrite", is_flag=True, help="Replace an earlier output.")(command)
-    return click.option("-o", "--output", required=True, metavar="PATH", help="Where to write.")(
-        command
-    )
+    path = click.option("-o", "--output", required=True, metavar="PATH", help="The path to write.")
+    return path(overwrite(command))
 
 
 _RESOURCE_OPTIONS = [
     click.option(
         "--log-level",
         type=click.Choice(["info", "warning", "error"], case_sensitive=False),
-        help="At info, log each pass and round to standard error.",
+        help="Log to standard error. 'info' shows each pass over the data and training round.",
     ),
-    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
-    click.option("--tls", metavar="FOLDER", help="The scheduler's files from `delm certificates`."),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's cluster."),
+    click.option("--tls", metavar="FOLDER", help="Connect with keys from `delm certificates`."),
     click.option(
-        "--workers", type=click.IntRange(1), metavar="N", help="Start N worker processes."
+        "--workers", type=click.IntRange(1), metavar="N", help="Run on N local worker processes."
     ),
     click.option(
         "--wait-for",
         type=click.IntRange(1),
         metavar="N",
-        help="Begin once the scheduler has N workers.",
+        help="Wait until --scheduler has N workers before starting.",
     ),
     click.option(
-        "--worker-timeout", metavar="TIME", help="Give up after this long with no worker."
+        "--worker-timeout", metavar="TIME", help="Fail after TIME with no worker, e.g. 10min."
     ),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="Threads per process."),
     click.option("--memory-limit", metavar="SIZE", help="Memory per process, such as 4GB."),
-    click.option("--scratch", metavar="PATH", help="A folder for caches too large for memory."),
+    click.option("--scratch", metavar="PATH", help="Folder for caches too large for memory."),
     click.option("--device", metavar="NAME", help="Compute on this PyTorch device, such as cuda."),
 ]
 
 
 def resources(command: Command) -> Command:
-    """Add the resource options. The command gets `running`, to enter once its input is checked."""
+    """Add the options for clusters, threads and memory to a command.
+
+    The command receives `cluster`, a context manager to enter once its input has been checked.
+    """
 
     @functools.wraps(command)
     def with_resources(
@@ -74,19 +82,19 @@ def resources(command: Command) -> Command:
         scratch: str | None,
         device: str | None,
         log_level: str | None,
-        **arguments: Any,
-    ) -> Any:
+        **arguments: object,
+    ) -> object:
         if scheduler and workers:
             raise click.UsageError("Give --scheduler or --workers, not both.")
         if (tls or wait_for) and not scheduler:
             raise click.UsageError(f"{'--tls' if tls else '--wait-for'} goes with --scheduler.")
         if log_level:
             click.get_current_context().with_resource(_logging_to_stderr(log_level))
-        running: AbstractContextManager[Any] = nullcontext()
+        cluster: AbstractContextManager[object] = nullcontext()
         if scheduler:
-            running = _connection(scheduler, tls, wait_for)
+            cluster = _connection(scheduler, tls, wait_for)
         elif workers:
-            running = local_cluster(workers, threads, memory_limit, device)
+            cluster = local_cluster(workers, threads, memory_limit, device)
         with delm.config(
             memory_limit=memory_limit,
             threads=threads,
@@ -94,15 +102,15 @@ def resources(command: Command) -> Command:
             device=device,
             worker_timeout=worker_timeout,
         ):
-            return command(running=running, **arguments)
+            return command(cluster=cluster, **arguments)
 
     return with_options(with_resources, _RESOURCE_OPTIONS)
 
 
 @contextmanager
 def _connection(
-    scheduler: Any, tls: str | None = None, n_workers: int | None = None
-) -> Iterator[Any]:
+    scheduler: "str | LocalCluster", tls: str | None = None, n_workers: int | None = None
+) -> Iterator["Client"]:
     from distributed import Client, Security
 
     from delm.data.relay import serve
@@ -115,7 +123,7 @@ def _connection(
         tls_client_key=f"{tls}/key.pem",
     )
     with Client(scheduler, security=security) as client:
-        serve(client)  # files are converted on this machine, whose disk the workers may lack
+        serve(client)  # relay converted files, since workers may not see this disk
         if n_workers:
             Workers(client).wait(count=n_workers)
         yield client
@@ -127,7 +135,7 @@ def local_cluster(
     threads: int | None = None,
     memory_limit: str | None = None,
     device: str | None = None,
-) -> Iterator[Any]:
+) -> Iterator["Client"]:
     with (
         start_workers(n_workers, threads, memory_limit, device) as cluster,
         _connection(cluster) as client,
@@ -137,10 +145,10 @@ def local_cluster(
 
 def start_workers(
     n_workers: int, threads: int | None, memory_limit: str | None, device: str | None = None
-) -> Any:
-    """Start worker processes that listen on loopback, and only to those who have their keys.
+) -> "LocalCluster":
+    """Start a local cluster that listens only on loopback, and requires temporary TLS keys.
 
-    With "cuda", they take GPUs in turn.
+    If `device` is "cuda", the visible GPUs are assigned to the workers round-robin.
     """
     import dask
     from dask.system import CPU_COUNT
@@ -149,9 +157,9 @@ def start_workers(
 
     # Dask would give up for good on a worker that takes over 15 s to restart on a busy machine.
     dask.config.set({"distributed.deploy.lost-worker-timeout": "1 hour"})
-    # The pages that Dask serves ask for no credentials, and show tasks and logs.
+    # Turn off Dask's web pages, which show tasks and logs without authentication.
     dask.config.set({f"distributed.{role}.http.routes": [] for role in ("scheduler", "worker")})
-    cards = _visible_cards() if device == "cuda" else []
+    gpus = _visible_gpus() if device == "cuda" else []
     cluster = LocalCluster(
         n_workers=0,
         threads_per_worker=threads or max(1, CPU_COUNT // n_workers),
@@ -163,7 +171,7 @@ def start_workers(
         silence_logs=logging.CRITICAL,  # a task's error reaches the user once, as an exception
     )
     for i in range(n_workers):
-        variables = {"CUDA_VISIBLE_DEVICES": cards[i % len(cards)]} if cards else {}
+        variables = {"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} if gpus else {}
         options = cluster.new_spec["options"] | {"env": variables}
         cluster.worker_spec[i] = cluster.new_spec | {"options": options}
     cluster.scale(n_workers)
@@ -171,7 +179,7 @@ def start_workers(
     return cluster
 
 
-def _visible_cards() -> list[str]:
+def _visible_gpus() -> list[str]:
     from delm.maths.torch_device import count_cards
 
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -179,10 +187,12 @@ def _visible_cards() -> list[str]:
 
 
 def note(message: str) -> None:
+    """Print a message to standard error, with any credentials removed."""
     click.echo(without_secrets(message), err=True)
 
 
-def report(as_json: bool, facts: dict[str, Any], message: str) -> None:
+def report(as_json: bool, facts: Json, message: str) -> None:
+    """Print `facts` as JSON to standard output, or else `message` to standard error."""
     if as_json:
         click.echo(json.dumps(facts))
     else:
@@ -200,7 +210,7 @@ def load_predictor(path: str) -> Any:
 
 @contextmanager
 def _logging_to_stderr(level: str) -> Iterator[None]:
-    """Show delm's own records. A handler on the root logger would show all of Dask's too."""
+    """Print delm's log records. A handler on the root logger would print Dask's too."""
     log, handler = logging.getLogger("delm"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     earlier = log.level

@@ -1,19 +1,21 @@
-"""The page of `delm score --report`."""
+"""The HTML report that `delm score --report` writes."""
 
 import base64
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from html import escape
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from delm.compat import needing
 from delm.data.secrets import without_secrets
+from delm.input_types import Json
 
 if TYPE_CHECKING:  # so that --help need not load Dask
     from delm.data.batch import Batch
+    from delm.estimators.predictors import Predictor
 
-# Nothing on the page may run, or load from elsewhere.
+# The content security policy stops the page from running scripts or loading other resources.
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -28,20 +30,21 @@ _DIRECTIONS = {
 }
 
 
-def page(model: Any, rows: "Batch", judged: Any, facts: dict[str, Any], notes: list[str]) -> str:
-    """Write the report on a model's figures, which `judged` has for these rows."""
+def page(model: "Predictor", rows: "Batch", totals: Any, facts: Json, notes: list[str]) -> str:
+    """Return the HTML report on a model. `totals` holds its metrics' sums over these rows."""
     title = escape(f"{type(model).__name__} on {facts['data']}")
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>", _table(list(facts.items()))]
     parts += [f"<p><strong>Warning:</strong> {escape(note)}</p>" for note in notes]
     parts += [f"<h2>{name}</h2>{_table(lines)}" for name, lines in _findings(model) if lines]
-    parts += [_picture(heading, draw) for heading, draw in _pictures(model, rows, judged)]
+    parts += [_picture(heading, draw) for heading, draw in _pictures(model, rows, totals)]
     settings = list(model._settings()["parameters"].items())
     if hasattr(model, "classes_"):
         settings.append(("classes", ", ".join(map(str, model.classes_[:_MOST_LISTED]))))
     return "\n".join([*parts, "<h2>The model</h2>", _table(settings), "</html>"])
 
 
-def _findings(model: Any) -> Iterator[tuple[str, list[tuple[Any, Any]]]]:
+def _findings(model: "Predictor") -> Iterator[tuple[str, list[tuple[object, object]]]]:
+    """Yield a heading and table rows for the validation losses, constraints and interactions."""
     losses = getattr(model, "validation_losses_", {})
     yield "Validation loss in training", list(losses.items())
     constraints = model._network.constraints
@@ -50,7 +53,10 @@ def _findings(model: Any) -> Iterator[tuple[str, list[tuple[Any, Any]]]]:
     yield "Interactions", [(i, " × ".join(map(str, each))) for i, each in enumerate(found, 1)]
 
 
-def _pictures(model: Any, rows: "Batch", judged: Any) -> Iterator[tuple[str, Callable[..., Any]]]:
+def _pictures(
+    model: "Predictor", rows: "Batch", totals: Any
+) -> Iterator[tuple[str, Callable[..., object]]]:
+    """Yield a heading and a drawing function for each plot that suits this model."""
     from delm import plotting
     from delm.evaluation.diagnostics import Diagnostics
 
@@ -60,8 +66,8 @@ def _pictures(model: Any, rows: "Batch", judged: Any) -> Iterator[tuple[str, Cal
     else:
         if scorer.task == "classification":
             yield "Confusions", partial(plotting.confusion_matrix, model, X, y)
-        yield "ROC", partial(plotting._roc, judged)
-        yield "Precision and recall", partial(plotting._precision_recall, judged)
+        yield "ROC", partial(plotting._roc, totals)
+        yield "Precision and recall", partial(plotting._precision_recall, totals)
     input_spec = model._network.input_spec
     sample = Diagnostics.of(scorer, rows) if Diagnostics.suits(scorer) else None
     if sample:
@@ -76,8 +82,9 @@ def _pictures(model: Any, rows: "Batch", judged: Any) -> Iterator[tuple[str, Cal
         yield "Columns", partial(plotting._importance, rises, _N_RANKED)
         given = [getattr(model, name, None) for name in ("offset", "exposure")]
         main = rises[rises > 0].drop([*given, *input_spec.extractors], errors="ignore")
-        for column in main.nlargest(_N_EFFECTS).index if sample else ():
-            yield f"Effect of {column}", partial(plotting._effect, cast(Any, sample), column)
+        if sample:
+            for column in main.nlargest(_N_EFFECTS).index:
+                yield f"Effect of {column}", partial(plotting._effect, sample, column)
     for name, heading, draw_model in [
         ("history_", "Training", plotting.training_curves),
         ("alpha_curve_", "Choosing alpha", plotting.alpha_curve),
@@ -87,15 +94,15 @@ def _pictures(model: Any, rows: "Batch", judged: Any) -> Iterator[tuple[str, Cal
             yield heading, partial(draw_model, model)
 
 
-def _table(rows: list[tuple[str, Any]]) -> str:
-    def text(value: Any) -> str:
+def _table(rows: Sequence[tuple[object, object]]) -> str:
+    def text(value: object) -> str:
         return escape(without_secrets(f"{value:.6g}" if isinstance(value, float) else str(value)))
 
     cells = "".join(f"<tr><th>{text(name)}<td>{text(value)}" for name, value in rows)
     return f"<table>{cells}</table>"
 
 
-def _picture(heading: str, draw: Callable[..., Any]) -> str:
+def _picture(heading: str, draw: Callable[..., object]) -> str:
     with needing("matplotlib", "--report"):
         from matplotlib.figure import Figure
     figure = Figure(figsize=(7, 4.5), layout="constrained")

@@ -1,7 +1,8 @@
-"""Public benchmark sets.
+"""Loaders of public benchmark datasets.
 
-A loader reads the folder named by `data_home` or the environment variable ``DELM_DATA``, if the
-set is there. Otherwise it downloads from the publisher, once, into the user's cache folder.
+A loader first looks in the folder named by `data_home` or by the environment variable
+``DELM_DATA``. If the dataset is not there, it is downloaded once: into `data_home` if that is
+given, and otherwise into the user's cache folder.
 """
 
 from delm.datasets._mnist import load_mnist

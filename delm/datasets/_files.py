@@ -1,4 +1,4 @@
-"""Finding a published file, and checking that it is the right one."""
+"""Finding or downloading a public dataset's file, and checking that it is intact."""
 
 import gzip
 import hashlib
@@ -22,7 +22,7 @@ def check_split(split: str, allowed: Collection[str]) -> None:
 
 
 def locate(folder: str, url: str, data_home: DataHome, archive_hash: str | None = None) -> Path:
-    """The archive at `url`, or its unpacked form, downloaded only if no copy is at hand."""
+    """Return the path of a local copy of `url`, gzipped or not, downloading it if there is none."""
     name = url.rpartition("/")[2]
     home = data_home or os.environ.get("DELM_DATA")
     cache = Path(data_home or pooch.os_cache("delm")) / folder
@@ -40,18 +40,18 @@ def locate(folder: str, url: str, data_home: DataHome, archive_hash: str | None 
 
 
 def read_bytes(path: Path) -> bytes:
-    """The file's content, unpacked if it is gzipped, whatever its name."""
+    """Return a file's content, decompressed if it is gzipped, whatever its suffix."""
     content = path.read_bytes()
     try:
         return gzip.decompress(content) if content.startswith(GZIP_MAGIC) else content
     except (OSError, EOFError, zlib.error) as error:
-        raise damaged(path, str(error)) from error
+        raise corrupt_file_error(path, str(error)) from error
 
 
 def check_md5(content: bytes, expected: str, path: Path) -> None:
     if hashlib.md5(content, usedforsecurity=False).hexdigest() != expected:
-        raise damaged(path, "its checksum differs")
+        raise corrupt_file_error(path, "its checksum differs")
 
 
-def damaged(path: Path, reason: str) -> ValueError:
+def corrupt_file_error(path: Path, reason: str) -> ValueError:
     return ValueError(f"{path} is not the published file: {reason}. Delete it, and load again.")

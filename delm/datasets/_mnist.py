@@ -3,7 +3,7 @@ import numpy as np
 from delm.datasets._files import DataHome, check_md5, check_split, locate, read_bytes
 
 _MIRROR = "https://storage.googleapis.com/cvdf-datasets/mnist"
-# The names' prefix, and the MD5 of the unpacked images and labels.
+# For each split: the file names' prefix, and the MD5 of the decompressed images and labels.
 _SPLITS = {
     "train": ("train", "6bbc9ace898e44ae57da46a324031adb", "a25bea736e30d166cdddb491f175f624"),
     "test": ("t10k", "2646ac647ad5339dbf082846283269ea", "27ae3e4e09519cfbb04c329615203637"),
@@ -36,6 +36,5 @@ def load_mnist(
         check_md5(content, md5, path)
         return np.frombuffer(content, np.uint8, offset=header_bytes).copy()
 
-    return read("images-idx3", images_md5, 16).reshape(-1, 28, 28), read(
-        "labels-idx1", labels_md5, 8
-    )
+    images = read("images-idx3", images_md5, 16).reshape(-1, 28, 28)
+    return images, read("labels-idx1", labels_md5, 8)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from delm.datasets._files import GZIP_MAGIC, DataHome, check_split, damaged, locate
+from delm.datasets._files import GZIP_MAGIC, DataHome, check_split, corrupt_file_error, locate
 
 _FOLDER_URL = "https://cs.nyu.edu/~ylclab/data/norb-v1.0-small"
-# The names' stem, and the MD5 of the archives of images and labels.
+# For each split: the file names' stem, and the MD5 of the gzipped images and labels.
 _SPLITS = {
     "train": (
         "5x46789x9x18x6x2x96x96-training",
@@ -56,10 +56,10 @@ def load_norb(split: str = "train", *, data_home: DataHome = None) -> tuple[np.n
     )
     codes = np.concatenate(list(_batches(labels, "<i4", ())))
     if codes.min() < 0 or codes.max() >= len(_CLASSES):
-        raise damaged(labels, "it holds labels other than 0 to 4")
+        raise corrupt_file_error(labels, "it holds labels other than 0 to 4")
     X = np.concatenate([_down_sample(batch) for batch in _batches(images, "u1", (2, 96, 96))])
     if len(X) != len(codes):
-        raise damaged(labels, f"it has {len(codes)} labels for {len(X)} images")
+        raise corrupt_file_error(labels, f"it has {len(codes)} labels for {len(X)} images")
     return X, _CLASSES[codes]
 
 
@@ -69,7 +69,11 @@ def _down_sample(images: np.ndarray) -> np.ndarray:
 
 
 def _batches(path: Path, dtype: str, row_shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """The format is int32 magic, rank and at least three sizes, then the values in C order."""
+    """Stream the rows of a NORB binary matrix file, after checking its header.
+
+    The header is int32: a magic number, the rank and at least three sizes. Values follow in C
+    order.
+    """
     rank = 1 + len(row_shape)
     row_bytes = prod(row_shape) * np.dtype(dtype).itemsize
     header = struct.Struct(f"<{2 + max(3, rank)}i")
@@ -79,13 +83,14 @@ def _batches(path: Path, dtype: str, row_shape: tuple[int, ...]) -> Iterator[np.
             magic, found_rank, n_rows, *sizes = header.unpack(file.read(header.size))
             found = (magic, found_rank, *sizes[: rank - 1])
             if found != (_MAGIC[dtype], rank, *row_shape) or not 0 < n_rows <= _N_ROWS:
-                raise damaged(path, "its header is not that of small NORB")
+                raise corrupt_file_error(path, "its header is not that of small NORB")
             for start in range(0, n_rows, _BATCH_ROWS):
                 size = min(_BATCH_ROWS, n_rows - start) * row_bytes
-                if len(content := file.read(size)) < size:
-                    raise damaged(path, "it ends early")
+                content = file.read(size)
+                if len(content) < size:
+                    raise corrupt_file_error(path, "it ends early")
                 yield np.frombuffer(content, dtype).reshape(-1, *row_shape)
             if file.read(1):  # reading to the end also checks the archive's CRC
-                raise damaged(path, "it is longer than its header says")
+                raise corrupt_file_error(path, "it is longer than its header says")
         except (OSError, EOFError, zlib.error, struct.error) as error:
-            raise damaged(path, str(error)) from error
+            raise corrupt_file_error(path, str(error)) from error

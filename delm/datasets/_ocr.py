@@ -7,7 +7,7 @@ from delm.datasets._files import DataHome, check_md5, check_split, locate, read_
 
 _URL = "https://ai.stanford.edu/~btaskar/ocr/letter.data.gz"
 _ARCHIVE_HASH = "sha256:4ef9522ffeaa68cad889ad8d02ad3fca411fe6a656546c236a183866157b3b34"
-# Of the letters and pixels alone, so that line endings and spacing do not matter.
+# The MD5 of only the letters and pixels, so that line endings and spacing do not matter.
 _CONTENT_MD5 = "509b7d6ade0513b4fc65b7b8a96748dc"
 _N_ROWS = 52_152
 _SPLITS = {"train": slice(42_152), "test": slice(42_152, None)}
@@ -42,7 +42,7 @@ def load_ocr(split: str = "train", *, data_home: DataHome = None) -> tuple[np.nd
 
 
 def _shuffled_order() -> list[int]:
-    # Python 2's shuffle, which made the published split.
+    """Return the row order of the published split, by reproducing Python 2's `random.shuffle`."""
     order, rng = list(range(_N_ROWS)), random.Random(12345)
     for i in range(_N_ROWS - 1, 0, -1):
         j = int(rng.random() * (i + 1))

@@ -1,8 +1,6 @@
-"""The Japanese vowels."""
-
 import numpy as np
 
-from delm.datasets._files import DataHome, check_split, damaged, locate
+from delm.datasets._files import DataHome, check_split, corrupt_file_error, locate
 
 _URL = "https://raw.githubusercontent.com/sktime/sktime/main/sktime/datasets/data/JapaneseVowels"
 _SIZES = {"train": 270, "test": 370}
@@ -12,7 +10,7 @@ _N_CHANNELS = 12
 def load_japanese_vowels(
     split: str = "train", *, data_home: DataHome = None
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Load the utterances of nine speakers (Kudo, Toyama and Shimbo, 1999).
+    """Load Japanese Vowels (Kudo, Toyama and Shimbo, 1999): time series from nine speakers.
 
     Parameters
     ----------
@@ -34,7 +32,7 @@ def load_japanese_vowels(
         X = [np.array([channel.split(",") for channel in row[:-1]], float).T for row in rows]
         y = np.array([int(row[-1]) for row in rows])
     except ValueError as error:
-        raise damaged(path, str(error)) from error
+        raise corrupt_file_error(path, str(error)) from error
     if len(X) != _SIZES[split] or any(item.shape[1:] != (_N_CHANNELS,) for item in X):
-        raise damaged(path, "it has other sizes")
+        raise corrupt_file_error(path, "it has other sizes")
     return X, y

@@ -1,1 +1,1 @@
-"""Users' own files: reading them into datasets, and writing predictions."""
+"""Reading users' files into datasets, and writing predictions, features and ONNX models."""

@@ -1,4 +1,4 @@
-"""From users' files to a dataset."""
+"""`delm.convert`, which streams users' files into a zarr dataset, and the same for data frames."""
 
 import json
 import os
@@ -23,15 +23,9 @@ from delm.data.kinds import is_dask_frame
 from delm.data.secrets import hiding_secrets
 from delm.data.splits import ByColumn
 from delm.engine.progress import Verbosity, progress_bar
-from delm.files.growing import Growing, growing
+from delm.files.growing import GrowingDataset, growing_dataset
 from delm.files.readers.arrays import of_xarray
-from delm.files.readers.base import (
-    PIECE_BYTES,
-    File,
-    OpenFile,
-    Options,
-    Piece,
-)
+from delm.files.readers.base import PIECE_BYTES, File, OpenFile, Options, Piece
 from delm.files.readers.columnar import from_frame, of_tables
 from delm.files.readers.detect import (
     is_svmlight,
@@ -42,7 +36,8 @@ from delm.files.readers.detect import (
 )
 from delm.files.readers.labels import by_position
 from delm.files.readers.svmlight import svmlight_shapes
-from delm.files.splitting import Chooser, at_random, by_column
+from delm.files.splitting import RowSplitter, at_random, by_column
+from delm.input_types import ColumnName, Data, Frame
 from delm.storage.datasets import open_dataset
 from delm.storage.stores import Location, Path, StorageOptions, is_store, mark_of, open_root
 from delm.storage.tables import FIELD, TableReader
@@ -82,42 +77,43 @@ def convert(
 ) -> dict[str, int]:
     """Stream files into a compressed, checksummed zarr dataset that `open_dataset` reads.
 
-    The format is told from the content: CSV and its kin, Excel, JSON, Parquet, Arrow, ORC, ARFF,
-    .npy, .npz, HDF5, NetCDF, MATLAB, idx, svmlight, zarr, or a folder of images with a subfolder
-    for each class. Files may be compressed.
-    A failure leaves an older dataset as it was.
+    The format is detected from the content: CSV and other delimited text, Excel, JSON, Parquet,
+    Arrow, ORC, ARFF, .npy, .npz, HDF5, NetCDF, MATLAB, idx, svmlight, zarr, or a folder of images
+    with a subfolder for each class. Files may be compressed. If the conversion fails, any dataset
+    already at `path` is unchanged.
 
     Parameters
     ----------
-    inputs : path, URL or pattern, or a list of them
+    inputs : path, URL or glob pattern, or a list of them
     path : path or URL
+        Where to write the dataset.
     target : str, int or list, optional
-        The column or array of targets. A number counts the columns from 0, or from the end if
-        negative. Rows with no target are left out, and counted.
+        The column or array that holds the targets. An integer is a column's position, from 0, or
+        from the end if negative. Rows with a missing target are left out, with a warning.
     x : str, optional
-        The array of features, in a file that has several.
+        The name of the array of features, in a file that has several arrays.
     labels : path, optional
-        A file of its own that holds the targets.
+        A separate file that holds the targets.
     drop, text : str or list, optional
-        Columns to leave out, and columns of numerals that are really categories.
+        Columns to leave out, and columns to read as categories even if they look like numbers.
     na : str or list, optional
-        Further words that mark a missing value.
+        Strings to read as missing values, in addition to the usual ones.
     delimiter, decimal, date_order, header, encoding : optional
-        How a text file was saved, if that cannot be told from it. `decimal` is "." or ",", and
+        How a text file was saved. By default these are detected. `decimal` is "." or ",", and
         `date_order` is "day-first" or "month-first".
     skip_lines : int or list, optional
-        Lines of a text file, or rows of a sheet, to leave out, counted from 1.
+        The numbers, from 1, of the lines of a text file or rows of a sheet to leave out.
     image_size : (height, width), optional
-        Resize images to this.
+        Resize every image to this size.
     test_path : path or URL, optional
-        Send a random `test_fraction` of the rows here instead, drawn with `random_state`.
+        Write a random `test_fraction` of the rows, drawn with `random_state`, to a test set here.
     test_fraction : float, default=0.2
     groups, order_by : str, optional
-        A column to split by instead, as in `train_test_split`. It takes one more pass over the
-        files. An append keeps the boundary that the first conversion found.
+        Split by this column, as in `train_test_split`, instead of at random. This takes one more
+        pass over the files. An append reuses the split point of the first conversion.
     random_state : int, default=0
     append : bool, default=False
-        Add the rows to the dataset, if there is one.
+        Add the rows to the dataset at `path`, if one exists.
     overwrite : bool, default=False
         Whether to replace a dataset that delm wrote. Nothing else is ever replaced.
     storage_options : dict, optional
@@ -128,7 +124,7 @@ def convert(
     Returns
     -------
     counts : dict
-        Of the "rows" and "test_rows" written, and the "rows_without_target".
+        The numbers of "rows" and "test_rows" written, and of "rows_without_target" left out.
     """
     options = Options(
         targets=as_names(target),
@@ -162,50 +158,55 @@ def convert(
     )
     with ExitStack() as stack:
         outputs = [
-            stack.enter_context(growing(p, append, overwrite, storage_options)) for p in paths
+            stack.enter_context(growing_dataset(p, append, overwrite, storage_options))
+            for p in paths
         ]
-        is_test = at_random(
-            test_fraction * (test_path is not None), [random_state, outputs[0].n_rows]
-        )
+        fraction = 0.0 if test_path is None else test_fraction
+        is_test = at_random(fraction, seed=[random_state, outputs[0].n_rows])
         if column := groups or order_by:
             rule = ByColumn("groups" if groups else "order_by", random_state)
-            pieces = _pieces(files, _checked(replace(options, drop=()), files))
+            pieces = _labelled_pieces(files, _validated(replace(options, drop=()), files))
             is_test = stack.enter_context(
                 by_column(rule, column, pieces, test_fraction, outputs[0])
             )
         return write_files(files, options, outputs, verbose, is_test)
 
 
-def _pieces(files: list[File], options: Options) -> Iterator[Piece]:
-    """Stream the rows that have targets."""
+def _labelled_pieces(files: list[File], options: Options) -> Iterator[Piece]:
+    """Stream the rows of all the files, leaving out rows whose target is missing."""
     for file in files:
-        with warnings.catch_warnings(action="ignore"), _opened(file, options) as source:
+        with warnings.catch_warnings(action="ignore"), _open_input(file, options) as source:
             for piece, targets in _with_targets(source):
-                yield _where(piece, _has_targets(piece, targets))
+                yield _select_rows(piece, _has_targets(piece, targets))
 
 
 def as_names(names: Names) -> list[str]:
-    return (
-        [] if names is None else list(map(str, [names] if isinstance(names, str | int) else names))
-    )
+    """Return a list of strings, given None, one name or position, or several."""
+    if names is None:
+        return []
+    return list(map(str, [names] if isinstance(names, str | int) else names))
 
 
 def write_files(
     files: list[File],
     options: Options,
-    outputs: list[Growing],
+    outputs: list[GrowingDataset],
     verbose: Verbosity,
-    is_test: Chooser = lambda n_rows: np.zeros(n_rows, bool),
+    is_test: RowSplitter = lambda n_rows: np.zeros(n_rows, bool),
 ) -> dict[str, int]:
-    """Any second output takes the test rows."""
-    options = _checked(options, files)
+    """Append the files' rows to `outputs`, and return the counts that `convert` documents.
+
+    Rows whose target is missing are left out. A second output gets the rows that `is_test` marks.
+    """
+    options = _validated(options, files)
     if not (outputs[0].expected or options.expected.row_shape) and all(map(is_svmlight, files)):
         options = replace(options, expected=svmlight_shapes(files))
     n_unlabelled = 0
     given = options.expected
     with progress_bar(verbose, "Converting", None) as bar:
         for file in files:
-            if not options.keep and (expected := outputs[0].expected):
+            expected = None if options.keep else outputs[0].expected
+            if expected:  # each file must match the rows that are already written
                 expected = replace(
                     expected,
                     spelling={**given.spelling, **expected.spelling},
@@ -215,34 +216,36 @@ def write_files(
                 options = replace(
                     options, expected=expected, targets=outputs[0].targets or options.targets
                 )
-            with _opened(file, options) as source:
+            with _open_input(file, options) as source:
                 for piece, targets in _with_targets(source):
-                    piece = _with_types(piece, files, options)
-                    labelled = _where(piece, _has_targets(piece, targets))
+                    piece = _with_null_columns_typed(piece, files, options)
+                    labelled = _select_rows(piece, _has_targets(piece, targets))
                     n_unlabelled += len(piece) - len(labelled)
                     tested = is_test(len(labelled))
                     for output, rows in zip(outputs, (~tested, tested), strict=False):
-                        output.append(_where(labelled, rows), source.columns, targets, file)
+                        output.append(_select_rows(labelled, rows), source.columns, targets, file)
                     bar.update(len(piece))
             for output in outputs:
                 output.note_spelling(source.spelling)
     written = [output.n_rows - output.n_rows_before for output in outputs]
     if not all(output.n_rows for output in outputs):
-        lack = "too few rows" if any(written) else "no rows"
-        lack = "no rows with a target" if n_unlabelled else lack
-        raise ValueError(f"{files[0]} holds {lack}.")
+        problem = "too few rows" if any(written) else "no rows"
+        problem = "no rows with a target" if n_unlabelled else problem
+        raise ValueError(f"{files[0]} holds {problem}.")
     if n_unlabelled:
         warnings.warn(f"Left out {n_unlabelled:,} rows that have no target.", stacklevel=3)
     return {"rows": written[0], "test_rows": sum(written[1:]), "rows_without_target": n_unlabelled}
 
 
-def _with_types(piece: Piece, files: list[File], options: Options) -> Piece:
-    """Give a column that has only nulls, and so no type, that of the first file in which it has."""
+def _with_null_columns_typed(piece: Piece, files: list[File], options: Options) -> Piece:
+    """Type each all-null column like the first later file that has its type, or else as float64."""
     table = piece.X
     for i, field in enumerate(table.schema if isinstance(table, pa.Table) else ()):
         if pa.types.is_null(field.type):
             firsts = (
-                first.X for file in files[1:] for first in islice(_pieces([file], options), 1)
+                first.X
+                for file in files[1:]
+                for first in islice(_labelled_pieces([file], options), 1)
             )
             fields = (rows.field(field.name) for rows in firsts if field.name in rows.column_names)
             typed = (each for each in fields if not pa.types.is_null(each.type))
@@ -253,12 +256,13 @@ def _with_types(piece: Piece, files: list[File], options: Options) -> Piece:
 
 def write_frame(
     path: Path,
-    X: Any,
-    y: Any,
-    y_names: list[Any] | None,
+    X: Frame,
+    y: Data | None,
+    y_names: list[ColumnName] | None,
     overwrite: bool,
     storage_options: StorageOptions,
 ) -> None:
+    """Write a pandas or Dask data frame, and any targets, as a dataset that is a table."""
     names = list(map(str, X.columns))
     if len(set(names)) < len(names):
         raise ValueError("Some columns of X share a name. Rename all but one of each.")
@@ -269,8 +273,8 @@ def write_frame(
         frames = (X.iloc[start : start + step] for start in range(0, len(X), step))
     source = OpenFile((Piece(_storable(frame)) for frame in frames if len(frame)), names)
     if y is not None:
-        source = by_position(source, _blocks(y), "X")
-    with growing(path, False, overwrite, storage_options) as output:
+        source = by_position(source, _row_blocks(y), "X")
+    with growing_dataset(path, False, overwrite, storage_options) as output:
         for piece, targets in _with_targets(source, y_names):
             output.append(piece, names, targets, "X")
         if not output.n_rows:
@@ -278,7 +282,7 @@ def write_frame(
 
 
 def _storable(frame: pd.DataFrame) -> pa.Table:
-    """Give a frame in the types that a dataset stores. Its text stays as it is written."""
+    """Convert a frame to the Arrow types that a dataset stores. Text is not parsed or trimmed."""
     table = from_frame(frame)
     for i, (name, given) in enumerate(zip(table.column_names, table.schema.types, strict=True)):
         column, kind, note = table[i].combine_chunks(), kind_of(given), None
@@ -297,7 +301,8 @@ def _storable(frame: pd.DataFrame) -> pa.Table:
     return table
 
 
-def _checked(options: Options, files: list[File]) -> Options:
+def _validated(options: Options, files: list[File]) -> Options:
+    """Validate the reading options, and turn the delimiters "tab" and "space" into characters."""
     for name, *choices in SPELLINGS.values():
         if (value := getattr(options, name)) not in (None, *choices):
             raise ValueError(f"{name} must be one of {tuple(choices)}, not {value!r}.")
@@ -313,11 +318,13 @@ def _checked(options: Options, files: list[File]) -> Options:
     return replace(options, delimiter=delimiter)
 
 
-def _opened(file: File, options: Options) -> AbstractContextManager[OpenFile]:
+def _open_input(file: File, options: Options) -> AbstractContextManager[OpenFile]:
+    """Open an input for streaming, whether it is an ordinary file or a zarr store."""
     if not is_store(file.url, file.storage_options):
         return open_source(file, options)
     root = open_root(file.url, file.storage_options)
-    if table := (mark := mark_of(root)).get("table"):
+    mark = mark_of(root)
+    if table := mark.get("table"):
         reader = TableReader.open(root, table["columns"], mark["n_rows"])
         targets = options.targets or ([] if options.expected.fields else table["targets"])
         raw = of_tables(file, list(reader.records), reader.tables)
@@ -326,7 +333,7 @@ def _opened(file: File, options: Options) -> AbstractContextManager[OpenFile]:
     if isinstance(root, zarr.Group) and not mark and not options.x and "X" not in root:
         import xarray as xr
 
-        with suppress(KeyError):  # of a group that xarray did not write
+        with suppress(KeyError):  # raised for a group that xarray did not write
             dataset = xr.open_zarr(
                 root.store, root.path, chunks=None, consolidated=False, decode_timedelta=False
             )
@@ -334,11 +341,11 @@ def _opened(file: File, options: Options) -> AbstractContextManager[OpenFile]:
     refuse_columns(file, "a zarr array", options.drop)
     name = options.targets[0] if options.targets else None if options.ignores_targets else "y"
     X, y = open_dataset(file.url, options.x or "X", name, storage_options=file.storage_options)
-    source = OpenFile(map(Piece, _blocks(X)))
-    return nullcontext(source if y is None else by_position(source, _blocks(y), file))
+    source = OpenFile(map(Piece, _row_blocks(X)))
+    return nullcontext(source if y is None else by_position(source, _row_blocks(y), file))
 
 
-def _blocks(array: Any) -> Iterator[np.ndarray]:
+def _row_blocks(array: Any) -> Iterator[np.ndarray]:
     if not isinstance(array, da.Array):
         return iter([to_numpy(array[:])])
     whole_rows = array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
@@ -346,15 +353,17 @@ def _blocks(array: Any) -> Iterator[np.ndarray]:
 
 
 def _with_targets(
-    source: OpenFile, own_names: list[Any] | None = None
+    source: OpenFile, own_names: list[ColumnName] | None = None
 ) -> Iterator[tuple[Piece, Sequence[str]]]:
-    """A table's separate labels become its last columns."""
+    """Yield each piece with its target columns' names, moving a table's `y` into the table."""
     for piece in source.pieces:
         if piece.y is None or not isinstance(piece.X, pa.Table):
             yield piece, source.targets
             continue
         labels = _storable(pd.DataFrame(piece.y).infer_objects())
-        stem = next(name for n in range(99) if (name := "y" + "_" * n) not in source.columns)
+        stem = "y"
+        while stem in source.columns:
+            stem += "_"
         names = [stem + suffix * (piece.y.ndim > 1) for suffix in labels.column_names]
         if own_names and piece.y.ndim > 1 and not set(map(str, own_names)) & set(source.columns):
             names = list(map(str, own_names))
@@ -367,11 +376,11 @@ def _with_targets(
 def _has_targets(piece: Piece, targets: Sequence[str]) -> np.ndarray:
     if piece.y is not None:
         return np.asarray(pd.notna(piece.y).reshape(len(piece), -1).all(axis=1))
-    gaps = [np.asarray(pc.is_null(piece.X[name], nan_is_null=True)) for name in targets]
-    return ~reduce(np.logical_or, gaps, np.zeros(len(piece), bool))
+    are_missing = [np.asarray(pc.is_null(piece.X[name], nan_is_null=True)) for name in targets]
+    return ~reduce(np.logical_or, are_missing, np.zeros(len(piece), bool))
 
 
-def _where(piece: Piece, rows: np.ndarray) -> Piece:
+def _select_rows(piece: Piece, rows: np.ndarray) -> Piece:
     if rows.all():
         return piece
     if isinstance(piece.X, pa.Table):

@@ -1,4 +1,4 @@
-"""Predictions as CSV or Parquet."""
+"""Writing single files atomically, and writing predictions as CSV, TSV or Parquet."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
-from typing import IO, Any
+from typing import IO
 
 import pandas as pd
 import pyarrow as pa
@@ -31,7 +31,7 @@ def check_file_destination(path: Path, overwrite: bool) -> None:
 
 @contextmanager
 def writing_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
-    """The file appears only once it is whole."""
+    """Open a temporary file that is moved to `path` on success, gzipped if `path` ends in .gz."""
     check_file_destination(path, overwrite)
     final = Location(path, None)
     draft = final.draft()
@@ -48,7 +48,10 @@ def writing_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
 
 
 def write_table(path: Path, frames: Iterator[pd.DataFrame], overwrite: bool, raw: bool) -> None:
-    """In the format of the path's suffix."""
+    """Write the frames as one table, in the format of the path's suffix.
+
+    Unless `raw` is true, CSV and TSV text that a spreadsheet would run as a formula is escaped.
+    """
     name = os.fspath(path).lower()
     with writing_file(path, overwrite) as stream:
         if name.endswith(".parquet"):
@@ -68,25 +71,25 @@ def _write_parquet(stream: IO[bytes], frames: Iterator[pd.DataFrame]) -> None:
 def _write_delimited(
     stream: IO[bytes], frames: Iterator[pd.DataFrame], delimiter: str, raw: bool
 ) -> None:
-    cell = (lambda value: value) if raw else as_inert_cell
+    cell = (lambda value: value) if raw else _escape_formulas
     for i, frame in enumerate(frames):
         text = io.StringIO()
         writer = csv.writer(text, delimiter=delimiter)
         if not i:
             writer.writerow(map(cell, frame.columns))
-        columns = [
-            values if column.dtype.kind in "biuf" else map(cell, values)
-            for _, column in frame.items()
-            for values in [column.astype(object).where(column.notna(), None).tolist()]
-        ]
+        columns = []
+        for _, column in frame.items():
+            values = column.astype(object).where(column.notna(), None).tolist()
+            columns.append(values if column.dtype.kind in "biuf" else map(cell, values))
         writer.writerows(zip(*columns, strict=True))
         stream.write(text.getvalue().encode())
 
 
-def as_inert_cell(value: Any) -> Any:
-    """Text that a spreadsheet would run gets a leading apostrophe.
+def _escape_formulas(value: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula.
 
-    So does any part after a semicolon or a tab, since some spreadsheets split cells there.
+    Each part after a semicolon, a tab or a line break is escaped too, because some spreadsheets
+    split cells there. Values other than text and bytes are returned unchanged.
     """
     value = value.decode(errors="replace") if isinstance(value, bytes) else value
     if not isinstance(value, str):

@@ -1,4 +1,4 @@
-"""Features with their ids, written so that the work resumes and the output can be extended."""
+"""Writing extracted features and their ids to zarr or Parquet, with resuming and appending."""
 
 import json
 import uuid
@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import dask.array as da
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -15,6 +17,7 @@ from delm.data.zarr_arrays import MARK, read
 from delm.engine.fingerprints import fingerprint
 from delm.engine.passes import Engine
 from delm.files.parquet_parts import ParquetParts, record_of, write_parts
+from delm.input_types import Json
 from delm.maths.workspace import slices
 from delm.storage.appending import ZarrRows, appending
 from delm.storage.checkpoints import checkpointing
@@ -34,32 +37,33 @@ from delm.storage.stores import (
 
 @dataclass(frozen=True)
 class Features:
-    """A model's lazy output, and the columns that are copied beside it.
+    """A model's hidden activations (`values`, computed lazily), and the columns to copy with them.
 
     Attributes
     ----------
     kept
-        Arrays of numbers, times or text.
+        The columns to copy, such as ids, as arrays of numbers, times or text.
     nullable
-        The pandas type of each kept column of integers that may have gaps, and so travels as text.
+        The pandas dtype of each kept column of nullable integers. `kept` holds those as text.
     made_by
-        The model, the layer and the dtype.
+        The model's digest and class, the layer and the dtype.
     encoding
-        A digest of what the model makes of a table's values before its layers see them.
+        A digest of the constants, such as fill values, that encode a table's columns as numbers.
     """
 
-    values: Any
+    values: da.Array | np.ndarray
     names: list[str]
-    kept: dict[str, Any]
-    nullable: dict[str, Any]
-    made_by: dict[str, Any]
+    kept: dict[str, da.Array | np.ndarray]
+    nullable: dict[str, pd.api.extensions.ExtensionDtype]
+    made_by: Json
     encoding: str
 
     @property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Json:
         return self.made_by | {"kept": list(self.kept)}
 
-    def require_like(self, record: dict[str, Any] | None, path: Path) -> None:
+    def require_same_model(self, record: Json | None, path: Path) -> None:
+        """Raise unless the output at `path`, going by its `record`, was made in the same way."""
         if not record:
             raise FileExistsError(
                 f"{path} does not record the model that made it, so nothing is appended."
@@ -71,7 +75,8 @@ class Features:
                     f"{record.get(name)}, and theirs is {now}. Choose another output."
                 )
 
-    def recorded(self, drafts: list[str]) -> dict[str, Any]:
+    def stored_record(self, drafts: list[str]) -> Json:
+        """Return the record to store. `drafts` names each write that the output contains."""
         return self.record | {"encoding": self.encoding, "drafts": drafts}
 
 
@@ -86,29 +91,35 @@ def write(
     checkpoint: Path | None,
     storage_options: StorageOptions,
 ) -> None:
-    """Write to a draft, and then make that the output or add it to the output."""
+    """Write the features to a temporary draft, then move it to `place` or append it there.
+
+    With a checkpoint the draft has a fixed name, so that a repeated call resumes it. `as_array`
+    asks for one zarr array instead of a dataset.
+    """
     if append and overwrite:
         raise ValueError("append and overwrite contradict each other. Pass one.")
     is_parquet = place.url.lower().endswith(".parquet")
     kind = "array" if as_array else "dataset"
     output = (
-        _Parquet(place, features) if is_parquet else _Zarr(place, features, kind, storage_options)
+        _ParquetOutput(place, features)
+        if is_parquet
+        else _ZarrOutput(place, features, kind, storage_options)
     )
     append = append and not place.is_vacant()
     with ExitStack() as stack:
         if append:
-            features.require_like(output.record(), place.url)
+            features.require_same_model(output.record(), place.url)
         else:
             output.check(overwrite)
         name = ""
         if checkpoint is not None:
             journal = stack.enter_context(checkpointing(checkpoint))
-            name = journal.bind(engine, _identity(engine, features), draft=uuid.uuid4().hex)[
-                "draft"
-            ]
+            saved = journal.bind(engine, _identity(engine, features), draft=uuid.uuid4().hex)
+            name = saved["draft"]
         if not append:
             output.replace(engine, name, overwrite)
-        elif not name or name not in output.record()["drafts"]:  # or only the last word was lost
+        # A draft that is already listed was committed by a run that died just before it returned.
+        elif not name or name not in output.record()["drafts"]:
             draft = place.draft(name)
             if not name:
                 stack.callback(draft.remove)
@@ -116,7 +127,8 @@ def write(
             draft.remove()
 
 
-def _identity(engine: Engine, features: Features) -> dict[str, Any]:
+def _identity(engine: Engine, features: Features) -> Json:
+    """Return the fingerprints by which a checkpoint recognises the same rows and model."""
     identity = identity_of(engine, features.values)
     for name, array in features.kept.items():
         column = Dataset(open_columns({"X": array}, engine.column))
@@ -125,14 +137,16 @@ def _identity(engine: Engine, features: Features) -> dict[str, Any]:
 
 
 @dataclass
-class _Zarr:
+class _ZarrOutput:
+    """A zarr output for features, whose `kind` is "array" or "dataset"."""
+
     place: Location
     features: Features
     kind: str
     storage_options: StorageOptions
 
     @property
-    def _arrays(self) -> dict[str, Any]:
+    def _arrays(self) -> dict[str, da.Array | np.ndarray]:
         return {"" if self.kind == "array" else "X": self.features.values} | self.features.kept
 
     def record(self) -> Any:
@@ -155,16 +169,17 @@ class _Zarr:
         self._fill(engine, draft, name)
         new: Any = draft.node()
         with appending(self.place, ZarrRows) as output:
-            self.features.require_like(record := output.record["features"], self.place.url)
+            record = output.record["features"]
+            self.features.require_same_model(record, self.place.url)
             for key in self._arrays:
                 source, appender = new[key] if key else new, output.appender(key)
                 for rows in slices(source.shape[0], source.chunks[0]):
                     appender.append(read(source, rows))
             output.n_rows += source.shape[0]
-            output.record["features"] = self.features.recorded([*record["drafts"], name])
+            output.record["features"] = self.features.stored_record([*record["drafts"], name])
 
     def _fill(self, engine: Engine, draft: Location, name: str) -> None:
-        record, mark = self.features.recorded([name]), None
+        record, mark = self.features.stored_record([name]), None
         if self.kind == "array":
             mark = unfinished_mark("array", features=record)
         elif draft.node() is None:
@@ -175,7 +190,9 @@ class _Zarr:
 
 
 @dataclass
-class _Parquet:
+class _ParquetOutput:
+    """An output for features that is a folder of Parquet files."""
+
     place: Location
     features: Features
 
@@ -192,7 +209,7 @@ class _Parquet:
         try:
             write_parts(engine, draft, self.features.values, self.features.kept, self._schema())
             output = ParquetParts(draft)
-            output.record = self.features.recorded([name])
+            output.record = self.features.stored_record([name])
             output.commit()
             self.check(overwrite)
             self.place.replace_by(draft, record_of)
@@ -204,9 +221,10 @@ class _Parquet:
         schema = ParquetParts(self.place).schema or self._schema()
         write_parts(engine, draft, self.features.values, self.features.kept, schema)
         with appending(self.place, ParquetParts) as output:
-            self.features.require_like(output.record, self.place.url)
-            output.take(draft, number=len(drafts := output.record["drafts"]))
-            output.record = self.features.recorded([*drafts, name])
+            self.features.require_same_model(output.record, self.place.url)
+            drafts = output.record["drafts"]
+            output.take(draft, number=len(drafts))
+            output.record = self.features.stored_record([*drafts, name])
 
     def _schema(self) -> pa.Schema:
         features = self.features
@@ -215,7 +233,7 @@ class _Parquet:
         fields = {
             k: pa.string() if t.kind in "OUT" else pa.from_numpy_dtype(t) for k, t in types.items()
         }
-        # Without its own note of these types, pandas would read long ids beside a gap as floats.
+        # Without this metadata, pandas would round long ids to floats if any id is missing.
         nullable = pa.Schema.from_pandas(
             pd.DataFrame({name: pd.array([], dtype) for name, dtype in features.nullable.items()}),
             preserve_index=False,

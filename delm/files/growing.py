@@ -1,4 +1,4 @@
-"""A dataset that is written from a stream of pieces: a new one, or one that is extended."""
+"""Writing a new zarr dataset, or extending an existing one, a piece of rows at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ import zarr
 
 from delm.data.zarr_arrays import for_reading, read, usual_height
 from delm.files.readers.base import Expected, Piece
+from delm.input_types import Json
 from delm.maths.workspace import slices
 from delm.storage.appending import Appender, ZarrRows, appending
 from delm.storage.stores import (
@@ -22,12 +23,12 @@ from delm.storage.stores import (
 )
 from delm.storage.tables import TableWriter, are_whole, fields_of
 
-# Chunks that are this many times too small, from a small first write, are written anew.
-_SMALL = 8
+# A small first write leaves small chunks. An append rewrites any this many times too small.
+_RECHUNK_FACTOR = 8
 
 
-class Growing(ZarrRows):
-    """A dataset of arrays or a table, which takes pieces."""
+class GrowingDataset(ZarrRows):
+    """A zarr dataset, of arrays or a table, that is open for appending `Piece`s of rows."""
 
     def __init__(self, place: Location) -> None:
         super().__init__(place)
@@ -36,8 +37,8 @@ class Growing(ZarrRows):
         if "table" in self.record:
             self._table = TableWriter.resume(self, self.record["table"]["columns"])
 
-    def take_over(self, arrays: dict[str, zarr.Array], mark: dict[str, Any]) -> None:
-        """Begin with the rows of another dataset of arrays."""
+    def copy_from(self, arrays: dict[str, zarr.Array], mark: Json) -> None:
+        """Copy the rows and metadata (`mark`) of another dataset of arrays into this empty one."""
         self.n_rows = self.n_rows_before = mark.get("n_rows", arrays["X"].shape[0])
         self.record |= {k: v for k, v in mark.items() if k not in ("complete", "format")}
         for name, array in arrays.items():
@@ -51,7 +52,7 @@ class Growing(ZarrRows):
 
     @property
     def expected(self) -> Expected | None:
-        """What further rows must be like. None until there are some."""
+        """The columns or shapes that new rows must have, or None if there are no rows yet."""
         if self._table is not None:
             table = self.record["table"]
             spelling = table.get("spelling", {})
@@ -67,6 +68,7 @@ class Growing(ZarrRows):
     def append(
         self, piece: Piece, columns: Sequence[str], targets: Sequence[str], name: object
     ) -> None:
+        """Append a piece. `columns` lists all its file's columns, and `name` is for errors."""
         if isinstance(piece.X, pa.Table) != (self._table is not None) and self.expected is not None:
             raise ValueError(
                 f"{name} cannot join the rows before it: one is a table, one an array."
@@ -81,24 +83,26 @@ class Growing(ZarrRows):
             self.record["table"]["columns"] = self._table.columns
         self.n_rows += len(piece)
 
-    def zero(self, proposed: int) -> int:
-        """Give the value that a split's keys count from: the earlier rows', or else this one."""
+    def key_origin(self, proposed: int) -> int:
+        """Return the value to subtract from `order_by` keys: `proposed`, if there are no rows."""
         if not self.n_rows:
             self.record["split_zero"] = proposed
         return int(self.record.get("split_zero", 0))
 
-    def test_range(self, split: dict[str, Any], find: Callable[[], list[float]]) -> list[float]:
-        """Give the range of the test rows' keys: the earlier rows', or else a new one."""
+    def test_range(self, split: Json, find: Callable[[], list[float]]) -> list[float]:
+        """Return the stored range of the test rows' keys. If there are no rows, `find` it."""
         if not self.n_rows:
             self.record["split"] = [split, *find()]
-        if (known := self.record.get("split", [None]))[0] != split:
+        stored_split, *ends = self.record.get("split", [None])
+        if stored_split != split:
             raise ValueError(
                 "The earlier rows were split in another way, so test rows would leak into "
                 "training. Append with the same column and seed, or convert all the files again."
             )
-        return list(map(float, known[1:]))
+        return list(map(float, ends))
 
-    def note_spelling(self, spelling: dict[str, Any]) -> None:
+    def note_spelling(self, spelling: Json) -> None:
+        """Store how a table's file wrote decimal marks, dates and missing values."""
         if self._table is not None:
             self.record["table"]["spelling"] = self.record["table"].get("spelling", {}) | spelling
 
@@ -110,7 +114,7 @@ class Growing(ZarrRows):
                     self.store, name, array.shape[1:], array.dtype
                 )
             self.record["arrays"] = list(arrays)
-            self.record["labels_are_whole"] = "y" in arrays and piece.y.dtype.kind == "f"
+            self.record["labels_are_whole"] = "y" in arrays and arrays["y"].dtype.kind == "f"
         if set(arrays) != set(self.record["arrays"]):
             raise ValueError(f"Either {source} or the rows before it have targets, but not both.")
         for name, array in arrays.items():
@@ -119,17 +123,17 @@ class Growing(ZarrRows):
             except ValueError as error:
                 raise ValueError(f"{source} cannot join the rows before it. {error}") from None
         if self.record.get("labels_are_whole"):
-            self.record["labels_are_whole"] = are_whole(piece.y)
+            self.record["labels_are_whole"] = are_whole(arrays["y"])
 
 
 @contextmanager
-def growing(
+def growing_dataset(
     path: Path, append: bool, overwrite: bool, storage_options: StorageOptions
-) -> Iterator[Growing]:
-    """Open a dataset for pieces. A failure leaves what was at `path` as it was."""
+) -> Iterator[GrowingDataset]:
+    """Create a dataset, or open it for appending. On failure, `path` is left unchanged."""
     place = Location(path, storage_options)
     if not append or place.is_vacant():
-        with _new(path, overwrite, storage_options) as dataset:
+        with _new_dataset(path, overwrite, storage_options) as dataset:
             yield dataset
         return
     mark = mark_of(open_root(path, storage_options))
@@ -139,11 +143,11 @@ def growing(
         )
         raise FileExistsError(f"{path} {what}, so nothing is appended.")
     if place.is_zip or not any(map(_has_small_chunks, _arrays_of(place).values())):
-        with appending(place, Growing) as dataset:
+        with appending(place, GrowingDataset) as dataset:
             yield dataset
         return
-    with place.locked(), _new(path, True, storage_options, has_lock=True) as dataset:
-        dataset.take_over(_arrays_of(place), mark_of(place.node()))
+    with place.locked(), _new_dataset(path, True, storage_options, has_lock=True) as dataset:
+        dataset.copy_from(_arrays_of(place), mark_of(place.node()))
         yield dataset
 
 
@@ -153,14 +157,15 @@ def _arrays_of(place: Location) -> dict[str, zarr.Array]:
 
 
 def _has_small_chunks(array: zarr.Array) -> bool:
-    return _SMALL * array.chunks[0] < usual_height(array.shape, array.dtype)
+    return _RECHUNK_FACTOR * array.chunks[0] < usual_height(array.shape, array.dtype)
 
 
 @contextmanager
-def _new(
+def _new_dataset(
     path: Path, overwrite: bool, storage_options: StorageOptions, has_lock: bool = False
-) -> Iterator[Growing]:
+) -> Iterator[GrowingDataset]:
     with writing(path, "dataset", overwrite, storage_options, has_lock=has_lock) as draft:
         create_root(draft.store(), "dataset")
-        yield (dataset := Growing(draft))
+        dataset = GrowingDataset(draft)
+        yield dataset
         dataset.commit()

@@ -1,4 +1,8 @@
-"""A folder of Parquet parts, which pandas reads as one table. Those of append n begin `part-n`."""
+"""Writing a folder of Parquet files (parts), which pandas reads as one table.
+
+A part is named `part-N-ROW.parquet`, where N numbers the append that wrote it (0 for the first
+write) and ROW is the part's first row within that append.
+"""
 
 import json
 import uuid
@@ -25,12 +29,13 @@ _PART_BYTES = 32 * 2**20
 
 
 def record_of(folder: Location) -> Any:
+    """Return the JSON metadata that delm stored in the folder, or None if there is none."""
     files, path = folder.filesystem, f"{folder.path}/{PARQUET_RECORD}"
     return json.loads(files.cat_file(path)) if files.isfile(path) else None
 
 
 def _parts(folder: Location) -> dict[tuple[int, int], str]:
-    """Find the parts, by their append's number and their first row in that."""
+    """Return each part's path, keyed by its append number and its first row in that append."""
     folder.filesystem.invalidate_cache()
     paths = sorted(folder.filesystem.ls(folder.path, detail=False))
     found = ((PARQUET_PART.fullmatch(path.rpartition("/")[2]), path) for path in paths)
@@ -47,7 +52,7 @@ class ParquetParts(Appendable):
 
     @property
     def schema(self) -> pa.Schema | None:
-        """That of the rows so far. None if there are none, so that the first rows settle it."""
+        """The schema of the stored rows, or None if there are none, so that new rows set it."""
         for path in _parts(self._place).values():
             with self._place.filesystem.open(path) as file:
                 if (parquet := pyarrow.parquet.ParquetFile(file)).metadata.num_rows:
@@ -55,7 +60,10 @@ class ParquetParts(Appendable):
         return None
 
     def take(self, draft: Location, number: int) -> None:
-        """Move a draft's parts in, in place of any that are empty or that a killed append left."""
+        """Move a draft's parts into this folder, as append `number`.
+
+        First delete any parts that a killed append left, or all parts if the folder has no rows.
+        """
         files, has_rows = self._place.filesystem, self.schema is not None
         for (append, _), path in _parts(self._place).items():
             if append >= number or not has_rows:
@@ -70,20 +78,26 @@ class ParquetParts(Appendable):
 
 
 def write_parts(
-    engine: Engine, draft: Location, values: Any, kept: dict[str, Any], schema: pa.Schema
+    engine: Engine,
+    draft: Location,
+    values: da.Array | np.ndarray,
+    kept: dict[str, da.Array | np.ndarray],
+    schema: pa.Schema,
 ) -> None:
-    """Write the parts that a draft does not have yet: the kept columns, and then the values."""
+    """Write the parts that `draft` still lacks, each with the `kept` columns and then `values`."""
     files = draft.filesystem
     if is_local(files):
         files.makedirs(draft.path, exist_ok=True)
-    files.touch(probe := f"{draft.path}/_probe")
+    probe = f"{draft.path}/_probe"
+    files.touch(probe)
     if not all(engine.executor.everywhere(partial(files.exists, probe))):
         raise OSError(
             "Not every worker can reach the folder being written. Use a shared folder or a URL."
         )
     height = max(1, _PART_BYTES // bytes_per_row(values.shape, values.dtype))
     writer = _WriteParts(draft, height, schema)
-    if not (n_rows := values.shape[0]):
+    n_rows = values.shape[0]
+    if not n_rows:
         writer.write(schema.empty_table(), 0)
     else:
         rows = Dataset(open_columns({"X": values, "y": _as_records(kept)}, engine.column))
@@ -95,8 +109,8 @@ def write_parts(
     files.rm([path for path in files.ls(draft.path, detail=False) if path not in parts])
 
 
-def _as_records(columns: dict[str, Any]) -> Any:
-    """Join columns into one array in which each keeps its own type."""
+def _as_records(columns: dict[str, da.Array | np.ndarray]) -> da.Array | None:
+    """Join columns into one structured Dask array, in which each keeps its own dtype."""
     if not columns:
         return None
     arrays = [
@@ -114,7 +128,7 @@ def _records(dtype: np.dtype, *columns: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _WriteParts(Reduction[None]):
-    """Each tile is one file, which appears only once it is whole."""
+    """Writes each tile of `height` rows as one Parquet file, which appears only when complete."""
 
     folder: Location
     height: int
@@ -128,12 +142,13 @@ class _WriteParts(Reduction[None]):
 
     def fold(self, state: None, block: Block) -> None:
         ids = [] if block.y is None else [block.y[name].copy() for name in block.y.dtype.names]
-        columns = map(_exactly, [*ids, *np.ascontiguousarray(block.X.T)], self.schema)
+        columns = map(_cast_exactly, [*ids, *np.ascontiguousarray(block.X.T)], self.schema)
         self.write(pa.Table.from_arrays(list(columns), schema=self.schema), block.start)
 
     def write(self, table: pa.Table, start: int) -> None:
         files = self.folder.filesystem
-        with files.open(draft := f"{self.folder.path}/_{uuid.uuid4().hex}", "wb") as file:
+        draft = f"{self.folder.path}/_{uuid.uuid4().hex}"
+        with files.open(draft, "wb") as file:
             pyarrow.parquet.write_table(table, file, use_dictionary=False, write_page_checksum=True)
         files.mv(draft, f"{self.folder.path}/{_part_name(0, start)}")
 
@@ -141,8 +156,8 @@ class _WriteParts(Reduction[None]):
         pass
 
 
-def _exactly(values: np.ndarray, field: pa.Field) -> pa.Array:
-    """Cast values to a column's type. Raises unless they would come back as they are."""
+def _cast_exactly(values: np.ndarray, field: pa.Field) -> pa.Array:
+    """Convert values to the Arrow type of `field`, and raise if that would change any value."""
     column = pa.array(values, from_pandas=True)
     if column.type == field.type:
         return column

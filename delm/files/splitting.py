@@ -1,4 +1,4 @@
-"""Choosing the test rows of a conversion, as they stream past."""
+"""Choosing which rows `delm.convert` sends to the test set, as the rows stream past."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,25 +9,30 @@ import numpy as np
 import pyarrow as pa
 
 from delm.data.splits import ByColumn, is_within
-from delm.files.growing import Growing
+from delm.files.growing import GrowingDataset
 from delm.files.readers.base import Piece
 from delm.tables.frames import to_pandas
 from delm.tables.names import find_named
 
-# Marks the test rows among that many more.
-Chooser = Callable[[int], np.ndarray]
+# Given n, returns a mask of the test rows among the next n rows of the stream.
+RowSplitter = Callable[[int], np.ndarray]
 
 
-def at_random(share: float, seed: list[int]) -> Chooser:
+def at_random(fraction: float, seed: list[int]) -> RowSplitter:
     rng = np.random.default_rng(seed)
-    return lambda n_rows: rng.random(n_rows) < share
+    return lambda n_rows: rng.random(n_rows) < fraction
 
 
 @contextmanager
 def by_column(
-    rule: ByColumn, name: str, pieces: Iterator[Piece], share: float, output: Growing
-) -> Iterator[Chooser]:
-    """Read every row's key into a file, and find the test keys, unless the output knows them."""
+    rule: ByColumn, name: str, pieces: Iterator[Piece], fraction: float, output: GrowingDataset
+) -> Iterator[RowSplitter]:
+    """Yield a splitter that picks about `fraction` of the rows as test rows, by column `name`.
+
+    A first pass over `pieces` saves each row's key (a hash of its group, or its place in the order)
+    to a temporary file. Test rows are those with keys in one range, which an append takes from
+    `output`.
+    """
     histogram = rule.counted(np.empty(0))
     n_rows = 0
     flag = f"--{rule.kind.replace('_', '-')}"
@@ -38,11 +43,12 @@ def by_column(
             (name,) = find_named([name], piece.X.column_names, flag, "The input")
             column = to_pandas(piece.X.select([name]))[name]
             if not n_rows and rule.kind == "order_by":
-                rule = replace(rule, zero=output.zero(rule.suited_to(column).zero))
-            file.write((keys := rule.keys(column)).tobytes())
+                rule = replace(rule, zero=output.key_origin(rule.suited_to(column).zero))
+            keys = rule.keys(column)
+            file.write(keys.tobytes())
             histogram.merge(rule.counted(keys))
             n_rows += len(keys)
         split = {"column": name, "kind": rule.kind, "seed": rule.seed}
-        ends = output.test_range(split, lambda: rule.test_range(histogram, share * n_rows))
+        ends = output.test_range(split, lambda: rule.test_range(histogram, fraction * n_rows))
         file.seek(0)
         yield lambda count: is_within(np.frombuffer(file.read(8 * count)), *ends)

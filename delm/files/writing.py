@@ -1,6 +1,4 @@
-"""Storing a user's arrays or data frame as a dataset."""
-
-from typing import Any
+"""`delm.write_dataset`, which stores a user's arrays or data frame as a zarr dataset."""
 
 import dask
 import numpy as np
@@ -12,6 +10,7 @@ from delm.data.secrets import hiding_secrets
 from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
+from delm.input_types import Data, Frame
 from delm.storage.datasets import storable, write_arrays
 from delm.storage.stores import Path, StorageOptions, check_destination, writing
 
@@ -19,8 +18,8 @@ from delm.storage.stores import Path, StorageOptions, check_destination, writing
 @hiding_secrets()
 def write_dataset(
     path: Path,
-    X: Any,
-    y: Any = None,
+    X: Data,
+    y: Data | None = None,
     *,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
@@ -28,7 +27,7 @@ def write_dataset(
 ) -> None:
     """Stream rows into a compressed, checksummed zarr group that `open_dataset` reads.
 
-    Nothing opens at `path` until all is written, and a failure leaves an older dataset as it was.
+    The dataset appears only once it is complete. On failure, any older dataset there is unchanged.
 
     Parameters
     ----------
@@ -46,11 +45,10 @@ def write_dataset(
     """
     check_destination(path, "dataset", overwrite, storage_options)
     with Engine(verbose) as engine:
-        batch = Batch(X, y)
-        batch = admitted(engine, batch, as_given=True)
+        batch = admitted(engine, Batch(X, y), as_given=True)
         frame = as_frame(batch.X)
         names = {"X": column_names(batch.X), "y": column_names(batch.y)}
-        if frame is not None and not _is_one_array(frame):
+        if frame is not None and not _fits_one_dtype(frame):
             from delm.files.conversion import write_frame  # pandas and Arrow are slow to import
 
             write_frame(path, frame, storable(batch.y), names["y"], overwrite, storage_options)
@@ -60,8 +58,8 @@ def write_dataset(
                 write_arrays(engine, draft, arrays, names)
 
 
-def _is_one_array(frame: Any) -> bool:
-    """Whether one NumPy dtype holds all of a frame's values, exactly and with their meaning."""
+def _fits_one_dtype(frame: Frame) -> bool:
+    """Return whether one NumPy dtype can hold all of a frame's values without any loss."""
     import pandas as pd
 
     dtypes = list(frame.dtypes)
@@ -87,5 +85,5 @@ def _is_one_array(frame: Any) -> bool:
     return all(are_text) and not _any(frame.isna())
 
 
-def _any(flags: Any) -> bool:
+def _any(flags: Frame) -> bool:
     return bool(dask.compute(flags.fillna(False).any().any())[0])

@@ -1,1 +1,1 @@
-"""A fitted network as one ONNX file of standard operators."""
+"""Exporting a fitted network as one ONNX file that uses only standard operators."""

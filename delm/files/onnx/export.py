@@ -1,17 +1,18 @@
-"""From a network's inputs to its predictions, as an ONNX model."""
+"""Assembling an ONNX model: a network's inputs, its layers and its named outputs."""
 
 from math import prod
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from onnx import helper
 
 from delm.data.input_spec import InputSpec
-from delm.files.onnx.graph import OPSETS, Graph, Tensor, asinh, element_type, finite, side_by_side
-from delm.files.onnx.layers import sigmoid, through
+from delm.files.onnx.graph import OPSETS, Graph, Tensor, asinh, element_type, hstack, require_finite
+from delm.files.onnx.layers import sigmoid, translate_chain
 from delm.layers import Chain, Compress, Scale
 
-# That of the opset. A newer one would shut out older runtimes for nothing.
+# The oldest IR version that has the opset. A newer one would needlessly exclude old runtimes.
 _IR_VERSION = 9
 _MOST_BYTES = 2 * 10**9
 
@@ -23,7 +24,11 @@ def as_onnx(
     classes: np.ndarray | None,
     curves: np.ndarray | None,
 ) -> bytes:
-    """Serialise a model. Without a `target_shape` it gives features, and with `curves`, chances."""
+    """Return the serialised ONNX model that applies `layers` to the network's input.
+
+    Its output is "features" if `target_shape` is None, and otherwise "prediction": a label if there
+    are `classes`. A classifier's calibration `curves` add the output "probabilities".
+    """
     input_spec, dtype = network.input_spec, network.dtype
     if input_spec.takes_sequences or input_spec.extractors:
         raise ValueError(
@@ -35,24 +40,26 @@ def as_onnx(
         raise ValueError(
             "An ONNX file holds up to 2 GB, and this model is larger. Use fewer units."
         )
-    if (
-        isinstance(first := network.layers()[0], Scale | Compress)
-        and abs(first.shift * first.factor).max() > 1e3
-    ):
-        dtype = "float64"  # since float32 would lose the digits in which the rows differ
-    Z = finite(through(layers, finite(_rows(graph := Graph(), input_spec, dtype))))
+    first = network.layers()[0]
+    if isinstance(first, Scale | Compress) and abs(first.shift * first.factor).max() > 1e3:
+        dtype = "float64"  # a column far from 0 would lose its variation to float32's rounding
+    graph = Graph()
+    X = require_finite(_encoded_inputs(graph, input_spec, dtype))
+    Z = require_finite(translate_chain(layers, X))
     width = layers[-1].shape[1]
     if target_shape is None:
-        outputs: dict[str, Any] = {"features": (Z.astype(network.dtype), (width,))}
+        outputs: dict[str, tuple[Tensor, tuple[int, ...]]] = {
+            "features": (Z.astype(network.dtype), (width,))
+        }
     elif classes is None:
         outputs = {"prediction": (Z.reshape(*target_shape), target_shape)}
     else:
-        labels = (Z > 0).astype(np.int64) if target_shape else _winners(Z, width, classes)
+        labels = (Z > 0).astype(np.int64) if target_shape else _predicted_labels(Z, width, classes)
         outputs = {"prediction": (labels, target_shape)}
         if curves is not None:
             offsets = (network.calibration or {}).get("offsets", 0.0)
-            chances = _probabilities(Z, width, curves, offsets, bool(target_shape))
-            outputs["probabilities"] = chances, (len(classes),)
+            probabilities = _probabilities(Z, width, curves, offsets, bool(target_shape))
+            outputs["probabilities"] = probabilities, (len(classes),)
 
     declared, taken = [], {each.name for each in graph.inputs}
     for name, (tensor, shape) in outputs.items():
@@ -74,34 +81,34 @@ def as_onnx(
     return bytes(model.SerializeToString())
 
 
-def _rows(graph: Graph, input_spec: InputSpec, dtype: str) -> Tensor:
+def _encoded_inputs(graph: Graph, input_spec: InputSpec, dtype: str) -> Tensor:
+    """Declare the inputs, one per table column or else one array "X", and return them encoded."""
     features = input_spec.encoding.features if input_spec.encoding else ()
     is_table = input_spec.names is not None or any(each.kind != "number" for each in features)
-    rows = (
-        None
-        if is_table
-        else graph.input("X", dtype, input_spec.shape).reshape(prod(input_spec.shape))
-    )
+    shape = input_spec.shape
+    rows = None if is_table else graph.input("X", dtype, shape).reshape(prod(shape))
     if input_spec.encoding:
         from delm.files.onnx.tables import encoded  # pandas is slow to import
 
         return encoded(graph, input_spec.encoding, rows)
     names = () if rows or input_spec.names is None else input_spec.names
-    return rows or side_by_side([graph.input(name, np.float64, (1,)) for name in names])
+    return rows or hstack([graph.input(name, np.float64, (1,)) for name in names])
 
 
-def _winners(Z: Tensor, width: int, classes: np.ndarray) -> Tensor:
+def _predicted_labels(Z: Tensor, width: int, classes: np.ndarray) -> Tensor:
+    """Return the label of each row's highest score. With one score, its sign picks the class."""
     if classes.dtype.kind not in "biuf":
         texts = (label.decode() if isinstance(label, bytes) else str(label) for label in classes)
         classes = np.array(list(texts), object)
     if width == 1:
-        return (Z > 0).astype(np.int64).reshape().indexing(classes)
-    return Z.op("ArgMax", gives=np.int64, axis=1, keepdims=0).indexing(classes)
+        return (Z > 0).astype(np.int64).reshape().index_into(classes)
+    return Z.op("ArgMax", out_dtype=np.int64, axis=1, keepdims=0).index_into(classes)
 
 
 def _probabilities(
-    Z: Tensor, width: int, curves: np.ndarray, offsets: Any, is_multilabel: bool
+    Z: Tensor, width: int, curves: np.ndarray, offsets: npt.ArrayLike, is_multilabel: bool
 ) -> Tensor:
+    """Turn scores into class probabilities, by the curves of `delm.maths.calibration`."""
     sharpness, bend, *knee = curves.T
 
     def logits(scores: Tensor) -> Tensor:
@@ -109,5 +116,5 @@ def _probabilities(
 
     if is_multilabel:
         return sigmoid(logits(Z) - logits(Z.op("Neg"))).clip(1e-15, 1 - 1e-15)
-    Z = side_by_side([Z.op("Neg"), Z]) if width == 1 else Z - Z.reduce("Mean")
+    Z = hstack([Z.op("Neg"), Z]) if width == 1 else Z - Z.reduce("Mean")
     return (logits(Z) + offsets).op("Softmax", axis=1)

@@ -1,1 +1,1 @@
-"""Readers of users' files. Each streams `Piece`s, and `detect.py` tells which to use."""
+"""One reader per file format. Each streams `Piece`s of rows, and `detect.py` picks the reader."""

@@ -1,4 +1,4 @@
-"""What the readers share: their options, their output, and files that may be compressed."""
+"""What all file readers share: options, pieces of rows, decompression and column selection."""
 
 import gzip
 import lzma
@@ -12,11 +12,14 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 import fsspec
+import numpy as np
 from fsspec.compression import compr
 
 from delm.data.secrets import without_secrets
 from delm.engine.executors import driver
 from delm.engine.plan import require_memory
+from delm.input_types import Json
+from delm.storage.stores import StorageOptions
 from delm.storage.tables import KEPT
 from delm.tables.names import find_columns, find_named, require_few_columns
 from delm.tables.schema import Field
@@ -30,31 +33,32 @@ _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZi
 
 @dataclass(frozen=True)
 class Expected:
-    """What a model, or a dataset that is being extended, already knows of the rows.
+    """What a file's rows must look like to suit a fitted model or a dataset being appended to.
 
     Attributes
     ----------
     fields
-        The schema of the columns that are needed. Others are not parsed.
+        The type of each column that is needed. Other columns are not parsed.
     layouts
-        The lists of columns that a file without a header may have.
+        The lists of column names that a file without a header may have.
     row_shape, n_labels
-        For formats that do not state them. Rows of one label each have no `n_labels`.
+        The shape of a row of X, and the number of labels if the targets are multilabel (else 0),
+        for formats that do not state them.
     spelling
-        The earlier text files' "na" words, and their "decimal" and "date_order" if they had any.
+        How earlier text files wrote values: their "na" words, and any "decimal" and "date_order".
     reading
         The options that the training file was read with.
     target
         The type of a model's labels, if they are text or booleans.
     is_dataset
-        Whether the rows are to be stored, so that no value of theirs may be ignored.
+        Whether the rows are appended to a dataset, in which case extra features are an error.
     """
 
     fields: Mapping[str, Field] = field(default_factory=dict)
     layouts: Sequence[Sequence[str]] = ()
     row_shape: tuple[int, ...] | None = None
-    spelling: Mapping[str, Any] = field(default_factory=dict)
-    reading: Mapping[str, Any] = field(default_factory=dict)
+    spelling: Json = field(default_factory=dict)
+    reading: Json = field(default_factory=dict)
     target: Field | None = None
     n_labels: int = 0
     is_dataset: bool = False
@@ -62,7 +66,11 @@ class Expected:
 
 @dataclass(frozen=True)
 class Options:
-    """`delm.convert` describes them. `keep` columns are also read as text, under `KEPT`."""
+    """The options for reading a file, most of which `delm.convert` documents.
+
+    Each column in `keep` is also read unparsed, with the suffix `KEPT`, to be copied to an output.
+    `ignores_targets` is set when predicting, where every input row must get an output row.
+    """
 
     targets: Sequence[str] = ()
     x: str | None = None
@@ -78,17 +86,17 @@ class Options:
     skip_lines: Sequence[int] = ()
     encoding: str | None = None
     image_size: tuple[int, int] | None = None
-    storage_options: dict[str, Any] | None = None
+    storage_options: StorageOptions = None
     expected: Expected = field(default_factory=Expected)
     ignores_targets: bool = False
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows: an Arrow table, with any targets among its columns, or arrays."""
+    """A batch of a file's rows: an Arrow table X that includes any targets, or arrays X and y."""
 
     X: Any
-    y: Any = None
+    y: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.X)
@@ -96,26 +104,31 @@ class Piece:
 
 @dataclass(frozen=True)
 class OpenFile:
-    """An open file. A table also has the names of all its `columns`, and of its `targets`."""
+    """A file's stream of pieces and, for a table, the names of all its columns and its targets."""
 
     pieces: Iterator[Piece]
     columns: Sequence[str] = ()
     targets: Sequence[str] = ()
-    spelling: dict[str, Any] = field(default_factory=dict)  # of a table, once it is read
+    spelling: Json = field(default_factory=dict)  # `Expected.spelling`, filled in while reading
 
 
 @dataclass(frozen=True)
 class File:
+    """The path or URL of an input file or folder. It prints with any credentials removed."""
+
     url: str
-    storage_options: dict[str, Any] | None = None
+    storage_options: StorageOptions = None
 
     def __str__(self) -> str:
         return without_secrets(self.url.removeprefix("file://"))
 
+    def locate(self) -> tuple[fsspec.AbstractFileSystem, str]:
+        return fsspec.url_to_fs(self.url, **(self.storage_options or {}))
+
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """The content, decompressed if its first bytes say so, whatever its name."""
-        filesystem, path = fsspec.url_to_fs(self.url, **(self.storage_options or {}))
+        """Open the file for reading, decompressing it if its first bytes show it is compressed."""
+        filesystem, path = self.locate()
         try:
             with ExitStack() as stack:
                 stream = stack.enter_context(filesystem.open(path, "rb"))
@@ -145,7 +158,8 @@ class File:
         return ValueError(f"{self} is damaged or cut short ({cause}). Copy or export it again.")
 
 
-def require_room(n_bytes: int, file: File, streaming_format: str) -> None:
+def require_fits_in_memory(n_bytes: int, file: File, streaming_format: str) -> None:
+    """Raise if a file that must be loaded whole needs more memory than is available."""
     remedy = f"Its format can only be read whole: save it as {streaming_format}."
     require_memory(n_bytes, driver().memory, f"Reading {file}", remedy)
 
@@ -158,7 +172,11 @@ def peek(stream: IO[bytes], n_bytes: int) -> bytes:
 
 @dataclass(frozen=True)
 class Selection:
-    """The columns of one table to read, each under the name that it is known by."""
+    """Which columns of a table to read.
+
+    `names` and `kept` map a column's name in the file to its output name, for parsed and unparsed
+    columns respectively. `fields` has the types that are known in advance.
+    """
 
     names: dict[str, str]
     fields: dict[str, Field]

@@ -1,4 +1,4 @@
-"""CSV, TSV and their kin, split by Arrow in blocks whose line numbers are known."""
+"""The reader of CSV and other delimited text. It tracks line numbers for error messages."""
 
 import codecs
 import csv
@@ -26,7 +26,7 @@ _has_line_end = partial(pc.match_substring_regex, pattern="[\r\n]")
 
 @dataclass(frozen=True)
 class _Block:
-    """Whole rows, in UTF-8, after `n_lines_before` lines."""
+    """Complete rows of a file, as UTF-8, and the number of lines that come before them."""
 
     content: bytes
     n_lines_before: int
@@ -53,6 +53,7 @@ class DelimitedFile:
         return (partial(self._split, block) for block in self._blocks())
 
     def _chunks(self) -> Generator[bytes, None, None]:
+        """Stream the file's content, re-encoded as UTF-8."""
         with self._file.open() as stream:
             encoding = self._options.encoding or json.detect_encoding(peek(stream, 4))
             earlier = self._options.expected.reading.get("encoding")
@@ -70,6 +71,7 @@ class DelimitedFile:
                 ) from error
 
     def _blocks(self) -> Generator[_Block, None, None]:
+        """Stream the content below the header in blocks that end at the end of a row."""
         rest, n_lines, to_skip = b"", 0, self._n_skipped
         chunks = self._chunks()
         following = next(chunks, b"")
@@ -91,10 +93,11 @@ class DelimitedFile:
         return end
 
     def _last_row_end(self, content: bytes, n_lines: int) -> int:
+        """Return the offset just past the last complete row, allowing for quoted line breaks."""
         end = self._last_line_end(content, n_lines)
         if b'"' not in content or content.count(b'"', 0, end) % 2 == 0:
             return end
-        # A quoted value runs over the end, or a quote stands inside a value.
+        # An odd number of quotes: a quoted value continues past the end, or a value has a quote.
         try:
             lines = [0, *(line for line, _ in self._dialect.rows(content[:end].decode()))][-2]
         except csv.Error:
@@ -111,8 +114,9 @@ class DelimitedFile:
         )
 
     def _split(self, block: _Block) -> RawRows:
-        """Give each column as text."""
-        if (columns := self._split_by_arrow(block)) is None:
+        """Split a block into columns of strings."""
+        columns = self._split_by_arrow(block)
+        if columns is None:
             rows = [fields for _, fields in self._rows(block)]
             columns = [
                 pa.array([row[i] for row in rows], pa.string()) for i in range(len(self._columns))
@@ -123,7 +127,7 @@ class DelimitedFile:
         )
 
     def _split_by_arrow(self, block: _Block) -> list[pa.Array] | None:
-        """The quick way. None if any row is out of the ordinary."""
+        """Split a block with Arrow's fast parser, or return None if any row is irregular."""
         content, names = block.content, [str(i) for i in range(len(self._columns))]
         skips = max(self._options.skip_lines, default=0) > block.n_lines_before
         if self._dialect.is_irregular or skips or content.count(b'"') % 2:
@@ -147,19 +151,21 @@ class DelimitedFile:
             return None
         if b'"' in content and any(pc.any(_has_line_end(each)).as_py() for each in table.columns):
             return None
-        blank = table
+        blank = table  # rows that are blank in every column need the lenient parser
         for name in names:
-            if not len(blank := blank.filter(pc.equal(pc.ascii_trim_whitespace(blank[name]), ""))):
+            blank = blank.filter(pc.equal(pc.ascii_trim_whitespace(blank[name]), ""))
+            if not len(blank):
                 return [column.combine_chunks() for column in table.columns]
         return None
 
     def _rows(self, block: _Block) -> list[Row]:
-        """The slow way, which forgives what is harmless and knows each row's line."""
+        """Split a block with Python's slower, lenient parser, which gives each row's line."""
         text = block.content.decode()
-        if block.is_last:  # whose closing line ends hold no rows
-            text = (filled := text.rstrip("\r\n")) and filled + "\n"
+        if block.is_last:  # blank lines at the end of a file are not rows
+            text = text.rstrip("\r\n")
+            text += "\n" if text else ""
         try:
-            # A line after the end is swallowed if, and only if, a quote is still open.
+            # Append a sentinel line, which joins the last row only if a quote is still open.
             *rows, (_, last) = self._dialect.rows(text + "end")
             if last != ["end"]:
                 raise csv.Error
@@ -182,7 +188,7 @@ class DelimitedFile:
         return rows_of_data(numbered, len(self._columns), self._options, self._file)
 
     def _is_one_row(self, lines: list[str], first: int) -> bool:
-        """Tell a quoted value of several lines from whole rows between two stray quotes."""
+        """Return whether lines joined by quotes are one row, not rows with two stray quotes."""
         delimiter = self._dialect.delimiter
         are_rows = all(line.count(delimiter) == len(self._columns) - 1 > 0 for line in lines)
         try:
@@ -194,4 +200,4 @@ class DelimitedFile:
                     f"on line {first + len(lines) - 1:,}. Close it, or export the file again."
                 ) from None
             return False
-        return not (are_rows and delimiter == "\t")  # text holds commas, but hardly tabs
+        return not (are_rows and delimiter == "\t")  # quoted text rarely contains tabs

@@ -1,4 +1,4 @@
-"""Telling a file's format from its content, and streaming it with the right reader."""
+"""Detecting a file's format from its content, and opening it with the right reader."""
 
 import codecs
 import os
@@ -6,13 +6,13 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from glob import has_magic
 from itertools import chain
 from math import prod
-from typing import Any
+from typing import IO
 
 import fsspec
 import numpy as np
@@ -23,30 +23,33 @@ from delm.files.readers.base import PIECE_BYTES, File, OpenFile, Options, Piece,
 from delm.files.readers.delimited import DelimitedFile
 from delm.files.readers.dialect import LONGEST_LINE
 from delm.files.readers.tables import RawTable
-from delm.storage.stores import is_store
+from delm.storage.stores import Path, StorageOptions, is_store
 from delm.tables.names import find_columns, find_named
 
 _FEATURE_NAMES = ("X", "data", "features", "images")
 _TARGET_NAMES = ("y", "target", "targets", "label", "labels")
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _ARFF = re.compile(rb"(\s*%.*)*\s*@relation\s", re.IGNORECASE)
-# A comment or a fence above it is then refused by its line, and not read as a table's title.
+# JSON below a comment or a code fence matches too, so that it is rejected and not read as CSV.
 _JSON = re.compile(rb'(?:\s*(?://|#|```|/\*).*)*+\s*(\[\s*[\[{]|\{\s*")')
-# Their folders also hold files whose rows were deleted or replaced.
+# Paths that identify table formats whose folders also hold deleted or replaced rows.
 _TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/version-hint.text": "Iceberg"}
 
 
-def list_files(inputs: Sequence[Any], storage_options: dict[str, Any] | None) -> list[File]:
-    """Patterns and folders of files are expanded, in natural order: part-2 before part-10."""
+def list_files(inputs: Sequence[Path], storage_options: StorageOptions) -> list[File]:
+    """Expand glob patterns and folders into files, in natural order: part-2 before part-10.
+
+    A zarr store, a folder of images and a Hive-partitioned folder each count as one file.
+    """
     files = []
-    for url in map(os.fspath, inputs):
+    for url in (os.fspath(each) for each in inputs):
         filesystem, path = fsspec.url_to_fs(url, **(storage_options or {}))
         file = File(url.rstrip("/") or "/", storage_options)
         if not filesystem.exists(path):
             found = filesystem.glob(path) if has_magic(path) else []
-            _refuse_logged_table(filesystem, re.sub(r"/[^/]*[*?[].*", "", path))
+            _reject_lakehouse_table(filesystem, re.sub(r"/[^/]*[*?[].*", "", path))
         elif filesystem.isdir(path) and not is_store(url, storage_options):
-            _refuse_logged_table(filesystem, path)
+            _reject_lakehouse_table(filesystem, path)
             found = _visible_files(file)
             is_images = found and 2 * len(images.image_names(file)) >= len(found)
             if is_images or any("=" in p[len(path) :].rpartition("/")[0] for p in found):
@@ -59,27 +62,30 @@ def list_files(inputs: Sequence[Any], storage_options: dict[str, Any] | None) ->
             raise FileNotFoundError(f"{url} does not exist, or holds no files. Check the path.")
         files += [
             File(filesystem.unstrip_protocol(name), storage_options)
-            for name in sorted(found, key=_naturally)
+            for name in sorted(found, key=_natural_sort_key)
         ]
     return files
 
 
-def _naturally(name: str) -> list[str]:
+def _natural_sort_key(name: str) -> list[str]:
     return [part.zfill(20) for part in re.split(r"(\d+)", name)]
 
 
 def _visible_files(folder: File) -> list[str]:
-    filesystem, path = fsspec.url_to_fs(folder.url, **(folder.storage_options or {}))
-    # An object store marks a folder by an empty object.
+    """List a folder's non-empty files, except under names that start with a dot or underscore."""
+    filesystem, path = folder.locate()
+    # Skip empty files, because an object store represents a folder by an empty object.
     found = (
         p
         for p, facts in filesystem.find(path, detail=True).items()
         if facts["size"] and p[len(path) :].strip("/")
     )
-    return sorted((p for p in found if not re.search("/[._]", p[len(path) :])), key=_naturally)
+    return sorted(
+        (p for p in found if not re.search("/[._]", p[len(path) :])), key=_natural_sort_key
+    )
 
 
-def _refuse_logged_table(filesystem: Any, path: str) -> None:
+def _reject_lakehouse_table(filesystem: fsspec.AbstractFileSystem, path: str) -> None:
     path = re.sub(r"(/[^/]+=[^/]*)+/?$", "", path)  # from a partition, up to its table
     for log, kind in _TABLE_LOGS.items():
         if filesystem.exists(f"{path}/{log}"):
@@ -103,21 +109,22 @@ def is_svmlight(file: File) -> bool:
 
 
 def _is_folder(file: File) -> bool:
-    filesystem, path = fsspec.url_to_fs(file.url, **(file.storage_options or {}))
+    filesystem, path = file.locate()
     return bool(filesystem.isdir(path))
 
 
 @contextmanager
 def open_source(file: File, options: Options) -> Iterator[OpenFile]:
-    """Open a file, with the targets of any file of labels."""
+    """Open a file for streaming, joined with the targets from any separate labels file."""
     with ExitStack() as stack:
-        opened = stack.enter_context(_opened(file, options))
+        opened = stack.enter_context(_detect_reader(file, options))
         source = opened(options)
         if url := options.labels or _idx_labels(file, options):
             other = File(url, file.storage_options)
             own = Options(decimal=options.decimal, na=options.na, encoding=options.encoding)
-            open_labels = stack.enter_context(_opened(other, own))
-            if ids := labels.shared_columns(source, found := open_labels(own)):
+            open_labels = stack.enter_context(_detect_reader(other, own))
+            found = open_labels(own)
+            if ids := labels.shared_columns(source, found):
                 source = opened(replace(options, keep=list(ids.values())))
                 source = labels.by_ids(
                     source, open_labels(replace(own, keep=list(ids))), ids, other
@@ -131,8 +138,11 @@ def open_source(file: File, options: Options) -> Iterator[OpenFile]:
 
 
 @contextmanager
-def _opened(file: File, options: Options) -> Iterator[Callable[[Options], OpenFile]]:
-    """Give the function that reads a file. That of a table can be called again."""
+def _detect_reader(file: File, options: Options) -> Iterator[Callable[[Options], OpenFile]]:
+    """Detect a file's format, and yield a function that starts reading it with given options.
+
+    For a table, the function may be called more than once.
+    """
     if _is_folder(file):
         if images.image_names(file):
             refuse_columns(file, "a folder of images", options.drop or options.targets)
@@ -156,14 +166,17 @@ def _opened(file: File, options: Options) -> Iterator[Callable[[Options], OpenFi
             yield _table(file, stream, start, options).opened
 
 
-def _named_arrays(file: File, stream: Any, start: bytes) -> Any:
+def _named_arrays(
+    file: File, stream: IO[bytes], start: bytes
+) -> AbstractContextManager[arrays.NamedArrays] | None:
+    """Return a context manager for a .npz, NetCDF, HDF5 or MATLAB file's arrays, or else None."""
     if start.startswith(_ZIP) and any(
         n.endswith(".npy") for n in zipfile.ZipFile(stream).namelist()
     ):
         return arrays.open_npz(file, stream)
     if start[:4] in (b"CDF\x01", b"CDF\x02"):
         return arrays.open_classic_netcdf(file, stream)
-    for place in (0, *(2**i for i in range(9, 21))):  # HDF5 may follow a block of the user's own
+    for place in (0, *(2**i for i in range(9, 21))):  # HDF5's signature may follow a user block
         stream.seek(place)
         if stream.read(8) == b"\x89HDF\r\n\x1a\n":
             return arrays.open_hdf5(file, stream, is_matlab=start.startswith(b"MATLAB"))
@@ -171,7 +184,7 @@ def _named_arrays(file: File, stream: Any, start: bytes) -> Any:
     return arrays.open_mat(file, stream) if start.startswith(b"MATLAB 5") else None
 
 
-def _table(file: File, stream: Any, start: bytes, options: Options) -> RawTable:
+def _table(file: File, stream: IO[bytes], start: bytes, options: Options) -> RawTable:
     text = start.removeprefix(codecs.BOM_UTF8)
     if start.startswith(b"PAR1"):
         return columnar.open_parquet(file, stream, options)
@@ -183,27 +196,27 @@ def _table(file: File, stream: Any, start: bytes, options: Options) -> RawTable:
         return documents.open_workbook(file, stream, options)
     if _ARFF.match(text):
         return columnar.open_arff(file, stream, options)
-    return (
-        documents.open_json(file, options)
-        if _JSON.match(text)
-        else DelimitedFile(file, options).table
-    )
+    if _JSON.match(text):
+        return documents.open_json(file, options)
+    return DelimitedFile(file, options).table
 
 
 def refuse_columns(file: File, kind: str, named: Sequence[str]) -> None:
+    """Raise if the user `named` any columns, for a `kind` of input that has no columns."""
     if named:
         raise ValueError(f"{file} is {kind}, in which {named[0]!r} names no column. Leave it out.")
 
 
-def _of_array(file: File, array: arrays.Stored, options: Options) -> OpenFile:
+def _of_array(file: File, array: arrays.StoredArray, options: Options) -> OpenFile:
+    """Stream one array's rows, taking out the columns that are targets or are dropped."""
     chunks = array.rows(file)
-    chunks = chain([first := next(chunks)], chunks)
+    first = next(chunks)
+    chunks = chain([first], chunks)
     if names := first.dtype.names:
-        # The stream can be read only once, so its first rows settle the types.
+        # A structured array is a table. It can be read only once, so infer types from one chunk.
         passes = iter([[first], chunks])
-        return columnar.of_tables(file, names, lambda _: map(pd.DataFrame, next(passes))).opened(
-            options
-        )
+        table = columnar.of_tables(file, names, lambda _: map(pd.DataFrame, next(passes)))
+        return table.opened(options)
     earlier = options.expected.reading
     if first.ndim == 2 and first.shape[1] > prod(options.expected.row_shape or first.shape[1:]):
         options = replace(
@@ -227,7 +240,8 @@ def _of_array(file: File, array: arrays.Stored, options: Options) -> OpenFile:
     return OpenFile(map(split, rows))
 
 
-def of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> OpenFile:
+def of_named_arrays(file: File, stored: arrays.NamedArrays, options: Options) -> OpenFile:
+    """Stream X and y from a file of named arrays, or read its arrays as a table's columns."""
     names = list(stored)
 
     def find(candidates: Sequence[str]) -> str | None:
@@ -238,26 +252,20 @@ def of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Open
         return ValueError(f"{file} has no array {what}. It has {names}: name one with {flag}.")
 
     earlier = options.expected.reading
-    y = (
-        None
-        if options.labels
-        else find(options.targets or [*earlier.get("target", ()), *_TARGET_NAMES])
-    )
+    target_names = options.targets or [*earlier.get("target", ()), *_TARGET_NAMES]
+    y = None if options.labels else find(target_names)
     others = [name for name in names if name != y]
     x = find([options.x] if options.x else [*earlier.get("x", ()), *_FEATURE_NAMES])
     may_be_table = not options.x and (
         x is None or options.expected.fields or not stored[x]().shape[1:]
     )
-    if may_be_table and (table := _of_variables(file, stored, y, options)):
+    table = _of_variables(file, stored, y, options) if may_be_table else None
+    if table:
         return table
     if x is None and (options.x or len(others) != 1):
         raise lacking(repr(options.x or "X"), "--x")
-    if (
-        y is None
-        and options.targets
-        and len(names) > 1
-        and not options.targets[0].lstrip("-").isdecimal()
-    ):
+    is_target_named = options.targets and not options.targets[0].lstrip("-").isdecimal()
+    if y is None and is_target_named and len(names) > 1:
         raise lacking(repr(options.targets[0]), "--target")
     source = _of_array(
         file, stored[x or others[0]](), replace(options, targets=()) if y else options
@@ -268,9 +276,9 @@ def of_named_arrays(file: File, stored: arrays.Arrays, options: Options) -> Open
 
 
 def _of_variables(
-    file: File, stored: arrays.Arrays, y: str | None, options: Options
+    file: File, stored: arrays.NamedArrays, y: str | None, options: Options
 ) -> OpenFile | None:
-    """Read arrays of one shape as the columns of a table, if there are several."""
+    """Read a file's equally shaped arrays as a table's columns. Return None if they are not."""
     opened = {name: stored[name]() for name in stored}
     shapes = Counter(each.shape for each in opened.values())
     shape = opened[y].shape if y else max(shapes, key=shapes.__getitem__, default=())
@@ -290,7 +298,7 @@ def _of_variables(
 
 
 def _idx_labels(file: File, options: Options) -> str | None:
-    """As MNIST and its kin name them."""
+    """Return the labels file that MNIST's naming pairs with this images file, if it exists."""
     folder, slash, name = file.url.rpartition("/")
     url = folder + slash + re.sub(r"images([-.])idx\d", r"labels\1idx1", name)
     filesystem, path = fsspec.url_to_fs(url, **(file.storage_options or {}))

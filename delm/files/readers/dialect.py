@@ -1,4 +1,4 @@
-"""Working out how a text table was saved: its delimiter and its quotes."""
+"""Detecting the delimiter and the quote character of a delimited text file."""
 
 import csv
 import io
@@ -15,14 +15,14 @@ from delm.tables.parsing import looks_typed
 
 LONGEST_LINE = 2 * 2**20
 WHITESPACE = " "
-_DELIMITERS = "\t;|,"  # where two fit alike, a comma is the likelier to be inside a value
+_DELIMITERS = "\t;|,"  # ties go to the first, since a comma is likeliest to be inside a value
 _SAMPLE_ROWS = 300
 _QUOTED_NUMBER = re.compile(r"(^|[,;\t])'[-\d.]+'([,;\t]|\r?$)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """How a text's lines split into fields. `is_irregular` asks for the lenient parser."""
+    """A text file's delimiter and quote. If `is_irregular`, Arrow's fast parser cannot be used."""
 
     delimiter: str
     is_irregular: bool = False
@@ -43,7 +43,7 @@ class Dialect:
 
 
 def sniff(text: str, options: Options, file: File) -> tuple[Dialect, int, tuple[str, ...]]:
-    """From a file's first lines, find its dialect, the lines to skip and its columns' names."""
+    """Return a file's dialect, the lines before its data and its column names, given its start."""
     if "\0" in text[:4000] or re.match(r"\s*([\[{]\s*[\"{]|<[?!a-z]+[ >])", text):
         raise ValueError(
             f"{file} is in no format that delm reads, or is text in another encoding. "
@@ -60,9 +60,9 @@ def sniff(text: str, options: Options, file: File) -> tuple[Dialect, int, tuple[
     dialect = Dialect(
         delimiter, quote="'" if _QUOTED_NUMBER.search(text) and '"' not in text else '"'
     )
-    every = [row for row in _sample(dialect, text, False) if not (declared and row[0] == 1)]
-    width = _usual_width(list(filter(is_filled, every)), delimiter)
-    n_skipped, columns = layout_of(every, width, options, file)
+    sample = [row for row in _sample(dialect, text, False) if not (declared and row[0] == 1)]
+    width = _usual_width(list(filter(is_filled, sample)), delimiter)
+    n_skipped, columns = layout_of(sample, width, options, file)
     is_irregular = (
         delimiter == WHITESPACE
         or dialect.quote == "'"
@@ -79,6 +79,7 @@ def _sample(dialect: Dialect, text: str, only_filled: bool = True) -> list[Row]:
 
 
 def _usual_width(rows: list[Row], delimiter: str) -> int:
+    """Return the commonest number of fields in a row. Rows with one field count half."""
     counts = Counter(len(_without_padding(fields, delimiter)) for _, fields in rows)
     return max(counts, key=lambda width: (counts[width] * min(width, 2), width), default=1)
 
@@ -88,7 +89,7 @@ def _without_padding(fields: list[str], delimiter: str) -> list[str]:
 
 
 def _delimiter_of_one_column(text: str, expected: list[str]) -> str | None:
-    """Give a delimiter that cuts no line, if the header is the one column that is expected."""
+    """Return a delimiter that splits no line, if the header is the only column `expected`."""
     for delimiter in ",;\t" * (len(expected) == 1):
         rows = [fields for _, fields in _sample(Dialect(delimiter), text)]
         if rows[:1] == [expected] and all(len(fields) == 1 for fields in rows):
@@ -97,23 +98,27 @@ def _delimiter_of_one_column(text: str, expected: list[str]) -> str | None:
 
 
 def _likeliest_delimiter(text: str, earlier: str = "") -> str:
-    def fit(delimiter: str) -> float:
+    """Return the delimiter that splits the most rows equally, preferring `earlier` in a tie."""
+
+    def score(delimiter: str) -> float:
         rows = _sample(Dialect(delimiter), text)
         if not rows or (width := _usual_width(rows, delimiter)) == 1:
             return 0
         alike = [f for _, f in rows if len(_without_padding(f, delimiter)) == width]
         if delimiter == WHITESPACE and not any(map(looks_typed, alike[-1])):
             return 0
-        # Splitting at a decimal comma leaves the true delimiter between digits.
-        is_torn = any(re.search(r"\d\s*[;\t|]\s*[-\d]", field) for field in alike[-1])
-        return len(alike) / len(rows) / (1 + is_torn)
+        # Penalise splitting at decimal commas, which leaves the true delimiter between digits.
+        splits_numbers = any(re.search(r"\d\s*[;\t|]\s*[-\d]", field) for field in alike[-1])
+        return len(alike) / len(rows) / (1 + splits_numbers)
 
-    fits = {delimiter: fit(delimiter) for delimiter in earlier * (len(earlier) == 1) + _DELIMITERS}
-    best = max(fits, key=fits.__getitem__)
-    # Columns that were lined up by eye mix spaces and tabs, or repeat the tabs.
-    is_by_eye = best == "\t" and (
-        fits[best] < 1 or re.search(r"(?m)(^|\t)[-\d.]+\.\d+ +[-\d.]+\s", text)
+    scores = {
+        delimiter: score(delimiter) for delimiter in earlier * (len(earlier) == 1) + _DELIMITERS
+    }
+    best = max(scores, key=scores.__getitem__)
+    # Columns that were aligned by hand mix spaces and tabs, or repeat the tabs.
+    is_hand_aligned = best == "\t" and (
+        scores[best] < 1 or re.search(r"(?m)(^|\t)[-\d.]+\.\d+ +[-\d.]+\s", text)
     )
-    if fits[best] <= 0.5 < fit(WHITESPACE) or (is_by_eye and fit(WHITESPACE) == 1):
+    if scores[best] <= 0.5 < score(WHITESPACE) or (is_hand_aligned and score(WHITESPACE) == 1):
         return WHITESPACE
-    return best if fits[best] else ","
+    return best if scores[best] else ","

@@ -1,27 +1,28 @@
-"""JSON, JSON Lines and workbooks, whose values each have a type of their own."""
+"""Readers of JSON, JSON Lines and spreadsheets, where each value has its own type."""
 
 import json
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from typing import IO, Any
+from typing import IO
 
 import pandas as pd
 import pyarrow as pa
 
 from delm.compat import needing
-from delm.files.readers.base import File, Options, require_room
+from delm.files.readers.base import File, Options, require_fits_in_memory
 from delm.files.readers.layout import layout_of, rows_of_data
 from delm.files.readers.tables import RawRows, RawTable
+from delm.input_types import Json
 from delm.tables.frames import to_arrow
 from delm.tables.names import find_columns
 
 _LINES_AT_ONCE = 20_000
-# Parsed, a document takes about this many times its size, and a compressed workbook more.
+# The memory that a parsed file takes, as a rough multiple of its size on disk.
 _GROWTH_OF_JSON, _GROWTH_OF_EXCEL = 20, 200
 
-Record = tuple[str, dict[str, Any]]  # its place, as "Line 7", and its cells
+Record = tuple[str, Json]  # a row's place for messages, such as "Line 7", and its values
 
 
 def _table(file: File, records: Callable[[], Iterator[Record]]) -> RawTable:
@@ -36,6 +37,8 @@ def _table(file: File, records: Callable[[], Iterator[Record]]) -> RawTable:
 
 
 def _rows(records: list[Record], names: list[str], ends_table: bool = False) -> RawRows:
+    """Convert records to Arrow columns. Integers become floats, or text if any exceeds 2**53."""
+
     def column(name: str) -> pa.Array:
         values = [cells.get(name) for _, cells in records]
         if any(isinstance(value, int) and abs(value) > 2**53 for value in values):
@@ -49,8 +52,8 @@ def _rows(records: list[Record], names: list[str], ends_table: bool = False) -> 
 
 
 def open_workbook(file: File, stream: IO[bytes], options: Options) -> RawTable:
-    """Read the sheet with the most cells, and every other that has the same columns."""
-    require_room(_GROWTH_OF_EXCEL * stream.seek(0, 2), file, "CSV or Parquet")
+    """Read the sheet with the most cells, and every other sheet that has the same columns."""
+    require_fits_in_memory(_GROWTH_OF_EXCEL * stream.seek(0, 2), file, "CSV or Parquet")
     stream.seek(0)
     with needing("python-calamine", f"Reading {file}"):
         from python_calamine import CalamineError
@@ -74,7 +77,8 @@ def open_workbook(file: File, stream: IO[bytes], options: Options) -> RawTable:
             others.append(name)
             continue
         own, records = _sheet(file, name, sheet, options)
-        if None in (places := find_columns(own, columns)) or len(own) != len(columns):
+        places = find_columns(own, columns)
+        if None in places or len(own) != len(columns):
             raise ValueError(
                 f"The sheets {main!r} and {name!r} of {file} share only some of their columns. "
                 "Give them the same, or save the one to read on its own."
@@ -110,7 +114,7 @@ def _sheet(
 
 
 def open_json(file: File, options: Options) -> RawTable:
-    """Stream JSON Lines. Any other JSON is read whole."""
+    """Open a JSON file as a table. JSON Lines is streamed, and any other JSON is loaded whole."""
     with file.open() as stream:
         first = stream.readline(2**21)
         is_only = not stream.read(4096).strip()
@@ -119,13 +123,13 @@ def open_json(file: File, options: Options) -> RawTable:
     except ValueError:
         record = None
     if record is not None and not is_only:
-        return _table(file, lambda: _checked(_lines(file), options, file))
+        return _table(file, lambda: _rejecting_misspelt_keys(_lines(file), options, file))
     with file.open() as stream:
-        require_room(_GROWTH_OF_JSON * stream.seek(0, 2), file, "JSON Lines")
+        require_fits_in_memory(_GROWTH_OF_JSON * stream.seek(0, 2), file, "JSON Lines")
         stream.seek(0)
         found = enumerate(_records(_parsed(file, stream.read(), 0)), 1)
     records = [(f"Record {i:,}", dict(_cells(record))) for i, record in found]
-    return _table(file, lambda: _checked(iter(records), options, file))
+    return _table(file, lambda: _rejecting_misspelt_keys(iter(records), options, file))
 
 
 def _lines(file: File) -> Iterator[Record]:
@@ -135,30 +139,30 @@ def _lines(file: File) -> Iterator[Record]:
                 yield f"Line {i + 1:,}", dict(_cells(_parsed(file, line, i)))
 
 
-def _checked(records: Iterator[Record], options: Options, file: File) -> Iterator[Record]:
-    """Refuse a record that has a new key in place of a needed one. Others may leave out a null."""
-    needed, known = (
-        list(options.expected.fields),
-        {*options.expected.layouts[0]} if options.expected.layouts else set(),
-    )
-    whole = set[str]()
+def _rejecting_misspelt_keys(
+    records: Iterator[Record], options: Options, file: File
+) -> Iterator[Record]:
+    """Yield records, raising if one has a new key in place of a needed one.
+
+    A record that only omits a key has a missing value there.
+    """
+    needed = list(options.expected.fields)
+    known = set(options.expected.layouts[0] if options.expected.layouts else ())
     for place, cells in records:
-        if needed and (new := cells.keys() - known - whole):
-            lacking = [
-                k
-                for k, i in zip(needed, find_columns(needed, list(cells)), strict=True)
-                if i is None
-            ]
+        if needed and (new := cells.keys() - known):
+            positions = find_columns(needed, list(cells))
+            lacking = [key for key, i in zip(needed, positions, strict=True) if i is None]
             if lacking and any(cells[name] is not None for name in new):
                 raise ValueError(
                     f"{place} of {file} lacks {lacking[0]!r}, and has {min(new)!r}. Correct the "
                     "key, or give the missing one as null."
                 )
-            whole |= set() if lacking else new
+            if not lacking:
+                known |= new
         yield place, cells
 
 
-def _parsed(file: File, content: bytes, n_lines_before: int) -> Any:
+def _parsed(file: File, content: bytes, n_lines_before: int) -> Json | list[object]:
     try:
         return json.loads(content)
     except ValueError as error:
@@ -166,8 +170,8 @@ def _parsed(file: File, content: bytes, n_lines_before: int) -> Any:
         raise ValueError(f"Line {line:,} of {file} is not JSON ({error}). Correct it.") from None
 
 
-def _records(document: Any) -> list[Any]:
-    """Find the rows in any of the layouts that pandas writes, or inside a service's answer."""
+def _records(document: Json | list[object]) -> list[object]:
+    """Return the rows of a JSON document, in any layout of pandas or wrapped in an API response."""
     if not isinstance(document, dict):
         return list(document)
     if {"columns", "data"} <= document.keys():
@@ -184,8 +188,8 @@ def _records(document: Any) -> list[Any]:
     return list((frame.T if is_by_rows else frame).to_dict("records"))
 
 
-def _cells(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Give each part of a nested object, and each entry of a list, its own column."""
+def _cells(value: object, name: str = "") -> Iterator[tuple[str, object]]:
+    """Flatten nested JSON into (column, value) pairs, with names such as "a.b" and "list_0"."""
     if not isinstance(value, dict | list):
         yield name, value
         return

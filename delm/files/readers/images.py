@@ -1,4 +1,4 @@
-"""A folder of images, with a subfolder for each class."""
+"""The reader of a folder of images that has a subfolder for each class."""
 
 import os
 import re
@@ -6,13 +6,15 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
-import fsspec
 import numpy as np
 
 from delm.compat import needing
 from delm.files.readers.base import MOST_ROW_VALUES, PIECE_BYTES, File, Options, Piece
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _MAGIC = re.compile(
@@ -23,12 +25,12 @@ _GREY_MODES = {"1", "L", "LA"}
 
 
 def image_names(folder: File) -> list[str]:
-    """Sorted paths within the folder. Hidden files and folders are left out."""
-    filesystem, root = fsspec.url_to_fs(folder.url, **(folder.storage_options or {}))
+    """Return the sorted relative paths of a folder's images, except hidden files and folders."""
+    filesystem, root = folder.locate()
     found = filesystem.find(root, detail=True).items()
     names = [path.removeprefix(root).lstrip("/") for path, facts in found if facts["size"]]
     visible = [name for name in names if "/." not in f"/{name}" and "__MACOSX" not in name]
-    # One file stands for all that have its suffix.
+    # Check the content of only one file per suffix.
     examples = {os.path.splitext(name)[1].lower(): name for name in visible}
     suffixes = {
         suffix
@@ -59,11 +61,11 @@ def image_pieces(folder: File, options: Options) -> Iterator[Piece]:
 
 
 def _common_shape(files: list[File], options: Options) -> tuple[tuple[int, ...], bool]:
-    """Also says whether the pixels have more than 8 bits."""
+    """Return the shape to give every image, and whether the pixels have more than 8 bits."""
     sizes, modes = {}, set()
     for file in files:
         with _opened(file) as image:
-            is_turned = image.getexif().get(0x0112, 1) > 4
+            is_turned = image.getexif().get(0x0112, 1) > 4  # these orientations swap the axes
             sizes[(_upright(image) if is_turned else image).size[::-1]] = file
             colours = "grey" if image.mode in _GREY_MODES else "colour"
             modes.add("deep" if image.mode[0] in "IF" else colours)
@@ -83,7 +85,7 @@ def _common_shape(files: list[File], options: Options) -> tuple[tuple[int, ...],
     return shape, "deep" in modes
 
 
-def _upright(image: Any) -> Any:
+def _upright(image: "Image.Image") -> "Image.Image":
     from PIL import ImageOps
 
     return ImageOps.exif_transpose(image)
@@ -95,7 +97,7 @@ def _pixels(file: File, shape: tuple[int, ...], is_deep: bool) -> np.ndarray:
     with _opened(file) as image:
         image = _upright(image)
         mode = "F" if is_deep else "RGB" if shape[2:] == (3,) else "L"
-        if image.has_transparency_data and not is_deep:  # on grey, both black and white show
+        if image.has_transparency_data and not is_deep:  # grey keeps black and white visible
             image = Image.alpha_composite(
                 Image.new("RGBA", image.size, "grey"), image.convert("RGBA")
             )
@@ -103,7 +105,7 @@ def _pixels(file: File, shape: tuple[int, ...], is_deep: bool) -> np.ndarray:
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[Any]:
+def _opened(file: File) -> Iterator["Image.Image"]:
     with needing("pillow", "Reading images"):
         from PIL import Image
     with file.open() as stream:

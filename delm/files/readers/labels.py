@@ -1,4 +1,4 @@
-"""Targets that come apart from their rows: matched by a column that both have, or by position."""
+"""Joining separately stored targets to their rows, by shared id columns or by position."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,7 @@ from delm.tables.names import find_columns, names_an_id
 
 
 def shared_columns(rows: OpenFile, labels: OpenFile) -> dict[str, str]:
-    """Name the ids: the columns of the labels that the rows have too, with their names there."""
+    """Return the id columns, which both files have, as {name in `labels`: name in `rows`}."""
     places = find_columns(labels.columns, rows.columns)
     found = zip(labels.columns, places, strict=True)
     shared = {name: rows.columns[i] for name, i in found if i is not None and not name.isdecimal()}
@@ -22,7 +22,7 @@ def shared_columns(rows: OpenFile, labels: OpenFile) -> dict[str, str]:
 
 
 def by_ids(rows: OpenFile, labels: OpenFile, ids: dict[str, str], file: File) -> OpenFile:
-    """Look each row's labels up. Both sources keep their ids as written."""
+    """Join labels to rows by the `ids` columns, which both files must have read with `keep`."""
     table = pa.concat_tables(piece.X for piece in labels.pieces)
     index = _keys(table, list(ids))
     if not index.is_unique:
@@ -53,7 +53,10 @@ def _keys(table: pa.Table, names: list[str]) -> pd.MultiIndex:
 
 
 def without_counter(labels: OpenFile, rows: OpenFile, file: File) -> Iterator[np.ndarray]:
-    """Stream labels that pair by position. A column may count them, but must not be their ids."""
+    """Stream a labels file as arrays to pair by position, dropping any row-number column.
+
+    Raise if a column looks like ids, because the rows might then be in another order.
+    """
     if len(labels.columns) < 2:
         yield from (np.asarray(p.X.to_pandas() if labels.columns else p.X) for p in labels.pieces)
         return
@@ -61,14 +64,14 @@ def without_counter(labels: OpenFile, rows: OpenFile, file: File) -> Iterator[np
     for i, (name, column) in enumerate(list(frame.items())):
         is_number = column.dtype.kind in "if"
         is_whole = is_number and (column % 1 == 0).all()
-        counts = is_whole and (np.diff(column) == 1).all()
-        # Beside a table, a counter with a name could be the sorted ids of rows in another order.
-        if counts and (not rows.columns or name.startswith("Unnamed")):
+        is_counter = is_whole and (np.diff(column) == 1).all()
+        # If the rows are a table, a named counter could be sorted ids of rows in another order.
+        if is_counter and (not rows.columns or name.startswith("Unnamed")):
             del frame[name]
         elif (
             column.is_unique
             and (is_whole or not is_number)
-            and (not i or counts or names_an_id(name))
+            and (not i or is_counter or names_an_id(name))
         ):
             raise ValueError(
                 f"Column {name!r} of {file} looks like ids, but the rows have no such column. "
@@ -78,7 +81,7 @@ def without_counter(labels: OpenFile, rows: OpenFile, file: File) -> Iterator[np
 
 
 def by_position(source: OpenFile, labels: Iterator[np.ndarray], name: object) -> OpenFile:
-    """Pair two streams that are cut in different places."""
+    """Attach labels to a file's rows in order. The two streams may have different batch sizes."""
 
     def pieces() -> Iterator[Piece]:
         held = next(labels, np.empty(0))
@@ -90,6 +93,6 @@ def by_position(source: OpenFile, labels: Iterator[np.ndarray], name: object) ->
                 raise ValueError(f"{name} has more rows than targets. Check which arrays they are.")
             yield Piece(piece.X, y[:, 0] if y.shape[1:] == (1,) else y)
         if len(held) or any(map(len, labels)):
-            raise ValueError(f"{name} has fewer rows than targets. It must have one row a sample.")
+            raise ValueError(f"{name} has fewer rows than targets. Each sample must be one row.")
 
     return replace(source, pieces=pieces())

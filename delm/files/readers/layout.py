@@ -1,4 +1,4 @@
-"""Finding a table among rows of cells: below any title, with or without a header."""
+"""Finding where a table starts in a text file or sheet, and whether it has a header."""
 
 import re
 import reprlib
@@ -12,7 +12,7 @@ from delm.tables.parsing import MISSING_NUMBERS, looks_typed
 
 _COMMENT = re.compile(r"#+(\s|$)|```")
 
-Row = tuple[int, list[str]]  # the last line that it takes, from 1, and its fields
+Row = tuple[int, list[str]]  # a row's line number, counted from 1, and its fields
 
 
 def is_filled(row: Row) -> bool:
@@ -20,16 +20,17 @@ def is_filled(row: Row) -> bool:
 
 
 def layout_of(
-    every: list[Row], width: int, options: Options, file: File
+    sample: list[Row], width: int, options: Options, file: File
 ) -> tuple[int, tuple[str, ...]]:
-    """Give the number of lines ahead of the first row, and the columns' names."""
-    every = [row for row in every if row[0] not in options.skip_lines]
-    if not (rows := list(filter(is_filled, every))):
+    """Return the number of lines before the data, and the column names, given the first rows."""
+    sample = [row for row in sample if row[0] not in options.skip_lines]
+    rows = list(filter(is_filled, sample))
+    if not rows:
         raise ValueError(f"{file} is empty.")
     first = _first_row(rows, width)
     below = [fields for _, fields in rows[first + 1 :]]
-    if below[1:] and not all(rows[first][1][1:]) and _is_whole_header(below[0], below[1:]):
-        first += 1  # past headings that each span several columns
+    if below[1:] and not all(rows[first][1][1:]) and _is_complete_header(below[0], below[1:]):
+        first += 1  # skip a row of group headings, each of which spans several columns
     line, cells = rows[first]
     body = [fields for _, fields in rows[first + 1 :]]
     while width > 1 and not any(f[width - 1 : width] not in ([], [""]) for f in [cells, *body]):
@@ -40,10 +41,10 @@ def layout_of(
         columns = _names(cells, body, width, options, file)
     else:
         columns = _default_names(width, options, file)
-        above = [row for row in every if row[0] < line]
+        above = [row for row in sample if row[0] < line]
         line -= 1 + sum(len(re.findall(r"\r\n?|\n", cell)) for cell in cells)
         if options.ignores_targets and any(len(fields) == width > 1 for _, fields in above):
-            line = first = 0  # without a header, those may be rows, and each must have its output
+            line = first = 0  # the lines above may be data, and every row must get a prediction
     if first:
         warnings.warn(
             f"Skipped what stands above the table in {file}, from {rows[0][1][0][:60]!r} to line "
@@ -54,9 +55,10 @@ def layout_of(
 
 
 def rows_of_data(rows: list[Row], width: int, options: Options, file: File) -> list[Row]:
-    """Leave out blank lines and comments. Where there are targets, also empty rows.
+    """Drop skipped lines, blank lines and comments, and raise if a row's width is wrong.
 
-    Without targets every row counts, since its output or its label goes by its place.
+    A row of empty fields is dropped only if the file has targets. Otherwise it is kept, because
+    outputs and labels are matched to rows by position.
     """
     kept = []
     for line, fields in rows:
@@ -70,14 +72,14 @@ def rows_of_data(rows: list[Row], width: int, options: Options, file: File) -> l
         elif not (_COMMENT.match(fields[0]) and (options.targets or len(fields) == 1)):
             raise ValueError(
                 f"Line {line:,} of {file} has {len(fields)} fields, not {width}: "
-                f"{', '.join(fields)[:80]!r}. Correct it, or pass --skip-line {line} if it is no "
-                "row. If the file was cut short, copy it again."
+                f"{', '.join(fields)[:80]!r}. Correct it, or pass --skip-line {line} if it is "
+                "not data. If the file was cut short, copy it again."
             )
     return kept
 
 
 def _first_row(rows: list[Row], width: int) -> int:
-    """Past any title: lines that are comments, too short, or nearly all padding."""
+    """Return the index of the first row that is not a title: a comment, short or nearly empty."""
     for i, (_, fields) in enumerate(rows[:-1]):
         filled = [field for field in fields if field.strip()]
         following = [field for field in rows[i + 1][1] if field.strip()]
@@ -101,21 +103,22 @@ def _first_row(rows: list[Row], width: int) -> int:
     return len(rows) - 1
 
 
-def _over_typed(cells: list[str], body: list[list[str]]) -> list[str]:
-    """Give the cells of a line that stand above numbers or dates."""
+def _cells_above_numbers(cells: list[str], body: list[list[str]]) -> list[str]:
+    """Return the `cells` whose columns in `body` hold mostly numbers or dates."""
     columns = ([row[i] for row in body[:30] if i < len(row)] for i in range(len(cells)))
     present = ([v for v in column if v.strip() not in MISSING_NUMBERS] for column in columns)
     is_typed = (2 * sum(map(looks_typed, column)) > len(column) for column in present)
     return [cell.strip() for cell, typed in zip(cells, is_typed, strict=True) if typed]
 
 
-def _is_whole_header(cells: list[str], body: list[list[str]]) -> bool:
-    """Whether every cell is a word, and several stand above numbers or dates."""
+def _is_complete_header(cells: list[str], body: list[list[str]]) -> bool:
+    """Return whether all `cells` are words, and several are above columns of numbers or dates."""
     are_words = not any(looks_typed(cell) or cell.strip() in MISSING_NUMBERS for cell in cells)
-    return are_words and len(_over_typed(cells, body)) > 1
+    return are_words and len(_cells_above_numbers(cells, body)) > 1
 
 
 def _is_header(cells: list[str], body: list[list[str]], options: Options) -> bool:
+    """Guess whether `cells` is a header, from the expected names and the rows in `body`."""
     cells = [cell.strip() for cell in cells]
     known = [name for name in (*options.targets, *options.expected.fields) if not looks_typed(name)]
     if any(place is not None for place in find_columns(known, list(dict.fromkeys(cells)))):
@@ -123,22 +126,24 @@ def _is_header(cells: list[str], body: list[list[str]], options: Options) -> boo
     kinds, layouts = options.expected.fields, options.expected.layouts
     had_header = bool(kinds and layouts) and layouts[0][0] != "0"
     if had_header and kinds.keys() <= set(cells):
-        return True  # names such as years or wavelengths
+        return True  # the expected names look like numbers, such as years or wavelengths
     under = [[row[i].strip() for row in body if i < len(row)] for i in range(len(cells))]
     present = [[value for value in column if value not in MISSING_NUMBERS] for column in under]
-    over_typed = _over_typed(cells, body)
-    words = [cell for cell in over_typed if cell not in MISSING_NUMBERS and not looks_typed(cell)]
+    above_numbers = _cells_above_numbers(cells, body)
+    words = [
+        cell for cell in above_numbers if cell not in MISSING_NUMBERS and not looks_typed(cell)
+    ]
     if words:
-        # One word among many numbers is a stray one, which the reader will name.
-        return len(words) > 1 or len(over_typed) <= 3 or cells[0] in words
+        # A single word among many numbers is a bad value, which the reader will report.
+        return len(words) > 1 or len(above_numbers) <= 3 or cells[0] in words
     numbered = [cell for cell in cells if cell]
     if len(numbered) > 2 and numbered == [str(i) for i in range(len(numbered))]:
         if not any("." in value for column in present for value in column[:1]):
             raise ValueError(
                 "The first row counts 0, 1, 2, as a header may. Pass --header or --no-header."
             )
-        return True  # as pandas writes
-    if over_typed or not body:
+        return True  # pandas' default column names
+    if above_numbers or not body:
         return not any(map(looks_typed, cells))
     return not any(cell in column for cell, column in zip(cells, present, strict=True))
 
@@ -146,6 +151,7 @@ def _is_header(cells: list[str], body: list[list[str]], options: Options) -> boo
 def _names(
     cells: list[str], body: list[list[str]], width: int, options: Options, file: File
 ) -> tuple[str, ...]:
+    """Return a header's column names, with whitespace normalised and duplicates numbered."""
     names = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in cells][:width]
     names[0] = names[0].removeprefix("# ")
     if len(names) == width - 1 and len({row[0] for row in body}) == len(body):
@@ -157,9 +163,10 @@ def _names(
         )
     distinct: dict[str, None] = {}
     for i, name in enumerate(names):
-        # As pandas names them.
+        # Name empty and repeated headings as pandas does.
         candidates = chain([name or f"Unnamed: {i}"], (f"{name}.{n}" for n in count(1)))
-        distinct[own := next(each for each in candidates if each not in distinct)] = None
+        own = next(each for each in candidates if each not in distinct)
+        distinct[own] = None
         is_target = name and own != name and find_columns(options.targets, [name]).count(0)
         if is_target and own not in options.drop:
             raise ValueError(
@@ -170,6 +177,7 @@ def _names(
 
 
 def _default_names(width: int, options: Options, file: File) -> tuple[str, ...]:
+    """Name the columns of a file with no header: by the expected names, or else by number."""
     layouts = options.expected.layouts
     if not layouts:
         return tuple(map(str, range(width)))

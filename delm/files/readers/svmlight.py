@@ -1,4 +1,4 @@
-"""The sparse text format of SVMlight and LIBSVM.
+"""The reader of the sparse text format of SVMlight and LIBSVM.
 
 Feature j is always column j, even in a file that counts from 1. Guessing the first index from the
 content would shift the columns of a file in which feature 0 happens to be absent.
@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Iterator
 from itertools import chain
 from math import prod
-from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_matrix
 from sklearn.datasets import load_svmlight_file
 
 from delm.files.readers.base import PIECE_BYTES, Expected, File, Piece
@@ -29,7 +29,7 @@ _WIDEST = 10 * MOST_COLUMNS
 
 
 def svmlight_shapes(files: list[File]) -> Expected:
-    """Find the features and, if a row has several labels, those. The format does not say."""
+    """Scan the files for the number of features and, if multilabel, the number of labels."""
     width = n_labels = 0
     is_multilabel = False
     for file in files:
@@ -73,11 +73,12 @@ def _targets(file: File, labels: list[tuple[float, ...]], n_labels: int) -> np.n
     return np.array(labels)[:, 0]
 
 
-def _matrices(file: File) -> Iterator[tuple[Any, Any]]:
+def _matrices(file: File) -> Iterator[tuple[csr_matrix, list[tuple[float, ...]]]]:
     with file.open() as stream:
         text, n_lines = io.TextIOWrapper(stream, "latin-1"), 0  # for its universal newlines
         while lines := text.read(PIECE_BYTES):
-            if len(rest := text.readline(LONGEST_LINE)) == LONGEST_LINE:
+            rest = text.readline(LONGEST_LINE)
+            if len(rest) == LONGEST_LINE:
                 raise file.damaged(f"a line is longer than {LONGEST_LINE:,} bytes")
             content = (lines + rest).encode("latin-1")
             try:
@@ -87,14 +88,13 @@ def _matrices(file: File) -> Iterator[tuple[Any, Any]]:
             n_lines += content.count(b"\n")
 
 
-def _parsed(content: bytes) -> tuple[Any, Any]:
-    X, y = load_svmlight_file(
-        io.BytesIO(content.removeprefix(b"\xef\xbb\xbf")), zero_based=True, multilabel=True
-    )
-    return X, y
+def _parsed(content: bytes) -> tuple[csr_matrix, list[tuple[float, ...]]]:
+    stream = io.BytesIO(content.removeprefix(b"\xef\xbb\xbf"))
+    return load_svmlight_file(stream, zero_based=True, multilabel=True)
 
 
 def _first_fault(file: File, content: bytes, n_lines: int) -> ValueError:
+    """Return an error that names the first line of `content` that cannot be parsed."""
     for number, line in enumerate(content.splitlines(), n_lines + 1):
         try:
             _parsed(line)

@@ -1,4 +1,4 @@
-"""What training minimises. Minibatches, L-BFGS, the readout and early stopping all call these."""
+"""The loss functions, shared by minibatch training, L-BFGS, the readout and early stopping."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ import numpy as np
 from delm.maths.activations import clip
 from delm.maths.devices import Array, cast, device_of, namespace
 
-# Exponents are held within this, so that no subnormal number, on which BLAS crawls, arises.
+# Exponents are clipped to ± this, to avoid subnormal numbers, which slow BLAS down.
 _WIDEST_EXPONENT = 25.0
 # Huber's 1.345σ, where σ is 1.483 times the median absolute error.
 _THRESHOLD_IN_MEDIANS = 2.0
@@ -18,41 +18,42 @@ _SMOOTHING_IN_MEDIANS = 0.1
 
 
 class Loss(ABC):
-    """A link from scores to predictions, and each row's loss with its derivatives in the scores.
+    """A loss function: its inverse link, and each row's value, gradient and curvature.
 
+    Scores are the raw outputs, before the inverse link, and derivatives are with respect to them.
     Scores and targets have the shape (n_rows, n_outputs).
     """
 
     name: ClassVar[str]  # as in `loss=`
-    needs_newton: ClassVar[bool] = True  # since one least-squares solve does not minimise it
-    has_scale: ClassVar[bool] = False  # which `suited_to` sets
+    needs_newton: ClassVar[bool] = True  # False if one least-squares solve minimises it
+    has_scale: ClassVar[bool] = False  # whether `suited_to` fits a scale parameter
 
     def predictions(self, scores: Array) -> Array:
-        """Undo the link."""
+        """Apply the inverse link function, which turns raw scores into predictions."""
         return scores
 
     def best_constant(self, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Give the scores that suit these rows best, if all must have the same."""
+        """Return the raw scores of the constant model that minimises this loss."""
         return np.asarray(np.average(targets, axis=0, weights=weights))
 
     @abstractmethod
     def values(self, scores: Array, targets: Array) -> Array:
-        """Give each row's loss."""
+        """Return the loss of each row, with the shape (n_rows,)."""
 
     def gradient(self, scores: Array, targets: Array) -> Array:
         return self.predictions(scores) - targets
 
     @abstractmethod
     def curvature(self, scores: Array, targets: Array) -> Array:
-        """Give one number a row: its second derivative, or more where a step could overshoot."""
+        """Return each row's Newton weight: its second derivative, raised to avoid overshoot."""
 
     @property
     def unit(self) -> float:
-        """A change in a score that is large for this loss."""
+        """The size of a large change in a raw score, on this loss's scale."""
         return 1.0
 
     def suited_to(self, errors: np.ndarray, weights: np.ndarray) -> Self:
-        """Give the loss whose own scale, if it has one, suits errors like these."""
+        """Return this loss with any scale (such as Huber's threshold) fitted to residuals."""
         return self
 
 
@@ -62,8 +63,8 @@ def _row_sums(values: Array) -> Array:
     return values @ namespace(values).ones_like(values[0, :]) if values.shape[0] else values[:, 0]
 
 
-# The formulas below serve both arrays and, in the compiled kernel, single numbers. So they call
-# only these four functions, for which `training/compiled_losses.py` has a second form.
+# The formulas below work on arrays and, in the compiled kernel, on scalars. So they call only these
+# four functions, which `training/compiled_losses.py` also defines for scalars.
 
 
 def clipped(x: Array, low: float, high: float) -> Array:
@@ -113,14 +114,14 @@ def pinball_slope(error: Array, level: float, smoothing: float) -> Array:
     return clipped(error / (2 * smoothing), -0.5, 0.5) + (0.5 - level)
 
 
-def mean_of(score: Array) -> Array:
-    """Undo the logarithmic link."""
+def inverse_log_link(score: Array) -> Array:
+    """Return exp(score), the mean under a log link, with the score clipped against overflow."""
     return exp(clipped(score, -2 * _WIDEST_EXPONENT, 2 * _WIDEST_EXPONENT))
 
 
 def deviance(score: Array, y: Array, p: float) -> Array:
-    """Give half the Tweedie deviance of power p."""
-    log_y, mean = log(clipped(y, 1e-30, np.inf)), mean_of(score)
+    """Return half the Tweedie deviance of power p, for the target y and the mean exp(score)."""
+    log_y, mean = log(clipped(y, 1e-30, np.inf)), inverse_log_link(score)
     if p == 1:
         return mean - y + y * (log_y - score)
     if p == 2:
@@ -130,13 +131,13 @@ def deviance(score: Array, y: Array, p: float) -> Array:
 
 
 def deviance_slope(score: Array, y: Array, p: float) -> Array:
-    mean = mean_of(score)
+    mean = inverse_log_link(score)
     return (mean - y) * mean ** (1 - p)
 
 
 FORMULAS = (
     *(bounded_exp, sigmoid, softplus, huber, huber_weight),
-    *(pinball, pinball_slope, mean_of, deviance, deviance_slope),
+    *(pinball, pinball_slope, inverse_log_link, deviance, deviance_slope),
 )
 
 
@@ -145,13 +146,16 @@ def _quantile(values: np.ndarray, weights: np.ndarray, level: float) -> np.ndarr
 
 
 def _quantiles(values: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Give a quantile of each column, at a level of its own. One column may serve them all."""
+    """Return the weighted `levels[j]` quantile of each column j. A single column is broadcast."""
     columns = np.broadcast_to(values, (len(values), len(levels))).T
     return np.array([_quantile(*pair) for pair in zip(columns, repeat(weights), levels)])
 
 
 def _median_size(errors: np.ndarray, weights: np.ndarray) -> float:
-    """Give the median error, without the smallest: a constant fits a mostly zero target exactly."""
+    """Return the weighted median norm of the residuals, leaving out those tied for smallest.
+
+    A constant fits a mostly zero target exactly, so the plain median could be 0.
+    """
     sizes = np.linalg.norm(errors, axis=1)
     counts = sizes > sizes.min()
     median = _quantile(sizes[counts], weights[counts], 0.5) if counts.any() else sizes[0]
@@ -160,7 +164,7 @@ def _median_size(errors: np.ndarray, weights: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class SquaredError(Loss):
-    """Half the squared distance from the targets."""
+    """The least-squares loss: half the squared distance between scores and targets."""
 
     name = "squared_error"
     needs_newton = False
@@ -174,7 +178,7 @@ class SquaredError(Loss):
 
 @dataclass(frozen=True)
 class Huber(Loss):
-    """Half the squared distance up to a `threshold`, and linear in it beyond."""
+    """The Huber loss: quadratic in the residual's norm up to `threshold`, and linear beyond."""
 
     name = "huber"
     has_scale = True
@@ -205,9 +209,9 @@ class Huber(Loss):
 
 @dataclass(frozen=True)
 class Quantile(Loss):
-    """The pinball loss of one target's quantile, whose corner is rounded within `smoothing`.
+    """The pinball loss for quantiles of one target, with its kink smoothed within `smoothing`.
 
-    With several levels, each has a score, and their losses add up.
+    With several levels, the model has one output for each, and their losses are summed.
     """
 
     name = "quantile"
@@ -245,11 +249,11 @@ class Quantile(Loss):
 
 @dataclass(frozen=True)
 class ExpectedQuantile(Quantile):
-    """The pinball loss with its expected curvature, which is the errors' `density` at zero.
+    """The pinball loss with its expected curvature, the residuals' `density` at the quantile.
 
-    Under `Quantile`'s curvature a step hardly leaves the last scores, so it cannot judge alpha.
-    All levels share one curvature, so each one's gradient is lengthened by its entry in `ratios`.
-    Where the errors are narrower than elsewhere, a step overshoots unless it has some `damping`.
+    With `Quantile`'s curvature a Newton step hardly moves the scores, so it cannot compare alphas.
+    All levels share one curvature, so each level's gradient is multiplied by its entry in `ratios`.
+    `damping` shortens the step, which would overshoot where residuals are smaller than average.
     """
 
     density: float = 1.0
@@ -260,7 +264,7 @@ class ExpectedQuantile(Quantile):
         half = np.minimum(self.levels, 1 - self.levels) / 2
         low, high = (_quantiles(-errors, weights, self.levels + by) for by in (-half, half))
         loss = super().suited_to(errors, weights)
-        # Tied targets have no finite density, so it is at most that of Gaussian errors, or so.
+        # Tied targets have no finite density, so cap it at about that of Gaussian residuals.
         densities = 1 / np.maximum((high - low) / (2 * half), 3 * loss.unit)
         density = float(densities.max())
         return replace(loss, density=density, ratios=tuple((density / densities).tolist()))
@@ -274,13 +278,13 @@ class ExpectedQuantile(Quantile):
 
 @dataclass(frozen=True)
 class Tweedie(Loss):
-    """Half the deviance of one target with the variance mean^`power`, under a logarithmic link."""
+    """Half the Tweedie deviance, with a log link, of a target whose variance is mean^`power`."""
 
     name = "tweedie"
     power: float = 1.5
 
     def predictions(self, scores: Array) -> Array:
-        return mean_of(scores)
+        return inverse_log_link(scores)
 
     def best_constant(self, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(super().best_constant(targets, weights), 1e-20))
@@ -294,13 +298,13 @@ class Tweedie(Loss):
     def curvature(self, scores: Array, targets: Array) -> Array:
         p, y, means = self.power, targets[:, 0], self.predictions(scores[:, 0])
         exact = (2 - p) * means + (p - 1) * y
-        # No row asks its logarithm to move by more than 3.
+        # Raise the curvature so that no row's Newton step in the log mean exceeds 3.
         return namespace(scores).maximum(exact, abs(y - means) / 3) * means ** (1 - p)
 
 
 @dataclass(frozen=True)
 class Poisson(Tweedie):
-    """Half the deviance of counts."""
+    """Half the Poisson deviance, with a log link, for counts."""
 
     name = "poisson"
     power: float = 1.0
@@ -308,7 +312,7 @@ class Poisson(Tweedie):
 
 @dataclass(frozen=True)
 class Gamma(Tweedie):
-    """Half the deviance of positive amounts whose errors are in proportion to their size."""
+    """Half the gamma deviance, with a log link, for positive targets with relative errors."""
 
     name = "gamma"
     power: float = 2.0
@@ -316,7 +320,7 @@ class Gamma(Tweedie):
 
 @dataclass(frozen=True)
 class LogLoss(Loss):
-    """The cross-entropy of classes that exclude each other, under a softmax."""
+    """The softmax cross-entropy, for mutually exclusive classes."""
 
     name = "log_loss"
 
@@ -338,7 +342,7 @@ class LogLoss(Loss):
 
 @dataclass(frozen=True)
 class BinaryLogLoss(LogLoss):
-    """The cross-entropy of labels that are each true or false, under sigmoids."""
+    """The sigmoid cross-entropy, summed over labels that are each true or false."""
 
     def predictions(self, scores: Array) -> Array:
         return sigmoid(scores)
@@ -355,7 +359,7 @@ class BinaryLogLoss(LogLoss):
 
 
 def _bounded_curvature(chances: Array, targets: Array) -> Array:
-    """Give the largest p(1 − p) of a row, or more for a row that is confidently wrong."""
+    """Return each row's largest p(1 − p) over classes, raised if it is confidently wrong."""
     xp = namespace(chances)
     largest = xp.max(xp.maximum(chances * (1 - chances), abs(chances - targets) / 8), axis=1)
     return clip(largest, 1e-12)

@@ -1,4 +1,4 @@
-"""The pieces that fitted models are made of."""
+"""The layers of fitted models: immutable functions from a matrix of rows to another."""
 
 from delm.layers.base import Chain, Extractor, Layer, Learnable, apply
 from delm.layers.columns import Clip, Compress, TargetMeans

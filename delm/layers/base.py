@@ -1,4 +1,4 @@
-"""What every layer is: an immutable map from rows to rows, made of arrays and JSON settings."""
+"""The base classes of layers: immutable row-wise functions made of arrays and JSON settings."""
 
 import reprlib
 from abc import ABC, abstractmethod
@@ -8,6 +8,7 @@ from math import prod
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import numpy.typing as npt
 
 from delm.maths.devices import Array, Device, Portable, namespace
 from delm.maths.workspace import product
@@ -15,25 +16,25 @@ from delm.maths.workspace import product
 
 @dataclass(frozen=True, eq=False)
 class Layer(Portable, ABC):
-    """Subclasses are dataclasses. Their array fields are weights; the others are settings."""
+    """One step of a fitted model: a frozen dataclass of weight arrays and plain settings."""
 
     kind: ClassVar[str]  # its name in saved models
-    # Its stored fields, which are released names. An array's axes are letters, and equal letters
-    # have equal lengths. A setting has None.
+    # The saved fields, whose names are part of the file format. An array has a letter for each
+    # axis, and axes with the same letter must have the same length. A setting has None.
     schema: ClassVar[dict[str, str | None]]
 
     @abstractmethod
     def __call__(self, X: Array) -> Array:
-        """Map rows on its own device to a new array, leaving X as it is."""
+        """Transform X, which must be on the layer's device, into a new array."""
 
     def into(self, X: Array, out: Array) -> Array:
-        """The same, but free to put the result in `out`."""
+        """Transform X like `__call__`, using the buffer `out` for the result if the layer can."""
         return self(X)
 
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int]:
-        """The widths of the input and the output."""
+        """The numbers of input and output columns."""
 
     @property
     @abstractmethod
@@ -42,12 +43,12 @@ class Layer(Portable, ABC):
 
     @property
     def flops(self) -> int:
-        """The arithmetic for one row."""
+        """The approximate number of floating-point operations to transform one row."""
         return 2 * sum(array.size for array in self.arrays().values())
 
     @property
     def widest(self) -> int:
-        """The most columns that a row has on its way through."""
+        """The largest number of columns in the layer's input, output or intermediate results."""
         return max(self.shape)
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -66,10 +67,10 @@ class Layer(Portable, ABC):
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:
-        """Rebuild a layer. Raises `ValueError` if its arrays do not fit each other."""
+        """Rebuild a layer from `stored()`. Raise `ValueError` if its arrays defy the schema."""
         lengths: dict[str, int] = {}
         for name, axes in cls.schema.items():
-            array = stored.get(name)  # a setting that came later has a default
+            array = stored.get(name)  # older files may lack a setting, which then has a default
             if axes is not None and not (
                 isinstance(array, np.ndarray)
                 and array.dtype.kind == "f"
@@ -82,7 +83,7 @@ class Layer(Portable, ABC):
         return cls(**stored)
 
     def of_units(self, units: np.ndarray) -> Self:
-        """The layer that gives only those columns."""
+        """Return a copy of the layer that keeps only the output columns `units`."""
         raise ValueError(f"A {self.kind} layer has no units that could be left out.")
 
     def equals(self, other: "Layer") -> bool:
@@ -93,16 +94,20 @@ class Layer(Portable, ABC):
         )
 
     def in_float64(self) -> Self:
-        """The same function, computed in float64."""
+        """Return a copy of the layer with its arrays converted to float64."""
         return self.in_precision(np.float64)
 
-    def in_precision(self, dtype: Any) -> Self:
+    def in_precision(self, dtype: npt.DTypeLike) -> Self:
         arrays: dict[str, Any] = {k: v.astype(dtype) for k, v in self.arrays().items()}
         return replace(self, **arrays)
 
 
 class Learnable(Layer):
-    """A layer whose `learned` arrays can follow a gradient. They lie in that order when flat."""
+    """A layer that back-propagation can train.
+
+    `learned` names its trainable arrays, in their order in a flat parameter vector. An "error" is a
+    gradient of the loss. A result with a `name` lives in that `workspace` scratch buffer.
+    """
 
     learned: ClassVar[tuple[str, ...]]
 
@@ -116,17 +121,17 @@ class Learnable(Layer):
 
     @property
     def row_values(self) -> int:
-        """The activations that it computes for one row."""
+        """The number of activations that the layer computes for one row."""
         return self.shape[1]
 
     @property
     def matrix(self) -> Array:
-        """Its weights, with a column for each unit."""
+        """The layer's weights as a 2-D matrix, with a column for each unit."""
         weights = self.parameters[0]
         return namespace(weights).reshape(weights, (-1, weights.shape[-1]))
 
     def at(self, flat: Array) -> Self:
-        """Give the layer whose parameters are views of the first of these values."""
+        """Return a copy of the layer whose parameters are views of the start of `flat`."""
         views, stop = {}, 0
         for name, array in zip(self.learned, self.parameters, strict=True):
             start, stop = stop, stop + prod(array.shape)
@@ -135,48 +140,48 @@ class Learnable(Layer):
 
     @abstractmethod
     def forward(self, X: Array, name: str) -> tuple[Array, Any]:
-        """Give the output and a memo for `backward`, valid until this thread next uses `name`."""
+        """Run the forward pass. Return the output, and the `memo` that `backward` needs."""
 
     @abstractmethod
     def backward(self, X: Array, memo: Any, error: Array, gradient: Self, name: str) -> Array:
-        """Fill `gradient`, and turn the output's error into that of the pre-activations.
+        """Write the parameters' gradient to `gradient`, and return the pre-activations' one.
 
-        The memo, the output and its error are destroyed.
+        `error` is the output's gradient. It is overwritten, as are the memo and the output.
         """
 
     def sent_back(self, error: Array, transposed: Array, name: str) -> Array:
-        """Send the pre-activations' error to the input, through weights like `matrix.T`."""
+        """Return the input's gradient, from the pre-activations' and weights like `matrix.T`."""
         return product(name, error, transposed)
 
 
 class NumPyLayer(Layer):
-    """A layer that computes in NumPy, whatever the device of those around it."""
+    """A layer that always computes in NumPy, even if the other layers are on a GPU."""
 
     def to(self, device: Device) -> Self:
         return self
 
 
 class Extractor(NumPyLayer):
-    """A frozen first layer, whose input is series, text or images just as the user has them."""
+    """A frozen first layer that turns raw time series, text or images into numeric features."""
 
-    # Whether its output is worth storing, however large, so that no pass computes it again.
+    # Whether the features should be cached, however large, rather than recomputed in each pass.
     is_costly: ClassVar[bool] = False
 
     @property
     @abstractmethod
     def takes(self) -> str:
-        """The kind of its input: "series", "text", "files" of images, or "arrays"."""
+        """The kind of input that the extractor takes: "series", "text", "files" or "arrays"."""
 
     @abstractmethod
     def check(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        """Raise `ValueError` if it cannot take rows of this shape and type."""
+        """Raise `ValueError` if the extractor cannot take rows of this shape and dtype."""
 
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(np.float32)
 
     def of_cells(self, cells: np.ndarray) -> np.ndarray:
-        """Give the features of a column of texts or files, in which a missing value is empty."""
+        """Extract features from a column of texts or image files. A missing value becomes ""."""
         import pandas as pd
 
         cells = np.where(pd.isna(cells), "", cells.astype(object))
@@ -184,9 +189,9 @@ class Extractor(NumPyLayer):
             return np.asarray(self(cells))
         if strays := [each for each in cells if not isinstance(each, str)]:
             raise ValueError(
-                f"X holds {reprlib.repr(strays[0])}, which is no text. Convert it to a string."
+                f"X holds {reprlib.repr(strays[0])}, which is not text. Convert it to a string."
             )
-        # Half of a surrogate pair, as a cut emoji leaves it, has no UTF-8.
+        # A lone surrogate, as left by a truncated emoji, cannot be encoded in UTF-8.
         texts = [each.encode(errors="replace").decode() for each in cells]
         return np.asarray(self(np.array(texts, object)))
 
@@ -195,7 +200,7 @@ Chain = tuple[Layer, ...]
 
 
 def apply(layers: Sequence[Layer], X: Array) -> Array:
-    """Map rows through layers. The result is on the last one's device."""
+    """Pass X through the layers in order. The result is on the last layer's device."""
     for layer in layers:
         X = layer(layer.device.put(X))
     return X

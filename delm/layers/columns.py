@@ -1,4 +1,4 @@
-"""Layers that treat each of a table's columns on its own."""
+"""Layers that transform each column of a table independently."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,17 +8,17 @@ import numpy as np
 
 from delm.layers.base import NumPyLayer
 
-# A trend goes on for this share of a column's range beyond either end, and is then flat.
+# Values are clipped this share of a column's range beyond either end, so a trend continues so far.
 _MARGIN = 0.5
-# The ends are rounded outwards to one of about so many steps, so that they are no row's values.
+# A range is rounded outwards to a grid of about this many steps, so it reveals no row's values.
 _STEPS = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Clip(NumPyLayer):
-    """Holds each column near the range, from `lowest` to `highest`, of the rows that were learned.
+    """Clips each column to its training range, `lowest` to `highest`, plus a margin.
 
-    Rectifiers grow without end, so one mistyped value would otherwise give any output at all.
+    ReLUs are unbounded, so one mistyped value could otherwise give an arbitrarily large output.
     """
 
     kind = "clip"
@@ -28,7 +28,7 @@ class Clip(NumPyLayer):
     precision: str
 
     def covering(self, lowest: np.ndarray, highest: np.ndarray) -> Self:
-        """Give the layer whose range takes in this one too."""
+        """Return this layer with its range widened to include `lowest` to `highest`."""
         if (lowest >= self.lowest).all() and (highest <= self.highest).all():
             return self
         lowest, highest = np.minimum(self.lowest, lowest), np.maximum(self.highest, highest)
@@ -57,7 +57,11 @@ class Clip(NumPyLayer):
 
 @dataclass(frozen=True, eq=False)
 class Compress(NumPyLayer):
-    """asinh((x − shift)·factor) for the columns whose factor is not 0: linear, then logarithmic."""
+    """Compresses heavy-tailed columns by asinh((x − shift)·factor). A factor of 0 skips one.
+
+    This is linear near the shift and logarithmic far from it, so a skewed amount is evened out and
+    one outlier does not erase the other values. With `is_inverse`, the layer undoes it.
+    """
 
     kind = "compress"
     schema: ClassVar = {"precision": None, "is_inverse": None, "shift": "i", "factor": "i"}
@@ -87,7 +91,7 @@ class Compress(NumPyLayer):
 
 @dataclass(frozen=True, eq=False)
 class TargetMeans(NumPyLayer):
-    """Replaces each of the last columns, which are codes, by the rows of `table` that they name."""
+    """Target encoding: replaces the codes in the last `n_coded` columns by rows of `table`."""
 
     kind = "target_means"
     schema: ClassVar = {"width": None, "n_coded": None, "precision": None, "table": "cm"}

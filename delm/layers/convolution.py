@@ -1,9 +1,9 @@
-"""Local receptive fields: convolution, an activation and pooling, in one sweep."""
+"""The convolutional layer (local receptive fields): convolution, activation and pooling."""
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from math import prod
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -18,11 +18,12 @@ from delm.maths.workspace import product
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Learnable):
-    """`filters` has shape (height, width, channels, count). The output has its channels last.
+    """A layer that convolves flattened images, applies an activation, and pools.
 
-    `image` is the input's `Layout`. Pooled values are raised to `power`, keeping their sign. With
-    a `contrast_floor`, each patch is first divided by the root of that plus its own variance.
-    Only those made by `of_stage` can learn.
+    `filters` has the shape (height, width, channels, count), and `image` is the input's `Layout`.
+    The output has its channels last. Pooled values are raised to `power`, keeping their sign. With
+    a `contrast_floor`, each patch is first divided by sqrt(contrast_floor + its variance). Only
+    layers made by `of_stage` support back-propagation.
     """
 
     kind = "convolution"
@@ -111,7 +112,7 @@ class Convolution(Learnable):
         return xp.concat([xp.reshape(self.filters, (-1, self.n_filters)), self.bias[None, :]])
 
     def responses(self, X: Array) -> Iterator[tuple[slice, Array, Array]]:
-        """For a few rows at a time: their patches, and each filter's activation at each."""
+        """Yield (slice of X, patches, unpooled activations) for a few images at a time."""
         images, weights = Layout(*self.image).images(X), self._weights
         for rows, matrix in self._patches.matrices(images, self.dtype, self.n_filters):
             maps = product("maps", matrix, weights)
@@ -125,7 +126,7 @@ class Convolution(Learnable):
         xp, images = self.device.xp, Layout(*self.image).images(X)
         windows = self.pool_size, self.pool_stride, self.pool_padding
         g = ACTIVATIONS[self.activation]
-        pools_first = self.pooling == "max" and g.is_monotonic  # which leaves g fewer values
+        pools_first = self.pooling == "max" and g.is_monotonic  # same result, less work for g
         activate = ACTIVATIONS["identity"].apply if pools_first else g.apply
         for rows, maps in self._patches.convolve(images, self._weights, activate):
             pooled = xp.reshape(pool(maps, self.pooling, *windows), (-1, out.shape[1]))
@@ -138,36 +139,36 @@ class Convolution(Learnable):
 
     @classmethod
     def of_stage(cls, stage: ConvolutionBlock, weights: np.ndarray, activation: str) -> Self:
-        """Make a layer that keeps the largest of each block. The weights end in its bias."""
+        """Build a trainable max-pooling layer from a block and its weights (biases last)."""
         filters = weights[:-1].reshape(stage.size, stage.size, -1, stage.n_filters)
         pooling = "max", stage.window, stage.window, (0, 0), 1.0
         padding = stage.padding, stage.padding
         return cls(filters, weights[-1], astuple(stage.image), padding, activation, *pooling)
 
     @property
-    def _stage(self) -> ConvolutionBlock:
+    def _block(self) -> ConvolutionBlock:
         return ConvolutionBlock(Layout(*self.image), self.n_filters, self.filter_size[0])
 
     @property
     def row_values(self) -> int:
         return prod(self.map_size) * self.n_filters
 
-    def forward(self, X: Array, name: str) -> tuple[Array, Any]:
-        pooled, winners = self._stage.forward(X, self._weights, name)
+    def forward(self, X: Array, name: str) -> tuple[Array, tuple[Array, Array]]:
+        pooled, winners = self._block.forward(X, self._weights, name)
         ACTIVATIONS[self.activation].apply(pooled)
         return pooled, (pooled, winners)
 
-    def backward(self, X: Array, memo: Any, error: Array, gradient: Self, name: str) -> Array:
-        (pooled, winners), stage = memo, self._stage
+    def backward(
+        self, X: Array, memo: tuple[Array, Array], error: Array, gradient: Self, name: str
+    ) -> Array:
+        (pooled, winners), stage = memo, self._block
         ACTIVATIONS[self.activation].backpropagate(error, pooled)
-        error, slopes = (
-            stage.unpooled(error, winners, name),
-            self.device.empty(stage.shape, self.dtype),
-        )
+        error = stage.unpooled(error, winners, name)
+        slopes = self.device.empty(stage.shape, self.dtype)
         stage.gradient(X, error, slopes)
         gradient.filters[...] = self.device.xp.reshape(slopes[:-1, :], tuple(self.filters.shape))
         gradient.bias[...] = slopes[-1, :]
         return error
 
     def sent_back(self, error: Array, transposed: Array, name: str) -> Array:
-        return self._stage.sent_back(error, transposed, name)
+        return self._block.sent_back(error, transposed, name)

@@ -1,8 +1,8 @@
-"""Layers that are one matrix product."""
+"""Layers built on one matrix product: dense and RBF layers, and readouts (output layers)."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class _Product(Layer):
         return dtype_of(self.weights)
 
     def of_units(self, units: np.ndarray) -> Self:
-        arrays: dict[str, Any] = {k: v.take(units, axis=-1) for k, v in self.arrays().items()}
+        arrays: dict[str, Array] = {k: v.take(units, axis=-1) for k, v in self.arrays().items()}
         return replace(self, **arrays)
 
     def _multiply(self, X: Array) -> Array:
@@ -35,7 +35,7 @@ class _Product(Layer):
 
 @dataclass(frozen=True, eq=False)
 class _Activated(_Product):
-    """A product whose bias and activation are applied to a cache's worth of rows at a time."""
+    """A base for g(X·weights + bias), which applies the bias and g in cache-sized slices."""
 
     bias: Array
 
@@ -59,7 +59,7 @@ class _Activated(_Product):
 
 @dataclass(frozen=True, eq=False)
 class Dense(_Activated, Learnable):
-    """g(X·weights + bias)."""
+    """A fully connected layer: activation(X·weights + bias)."""
 
     kind = "dense"
     schema: ClassVar = {"activation": None, "weights": "iu", "bias": "u"}
@@ -73,15 +73,16 @@ class Dense(_Activated, Learnable):
     def _activate(self, Z: Array) -> None:
         ACTIVATIONS[self.activation].apply(Z)
 
-    def forward(self, X: Array, name: str) -> tuple[Array, Any]:
+    def forward(self, X: Array, name: str) -> tuple[Array, Array]:
         out = temporary(name, (X.shape[0], self.shape[1]), self.dtype, self.device)
         if not ACTIVATIONS[self.activation].slope_needs_input:
             return self.into(X, out), out
         Z = self.but(activation="identity").into(X, out)
-        self._activate(output := cast(Z, Z.dtype, copy=True))
+        output = cast(Z, Z.dtype, copy=True)
+        self._activate(output)
         return output, Z
 
-    def backward(self, X: Array, memo: Any, error: Array, gradient: Self, name: str) -> Array:
+    def backward(self, X: Array, memo: Array, error: Array, gradient: Self, name: str) -> Array:
         ACTIVATIONS[self.activation].backpropagate(error, memo)
         overwrite(gradient.bias, "matmul", self.device.ones(X.shape[0], self.dtype), error)
         overwrite(gradient.weights, "matmul", X.T, error)
@@ -90,7 +91,10 @@ class Dense(_Activated, Learnable):
 
 @dataclass(frozen=True, eq=False)
 class Ramps(_Activated):
-    """X·weights + bias, held between each unit's `low` and `high`, which may be infinite."""
+    """A dense layer that clips each unit to its own `low` and `high`, which may be infinite.
+
+    So one layer can mix ReLUs (0, ∞), ramps (0, 1) and skip connections (−∞, ∞).
+    """
 
     kind = "ramps"
     schema: ClassVar = {"weights": "iu", "bias": "u", "low": "u", "high": "u"}
@@ -103,7 +107,7 @@ class Ramps(_Activated):
 
 @dataclass(frozen=True, eq=False)
 class Radial(_Product):
-    """exp(−γⱼ‖x − cⱼ‖²), where the centres cⱼ are the columns of `weights`."""
+    """A layer of RBF units exp(−γⱼ‖x − cⱼ‖²), whose centres cⱼ are the columns of `weights`."""
 
     kind = "radial"
     schema: ClassVar = {"weights": "iu", "gamma": "u"}
@@ -121,7 +125,10 @@ class Radial(_Product):
 
 @dataclass(frozen=True, eq=False)
 class Readout(_Product):
-    """X·weights + intercept, added in float64 so that a large offset in the targets is harmless."""
+    """The linear output layer, whose raw scores are X·weights + intercept.
+
+    The intercept is added in float64, so that targets with a large mean lose no precision.
+    """
 
     kind = "readout"
     schema: ClassVar[dict[str, str | None]] = {"weights": "iu", "intercept": "u"}
@@ -135,11 +142,11 @@ class Readout(_Product):
         return self._multiply(X) + self.intercept
 
     def settled(self, scores: Array, offsets: Array = None) -> Array:
-        """Give the final scores, with any offsets added, perhaps in place."""
+        """Return raw scores with `offsets` and any clipping or sorting applied. May overwrite."""
         return scores if offsets is None else scores + offsets
 
     def inverse_link(self, scores: Array, offsets: Array = None) -> Array:
-        """Turn scores into outputs, perhaps in place."""
+        """Turn raw scores and any `offsets` into predictions. May overwrite `scores`."""
         return self.settled(scores, offsets)
 
     def __call__(self, X: Array) -> Array:
@@ -148,14 +155,14 @@ class Readout(_Product):
 
 @dataclass(frozen=True, eq=False)
 class LogitReadout(Readout):
-    """A readout whose outputs are log odds."""
+    """A linear output layer whose outputs are logits (log odds)."""
 
     kind = "logit_readout"
 
 
 @dataclass(frozen=True, eq=False)
 class LogReadout(Readout):
-    """exp(X·weights + intercept), whose exponent is held within `limits` before any offset."""
+    """An output layer with a log link: exp(scores clipped to `limits`, plus any offsets)."""
 
     kind = "log_readout"
     schema: ClassVar = Readout.schema | {"limits": None}
@@ -170,9 +177,9 @@ class LogReadout(Readout):
 
 @dataclass(frozen=True, eq=False)
 class QuantileReadout(Readout):
-    """Quantiles that are never below `lowest`. Those of several `levels` are sorted.
+    """An output layer that predicts quantiles, sorted across `levels` and at least `lowest`.
 
-    Sorting cannot raise their pinball loss, and keeps them monotone in any column.
+    Sorting cannot raise their pinball loss, and preserves any monotonic constraint.
     """
 
     kind = "quantile_readout"

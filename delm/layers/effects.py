@@ -1,4 +1,4 @@
-"""Layers that add to the scores: the effect of a combination of values, or a column itself."""
+"""Layers whose output is added to a model's raw scores: interaction effects and GLM offsets."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,15 +9,15 @@ import numpy as np
 from delm.layers.base import NumPyLayer
 from delm.maths.hashing import row_keys
 
-LEAST_EXPOSURE = 1e-300  # which stands for 0, whose logarithm is not finite
+LEAST_EXPOSURE = 1e-300  # replaces 0, whose logarithm is not finite
 
 
 @dataclass(frozen=True, eq=False)
 class Effect(NumPyLayer):
-    """A lookup table from the cell of an encoded row to what is added to its scores.
+    """An interaction effect: a table from combinations of column values to score adjustments.
 
-    A row's cell is floor(X·readers + shifts): a whole number for each of the combined columns,
-    such as the number of its category, or its day. A cell that is not among `cells` adds nothing.
+    A row's combination, or *cell*, is floor(X·readers + shifts): an integer for each combined
+    column, such as a category's number or a day. A cell that is not in `cells` adds nothing.
     """
 
     kind = "effect"
@@ -42,13 +42,14 @@ class Effect(NumPyLayer):
 
     @cached_property
     def inputs(self) -> np.ndarray:
-        """The places of the encoded columns that it reads."""
+        """The indices of the encoded columns that this effect depends on."""
         return np.flatnonzero(self.readers.any(axis=1))
 
     @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray]:
-        """The cells' hashes in ascending order and their values, and then a row of zeros."""
-        order = np.argsort(keys := row_keys(self.cells))
+        """The cells' sorted hashes and their values, with a last row of zeros for unseen cells."""
+        keys = row_keys(self.cells)
+        order = np.argsort(keys)
         return np.append(keys[order], np.uint64(0)), np.pad(self.values[order], ((0, 1), (0, 0)))
 
     def cells_of(self, X: np.ndarray) -> np.ndarray:
@@ -62,7 +63,7 @@ class Effect(NumPyLayer):
 
 @dataclass(frozen=True, eq=False)
 class Offset(NumPyLayer):
-    """One column of an encoded row or, if that `is_exposure`, its logarithm."""
+    """Selects one input column as a GLM offset, taking its logarithm if it `is_exposure`."""
 
     kind = "offset"
     schema: ClassVar = dict.fromkeys(["width", "column", "is_exposure"])

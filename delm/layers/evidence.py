@@ -1,4 +1,4 @@
-"""How well a code fits each class's conceptor, and how badly it fits those of the others."""
+"""The output layer of a conceptor classifier."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,18 +10,21 @@ from delm.layers.base import NumPyLayer
 
 @dataclass(frozen=True, eq=False)
 class Evidence(NumPyLayer):
-    """Scores from −1 to 1: one for each class, or that of the second of two.
+    """Scores feature vectors z for each class, from −1 to 1, by the evidence zᵀCz of conceptors.
 
-    zᵀCz is ‖z‖² − a⁻²·q, where q = zᵀ(R + a⁻²I)⁻¹z, so only q differs between the classes.
+    Positive evidence is how well z fits a class's conceptor C, and negative evidence is how badly
+    it fits the other classes'. With two classes, only the second is scored. For a correlation
+    matrix R and aperture a, zᵀCz = ‖z‖² − a⁻²·q with q = zᵀ(R + a⁻²I)⁻¹z, so only q differs between
+    classes.
 
     Attributes
     ----------
     roots
-        Of shape (kinds, classes, n, n): q = ‖z·root‖².
+        Matrices such that q = ‖z·root‖², of shape (kinds of evidence, classes, n, n).
     gains
-        The share of R that z itself makes up, if it is counted as one more row.
+        The share of R that z would make up, if z were counted as one more training row.
     signs
-        −1 for positive evidence, and 1 for negative.
+        For each kind of evidence: −1 if it is positive, and 1 if negative.
     """
 
     kind = "evidence"
@@ -40,7 +43,8 @@ class Evidence(NumPyLayer):
         return self.roots.dtype
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
-        q = np.array([[np.vecdot(Y := X @ root, Y) for root in kind] for kind in self.roots])
+        projections = ((X @ root for root in kind) for kind in self.roots)
+        q = np.array([[np.vecdot(Y, Y) for Y in kind] for kind in projections])
         evidence = self.signs[:, None, None] * q / (1 + self.gains[:, :, None] * q)
         if evidence.shape[1] <= 2:  # scaling two values to 0 and 1 would leave only ties
             total = np.maximum(np.abs(evidence).sum(axis=1), 1e-300)

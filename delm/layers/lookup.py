@@ -1,9 +1,9 @@
-"""A first layer that is piecewise linear in each of a table's columns."""
+"""A first layer that learns a piecewise-linear function of each numeric column of a table."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -13,11 +13,14 @@ from delm.layers.dense import Dense
 from delm.maths.activations import clip
 from delm.maths.devices import HOST, Array, cast, overwrite
 
-_RUN = 256  # rows that stay in cache
+_BUFFER_ROWS = 256  # rows that stay in cache
 
 
-def _starts(counts: tuple[int, ...], n_knots: int) -> np.ndarray:
-    """Give each column's first knot, and the end. Compiled loops trust these, so check them."""
+def _knot_starts(counts: tuple[int, ...], n_knots: int) -> np.ndarray:
+    """Return the index of each column's first knot, then the total. Raise if inconsistent.
+
+    The compiled loops do not check bounds, so the counts must be validated here.
+    """
     starts = np.cumsum([0, *counts], dtype=np.int64)
     if starts[-1] != n_knots or min(counts, default=0) < 2:
         raise ValueError("a layer's knots do not agree with their counts")
@@ -26,9 +29,10 @@ def _starts(counts: tuple[int, ...], n_knots: int) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Bins(NumPyLayer):
-    """X, and then the position of each of some `columns` among its `counts` ascending knots.
+    """Appends to X the position of each of some `columns` among that column's ascending knots.
 
-    The position is k at the column's knot k, linear in between, and constant beyond the ends.
+    The position is k at knot k, linear between knots, and constant beyond the ends. `knots` holds
+    all the columns' knots end to end, and `counts` has the number for each column.
     """
 
     kind = "bins"
@@ -39,7 +43,7 @@ class Bins(NumPyLayer):
     counts: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        _starts(self.counts, len(self.knots))
+        _knot_starts(self.counts, len(self.knots))
         is_within = all(0 <= j < self.width for j in self.columns)
         if len(self.columns) != len(self.counts) or not is_within:
             raise ValueError("a layer bins columns that it does not have")
@@ -58,14 +62,14 @@ class Bins(NumPyLayer):
 
     @cached_property
     def starts(self) -> np.ndarray:
-        return _starts(self.counts, len(self.knots))
+        return _knot_starts(self.counts, len(self.knots))
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
         from delm.maths.compiled import find_positions
 
         out = np.empty((len(X), self.shape[1]), self.dtype)
         out[:, : self.width] = X
-        buffers = np.empty(_RUN, self.dtype), np.empty(_RUN, np.int32)
+        buffers = np.empty(_BUFFER_ROWS, self.dtype), np.empty(_BUFFER_ROWS, np.int32)
         columns = np.array(self.columns, np.int64)
         find_positions(out, columns, self.starts, self.knots.copy(), *buffers)
         return out
@@ -73,11 +77,12 @@ class Bins(NumPyLayer):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Dense):
-    """g(X·weights + height·(R − centres)·rises + bias), for the output of `Bins`.
+    """A dense layer that also adds a learned piecewise-linear function of each binned column.
 
-    R has a ramp for each knot k of each binned column: its position less k, held between 0 and 1.
-    On a processor R is never formed. The rises are summed into a table, of which a position picks
-    two rows, so the cost does not grow with the knots.
+    It takes the output of `Bins`, and computes g(X·weights + height·(R − centres)·rises + bias). R
+    has one *ramp*, clip(position − k, 0, 1), for each knot k of each binned column. In NumPy, R is
+    never formed: a position interpolates two rows of a table of the cumulative rises, so the cost
+    does not grow with the number of knots.
     """
 
     kind = "lookup"
@@ -95,7 +100,7 @@ class Lookup(Dense):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _starts(self.counts, self.rises.shape[0])
+        _knot_starts(self.counts, self.rises.shape[0])
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -107,19 +112,19 @@ class Lookup(Dense):
 
     @cached_property
     def starts(self) -> np.ndarray:
-        return _starts(self.counts, self.rises.shape[0])
+        return _knot_starts(self.counts, self.rises.shape[0])
 
     def of_units(self, units: np.ndarray) -> Self:
-        arrays: dict[str, Any] = {k: getattr(self, k).take(units, axis=-1) for k in self.learned}
+        arrays: dict[str, Array] = {k: getattr(self, k).take(units, axis=-1) for k in self.learned}
         return replace(self, **arrays)
 
     def ramp_places(self) -> tuple[np.ndarray, np.ndarray]:
-        """Give each ramp's column in the input, and the position at which it begins to rise."""
+        """Return each ramp's input column, and the position at which it starts to rise."""
         columns = np.repeat(np.arange(self.weights.shape[0], self.shape[0]), self.counts)
         return columns, np.concatenate([np.arange(n, dtype=self.dtype) for n in self.counts])
 
     def table(self) -> np.ndarray:
-        """Sum each column's rises, times their height, from each knot to the next."""
+        """Return each unit's piecewise-linear function at every knot: height·cumsum(rises)."""
         from delm.maths.compiled import fill_table
 
         table = np.empty(self.rises.shape, self.dtype)
@@ -127,8 +132,8 @@ class Lookup(Dense):
         fill_table(table, self.starts, rises, self.dtype.type(self.height))
         return table
 
-    def _interpolation(self, X: np.ndarray) -> Any:
-        """Give the sparse matrix of the share that each row of X takes of each row of the table."""
+    def _interpolation(self, X: np.ndarray) -> csr_array:
+        """Return the sparse matrix of each row's interpolation weights on the table's rows."""
         positions = X[:, self.weights.shape[0] :]
         wholes = np.nan_to_num(positions).astype(np.int32).clip(0, np.subtract(self.counts, 2))
         fractions, lows = (positions - wholes).astype(self.dtype), wholes + self.starts[:-1]
@@ -153,12 +158,12 @@ class Lookup(Dense):
         add_lookups(Z, np.require(X, None, ["C", "W"]), self.starts, table)
         return Z
 
-    def backward(self, X: Array, memo: Any, error: Array, gradient: Self, name: str) -> Array:
+    def backward(self, X: Array, memo: Array, error: Array, gradient: Self, name: str) -> Array:
         error = super().backward(X[:, : self.weights.shape[0]], memo, error, gradient, name)
         if self.device != HOST:
             overwrite(gradient.rises, "matmul", self._ramps(X).T, error)
             return error
-        # A rise lifts all the table's rows above it.
+        # A rise is added to all its column's later table rows, so it gets their summed gradient.
         of_table = self._interpolation(X).T @ error
         for start, stop in pairwise(self.starts.tolist()):
             above = np.cumsum(of_table[start:stop][::-1], axis=0)[::-1] - of_table[start:stop]

@@ -1,4 +1,4 @@
-"""The files of a pretrained network: finding them, pinning them, and loading them once."""
+"""Locating a pretrained network's files, verifying their hash, and loading them once."""
 
 import hashlib
 import json
@@ -20,13 +20,13 @@ from delm.compat import needing
 TOKENIZER = "tokenizer.json"
 _LOADING = threading.Lock()
 
-# Given the function that reads a network's files, it calls that where they are.
+# Runs a function that reads a network's files on a machine that can reach them.
 Fetch = Callable[[Callable[[], list[bytes]]], list[bytes]]
 
 
 @dataclass(frozen=True)
 class Repository:
-    """A folder or URL or, if it `is_on_hub`, a name and revision on the Hugging Face hub."""
+    """The location of a pretrained network: a folder, a URL or a Hugging Face hub repository."""
 
     source: str
     is_on_hub: bool = False
@@ -34,7 +34,7 @@ class Repository:
 
     @classmethod
     def of(cls, model: str | os.PathLike[str], revision: str | None) -> tuple[Self, str | None]:
-        """Find the repository of a user's `model`, and the network's name if that is the file."""
+        """Parse `model` into its repository and, if it names one file, that file's path there."""
         place = os.fspath(model)
         if "://" not in place:
             if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.onnx)", place) and not Path(place).exists():
@@ -42,19 +42,19 @@ class Repository:
             place = Path(place).absolute().as_posix()
         if not (place.endswith(".onnx") or Path(place).is_file()):
             return cls(place.rstrip("/")), None
-        # Exporters put the file in a folder "onnx", below its settings.
+        # Exporters put the graph in a subfolder "onnx" of the folder that has the settings.
         home = place.rpartition("/")[0].removesuffix("/onnx")
         return cls(home), place[len(home) + 1 :]
 
     def downloaded(self, patterns: list[str]) -> Path:
-        """Give the folder of the hub's files that match the patterns. Its name is their commit."""
+        """Download the hub files that match `patterns`. Return their folder, named by commit."""
         with self._hub() as hub:
             return Path(
                 hub.snapshot_download(self.source, revision=self.revision, allow_patterns=patterns)
             )
 
     def read(self, name: str) -> bytes:
-        if self.is_on_hub:  # which is not asked for what its cache holds of a commit
+        if self.is_on_hub:  # a cached file of a pinned commit needs no connection
             with self._hub() as hub:
                 path = hub.hf_hub_download(self.source, name, revision=self.revision)
             return Path(path).read_bytes()
@@ -68,7 +68,7 @@ class Repository:
             ) from None
 
     def settings(self, name: str) -> Any:
-        """Read a JSON file. One that is absent gives an empty dict."""
+        """Read a JSON file from the repository, or return an empty dict if it is absent."""
         try:
             return json.loads(self.read(name))
         except FileNotFoundError:
@@ -83,7 +83,7 @@ class Repository:
             yield huggingface_hub
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             raise FileNotFoundError(
-                f"{self.source!r} is no file or folder here, and the Hugging Face hub did not give "
+                f"{self.source!r} is not a local path, and the Hugging Face hub did not return "
                 "it. Check its spelling, its revision and the connection, or pass a folder."
             ) from error
 
@@ -94,9 +94,9 @@ def digest_of(contents: Sequence[bytes]) -> str:
 
 @dataclass(frozen=True)
 class Runtime:
-    """A network that is ready to run, with its tokenizer if it has one.
+    """A loaded ONNX Runtime session, with the network's tokenizer if it takes text.
 
-    It `runs_singly` if it takes one row at a time, or if a batch's rows would affect each other.
+    `runs_singly` is true if its batch size is fixed at 1, or if rows in a batch affect each other.
     """
 
     session: Any
@@ -106,7 +106,7 @@ class Runtime:
 
 @dataclass(frozen=True)
 class PinnedFiles:
-    """A network's files, of which the first is its graph, and how its tokenizer cuts a text."""
+    """A pretrained network's files (graph first), their expected hash, and text truncation."""
 
     repository: Repository
     names: tuple[str, ...]
@@ -126,7 +126,7 @@ class PinnedFiles:
         return contents
 
     def runtime(self) -> Runtime:
-        """Load the network once in each process. Files that are out of reach are fetched."""
+        """Load the network, once in each process, using `fetch` if its files are unreachable."""
         with _LOADING:
             return _loaded(self)
 
@@ -135,7 +135,7 @@ class PinnedFiles:
 def _loaded(files: PinnedFiles) -> Runtime:
     try:
         contents = files.read()
-    except Exception:  # of which each file system has its own
+    except Exception:  # each file system raises its own types
         if files.fetch is None:
             raise
         contents = files.fetch(replace(files, fetch=None).read)
@@ -153,7 +153,7 @@ def _session(files: PinnedFiles, contents: list[bytes]) -> Any:
     # Each of delm's threads runs rows of its own, so a worker uses just the cores that it has.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 3
-    # The runtime gets copies of the very bytes that were checked, and no links, which it refuses.
+    # Give ONNX Runtime copies of the exact bytes that were verified. It rejects symbolic links.
     with TemporaryDirectory(prefix="delm-network-", ignore_cleanup_errors=True) as folder:
         paths = [Path(folder, name).resolve() for name in files.names]
         for name, path, content in zip(files.names, paths, contents, strict=True):
@@ -171,7 +171,7 @@ def _session(files: PinnedFiles, contents: list[bytes]) -> Any:
 
 
 def _tokenizer(content: bytes, files: PinnedFiles) -> Any:
-    """Load a tokenizer that never pads, and cuts a long text."""
+    """Load a tokenizer that never pads, and that truncates a text to `files.max_tokens`."""
     with needing("tokenizers", "A network of text"):
         from tokenizers import Tokenizer
     cut = {"direction": files.cut_side.title(), "max_length": files.max_tokens}

@@ -1,4 +1,4 @@
-"""The layers that join a network's readout with its linear part and effects, in a prediction."""
+"""Layers that combine a network's output with its linear part, effects and offsets."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -14,11 +14,11 @@ _FLOAT64 = np.dtype(np.float64)
 
 @dataclass(frozen=True, eq=False)
 class LinearPart(Layer):
-    """A linear function of the raw columns, which is added to the readout's scores.
+    """A linear model of the raw columns, whose output is added to the readout's scores.
 
     Its slopes are `weights` between `lowest` and `highest`, and `trend` beyond them. The hidden
-    layers see the columns held within that range. The trend ends at `floor` and `ceiling`, so that
-    a mistyped value gives no wild prediction.
+    layers see the columns clipped to that range. The trend stops at `floor` and `ceiling`, so that
+    a mistyped value cannot give an extreme prediction.
     """
 
     kind = "linear_part"
@@ -61,16 +61,16 @@ class LinearPart(Layer):
 
 @dataclass(frozen=True, eq=False)
 class Output(Layer):
-    """All from a row to its predictions, as one layer that is never stored.
+    """A whole model, from input rows to predictions, wrapped as one layer that is never saved.
 
     Attributes
     ----------
     lower
-        The layers ahead of both the hidden layers and the `linear` part.
+        The preprocessing layers, which feed both the hidden layers and the `linear` part.
     added, offsets
-        Layers of the row itself, whose outputs add to the scores: before and after any limits.
+        Layers of the input row that add to the scores: before, and after, the readout clips them.
     units
-        Those of the last hidden layer whose activations follow the predictions, as further columns.
+        Units of the last hidden layer, whose activations are appended to the predictions.
     """
 
     lower: Chain

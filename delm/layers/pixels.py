@@ -4,24 +4,27 @@ import base64
 import io
 import os
 import reprlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from delm.compat import needing
 
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
 _BILINEAR = 2  # as Pillow and preprocessor_config.json number it
 
 
-def as_image(value: Any) -> Any:
-    """Give an RGB image of an array of pixels, of encoded bytes, of a data URL or of a path."""
+def as_image(value: object) -> "Picture":
+    """Return an RGB Pillow image, given a pixel array, encoded bytes, a data URL or a path."""
     with needing("pillow", "Reading images"):
         from PIL import Image, ImageOps
     if isinstance(value, np.ndarray):
         pixels = np.ascontiguousarray(value[..., 0] if value.shape[2:] == (1,) else value)
         return Image.fromarray(pixels).convert("RGB")
     if not isinstance(value, bytes | str | os.PathLike):
-        raise ValueError(f"X holds {reprlib.repr(value)}, which is no image's bytes or path.")
+        raise ValueError(f"X holds {reprlib.repr(value)}, which is not an image's bytes or path.")
     try:
         file = value
         if isinstance(value, str) and value.startswith("data:"):
@@ -35,16 +38,17 @@ def as_image(value: Any) -> Any:
         ) from None
 
 
-def prepared(image: Any, settings: dict[str, Any]) -> np.ndarray:
-    """Follow the settings of a preprocessor_config.json. The result is (3, height, width)."""
+def prepared(image: "Picture", settings: dict[str, Any]) -> np.ndarray:
+    """Resize, crop and normalise an image as preprocessor_config.json says, to (3, h, w)."""
     size = crop = image.height, image.width
     if settings.get("do_resize", True) and "size" in settings:
-        size = crop = _pair(wanted := settings["size"])
+        wanted = settings["size"]
+        size = crop = _height_and_width(wanted)
         if "crop_pct" in settings or (isinstance(wanted, dict) and "shortest_edge" in wanted):
             factor = size[0] / settings.get("crop_pct", 1) / min(image.size)
             size = int(factor * image.height + 1e-6), int(factor * image.width + 1e-6)
     if settings.get("do_center_crop"):
-        crop = _pair(settings.get("crop_size", crop))
+        crop = _height_and_width(settings.get("crop_size", crop))
     top, left = (size[0] - crop[0]) // 2, (size[1] - crop[1]) // 2
     image = image.resize(size[::-1], settings.get("resample", _BILINEAR))
     pixels = np.asarray(image.crop((left, top, left + crop[1], top + crop[0])), np.float32)
@@ -55,7 +59,7 @@ def prepared(image: Any, settings: dict[str, Any]) -> np.ndarray:
     return np.moveaxis(pixels, -1, 0)
 
 
-def _pair(size: Any) -> tuple[Any, Any]:
+def _height_and_width(size: Any) -> tuple[Any, ...]:
     if isinstance(size, dict):
         edge = size.get("shortest_edge", 0)
         return size.get("height", edge), size.get("width", edge)

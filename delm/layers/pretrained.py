@@ -1,5 +1,6 @@
-"""A frozen ONNX network, over text, images or other arrays."""
+"""The layer that embeds text, images or other arrays with a frozen ONNX network."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,10 +16,11 @@ from delm.layers.pixels import as_image, prepared
 from delm.maths.workspace import slices
 
 _BATCH_TOKENS, _BATCH_VALUES = 1024, 2**19
-# Text beyond this many characters a token cannot count, and is cut before it is tokenised.
+# A text is cut to this many characters for each allowed token before it is tokenised.
 _LONGEST_TOKEN = 100
 _TYPES = {"float": "f4", "double": "f8", "float16": "f2"}
-# The ways to pool (n_rows, n_tokens, width), up to a factor, by sentence-transformers' names.
+# Poolings of (n_rows, n_tokens, width), by sentence-transformers' names. Each is right only up to a
+# factor, which normalising the embedding removes.
 POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "cls": lambda tokens: tokens[:, 0],
     "lasttoken": lambda tokens: tokens[:, -1],
@@ -33,24 +35,24 @@ Feed = dict[str, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Pretrained(Extractor):
-    """One output of a network, pooled over its tokens or its pixels. The weights stay outside.
+    """An extractor that runs a pretrained ONNX network and pools one output into an embedding.
+
+    The network's weights are not saved with the model, only their location and hash.
 
     Attributes
     ----------
     files, digest
-        The network, any weights beside it and any tokenizer; and the SHA-256 that pins them.
+        The graph, any external weights and any tokenizer; and the SHA-256 that they must match.
     row_shape
-        One of the user's rows, or () for a text or an image's file.
+        The shape of one input row, or () for a text or an image file.
     pooling
-        One of `POOLINGS`, for an output of tokens.
+        The key in `POOLINGS` that combines the embeddings of tokens.
     prompt, lowercases, max_tokens, cut_side
-        What goes ahead of a text, whether it is lowercased, and how a long one is cut.
-    pixels
-        For images: the steps of preprocessor_config.json.
-    channels_first
-        Whether those images' channels come first.
+        The prefix of each text, whether the text is lowercased, and how it is truncated.
+    pixels, channels_first
+        For images: the settings of preprocessor_config.json, and whether X has channels first.
     places
-        The axes of the output that are averaged, if it is not of tokens.
+        The spatial axes of the output, which are averaged. Empty for an output of tokens.
     """
 
     kind = "pretrained"
@@ -112,11 +114,11 @@ class Pretrained(Extractor):
         cut = self.max_tokens, self.cut_side or "right"
         return PinnedFiles(repository, self.files, self.digest, *cut, fetch).runtime()
 
-    def moved_to(self, model: Any, revision: str | None) -> Self:
-        """Give the layer that finds its files at another place. They must still be the same."""
+    def moved_to(self, model: str | os.PathLike[str], revision: str | None) -> Self:
+        """Return a copy that reads the same network files from the new location `model`."""
         repository, name = Repository.of(model, revision or self.revision)
         files = self.files
-        if name and name != files[0]:  # whose weights lie beside it, wherever that is
+        if name and name != files[0]:  # external weights move with the graph
             old, new = (each[: each.rfind("/") + 1] for each in (files[0], name))
             others = (f if f == TOKENIZER else new + f.removeprefix(old) for f in files[1:])
             files = name, *others
@@ -135,7 +137,7 @@ class Pretrained(Extractor):
             )
 
     def _fixed_sizes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Give those of a row's sizes that no resizing changes."""
+        """Return the parts of a row's shape that must match training. Images may be any size."""
         if not self.pixels:
             return tuple(shape)
         return len(shape), *(shape[:-2] if self.channels_first else shape[2:])
@@ -146,8 +148,8 @@ class Pretrained(Extractor):
             features[rows] = self.pooled(values)
         return features
 
-    def outputs(self, X: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
-        """Yield the places of some rows, and the network's output for them."""
+    def outputs(self, X: np.ndarray) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
+        """Run the network on X in batches, yielding (row indices, unpooled output)."""
         runtime = self.runtime()
         session = runtime.session
         types = {each.name: each.type[len("tensor(") : -1] for each in session.get_inputs()}
@@ -168,8 +170,10 @@ class Pretrained(Extractor):
             values = values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
         return values
 
-    def _tokens(self, texts: np.ndarray, runtime: Runtime) -> Iterator[tuple[Any, Feed]]:
-        """Batch texts of equal length together, so that none is ever padded."""
+    def _tokens(
+        self, texts: np.ndarray, runtime: Runtime
+    ) -> Iterator[tuple[np.ndarray | slice, Feed]]:
+        """Tokenise texts, and yield batches of equal token count so that none needs padding."""
         by_length, most = defaultdict(list), _LONGEST_TOKEN * self.max_tokens
         for row, text in enumerate(texts.tolist()):
             text = (self.prompt or "") + text
@@ -180,22 +184,15 @@ class Pretrained(Extractor):
             for at in _batches(len(found), _BATCH_TOKENS // length, runtime):
                 rows, ids = map(np.array, zip(*found[at], strict=True))
                 ones = np.ones_like(ids)
-                yield (
-                    rows,
-                    {
-                        "input_ids": ids,
-                        "attention_mask": ones,
-                        "token_type_ids": 0 * ones,
-                        "position_ids": ones * np.arange(length),
-                    },
-                )
+                feed = {"input_ids": ids, "attention_mask": ones, "token_type_ids": 0 * ones}
+                yield rows, feed | {"position_ids": ones * np.arange(length)}
 
-    def _arrays(self, X: np.ndarray, runtime: Runtime) -> Iterator[tuple[Any, Feed]]:
+    def _arrays(self, X: np.ndarray, runtime: Runtime) -> Iterator[tuple[np.ndarray | slice, Feed]]:
         for rows in _batches(len(X), _BATCH_VALUES // prod(self.row_shape), runtime):
             yield rows, {runtime.session.get_inputs()[0].name: X[rows]}
 
-    def _images(self, X: np.ndarray, runtime: Runtime) -> Iterator[tuple[Any, Feed]]:
-        """Batch neighbours of equal size. A missing file is left out, so its features are zero."""
+    def _images(self, X: np.ndarray, runtime: Runtime) -> Iterator[tuple[np.ndarray | slice, Feed]]:
+        """Yield batches of consecutive images of equal size. Missing ones keep zero features."""
         images = enumerate(np.moveaxis(X, 1, -1) if self.channels_first else X)
         present = ((row, each) for row, each in images if self.row_shape or each != "")
         pairs = ((row, prepared(as_image(each), self.pixels or {})) for row, each in present)

@@ -1,4 +1,4 @@
-"""A reservoir, which runs all the sequences of a block side by side."""
+"""The reservoir layer of an echo state network, which runs a batch of sequences at once."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,17 +13,18 @@ _PATH_DEGREE = 3
 
 @dataclass(frozen=True, eq=False)
 class Recurrent(NumPyLayer):
-    """x ← (1 − leak)·x + leak·tanh(x·weights + u·input_weights + bias), for u = (p − shift)·factor.
+    """A fixed recurrent layer (a reservoir) of leaky tanh units.
 
-    A row is a sequence, of any number of steps. Each step is its channels and then 1, or all zeros
-    if it lies beyond the end. `n_steps` is how many the output "states" has.
+    The state becomes (1 − leak)·x + leak·tanh(x·weights + u·input_weights + bias) at each step,
+    where u = (input − shift)·factor. A row is one flattened sequence of any length. Each step holds
+    its channels and then a 1, or all zeros if it is padding.
 
     Attributes
     ----------
     output
-        "states" is a sequence in the same form, with zeros in the washout too. "last" and "mean"
-        are one state. "path" resamples a polynomial fit of the sequence at `n_points`, and gives
-        the state and the input at each.
+        "states" gives a sequence of `n_steps` in the same form, with zeros during the washout too.
+        "last" and "mean" give one state. "path" resamples a polynomial fit of the sequence at
+        `n_points`, and gives the state and the input at each point.
     """
 
     kind = "recurrent"
@@ -83,14 +84,14 @@ class Recurrent(NumPyLayer):
             return np.concatenate([states, inputs], axis=2).reshape(len(X), self.shape[1])
         if self.output != "states" and (lengths <= self.washout).any():
             raise ValueError(
-                f"All {lengths.min()} steps of a sequence are in the washout. Lower it."
+                f"All {lengths.min()} steps of a sequence are in the washout. Lower washout."
             )
         return self._run(inputs, lengths, self.washout, self.output).reshape(len(X), self.shape[1])
 
     def _run(
         self, inputs: np.ndarray, lengths: np.ndarray, washout: int, output: str
     ) -> np.ndarray:
-        # Longest first, so that those still running are always the leading rows.
+        # Sort longest first, so that the unfinished sequences are always the leading rows.
         order = np.argsort(-lengths, kind="stable")
         n_units = len(self.bias)
         x = np.tile(self.start, (len(inputs), 1))

@@ -1,9 +1,9 @@
-"""Random convolution kernels over series, after MiniRocket and MultiRocket."""
+"""The ROCKET feature extractor for time series, after MiniRocket and MultiRocket."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -19,12 +19,13 @@ Table = tuple[tuple[float, ...], ...]
 
 
 def as_cases(X: np.ndarray, channels_first: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Give series as (cases, channels, steps), and their lengths. NaN may only follow the end."""
+    """Return the series as (cases, channels, steps), and their lengths without NaN padding."""
     X = X[:, None, :] if X.ndim == 2 else X if channels_first else X.transpose(0, 2, 1)
-    is_missing = np.isnan(X := np.array(X, np.float64, order="C"))
+    X = np.array(X, np.float64, order="C")
+    is_missing = np.isnan(X)
     lengths = np.count_nonzero(~is_missing.all(axis=1), axis=1)
     if (is_missing.any(axis=1) & (np.arange(X.shape[2]) < lengths[:, None])).any():
-        raise ValueError("A series has NaN before its end. NaN may only pad it: fill the gaps in.")
+        raise ValueError("A series has NaN before its end. Impute those missing values.")
     if not lengths.all() or np.isinf(X).any():
         raise ValueError("A series is empty or holds infinity. Drop it, or fill the values in.")
     return X, lengths
@@ -36,7 +37,7 @@ def are_ends(cases: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def between_neighbours(cases: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Hold each reading between its two neighbours, or at an end between the next two."""
+    """Remove spikes: clip each value between its two neighbours (at an end, the nearest two)."""
     steps, lasts = np.arange(cases.shape[2]), lengths[:, None, None] - 1
     places = np.where(steps == 0, 2, steps - 1), np.where(steps == lasts, lasts - 2, steps + 1)
     one, other = (np.take_along_axis(cases, each.clip(0, lasts), axis=2) for each in places)
@@ -45,28 +46,30 @@ def between_neighbours(cases: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Rocket(Extractor):
-    """Pools the responses of 84 kernels, at several dilations, to a series and to its differences.
+    """Extracts features from time series by pooling 84 convolution kernels at several dilations.
+
+    The kernels run over two *views*: the series and its first differences.
 
     Attributes
     ----------
     biases
-        For each view, the thresholds of the responses: by dilation, then kernel.
+        For each view, the thresholds that responses are compared with: by dilation, then kernel.
     channels
-        For each dilation and kernel, the channels that it sums, with −1 for none.
+        For each dilation and kernel, the channels that are summed, padded with −1.
     shift, factor
-        The scaling of each channel.
+        Each channel is standardised as (x − shift)·factor.
     counts
         How many biases each kernel has, at each of the `dilations`.
     width
-        The features that are kept, at even spaces among all.
+        The number of output features, which are picked evenly from all those computed.
     n_steps
-        That which every series must have, or 0 if they differ.
+        The length that every series must have, or 0 for any length.
     spikes
-        The most that a reading of each channel may stand out from its neighbours: within a series,
-        and at its ends. A glitch is cut down to that.
+        How far each channel's values may stand out from their neighbours before they are clipped:
+        inside a series, and at its ends.
     caps, damping
-        For each view and dilation, the most that one step's excess counts; and the share of the
-        steps by which the means are shrunk. Both keep one wild reading from deciding a feature.
+        For each view and dilation, the limit on a response's excess over its bias; and the share of
+        the steps by which the means are shrunk. Both stop one outlier from deciding a feature.
     """
 
     kind = "rocket"
@@ -91,7 +94,7 @@ class Rocket(Extractor):
     caps: Table | None = None
     damping: float = 0.0
 
-    def __post_init__(self) -> None:  # since compiled loops trust these
+    def __post_init__(self) -> None:  # the compiled loops do not check bounds
         is_sound = (
             self.biases.shape == (N_VIEWS, len(TAPS) * sum(self.counts))
             and self.channels.shape[:2] == (len(self.dilations), len(TAPS))
@@ -123,7 +126,7 @@ class Rocket(Extractor):
         )
         found = f"The series have {n_steps} steps of {n_channels} channels"
         if n_channels != len(self.shift):
-            raise ValueError(f"{found}, but those at fit had {len(self.shift)}. Pass them alike.")
+            raise ValueError(f"{found}, but those at fit had {len(self.shift)}. Match them.")
         if self.n_steps not in (0, n_steps):
             raise ValueError(
                 f"{found}: X has {n_steps * n_channels} features, but RocketFeatures is expecting "
@@ -131,7 +134,7 @@ class Rocket(Extractor):
             )
 
     def views(self, X: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Give the scaled cases and their lengths, and then the same of their differences."""
+        """Return (series, lengths) after despiking and scaling, then the same for differences."""
         cases, lengths = as_cases(X, self.channels_first)
         if self.spikes:
             calm = between_neighbours(cases, lengths)
@@ -146,7 +149,7 @@ class Rocket(Extractor):
         return np.array(self.caps or np.full((N_VIEWS, len(self.dilations)), np.inf), np.float32)
 
     @cached_property
-    def _arguments(self) -> tuple[Any, ...]:
+    def _arguments(self) -> tuple[np.ndarray, ...]:
         whole = (np.array(each, np.int64) for each in (self.dilations, self.counts))
         return *whole, TAPS, self.channels.astype(np.int64)
 

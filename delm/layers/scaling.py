@@ -12,9 +12,9 @@ from delm.maths.symmetric import row_dots
 
 @dataclass(frozen=True, eq=False)
 class Scale(Layer):
-    """(X − shift) · factor, in the dtype of `factor`.
+    """Standardises columns as (X − shift)·factor, giving the dtype of `factor`.
 
-    `shift` may be more precise, so that a large offset goes before the digits do.
+    `shift` may have a higher precision, so that a large mean is subtracted before rounding.
     """
 
     kind = "scale"
@@ -39,7 +39,7 @@ class Scale(Layer):
 
 @dataclass(frozen=True, eq=False)
 class Cast(Layer):
-    """X in another precision. On its own it is used in training only, and never stored."""
+    """Converts X to the dtype `precision`. It is used only in training, and never saved."""
 
     width: int
     precision: str
@@ -58,7 +58,7 @@ class Cast(Layer):
 
 @dataclass(frozen=True, eq=False)
 class NormalizeRows(Cast):
-    """Gives each row a mean of 0 and a variance of 1. A constant row becomes zeros."""
+    """Standardises each row to a mean of 0 and a variance of 1. A constant row becomes zeros."""
 
     kind = "normalize_rows"
     schema: ClassVar = {"width": None, "precision": None}
@@ -66,8 +66,8 @@ class NormalizeRows(Cast):
     def __call__(self, X: Array) -> Array:
         xp = self.device.xp
         X = cast(X, np.result_type(dtype_of(X), self.dtype))
-        Z = X - X[:, :1]  # which leaves exact zeros, where the mean would leave rounding
+        Z = X - X[:, :1]  # unlike subtracting the mean, this makes a constant row exactly 0
         Z -= xp.mean(Z, axis=1, keepdims=True)
-        spread = xp.sqrt(row_dots(Z, Z) / self.width)
-        Z /= xp.where(spread > 0, spread, xp.ones_like(spread))[:, None]
+        std = xp.sqrt(row_dots(Z, Z) / self.width)
+        Z /= xp.where(std > 0, std, xp.ones_like(std))[:, None]
         return cast(Z, self.dtype)

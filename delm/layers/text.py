@@ -1,4 +1,4 @@
-"""Hashed words and character n-grams."""
+"""Text features from hashed word and character n-grams."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,13 +7,16 @@ import numpy as np
 
 from delm.layers.base import Extractor
 
-# What is counted: words and their pairs, and runs of characters within words.
+# The n-gram range for each of scikit-learn's analysers: words, and characters within words.
 _TERMS = {"word": (1, 2), "char_wb": (3, 5)}
 
 
 @dataclass(frozen=True, eq=False)
 class HashedText(Extractor):
-    """Counts each kind of term in `width` hashed columns, damps the counts, and adds the kinds."""
+    """Turns texts into `width` features by hashing their word and character n-grams.
+
+    For each kind of n-gram, the counts are damped by asinh and L2-normalised. The two are summed.
+    """
 
     kind = "hashed_text"
     schema: ClassVar = {"width": None}
@@ -31,10 +34,10 @@ class HashedText(Extractor):
 
     @property
     def flops(self) -> int:
-        return 10**7  # as long as Python takes over a sentence
+        return 10**7  # equivalent to the time that Python takes to hash a sentence
 
     def check(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        """Any texts will do."""
+        """Do nothing, because every text is valid input."""
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
         from sklearn.feature_extraction.text import HashingVectorizer

@@ -1,1 +1,1 @@
-"""The numerical core, on arrays in memory. Its hot kernels run on any of the `devices`."""
+"""Numerical routines on in-memory arrays. The costly ones run in NumPy or on a GPU."""

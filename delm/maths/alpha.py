@@ -1,4 +1,4 @@
-"""Choosing the ridge penalty from a system that is already formed."""
+"""Choosing the ridge penalty alpha by cross-validation, without another pass over the data."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,23 +8,23 @@ import numpy as np
 
 from delm.maths.ridge import LostPrecision, RidgeSystem
 
-# Given each fold's k readouts, as coefficients (k, n_features, n_targets) and intercepts
-# (k, n_targets), it gives their k errors over all the folds.
+# Takes k candidate readouts for each cross-validation fold, as coefficients (k, n_features,
+# n_targets) and intercepts (k, n_targets). Returns their k errors, pooled over the folds.
 ValidationError = Callable[[Sequence[tuple[np.ndarray, np.ndarray]]], np.ndarray]
 
-# Candidates are half a decade apart, and are tried in windows of three decades.
+# Candidates are half a decade apart. One Cholesky factor serves a window of three decades.
 _WINDOW = 10 ** np.linspace(-1.25, 1.25, 6)
-# If no eigenvalue is under this share of a window's centre, its eigenpairs serve any smaller alpha.
-# Those hardly change the solution, so two more candidates stand for them all.
+# If every eigenvalue exceeds this share of a window's central alpha, smaller alphas need no new
+# factor. They hardly change the solution, so the two `_FURTHER` candidates stand for them all.
 _WELL_CONDITIONED, _FURTHER = 0.1, 10 ** np.array([-2.75, -1.75])
 _CLEARLY_WORSE = 1.005
-# Of alphas that are as good as each other, the largest is the best conditioned.
+# Errors within this ratio tie. The largest tied alpha wins, because it is the best conditioned.
 _AS_GOOD = 1.0005
 
 
 @dataclass(frozen=True)
 class Curve:
-    """The values that were tried, ascending, with their errors, and the one chosen."""
+    """A validation curve: a setting's candidate values, their errors, and the best value."""
 
     values: np.ndarray
     errors: np.ndarray
@@ -32,9 +32,9 @@ class Curve:
 
     @classmethod
     def of_alphas(cls, errors: dict[float, float], slack: float = 0) -> "Curve":
-        """Choose the largest alpha whose error is within that share of the lowest."""
+        """Build the curve, choosing the largest alpha within a relative `slack` of the best."""
         alphas, ordered = map(np.array, zip(*sorted(errors.items()), strict=True))
-        lowest = ordered.min()  # which rounding can take below zero
+        lowest = ordered.min()  # rounding can make this negative
         return cls(
             alphas, ordered, float(alphas[ordered <= max(lowest, (_AS_GOOD + slack) * lowest)][-1])
         )
@@ -44,20 +44,23 @@ class Curve:
 
 
 class _Search:
+    """Evaluates windows of candidate alphas, and records each alpha's validation error."""
+
     def __init__(self, systems: Sequence[RidgeSystem], error: ValidationError) -> None:
         self._systems, self._error = systems, error
         self._full = [each.spectrum() for each in systems if systems[0].prefers_full_spectrum]
         self.errors: dict[float, float] = {}
 
     def score(self, alphas: np.ndarray, least: float = np.inf) -> bool:
-        """Score one window's candidates, and say whether smaller ones remain that would differ.
+        """Evaluate a window of alphas. Return whether smaller alphas could change the solution.
 
-        Smaller ones, down to `least`, are scored too if they need no factorisation of their own.
+        Smaller alphas, down to `least`, are evaluated too if they need no new factorisation.
         """
         centre = np.sqrt(alphas[0] * alphas[-1])
         spectra = self._full or [system.spectrum_near(centre) for system in self._systems]
         smallest = min(spectrum.values.min(initial=np.inf) for spectrum in spectra)
-        if is_last := not self._full and smallest >= _WELL_CONDITIONED * centre:
+        is_last = not self._full and smallest >= _WELL_CONDITIONED * centre
+        if is_last:
             alphas = np.r_[centre * _FURTHER[centre * _FURTHER >= least], alphas]
         readouts = []
         for system, spectrum in zip(self._systems, spectra, strict=True):
@@ -80,9 +83,9 @@ def by_validation(
     least: float = 0,
     slack: float = 0,
 ) -> Curve:
-    """Choose one alpha for the systems of all the folds.
+    """Choose the alpha with the lowest validation error, given a ridge system for each fold.
 
-    Try ascending `alphas`, or else search outwards until the error turns, no lower than `least`.
+    Try the ascending `alphas`. Without them, search down (to `least`) and up until the error rises.
     """
     search, system = _Search(systems, error), max(systems, key=lambda each: each.trace)
     errors = search.errors
@@ -112,7 +115,7 @@ def by_validation(
 
 
 def by_gcv(system: RidgeSystem, n_rows: float, alphas: np.ndarray | None = None) -> Curve:
-    """Minimise generalised cross-validation, which needs no held-out rows."""
+    """Choose alpha by generalised cross-validation (GCV), which needs no validation rows."""
     spectrum = system.spectrum()
     if alphas is None:
         alphas = system.trace * 10 ** np.arange(-14, 1.1, 0.25)
@@ -127,8 +130,8 @@ def by_gcv(system: RidgeSystem, n_rows: float, alphas: np.ndarray | None = None)
 def gcv_scores(
     residuals: np.ndarray, n_parameters: np.ndarray, n_rows: float, weight: float
 ) -> np.ndarray:
-    """Estimates of a new row's squared error, from the sums of squares on the training rows."""
+    """Return GCV estimates of test error, from the training residuals' sums of squares."""
     freedom = n_rows - 1 - n_parameters
     scores = residuals / weight * (n_rows / np.maximum(freedom, 1e-9)) ** 2
-    # Near interpolation the score is 0/0, and its noise would win.
+    # When the model nearly interpolates, the score is 0/0, and rounding could make it the lowest.
     return np.where(freedom >= min(1, freedom.max()), scores, np.inf)

@@ -1,4 +1,7 @@
-"""Probabilities, from a model's errors on rows that it did not learn from."""
+"""Probability calibration: turning a classifier's scores into logits, using held-out rows.
+
+A calibration curve is the three parameters of `logits`: (sharpness, bend, knee).
+"""
 
 from typing import Any, NotRequired, TypedDict
 
@@ -8,7 +11,7 @@ from scipy.special import log_softmax, softmax
 
 # The sharpness and bend that suit most ridge classifiers, whose scores run from −1 to 1.
 USUAL_CURVE = np.array([5.0, 2.0])
-# A fraction of a row that counts as wrong, so that flawless rows do not lead to certainty.
+# This fraction of a row counts as misclassified, so that perfect scores do not give certainty.
 _DOUBT = 0.1
 # A class with less than this share of the weight is rare.
 RARE = 0.05
@@ -16,10 +19,11 @@ _OFFSET_STEPS = 50
 
 
 class Calibration(TypedDict):
-    """`values` are curves or quantiles, estimated from the equivalent of `n_rows` rows.
+    """A fitted model's calibration data, for class probabilities or prediction intervals.
 
-    A regressor's may have a stored `intervals.Spread`, and a classifier's `offsets` for its logits.
-    Rows in groups are worth only `n_independent`.
+    `values` holds a classifier's calibration curves, or a regressor's quantiles of absolute error.
+    `n_rows` is their effective sample size, and `n_independent` is that size if rows are grouped.
+    `offsets` are added to the logits. `spread` is a stored `intervals.Spread`.
     """
 
     values: np.ndarray
@@ -30,35 +34,36 @@ class Calibration(TypedDict):
 
 
 def equivalent_rows(weights: np.ndarray) -> float:
-    """How many equal rows would estimate a mean as well (Kish's formula)."""
+    """Return the effective sample size of rows with these weights (Kish's formula)."""
     shares = weights / weights.sum()
     return float(1 / (shares @ shares))
 
 
 def logits(
-    scores: np.ndarray, sharpness: np.ndarray, bend: np.ndarray, knee: Any = 0.0
+    scores: np.ndarray, sharpness: np.ndarray, bend: np.ndarray, knee: np.ndarray | float = 0.0
 ) -> np.ndarray:
-    """Turn centred scores into logits. A ridge score far from the knee means less than its size."""
+    """Map centred scores to logits by an asinh, which compresses scores far from the `knee`."""
     return sharpness * np.arcsinh(bend * (scores - knee)) / np.arcsinh(bend)
 
 
 def logit_curve(is_two_sided: bool) -> np.ndarray:
-    """Give the curve that leaves log odds nearly as they are. Two sides each take half."""
+    """Return a near-identity calibration curve, halved if "no" and "yes" both get a score."""
     return np.array([0.5 if is_two_sided else 1.0, 0.02])
 
 
 def best_curve(
     scores: np.ndarray, truth: np.ndarray, weights: np.ndarray, usual: np.ndarray = USUAL_CURVE
 ) -> np.ndarray:
-    """Give the sharpness, bend and knee that minimise the log loss, given one-hot `truth`.
+    """Fit the calibration curve that minimises the log loss, given one-hot labels `truth`.
 
-    A ridge scores a rare class by about its probability. A sharp knee at that class's mean score
-    then gives about the logarithm of that.
+    A ridge's score for a rare class is about linear in its probability. So a second curve is tried,
+    with a sharp knee at that class's mean score, which makes it about logarithmic.
     """
     scores = scores - scores.mean(axis=1, keepdims=True)
     found = [_fitted_curve(scores, truth, weights, usual, 0.0)]
     knee = float(np.average(scores, axis=0, weights=weights).min())
-    if usual is USUAL_CURVE and scores.shape[1] == 2 and (share := (1 + knee) / 2) < 2 * RARE:
+    share = (1 + knee) / 2  # of the rarer class
+    if usual is USUAL_CURVE and scores.shape[1] == 2 and share < 2 * RARE:
         bend = 1 / np.clip(share, 1e-3, 1)
         found.append(
             _fitted_curve(scores, truth, weights, np.array([np.arcsinh(bend), bend]), knee)
@@ -69,7 +74,7 @@ def best_curve(
 def _fitted_curve(
     scores: np.ndarray, truth: np.ndarray, weights: np.ndarray, usual: np.ndarray, knee: float
 ) -> tuple[float, np.ndarray]:
-    """Give the least loss with this knee, and its curve."""
+    """Fit the sharpness and bend for a fixed knee. Return the penalised loss and the curve."""
     weights, scores, usual = (weights / weights.mean())[:, None], scores - knee, np.log(usual)
 
     def objective(logarithms: np.ndarray) -> tuple[float, np.ndarray]:
@@ -92,7 +97,7 @@ def _fitted_curve(
 
 
 def base_rate_offsets(chances: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Give what to add to each class's logit, so that its chances add up to its rows."""
+    """Return an offset for each class's logit, so its mean probability equals its base rate."""
     wanted, offsets = weights @ truth + _DOUBT * weights.mean(), np.zeros(truth.shape[1])
     logs = np.log(np.maximum(chances, 1e-300))
     for _ in range(_OFFSET_STEPS):
@@ -103,5 +108,5 @@ def base_rate_offsets(chances: np.ndarray, truth: np.ndarray, weights: np.ndarra
 
 
 def both_sides(scores: np.ndarray) -> np.ndarray:
-    """The scores of "no" and "yes" along a new last axis, given those of "yes"."""
+    """Turn scores s for "yes" into pairs (−s, s) for "no" and "yes", on a new last axis."""
     return np.stack([-scores, scores], axis=-1)

@@ -1,9 +1,9 @@
-"""The loops that NumPy cannot fuse. Numba compiles each at its first use, and keeps it on disk.
+"""Loops that NumPy cannot fuse, which Numba compiles at first use and caches on disk.
 
-Numba is slow to import, so this module is imported only where it is about to be used.
+Numba is slow to import, so import this module only where it is about to be used.
 
-A lookup table has a run of rows for each column, from `starts[j]` to `starts[j + 1]`. A position
-p in that column means the point p − ⌊p⌋ of the way from the run's row ⌊p⌋ to the next.
+A lookup table holds rows `starts[j]` to `starts[j + 1]` for input column j, one for each knot. A
+*position* p is a fractional index into those rows: it interpolates between rows ⌊p⌋ and ⌊p⌋ + 1.
 """
 
 import pickle
@@ -22,19 +22,20 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wra
 
 
 class _Cache(FunctionCache):
-    """Numba's cache on disk. If it cannot be read or written, that costs only time."""
+    """Numba's disk cache, made to ignore read and write errors, which only cost a recompile."""
 
-    def load_overload(self, *arguments: Any) -> Any:
+    def load_overload(self, *arguments: object) -> object:
         with suppress(OSError, EOFError, pickle.UnpicklingError):
             return super().load_overload(*arguments)
+        return None
 
-    def save_overload(self, *arguments: Any) -> None:
+    def save_overload(self, *arguments: object) -> None:
         with suppress(OSError, EOFError, pickle.UnpicklingError):
             super().save_overload(*arguments)
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Any:
-    """Compile a function at its first call, and keep the result on disk if that is possible."""
+def compiled(function: Callable[..., object], **options: Any) -> Any:
+    """Decorate a function for Numba to compile at its first call, and cache on disk if able."""
     options = {**_OPTIONS, "nogil": True, "fastmath": {"contract"}, **options}
     dispatcher = numba.njit(**options)(function)
     with suppress(RuntimeError):  # no folder can be written to
@@ -42,12 +43,12 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
     return dispatcher
 
 
-# For code whose arithmetic LLVM must leave as it is written.
+# Like `compiled`, but LLVM must keep the floating-point arithmetic exactly as written.
 exact = partial(compiled, fastmath=False)
-# For its parts, which Python never calls, and which are kept on disk within their caller.
+# For helpers that only compiled code calls. They are cached on disk as part of their caller.
 INNER_OPTIONS: Any = _OPTIONS | {"no_cpython_wrapper": True}
 inner = numba.njit(**INNER_OPTIONS)
-# A part that only calls others. LLVM would otherwise compile those once more for it.
+# For a helper that only calls other helpers, which LLVM would otherwise compile again for it.
 inlined = numba.njit(inline="always")
 
 
@@ -55,9 +56,9 @@ inlined = numba.njit(inline="always")
 def find_positions(
     X: ndarray, columns: ndarray, starts: ndarray, knots: ndarray, values: ndarray, counts: ndarray
 ) -> None:
-    """Fill the last columns of X with the positions of some of its first among their knots.
+    """Write each value's position among its column's knots into the last columns of X.
 
-    `values` and `counts` are buffers for a run of rows.
+    `columns` lists the columns of X to locate. `values` and `counts` are scratch buffers.
     """
     first = X.shape[1] - len(columns)
     for top in range(0, X.shape[0], len(values)):
@@ -77,6 +78,7 @@ def find_positions(
 
 @compiled
 def fill_table(table: ndarray, starts: ndarray, rises: ndarray, height: float) -> None:
+    """Fill a lookup table with each column's cumulative sums of `rises`, times `height`."""
     for j in range(len(starts) - 1):
         for u in range(table.shape[1]):
             table[starts[j], u] = 0
@@ -87,7 +89,7 @@ def fill_table(table: ndarray, starts: ndarray, rises: ndarray, height: float) -
 
 @compiled
 def add_lookups(Z: ndarray, X: ndarray, starts: ndarray, table: ndarray) -> None:
-    """Add to Z the table's interpolated row for each of the positions that X ends in."""
+    """Add to Z the lookup table's rows, interpolated at the positions in X's last columns."""
     first = X.shape[1] - (len(starts) - 1)
     for i in range(X.shape[0]):
         for j in range(len(starts) - 1):
@@ -102,7 +104,7 @@ def add_lookups(Z: ndarray, X: ndarray, starts: ndarray, table: ndarray) -> None
 def adam_sweep(
     x: ndarray, mean: ndarray, square: ndarray, gradient: ndarray, constants: ndarray
 ) -> None:
-    """Update Adam's averages and its parameters, in one sweep."""
+    """Take one Adam step in place, updating x and both running sums in a single loop."""
     momentum, smoothing, rate = constants[0], constants[1], constants[2]
     shrinkage, floor, epsilon = constants[3], constants[4], constants[5]
     for i in range(len(x)):

@@ -11,10 +11,10 @@ Operator = Callable[[np.ndarray], np.ndarray]
 
 
 class Iterate(NamedTuple):
-    """A solution of Ax = b so far, and all that the next step needs.
+    """The state of conjugate gradients on Ax = b, with a column for each right-hand side.
 
-    `excess` is rᵀM⁻¹r for every column. If M is near A, that is how far the column's objective
-    xᵀAx − 2bᵀx is above its minimum.
+    `excess` is rᵀM⁻¹r for each column, where r is the residual and M the preconditioner. If M is
+    near A, it tells how far the objective xᵀAx − 2bᵀx is above its minimum.
     """
 
     x: np.ndarray
@@ -31,7 +31,7 @@ class Iterate(NamedTuple):
 def conjugate_gradients(
     multiply: Operator, precondition: Operator, now: Iterate
 ) -> Iterator[Iterate]:
-    """Yield `now`, then ever better iterates. Each costs one call of each operator."""
+    """Yield the state `now`, then each next iterate for ever. A step calls each operator once."""
     while True:
         yield now
         image = multiply(now.direction)
@@ -45,5 +45,5 @@ def conjugate_gradients(
 
 
 def _ratio(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """A column that is already solved gives 0/0, and must stay where it is."""
+    """Divide a by b, returning 0 for a right-hand side that is already solved (0/0)."""
     return np.divide(a, b, out=np.zeros_like(a), where=b > 0)

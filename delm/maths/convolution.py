@@ -11,17 +11,17 @@ from delm.maths.devices import HOST, Array, cast, device_of, dtype_of, namespace
 from delm.maths.images import Pair, n_windows, window_sums
 from delm.maths.workspace import product, slices, temporary
 
-# The maps of a few images stay in cache from the convolution to the pooling.
+# Sized so that a few images' feature maps stay in the CPU cache from convolution to pooling.
 _CACHED_VALUES = 2**18
-# With more filters the copy hardly counts, and one large product beats many small ones.
+# With more filters, copying whole patches costs little, and one large product beats many small.
 _MOST_FILTERS_FOR_STRIPS = 100
 
 
 @dataclass(frozen=True)
 class Patches:
-    """The windows that a filter sees.
+    """Extracts the image patches under a filter of a given size, and convolves with them.
 
-    With a `contrast_floor`, each is divided by the root of that plus its own variance.
+    With a `contrast_floor`, each patch is divided by sqrt(contrast_floor + the patch's variance).
     """
 
     size: Pair
@@ -31,9 +31,9 @@ class Patches:
     def matrices(
         self, images: Array, dtype: np.dtype, n_filters: int
     ) -> Iterator[tuple[slice, Array]]:
-        """Yield the patches of a few images at a time, each matrix valid until the next.
+        """Yield (slice of images, im2col matrix) pairs. Each matrix overwrites the last.
 
-        It has a row for each position, in the order (dy, dx, channel), ending in a 1 for the bias.
+        A matrix has one patch in each row, in the order (dy, dx, channel), then a 1 for the bias.
         """
         device, maps, channels = device_of(images), self._map_size(images), images.shape[3]
         xp, length = device.xp, prod(self.size) * channels
@@ -53,9 +53,9 @@ class Patches:
     def convolve(
         self, images: Array, weights: Array, activate: Callable[[Array], object] = lambda _: None
     ) -> Iterator[tuple[slice, Array]]:
-        """Yield the maps of a few images at a time, each valid until the next.
+        """Yield (slice of images, feature maps) pairs. Each set of maps overwrites the last.
 
-        `weights` has a column for each filter, which ends in its bias.
+        `weights` has a column for each filter, and the biases as its last row.
         """
         shape = (-1, *self._map_size(images), weights.shape[1])
         if isinstance(images, np.ndarray) and weights.shape[1] <= _MOST_FILTERS_FOR_STRIPS:
@@ -71,9 +71,9 @@ class Patches:
     def _by_strips(
         self, images: np.ndarray, weights: np.ndarray
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        """Convolve with one copy of each row of a patch, which the patches below it share.
+        """Convolve with less copying than im2col: vertically overlapping patches share rows.
 
-        This is Cho and Brand's lowering (2017). The maps have a row for each (y, image, x).
+        This is Cho and Brand's lowering (2017). The feature maps have a row for each (y, image, x).
         """
         (height, width), (tall, wide) = self._map_size(images), self.size
         dtype, n_filters, length = weights.dtype, weights.shape[1], wide * images.shape[3] + 1
@@ -86,7 +86,7 @@ class Patches:
             cut = HOST.windows(padded, (1, wide))[:, :, :, 0].transpose(1, 3, 4, 0, 2)
             lines[:, :-1].reshape(cut.shape)[...] = cut
             lines[:, -1] = 1
-            if self.contrast_floor is not None:  # which divides the maps, so it multiplies the bias
+            if self.contrast_floor is not None:  # scale the bias up to cancel the division below
                 lines[:height, -1] = contrasts = self._contrasts(padded).swapaxes(0, 1)
             strides = lines.strides[0], *strips.T.strides
             patches = as_strided(strips, (height, n * width, tall * length), strides)
@@ -103,7 +103,7 @@ class Patches:
     def _padded(
         self, images: Array, dtype: np.dtype, depth: int, is_planar: bool
     ) -> Iterator[tuple[slice, Array]]:
-        """Yield as many images as stay in cache with `depth` values at each position."""
+        """Yield zero-padded images in batches that fit the cache at `depth` values a pixel."""
         device, (n_images, height, width, channels) = device_of(images), images.shape
         step = max(1, device.block_size(_CACHED_VALUES) // (prod(self._map_size(images)) * depth))
         (top, left), n = self.padding, min(step, n_images)
@@ -118,7 +118,7 @@ class Patches:
             yield rows, padded
 
     def _contrasts(self, images: Array) -> Array:
-        """Give each patch's divisor, from the images: they hold once what the patches repeat."""
+        """Return sqrt(variance + contrast_floor) of each patch, without copying the patches."""
         xp, n = namespace(images), images.shape[0]
         planes = xp.concat([xp.mean(each, axis=3) for each in (images, images * images)])
         means = window_sums(planes, self.size) / prod(self.size)

@@ -1,4 +1,4 @@
-"""A convolutional layer that is being trained: its forward pass, and the way back."""
+"""The forward and backward passes of a trainable convolution followed by max pooling."""
 
 from dataclasses import dataclass
 from itertools import product as every
@@ -14,9 +14,10 @@ _CACHED_VALUES = 2**18
 
 @dataclass(frozen=True)
 class ConvolutionBlock:
-    """Square filters over padded images, and then the maximum of each 2 × 2 block.
+    """A convolution of padded images with square filters, followed by 2 × 2 max pooling.
 
-    Its weights are a matrix with a column for each filter, whose last row is the bias.
+    Its weights are a matrix with a column for each filter, and the biases as the last row. An
+    "error" is the gradient of the loss. A result with a `name` lives in that `workspace` buffer.
     """
 
     image: Layout
@@ -49,10 +50,7 @@ class ConvolutionBlock:
         )
 
     def forward(self, X: Array, weights: Array, name: str) -> tuple[Array, Array]:
-        """Give the pooled rows, and for each of their values the place in its block that won.
-
-        Both are valid until this thread next uses `name`.
-        """
+        """Return the pooled output as flat rows, and the index of each window's maximum."""
         xp = namespace(X)
         device = device_of(X)
         dtype = dtype_of(weights)
@@ -61,7 +59,7 @@ class ConvolutionBlock:
         winners = temporary(f"{name} winners", shape, dtype, device)
         for rows, maps in self._patches(self.padding).convolve(self.image.images(X), weights):
             largest = pool(maps, "max", self.window, self.window, (0, 0))
-            # Of equal values the first wins, as it must on a flat background.
+            # Break ties, as on a flat background, in favour of the first position.
             place, is_open = xp.zeros_like(largest), True
             for corner in corners[:-1]:
                 is_open = (maps[corner] != largest) & is_open
@@ -71,12 +69,12 @@ class ConvolutionBlock:
         return pooled, winners
 
     def unpooled(self, error: Array, winners: Array, name: str) -> Array:
-        """Send each pooled value's error to the place that won. Valid until `name` is next used."""
+        """Back-propagate through max pooling: route each gradient to its window's maximum."""
         device, n_rows, corners = device_of(error), error.shape[0], self._corners()
         shape = n_rows * prod(self.maps), self.n_filters
         flat = temporary(name, shape, dtype_of(error), device)
         maps = device.xp.reshape(flat, (n_rows, *self.maps, self.n_filters))
-        # An odd row or column lies in no block.
+        # If a side is odd, its last row or column lies in no pooling window.
         maps[:, self.window[0] * self.output.height :, ...] = 0.0
         maps[:, :, self.window[1] * self.output.width :, :] = 0.0
         step = max(1, device.block_size(_CACHED_VALUES) // (prod(self.maps) * self.n_filters))
@@ -87,14 +85,14 @@ class ConvolutionBlock:
         return device.xp.reshape(maps, shape)
 
     def gradient(self, X: Array, error: Array, out: Array) -> None:
-        """Fill `out`, given the error at each position of each map."""
+        """Write the weights' gradient to `out`, given the feature maps' gradient `error`."""
         n_positions, out[...] = prod(self.maps), 0.0
         images, patches = self.image.images(X), self._patches(self.padding)
         for rows, matrix in patches.matrices(images, dtype_of(error), self.n_filters):
             out += matrix.T @ error[rows.start * n_positions : rows.stop * n_positions, :]
 
     def sent_back(self, error: Array, transposed: Array, name: str) -> Array:
-        """Convolve the maps' errors with the mirror image of filters given as `weights[:-1].T`."""
+        """Back-propagate the feature maps' gradient to the images, via `weights[:-1].T`."""
         xp, channels = namespace(error), self.image.channels
         bank = xp.flip(xp.reshape(transposed, (self.n_filters, self.size**2, channels)), axis=1)
         bank = xp.reshape(xp.permute_dims(bank, (1, 0, 2)), (-1, channels))
@@ -106,6 +104,7 @@ class ConvolutionBlock:
         return below
 
     def _corners(self) -> list[tuple[slice, ...]]:
+        """Return, for each position in a pooling window, the slices that select it in all."""
         (tall, wide), output = self.window, self.output
         return [
             (

@@ -1,7 +1,7 @@
-"""Where arrays live, and the few things that kernels need beyond the Python array API.
+"""Devices (NumPy, PyTorch or another array library), and operations the array API lacks.
 
-A kernel is written once, against the namespace of the arrays that it is given. The engine decides
-where those are.
+Numerical code is written once, against the namespace `xp` of the arrays that it receives. The
+engine decides which device holds those arrays. The *host* is NumPy, in main memory.
 """
 
 import copy
@@ -22,7 +22,10 @@ Array = Any  # of NumPy, or of any other library that follows the array API
 
 @dataclass(frozen=True)
 class Device:
-    """A place for the arrays of one library. Subclasses use what theirs has beyond the standard."""
+    """An array library plus a location for its arrays, such as PyTorch on "cuda:0".
+
+    These methods use only the array API standard. Subclasses use their library's faster routines.
+    """
 
     library: str
     place: Any
@@ -33,27 +36,27 @@ class Device:
 
     @property
     def is_accelerator(self) -> bool:
-        """Whether it has memory of its own, and needs long tiles to keep it busy."""
+        """Whether the device, like a GPU, has its own memory and needs large batches."""
         return False
 
     def block_size(self, n_cached: int) -> int:
-        """How many values a loop should take at a time, if a processor's cache holds `n_cached`."""
+        """Return how many values to process at once, given how many fit in a CPU's cache."""
         return n_cached * (64 if self.is_accelerator else 1)
 
     def capacity(self) -> tuple[str, int] | None:
-        """Check that it works here. Give an accelerator's identity, and its memory in bytes."""
+        """Check that the device works. Return a GPU's (UUID, memory in bytes), or else None."""
         return None
 
-    def computing(self) -> AbstractContextManager[Any]:
-        """Hold the library to full precision. Blocks may overlap, in any threads."""
+    def computing(self) -> AbstractContextManager[None]:
+        """Return a context that turns off reduced precision, such as TF32. Thread-safe."""
         return nullcontext()
 
-    def threads(self, count: int | None) -> AbstractContextManager[Any]:
-        """Limit the library's own threads, in the whole process."""
+    def threads(self, count: int | None) -> AbstractContextManager[None]:
+        """Return a context that limits the array library's threads, in the whole process."""
         return nullcontext()
 
     def put(self, value: Any) -> Any:
-        """Move an array, a `Portable` or a container of them here. Other values stay the same."""
+        """Move an array, a `Portable` or a container of them to this device. Keep the rest."""
         if type(value) is np.ndarray:
             return self._from_host(value)
         if isinstance(value, Portable):
@@ -74,55 +77,61 @@ class Device:
         host = self.xp.from_dlpack(np.empty(0)).device
         return np.array(np.from_dlpack(array.to_device(host)))
 
-    def dtype(self, dtype: Any) -> Any:
-        """The library's own name for a NumPy dtype, or for one of its own."""
+    def dtype(self, dtype: object) -> object:
+        """Convert a NumPy dtype to this library's dtype. Return any other dtype unchanged."""
         return getattr(self.xp, dtype.name) if isinstance(dtype, np.dtype) else dtype
 
-    def zeros(self, shape: int | tuple[int, ...], dtype: Any = np.dtype(float)) -> Array:  # noqa: B008
+    def zeros(self, shape: int | tuple[int, ...], dtype: object = np.dtype(float)) -> Array:
         return self.xp.zeros(shape, dtype=self.dtype(dtype), device=self.place)
 
-    def ones(self, shape: int | tuple[int, ...], dtype: Any = np.dtype(float)) -> Array:  # noqa: B008
+    def ones(self, shape: int | tuple[int, ...], dtype: object = np.dtype(float)) -> Array:
         return self.xp.ones(shape, dtype=self.dtype(dtype), device=self.place)
 
-    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
+    def empty(self, shape: int | tuple[int, ...], dtype: object) -> Array:
         return self.xp.empty(shape, dtype=self.dtype(dtype), device=self.place)
 
     def arange(self, *bounds: int) -> Array:
         return self.xp.arange(*bounds, device=self.place)
 
-    def into(self, out: Array, function: str, *operands: Any) -> None:
-        """Write the result of one of the namespace's functions to `out`."""
+    def into(self, out: Array, function: str, *operands: Array) -> None:
+        """Call the array library's function of this name, writing the result to `out`."""
         out[...] = self.xp.astype(getattr(self.xp, function)(*operands), out.dtype)
 
     def windows(self, images: Array, size: tuple[int, int]) -> Array:
-        """The patches of images (n, y, x, channel), with the axes (n, y, x, dy, dx, channel)."""
+        """Return the sliding windows of images (n, y, x, c), as (n, y, x, dy, dx, c)."""
         (height, width) = (images.shape[1 + i] - size[i] + 1 for i in (0, 1))
         stack = self.xp.stack
         rows = stack([images[:, :, dx : dx + width, :] for dx in range(size[1])], axis=3)
         return stack([rows[:, dy : dy + height, ...] for dy in range(size[0])], axis=3)
 
     def cholesky(self, A: Array) -> Array:
-        """The lower factor, from A's lower triangle, which may be lost. Raises `LinAlgError`."""
+        """Return A's lower Cholesky factor, or raise `LinAlgError`. May overwrite A.
+
+        Only the lower triangle of A is read.
+        """
         return self.xp.linalg.cholesky(A)
 
     def solve_triangular(self, L: Array, B: Array, transposed: bool = False) -> Array:
-        """L⁻¹B or L⁻ᵀB, from L's lower triangle."""
+        """Return L⁻¹B, or L⁻ᵀB if `transposed`. Only the lower triangle of L is read."""
         L = self.xp.tril(L)
         return self.xp.linalg.solve(L.T if transposed else L, B)
 
     def solve_cholesky(self, L: Array, B: Array) -> Array:
-        """(LLᵀ)⁻¹B."""
+        """Return (LLᵀ)⁻¹B, given the lower Cholesky factor L."""
         return self.solve_triangular(L, self.solve_triangular(L, B), transposed=True)
 
     def eigh(self, A: Array) -> tuple[Array, Array]:
-        """Ascending eigenvalues and their vectors, from A's lower triangle, which may be lost."""
+        """Return A's ascending eigenvalues and their eigenvectors. May overwrite A.
+
+        Only the lower triangle of A is read.
+        """
         values, vectors = self.xp.linalg.eigh(A)
         return values, vectors
 
 
 @dataclass(frozen=True)
 class _Host(Device):
-    """NumPy and SciPy, which can work in place."""
+    """The default device: NumPy arrays in main memory, with SciPy's in-place linear algebra."""
 
     @property
     def xp(self) -> Any:
@@ -131,14 +140,14 @@ class _Host(Device):
     def _from_host(self, array: np.ndarray) -> np.ndarray:
         return array
 
-    def dtype(self, dtype: Any) -> Any:
+    def dtype(self, dtype: object) -> object:
         return dtype
 
     def zeros(self, shape: int | tuple[int, ...], dtype: Any = float) -> np.ndarray:
         # Not np.zeros: its pages would each fault twice, when first read and when first written.
         return np.full(shape, 0, dtype)
 
-    def into(self, out: np.ndarray, function: str, *operands: Any) -> None:
+    def into(self, out: np.ndarray, function: str, *operands: Array) -> None:
         getattr(np, function)(*operands, out=out)
 
     def windows(self, images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -166,25 +175,25 @@ HOST: Device = _Host("numpy", "cpu")
 
 
 class Portable:
-    """A value that can compute on any device. Its arrays and portable parts move with it."""
+    """A mixin for objects that can be moved to a device, with all the arrays that they hold."""
 
     device = HOST
 
     def to(self, device: Device) -> Self:
-        """Give it with its arrays on `device`. It may share them with this one."""
+        """Return a shallow copy whose arrays are on `device`. Arrays already there are shared."""
         moved = copy.copy(self)
         vars(moved).update(device.put(vars(self)), device=device)
         return moved
 
-    def but(self, **changes: Any) -> Self:
-        """Give it with other values of the same kinds, unchecked and on the same device."""
+    def but(self, **changes: object) -> Self:
+        """Return a copy with some fields replaced. Unlike `replace`, keep the device, unchecked."""
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), **changes)
         return changed
 
 
 _module = cache(import_module)
-# For each library that has a subclass of `Device`: how to make it from the name of a place.
+# Maps the module of an array type to a function that makes its `Device` from a name like "cuda:0".
 KINDS: dict[str, Callable[[str], Device]] = {}
 
 
@@ -201,27 +210,27 @@ def namespace(array: Array) -> Any:
 
 
 def dtype_of(array: Array) -> np.dtype:
-    """The NumPy dtype that matches an array's own."""
+    """Return the NumPy dtype equivalent to the dtype of an array from any library."""
     dtype = array.dtype
     return dtype if isinstance(dtype, np.dtype) else np.dtype(str(dtype).rpartition(".")[2])
 
 
 def cast(array: Array, dtype: Any, copy: bool = False) -> Array:
-    """Convert to a dtype of NumPy's, or of the array's own library."""
+    """Convert an array from any library to `dtype`, which may be NumPy's or that library's."""
     if isinstance(array, np.ndarray):
         return array.astype(dtype, copy=copy)
     device = device_of(array)
     return device.xp.astype(array, device.dtype(dtype), copy=copy)
 
 
-def overwrite(out: Array, function: str, *operands: Any) -> Array:
-    """Write a function of the namespace to `out`. Its operand is `out` too, unless others are."""
+def overwrite(out: Array, function: str, *operands: Array) -> Array:
+    """Compute `xp.function(*operands)` into `out` and return `out`, the default operand."""
     device_of(out).into(out, function, *(operands or (out,)))
     return out
 
 
 def widely_supported(array: np.ndarray) -> np.ndarray:
-    """The same values, in a dtype and a layout that every array library computes with."""
+    """Convert an array to a dtype and memory layout that every array library accepts."""
     kind, size = array.dtype.kind, array.dtype.itemsize
     if kind == "f":
         dtype = np.dtype(np.float32 if size <= 4 else np.float64)

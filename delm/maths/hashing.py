@@ -1,4 +1,4 @@
-"""64-bit keys that depend on a row's values alone: not on its dtype, position or chunk."""
+"""64-bit hashes (keys) of rows. A key depends on the values, not the dtype, place or chunk."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _CACHED_VALUES = 2**16
 
 
 def scramble(keys: np.ndarray) -> np.ndarray:
-    """Mix the bits, so that each bit of a key affects every bit of the result."""
+    """Apply SplitMix64 to 64-bit keys, so that each input bit affects every output bit."""
     keys = keys + np.uint64(GOLDEN_RATIO)
     for shift, factor in MIXING:
         keys = (keys ^ (keys >> shift)) * np.uint64(factor)

@@ -1,4 +1,4 @@
-"""Weights summed by value, in fixed memory and whatever the order of the rows."""
+"""A mergeable weighted histogram of bounded size, which does not depend on the rows' order."""
 
 from typing import Self
 
@@ -8,10 +8,10 @@ _FINEST_EXPONENT = -60
 
 
 class Histogram:
-    """Keeps each distinct value until there are too many, and then bins them.
+    """Sums weights by distinct value, and by bin once there are more than `size` values.
 
-    The bins are the narrowest power of two wide that leaves no more than `size` in use. Empty ones
-    cost nothing, so an outlier does not blur the rest.
+    The bin width is the smallest power of two that leaves at most `size` non-empty bins. Empty bins
+    cost nothing, so an outlier does not make the other bins coarser.
     """
 
     def __init__(self, size: int, n_columns: int = 1) -> None:
@@ -19,7 +19,7 @@ class Histogram:
         self._parts = [(np.empty(0), np.empty((0, n_columns)))]
 
     def add(self, values: np.ndarray, weights: np.ndarray) -> None:
-        """Add values, each with a row of weights."""
+        """Add n values, with `weights` of shape (n, n_columns)."""
         self._parts.append((values, weights))
         if sum(len(values) for values, _ in self._parts) > 2 * self.size:
             self.bins()
@@ -30,9 +30,10 @@ class Histogram:
             self.add(*part)
 
     def bins(self) -> tuple[np.ndarray, np.ndarray]:
-        """Give the lower edges of the bins in use, ascending, and their weights."""
+        """Return the ascending lower edges of the non-empty bins, and their summed weights."""
         edges, weights = map(np.concatenate, zip(*self._parts, strict=True))
-        edges, weights = edges[order := edges.argsort()], weights[order]
+        order = edges.argsort()
+        edges, weights = edges[order], weights[order]
         while len(edges):
             edges = np.ldexp(np.floor(np.ldexp(edges, -self._exponent)), self._exponent)
             firsts = np.flatnonzero(np.diff(edges, prepend=-np.inf))

@@ -10,13 +10,13 @@ from delm.maths.devices import Array, Device, device_of, dtype_of, namespace, ov
 
 Pair = tuple[int, int]
 
-_MOST_CHANNELS = 4
+_MOST_CHANNELS = 4  # channels="auto" takes the end axis of at most this length for the channels
 EPSILON = 1e-12
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How a flat row holds an image."""
+    """The shape and channel order of an image that is stored as one flat row."""
 
     height: int
     width: int
@@ -27,17 +27,18 @@ class Layout:
     def of(
         cls, row_shape: tuple[int, ...], stated: tuple[int, ...] | None, channels: str
     ) -> "Layout":
-        """`stated` is the user's `image_shape`, and `channels` is "first", "last" or "auto"."""
+        """Infer the layout from a row's shape, the user's `image_shape` and `channels`.
+
+        `stated` is `image_shape`, and `channels` is "first", "last" or "auto".
+        """
         shape = row_shape
         if stated is not None:
             try:
                 shape = np.empty(prod(row_shape), []).reshape(stated).shape
             except (ValueError, TypeError):
                 shape = ()
-            is_clash = len(row_shape) > 1 and [n for n in shape if n > 1] != [
-                n for n in row_shape if n > 1
-            ]
-            if len(shape) not in (2, 3) or is_clash:
+            axes_agree = [n for n in shape if n > 1] == [n for n in row_shape if n > 1]
+            if len(shape) not in (2, 3) or (len(row_shape) > 1 and not axes_agree):
                 raise ValueError(
                     f"image_shape={stated} does not describe rows of shape {row_shape}. It is "
                     "(height, width), with any channels first or last."
@@ -56,18 +57,16 @@ class Layout:
                     "Pass channels='first' or channels='last'."
                 )
             channels = "first" if shape[0] <= _MOST_CHANNELS else "last"
-        return (
-            cls(shape[1], shape[2], shape[0], True)
-            if channels == "first"
-            else cls(shape[0], shape[1], shape[2])
-        )
+        if channels == "first":
+            return cls(shape[1], shape[2], shape[0], True)
+        return cls(shape[0], shape[1], shape[2])
 
     @property
     def size(self) -> int:
         return self.height * self.width * self.channels
 
     def images(self, rows: Array) -> Array:
-        """A view, with the channels last."""
+        """View flat rows as images of shape (n, height, width, channels)."""
         xp, n = namespace(rows), rows.shape[0]
         if self.channels_first:
             planes = xp.reshape(rows, (n, self.channels, self.height, self.width))
@@ -84,11 +83,14 @@ def n_windows(length: int, size: int, stride: int, padding: int) -> int:
 
 
 def pool(maps: Array, kind: str, size: Pair, stride: Pair, padding: Pair) -> Array:
-    """`maps` is destroyed. Padding counts as zeros, except for the maximum, which ignores it."""
+    """Apply "max", "mean" or "sqrt" (L2) pooling to feature maps, which may be overwritten.
+
+    Padding counts as zeros, except in max pooling, which ignores it.
+    """
     if kind == "sqrt":
         overwrite(maps, "square")
     for axis, window in enumerate(zip(size, stride, padding, strict=True), 1):
-        maps = (_largest if kind == "max" else _sums)(maps, axis, *window)
+        maps = (_window_maxima if kind == "max" else _sums)(maps, axis, *window)
     if kind == "mean":
         maps /= prod(size)
     elif kind == "sqrt":
@@ -98,14 +100,14 @@ def pool(maps: Array, kind: str, size: Pair, stride: Pair, padding: Pair) -> Arr
 
 
 def window_sums(planes: Array, size: Pair) -> Array:
-    """Add up every window of planes (n, height, width)."""
+    """Return the sum of every sliding window of `size` in `planes`, of shape (n, h, w)."""
     dtype, device = dtype_of(planes), device_of(planes)
     down, across = (_band(planes.shape[1 + i], size[i], 1, 0, dtype, device) for i in (0, 1))
     return down @ planes @ across.T
 
 
 def _sums(maps: Array, axis: int, size: int, stride: int, padding: int) -> Array:
-    """Add up windows as a product with a banded matrix, which is faster than adding slices."""
+    """Sum sliding windows along one axis by a banded matrix product, which beats adding slices."""
     before, length, after = maps.shape[:axis], maps.shape[axis], maps.shape[axis + 1 :]
     device = device_of(maps)
     band = _band(length, size, stride, padding, dtype_of(maps), device)
@@ -122,7 +124,7 @@ def _band(
     return device.put(((offsets >= 0) & (offsets < size)).astype(dtype))
 
 
-def _largest(maps: Array, axis: int, size: int, stride: int, padding: int) -> Array:
+def _window_maxima(maps: Array, axis: int, size: int, stride: int, padding: int) -> Array:
     device = device_of(maps)
     if padding:
         shape = (*maps.shape[:axis], padding, *maps.shape[axis + 1 :])
@@ -137,9 +139,9 @@ def _largest(maps: Array, axis: int, size: int, stride: int, padding: int) -> Ar
 def warp(
     images: np.ndarray, shifts: np.ndarray, angles: np.ndarray, flips: np.ndarray
 ) -> np.ndarray:
-    """Mirror each image, turn it about its centre, and shift it down and right.
+    """Flip, rotate (about the centre) and shift (down and right) each image by its own amounts.
 
-    Interpolation is bilinear, and what comes from beyond an edge repeats the edge.
+    Interpolation is bilinear, and pixels from outside the image repeat the nearest edge.
     """
     n, height, width, channels = images.shape
     middle = np.array([height - 1, width - 1], np.float32) / 2

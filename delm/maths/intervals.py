@@ -1,11 +1,12 @@
-"""Prediction intervals whose width follows the row: normalised split conformal prediction.
+"""Prediction intervals whose width varies by row: normalised split conformal prediction.
 
-Each held-out error is divided by an estimate of its row's spread, and the bounds are two quantiles
-of those ratios times the new row's spread. A poor estimate makes intervals wider, but not wrong.
+A row's *spread* is an estimate of the size of its error. Each held-out error is divided by its
+row's spread. The bounds for a new row are its prediction plus two quantiles of those ratios times
+its spread. A poor estimate of the spread makes the intervals wider, but does not spoil their
+coverage.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -17,23 +18,24 @@ _N_FOLDS, _JITTER = 5, 0.1
 # The spread is this quantile of the absolute errors, in bins of the prediction.
 _LEVEL, _ROWS_PER_BIN, _MOST_BINS = 0.8, 150, 12
 _MOST_TARGETS, _MOST_UNITS, _ROWS_PER_UNIT, _MOST_VALUES = 32, 128, 15, 2**22
-# What hidden units may do to the spread, and what they must explain of it to be used at all.
+# The range of the factor by which hidden units may scale the spread, and the share of the ratios'
+# variance that they must explain to be used at all.
 _FACTORS, _LEAST_EXPLAINED = (0.25, 4.0), 0.02
 
 
 def interval_units(n_units: int, n_rows: int) -> np.ndarray:
-    """Choose the hidden units from which that many rows can learn the spread."""
+    """Return evenly spaced hidden units, as many as `n_rows` allow, to predict error size from."""
     count = min(n_units, _MOST_UNITS, n_rows // _ROWS_PER_UNIT, _MOST_VALUES // max(1, n_rows))
     return np.linspace(0, n_units - 1, count).astype(int)
 
 
 @dataclass(frozen=True)
 class Spread:
-    """A curve of the prediction, times a linear function of some hidden `units`.
+    """A model of error size: a curve in the prediction, times a linear function of hidden units.
 
-    Each array but `units` has a column for each target. `quantiles` are those of the ratios:
-    of their sizes alone, unless there are `zeros`. Those are the shares of the targets that are 0,
-    at the `knots`.
+    The curve has the values `scales` at the `knots`. Each array but `units` has a column for each
+    target. `quantiles` are those of error / spread: signed if `zeros` is present, else absolute.
+    `zeros` is the share of the targets that are exactly 0, at each knot.
     """
 
     knots: np.ndarray
@@ -55,21 +57,20 @@ class Spread:
             raise ValueError("the shapes of its intervals' spread do not agree")
 
     def at(self, predicted: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Interpolate values that stand at the knots."""
+        """Interpolate `values`, which are given at the knots, at each prediction."""
         return np.transpose(list(map(np.interp, predicted.T, self.knots.T, values.T)))
 
     def bounds(self, predicted: np.ndarray, H: np.ndarray, ratios: np.ndarray) -> list[np.ndarray]:
-        """Give the lower and the upper bounds, which lie so many spreads from the predictions."""
+        """Return the lower and upper bounds: the predictions plus `ratios` times the spread."""
         lower, upper = (ratio * self.scales for ratio in ratios)
-        if self.zeros is not None and not self.units.size:  # then no bound falls as they rise
+        if self.zeros is not None and not self.units.size:  # keep the bounds monotone
             lower = np.minimum.accumulate((self.knots + lower)[::-1])[::-1] - self.knots
             upper = np.maximum.accumulate(self.knots + upper) - self.knots
         factors = (H @ self.weights + self.intercept).clip(*_FACTORS)
         return [predicted + self.at(predicted, each) * factors for each in (lower, upper)]
 
-    def stored(self) -> dict[str, Any]:
-        names = "knots", "scales", "units", "weights", "intercept", "quantiles", "zeros"
-        return {name: getattr(self, name) for name in names}
+    def stored(self) -> dict[str, np.ndarray | None]:
+        return dict(vars(self))
 
 
 def interval_calibration(
@@ -80,30 +81,32 @@ def interval_calibration(
     H: np.ndarray,
     groups: np.ndarray | None = None,
 ) -> Calibration:
-    """Calibrate on held-out predictions. `H` has their rows' activations of those `units`."""
+    """Calibrate intervals on held-out predictions. H has those rows' activations of `units`."""
     errors, signs = np.abs(predicted - actual), np.sign(actual - predicted)
     n_rows = equivalent_rows(weights)
     found: Calibration = {"values": _quantiles(errors, weights), "n_rows": n_rows}
     n_bins = min(int(n_rows / _ROWS_PER_BIN), _MOST_BINS)
     if n_bins < 2 or errors.shape[1] > _MOST_TARGETS or not errors.any(axis=0).all():
         return found
-    # Leaving a row out moves its prediction by a little of its own error. Among rows that are
-    # otherwise alike, that would sort them by their errors, so it is drowned in noise.
+    # A leave-one-out prediction depends slightly on the row's own error. Among otherwise equal
+    # rows, binning by prediction would then sort by error, so add noise to hide that dependence.
     noise = np.random.default_rng(0).standard_normal((len(errors), 1))
     predicted = predicted + _JITTER * np.median(errors, axis=0) * noise
 
     def curves(rows: np.ndarray) -> np.ndarray:
         pairs = zip(predicted[rows].T, errors[rows].T, strict=True)
-        return np.transpose([_curve(*pair, weights[rows], n_bins) for pair in pairs], (1, 2, 0))
+        return np.transpose(
+            [_spread_curve(*pair, weights[rows], n_bins) for pair in pairs], (1, 2, 0)
+        )
 
-    # Each row's ratio is to a curve that did not see its error.
+    # Cross-fit, so that each error is divided by a spread that was estimated without it.
     folds, ratios = np.arange(len(errors)) % _N_FOLDS, errors.copy()
     for fold in range(_N_FOLDS):
         knots, scales = curves(folds != fold)
         spreads = map(np.interp, predicted[folds == fold].T, knots.T, scales.T)
         ratios[folds == fold] /= np.maximum(np.transpose(list(spreads)), 1e-300)
     knots, scales = curves(folds >= 0)
-    coef, intercept, left_out = _factors(H.astype(np.float64), ratios, weights)
+    coef, intercept, left_out = _fit_factors(H.astype(np.float64), ratios, weights)
     quantiles = _quantiles(signs * ratios / left_out.clip(*_FACTORS), weights)
     if groups is not None:
         found["n_independent"] = min(n_rows, _independent_rows(signs * ratios, weights, groups))
@@ -114,7 +117,9 @@ def interval_calibration(
     return found
 
 
-def _quantiles(sizes: np.ndarray, weights: np.ndarray, levels: Any = None) -> np.ndarray:
+def _quantiles(
+    sizes: np.ndarray, weights: np.ndarray, levels: np.ndarray | float | None = None
+) -> np.ndarray:
     levels = np.arange(1, _N_QUANTILES + 1) / _N_QUANTILES if levels is None else levels
     columns = [
         weighted_quantiles(each, weights, levels) for each in sizes.reshape(len(sizes), -1).T
@@ -122,19 +127,19 @@ def _quantiles(sizes: np.ndarray, weights: np.ndarray, levels: Any = None) -> np
     return np.stack(columns, axis=-1).reshape(np.shape(levels) + sizes.shape[1:])
 
 
-def _curve(
+def _spread_curve(
     predicted: np.ndarray, errors: np.ndarray, weights: np.ndarray, n_bins: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Give the knots and values of the spread as a function of the prediction."""
+    """Fit error size as a piecewise-linear function of the prediction. Return (knots, values)."""
     order = predicted.argsort(kind="stable")
     bins = np.array_split(order, n_bins)
     knots = np.array([np.median(predicted[rows]) for rows in bins])
     scales = np.array([_quantiles(errors[rows], weights[rows], _LEVEL) for rows in bins])
     logs = np.log(np.maximum(scales, 1e-3 * errors.mean() + 1e-300))
-    # The logarithm of such a quantile has a variance of about 1/n. Shrink away what that explains.
+    # A log quantile has a sampling variance of about 1/n. Shrink that much towards the mean.
     noise = np.mean([1 / equivalent_rows(weights[rows]) for rows in bins])
     scales = np.exp(logs.mean() + (logs - logs.mean()) * (1 - noise / max(logs.var(), noise)))
-    # Where it grows towards an end, it goes on growing as far as the predictions went.
+    # If the spread grows towards an end, extrapolate it to the most extreme prediction.
     ends, beyond = predicted[order[[0, -1]]], []
     for end, last, inner in zip(ends, (0, -1), (1, -2), strict=True):
         reach = (end - knots[last]) / (knots[last] - knots[inner] or np.inf)
@@ -143,7 +148,7 @@ def _curve(
 
 
 def _independent_rows(errors: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> float:
-    """Count the independent rows that would tell as much as these, whose groups err alike."""
+    """Return the effective sample size, given that errors within a group are correlated."""
     shares = weights / weights.sum()
     centred = (errors - shares @ errors)[:, 0]
     by_group = np.bincount(np.unique(groups, return_inverse=True)[1], shares * centred)
@@ -151,17 +156,17 @@ def _independent_rows(errors: np.ndarray, weights: np.ndarray, groups: np.ndarra
 
 
 def _zero_shares(predicted: np.ndarray, actual: np.ndarray, n_bins: int) -> np.ndarray:
-    """Give the share of the targets that are 0 at each knot. It never rises with the prediction."""
+    """Return the share of zero targets at each knot, made non-increasing in the prediction."""
     is_zero = np.abs(actual) <= 1e-9 * np.abs(actual).max()
     bins = np.array_split(is_zero[predicted.argsort(kind="stable")], n_bins)
     shares = np.pad([each.mean() for each in bins], 1, "edge")
     return np.maximum.accumulate(shares[::-1])[::-1]
 
 
-def _factors(
+def _fit_factors(
     H: np.ndarray, ratios: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Fit the ratios by ridge. Give the weights, intercept and leave-one-out predictions."""
+    """Ridge-regress the error ratios on H. Return coef, intercept and leave-one-out predictions."""
     shares = weights / weights.sum()
     T = np.minimum(ratios, _quantiles(ratios, weights, 0.99))
     T /= np.maximum(shares @ T, 1e-300)
@@ -189,7 +194,7 @@ def _factors(
 
 @dataclass(frozen=True)
 class Bounds:
-    """Turns predictions, with the activations of `units` beside them, into their two bounds."""
+    """A callable that maps rows of [predictions, activations of `units`] to interval bounds."""
 
     ratios: np.ndarray
     spread: Spread | None
@@ -198,7 +203,7 @@ class Bounds:
 
     @classmethod
     def of(cls, calibration: Calibration, coverage: float, lowest: float) -> "Bounds":
-        """Give those that a new row's target stays within, this often."""
+        """Build the bounds for a `coverage`. Raise if too few rows were used to calibrate."""
         spread = Spread(**calibration["spread"]) if "spread" in calibration else None
         quantiles = spread.quantiles if spread else calibration["values"]
         n_rows = calibration["n_rows"]

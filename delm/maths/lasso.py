@@ -13,9 +13,9 @@ _STEPS_PER_CHECK = 25
 
 
 def lasso(raw: Moments, penalty: float, max_iter: int, tol: float) -> tuple[np.ndarray, int]:
-    """Minimise ‖Hβ − T‖² + penalty·‖β‖₁ by the textbook steps, starting from zero.
+    """Minimise ‖Hβ − T‖² + penalty·‖β‖₁ by plain FISTA from zero. Return β and the steps taken.
 
-    Stops when a step moves β by less than `tol` of its norm. Also returns the steps taken.
+    `raw` holds uncentred moments. Stop when a step moves β by less than `tol` times its norm.
     """
     curvature = _eigenvalue_bound(raw.hh, np.ones((raw.hh.size, 1)))
     steps = _fista(raw, penalty / 2, 0, curvature, np.zeros_like(raw.ht), restarts=False)
@@ -26,12 +26,12 @@ def lasso(raw: Moments, penalty: float, max_iter: int, tol: float) -> tuple[np.n
 
 
 class ElasticNet:
-    """Minimises ‖Hβ − T‖² + 2·l1·‖β‖₁ + l2·‖β‖². Each solve starts where the last one ended."""
+    """Minimises ‖Hβ − T‖² + 2·l1·‖β‖₁ + l2·‖β‖², warm-starting each solve from the last."""
 
     def __init__(self, moments: Moments) -> None:
         self._moments = moments
         self._beta = np.zeros_like(moments.ht)
-        # Each unit steps at its own scale.
+        # Precondition diagonally, so that each column of H has its own step size.
         scatter = moments.hh.diagonal()[:, None]
         scatter = np.where(scatter > 0, scatter, 1)
         self._curvature = scatter * _eigenvalue_bound(moments.hh, scatter**-0.5)
@@ -39,7 +39,7 @@ class ElasticNet:
     def solve(
         self, l1: np.ndarray, l2: float, tol: float, max_iter: int
     ) -> tuple[np.ndarray, float]:
-        """β, and its duality gap as a share of T's scatter. `l1` has one value for each target."""
+        """Return β and its duality gap relative to T's sum of squares. `l1` is per target."""
         steps = _fista(self._moments, l1, l2, self._curvature + l2, self._beta, restarts=True)
         for self._beta, _ in islice(steps, 0, max_iter, _STEPS_PER_CHECK):
             if (gap := self._gap(l1, l2)) <= tol:
@@ -65,7 +65,7 @@ def _fista(
     beta: np.ndarray,
     restarts: bool,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields each β with its proximal step. `restarts` drops a target's momentum when it climbs."""
+    """Yield each FISTA iterate β with its proximal step. `restarts` resets uphill momentum."""
     ahead = beta
     threshold = l1 / curvature
     pace = np.ones(beta.shape[1])
@@ -81,8 +81,8 @@ def _fista(
 
 
 def _eigenvalue_bound(matrix: Symmetric, scale: np.ndarray) -> float:
-    """A little more than the largest eigenvalue of the matrix scaled on both sides."""
+    """Return a slight overestimate of the largest eigenvalue of diag(scale)·matrix·diag(scale)."""
     vector = np.random.default_rng(0).standard_normal((matrix.size, 1))
-    for _ in range(_POWER_STEPS):  # which near it from below
+    for _ in range(_POWER_STEPS):  # power iteration converges from below
         vector = scale * (matrix @ (scale * vector / (np.linalg.norm(vector) or 1)))
     return 1.02 * float(np.linalg.norm(vector)) or 1.0

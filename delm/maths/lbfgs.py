@@ -1,4 +1,4 @@
-"""Limited-memory BFGS that steps on demand, in any precision, with a preconditioner."""
+"""Preconditioned L-BFGS, in any precision, with the caller taking one step at a time."""
 
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _MAX_EVALUATIONS = 25
 
 @dataclass(frozen=True)
 class Point:
-    """An objective evaluated at `x`. `details` is the caller's own."""
+    """The loss and gradient at parameters `x`, plus any `details` that the caller attaches."""
 
     x: Array
     loss: float
@@ -26,16 +26,16 @@ class Point:
 
 
 class LBFGS:
-    """The curvature memory. It outlives any one objective, so it suits alternating schemes.
+    """An L-BFGS optimiser whose curvature history survives changes of the objective.
 
     Parameters
     ----------
     memory
         How many steps to remember.
     precondition
-        Multiplies by a guess at the inverse Hessian, up to scale, into a new array.
+        Returns a new array: a vector times an approximate inverse Hessian, of any scale.
     first_gain
-        The share of the loss that a step aims to remove, while there is no curvature to go by.
+        The share of the loss that a step aims to remove while the history is empty.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class LBFGS:
         self._scale, self._first_gain = 1.0, first_gain
 
     def stored(self) -> dict[str, Any]:
-        """A snapshot: no array in it is ever changed."""
+        """Return the curvature history for a checkpoint. Its arrays are never modified."""
         return {"pairs": list(self._pairs), "scale": self._scale}
 
     def restore(self, stored: dict[str, Any]) -> None:
@@ -57,7 +57,7 @@ class LBFGS:
         self._scale = stored["scale"]
 
     def step(self, evaluate: Callable[[Array], Point], start: Point) -> Point | None:
-        """A lower point, or None if rounding hides any further descent."""
+        """Take one step from `start`. Return None if the loss cannot fall beyond rounding."""
         end = _line_search(evaluate, start, self._direction(start))
         if end is None and self._pairs:
             self._pairs.clear()
@@ -78,11 +78,8 @@ class LBFGS:
         if not self._pairs:
             direction = self.precondition(direction)
             slope = dot(direction, point.gradient)
-            return (
-                direction * (self._first_gain * (abs(point.loss) or 1) / -slope)
-                if slope < 0
-                else direction
-            )
+            wanted_gain = self._first_gain * (abs(point.loss) or 1)
+            return direction * (wanted_gain / -slope) if slope < 0 else direction
         shares = []
         for step, change, curvature in reversed(self._pairs):
             shares.append(dot(step, direction) / curvature)
@@ -97,7 +94,10 @@ class LBFGS:
 def _line_search(
     evaluate: Callable[[Array], Point], start: Point, direction: Array
 ) -> Point | None:
-    """Bracket a step that meets the weak Wolfe conditions. Nearly always the first trial does."""
+    """Search along `direction` for a point that meets the weak Wolfe conditions.
+
+    The first trial nearly always does. Return None if no trial lowers the loss enough.
+    """
     slope = dot(start.gradient, direction)
     rounding = float(np.finfo(dtype_of(start.x)).eps) * abs(start.loss)
     low, high, length, best = 0.0, np.inf, 1.0, None

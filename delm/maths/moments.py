@@ -1,4 +1,4 @@
-"""Sums over rows that merge exactly: all that a closed-form solver needs of the data."""
+"""Moments: mergeable sums over rows, such as HᵀH, that are all a closed-form solver needs."""
 
 import copy
 from math import sqrt
@@ -15,7 +15,7 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 class Moments(Portable):
-    """Weighted means and centred products of features H and targets T, in float64.
+    """The sufficient statistics for regressing targets T on features H, weighted, in float64.
 
     Attributes
     ----------
@@ -38,11 +38,11 @@ class Moments(Portable):
         self.tt = device.zeros(n_targets)
 
     def for_solving(self) -> Self:
-        """Give these moments in NumPy, but for `hh`, which stays where it can be factorised."""
+        """Return these moments as NumPy arrays, except HᵀH, which stays on its device."""
         return self.restored(self.sums(), self.hh)
 
     def sums(self) -> dict[str, Any]:
-        """All but `hh`, in NumPy."""
+        """Return every statistic except HᵀH, by name, in NumPy."""
         return HOST.put({name: getattr(self, name) for name in _SUMS})
 
     def stored(self) -> dict[str, Any]:
@@ -63,7 +63,10 @@ class Moments(Portable):
         return moments
 
     def add(self, H: Array, T: Array, weights: Array | None = None) -> None:
-        """Add rows, multiplying in H's precision. H becomes the U for which `hh` grew by UᵀU."""
+        """Accumulate rows, multiplying in H's precision.
+
+        H is centred and weighted in place, and becomes the matrix U such that `hh` grew by UᵀU.
+        """
         xp, n_rows = self.device.xp, H.shape[0]
         weight = float(n_rows if weights is None else xp.sum(weights))
         if weight == 0:
@@ -97,7 +100,7 @@ class Moments(Portable):
         self._add_means(other.weight, other.h_mean, other.t_mean)
 
     def remove(self, other: Self) -> None:
-        """Undo `merge`. Some weight must remain."""
+        """Subtract the moments of some rows, undoing `merge`. Some weight must remain."""
         total = self.weight
         self._add_means(-other.weight, other.h_mean, other.t_mean)
         root = np.sqrt(self.weight * other.weight / total)
@@ -108,14 +111,14 @@ class Moments(Portable):
         self.tt = np.maximum(self.tt - other.tt - t_gap**2, 0)
 
     def decay(self, factor: float) -> None:
-        """Multiply every row's weight by `factor`."""
+        """Multiply the weight of every row accumulated so far by `factor`, in place."""
         self.weight *= factor
         self.hh *= factor
         self.ht *= factor
         self.tt *= factor
 
     def of_units(self, units: np.ndarray) -> Self:
-        """The moments of those columns of H."""
+        """Return the moments for only the columns `units` of H."""
         result = copy.copy(self)
         result.hh = Symmetric.from_dense(self.hh.dense()[np.ix_(units, units)])
         result.h_mean, result.ht = self.h_mean[units], self.ht[units]
@@ -123,27 +126,27 @@ class Moments(Portable):
         return result
 
     def rescaled(self, scale: np.ndarray | float, shift: np.ndarray | float = 0) -> Self:
-        """The moments of (H, T·scale + shift). They share H's part with these."""
+        """Return the moments of (H, T·scale + shift), sharing H's arrays with this object."""
         result = copy.copy(self)
         result.ht, result.tt = self.ht * scale, self.tt * scale * scale
         result.t_mean = self.t_mean * scale + shift
         return result
 
     def rearrange_targets(self, sources: np.ndarray) -> None:
-        """Make column `sources[j]` of T its column j. The source −1 is a column of zeros."""
+        """Reorder T's columns in place: new column j is old `sources[j]`, or zeros for −1."""
         self.ht, self.tt, self.t_mean = (
             np.where(sources >= 0, values[..., sources], 0)
             for values in (self.ht, self.tt, self.t_mean)
         )
 
     def squared_errors(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
-        """‖Hβ + t − T‖², for each target."""
+        """Return each target's weighted sum of squared errors for H·coef + intercept."""
         bias = self.h_mean @ coef + intercept - self.t_mean
         about_means = self.tt + column_dots(coef, self.hh @ coef - 2 * self.ht)
         return np.maximum(about_means, 0) + self.weight * bias**2
 
     def uncentre(self) -> None:
-        """Turn these into the raw products, for a fit through the origin."""
+        """Convert the centred products to raw ones in place, for a fit with no intercept."""
         root = sqrt(self.weight)
         self._add_products(root * self.h_mean[None, :], root * self.t_mean[None, :])
         self.h_mean[:] = 0
@@ -161,7 +164,7 @@ class Moments(Portable):
 
 
 class ColumnStatistics(Portable):
-    """Each column's weighted mean, variance and range."""
+    """Accumulates each column's weighted mean, variance, minimum and maximum."""
 
     def __init__(self, n_columns: int, device: Device = HOST) -> None:
         self.device, self.weight = device, 0.0
@@ -171,11 +174,11 @@ class ColumnStatistics(Portable):
 
     @property
     def variance(self) -> np.ndarray:
-        # Rounding leaves a constant column with a scatter that is tiny, but not zero.
+        # Rounding leaves a constant column with a sum of squares that is tiny, but not zero.
         return np.where(self.maximum > self.minimum, self.scatter / self.weight, 0)
 
     def add(self, X: Array, weights: Array | None = None) -> None:
-        """Add rows, whose weights must be positive."""
+        """Accumulate the rows of X. Any weights must be positive."""
         xp, (n_rows, width) = self.device.xp, X.shape
         w = self.device.ones(n_rows) if weights is None else weights
         Z = temporary("input", (n_rows, width), _FLOAT64, self.device)

@@ -1,13 +1,13 @@
-"""The rotation that best fits Hβ ≈ X."""
+"""The orthogonal Procrustes problem: the rotation β that best fits Hβ ≈ X."""
 
 import numpy as np
 
 
 def procrustes(cross: np.ndarray, resolution: float) -> np.ndarray:
-    """The orthogonal β that best fits Hβ ≈ X, given the square matrix HᵀX.
+    """Return the orthogonal β that minimises ‖Hβ − X‖, given the square matrix `cross` = HᵀX.
 
-    Directions weaker than `resolution` times the strongest do not decide it. Between them it takes
-    the rotation nearest to a fixed matrix, and so does not depend on the bases that LAPACK picks.
+    Singular values below `resolution` times the largest count as zero. In that null space, β is the
+    rotation nearest to a fixed matrix, so it does not depend on the bases that LAPACK picks.
     """
     U, values, Vt = np.linalg.svd(cross)
     rank = np.count_nonzero(values > resolution * values[0])

@@ -1,12 +1,13 @@
 """Quantiles of weighted values."""
 
-from typing import Any
-
 import numpy as np
+import numpy.typing as npt
 
 
-def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: Any) -> np.ndarray:
-    """Give the lowest value at which each level of the weight is reached, but for rounding."""
+def weighted_quantiles(
+    values: np.ndarray, weights: np.ndarray, levels: npt.ArrayLike
+) -> np.ndarray:
+    """Return the lowest value whose share of cumulative weight reaches each level (to 1e-9)."""
     order = np.argsort(values)
     totals = np.cumsum(weights[order])
     places = np.searchsorted(totals, (np.asarray(levels) - 1e-9) * totals[-1])

@@ -1,4 +1,4 @@
-"""Following a ridge solution as rows arrive, in O(L²) a row."""
+"""Updating a ridge solution as rows arrive, in O(L²) for each row with L hidden units."""
 
 from itertools import islice
 
@@ -8,15 +8,16 @@ from delm.maths.conjugate import Iterate, conjugate_gradients
 from delm.maths.moments import Moments
 from delm.maths.symmetric import Cholesky, Symmetric
 
-_TOLERANCE = 1e-22  # of the objective, so eleven digits of the predictions
+_TOLERANCE = 1e-22  # relative to the objective, so eleven digits of the predictions
 _MOST_STEPS = 12
 
 
 class RecursiveRidge:
-    """OS-ELM's recursion on the inverse, used only as a preconditioner for the exact moments.
+    """Updates a ridge solution online, by conjugate gradients on the exact moments.
 
-    So rounding in the inverse costs steps, never accuracy. The same goes for a forgetting factor,
-    which shrinks the alpha inside the inverse, but not the alpha of the solution.
+    OS-ELM's recursively updated inverse is only the preconditioner. So rounding in the inverse
+    costs steps, never accuracy. So does a forgetting factor, which shrinks the alpha inside the
+    inverse but not the alpha of the solution.
     """
 
     def __init__(self, factor: Cholesky, alpha: float, coef: np.ndarray) -> None:
@@ -26,7 +27,10 @@ class RecursiveRidge:
     def follow(
         self, moments: Moments, increments: list[tuple[float, np.ndarray]]
     ) -> np.ndarray | None:
-        """The solution after each (decay, U) has made `hh` decay·hh + UᵀU. None if it is lost."""
+        """Return the updated coefficients, or None if the caller must solve from scratch.
+
+        Each increment (decay, U) records that `moments.hh` became decay·hh + UᵀU.
+        """
         for decay, U in increments:
             if decay < 0.5:
                 return None

@@ -1,4 +1,4 @@
-"""Ridge regression with a free intercept, from moments (direct) or from rows (dual)."""
+"""Ridge regression with an unpenalised intercept, from moments (direct) or from rows (dual)."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ _KRYLOV_STEPS = 8
 
 
 class LostPrecision(ArithmeticError):
-    """Float32 cannot resolve this problem. `with_float64_retry` redoes it."""
+    """Raised when float32 is too coarse for a solve, so that `with_float64_retry` repeats it."""
 
 
 @dataclass(frozen=True)
 class Spectrum:
-    """Eigenpairs of a system's matrix, from which the solution for any alpha is one product."""
+    """An eigendecomposition of a ridge system, which solves it for any alpha in one product."""
 
     values: np.ndarray
     vectors: np.ndarray
@@ -32,7 +32,7 @@ class Spectrum:
 
 
 class RidgeSystem(ABC):
-    """The equations (matrix + αI) x = rhs, whose solution gives the coefficients."""
+    """The base class of ridge problems written as (matrix + αI) x = rhs, solvable for any α."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class RidgeSystem(ABC):
                 "The hidden activations overflow float64. Rescale X or sample_weight, "
                 "or set standardize=True."
             )
-        # An eigenvalue below this cannot be told from float64's rounding, of the matrix or of H.
+        # Eigenvalues below this are indistinguishable from float64 rounding in the matrix or H.
         eps = np.finfo(np.float64).eps
         self.cutoff = max(4 * eps * self.trace, (100 * eps) ** 2 * weight * (h_mean @ h_mean))
         self.is_constant = self.trace <= self.cutoff
@@ -67,29 +67,29 @@ class RidgeSystem(ABC):
 
     @abstractmethod
     def _rounding_cost(self, solution: np.ndarray, factor: Cholesky) -> float:
-        """Estimate how much float32 has added to the objective."""
+        """Estimate how much float32 rounding has raised the ridge objective."""
 
     @abstractmethod
     def _objective(self, solution: np.ndarray, alpha: float) -> float:
-        """‖Hβ − T‖² + α‖β‖² at the solution."""
+        """Return the ridge objective ‖Hβ − T‖² + α‖β‖² at the solution."""
 
     @abstractmethod
     def explained(self, spectrum: Spectrum) -> np.ndarray:
-        """The squared length of T's projection on each principal direction of H."""
+        """Return the targets' sum of squares explained by each principal component of H."""
 
     @abstractmethod
-    def _spread(self, centred: np.ndarray, factor: Cholesky, alpha: float) -> np.ndarray:
-        """hᵀ(HᵀH + αI)⁻¹h for each centred row h."""
+    def _quadratic_form(self, centred: np.ndarray, factor: Cholesky, alpha: float) -> np.ndarray:
+        """Return hᵀ(HᵀH + αI)⁻¹h for each row h of `centred`."""
 
     def leverage(self, H: np.ndarray, weights: np.ndarray, alpha: float) -> np.ndarray:
-        """How far each of these training rows pulls its own prediction, from 0 to 1."""
+        """Return the leverage (the hat matrix's diagonal, 0 to 1) of the training rows H."""
         if self.is_constant:
             return weights / self.weight
         factor = self.safe_factor(alpha)
-        return weights * (1 / self.weight + self._spread(H - self.h_mean, factor, alpha))
+        return weights * (1 / self.weight + self._quadratic_form(H - self.h_mean, factor, alpha))
 
     def safe_factor(self, alpha: float) -> Cholesky:
-        """The factor at alpha, or at a little more if the matrix would not be positive definite."""
+        """Return the Cholesky factor of matrix + αI, raising α tenfold until that succeeds."""
         while (factor := self.factorise(alpha)) is None:
             alpha = 10 * max(alpha, self.cutoff)
         return factor
@@ -98,9 +98,9 @@ class RidgeSystem(ABC):
         return self.t_mean - self.h_mean @ coef
 
     def solve(self, alpha: float, tolerance: float = 1e-4) -> np.ndarray:
-        """The coefficients, of shape (n_features, n_targets).
+        """Return the ridge coefficients for `alpha`, of shape (n_features, n_targets).
 
-        Raises `LostPrecision` if float32 may have added more than `tolerance` of the objective.
+        Raise `LostPrecision` if float32 may have raised the objective by a share over `tolerance`.
         """
         if self.is_constant:
             self._require_float64()
@@ -116,14 +116,15 @@ class RidgeSystem(ABC):
         return self.coefficients(solution)
 
     def spectrum(self) -> Spectrum:
-        """All eigenpairs above the cutoff. At alpha = 0 they give the pseudoinverse."""
+        """Return all the eigenpairs above `cutoff`. At alpha = 0 they give the pseudoinverse."""
         self._last_factor.clear()
         return self._truncated(*self.matrix.eigh())
 
     def spectrum_near(self, alpha: float) -> Spectrum:
-        """Eigenpairs that serve from alpha/30 to 30·alpha, for about one Cholesky factorisation.
+        """Return approximate eigenpairs that solve the system from alpha/30 to 30·alpha.
 
-        They are the Ritz pairs of the Krylov space of (matrix + αI)⁻¹, started from the solution.
+        They cost about one Cholesky factorisation, being the Ritz pairs of the Krylov space of
+        (matrix + αI)⁻¹, started from the solution.
         """
         factor = self.factorise(alpha)
         if factor is None:
@@ -146,7 +147,10 @@ class RidgeSystem(ABC):
         return Spectrum(values[kept], vectors[:, kept], vectors[:, kept].T @ self.rhs)
 
     def factorise(self, alpha: float) -> Cholesky | None:
-        """None if alpha is too small to make the matrix safely positive definite."""
+        """Return the cached Cholesky factor of matrix + αI, or None if α is too small.
+
+        In float32, raise `LostPrecision` instead of returning None.
+        """
         if alpha > self.cutoff:
             try:
                 if alpha not in self._last_factor:
@@ -159,7 +163,7 @@ class RidgeSystem(ABC):
         return None
 
     def forget_factor(self) -> None:
-        """Free the memory of the last factorisation."""
+        """Drop the cached Cholesky factor, to free its memory."""
         self._last_factor.clear()
 
     def _require_float64(self) -> None:
@@ -168,7 +172,7 @@ class RidgeSystem(ABC):
 
 
 class DirectSystem(RidgeSystem):
-    """(HᵀH + αI) β = HᵀT, from moments whose products were formed in `precision`."""
+    """The primal ridge system (HᵀH + αI) β = HᵀT, from moments multiplied in `precision`."""
 
     def __init__(self, moments: Moments, precision: np.dtype) -> None:
         super().__init__(
@@ -182,7 +186,7 @@ class DirectSystem(RidgeSystem):
         )
         self.moments = moments
 
-    def _spread(self, centred: np.ndarray, factor: Cholesky, alpha: float) -> np.ndarray:
+    def _quadratic_form(self, centred: np.ndarray, factor: Cholesky, alpha: float) -> np.ndarray:
         whitened = factor.forward(centred.T)
         return column_dots(whitened, whitened)
 
@@ -206,7 +210,7 @@ class DirectSystem(RidgeSystem):
 
 
 class DualSystem(RidgeSystem):
-    """(HHᵀ + αI) a = T with β = Hᵀa: the smaller system when rows are fewer than features."""
+    """The dual ridge system (HHᵀ + αI) a = T, β = Hᵀa, for fewer rows than features."""
 
     def __init__(
         self, H: np.ndarray, T: np.ndarray, weights: np.ndarray, device: Device = HOST
@@ -233,7 +237,7 @@ class DualSystem(RidgeSystem):
             precision=H.dtype,
         )
 
-    def _spread(self, centred: np.ndarray, factor: Cholesky, alpha: float) -> np.ndarray:
+    def _quadratic_form(self, centred: np.ndarray, factor: Cholesky, alpha: float) -> np.ndarray:
         products = reduce(np.add, (self._centred(b) @ centred[:, b].T for b in self._bands))
         known = factor.forward(products * self._roots)
         return (np.vecdot(centred, centred) - column_dots(known, known)) / alpha
@@ -258,7 +262,7 @@ class DualSystem(RidgeSystem):
 
 
 def noise_power(feature_power: np.ndarray, coef: np.ndarray) -> float:
-    """The squared error that one float32 rounding of each feature passes through `coef`."""
+    """Estimate the squared error in H·coef from rounding H to float32, given diag(HᵀH)."""
     return float(np.finfo(np.float32).eps) ** 2 * float(feature_power @ np.square(coef).sum(axis=1))
 
 

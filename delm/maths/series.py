@@ -1,9 +1,10 @@
-"""The compiled loops of random kernels over series.
+"""Compiled loops for the ROCKET transform, which convolves time series with fixed kernels.
 
-A kernel has nine taps. Three weigh 2 and the others −1, so its response is three times the sum of
-those three, less the sum of all nine, which every kernel of one dilation shares.
+A kernel has nine taps: three of weight 2 and six of weight −1. So its response is three times the
+sum of those three, minus the sum of all nine, which every kernel of one dilation shares.
 
-A case is an array (channels, steps). A group is one kernel at one dilation, over some channels.
+A *case* is one series, of shape (channels, steps). A *group* is one kernel at one dilation, summed
+over some channels.
 """
 
 from functools import partial
@@ -21,7 +22,7 @@ _summing = partial(_allocating, fastmath={"contract", "reassoc", "nsz"})
 
 @numba.njit(inline="always")
 def _dilate(padded: ndarray, base: ndarray, case: ndarray, n_steps: int, dilation: int) -> None:
-    """Fill `padded` with thrice the case between zeros, and `base` with the sums of nine taps."""
+    """Write 3 × the zero-padded series to `padded`, and its dilated nine-tap sums to `base`."""
     reach = 4 * dilation
     for c in range(case.shape[0]):
         row, sums, inner = padded[c], base[c], padded[c, reach:]
@@ -41,7 +42,7 @@ def _dilate(padded: ndarray, base: ndarray, case: ndarray, n_steps: int, dilatio
 def _respond(
     out: ndarray, padded: ndarray, base: ndarray, taps: ndarray, dilation: int, channels: ndarray
 ) -> None:
-    """Fill `out` with one group's response at each step."""
+    """Write one kernel's convolution with the series, summed over `channels`, to `out`."""
     out[:] = 0
     for c in channels:
         if c >= 0:
@@ -56,7 +57,7 @@ def _respond(
 def fill_responses(
     out: ndarray, case: ndarray, dilation: int, taps: ndarray, channels: ndarray
 ) -> None:
-    """Fill row k of `out` with the response of the kernel `taps[k]` over `channels[k]`."""
+    """Convolve one series with kernel `taps[k]` over `channels[k]`, into row k of `out`."""
     n_channels, n_steps = case.shape
     padded = np.empty((n_channels, n_steps + 8 * dilation), np.float32)
     base = np.empty((n_channels, n_steps), np.float32)
@@ -78,18 +79,17 @@ def pool_responses(
     caps: ndarray,
     damping: float,
 ) -> None:
-    """Fill out[case, :, bias] with three summaries of where a response exceeds that bias.
+    """Convolve each series with every kernel, and write three features for each bias to `out`.
 
-    They are the share of the steps, the mean excess, and the mean place from 0 to 1. An excess
-    counts up to its dilation's cap, and both means are shrunk by a `damping` share of the steps.
-    Each group of a dilation has its `counts` of biases. Every other group leaves out the padding.
+    out[case, :, bias] describes the steps where the response exceeds the bias: their share, their
+    mean excess, and their mean position from 0 to 1. Each excess is limited to its dilation's cap,
+    and both means are shrunk by adding a `damping` share of the steps to their denominator. Each
+    group at dilation d has `counts[d]` biases. Alternate groups skip the steps that touch padding.
     """
     _, n_channels, most_steps = cases.shape
     padded = np.empty((n_channels, most_steps + 8 * dilations.max()), np.float32)
-    base, response = (
-        np.empty((n_channels, most_steps), np.float32),
-        np.empty(most_steps, np.float32),
-    )
+    base = np.empty((n_channels, most_steps), np.float32)
+    response = np.empty(most_steps, np.float32)
     places, zero, one = np.arange(most_steps).astype(np.float32), np.float32(0), np.float32(1)
     for i in range(len(cases)):
         n_steps, first = lengths[i], 0

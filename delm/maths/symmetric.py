@@ -1,9 +1,9 @@
-"""Large symmetric matrices: packed sums of products, and their Cholesky factors.
+"""Large symmetric matrices such as HᵀH, stored as one triangle, and their Cholesky factors.
 
 Everything here works in tiles, because threaded OpenBLAS crashes in `syrk` and `potrf` at
 around 24,000 columns. Products go through NumPy, which releases the GIL; SciPy's BLAS does not.
 
-A matrix stays on its device. Operands may come from any, and results go back to theirs.
+A matrix stays on its device. An operand may be on any device, and the result returns to it.
 """
 
 from collections.abc import Callable, Iterator
@@ -33,19 +33,19 @@ def row_dots(A: Array, B: Array) -> Array:
 
 
 def dot(A: Array, B: Array) -> float:
-    """The sum of the elementwise product."""
+    """Return the inner product of two arrays of equal shape, as if both were flat."""
     return float(np.vdot(A, B) if isinstance(A, np.ndarray) else namespace(A).sum(A * B))
 
 
 def solving_bytes(size: int, by_eigenvectors: bool) -> int:
-    """The memory that solving takes, beside the matrix itself."""
+    """Return the extra bytes needed to solve a size × size system, by eigh or by Cholesky."""
     return 24 * size**2 if by_eigenvectors else 8 * size * (size + min(size, CHOLESKY_TILE))
 
 
 class Symmetric(Portable):
-    """A float64 symmetric matrix, kept as the row panels of its upper triangle."""
+    """A float64 symmetric matrix that stores only its upper triangle, in panels of rows."""
 
-    is_whole = True  # in this process
+    is_whole = True  # False for a subclass whose tiles are spread over the workers
 
     def __init__(self, size: int, device: Device = HOST) -> None:
         self.size, self.device = size, device
@@ -73,7 +73,7 @@ class Symmetric(Portable):
         return result
 
     def add_product(self, H: Array, subtract: bool = False) -> None:
-        """Add HᵀH, multiplying in H's precision and summing in float64."""
+        """Add HᵀH to the matrix in place, multiplying in H's precision and summing in float64."""
         H = self.device.put(H)
         combine = "subtract" if subtract else "add"
         for terms in slices(H.shape[0], MOST_SUMMED_ROWS):
@@ -101,7 +101,6 @@ class Symmetric(Portable):
         return self
 
     def __matmul__(self, V: Array) -> Array:
-        """The product with a matrix."""
         origin = device_of(V)
         V = cast(self.device.put(V), self.packed.dtype)
         result = self.device.zeros(V.shape)
@@ -119,12 +118,12 @@ class Symmetric(Portable):
         return Cholesky(self, shift)
 
     def eigh(self) -> tuple[np.ndarray, np.ndarray]:
-        """The eigenvalues, ascending, and their vectors as columns."""
+        """Return the ascending eigenvalues, and the eigenvectors as columns, in NumPy."""
         return HOST.put(self.device.eigh(self.lower()))
 
     def lower(self, shift: float = 0) -> Array:
-        """Copy it for LAPACK, plus `shift`·I: in Fortran order, with only the lower half whole."""
-        panels = list(self._panels())  # first, since a tiled matrix refuses
+        """Return matrix + shift·I, dense in Fortran order. Only its lower triangle is valid."""
+        panels = list(self._panels())  # before allocating, since a distributed matrix raises here
         xp = self.device.xp
         flat = xp.zeros(self.size**2, dtype=xp.float64, device=self.device.place)
         upper = xp.reshape(flat, (self.size, self.size))
@@ -142,7 +141,7 @@ class Symmetric(Portable):
 
 
 class Cholesky:
-    """The factor of `matrix` + `shift`·I. Raises `LinAlgError` unless that is positive definite."""
+    """The Cholesky factor R of `matrix` + `shift`·I = RRᵀ. Raises `LinAlgError` if none exists."""
 
     def __init__(self, matrix: Symmetric, shift: float) -> None:
         A, device = matrix.lower(shift), matrix.device
@@ -161,11 +160,11 @@ class Cholesky:
         return self._solved(self._device.solve_cholesky, B)
 
     def forward(self, B: Array) -> Array:
-        """R⁻¹B, where RRᵀ is the matrix."""
+        """Return R⁻¹B, by forward substitution."""
         return self._solved(self._device.solve_triangular, B)
 
     def backward(self, B: Array) -> Array:
-        """R⁻ᵀB."""
+        """Return R⁻ᵀB, by back substitution."""
         return self._solved(partial(self._device.solve_triangular, transposed=True), B)
 
     def _solved(self, solve: Callable[[Array, Array], Array], B: Array) -> Array:

@@ -1,4 +1,4 @@
-"""PyTorch's devices. PyTorch is imported only when one is used."""
+"""The `Device` for PyTorch, on a CPU or a CUDA GPU. PyTorch is imported only at first use."""
 
 import threading
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ def count_cards() -> int:
 
 @dataclass(frozen=True)
 class TorchDevice(Device):
-    """`place` is a name such as "cpu" or "cuda:0"."""
+    """A device that computes in PyTorch. Its `place` is a name such as "cpu" or "cuda:0"."""
 
     @property
     def is_accelerator(self) -> bool:
@@ -70,12 +70,12 @@ class TorchDevice(Device):
     def _from_host(self, array: np.ndarray) -> Array:
         torch = _torch()
         array = widely_supported(array)
-        # NumPy ignores the stride of an axis of length 1, and PyTorch refuses a negative one.
+        # NumPy ignores the stride of an axis of length 1, and PyTorch rejects a negative one.
         tensor = torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
         if not self.is_accelerator or array.nbytes < _SMALL_COPY_BYTES:
             return tensor.to(self.place, non_blocking=True)
         # On its own stream, the copy does not wait for the arithmetic on the tiles before it.
-        # Outside `cuda.device`, leaving the stream would open a context on the first card.
+        # Outside `cuda.device`, leaving the stream would open a context on the first GPU.
         with torch.cuda.device(self.place), torch.cuda.stream(_copying_stream(self.place)):
             is_pinned = array.nbytes <= _MOST_PINNED_BYTES
             moved = (tensor.pin_memory() if is_pinned else tensor).to(self.place)
@@ -85,7 +85,7 @@ class TorchDevice(Device):
     def _to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array.cpu().numpy())
 
-    def into(self, out: Array, function: str, *operands: Any) -> None:
+    def into(self, out: Array, function: str, *operands: Array) -> None:
         getattr(_torch(), function)(*operands, out=out)
 
     def windows(self, images: Array, size: tuple[int, int]) -> Array:
@@ -126,7 +126,7 @@ def _checked_capacity(device: TorchDevice) -> tuple[str, int] | None:
             )
         card = torch.cuda.get_device_properties(device.place)
         capacity = str(card.uuid), card.total_memory
-    # The precision guard counts on float32's 24 bits, and TF32 has 11.
+    # The check for lost precision assumes float32's 24 bits, but TF32 has only 11.
     A = np.random.default_rng(0).standard_normal((256, 256), np.float32)
     with device.computing():
         product = device._to_host(device.put(A) @ device.put(np.eye(256, dtype=np.float32)))
@@ -139,9 +139,9 @@ def _checked_capacity(device: TorchDevice) -> tuple[str, int] | None:
 
 
 class _FullPrecision:
-    """Switches TF32 and bfloat16 products off, and restores the user's choice after the last block.
+    """A context that turns off TF32 and bfloat16 products, then restores the user's setting.
 
-    The setting is process-wide, so overlapping blocks are counted.
+    The setting is process-wide, so overlapping uses are counted and the last to exit restores it.
     """
 
     def __init__(self) -> None:
@@ -152,10 +152,10 @@ class _FullPrecision:
         with self._lock:
             if not self._n_open:
                 torch, self._overall = _torch(), "highest"
-                with suppress(RuntimeError):  # which means that only the newer flags were set
+                with suppress(RuntimeError):  # raised if only the newer flags were set
                     self._overall = torch.get_float32_matmul_precision()
                 backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
-                self._each = [(backend, _own_precision(backend)) for backend in backends]
+                self._each = [(backend, _reset_precision(backend)) for backend in backends]
                 # This sets the older flags and the newer ones, which must agree to be read.
                 torch.set_float32_matmul_precision("highest")
             self._n_open += 1
@@ -169,8 +169,11 @@ class _FullPrecision:
                     backend.fp32_precision = precision
 
 
-def _own_precision(backend: Any) -> str:
-    """Clear a backend's precision and give what it was. Its getter hides whether it inherits."""
+def _reset_precision(backend: Any) -> str:
+    """Reset a backend's float32 precision, and return its old setting ("none" if inherited).
+
+    PyTorch's getter hides whether the value is inherited, so compare it before and after.
+    """
     effective, backend.fp32_precision = backend.fp32_precision, "none"
     return "none" if backend.fp32_precision == effective else str(effective)
 

@@ -9,14 +9,17 @@ from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem
 
 _WIDTH_STEP = 2**0.25
-# A narrower model is worth this much more error.
+# The narrowest layer is chosen whose error is within this ratio of the lowest.
 _AS_GOOD = 1.005
 
 
 def choose_width(
     systems: Sequence[DirectSystem], alpha: float, error: ValidationError | None
 ) -> Curve:
-    """Score the first k units for many k. Their Cholesky factors are leading blocks of one."""
+    """Choose how many leading hidden units to keep, by validation error over many widths.
+
+    The Cholesky factor for the first k units is a leading block of the full factor.
+    """
     size = systems[0].matrix.size
     widths = np.unique(np.rint(size / _WIDTH_STEP ** np.arange(4 * np.log2(size) + 1))).astype(int)
     if error is None or systems[0].is_constant:
@@ -32,9 +35,9 @@ def choose_width(
 
 
 def most_useful_units(moments: Moments, alpha: float, count: int) -> np.ndarray:
-    """Forward selection: each pick is the unit that most lowers the ridge objective.
+    """Return the indices of `count` hidden units, chosen greedily to lower the ridge objective.
 
-    It is a Cholesky factorisation whose pivots are chosen by the targets.
+    This forward selection is a Cholesky factorisation whose pivots are chosen by the targets.
     """
     gram, cross = moments.hh.dense(), moments.ht.copy()
     scatter = gram.diagonal() + alpha

@@ -1,16 +1,21 @@
-"""A vector of floats for compiled code, as wide as suits the processor.
+"""A SIMD vector of float32 values for Numba code, as wide as suits the processor.
 
-A `Vector` has the operators +, − and *, and an operand that is a number counts for every lane.
-LLVM maps it to whatever registers the processor has. No operation sums across the lanes, so the
-width never changes a result.
+A `Vector` has `LANES` elements and the operators +, − and *, which broadcast a number. LLVM maps it
+to the processor's registers. No operation sums across the elements, so the width never changes a
+result.
 """
 
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import extending, types
 from numba.core import cgutils, codegen
+from numba.core.cpu import CPUContext
+from numba.core.types import Type
+from numba.core.typing import Signature
 from numba.extending import lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import populate_array
 
@@ -18,8 +23,11 @@ from numba.np.arrayobj import populate_array
 LANES = 32 if "+avx512f" in codegen.get_host_cpu_features() else 16
 
 _LLVM_VECTOR = ir.VectorType(ir.FloatType(), LANES)
-# Such a function takes the types of its arguments, and gives the code for a call with those.
+# An intrinsic receives the Numba types of its arguments, and returns a signature and a function
+# that emits the LLVM code for a call. The docstrings below describe that call.
 intrinsic: Any = extending.intrinsic
+Intrinsic = tuple[Signature, Callable[..., object]]
+Values = Sequence[Value]
 
 
 class Vector(types.Type):
@@ -32,11 +40,11 @@ _VECTOR = Vector()
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
+    def __init__(self, manager: object, numba_type: Type) -> None:
         super().__init__(manager, numba_type, _LLVM_VECTOR)
 
 
-def _as_vector(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
+def _as_vector(context: CPUContext, builder: IRBuilder, value: Value, numba_type: Type) -> Value:
     if numba_type == _VECTOR:
         return value
     number = context.cast(builder, value, numba_type, types.float32)
@@ -44,13 +52,17 @@ def _as_vector(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
 
 
-def _as_vectors(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+def _as_vectors(
+    context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
+) -> list[Value]:
     typed = zip(values, signature.args, strict=True)
     return [_as_vector(context, builder, value, numba_type) for value, numba_type in typed]
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any, n_values: int) -> Any:
-    """Point at a matrix's entry. With NUMBA_BOUNDSCHECK set, check that a run of them is there."""
+def _address(
+    context: CPUContext, builder: IRBuilder, signature: Signature, values: Values, n_values: int
+) -> Value:
+    """Emit a pointer to matrix[row, column]. Under NUMBA_BOUNDSCHECK, check `n_values` fit."""
     matrix = context.make_array(signature.args[0])(context, builder, values[0])
     row, column = (context.cast(builder, values[i], signature.args[i], types.intp) for i in (1, 2))
     if context.enable_boundscheck:
@@ -69,11 +81,13 @@ def _address(context: Any, builder: Any, signature: Any, values: Any, n_values: 
 
 
 @intrinsic
-def view(_: Any, values: Any, place: Any) -> Any:
-    """View a run of float32 values as a matrix. `place` is its start, its rows and its width."""
+def view(_: object, values: Type, place: Type) -> Intrinsic:
+    """View part of a flat float32 array as a matrix. `place` is (start, n_rows, n_columns)."""
     matrix_type = types.Array(types.float32, 2, "A")
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(
+        context: CPUContext, builder: IRBuilder, signature: Signature, arguments: Values
+    ) -> Value:
         flat = context.make_array(values)(context, builder, arguments[0])
         start, n_rows, width = cgutils.unpack_tuple(builder, arguments[1])
         if context.enable_boundscheck:
@@ -89,21 +103,23 @@ def view(_: Any, values: Any, place: Any) -> Any:
 
 
 @intrinsic
-def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """Read a vector from a float32 matrix whose rows are contiguous."""
+def load(_: object, matrix: Type, row: Type, column: Type) -> Intrinsic:
+    """Read a SIMD vector starting at matrix[row, column]. Rows must be contiguous float32."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
+    ) -> Value:
         return builder.load(_address(context, builder, signature, values, LANES), align=4)
 
     return _VECTOR(matrix, row, column), emit
 
 
 @intrinsic
-def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
-    """Write a vector into a float32 matrix whose rows are contiguous."""
+def store(_: object, matrix: Type, row: Type, column: Type, vector: Type) -> Intrinsic:
+    """Write a SIMD vector starting at matrix[row, column]. Rows must be contiguous float32."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        # Such a function is vectorised already. Unrolling or inlining it would only slow compiling.
+    def emit(context: CPUContext, builder: IRBuilder, signature: Signature, values: Values) -> None:
+        # The caller is vectorised already, so unrolling or inlining it would only slow compiling.
         builder.function.attributes.update(["noinline", "optsize"])
         content = _as_vector(context, builder, values[3], signature.args[3])
         builder.store(content, _address(context, builder, signature, values, LANES), align=4)
@@ -112,26 +128,30 @@ def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def entry(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """Read one number of a float32 matrix, without the cost of allowing a negative index."""
+def entry(_: object, matrix: Type, row: Type, column: Type) -> Intrinsic:
+    """Read matrix[row, column] as one float32, skipping Numba's handling of negative indices."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
+    ) -> Value:
         return builder.load(_address(context, builder, signature, values, 1))
 
     return types.float32(matrix, row, column), emit
 
 
 @intrinsic
-def filled(_: Any, number: Any) -> Any:
-    """Give the vector that has one number in every lane."""
+def filled(_: object, number: Type) -> Intrinsic:
+    """Return a SIMD vector with `number` in every element."""
     return _VECTOR(number), lambda *arguments: _as_vectors(*arguments)[0]
 
 
 @intrinsic
-def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """Give a·b + c, in one instruction where the processor has one."""
+def multiply_add(_: object, a: Type, b: Type, c: Type) -> Intrinsic:
+    """Return a·b + c for SIMD vectors, as a fused multiply-add if the processor has one."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
+    ) -> Value:
         kind = ir.FunctionType(_LLVM_VECTOR, [_LLVM_VECTOR] * 3)
         function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
         return builder.call(function, _as_vectors(context, builder, signature, values))
@@ -140,28 +160,32 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def gated(_: Any, vector: Any, gate: Any) -> Any:
-    """Give zero in the lanes where `gate` is zero or less, and else `vector`. NaN passes."""
+def gated(_: object, vector: Type, gate: Type) -> Intrinsic:
+    """Return where(gate <= 0, 0, vector) for SIMD vectors. A NaN in `gate` keeps `vector`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
+    ) -> Value:
         zero = _LLVM_VECTOR([0.0] * LANES)
         return builder.select(builder.fcmp_ordered("<=", values[1], zero), zero, values[0])
 
     return _VECTOR(vector, gate), emit
 
 
-def _define(function: Any, instruction: str) -> None:
+def _define_operator(function: Callable[..., object], instruction: str) -> None:
     @type_callable(function)
-    def typer(_: Any) -> Any:
+    def typer(_: Any) -> Callable[[Type, Type], Type | None]:
         return lambda a, b: _VECTOR if _VECTOR in (a, b) else None
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
+    ) -> Value:
         return getattr(builder, instruction)(*_as_vectors(context, builder, signature, values))
 
     for operands in [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)]:
         lower_builtin(function, *operands)(emit)
 
 
-_define(operator.add, "fadd")
-_define(operator.sub, "fsub")
-_define(operator.mul, "fmul")
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")

@@ -1,11 +1,10 @@
-"""Memory that a hot loop reuses.
+"""Named, thread-local scratch buffers that hot loops reuse instead of allocating.
 
-Dask's workers hand freed memory straight back to the system, so each fresh temporary is faulted in
-page by page. In a tile's worth of work that can cost a third of the time.
+Dask's workers return freed memory straight to the system, so each fresh temporary is faulted in
+page by page. That can cost a third of the time spent on a tile of rows.
 """
 
 import threading
-from typing import Any
 
 import numpy as np
 
@@ -18,19 +17,19 @@ _buffers = threading.local()
 
 
 def slices(length: int, step: int) -> list[slice]:
-    """Cut a length into steps. None runs past the end, which the array API does not allow."""
+    """Split range(length) into slices of `step`. None overruns, which the array API forbids."""
     return [slice(i, min(i + step, length)) for i in range(0, length, step)]
 
 
 def cached_rows(array: Array) -> list[slice]:
-    """Cut a matrix into runs of rows that stay in cache through several elementwise steps."""
+    """Return slices of a matrix's rows, each small enough to stay in the CPU cache."""
     if not isinstance(array, np.ndarray):
         return [slice(None)]
     return slices(len(array), max(16, _CACHED_VALUES // max(1, array.shape[1])))
 
 
 def product(name: str, A: Array, B: Array) -> Array:
-    """A @ B, valid until this thread next uses `name`."""
+    """Return A @ B in the scratch buffer `name`, which this thread's next use overwrites."""
     if not isinstance(A, np.ndarray):
         return A @ B
     out = temporary(name, (len(A), B.shape[1]), np.result_type(A, B))
@@ -38,9 +37,9 @@ def product(name: str, A: Array, B: Array) -> Array:
     return (np.multiply if len(B) == 1 else np.matmul)(A, B, out=out)
 
 
-def temporary(name: str, shape: tuple[int, int], dtype: Any, device: Device = HOST) -> Array:
-    """An uninitialised array, valid until this thread next uses `name`."""
-    if device != HOST:  # whose library keeps freed memory itself
+def temporary(name: str, shape: tuple[int, int], dtype: np.dtype, device: Device = HOST) -> Array:
+    """Return an uninitialised array, valid until this thread next uses the buffer `name`."""
+    if device != HOST:  # other libraries cache freed memory themselves
         return device.empty(shape, dtype)
     n_bytes = shape[0] * shape[1] * dtype.itemsize
     buffer = getattr(_buffers, name, None)

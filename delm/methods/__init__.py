@@ -1,1 +1,1 @@
-"""One file or folder for each method that turns a layer's input into hidden layers."""
+"""The trainers, which fit hidden layers to their input. Each method has a file or folder."""

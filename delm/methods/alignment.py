@@ -1,4 +1,4 @@
-"""Feedback alignment: all the layers learn together, by epochs of minibatches."""
+"""Feedback alignment: minibatch training that sends gradients back through random weights."""
 
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -29,10 +29,10 @@ from delm.training.steps import Steps
 _MEASURED_ROWS = 500
 # A replica takes at least this many steps in an epoch.
 _FEWEST_STEPS = 1000
-# A small set is gone through several times in an epoch, so that an epoch is some progress.
+# A small dataset is repeated up to this many steps in an epoch, so that every epoch makes progress.
 _LEAST_STEPS = 30
 _PATIENCE = 6
-_DIVERGED = 20
+_DIVERGED = 20  # times the initial loss
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,10 @@ class Schedule:
 
 @dataclass
 class Epochs(Method):
-    """A round is an epoch over `data`, which is the scaled input. A plateau halves the rate."""
+    """Trains a network with Adam, one epoch a round, halving the learning rate on a plateau.
+
+    `data` holds the input after scaling.
+    """
 
     rows: Shuffled
     data: TrainingData
@@ -61,7 +64,7 @@ class Epochs(Method):
         state = first_state(Adam(rate), parameters)
         return Progress(parameters, {"state": state, "n_steps": 0, "rate": rate})
 
-    def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
+    def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, object]]:
         state = self._epoch(now, note)
         losses, rate = state.pop("losses"), state["rate"]
         loss = float(np.mean(losses))
@@ -80,7 +83,7 @@ class Epochs(Method):
         return replace(now, parameters=parameters, state=state), figures
 
     def _epoch(self, now: Progress, note: Note) -> dict[str, Any]:
-        """Give the state at the epoch's end, with the "losses" of its stretches of steps."""
+        """Run or resume one epoch. Return the training state, with its steps' mean "losses"."""
         state, engine, n_rows = now.state, self.rows.engine, self.data.train.n_rows
         if "losses" not in state:
             n_stalled = next(n for n in count() if now.has_gained(self.schedule.tol, 1, n))
@@ -120,12 +123,9 @@ class Epochs(Method):
         return self._sample_errors(self.network)[0]
 
     def _sample_errors(self, network: Perceptron) -> tuple[float, list[np.ndarray]]:
-        """Give the sample's loss, and its error in each hidden layer."""
-        sample, dtype, errors = (
-            self.data.sample[:_MEASURED_ROWS],
-            network.layers[0].dtype,
-            list[np.ndarray](),
-        )
+        """Return the loss on a sample of rows, and the gradient that reaches each hidden layer."""
+        sample, dtype = self.data.sample[:_MEASURED_ROWS], network.layers[0].dtype
+        errors: list[np.ndarray] = []
         X, T = sample.X.astype(dtype), self.data.labelled.matrix(sample.y, dtype)
         shares = (sample.weights / sample.weights.sum()).astype(dtype)
         loss = network.backpropagate(
@@ -134,8 +134,9 @@ class Epochs(Method):
         return float(loss), [error.astype(np.float64) for error in errors[:0:-1]]
 
     def _angles(self, parameters: np.ndarray) -> list[float]:
-        """In degrees, between each hidden layer's error and what back-propagation would send it."""
-        networks = (network := self.network.at(parameters)), replace(network, feedback="backprop")
+        """Return each hidden layer's angle, in degrees, between its feedback and true gradient."""
+        network = self.network.at(parameters)
+        networks = network, replace(network, feedback="backprop")
         angles = []
         for sent, true in zip(*(self._sample_errors(each)[1] for each in networks), strict=True):
             cosine = np.vdot(sent, true) / (np.linalg.norm(sent) * np.linalg.norm(true) or 1)
@@ -143,24 +144,24 @@ class Epochs(Method):
         return angles
 
 
-def _scored(targets: Targets) -> Targets:
-    """Give labels the log loss, with a score for each class, unless another was asked for."""
+def _with_log_loss(targets: Targets) -> Targets:
+    """Switch class labels from the default squared error to the log loss. Keep other targets."""
     if not isinstance(targets, ClassTargets | LabelSets) or targets.loss != SquaredError():
         return targets
     return Logits(targets, loss=BinaryLogLoss() if isinstance(targets, LabelSets) else LogLoss())
 
 
-def _by_channel(job: Job, data: TrainingData) -> Chain:
-    """Standardise each channel as a whole, since a filter must find the same at every place."""
+def _channel_scaling(job: Job, data: TrainingData) -> Chain:
+    """Return a layer that standardises images by channel, since filters span all positions."""
     layout = job.layout
     means, variances = (
         layout.images(each[None]) for each in (data.columns.mean, data.columns.variance)
     )
     mean = means.mean(axis=(0, 1, 2))
-    spread = np.sqrt((variances + (means - mean) ** 2).mean(axis=(0, 1, 2)))
+    std = np.sqrt((variances + (means - mean) ** 2).mean(axis=(0, 1, 2)))
     shift, factor = (
         layout.rows(np.broadcast_to(each, means.shape))[0]
-        for each in (mean, 1 / np.where(spread > 0, spread, 1))
+        for each in (mean, 1 / np.where(std > 0, std, 1))
     )
     return (
         Scale(shift.astype(np.result_type(job.rows.dtype, job.dtype)), factor.astype(job.dtype)),
@@ -169,7 +170,7 @@ def _by_channel(job: Job, data: TrainingData) -> Chain:
 
 @dataclass(frozen=True)
 class FeedbackAlignment(Trainer):
-    """Trains all the hidden layers together. Its findings hold the output layer, for `OwnHead`."""
+    """Trains a whole network by feedback alignment, passing its output layer to `OwnHead`."""
 
     sizes: tuple[int, ...]
     activation: str
@@ -189,12 +190,12 @@ class FeedbackAlignment(Trainer):
         return Outline.dense(*self._shape(job)[1][-3:-1])
 
     def _shape(self, job: Job) -> tuple[list[ConvolutionBlock], tuple[int, ...]]:
-        """Give the convolutions and the dense widths. Raises if the input does not suit them."""
+        """Return the convolution blocks and dense widths. Raise if the input does not fit."""
         stages: list[ConvolutionBlock] = []
         for n_filters, size in self.convolutions:
             if job.recipe.features is not None or job.encoding:
                 raise ValueError(
-                    "convolutions take images, not features or a table. Set one of them off."
+                    "convolutions take images, not features or a table. Drop one of the two."
                 )
             stages.append(
                 ConvolutionBlock(stages[-1].output if stages else job.layout, n_filters, size)
@@ -205,19 +206,15 @@ class FeedbackAlignment(Trainer):
                 )
         return stages, (stages[-1].output.size if stages else job.width, *self.sizes, job.n_targets)
 
-    def _drawn(self, job: Job, targets: Targets) -> Perceptron:
-        """Draw the network. Its output weights start at zero, free to align at once."""
+    def _initial_network(self, job: Job, targets: Targets) -> Perceptron:
+        """Initialise the network and its feedback weights. Zero output weights align at once."""
         (stages, widths), dtype = self._shape(job), job.dtype
         forward, backward = np.random.default_rng(job.seed).spawn(2)
         gain = 1.0 if self.weight_scale == "auto" else float(self.weight_scale)
         filters = [gain * forward.standard_normal(s.shape) / s.shape[0] ** 0.5 for s in stages]
+        filters = [each.astype(dtype) for each in filters]
         layers = (
-            *map(
-                Convolution.of_stage,
-                stages,
-                [f.astype(dtype) for f in filters],
-                repeat(self.activation),
-            ),
+            *map(Convolution.of_stage, stages, filters, repeat(self.activation)),
             *dense_stack(forward, (*widths[:-1], targets.width), self.activation, gain, dtype),
         )
         shapes = [layer.matrix.T.shape for layer in layers[1:]]
@@ -245,11 +242,11 @@ class FeedbackAlignment(Trainer):
 
     def train(self, job: Job, data: TrainingData) -> Trained:
         if self.convolutions and job.recipe.standardize and not job.is_preprocessed:
-            scaling = _by_channel(job, data)
+            scaling = _channel_scaling(job, data)
         else:
             scaling = kept_inputs(job, partial(input_scaling, job, data, min(job.width, 100)))
-        schedule, data = self.schedule, replace(data, targets=_scored(data.labelled))
-        network = self._drawn(job, data.labelled)
+        schedule, data = self.schedule, replace(data, targets=_with_log_loss(data.labelled))
+        network = self._initial_network(job, data.labelled)
         rows = data.shuffled(job.engine, job.seed, scaling)
         rows.reserve(data.train.n_rows)
         epochs = Epochs(rows, data.then(*scaling), network, schedule, job.seed)
@@ -267,7 +264,7 @@ class FeedbackAlignment(Trainer):
         }
         return Trained([(*scaling, first), *((layer,) for layer in upper)], findings)
 
-    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
+    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, object]:
         if not (findings["has_converged"] or job.engine.watch.has_stopped):
             warn_unconverged(
                 f"The network was still improving after max_iter={self.schedule.max_iter} "
@@ -278,7 +275,7 @@ class FeedbackAlignment(Trainer):
 
 @dataclass(frozen=True)
 class OwnHead(Head):
-    """Keeps the output layer that feedback alignment trained."""
+    """A head that solves no ridge, and keeps the output layer that feedback alignment trained."""
 
     def works(self, job: Job) -> list[Work]:
         return []

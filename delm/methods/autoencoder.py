@@ -1,4 +1,4 @@
-"""The closed-form auto-encoders: solve Hβ ≈ X for a random H, and pass on g(Xβᵀ)."""
+"""ELM auto-encoders: solve Hβ ≈ X for a random hidden layer H, and output g(Xβᵀ)."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,20 +21,20 @@ from delm.maths.ridge import DirectSystem
 from delm.maths.symmetric import Symmetric, solving_bytes
 from delm.methods.random_layer import orthonormal_layer, suited_gain, unit_offsets, width_gain
 
-# Lower layers work as filters. They stay nearly linear, and their penalty damps the directions that
-# hold less than this share of the variance. The top layer keeps more, and adds the curvature.
+# Lower layers act as filters. A small gain keeps them nearly linear, and their penalty (a share of
+# H's total sum of squares) damps weak directions. The top layer keeps more, and is non-linear.
 _LOWER_GAIN, _INNER_GAIN = 0.3, 0.5
 _LOWER_PENALTY, _TOP_PENALTY = 2e-2, 1e-3
-# As a share of the penalty at which all of β is zero.
+# The default L1 penalty, as a share of the penalty that makes all of β zero.
 _SPARSE_PENALTY = 1e-3
 _DECODER_PENALTY = 1e-9
-# β only shapes features, so it may be rougher than a readout.
+# β only defines features, so it tolerates more float32 rounding than a readout does.
 _TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Sparsity:
-    """Replaces the ridge penalty with an L1 penalty, which FISTA solves within this budget."""
+    """FISTA's stopping settings, for an auto-encoder with an L1 penalty in place of the ridge."""
 
     max_iter: int
     tol: float
@@ -42,7 +42,7 @@ class Sparsity:
 
 @dataclass(frozen=True)
 class Autoencoder(Trainer):
-    """Trains one layer, whose weights are a gain times βᵀ. With `decodes`, also the way back."""
+    """Trains one ELM auto-encoder layer with the weights gain·βᵀ, and a decoder if `decodes`."""
 
     n_units: int
     activation: str
@@ -78,7 +78,8 @@ class Autoencoder(Trainer):
         return self._is_rotation(job) or self.encoder_alpha == 0
 
     def train(self, job: Job, data: TrainingData) -> Trained:
-        rows = data.train.then(*(scaling := input_scaling(job, data)))
+        scaling = input_scaling(job, data)
+        rows = data.train.then(*scaling)
         beta, findings = with_float64_retry(
             lambda random: self._solve(job, rows, random),
             (self._random_layer(job),),
@@ -86,12 +87,12 @@ class Autoencoder(Trainer):
         )
         gain, bias = 1.0, np.zeros(self.n_units)
         if job.recipe.standardize and not self._is_rotation(job):
-            spread = self._spread(data.dimension)
-            gain = spread / _rms_projection(job.engine, rows, beta.astype(job.dtype))
+            std = self._target_std(data.dimension)
+            gain = std / _rms_projection(job.engine, rows, beta.astype(job.dtype))
             if self.is_top and self.activation != "identity":
-                # Of centred input, an odd g with no bias could express only odd functions.
+                # On centred input, an odd activation with no bias could express only odd functions.
                 rng = np.random.default_rng([job.seed, job.depth, 1])
-                bias = unit_offsets(rng, self.activation, spread, self.n_units)
+                bias = unit_offsets(rng, self.activation, std, self.n_units)
         layer = Dense(
             np.ascontiguousarray(gain * beta.T, job.dtype),
             bias.astype(job.dtype),
@@ -99,21 +100,22 @@ class Autoencoder(Trainer):
         )
         if self.decodes:
             findings["decoder"] = _decoder(job.engine, rows, layer, scaling)
-            if isinstance(first := (*scaling, None)[0], Compress):
-                findings["expander"] = replace(first, precision="float64", is_inverse=True)
+            if scaling and isinstance(scaling[0], Compress):
+                findings["expander"] = replace(scaling[0], precision="float64", is_inverse=True)
         return Trained([(*scaling, layer)], findings | {"gain": gain})
 
-    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
+    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, object]:
         report = {"gain_": findings.get("gain", 1.0), "encoder_alpha_": findings.get("alpha", 0.0)}
         if self.sparsity is None:
             return report
-        # Under a readout, FISTA is stopped early on purpose.
-        if self.decodes and findings["n_steps"] == (budget := self.sparsity.max_iter):
+        # Under a readout, FISTA stops early on purpose: that filters out the weak directions.
+        budget = self.sparsity.max_iter
+        if self.decodes and findings["n_steps"] == budget:
             warn_unconverged(f"FISTA used all max_iter={budget} steps. Raise max_iter or tol.")
         return report | {"n_iter_": findings["n_steps"]}
 
     def _random_layer(self, job: Job) -> Dense:
-        """Draw the layer that gives H."""
+        """Draw the random hidden layer, whose output H is used to reconstruct the input."""
         rng = np.random.default_rng([job.seed, job.depth])
         layer = orthonormal_layer(rng, job.width, self.n_units, self.activation, job.dtype)
         if not job.recipe.standardize:
@@ -121,7 +123,7 @@ class Autoencoder(Trainer):
         gain = _INNER_GAIN * suited_gain(self.activation, job.width) * max(layer.shape) ** 0.5
         return Dense(layer.weights * gain, layer.bias, self.activation)
 
-    def _spread(self, dimension: int) -> float:
+    def _target_std(self, dimension: int) -> float:
         if self.weight_scale != "auto":
             return float(self.weight_scale)
         return suited_gain(self.activation, dimension) * (
@@ -129,7 +131,7 @@ class Autoencoder(Trainer):
         )
 
     def _solve(self, job: Job, rows: Dataset, random: Chain) -> tuple[np.ndarray, dict[str, Any]]:
-        """Solve for β in one pass. Also give the penalty, and any steps that it took."""
+        """Solve for β in one pass. Return it, and a dict of the penalty and any FISTA steps."""
         label = f"Layer {job.depth + 1} ({self.n_units} units)"
         raw = moments_of(job.engine, rows, random, None, label)
         scatter = raw.hh.diagonal().sum()
@@ -140,7 +142,8 @@ class Autoencoder(Trainer):
             alpha = self._penalty(scatter * (_TOP_PENALTY if self.is_top else _LOWER_PENALTY))
             return DirectSystem(raw, random[0].dtype).solve(alpha, _TOLERANCE), {"alpha": alpha}
         largest = 2 * np.abs(raw.ht).max()
-        if (alpha := self._penalty(_SPARSE_PENALTY * largest)) >= largest > 0:
+        alpha = self._penalty(_SPARSE_PENALTY * largest)
+        if alpha >= largest > 0:
             raise ValueError(
                 f"encoder_alpha={alpha:g} makes every weight of layer {job.depth + 1} zero. "
                 f"It must be below {largest:.3g} for this data."
@@ -153,7 +156,7 @@ class Autoencoder(Trainer):
 
 
 def _rms_projection(engine: Engine, rows: Dataset, beta: np.ndarray) -> float:
-    """The spread of Xβᵀ. It is measured through β = QR, as R is no wider than X."""
+    """Return the RMS standard deviation of Xβᵀ's columns, via β = QR as R is no wider than X."""
     R = np.asarray(np.linalg.qr(beta, mode="r"))
     projected = rows.then(Dense(R.T, np.zeros(len(R), R.dtype), "identity"))
     variance = engine.reduce(projected, Measure(len(R)), None).variance
@@ -161,7 +164,7 @@ def _rms_projection(engine: Engine, rows: Dataset, beta: np.ndarray) -> float:
 
 
 def _decoder(engine: Engine, rows: Dataset, layer: Dense, scaling: Chain) -> Readout:
-    """The least-squares map from a layer's output back to its input, as that was before scaling."""
+    """Fit the least-squares map from a layer's output back to its input before `scaling`."""
     moments = moments_of(engine, rows, (layer.in_float64(),), None, "Fitting the decoder")
     system = DirectSystem(moments, np.dtype(np.float64))
     coef = system.solve(_DECODER_PENALTY * system.trace / layer.shape[1])

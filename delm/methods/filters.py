@@ -1,10 +1,10 @@
-"""Filter banks: random, given, cut from the images, or learned by the LRF auto-encoder."""
+"""Convolution filters: random, user-given, sampled from the images, or auto-encoded."""
 
 from dataclasses import astuple, dataclass, replace
 from math import prod
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset
@@ -25,17 +25,18 @@ from delm.maths.weights import gaussian
 _SAMPLED_PATCHES, _CUT_PATCHES = 200_000, 20_000
 # Added to the patches' eigenvalues, as a share of their mean, before they are whitened.
 _WHITENING_FLOOR = 0.2
-# For patches as filters: that share; the contrast that counts as little, as a share of the pixels'
-# variance; and the response below which a rectifier stays shut.
+# For filters sampled from patches: the whitening floor; the contrast floor, as a share of the
+# pixels' variance; and the response, in standard deviations, below which a ReLU gives zero.
 _PATCH_DAMPING, _LITTLE_CONTRAST, _THRESHOLD = 0.2, 0.2, 0.5
-# Patches can be compared across channels only if these are in much the same units.
+# "auto" samples patches only if the channels have similar units: these limit the largest standard
+# deviation and the largest mean, relative to the smallest standard deviation.
 _MOST_UNEVEN, _LARGEST_OFFSET = 3, 30
-_FEWEST_TO_SPARE_ONE = 8
+_FEWEST_FOR_BRIGHTNESS_FILTER = 8
 
 
 @dataclass(frozen=True)
 class PatchMoments(OfMoments):
-    """The moments of (patches, their feature maps)."""
+    """A reduction that accumulates the moments of image patches (H) and filter responses (T)."""
 
     layer: Convolution
 
@@ -51,18 +52,16 @@ class PatchMoments(OfMoments):
     def fold(self, state: Moments, block: Block) -> None:
         n_positions = prod(self.layer.map_size)
         for rows, patches, maps in self.layer.responses(block.X):
-            weights = (
-                None
-                if block.weights is None
-                else self.device.xp.repeat(block.weights[rows], n_positions)
-            )
+            weights = None
+            if block.weights is not None:
+                weights = self.device.xp.repeat(block.weights[rows], n_positions)
             state.add(patches, maps, weights)
 
 
 def random_filters(
     rng: np.random.Generator, length: int, count: int, orthogonal: bool
 ) -> np.ndarray:
-    """As columns, of norm 1 on average. SVD makes them, or else the rows, orthogonal."""
+    """Draw `count` filters as columns of norm about 1, orthogonalised by SVD if `orthogonal`."""
     filters = gaussian(rng, length, count)
     if not orthogonal:
         return filters / length**0.5
@@ -70,7 +69,9 @@ def random_filters(
     return U @ Vt * max(1, count / length) ** 0.5
 
 
-def with_filters(layer: Convolution, filters: np.ndarray, bias: Any = 0) -> Convolution:
+def with_filters(
+    layer: Convolution, filters: np.ndarray, bias: np.ndarray | float = 0
+) -> Convolution:
     filters = np.ascontiguousarray(filters, layer.dtype).reshape(layer.filters.shape)
     return replace(
         layer, filters=filters, bias=np.zeros_like(layer.bias) + np.asarray(bias, layer.dtype)
@@ -78,10 +79,10 @@ def with_filters(layer: Convolution, filters: np.ndarray, bias: Any = 0) -> Conv
 
 
 def decoded_filters(moments: Moments, alpha: float, whitens: bool) -> np.ndarray:
-    """Each filter rebuilds the patches from its own map f alone: Σ patch·f / (alpha + Σ f²).
+    """Solve for filters that each reconstruct the patches from one random feature map f.
 
-    On raw patches the filters all come out alike. So with `whitens`, both are centred, and the
-    result is the filter that acts on whitened patches.
+    A filter is Σ patch·f / (alpha + Σ f²). On raw patches all the filters come out alike. So with
+    `whitens`, patches and maps are centred, and the filters act on whitened patches.
     """
     if not whitens:
         cross = moments.ht + moments.weight * np.outer(moments.h_mean, moments.t_mean)
@@ -95,15 +96,15 @@ def decoded_filters(moments: Moments, alpha: float, whitens: bool) -> np.ndarray
 def standardised(
     layer: Convolution, filters: np.ndarray, patches: Moments, gain: float
 ) -> Convolution:
-    """Each filter's response to the patches gets a mean of 0 and a spread of `gain`."""
-    spread = np.sqrt(np.maximum((filters * (patches.hh @ filters)).sum(axis=0), 0) / patches.weight)
-    filters = filters * np.divide(gain, spread, out=np.zeros_like(spread), where=spread > 0)
+    """Return `layer` with `filters`, whose responses get mean 0 and standard deviation `gain`."""
+    std = np.sqrt(np.maximum((filters * (patches.hh @ filters)).sum(axis=0), 0) / patches.weight)
+    filters = filters * np.divide(gain, std, out=np.zeros_like(std), where=std > 0)
     return with_filters(layer, filters, -patches.h_mean @ filters)
 
 
 @dataclass(frozen=True)
 class Filters(Trainer):
-    """Makes one stage of convolution and pooling. A size of None is chosen to suit the maps."""
+    """Trains one convolution-and-pooling layer of an LRF model. Sizes of None are automatic."""
 
     count: int
     size: Pair
@@ -115,24 +116,24 @@ class Filters(Trainer):
     pooling: str
     pool_power: float
     weight_scale: float | str
-    weights: Any
+    weights: npt.ArrayLike
     is_last: bool
     encoder_alpha: float = 1.0
     keeps_moments: bool = False
 
-    caches_output = False  # which is larger than the images, and as quick to compute again
+    caches_output = False  # the output is larger than the images, and as quick to recompute
 
     @property
     def _kind(self) -> str:
-        """The name that `weights` has, or "given" for an array."""
+        """The `weights` option, such as "gaussian", or "given" if it is an array of filters."""
         return self.weights if isinstance(self.weights, str) else "given"
 
     @property
     def _is_learned(self) -> bool:
         return self._kind == "autoencoder"
 
-    def _blank(self, job: Job) -> Convolution:
-        """Its layer, with filters of zeros. Raises if a window does not fit."""
+    def _empty_layer(self, job: Job) -> Convolution:
+        """Return the layer with its final shape but zero filters. Raise if a window is too big."""
         if job.recipe.features is not None:
             raise ValueError("An LRF model makes its own features. Give n_filters several stages.")
         image, size = job.below.image or job.layout, self.size
@@ -158,18 +159,19 @@ class Filters(Trainer):
         )
 
     def outline(self, job: Job) -> Outline:
-        blank = self._blank(job)
+        blank = self._empty_layer(job)
         return Outline(blank.shape[1], prod(blank.filters.shape[:3]), blank.flops, blank.output)
 
     def works(self, job: Job) -> list[Work]:
-        self._bank(blank := self._blank(job), job.seed, job.depth)
+        blank = self._empty_layer(job)
+        self._initial_filters(blank, job.seed, job.depth)  # checks the shape of given filters
         if self._kind == "patches" and not job.recipe.standardize:
             raise ValueError("weights='patches' are made from the images. Set standardize=True.")
         return [Work(f"Filters of stage {job.depth + 1}", int(self._is_learned), 3 * blank.flops)]
 
     def train(self, job: Job, data: TrainingData) -> Trained:
-        blank, standardize = self._blank(job), job.recipe.standardize
-        filters = self._bank(blank, job.seed, job.depth)
+        blank, standardize = self._empty_layer(job), job.recipe.standardize
+        filters = self._initial_filters(blank, job.seed, job.depth)
         if self._is_learned:
             found = _patch_moments(job.engine, data.train, with_filters(blank, filters), job.depth)
             return Trained(
@@ -179,23 +181,28 @@ class Filters(Trainer):
             return Trained([(with_filters(blank, filters * self._gain),)])
         sample = rows_in_memory(data.sample[: max(16, _SAMPLED_PATCHES // prod(blank.map_size))])
         patches = job.engine.reduce(sample, PatchMoments(blank.in_float64()), None)
-        if self._cuts_patches(job, patches, blank.filters.shape[2]):
-            return Trained([(self._of_patches(job, blank, data.sample, patches),)])
+        if self._samples_patches(job, patches, blank.filters.shape[2]):
+            return Trained([(self._layer_from_patches(job, blank, data.sample, patches),)])
         if self._kind != "given":
-            filters = self._suited(filters, patches, blank.filters.shape[2])
+            filters = self._adapted_to_patches(filters, patches, blank.filters.shape[2])
         return Trained([(standardised(blank, filters, patches, self._gain),)])
 
-    def _cuts_patches(self, job: Job, patches: Moments, n_channels: int) -> bool:
+    def _samples_patches(self, job: Job, patches: Moments, n_channels: int) -> bool:
         if self._kind != "auto":
             return self._kind == "patches"
         if job.depth or n_channels not in (1, 3) or min(self.size) <= 2:
             return False
-        spreads = _channel_spreads(patches, n_channels)
-        is_even = 0 < spreads.max() < _MOST_UNEVEN * spreads.min()
-        return bool(is_even and np.abs(patches.h_mean).max() < _LARGEST_OFFSET * spreads.min())
+        stds = _channel_stds(patches, n_channels)
+        is_even = 0 < stds.max() < _MOST_UNEVEN * stds.min()
+        return bool(is_even and np.abs(patches.h_mean).max() < _LARGEST_OFFSET * stds.min())
 
-    def _of_patches(self, job: Job, blank: Convolution, sample: Block, raw: Moments) -> Convolution:
-        """Take whitened patches of the images as filters, after Coates and others (2011)."""
+    def _layer_from_patches(
+        self, job: Job, blank: Convolution, sample: Block, raw: Moments
+    ) -> Convolution:
+        """Build a layer whose filters are whitened image patches (Coates and others, 2011).
+
+        Dividing each patch by its contrast lets a filter find one shape in dark and light images.
+        """
         floor = _LITTLE_CONTRAST * float(raw.hh.diagonal().mean() / raw.weight) or 1.0
         blank = replace(blank, contrast_floor=floor)
         rng = np.random.default_rng([job.seed, job.depth, 3])
@@ -206,11 +213,13 @@ class Filters(Trainer):
         cut = np.concatenate(
             [rows[rng.random(len(rows)) < share] for _, rows, _ in probe.responses(X)], dtype=float
         )
-        (found := Moments(length, 0)).add(cut.copy(), cut[:, :0])
+        found = Moments(length, 0)
+        found.add(cut.copy(), cut[:, :0])
         cut -= cut.mean(axis=1, keepdims=True)
         scatter = np.atleast_2d(np.cov(cut.T))
         scatter += (_PATCH_DAMPING * scatter.diagonal().mean() or 1) * np.eye(length)
-        # A rectifier sees one sign, so each patch serves twice. A flat patch would match nothing.
+        # A ReLU passes one sign, so each patch is also negated. Flat patches match nothing, so they
+        # are seldom drawn.
         is_paired = self.activation == "relu"
         energy = np.square(cut).sum(axis=1) + 1e-12
         chances = np.minimum(energy, np.median(energy[energy >= energy.mean() / 10]))
@@ -220,15 +229,19 @@ class Filters(Trainer):
         filters = np.linalg.solve(scatter, (chosen - cut.mean(axis=0)).T)
         filters = np.hstack([filters, -filters])[:, : self.count]
         shifts = np.full(self.count, -_THRESHOLD * is_paired)
-        if self.count >= _FEWEST_TO_SPARE_ONE:  # for brightness, to which the others are blind
+        if (
+            self.count >= _FEWEST_FOR_BRIGHTNESS_FILTER
+        ):  # only the last filter responds to brightness
             filters[:, -1], shifts[-1] = 1, 2
         layer = standardised(blank, filters, found, self._gain)
         return replace(layer, bias=layer.bias + (self._gain * shifts).astype(layer.dtype))
 
-    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
+    def report(self, job: Job, findings: dict[str, object]) -> dict[str, object]:
         return {"patch_moments_": findings["moments"]} if self.keeps_moments else {}
 
-    def updated(self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
+    def updated(
+        self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: object
+    ) -> Fitted:
         if fitted is None:
             return fit(recipe, batch)
         network, ((layer,),) = fitted.network, fitted.network.hidden
@@ -236,7 +249,7 @@ class Filters(Trainer):
         with Engine(recipe.verbose) as engine:
             rows = open_batch(engine, network, None, batch).then(*network.preprocessing)
             found = _patch_moments(
-                engine, rows, with_filters(layer, self._bank(layer, network.seed, 0)), 0
+                engine, rows, with_filters(layer, self._initial_filters(layer, network.seed, 0)), 0
             )
         found.merge(Moments.restored(fitted.attributes["patch_moments_"]))
         hidden: list[Chain] = [(self._decoded(layer, found, recipe.standardize),)]
@@ -252,8 +265,8 @@ class Filters(Trainer):
     def _gain(self) -> float:
         return 1.0 if self.weight_scale == "auto" else float(self.weight_scale)
 
-    def _bank(self, blank: Convolution, seed: int, depth: int) -> np.ndarray:
-        """Draw the filters, or check those that were given. They are columns."""
+    def _initial_filters(self, blank: Convolution, seed: int, depth: int) -> np.ndarray:
+        """Return the filters as columns: drawn at random, or the user's after a shape check."""
         *size, count = blank.filters.shape
         if self._kind != "given":
             rng = np.random.default_rng([seed, depth, 2])
@@ -266,10 +279,16 @@ class Filters(Trainer):
             )
         return filters.reshape(count, -1).T
 
-    def _suited(self, filters: np.ndarray, patches: Moments, n_channels: int) -> np.ndarray:
-        """Remove each channel's units. "auto" also keeps only what real patches hold."""
+    def _adapted_to_patches(
+        self, filters: np.ndarray, patches: Moments, n_channels: int
+    ) -> np.ndarray:
+        """Divide filters by each channel's standard deviation, and adapt "auto" ones to data.
+
+        "auto" multiplies by Σ(Σ + cI)⁻¹, for the patches' covariance Σ, to drop what no patch
+        holds.
+        """
         scatter = patches.hh.dense()
-        units = _channel_spreads(patches, n_channels) * patches.weight**0.5
+        units = _channel_stds(patches, n_channels) * patches.weight**0.5
         factor = np.divide(1, units, out=np.zeros_like(units), where=units > 0)
         factor = np.tile(factor, len(filters) // n_channels)[:, None]
         if self.weights == "auto":
@@ -280,7 +299,7 @@ class Filters(Trainer):
         return filters * factor
 
 
-def _channel_spreads(patches: Moments, n_channels: int) -> np.ndarray:
+def _channel_stds(patches: Moments, n_channels: int) -> np.ndarray:
     return np.sqrt(patches.hh.diagonal().reshape(-1, n_channels).mean(axis=0) / patches.weight)
 
 

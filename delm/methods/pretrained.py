@@ -1,4 +1,4 @@
-"""Setting up a pretrained network: its files, its output, and how its input is prepared."""
+"""Building a `Pretrained` layer: finding the network's files, output and preprocessing."""
 
 import os
 import posixpath
@@ -14,6 +14,7 @@ from delm.compat import needing
 from delm.data.extracted import as_rows, holds_objects, spread_sample
 from delm.data.secrets import without_secrets
 from delm.fitting.recipe import Extraction
+from delm.input_types import Data, Json
 from delm.layers import Pretrained
 from delm.layers.networks import TOKENIZER, Repository, digest_of
 from delm.maths.images import Layout
@@ -28,59 +29,54 @@ _WHOLE_OUTPUT = "sentence_embedding"
 
 @dataclass(frozen=True)
 class OnnxNetwork(Extraction):
-    """Makes a `Pretrained` layer. The settings are those of `PretrainedFeatures`."""
+    """Builds a `Pretrained` layer from the parameters of `PretrainedFeatures`."""
 
-    model: Any
+    model: str | os.PathLike[str]
     revision: str | None
     output: str | None
     pooling: str
     channels: str
 
-    def fitted(self, X: Any, seed: int) -> Pretrained:
+    def fitted(self, X: Data, seed: int) -> Pretrained:
         repository, folder, name = self._located()
         with needing("onnx", "A pretrained network"):
             import onnx
+        content = repository.read(name)
         try:
-            model = onnx.load_model_from_string(content := repository.read(name))
+            model = onnx.load_model_from_string(content)
         except import_module("google.protobuf.message").DecodeError:
             raise ValueError(f"{self.model} is not an ONNX network. Export it as one.") from None
-        weights = {posixpath.join(posixpath.dirname(name), each) for each in _locations(model)}
+        weights = {posixpath.join(posixpath.dirname(name), each) for each in _external_files(model)}
         is_text = "input_ids" in [each.name for each in model.graph.input]
-        files = (
-            name,
-            *sorted(weights),
-            *[TOKENIZER] * (is_text and bool(folder.settings(TOKENIZER))),
-        )
+        tokenizer = [TOKENIZER] if is_text and folder.settings(TOKENIZER) else []
+        files = name, *sorted(weights), *tokenizer
         output = self._output([each.name for each in model.graph.output])
-        settings: dict[str, Any] = {
-            "pooling": "mean" if self.pooling == "auto" else self.pooling,
-            "width": 0,
-        }
+        settings: Json = {"pooling": "mean" if self.pooling == "auto" else self.pooling, "width": 0}
         if files[-1] == TOKENIZER:
             settings = text_settings(folder, self.pooling, output == _WHOLE_OUTPUT)
         digest = digest_of([content, *map(repository.read, files[1:])])
-        places: dict[str, Any] = {"files": files, "digest": digest, "output": output}
+        places: Json = {"files": files, "digest": digest, "output": output}
         layer = Pretrained(row_shape=(), **vars(repository), **places, **settings)
-        return self._for_rows(layer, folder, X)
+        return self._configured(layer, folder, X)
 
-    def _for_rows(self, layer: Pretrained, folder: Repository, X: Any) -> Pretrained:
-        """Say how to prepare such rows, and find the output's width by trying one."""
+    def _configured(self, layer: Pretrained, folder: Repository, X: Data) -> Pretrained:
+        """Configure the layer for inputs like X, running one row to find the output's width."""
         if layer.takes != "text" and folder.settings("preprocessor_config.json"):
             layer = replace(layer, pixels=image_settings(folder) or {"do_resize": False})
         is_of_cells = layer.takes == "text" or (layer.pixels and holds_objects(X))
         rows = as_rows(X, layer.takes if is_of_cells else "arrays")
-        layer = self._for_input(replace(layer, row_shape=tuple(rows.shape[1:])), rows.dtype)
+        layer = self._checked_input(replace(layer, row_shape=tuple(rows.shape[1:])), rows.dtype)
         layer.check(rows.shape[1:], rows.dtype)
         if is_of_cells:
             trial = np.fromiter(["a" if layer.takes == "text" else _SOME_IMAGE], object)
         else:
             trial = spread_sample(rows.values, 1)
         ((_, values),) = layer.outputs(trial)
-        layer = replace(layer, places=self._places(layer, values.shape))
+        layer = replace(layer, places=self._spatial_axes(layer, values.shape))
         return replace(layer, width=layer.pooled(values).shape[1])
 
-    def _places(self, layer: Pretrained, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Give the axes of feature maps. Their channels lie where those of the input do."""
+    def _spatial_axes(self, layer: Pretrained, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the spatial axes to average in an output of `shape`, laid out like the input."""
         if len(shape) == 3 and layer.takes == "arrays" and not layer.pixels:
             if self.channels == "auto" and self.pooling == "auto" and min(shape[1:]) > 1:
                 raise ValueError(
@@ -97,7 +93,7 @@ class OnnxNetwork(Extraction):
         return (1, 2) if is_last else (2, 3)
 
     def _located(self) -> tuple[Repository, Repository, str]:
-        """Give the repository at a fixed revision, the folder of its settings, and its graph."""
+        """Return the repository (at a fixed commit), its settings' folder, and the graph's name."""
         if without_secrets(place := os.fspath(self.model)) != place:
             raise ValueError(
                 "The network's URL holds a secret, which the model would save. Give the "
@@ -109,7 +105,7 @@ class OnnxNetwork(Extraction):
             path = repository.downloaded([*_USUAL_FILES, *_SETTINGS_FILES])
             repository, folder = replace(repository, revision=path.name), Repository(str(path))
         elif self.revision:
-            raise ValueError(f"revision is for a name on the hub, and {place} is none.")
+            raise ValueError(f"revision is for a name on the hub, and {place} is not one.")
         filesystem, root = fsspec.url_to_fs(folder.source)
         names = [given] if given else _USUAL_FILES
         found = [name for name in names if filesystem.isfile(f"{root}/{name}")]
@@ -128,8 +124,8 @@ class OnnxNetwork(Extraction):
         is_pooled = _WHOLE_OUTPUT in names and self.pooling == "auto"
         return self.output or (_WHOLE_OUTPUT if is_pooled else names[0])
 
-    def _for_input(self, layer: Pretrained, dtype: np.dtype) -> Pretrained:
-        """Check that the network takes such rows, and find the channels of any images."""
+    def _checked_input(self, layer: Pretrained, dtype: np.dtype) -> Pretrained:
+        """Check that the network accepts the layer's rows, and set any images' channel order."""
         first, *others = inputs = layer.runtime().session.get_inputs()
         names = {each.name for each in inputs}
         if (names - _TEXT_INPUTS) if layer.takes == "text" else others:
@@ -159,10 +155,10 @@ class OnnxNetwork(Extraction):
         return layer
 
 
-def _locations(message: Any) -> Iterator[str]:
-    """Find the files of external weights, anywhere in a part of an ONNX model."""
+def _external_files(message: Any) -> Iterator[str]:
+    """Yield the names of the external weight files in an ONNX protobuf message, recursively."""
     yield from (e.value for e in getattr(message, "external_data", ()) if e.key == "location")
     for field, value in () if hasattr(message, "external_data") else message.ListFields():
         if field.message_type:
             for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _locations(part)
+                yield from _external_files(part)

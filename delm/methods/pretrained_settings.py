@@ -1,15 +1,14 @@
-"""The settings that sentence-transformers and transformers publish beside a network.
+"""Reading the configuration files that sentence-transformers and transformers publish.
 
-Each setting is followed, or refused by its name.
+A setting that delm does not support raises an error that names it.
 """
 
-from typing import Any
-
+from delm.input_types import Json
 from delm.layers.networks import TOKENIZER, Repository
 from delm.layers.pretrained import POOLINGS
 
 _USUAL_TOKENS = 512
-_NO_LIMIT = 10**9  # beyond which a tokenizer's length only stands for "unknown"
+_NO_LIMIT = 10**9  # a tokenizer's maximum length of this or more means "unknown"
 _OLDER_POOLINGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -30,7 +29,7 @@ _CLIP = _CROPPED | {
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
 # The image processors that only resize, crop and scale, each with its own defaults.
-_PROCESSORS: dict[str, dict[str, Any]] = {
+_PROCESSORS: dict[str, Json] = {
     "": {},
     "Beit": _BICUBIC | {"size": 224, "crop_size": 224},
     "Bit": _CLIP,
@@ -60,10 +59,10 @@ _NO_IMAGE_STEPS = {
 }
 
 
-def text_settings(folder: Repository, pooling: str, is_whole: bool) -> dict[str, Any]:
-    """Give the fields of a `Pretrained` layer of text.
+def text_settings(folder: Repository, pooling: str, is_whole: bool) -> Json:
+    """Read a text network's pooling, prompt and truncation, as fields of `Pretrained`.
 
-    If the output `is_whole`, the graph has pooled it and applied any further modules itself.
+    `is_whole` means that the graph itself pools the tokens and applies any further modules.
     """
     own, tokenizer = map(folder.settings, ["sentence_bert_config.json", "tokenizer_config.json"])
     model = folder.settings("config_sentence_transformers.json")
@@ -82,7 +81,7 @@ def text_settings(folder: Repository, pooling: str, is_whole: bool) -> dict[str,
     }
 
 
-def _most_tokens(folder: Repository, tokenizer: dict[str, Any]) -> int:
+def _most_tokens(folder: Repository, tokenizer: Json) -> int:
     positions = folder.settings("config.json").get("max_position_embeddings")
     limits = [n for n in (tokenizer.get("model_max_length"), positions) if n and 0 < n < _NO_LIMIT]
     if limits:
@@ -112,8 +111,8 @@ def _pooling(folder: Repository, has_prompt: bool, is_whole: bool) -> str:
     return "mean" if is_whole else str(first)
 
 
-def image_settings(folder: Repository) -> dict[str, Any]:
-    """Give a preprocessor_config.json with its defaults, and with sizes that mean one thing."""
+def image_settings(folder: Repository) -> Json:
+    """Read preprocessor_config.json, filling in its defaults and making its sizes explicit."""
     given = {k: v for k, v in folder.settings("preprocessor_config.json").items() if v is not None}
     name = given.get("image_processor_type") or given.get("feature_extractor_type", "")
     kind = name.partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
@@ -136,5 +135,5 @@ def image_settings(folder: Repository) -> dict[str, Any]:
         cropped = {"size": {"shortest_edge": int(edge / share)}, "crop_size": edge}
         settings |= {"size": edge} if edge >= _CONVNEXT_WARPS_FROM else _CROPPED | cropped
     elif kind:
-        settings.pop("crop_pct", None)  # which the other processors ignore
+        settings.pop("crop_pct", None)  # the other processors ignore it
     return settings

@@ -1,4 +1,4 @@
-"""Random hidden layers."""
+"""The hidden layer of a plain ELM, whose weights are drawn at random and never trained."""
 
 from dataclasses import dataclass, replace
 
@@ -16,10 +16,11 @@ from delm.methods.shaping import SHAPED_WEIGHTS, shaped_directions
 from delm.methods.table_units import ColumnSample
 
 _GAINS = {"sigmoid": 1.3, "tanh": 0.65, "sine": 0.8}
-# Among many columns, most directions hold only noise, so "auto" leans towards the strong ones.
+# Among many columns most directions hold only noise, so weights="auto" is *tilted* towards the
+# high-variance ones, and spends fewer units on noise.
 _TILTED_WIDTHS = range(128, 5001)
 _TILT = 0.8
-_TILT_OF_FEATURES = 0.6  # whose weak directions hold less noise
+_TILT_OF_FEATURES = 0.6  # an extractor's weak directions hold less noise
 _MOST_GUIDING_TARGETS = 100
 
 
@@ -28,19 +29,22 @@ def _follows_filters(job: Job) -> bool:
 
 
 def suited_gain(activation: str, dimension: int) -> float:
-    """The spread of pre-activations that suits g. In few dimensions, only sharp units differ."""
+    """Return the best standard deviation of pre-activations for an activation function.
+
+    It is larger for a low input `dimension`, where only steep units differ from each other.
+    """
     return _GAINS.get(activation, 1.0) * (1 + 2 / dimension)
 
 
 def width_gain(n_units: int) -> float:
-    """A further factor for the top of a stack: on its smoothed input, many units must be sharp."""
+    """Return an extra gain for a wide top layer, whose smoothed input needs steeper units."""
     return max(1, n_units / 1000) ** 0.15
 
 
 def unit_offsets(
     rng: np.random.Generator, activation: str, gain: float, n_units: int, narrowing: float = 1
 ) -> np.ndarray:
-    """Random biases for pre-activations that spread by `gain`."""
+    """Draw random biases for units whose pre-activations have the standard deviation `gain`."""
     offsets = rng.standard_normal(n_units)
     if activation == "sine":
         return np.pi / 2 + 2 * narrowing * offsets
@@ -50,7 +54,7 @@ def unit_offsets(
 def orthonormal_layer(
     rng: np.random.Generator, n_inputs: int, n_units: int, activation: str, dtype: np.dtype
 ) -> Dense:
-    """An auto-encoder's g(XA + b), with A orthonormal and b of unit norm."""
+    """Draw an auto-encoder's random layer g(XA + b), with A orthonormal and b of unit norm."""
     A = orthonormal(rng, n_inputs, n_units)
     b = unit_vector(rng, n_units)
     return Dense(np.ascontiguousarray(A, dtype), b.astype(dtype), activation)
@@ -58,7 +62,7 @@ def orthonormal_layer(
 
 @dataclass(frozen=True)
 class RandomLayer(Trainer):
-    """Draws one hidden layer. Only its scaling, and any tilt or shape, depend on the rows."""
+    """Draws one random hidden layer. The data only guides the scaling and the distribution."""
 
     n_units: int
     activation: str
@@ -105,7 +109,10 @@ class RandomLayer(Trainer):
         return Trained([(*scaling, layer)])
 
     def _draws_for_tables(self, job: Job) -> bool:
-        """Among many columns, as of an embedding, each says little, and a tilt does better."""
+        """Return whether the settings and the column count allow units designed for tables.
+
+        Among many columns, as in an embedding, each says little, and tilted weights do better.
+        """
         n_columns = len(job.encoding.features) if job.encoding else job.width
         is_usual = (self.weights, self.activation, self.weight_scale) == ("auto", "relu", "auto")
         return is_usual and n_columns < _TILTED_WIDTHS.start
@@ -130,9 +137,9 @@ class RandomLayer(Trainer):
         return automatic if self.weight_scale == "auto" else float(self.weight_scale)
 
     def _shaped(self, job: Job, data: TrainingData, sample: Block) -> Chain:
-        """Draw units whose pre-activations spread alike or, without scaling, whose norms agree."""
+        """Draw masked or row-difference units of equal variance (or norm, if unstandardised)."""
         layout = job.layout if "masked" in self.weights else None
-        scaling = () if layout else input_scaling(job, data)  # pixels share their unit
+        scaling = () if layout else input_scaling(job, data)  # pixels are all on one scale
         sample = replace(sample, X=apply(scaling, sample.X).astype(job.dtype))
         rng = np.random.default_rng([job.seed, job.depth])
         weights, bias = shaped_directions(rng, self.weights, sample, layout, self.n_units)
@@ -145,7 +152,7 @@ class RandomLayer(Trainer):
         return (*scaling, Dense(weights * factor, bias * factor, self.activation))
 
     def _draw(self, job: Job, dimension: int) -> Layer:
-        """Draw a layer for inputs whose columns have a mean variance of one."""
+        """Draw a random dense or RBF layer, for input columns whose mean variance is 1."""
         n_inputs = job.width
         weight_rng, bias_rng = np.random.default_rng([job.seed, job.depth]).spawn(2)
         directions = WEIGHTS[self.weights](weight_rng, n_inputs, self.n_units)
@@ -156,8 +163,8 @@ class RandomLayer(Trainer):
             gamma = gain**2 / (2 * n_inputs) * bias_rng.lognormal(sigma=0.5, size=self.n_units)
             return Radial(directions, gamma.astype(job.dtype))
         directions *= gain / n_inputs**0.5
-        # In few dimensions, units must bend all over the range; in many, near the centre. Lower
-        # layers leave only a few strong directions.
+        # In few dimensions, biases must cover the whole input range; in many, only its centre. An
+        # upper layer counts as few, since lower layers leave only a few strong directions.
         narrowing = (
             1 if job.depth and not _follows_filters(job) else np.clip(4 / dimension**0.5, 0.25, 1)
         )
@@ -167,7 +174,7 @@ class RandomLayer(Trainer):
 
 @dataclass(frozen=True)
 class Identity(Trainer):
-    """Passes its input on, for a head that needs no hidden layer. By default in the job's dtype."""
+    """A trainer whose layer only casts to `dtype` (or the job's), for models with no units."""
 
     dtype: type | None = None
 

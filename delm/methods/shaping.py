@@ -1,4 +1,7 @@
-"""Input weights shaped by the image and the labels (McDonnell and others, 2015)."""
+"""Random weights that are masked to image regions, or made from differences of rows.
+
+The method is that of McDonnell and others (2015).
+"""
 
 import numpy as np
 
@@ -6,13 +9,13 @@ from delm.data.dataset import Block
 from delm.maths.images import Layout
 
 SHAPED_WEIGHTS = ("masked", "differences", "masked-differences")
-# A mask's sides, as shares of the image's.
+# The range of a mask's height and width, as shares of the image's.
 _SIDES = (0.12, 0.65)
 _ATTEMPTS = 20
 
 
 def rectangles(rng: np.random.Generator, layout: Layout, count: int) -> np.ndarray:
-    """Masks as columns, each a random rectangle through all the channels."""
+    """Draw `count` image masks as columns, each a random rectangle through all the channels."""
     inside = []
     for length in (layout.height, layout.width):
         sides = np.minimum(np.maximum(np.rint(rng.uniform(*_SIDES, count) * length), 2), length)
@@ -23,7 +26,7 @@ def rectangles(rng: np.random.Generator, layout: Layout, count: int) -> np.ndarr
 
 
 def _pairs(rng: np.random.Generator, sample: Block, count: int) -> np.ndarray:
-    """Indices of rows: of different classes, if there are any."""
+    """Draw `count` pairs of row indices, from different classes if the sample has several."""
     if sample.y is None or sample.y.ndim != 1 or not np.ptp(sample.y):
         return rng.integers(len(sample), size=(2, count))
     order = np.argsort(sample.y, kind="stable")
@@ -35,17 +38,19 @@ def _pairs(rng: np.random.Generator, sample: Block, count: int) -> np.ndarray:
 def shaped_directions(
     rng: np.random.Generator, kind: str, sample: Block, layout: Layout | None, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Weights as columns, and biases. A difference of two rows puts its zero midway between them.
+    """Draw masked, row-difference or masked-difference weights (as columns), and their biases.
 
-    Masked weights add up to zero instead, and so answer to a pattern whatever its brightness.
-    A unit that no row of the sample moves, as one on a blank border, is drawn again.
+    A unit made from the difference of two rows is zero midway between them. Masked weights sum to
+    zero instead, so they respond to a pattern whatever its brightness. A unit that is constant over
+    the sample, such as one on a blank border, is drawn again.
     """
     X = sample.X
     weights = np.zeros((X.shape[1], count), X.dtype)
     bias = np.zeros(count, X.dtype)
     varies = np.ptp(X, axis=0) > 0
     for _ in range(_ATTEMPTS):
-        if not (todo := np.flatnonzero(np.abs(weights).T @ varies == 0)).size:
+        todo = np.flatnonzero(np.abs(weights).T @ varies == 0)
+        if not todo.size:
             break
         if kind == "masked":
             drawn = rng.standard_normal((len(weights), len(todo)))

@@ -1,4 +1,4 @@
-"""Hidden layers that pass their input on, so that the readout has all that a linear one has."""
+"""Hidden layers that pass their input on to the readout, so it can fit any linear model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,17 +14,17 @@ from delm.layers import Ramps
 from delm.methods.random_layer import Identity, RandomLayer
 
 USUAL_UNITS = 1000
-# Beside the cost of an extractor, more units are cheap.
+# Compared with the cost of running an extractor, more units are cheap.
 _UNITS_OVER_FEATURES = 6000
 # With fewer inputs, the skip connections count among the usual units. With more, they are extra.
 _FEW_INPUTS = 128
-# Random units add little to so many inputs.
+# With more inputs than this, random units add little, so the readout gets only the inputs.
 _MOST_SKIP_CONNECTIONS = 4096
 
 
 @dataclass(frozen=True)
 class Scaling(Trainer):
-    """No hidden layer: the readout takes the scaled input."""
+    """A trainer that only standardises the input, so that the model is linear."""
 
     is_linear = True
 
@@ -48,7 +48,7 @@ class Scaling(Trainer):
 
 @dataclass(frozen=True)
 class SkipLayer(Trainer):
-    """A hidden layer of ReLU units, and of skip connections as in Pao's RVFL network."""
+    """Trains a layer of random ReLUs plus skip connections, as in Pao's RVFL network."""
 
     random: RandomLayer
 
@@ -56,8 +56,8 @@ class SkipLayer(Trainer):
         is_usual = (self.random.activation, self.random.weights) == ("relu", "auto")
         return [self if is_usual else self.random]
 
-    def _rest(self, job: Job) -> RandomLayer | Scaling:
-        """Give the trainer of the scaling, and of the units beside the skip connections."""
+    def _inner_trainer(self, job: Job) -> RandomLayer | Scaling:
+        """Return the trainer of the random units, or a plain `Scaling` for very wide input."""
         if job.width - job.n_extracted > _MOST_SKIP_CONNECTIONS:
             return Scaling()
         n_units = _UNITS_OVER_FEATURES if job.recipe.is_extracted else self.random.n_units
@@ -67,21 +67,23 @@ class SkipLayer(Trainer):
         return self.random.depends_on_rows(recipe)
 
     def outline(self, job: Job) -> Outline:
-        if isinstance(rest := self._rest(job), Scaling):
-            return rest.outline(job)
-        return Outline.dense(job.width, job.width + rest.n_units)
+        inner = self._inner_trainer(job)
+        if isinstance(inner, Scaling):
+            return inner.outline(job)
+        return Outline.dense(job.width, job.width + inner.n_units)
 
     def works(self, job: Job) -> list[Work]:
-        return self._rest(job).works(job)
+        return self._inner_trainer(job).works(job)
 
     def train(self, job: Job, data: TrainingData) -> Trained:
-        trained: Any = (rest := self._rest(job)).train(job, data)
-        if isinstance(rest, Scaling):
+        inner = self._inner_trainer(job)
+        trained: Any = inner.train(job, data)
+        if isinstance(inner, Scaling):
             return Trained(trained.chains)
         *scaling, units = trained.chains[0]
         unbounded = np.full(job.width, np.inf)
-        rectifiers = np.zeros(rest.n_units), np.full(rest.n_units, np.inf)
-        low, high = (units.low, units.high) if isinstance(units, Ramps) else rectifiers
+        relu_bounds = np.zeros(inner.n_units), np.full(inner.n_units, np.inf)
+        low, high = (units.low, units.high) if isinstance(units, Ramps) else relu_bounds
         arrays = (
             np.hstack([np.eye(job.width), units.weights]),
             np.r_[np.zeros(job.width), units.bias],

@@ -1,8 +1,11 @@
-"""Random units that suit tables: many see one column or a few, and bend where the rows are."""
+"""Random hidden units for tables, which mostly see few columns and bend where the data lies.
+
+A *ramp* rises from 0 to 1 between two quantiles of one column. The other units are ReLUs with their
+kink at a random row. A small *pilot* model decides which columns and kinds get more units.
+"""
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -14,34 +17,36 @@ from delm.maths.quantiles import weighted_quantiles
 from delm.maths.ridge import DirectSystem
 from delm.maths.workspace import slices
 
-# The kinds of unit, by the columns that each sees. One column makes a ramp, and more a ReLU.
+# The kinds of unit, by how many columns each sees. One column makes a ramp, and more a ReLU.
 _FAN_INS = np.array([1, 2, 3, 5, 10**6])
 _USUAL_MIX = np.array([0.2, 0.15, 0.15, 0.15, 0.35])
 _RAMP_COUNTS = (4, 16, 64)
+# The pilot reads the labels. With this many rows for each column (and 900 in all), it learns too
+# little of any one row to make `loo_score` or `kfold_scores` optimistic.
 _PILOT_UNITS, _PILOT_ROWS_PER_COLUMN = 150, 30
 _PILOT_ALPHA, _MARGIN = 1e-4, 1e-4
-# The pilot is rough, so every column and kind keeps about this much of an even share.
+# The pilot is noisy, so about this share of the units is allocated without regard to it.
 _EVEN_SHARE = 0.12
-# Ramps only add up the columns' own effects, and more than this many for each ReLU gain nothing.
+# Ramps model only additive effects, and more than this many for each ReLU gain nothing.
 _MOST_RAMPS = 0.4
 
 
 @dataclass(frozen=True)
 class ColumnSample:
-    """A sample of a table's scaled rows, and how to spend units on its columns.
+    """Draws hidden units for a table, from a sample of its scaled rows.
 
     Attributes
     ----------
     shares
-        Each row's share of the weight.
+        The row weights, normalised to sum to 1.
     groups
-        A number for each column. The flags of one category share theirs, and are drawn together.
+        A group number for each column. The one-hot columns of one feature are drawn as a group.
     importance
         For each column, how much the targets depend on it.
     mix
-        The share of each kind of unit.
+        The share of the units that each kind in `_FAN_INS` gets.
     knots
-        For each column that is no flag of a category: its quantiles, at each of `_RAMP_COUNTS`.
+        For each column that is alone in its group, its quantiles for each of `_RAMP_COUNTS`.
     """
 
     rows: Block
@@ -54,14 +59,13 @@ class ColumnSample:
 
     @classmethod
     def of(cls, rows: Block, groups: list[int], ends: np.ndarray) -> "ColumnSample":
-        """`ends` has each column's lowest and highest value, in all the rows."""
+        """Prepare a sample. `ends` has each column's minimum and maximum over all the data."""
         width = rows.X.shape[1]
-        # The sample comes in the order of a hash, which any rounding would change.
+        # The sample is ordered by a hash, which rounding would change, so sort by a projection.
         rows = rows[np.argsort(rows.X @ np.sqrt(np.arange(2, width + 2)), kind="stable")]
         weights = tempered(rows.weights)
-        numbered = np.r_[
-            groups, max(groups, default=-1) + 1 + np.arange(width - len(groups))
-        ].astype(int)
+        further = max(groups, default=-1) + 1 + np.arange(width - len(groups))
+        numbered = np.r_[groups, further].astype(int)
         X, shares = rows.X.astype(np.float64), weights / weights.sum()
         is_sampled, varies = np.ptp(X, axis=0) > 0, np.ptp(np.vstack([X, ends]), axis=0) > 0
         is_alone = np.bincount(numbered)[numbered] == 1
@@ -76,10 +80,10 @@ class ColumnSample:
         )
 
     def guided(self, rng: np.random.Generator, T: np.ndarray) -> "ColumnSample":
-        """Learn from a small first model which columns and kinds of unit matter.
+        """Return a copy with `importance` and `mix` learned from a small pilot ELM on T.
 
-        A column matters by the model's gradient, as in recursive feature machines. That reads the
-        labels, so it is done only where the rows far outnumber the columns.
+        A column's importance comes from the pilot's gradient, as in recursive feature machines.
+        This reads the labels, so it is skipped unless the rows far outnumber the columns.
         """
         if len(self.X) < _PILOT_ROWS_PER_COLUMN * max(30, self.groups[-1] + 1):
             return self
@@ -88,7 +92,7 @@ class ColumnSample:
         moments, is_sloped = Moments(n_units, T.shape[1]), np.empty((len(T), n_units), bool)
         for rows in slices(len(T), 1024):
             H = pilot(self.X[rows])
-            # Some rows lie right on a bend, and rounding must not say on which side.
+            # Some rows lie exactly on a kink, and rounding must not decide on which side.
             is_sloped[rows] = (H > _MARGIN) & (pilot.high - _MARGIN > H)
             moments.add(H, T[rows], self.shares[rows])
         system = DirectSystem(moments, self.X.dtype)
@@ -103,14 +107,13 @@ class ColumnSample:
         )
         if not importance.any():
             return self
-        # What the objective would lose without each kind, for each of its units.
+        # How much the objective would rise without each kind of unit, per unit of that kind.
         inverse = system.safe_factor(_PILOT_ALPHA * system.trace).solve(np.eye(len(coef)))
         worth = np.zeros(len(_FAN_INS))
         for kind in np.unique(kinds):
             own = np.flatnonzero(kinds == kind)
-            worth[kind] = np.vdot(
-                coef[own], np.linalg.solve(inverse[np.ix_(own, own)], coef[own])
-            ) / len(own)
+            solved = np.linalg.solve(inverse[np.ix_(own, own)], coef[own])
+            worth[kind] = np.vdot(coef[own], solved) / len(own)
         mix = _USUAL_MIX * (worth / worth.max()) ** 2
         mix[0] = min(mix[0], _MOST_RAMPS * mix[1:].sum())
         even = _EVEN_SHARE * importance.mean() * (self.importance > 0)
@@ -126,11 +129,11 @@ class ColumnSample:
         return np.clip(T, low - reach, high + reach)
 
     def units(self, rng: np.random.Generator, n_units: int) -> Ramps:
-        """Draw a hidden layer, in any order, so that its first k units are a fair draw too."""
+        """Draw a hidden layer, shuffled so that its first k units are a random subset too."""
         return self._draw(rng, n_units)[0].of_units(rng.permutation(n_units))
 
     def _draw(self, rng: np.random.Generator, n_units: int) -> tuple[Ramps, np.ndarray]:
-        """Draw units, and give the kind of each."""
+        """Draw a layer of ReLUs and ramps. Also return each unit's index into `_FAN_INS`."""
         places, starts, stops = self._ramps(int(n_units * self.mix[0]))
         n_mixed, slopes = n_units - len(places), 1 / (stops - starts)
         levels = np.cumsum(self.mix[1:]) / self.mix[1:].sum()
@@ -148,19 +151,20 @@ class ColumnSample:
         return layer, np.r_[kinds, np.zeros(len(places), int)]
 
     def _ramps(self, budget: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Choose each ramp's column, start and stop: coarse ones, and those that matter, first."""
-        wanted: list[Any] = []
+        """Return (columns, starts, stops) of `budget` ramps, coarse and important ones first."""
+        wanted: list[tuple[float, ...]] = []
         for j, scales in self.knots.items():
             seen: set[tuple[float, float]] = set()
             for count, knots in zip(_RAMP_COUNTS, scales, strict=True):
-                seen |= (new := set(pairwise(knots.tolist())) - seen)
+                new = set(pairwise(knots.tolist())) - seen
+                seen |= new
                 wanted += [(count / self.importance[j] ** 1.5, j, *ends) for ends in sorted(new)]
         wanted.sort(key=lambda ramp: ramp[0])
         _, places, starts, stops = np.array(wanted[:budget]).reshape(-1, 4).T
         return places.astype(int), starts, stops
 
     def _directions(self, rng: np.random.Generator, fan_ins: np.ndarray) -> np.ndarray:
-        """Draw weights on that many groups of columns, for pre-activations that spread by 1."""
+        """Draw weights on `fan_ins[u]` column groups for unit u, scaled to unit variance."""
         importance = np.sqrt(np.bincount(self.groups, self.importance**2))
         # The k largest of these keys are a draw of k groups without replacement.
         keys = importance[:, None] / rng.exponential(size=(len(importance), len(fan_ins)))
@@ -171,24 +175,23 @@ class ColumnSample:
         some = slice(None, None, 1 + len(self.X) // 600)
         X = self.X[some]
         shares = self.shares[some] / self.shares[some].sum()
-        spread = np.sqrt(shares @ np.square((X - shares @ X) @ weights))
-        least = 0.25 * np.sqrt(
-            np.square(weights).sum(axis=0) / is_seen.sum(axis=0)
-        )  # for rare flags
-        return weights / np.maximum(spread, least)
+        std = np.sqrt(shares @ np.square((X - shares @ X) @ weights))
+        # A floor, for units that see only rare one-hot columns.
+        least = 0.25 * np.sqrt(np.square(weights).sum(axis=0) / is_seen.sum(axis=0))
+        return weights / np.maximum(std, least)
 
 
 def quantile_knots(
     values: np.ndarray, shares: np.ndarray, counts: tuple[int, ...]
 ) -> list[np.ndarray]:
-    """For each count, the ends of up to that many ramps that split a column's rows evenly."""
+    """For each of `counts`, return knots that split a column into that many equal-weight bins."""
     distinct, places = np.unique(values, return_inverse=True)
     masses = np.bincount(places, shares)
     return [even_knots(distinct, masses, count) for count in counts]
 
 
 def even_knots(values: np.ndarray, masses: np.ndarray, count: int) -> np.ndarray:
-    """Choose, of ascending values, the ends of up to `count` ramps of about equal mass."""
-    totals = np.cumsum(np.minimum(masses, 1 / count))  # a common value must not use them up
+    """Choose knots from the ascending `values` that bound up to `count` bins of similar mass."""
+    totals = np.cumsum(np.minimum(masses, 1 / count))  # so one common value takes one bin
     levels = (np.linspace(0, 1, count + 1) - 1e-9) * totals[-1]
     return np.unique(values[np.r_[np.searchsorted(totals, levels[:-1]), -1]])

@@ -1,4 +1,4 @@
-"""An MO-ELMAE's rounds: a ridge solve for β_T, then L-BFGS steps on β_X. Any step can resume."""
+"""Resumable MO-ELMAE training: each round solves for the head, then steps the encoder."""
 
 from dataclasses import dataclass, replace
 from math import prod
@@ -24,13 +24,13 @@ def encoder_and_head(parameters: dict[str, Any]) -> tuple[Array, LabelWeights | 
     return parameters["encoder"], parameters["head"] and LabelWeights(**parameters["head"])
 
 
-def _parameters(encoder: Array, head: LabelWeights | None) -> dict[str, Any]:
+def _parameters(encoder: Array, head: LabelWeights | None) -> dict[str, object]:
     return {"encoder": encoder, "head": head and {"coef": head.coef, "intercept": head.intercept}}
 
 
 @dataclass
 class Descent(Method):
-    """Alternates between β_T and β_X."""
+    """Trains in rounds that each solve for the head β_T, then run L-BFGS on the encoder β_X."""
 
     objective: Objective
     optimiser: LBFGS
@@ -41,7 +41,7 @@ class Descent(Method):
     loss_name = "objective"
 
     def start(self, encoder: Array, head: LabelWeights | None, history: History) -> Progress:
-        """Begin from an encoder. The first round takes a `head` that is given as it is."""
+        """Return the initial progress. If `head` is given, the first round does not re-solve it."""
         encoder = self.objective.engine.driver_device.put(encoder)
         return Progress(_parameters(encoder, head), self._state(None, 0), history)
 
@@ -52,8 +52,8 @@ class Descent(Method):
         parameters = now.parameters | {"encoder": put(now.parameters["encoder"])}
         return replace(now, parameters=parameters, state=put(now.state))
 
-    def _state(self, point: Point | None, n_steps: int) -> dict[str, Any]:
-        """Within a round, `point` is the objective at the encoder, after `n_steps`."""
+    def _state(self, point: Point | None, n_steps: int) -> dict[str, object]:
+        """Return the state to checkpoint. Mid-round, `point` is where `n_steps` steps led."""
         return {
             "optimiser": self.optimiser.stored(),
             "needs_float64": self.objective.needs_float64,
@@ -61,7 +61,7 @@ class Descent(Method):
             "n_steps": n_steps,
         }
 
-    def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
+    def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, object]]:
         encoder, head = encoder_and_head(now.parameters)
         if now.state["point"] is None:
             self.objective.engine.journal.enter(f"{self.entry}-round-{now.n_rounds}")
@@ -82,7 +82,7 @@ class Descent(Method):
         return replace(now, state=self._state(None, 0), is_finished=not has_moved), figures
 
     def _steps(self, now: Progress, note: Note) -> tuple[Progress, Point, float]:
-        """Take the round's steps. Also give the last point, and its held-out loss."""
+        """Take a round's L-BFGS steps. Return the progress, last point and validation loss."""
         encoder, head = encoder_and_head(now.parameters)
 
         def evaluate(x: Array) -> Point:
@@ -94,14 +94,16 @@ class Descent(Method):
             raise OverflowError("The objective overflows. Set standardize=True, or rescale X.")
         for n_steps in range(now.state["n_steps"], STEPS_PER_ROUND + 1):
             state = self._state(point, n_steps)
-            note(now := replace(now, parameters=_parameters(point.x, head), state=state))
-            if n_steps == STEPS_PER_ROUND or not (lower := self.optimiser.step(evaluate, point)):
+            now = replace(now, parameters=_parameters(point.x, head), state=state)
+            note(now)
+            lower = self.optimiser.step(evaluate, point) if n_steps < STEPS_PER_ROUND else None
+            if lower is None:
                 break
             point = lower
         return now, point, self._validate(point.x, head)
 
     def _validate(self, encoder: Array, head: LabelWeights | None) -> float:
-        """Give the held-out rows' loss on their labels or, without labels, their two terms."""
+        """Return the validation loss or, without labels, the unpenalised validation objective."""
         objective = self.objective
         if self.validation is None:
             return np.nan

@@ -1,4 +1,4 @@
-"""What layers that start together see: the scaled columns and, for a table, their bins."""
+"""The input layers of a jointly trained MLMO-ELM: scaling and, for a table, binning."""
 
 from collections.abc import Iterator
 
@@ -13,6 +13,7 @@ from delm.fitting.training_data import TrainingData, computed
 from delm.layers import Bins, Chain, apply
 from delm.methods.table_units import even_knots, quantile_knots
 
+# The total variance of the scaled input is at most this, for a table and for anything else.
 _TABLE_VARIANCE, _IMAGE_VARIANCE = 200, 30
 _FEWEST_KNOTS, _KNOTS_PER_COLUMN, _MOST_KNOTS = 4, 32, 1280
 _MOST_JUMPS, _FINEST_BINS, _JUMP_ROWS = 96, 256, 2**15
@@ -23,9 +24,9 @@ Ramp = tuple[int, float, float]  # its column, its start and its stop
 
 
 def stack_inputs(job: Job, data: TrainingData) -> Chain:
-    """Scale the columns. Each of a table's quantities also gives its position among knots.
+    """Return layers that scale the columns and, for a table, bin each numeric column.
 
-    Some knots are its quantiles, and close pairs lie where the targets jump.
+    The knots are a column's quantiles, plus close pairs where the targets change abruptly.
     """
     if not is_table(job, data):
         return input_scaling(job, data, min(job.width, _IMAGE_VARIANCE))
@@ -33,18 +34,20 @@ def stack_inputs(job: Job, data: TrainingData) -> Chain:
     scaling = input_scaling(job, data, _TABLE_VARIANCE if is_wide else None)
     X = apply(scaling, data.sample.X).astype(np.float64)
     shares = _shares(data.sample)
-    n_gaps = np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0)
-    quantities = np.flatnonzero((n_gaps > 1) & ~are_extracted(job)).tolist()
+    n_changes = np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0)
+    numeric = np.flatnonzero((n_changes > 1) & ~are_extracted(job)).tolist()
     sample = computed(data.sampled.then(*scaling), _JUMP_ROWS)
     T = data.labelled.matrix(sample.y, np.dtype(np.float64))
     knots: dict[int, list[float]] = {}
-    if (count := min(_KNOTS_PER_COLUMN, _MOST_KNOTS // max(1, len(quantities)))) >= _FEWEST_KNOTS:
-        knots = {j: quantile_knots(X[:, j], shares, (count,))[0].tolist() for j in quantities}
-    for j, *ends in ramps_at_jumps(sample.X, T, _shares(sample), quantities):
+    count = min(_KNOTS_PER_COLUMN, _MOST_KNOTS // max(1, len(numeric)))
+    if count >= _FEWEST_KNOTS:
+        knots = {j: quantile_knots(X[:, j], shares, (count,))[0].tolist() for j in numeric}
+    for j, *ends in ramps_at_jumps(sample.X, T, _shares(sample), numeric):
         knots.setdefault(j, []).extend(ends)
     # Knots that float32 cannot tell apart would make a ramp of no width.
     distinct = {j: np.unique(np.array(knots[j], np.float32)) for j in sorted(knots)}
-    if not (kept := {j: each for j, each in distinct.items() if len(each) > 1}):
+    kept = {j: each for j, each in distinct.items() if len(each) > 1}
+    if not kept:
         return scaling
     values = np.concatenate(list(kept.values()), dtype=job.dtype)
     return *scaling, Bins(values, job.width, tuple(kept), tuple(map(len, kept.values())))
@@ -58,7 +61,7 @@ def _shares(rows: Block) -> np.ndarray:
 def ramps_at_jumps(
     X: np.ndarray, T: np.ndarray, shares: np.ndarray, columns: list[int]
 ) -> list[Ramp]:
-    """Find where a regression tree of one column alone would cut it, the best cuts first."""
+    """Return (column, start, stop) where one-column regression trees would split, best first."""
     T = T - shares @ T
     variance_of_mean = (shares @ np.square(T)).sum() * (shares @ shares)
     if not variance_of_mean:
@@ -75,7 +78,7 @@ def ramps_at_jumps(
 
 
 def _cuts(weights: np.ndarray, sums: np.ndarray) -> Iterator[tuple[float, int]]:
-    """Split a row of bins again and again. Yield each cut's gain, and the bin that follows it."""
+    """Split a histogram recursively. Yield each split's gain, and the first bin to its right."""
     runs = [(0, len(weights))]
     while runs:
         start, stop = runs.pop()

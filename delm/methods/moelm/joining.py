@@ -1,4 +1,4 @@
-"""Making one network of several members, and a wider one of one member."""
+"""Merging an ensemble's members into one network, and widening a member's top hidden layer."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from delm.training.perceptron import Perceptron, flat
 
 
 def joined(networks: Sequence[Perceptron], weights: Sequence[float]) -> Perceptron:
-    """Set networks side by side as one, whose scores are the weighted mean of theirs."""
+    """Merge networks into one block-diagonal network that outputs their weighted mean score."""
     if len(networks) == 1:
         return networks[0]
     depth = max(len(network.layers) for network in networks)
@@ -44,7 +44,7 @@ def joined(networks: Sequence[Perceptron], weights: Sequence[float]) -> Perceptr
 
 
 def _deepened(layers: tuple[Learnable, ...], depth: int) -> tuple[Learnable, ...]:
-    """Add layers that change nothing, above a first layer of rectifiers."""
+    """Pad a network to `depth` layers, with identity ReLU layers after its first (ReLU) layer."""
     lowest, *upper = layers
     n_units, dtype = lowest.shape[1], lowest.dtype
     same = Dense(np.eye(n_units, dtype=dtype), np.zeros(n_units, dtype), "relu")
@@ -52,16 +52,17 @@ def _deepened(layers: tuple[Learnable, ...], depth: int) -> tuple[Learnable, ...
 
 
 def widened(member: Member, n_units: int, seed: int) -> tuple[Perceptron, np.ndarray]:
-    """Give the member with that many top units, and a scale for each hidden parameter's steps.
+    """Widen a member's top hidden layer to `n_units`. Also return an L-BFGS preconditioner.
 
-    Each further unit is the sum of two that were trained, so it sees what matters.
+    Each new unit is the sum of two trained units, so it sees relevant directions. The
+    preconditioner is a step size for each hidden parameter, from Adam's squared gradients.
     """
     *lower, top, head = member.network.layers
     *below, squares, _ = member.network.at(member.squares).layers
     n_further = n_units - top.shape[1]
     parents = np.random.default_rng([seed, 0]).integers(top.shape[1], size=(2, n_further))
 
-    def wider(layer: Any, factor: float) -> Any:
+    def wider(layer: Learnable, factor: float) -> Learnable:
         named = zip(layer.learned, layer.parameters, strict=True)
         return layer.but(
             **{k: np.hstack([v, v[..., parents].sum(axis=-2) * factor]) for k, v in named}

@@ -1,4 +1,4 @@
-"""The label term of a whole stack, as an objective in the weights of all its layers."""
+"""The objective for refining all the layers of an MLMO-ELM together by L-BFGS."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from delm.training.perceptron import Perceptron, layers_at
 
 @dataclass(kw_only=True)
 class JointObjective(Objective):
-    """The top layer's label term and every layer's penalty. The encoder is all their weights."""
+    """A network's supervised loss plus L2 penalties. The encoder is all its hidden weights."""
 
     network: Perceptron
     encoder_alphas: Sequence[float]

@@ -1,4 +1,7 @@
-"""Training the members of an MLMO-ELM by minibatches, side by side."""
+"""Training the members of an MLMO-ELM (the networks of its ensemble) by minibatches.
+
+Far from a minimum, a few hundred rows give as good a direction as all of them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -20,33 +23,34 @@ from delm.maths.devices import Array, Portable
 from delm.maths.workspace import slices
 from delm.methods.moelm.monotone import monotone
 from delm.methods.moelm.plans import MemberPlan
-from delm.training.loop import Progress, Run, Stopping, train_side_by_side
+from delm.training.loop import History, Progress, Run, Stopping, train_side_by_side
 from delm.training.minibatches import Minibatches
 from delm.training.optimisers import Annealed, ColumnShrinkage
 from delm.training.perceptron import Perceptron, dense_stack, flat, layers_at
 from delm.training.steps import Steps
 
-# Beyond this, orthogonalising a layer's step takes longer than its gradient.
+# Muon updates layers up to this wide. Beyond it, orthogonalising costs more than the gradient.
 _WIDEST_MUON = 128
 # Below this, the weight decay outweighs the objective's own penalty.
 _LEAST_PENALTY = 1e-5
 _LABEL_SMOOTHING = 0.02
-# Going by its own variance, a rare flag would be faded out faster than any effect could grow.
+# A floor on a column's variance. Without it, the group lasso would shrink the weights of a rare
+# one-hot column faster than any effect could grow.
 _LEAST_VARIANCE = 0.01
 
 
 @dataclass(frozen=True)
 class Member:
-    """A trained network.
+    """One trained network of the ensemble, with the results of its training run.
 
     Attributes
     ----------
     scores
-        Its scores for the validation rows of its fold.
+        Its raw scores for the validation rows of its cross-validation fold.
     training_loss
-        The mean over the minibatches of its last round.
+        Its mean minibatch loss in the last round.
     squares
-        Adam's sums of the gradient's squares.
+        Adam's running sums of squared gradients, for each parameter.
     """
 
     network: Perceptron
@@ -58,16 +62,16 @@ class Member:
 
 @dataclass
 class MemberTrainer:
-    """Trains networks on the label term, each on the training rows of one fold.
+    """Trains ensemble members on the supervised loss, each on the training rows of one fold.
 
     Attributes
     ----------
     rows
-        The shuffled training rows of each of the data's folds, or all the rows if it has none.
+        The shuffled training rows of each cross-validation fold, or all the rows if there are none.
     gain
-        The spread of the first pre-activations.
+        The standard deviation of the pre-activations at initialisation.
     penalty
-        The objective's own penalty on the weights, for each unit of the rows' weight.
+        The objective's L2 penalty on the weights, divided by the total weight of the rows.
     """
 
     job: Job
@@ -77,11 +81,11 @@ class MemberTrainer:
     gain: float
     penalty: float
     dtype: np.dtype
-    history: dict[str, list[Any]] = field(default_factory=dict)
+    history: History = field(default_factory=dict)
     _n_trained: int = 0
 
     def trained(self, wanted: Sequence[tuple[MemberPlan, int]]) -> list[Member]:
-        """Train a member for each pair of a plan and a fold's number, side by side."""
+        """Train one member for each (plan, fold index) pair, in parallel."""
         for rows in self.rows:
             rows.reserve(max(plan.n_rows for plan, _ in wanted))
         networks, runs = zip(*starmap(self._run, wanted), strict=True)
@@ -89,36 +93,34 @@ class MemberTrainer:
         return list(map(self._member, (fold for _, fold in wanted), networks, runs))
 
     def can_join(self, plan: MemberPlan, other: MemberPlan) -> bool:
-        """Whether their top layers are equally wide, and their depths can be made equal."""
+        """Return whether two plans can be merged: same top width, and depths can be equalised."""
         is_deep_enough = self.activation == "relu" or len(plan.widths) == len(other.widths)
         return is_deep_enough and plan.widths[-1] == other.widths[-1]
 
     @property
     def inputs(self) -> Chain:
-        """The layers from the rows to a network's input."""
+        """The scaling and binning layers that turn the rows into a member's input."""
         return self.rows[0].encoding
 
     @cached_property
-    def _measured(self) -> np.ndarray:
-        """Some of the rows, as a network takes them."""
+    def _sample_inputs(self) -> np.ndarray:
+        """A sample of up to 2,048 rows, after the scaling and binning layers."""
         return np.asarray(apply(self.inputs, self.data.sample.X[:2048]))
 
     @cached_property
     def _validation(self) -> list[Block]:
-        """Each fold's validation rows as a network takes them, with T and their shares."""
+        """Each fold's validation set: network inputs, target matrix and normalised weights."""
         found = []
         for fold in self.data.folds:
             rows = computed(fold.validation.then(*self.inputs))
-            T, shares = (
-                self.data.labelled.matrix(rows.y, self.dtype),
-                rows.weights / rows.weights.sum(),
-            )
+            T = self.data.labelled.matrix(rows.y, self.dtype)
+            shares = rows.weights / rows.weights.sum()
             found.append(Block(rows.X.astype(self.dtype), T, shares))
         return found
 
     @cached_property
     def constant(self) -> np.ndarray:
-        """The scores that a network begins with."""
+        """The raw scores of the best constant model, which initialise the output bias."""
         targets = self.data.labelled
         rows = targets_of(self.data.sampled)[: max(1000, 2**22 // targets.width)]
         return targets.loss.best_constant(targets.matrix(rows.y, self.dtype), rows.weights)
@@ -129,17 +131,17 @@ class MemberTrainer:
 
     @cached_property
     def _variances(self) -> np.ndarray:
-        """Give those of the columns that a network takes as they are."""
-        plain = self._measured[:, : self._bins.width] if self._bins else self._measured
+        """The variances of the scaled input columns, without the appended bin positions."""
+        plain = self._sample_inputs[:, : self._bins.width] if self._bins else self._sample_inputs
         return np.asarray(plain.var(axis=0, dtype=np.float64))
 
     @cached_property
     def _centres(self) -> np.ndarray:
-        """Give the mean of each ramp."""
+        """The sample mean of each of the lookup layer's ramps (piecewise-linear features)."""
         assert self._bins is not None
         means = []
         for positions, n in zip(
-            self._measured[:, self._bins.width :].T, self._bins.counts, strict=True
+            self._sample_inputs[:, self._bins.width :].T, self._bins.counts, strict=True
         ):
             # A ramp is 1 for the rows beyond it, and partly up for those within it.
             wholes = positions.astype(np.intp)
@@ -147,7 +149,7 @@ class MemberTrainer:
             means.append((beyond + np.bincount(wholes, positions - wholes, n)) / len(positions))
         return np.concatenate(means, dtype=self.dtype)
 
-    def _drawn(self, plan: MemberPlan, rng: np.random.Generator) -> Perceptron:
+    def _initial_network(self, plan: MemberPlan, rng: np.random.Generator) -> Perceptron:
         targets, dtype = self.data.labelled, self.dtype
         widths = len(self._variances), *plan.widths, targets.width
         first, *upper = dense_stack(rng, widths, self.activation, self.gain, dtype)
@@ -159,12 +161,12 @@ class MemberTrainer:
         return Perceptron((first, *upper), targets.loss)
 
     def _constrained(self, network: Perceptron) -> tuple[Perceptron, Array]:
-        """Give the network within the bounds that keep it monotone, and those bounds, if any."""
+        """Apply any monotonic constraints. Return the network, and its weight bounds or None."""
         if not self.job.signs:
             return network, None
         plain = self.job.directions(len(self._variances))
         inputs = np.r_[plain, plain[list(self._bins.columns if self._bins else ())]]
-        X = self._measured[:256].astype(self.dtype)
+        X = self._sample_inputs[:256].astype(self.dtype)
         return monotone(network, inputs, score_directions(self.data.labelled), X)
 
     def _optimiser(self, plan: MemberPlan, network: Perceptron, bounds: Array) -> Annealed:
@@ -197,8 +199,9 @@ class MemberTrainer:
 
     @property
     def least_loss(self) -> float:
-        """About the validation loss of predicting the smoothed labels exactly."""
-        if not isinstance(smoothed := self._targets, _Smoothed):
+        """The approximate floor that label smoothing puts under the validation loss."""
+        smoothed = self._targets
+        if not isinstance(smoothed, _Smoothed):
             return 0.0
         n_sides = 1 + isinstance(self.data.labelled.loss, BinaryLogLoss)
         return _LABEL_SMOOTHING * n_sides * float(np.sum(smoothed.usual * (1 - smoothed.usual)))
@@ -212,13 +215,17 @@ class MemberTrainer:
             network = replace(network, dropout=factors.astype(self.dtype))
         noise = None
         if plan.noise:
-            n_binned = self._measured.shape[1] - len(self._variances)
+            n_binned = self._sample_inputs.shape[1] - len(self._variances)
             noise = np.r_[plan.noise * np.sqrt(self._variances), np.zeros(n_binned)]
         optimiser = self._optimiser(plan, network, bounds)
         return Steps(network, optimiser, self._targets, plan.batch_rows, seed, noise)
 
     def _scores(self, network: Perceptron, fold: int) -> np.ndarray:
-        X = self._validation[fold].X if self._validation else self._measured[:1].astype(self.dtype)
+        X = (
+            self._validation[fold].X
+            if self._validation
+            else self._sample_inputs[:1].astype(self.dtype)
+        )
         with np.errstate(over="ignore", invalid="ignore"):
             return np.concatenate([network.scores(X[at]).copy() for at in slices(len(X), 1024)])
 
@@ -230,7 +237,8 @@ class MemberTrainer:
 
     def _run(self, plan: MemberPlan, fold: int) -> tuple[Perceptron, Run]:
         index, self._n_trained = self._n_trained, self._n_trained + 1
-        network = self._drawn(plan, np.random.default_rng(seed := (self.job.seed, 0, index)))
+        seed = self.job.seed, 0, index
+        network = self._initial_network(plan, np.random.default_rng(seed))
         network, bounds = self._constrained(network)
         steps = self._steps(plan, network, bounds, seed)
         method = Minibatches(
@@ -241,7 +249,7 @@ class MemberTrainer:
             plan.n_replicas,
             n_rounds=plan.n_rounds,
         )
-        # A run goes on to its end. Picking its best round would flatter the out-of-fold scores.
+        # No early stopping: picking the best round would make the out-of-fold scores optimistic.
         stopping = Stopping(method.n_rounds, 0, False, method.n_rounds)
         names = f"member-{index}", f"Minibatch start {index + 1}"
         log.info("%s: %s", names[1], plan)
@@ -259,7 +267,7 @@ class MemberTrainer:
 
 @dataclass(frozen=True, eq=False)
 class _Smoothed(Portable):
-    """Labels moved a little towards their `usual` chances, so that no score grows without end."""
+    """Label smoothing towards the class frequencies `usual`, so that the logits stay bounded."""
 
     targets: Targets
     usual: Array
@@ -269,6 +277,5 @@ class _Smoothed(Portable):
         return self.targets.width
 
     def matrix(self, y: Array, dtype: np.dtype) -> Array:
-        return (1 - _LABEL_SMOOTHING) * self.targets.matrix(
-            y, dtype
-        ) + _LABEL_SMOOTHING * self.usual
+        labels = self.targets.matrix(y, dtype)
+        return (1 - _LABEL_SMOOTHING) * labels + _LABEL_SMOOTHING * self.usual

@@ -1,13 +1,12 @@
-"""Bounds on a network's weights that make its scores monotone in some inputs.
+"""Sign constraints on a network's weights that make its scores monotone in some inputs.
 
-Each layer has a direction: its units never fall (1) or never rise (−1) as the constrained columns
-move their way. A weight keeps that true if its sign is the product of the directions at its ends,
-and the weights of the free columns may be anything. The layers' directions alternate, so that
-rectifiers give minima of maxima, as in Sill's networks (1997), and not only convex functions.
+Each layer has a direction: its units never fall (1) or never rise (−1) as a constrained column
+moves in its own direction. A weight preserves this if its sign is the product of the directions at
+its two ends. Weights from unconstrained columns are free. The layers' directions alternate, so that
+ReLUs give minima of maxima, as in Sill's networks (1997), and not only convex functions.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,10 @@ from delm.training.perceptron import Perceptron, flat
 def monotone(
     network: Perceptron, inputs: np.ndarray, outputs: np.ndarray, X: np.ndarray
 ) -> tuple[Perceptron, np.ndarray]:
-    """Bring a drawn network within bounds. Give it, and its parameters' lowest and highest values.
+    """Clip a new network's weights to be monotone. Return it, and its parameters' bounds.
 
-    `inputs` has the direction of each column of the sample X, and `outputs` that of each score.
+    `inputs` has the direction (1, −1 or 0) of each column of the sample X, and `outputs` that of
+    each score. The bounds are two rows: each parameter's lowest and highest value.
     """
     layers, lowest, highest = [], [], []
     for depth, layer in enumerate(network.layers):
@@ -34,8 +34,8 @@ def monotone(
     return replace(network, layers=tuple(layers)), bounds
 
 
-def _bound(layer: Dense, inputs: np.ndarray, units: np.ndarray, side: int) -> Any:
-    """Give the layer whose parameters are this one's bounds on one side."""
+def _bound(layer: Dense, inputs: np.ndarray, units: np.ndarray, side: int) -> Dense:
+    """Return a layer holding the lower (`side` −1) or upper (1) bounds of `layer`'s parameters."""
     n_plain = len(layer.weights)
     sources = {"weights": inputs[:n_plain]}
     if isinstance(layer, Lookup):
@@ -48,7 +48,7 @@ def _bound(layer: Dense, inputs: np.ndarray, units: np.ndarray, side: int) -> An
 
 
 def _within(layer: Dense, lowest: np.ndarray, highest: np.ndarray, X: np.ndarray) -> Dense:
-    """Cut off the weights of the wrong sign, and keep the mean of each unit's input."""
+    """Clip a layer's weights to their bounds, shifting the biases to keep the means on X."""
     weights = layer.weights.clip(lowest, highest).astype(layer.dtype)
     lost = X[:, : len(weights)].mean(axis=0) @ (layer.weights - weights)
     return replace(layer, weights=weights, bias=layer.bias + lost)

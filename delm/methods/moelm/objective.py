@@ -1,4 +1,4 @@
-"""The MO-ELMAE objective over a dataset: the rows' terms on the workers, the rest on the driver."""
+"""Evaluating the MO-ELMAE objective: per-row terms on the workers, the rest on the driver."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
@@ -30,13 +30,13 @@ from delm.methods.moelm.terms import (
 from delm.training.perceptron import Differentiator
 
 _TILE_VALUES = 2**20
-# β_T only steers the encoder, so it may be rougher than a readout.
+# β_T only guides the encoder, so it tolerates more float32 rounding than a readout does.
 _HEAD_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True)
 class Weights:
-    """The constants of the objective."""
+    """The coefficients of the MO-ELMAE objective's three terms and two L2 penalties."""
 
     reconstruction: float
     distance: float
@@ -45,16 +45,16 @@ class Weights:
     label_alpha: float
 
     def in_unit(self, unit: float) -> "Weights":
-        """Multiply the penalties."""
-        penalties = {
-            "encoder_alpha": unit * self.encoder_alpha,
-            "label_alpha": unit * self.label_alpha,
-        }
-        return replace(self, **penalties)
+        """Return a copy with both L2 penalties multiplied by `unit`, the row weights' scale."""
+        return replace(
+            self, encoder_alpha=unit * self.encoder_alpha, label_alpha=unit * self.label_alpha
+        )
 
 
 @dataclass(frozen=True)
 class Evaluate(Reduction[Evaluation], Portable):
+    """A reduction that sums the distance and label terms, and their gradient, over rows."""
+
     terms: RowTerms
     targets: Targets | None
     has_bias: bool
@@ -88,7 +88,7 @@ class Evaluate(Reduction[Evaluation], Portable):
         dtype = dtype_of(self.terms.encoder)
         X = temporary("input", (rows.shape[0], self.terms.encoder.shape[0]), dtype, self.device)
         X[:, :-1], X[:, -1] = cast(rows, dtype), float(self.has_bias)
-        with np.errstate(over="ignore", invalid="ignore"):  # the line search backs away
+        with np.errstate(over="ignore", invalid="ignore"):  # the line search handles overflow
             self.terms.add(state, X, T, weights)
 
 
@@ -99,10 +99,10 @@ def as_layer(encoder: Array, activation: str) -> Dense:
 
 @dataclass
 class Objective(ABC):
-    """A function of an encoder β_X and a head β_T, over `rows`, which give the input as X.
+    """A training objective over `rows`, as a function of an encoder β_X and a head β_T.
 
-    Encoders and their gradients are on the driver's device. Newton's method begins from the head
-    that is `constant`.
+    Encoders and their gradients are on the driver's device. `constant` is the constant model's
+    readout, from which Newton's method for the head starts.
     """
 
     engine: Engine
@@ -117,15 +117,15 @@ class Objective(ABC):
     def evaluate(
         self, encoder: Array, head: LabelWeights | None, with_gradient: bool = True
     ) -> Evaluation:
-        """Compute the objective and its gradient, in one pass."""
+        """Compute the objective's terms and its gradient in the encoder, in one pass."""
 
     @abstractmethod
     def layers(self, encoder: Array) -> Chain: ...
 
     def best_head(self, encoder: Array, last: LabelWeights | None = None) -> LabelWeights | None:
-        """Solve for β_T by ridge, in one pass. None if there is no label term.
+        """Solve for the head β_T by ridge, in one pass. Return None if there is no label term.
 
-        Under another loss than the squared error, take a Newton step from the `last` one.
+        For any loss but the squared error, take one Newton step from the `last` head instead.
         """
         if self.targets is None or not self.weights.label:
             return None
@@ -133,7 +133,7 @@ class Objective(ABC):
         alpha = self.weights.label_alpha / self.weights.label
 
         def solve(layers: Chain) -> LabelWeights:
-            self.needs_float64 = layers[0].dtype != dtype  # so that later rounds do not try again
+            self.needs_float64 = layers[0].dtype != dtype  # so later rounds skip float32
             rows = self.rows
             targets: Any = self.targets
             if targets.loss != SquaredError():
@@ -143,7 +143,8 @@ class Objective(ABC):
             moments = moments_of(self.engine, rows, layers, targets, None)
             if not self.has_bias:
                 moments.uncentre()
-            coef = (system := DirectSystem(moments, layers[0].dtype)).solve(alpha, _HEAD_TOLERANCE)
+            system = DirectSystem(moments, layers[0].dtype)
+            coef = system.solve(alpha, _HEAD_TOLERANCE)
             return LabelWeights(coef.astype(dtype), system.intercept(coef).astype(dtype))
 
         return with_float64_retry(solve, self.layers(encoder), self.needs_float64)
@@ -151,22 +152,25 @@ class Objective(ABC):
 
 @dataclass
 class LayerObjective(Objective):
-    """The three terms of one MO-ELMAE. `random` is the layer g(XA + b)."""
+    """The objective of a single MO-ELMAE layer, whose fixed `random` layer is H = g(XA + b)."""
 
     random: Dense
 
     def evaluate(
         self, encoder: Array, head: LabelWeights | None, with_gradient: bool = True
     ) -> Evaluation:
-        reduction, completion = self._reduction(encoder, head, with_gradient), self._completion
+        reduction, row_free_terms = (
+            self._reduction(encoder, head, with_gradient),
+            self._row_free_terms,
+        )
         if not self.weights.distance and head is None:
-            return completion.add(reduction.start(), encoder, head)
+            return row_free_terms.add(reduction.start(), encoder, head)
         total = self.engine.reduce(self.rows, reduction, None, stays=True)
-        return completion.add(total, encoder, head)
+        return row_free_terms.add(total, encoder, head)
 
     def on_batches(self, encoder: Array, head: LabelWeights | None, weight: float) -> "OnBatches":
-        """Give the objective for each unit of the rows' `weight`, as a minibatch estimates it."""
-        return OnBatches(self._reduction(encoder, head, True), self._completion, weight)
+        """Return the objective for minibatch training, divided by the total row `weight`."""
+        return OnBatches(self._reduction(encoder, head, True), self._row_free_terms, weight)
 
     def _reduction(
         self, encoder: Array, head: LabelWeights | None, with_gradient: bool
@@ -180,7 +184,7 @@ class LayerObjective(Objective):
         return Evaluate(terms, self.targets, self.has_bias, with_gradient)
 
     @property
-    def _completion(self) -> "RowFreeTerms":
+    def _row_free_terms(self) -> "RowFreeTerms":
         return RowFreeTerms(
             self.weights, self._random_moments if self.weights.reconstruction else None
         )
@@ -203,7 +207,7 @@ class LayerObjective(Objective):
 
 @dataclass(frozen=True, eq=False)
 class RowFreeTerms(Portable):
-    """The terms that need no rows. The reconstruction needs the `moments` of the random layer."""
+    """The terms that need no pass: the L2 penalties, and the reconstruction from `moments`."""
 
     weights: Weights
     moments: Moments | None
@@ -218,10 +222,10 @@ class RowFreeTerms(Portable):
 
 @dataclass(frozen=True, eq=False)
 class OnBatches(Portable):
-    """One MO-ELMAE's objective with a fixed β_T, over the rows' whole `weight`."""
+    """A minibatch estimate of one MO-ELMAE's objective over the total row `weight`, β_T fixed."""
 
     evaluate: Evaluate
-    completion: RowFreeTerms
+    row_free_terms: RowFreeTerms
     weight: float
 
     @property
@@ -238,8 +242,9 @@ class OnBatches(Portable):
         evaluate = self.evaluate.but(terms=terms.but(encoder=encoder))
 
         def differentiate(X: Array, T: Array, shares: Array) -> Array:
-            evaluate.add(total := evaluate.start(), X, T, shares * self.weight)
-            self.completion.add(total, encoder, terms.head)
+            total = evaluate.start()
+            evaluate.add(total, X, T, shares * self.weight)
+            self.row_free_terms.add(total, encoder, terms.head)
             gradient[:] = xp.reshape(total.gradient, (-1,)) / self.weight
             return xp.sum(shares) * (total.total / self.weight)
 

@@ -1,7 +1,7 @@
-"""The sizes, lengths and regularisation of the networks that MLMO-ELM trains by minibatches.
+"""Training plans: the size, length and regularisation of each MLMO-ELM member.
 
-The best of each differs from table to table. So the plans form a ladder, from a small network with
-a short run to large ones with long runs, which a fit climbs while the validation loss gains.
+The best plan differs between datasets. So the plans form a *ladder*, from a small network with a
+short run to large networks with long runs, and a fit tries them in order while validation improves.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,23 +13,23 @@ from delm.fitting.forecast import Work, minibatches
 from delm.fitting.recipe import Job
 from delm.training.minibatches import MOST_ROUNDS, STEPS_APART, count_replicas, whole_rounds
 
-STEPS_PER_ITERATION = 100  # what one of `max_iter` allows
+STEPS_PER_ITERATION = 100  # the minibatch steps allowed for each unit of `max_iter`
 
 
 @dataclass(frozen=True)
 class MemberPlan:
-    """How one member is trained.
+    """The hyperparameters for training one member of the ensemble.
 
     Attributes
     ----------
     widths
-        The units of each hidden layer.
-    shrinkage
-        The strength with which columns that matter little are faded out.
+        The number of units in each hidden layer.
+    decay, shrinkage
+        AdamW's weight decay, and the strength of the group lasso that fades out useless columns.
     height
         The scale of each piecewise-linear basis function, relative to a standardised column.
     noise, dropout
-        Noise on the inputs, as a share of each one's spread; and the first units' chance to be off.
+        Input noise, in standard deviations of each column; and the first layer's dropout rate.
     n_replicas
         The copies of the network that each take `n_steps`, and are averaged now and then.
     n_rounds
@@ -50,18 +50,19 @@ class MemberPlan:
 
     @property
     def n_rows(self) -> int:
-        """The rows that it sees, with repeats."""
+        """The number of training rows that the run processes, counting repeats."""
         return self.n_replicas * self.n_steps * self.batch_rows
 
     def seeing(self, n_rows: float, most_steps: int) -> "MemberPlan":
-        """Give the plan that sees so many rows, if `most_steps` on each replica allow."""
-        n_replicas = count_replicas(n_batches := n_rows / self.batch_rows)
+        """Return a copy resized to process `n_rows`, with at most `most_steps` on each replica."""
+        n_batches = n_rows / self.batch_rows
+        n_replicas = count_replicas(n_batches)
         n_steps = whole_rounds(min(n_batches / n_replicas, most_steps))
         return replace(self, n_steps=n_steps, n_replicas=n_replicas)
 
     def work(self, job: Job, n_members: int) -> Work:
-        """Say what so many such members cost. Raises if memory cannot hold them."""
-        n_inputs = job.width * (6 if job.may_be_table else 1)  # as a lookup costs six weights
+        """Estimate the cost of training `n_members` members. Raise if they exceed memory."""
+        n_inputs = job.width * (6 if job.may_be_table else 1)  # a lookup costs about six weights
         size = sum((a + 1) * b for a, b in pairwise((n_inputs, *self.widths, job.n_targets)))
         job.engine.require(40 * size * n_members, f"Starting {size:,} weights")
         name = f"Minibatches: {'-'.join(map(str, self.widths))} units"
@@ -73,16 +74,16 @@ class MemberPlan:
         return f"{'-'.join(map(str, self.widths))} units, {steps}, {self.n_replicas} replica(s)"
 
 
-# The first plans, each with its fewest steps; and then its epochs and its most steps.
+# Each is (a plan with its fewest steps, the epochs wanted, the most steps).
 _SHORT = MemberPlan((32, 32), 40, learning_rate=0.015, shrinkage=2, height=0.1), 2, 300
 _USUAL = MemberPlan((32, 32), 120), 6, 1200
-# Noise keeps images from being overfitted, so they gain from one long and gentle run.
+# Input noise keeps images from being overfitted, so they gain from one long, slow-learning run.
 _FOR_PIXELS = (
     MemberPlan((128, 512), 400, learning_rate=0.005, decay=0.35, shrinkage=0, noise=0.4),
     50,
     7000,
 )
-# A longer run that sees at least so many rows has such layers, and such batches.
+# For longer runs: (the fewest rows processed, hidden widths, batch size).
 _LONGER = (
     (0, (64, 64, 32), 512),
     (2**21, (96, 96, 96), 1024),
@@ -90,16 +91,16 @@ _LONGER = (
     (2**25, (192, 192, 192), 1024),
     (2**27, (256, 256, 256), 2048),
 )
-# Beyond so many steps the learning rate and the decay are lowered, and beyond so many rows the
-# shrinkage.
-_BRISK_STEPS, _FEW_ROWS = 1200, 30_000
-# A run sees the rows at most so often, and long data less often: this many times √n_rows, or once.
+# Longer runs get a lower learning rate and weight decay, and larger datasets less shrinkage.
+_FULL_RATE_STEPS, _FEW_ROWS = 1200, 30_000
+# A run processes at most this many epochs, and at most this many times √n_rows rows, though these
+# limits always allow one epoch.
 _MOST_EPOCHS, _ROWS_PER_ROOT = 40, 12_000
 
 
 @dataclass(frozen=True)
 class Ladder:
-    """The plans for some data. `sizes` are the hidden layers' widths, if the user gave them."""
+    """Generates ever larger training plans for a dataset. `sizes` are any user-given widths."""
 
     n_rows: int
     n_columns: int
@@ -108,7 +109,7 @@ class Ladder:
     max_iter: int
 
     def plans(self, is_pixels: bool, stops_early: bool) -> list[MemberPlan]:
-        """List the plans, from the shortest. Without validation rows to choose by, there is one."""
+        """List the plans, shortest first. For pixels, or without validation, there is only one."""
         if is_pixels or not stops_early:
             only = self._first(*(_FOR_PIXELS if is_pixels else _USUAL))
             sees_all = only.n_rows >= self.n_rows
@@ -117,7 +118,7 @@ class Ladder:
         plans = [self._first(*_SHORT), usual, *self._longer(usual)]
         if self.sizes is not None:
             return plans
-        # Small members take their steps so quickly that reporting each eighth would slow them.
+        # Small members step so quickly that reporting `MOST_ROUNDS` times would slow them down.
         counts = (min(power_of_two(2 * each.n_steps / STEPS_APART), MOST_ROUNDS) for each in plans)
         return [replace(each, n_rounds=n) for each, n in zip(plans, counts, strict=True)]
 
@@ -126,7 +127,7 @@ class Ladder:
         return STEPS_PER_ITERATION * self.max_iter
 
     def _widths(self, wanted: tuple[int, ...], units_per_input: int = 2) -> tuple[int, ...]:
-        """Give two units for each target. A top layer that is given very wide starts narrower."""
+        """Return the widths to train: at least 2 units a target, or `sizes` with a capped top."""
         if self.sizes is None:
             return tuple(max(n, min(2 * self.n_targets, 512)) for n in wanted)
         *lower, top = self.sizes
@@ -149,7 +150,7 @@ class Ladder:
         )
 
     def _longer(self, first: MemberPlan) -> Iterator[MemberPlan]:
-        """Plan up to four more runs, each at least four times as long as the last, or about so."""
+        """Yield up to four plans after `first`, each about four or more times the last's length."""
         n_rows, last = self.n_rows, first
         most_seen = max(n_rows, min(_MOST_EPOCHS * n_rows, _ROWS_PER_ROOT * n_rows**0.5))
         growth = max(4, (most_seen / first.n_rows) ** (1 / 4))
@@ -165,7 +166,7 @@ class Ladder:
             plan = plan.seeing(n_seen, self._most_steps)
             if plan.n_rows < 1.9 * last.n_rows:
                 return
-            calm = min(1, _BRISK_STEPS / plan.n_steps) ** 0.5
-            rate, decay = calm * plan.learning_rate, calm * plan.decay
+            slowdown = min(1, _FULL_RATE_STEPS / plan.n_steps) ** 0.5
+            rate, decay = slowdown * plan.learning_rate, slowdown * plan.decay
             last = replace(plan, learning_rate=rate, decay=decay, shrinkage=shrinkage)
             yield last

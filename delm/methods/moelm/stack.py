@@ -1,4 +1,4 @@
-"""A stack of MO-ELMAEs. With the label term alone, its layers are trained together."""
+"""The trainer of MLMO-ELM, a stack of MO-ELMAEs that train jointly if only labels count."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -39,25 +39,27 @@ from delm.training.perceptron import Perceptron, flat, layers_at
 
 # Layers that train one by one have these sizes, unless others are given.
 USUAL_SIZES = 100, 500
-# Layers that go on to meet new rows gain from staying nearly random, if they begin with few.
-_FEWEST_OF_A_STREAM = 2000
+# With fewer initial rows than this, `partial_fit` and `keep_moments` start at random, because
+# layers fitted to few rows serve later rows better if they stay nearly random.
+_FEWEST_STREAM_ROWS = 2000
 # Near a minimum, L-BFGS has little to remove, so its first step aims at this share of the loss.
 _FIRST_GAIN = 0.003
-_NEVER_FALLING = "relu", "sigmoid", "tanh", "identity"
+_MONOTONE_ACTIVATIONS = "relu", "sigmoid", "tanh", "identity"
 
 
 @dataclass(frozen=True)
 class Stack(Trainer):
-    """The layers of an MLMO-ELM. It trains them itself only after a minibatch start.
+    """Trains an MLMO-ELM's layers jointly by minibatches, unless `for_job` splits them up.
 
     Attributes
     ----------
     chooses_sizes
-        If so, the sizes of `layers` serve only layers that train one by one.
+        Whether the plans choose the widths. The sizes in `layers` then serve layer-wise training
+        only.
     given
-        The user's `n_members`, and the settings of `MemberPlan` that they chose for every member.
+        The user's `n_members`, and any fields of `MemberPlan` that the user set for every member.
     averages
-        Whether the model is the average of members on different folds, with no further readout.
+        Whether the model averages the members' own outputs, so that no ridge readout is solved.
     """
 
     layers: Sequence[MultiObjective]
@@ -70,7 +72,7 @@ class Stack(Trainer):
     is_remembered = False
 
     def for_job(self, job: Job) -> Sequence[Trainer]:
-        """Settle what is "auto". The layers train one by one unless they can start together."""
+        """Resolve "auto" settings. Return one joint trainer if possible, else one per layer."""
         top, start = self.layers[-1], self._start_for(job)
         is_joint = start == "minibatch" and self._has_label_term_alone(job)
         if self.given and not is_joint:
@@ -117,7 +119,7 @@ class Stack(Trainer):
             return "minibatch"
         is_usual = self.layers[-1].stopping.is_early and job.recipe.standardize
         goes_on = getattr(job.recipe.head, "keeps_moments", False)
-        is_short_stream = goes_on and job.rows.n_rows < _FEWEST_OF_A_STREAM
+        is_short_stream = goes_on and job.rows.n_rows < _FEWEST_STREAM_ROWS
         suits = is_usual and not is_short_stream and self._has_label_term_alone(job)
         return "minibatch" if suits else "random"
 
@@ -127,7 +129,7 @@ class Stack(Trainer):
 
     @property
     def can_be_monotone(self) -> bool:
-        return self.averages and self.layers[-1].activation in _NEVER_FALLING
+        return self.averages and self.layers[-1].activation in _MONOTONE_ACTIVATIONS
 
     @property
     def n_layers(self) -> int:
@@ -135,7 +137,7 @@ class Stack(Trainer):
 
     @property
     def _uses_folds(self) -> bool:
-        """Whether each fold gets a member. Given sizes are those of the whole model."""
+        """Whether each fold gets its own member. User-given sizes imply a single network."""
         return self.averages and (self.chooses_sizes or "n_members" in self.given)
 
     @property
@@ -154,12 +156,12 @@ class Stack(Trainer):
         given = {name: value for name, value in self.given.items() if name != "n_members"}
         return [replace(plan, **given) for plan in ladder.plans(is_pixels, stops_early)]
 
-    def _foreseen(self, job: Job) -> list[MemberPlan]:
-        """Foresee the plans. Only the survey can tell flat pixels from a table's columns."""
+    def _expected_plans(self, job: Job) -> list[MemberPlan]:
+        """Predict the plans before the survey, which alone can tell flat pixels from a table."""
         return self._plans(job, job.n_augmented_rows, job.may_be_table, self.needs_validation(job))
 
     def _widths(self, job: Job) -> tuple[int, ...]:
-        return job.width, *(self._sizes or self._foreseen(job)[:2][-1].widths)
+        return job.width, *(self._sizes or self._expected_plans(job)[:2][-1].widths)
 
     def outline(self, job: Job) -> Outline:
         widths = self._widths(job)
@@ -169,7 +171,7 @@ class Stack(Trainer):
         return self.layers[-1].stopping.is_early
 
     def works(self, job: Job) -> list[Work]:
-        widths, plans = self._widths(job), self._foreseen(job)
+        widths, plans = self._widths(job), self._expected_plans(job)
         for depth, width in enumerate(widths[:-1]):
             self.layers[depth].check(replace(job, below=Outline(width), depth=depth), self._sizes)
         n_folds = job.n_folds if self._uses_folds and len(plans) > 1 else 1
@@ -187,7 +189,7 @@ class Stack(Trainer):
         return [*works, *(replace(work, is_upper_bound=True) for work in (heads, steps))]
 
     def train(self, job: Job, data: TrainingData) -> Trained:
-        data = _under_own_loss(job, data)
+        data = _with_default_loss(job, data)
         if job.previous:
             inputs = job.previous.network.hidden[0][:-1]
             with closing(data.shuffled(job.engine, job.seed, inputs)) as rows:
@@ -221,7 +223,7 @@ class Stack(Trainer):
     def _of_members(
         self, job: Job, data: TrainingData, trainer: MemberTrainer, ensemble: Ensemble
     ) -> Trained:
-        """Join the members. Without early stopping, L-BFGS takes the one member to a minimum."""
+        """Merge the members into one network. Without early stopping, refine it by L-BFGS."""
         members, sizes = ensemble.members, self._sizes
         networks = [each.network for each in members]
         if sizes:
@@ -238,7 +240,7 @@ class Stack(Trainer):
         return trained
 
     def _continued(self, job: Job, data: TrainingData, rows: Shuffled) -> Trained:
-        """Refine the network of a warm start."""
+        """Warm-start: refine the previously fitted network by L-BFGS."""
         assert job.previous is not None
         histories = job.previous.attributes["history_"]
         own, earlier = apart_from_minibatches(histories[-1] if job.recipe.is_stack else histories)
@@ -258,9 +260,9 @@ class Stack(Trainer):
         network: Perceptron,
         scales: np.ndarray | None,
     ) -> Descent:
-        """Set up L-BFGS on all the layers, with a step size for each weight if `scales` has any."""
+        """Set up L-BFGS on all the layers, with any `scales` as a diagonal preconditioner."""
         top, is_early = self.layers[-1], self.needs_validation(job) and bool(data.folds)
-        alphas = self._encoder_alphas(data)  # further layers, if it chose more, count as the first
+        alphas = self._encoder_alphas(data)  # any extra layers use the first's
         objective = JointObjective(
             job.engine,
             rows.sample(0, rows.n_all),
@@ -290,7 +292,7 @@ class Stack(Trainer):
     ) -> tuple[Progress, Perceptron]:
         *hidden, last = network.layers
         head = None
-        if has_head and network.loss != SquaredError():  # for which one solve gives the best
+        if has_head and network.loss != SquaredError():  # otherwise one solve finds the head
             head = LabelWeights(*(array.astype(_dtype(job)) for array in last.parameters))
         first = descent.start(flat(hidden, _dtype(job)), head, history)
         done = train(job.engine, descent.entry, "Layers", descent, first, descent.stopping)
@@ -309,10 +311,8 @@ class Stack(Trainer):
     ) -> Trained:
         top = self.layers[-1]
         lowest, *upper, head = layers_at(network.layers, flat(network.layers, job.dtype))
-        findings: dict[str, Any] = findings_of(
-            done, data.validation, top.stopping, minibatch_history
-        ) | {
-            # With less, a unit that hardly ever fires could get a wild weight in the readout.
+        findings = findings_of(done, data.validation, top.stopping, minibatch_history) | {
+            # With a smaller alpha, a unit that hardly ever fires could get a huge readout weight.
             "least_alpha": top.weights(job).in_unit(data.penalty_unit).label_alpha,
             "head": tuple(head.parameters),
             "targets": data.targets,
@@ -320,7 +320,7 @@ class Stack(Trainer):
         }
         return Trained([(*inputs, lowest), *((layer,) for layer in upper)], findings)
 
-    def report(self, job: Job, findings: dict[str, Any]) -> Any:
+    def report(self, job: Job, findings: dict[str, Any]) -> list[dict[str, object]]:
         report = self.layers[-1].report(replace(job, depth=self.n_layers - 1), findings)
         return [
             report | {"history_": {k: list(v) for k, v in findings["history"].items()}}
@@ -329,12 +329,12 @@ class Stack(Trainer):
 
 
 def _dtype(job: Job) -> np.dtype:
-    """These weights are only ever a few digits right, so float64 must be asked for by name."""
+    """Return float32 unless the user set a dtype, as trained weights have few correct digits."""
     return job.dtype if job.recipe.dtype is not None else np.dtype(np.float32)
 
 
-def _under_own_loss(job: Job, data: TrainingData) -> TrainingData:
-    """Learn labels by the log loss, if the choice is open and no earlier fit chose otherwise."""
+def _with_default_loss(job: Job, data: TrainingData) -> TrainingData:
+    """Switch classification to the log loss, unless the user or a warm start chose another."""
     is_open = job.recipe.loss is None
     if job.previous and not isinstance(job.previous.network.readout, LogitReadout):
         is_open = False
@@ -345,13 +345,14 @@ def _under_own_loss(job: Job, data: TrainingData) -> TrainingData:
 
 
 def _fitted_network(job: Job, data: TrainingData) -> tuple[Perceptron, bool]:
-    """Give the network of a warm start, and whether its readout scores these targets."""
+    """Return a warm start's network, and whether its old readout suits the current targets."""
     assert job.previous is not None
     targets, readout = data.labelled, job.previous.network.readout
     hidden: Any = [chain[-1] for chain in job.previous.network.hidden]
     coef, intercept = np.zeros((hidden[-1].shape[1], targets.width)), np.zeros(targets.width)
     like = targets.readout(coef, intercept, job.dtype)
-    if has_head := type(readout) is type(like) and readout.shape == like.shape:
+    has_head = type(readout) is type(like) and readout.shape == like.shape
+    if has_head:
         intercept = targets.of_outputs(readout.intercept[None])[0]
         coef = targets.of_outputs(readout.weights + readout.intercept) - intercept
     return Perceptron((*hidden, Dense(coef, intercept, "identity")), targets.loss), has_head

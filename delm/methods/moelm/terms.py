@@ -4,10 +4,11 @@ With H = g(XA + b) and S = g(Xβ_Xᵀ + c):
 
     E = w_r/2 ‖Hβ_X − X‖² + w_d/2 ‖S − XA‖² + w_l/2 ‖Sβ_T + t − T‖² + C_X/2 ‖β_X‖² + C_T/2 ‖β_T‖²
 
-Another loss may take the place of the label term's half square.
+The first three terms are *reconstruction*, *distance* and *label*. Another loss may replace the
+label term's squared error.
 
 The encoder is one (d + 1) × L matrix: β_Xᵀ with the bias c as its last row. X comes with a last
-column of ones to match, or of zeros to hold the bias still.
+column of ones to match, or of zeros to freeze the bias.
 """
 
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ TERMS = ("reconstruction", "distance", "label", "penalty")
 
 @dataclass
 class Evaluation(Portable):
-    """Each term, with its weight applied, and the gradient of their sum in the encoder."""
+    """The objective's weighted terms by name, and the gradient of their sum in the encoder."""
 
     gradient: Array | None
     terms: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TERMS, 0.0))
@@ -45,7 +46,7 @@ class Evaluation(Portable):
 
 @dataclass(frozen=True, eq=False)
 class LabelWeights(Portable):
-    """β_T and its intercept t."""
+    """The head, which predicts the targets from the encoder's output: β_T and its intercept."""
 
     coef: Array
     intercept: Array
@@ -53,7 +54,7 @@ class LabelWeights(Portable):
 
 @dataclass(frozen=True, eq=False)
 class RowTerms(Portable):
-    """The two terms that need the rows. One is left out if its `projection` or `head` is None."""
+    """Computes the distance and label terms on rows. A `projection` or `head` of None skips one."""
 
     encoder: Array
     activation: str
@@ -88,7 +89,7 @@ class RowTerms(Portable):
 
 
 def _half_square(residual: Array, weights: Array) -> float:
-    """½ Σᵢ wᵢ‖rᵢ‖². It leaves its own gradient in `residual`."""
+    """Return ½ Σᵢ wᵢ‖rᵢ‖², and overwrite `residual` with the gradient wᵢrᵢ."""
     value = 0.5 * float(weights @ cast(row_dots(residual, residual), weights.dtype))
     residual *= cast(weights, residual.dtype)[:, None]
     return value

@@ -1,4 +1,4 @@
-"""Training one MO-ELMAE: its starting point, its preconditioner and its result."""
+"""Training a single MO-ELMAE layer: initialisation, preconditioning, L-BFGS and reporting."""
 
 import operator
 from collections.abc import Callable
@@ -46,7 +46,11 @@ _GAINS = {"sigmoid": 2.0, "relu": 2.0}
 
 @dataclass(frozen=True)
 class MultiObjective(Trainer):
-    """Trains one MO-ELMAE. A weight of "auto" is 0 with labels and 1 without."""
+    """Trains one MO-ELMAE layer. With labels, "auto" reconstruction and distance weights are 0.
+
+    Otherwise the distance term swamps the label term, and the reconstruction term keeps the encoder
+    nearly linear. Without labels, both weights are 1.
+    """
 
     n_units: int
     activation: str
@@ -70,7 +74,7 @@ class MultiObjective(Trainer):
         return self.stopping.is_early
 
     def check(self, job: Job, sizes: list[int] | None) -> None:
-        """Refuse a layer that memory cannot hold, or a warm start that changes the network."""
+        """Raise an error if the layer exceeds memory, or a warm start changes the architecture."""
         shape = job.width, self.n_units
         if job.previous is not None:
             self._check_warm_start(job, job.previous.network, sizes)
@@ -121,7 +125,7 @@ class MultiObjective(Trainer):
         }
         if job.depth == 0:
             fitted = {"input width": (first[0].shape[0], job.width)} | fitted
-        if recipe.features is None:  # whose own layers would be among these
+        if recipe.features is None:  # else its layers would be mixed with these
             kinds = {layer.kind for layer in network.preprocessing}
             fitted["normalize_rows"] = "normalize_rows" in kinds, recipe.normalize_rows
             fitted["whiten"] = "dense" in kinds, recipe.whiten
@@ -139,8 +143,8 @@ class MultiObjective(Trainer):
         engine = job.engine
         rng = np.random.default_rng([job.seed, job.depth])
         random = orthonormal_layer(rng, job.width, self.n_units, self.activation, job.dtype)
-        inputs = _InputShape(engine, data.train, job.dtype)
-        history: Any = {}
+        inputs = _InputStatistics(engine, data.train, job.dtype)
+        history: History = {}
         early: History = {}
         if job.previous is None:
             encoder = self._first_encoder(rng, random, inputs.rms_norm, job.depth)
@@ -155,11 +159,9 @@ class MultiObjective(Trainer):
         if data.targets:
             objective.constant = constant_readout(data.targets, data.sample_targets, self.n_units)
         if self.start == "minibatch" and job.previous is None:
-            encoder, early = self._started(job, data, objective, encoder)
-        optimiser, entry = (
-            LBFGS(LBFGS_MEMORY, inputs.whitening(self.has_bias)),
-            f"progress-{job.depth}",
-        )
+            encoder, early = self._minibatch_start(job, data, objective, encoder)
+        optimiser = LBFGS(LBFGS_MEMORY, inputs.whitening(self.has_bias))
+        entry = f"progress-{job.depth}"
         stopping = replace(self.stopping, is_early=self.stopping.is_early and bool(data.validation))
         descent = Descent(objective, optimiser, data.validation, stopping, entry)
         label = f"Layer {job.depth + 1} ({self.n_units} units)"
@@ -173,10 +175,10 @@ class MultiObjective(Trainer):
         wanted = max(_START_EPOCHS * n_rows // BATCH_ROWS, _FEWEST_STEPS)
         return whole_rounds(min(wanted, _MOST_STEPS, STEPS_PER_ITERATION * self.stopping.max_iter))
 
-    def _started(
+    def _minibatch_start(
         self, job: Job, data: TrainingData, objective: LayerObjective, encoder: np.ndarray
     ) -> tuple[np.ndarray, History]:
-        """Take Adam's steps. Before each few, β_T is solved for on a sample."""
+        """Pre-train the encoder with Adam, re-solving the head on a sample every few steps."""
         n_steps, weight = self._n_start_steps(data.train.n_rows), data.columns.weight
         optimiser = Annealed(_START_RATE * float(encoder.std()), n_steps)
         with closing(data.shuffled(job.engine, job.seed)) as rows:
@@ -196,7 +198,7 @@ class MultiObjective(Trainer):
         history = {f"minibatch_{name}": values for name, values in done.history.items()}
         return np.reshape(done.parameters, encoder.shape), history
 
-    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
+    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, object]:
         if findings["still_improving"] and not job.engine.watch.has_stopped:
             warn_unconverged(
                 f"Hidden layer {job.depth + 1} was still improving after max_iter="
@@ -212,7 +214,7 @@ class MultiObjective(Trainer):
     def _first_encoder(
         self, rng: np.random.Generator, random: Dense, rms_norm: float, depth: int
     ) -> np.ndarray:
-        """Start from Aᵀ, scaled so that the pre-activations spread by `weight_scale`."""
+        """Initialise the encoder from `random`, for pre-activations of about `weight_scale`."""
         scale = self.weight_scale
         gain = _GAINS.get(self.activation, 1.0) if scale == "auto" else float(scale)
         weights = random.weights * (gain * max(random.shape) ** 0.5 / rms_norm)
@@ -224,7 +226,7 @@ class MultiObjective(Trainer):
 
 def findings_of(
     done: Progress, validation: Dataset | None, stopping: Stopping, of_minibatches: History
-) -> dict[str, Any]:
+) -> dict[str, object]:
     history: History = {name: [] for name in (*TERMS, "objective", "validation")} | done.history
     losses = history["objective" if validation is None else "validation"]
     still_improving = not done.is_finished and _is_falling(losses, stopping.tol)
@@ -233,19 +235,19 @@ def findings_of(
 
 
 def apart_from_minibatches(history: History) -> tuple[History, History]:
-    """Split a fitted history into that of L-BFGS, and that of the start."""
+    """Split a `history_` into two dicts: the L-BFGS entries, and the minibatch entries."""
     early = {name: values for name, values in history.items() if "minibatch" in name}
     return {name: values for name, values in history.items() if name not in early}, early
 
 
 def _is_falling(losses: list[float], tol: float) -> bool:
-    """Whether the last loss is the lowest, at a pace that would not end the training."""
+    """Return whether the last loss is a new low, by enough that training would have continued."""
     before = losses[:-1]
     return len(losses) == 1 or (bool(before) and losses[-1] < (1 - tol / PATIENCE) * min(before))
 
 
-class _InputShape:
-    """What one pass tells of a layer's input: its size and, if not too wide, its covariance."""
+class _InputStatistics:
+    """Measures a layer's input in one pass: its scale and, if not too wide, its covariance."""
 
     def __init__(self, engine: Engine, rows: Dataset, dtype: np.dtype) -> None:
         self._dtype, self._device = dtype, engine.driver_device
@@ -260,7 +262,7 @@ class _InputShape:
         self.rms_norm = float(np.sqrt(variance.sum() + mean @ mean)) or 1.0
 
     def whitening(self, has_bias: bool) -> Callable[[Array], Array] | None:
-        """Multiplication by the damped inverse of E[xxᵀ], where x ends in the bias's one."""
+        """Return the L-BFGS preconditioner: the damped inverse of E[xxᵀ], for x = (input, 1)."""
         m = self._moments
         if m is None or not self.deviation:
             return None
@@ -268,7 +270,7 @@ class _InputShape:
         covariance = m.hh.dense() / m.weight + _WHITENING_DAMPING * self.deviation**2 * identity
         if not has_bias:
             covariance += np.outer(m.h_mean, m.h_mean)
-        # By blocks, because the whole matrix is near singular when the mean is large.
+        # Invert by blocks, because the whole matrix is nearly singular when the mean is large.
         centre = np.vstack([identity, -m.h_mean * has_bias])
         inverse = centre @ np.linalg.solve(covariance, centre.T)
         inverse[-1, -1] += has_bias

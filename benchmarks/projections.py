@@ -1,4 +1,4 @@
-"""The cost model at a billion rows, as the table of docs/benchmarks.md. Nothing here is measured."""
+"""The cost model at a billion rows. Nothing here is measured."""
 
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""delm beside early-stopped LightGBM and CatBoost on public tables, as the table of docs/benchmarks.md.
+"""delm beside early-stopped LightGBM and CatBoost on public tables.
 
     python benchmarks/public_tables.py [--validation] [--seeds 3]
         [--models NAME ...] [--tables NAME ...] [--picture docs/error-against-time.png]

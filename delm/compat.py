@@ -1,6 +1,6 @@
-"""The private names of other libraries that delm needs, gathered so that one file follows them.
+"""All uses of other libraries' private APIs, gathered so that their changes affect one file.
 
-Each is imported on first use, because workers and `delm --help` must not load scikit-learn.
+Each name is imported on first use, because workers and `delm --help` must not load scikit-learn.
 """
 
 from collections.abc import Iterator
@@ -35,36 +35,36 @@ def __getattr__(name: str) -> Any:
 
 @contextmanager
 def needing(package: str, action: str) -> Iterator[None]:
-    """Name the optional package to install, if an import in the block fails."""
+    """Turn an `ImportError` in the block into one that says which package to install."""
     try:
         yield
     except ImportError as error:
         raise ImportError(f"{action} needs {package}. Install it: pip install {package}") from error
 
 
-def _bases_of(expression: Any) -> set[str]:
+def _bases_of(expression: object) -> set[str]:
     return {cls.__name__ for cls in type(expression).__mro__}
 
 
-def is_partitionwise(expression: Any) -> bool:
-    """Whether Dask runs a step on each partition alone. That says nothing of its rows' order."""
+def is_partitionwise(expression: object) -> bool:
+    """Return whether a Dask expression handles each partition alone (perhaps reordering rows)."""
     return "Blockwise" in _bases_of(expression)
 
 
 def name_of_expression(expression: Any) -> str:
-    """The name that equal expressions share."""
+    """Return the name of a Dask expression, which is the same for equal expressions."""
     return str(expression._name)
 
 
 def meta_of(frame: Any) -> Any:
-    """An empty pandas object like a partition of a Dask data frame or series."""
+    """Return an empty pandas object with the columns and dtypes of a Dask frame or series."""
     return frame._meta
 
 
 def partitions_of(frame: Any) -> tuple[dict[Any, Any], list[Any]]:
-    """Give a Dask frame's graph, and a key for each of the `npartitions` that the frame declares.
+    """Return a Dask frame's task graph, and one key for each of its `npartitions` partitions.
 
-    Dask's own optimiser would merge the partitions of a narrow selection of Parquet columns.
+    Dask's own optimiser is avoided, as it merges partitions when few Parquet columns are selected.
     """
     expression = frame.expr.simplify().lower_completely().simplify().fuse()
     graph = dict(expression.__dask_graph__())
@@ -75,7 +75,7 @@ def partitions_of(frame: Any) -> tuple[dict[Any, Any], list[Any]]:
 
 
 def row_sources(expression: Any) -> list[Any]:
-    """The operands that an expression takes its rows from, without those that it broadcasts."""
+    """Return the operands that a Dask expression takes its rows from, not broadcast ones."""
     kinds = _bases_of(expression)
     operands = list(expression.dependencies())
     if "Map" in kinds or "Blockwise" not in kinds:
@@ -87,7 +87,7 @@ def row_sources(expression: Any) -> list[Any]:
 
 
 def _is_summary(expression: Any) -> bool:
-    """Whether it is a reduction or a constant, or is made of those alone."""
+    """Return whether a Dask expression is built only from reductions and constants."""
     if _bases_of(expression) & {"Reduction", "_DelayedExpr"}:
         return True
     operands = list(expression.dependencies())
@@ -95,10 +95,10 @@ def _is_summary(expression: Any) -> bool:
 
 
 def is_in_memory(data_array: Any) -> bool:
-    """Whether an xarray DataArray holds its values, and not a file or a graph."""
+    """Return whether an xarray DataArray's values are loaded, not in a file or Dask graph."""
     return bool(data_array.variable._in_memory)
 
 
 def plan_of(query: Any, optimizations: Any) -> Any:
-    """Give the visitor of a polars query's optimised plan, as polars gives it to other engines."""
+    """Return polars's visitor object for walking the optimised plan of a lazy query."""
     return query._ldf.with_optimizations(optimizations._pyoptflags).visit()

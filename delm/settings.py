@@ -1,4 +1,4 @@
-"""The resources that delm may use."""
+"""`delm.config`, which sets the memory, threads, device and scratch folder that delm uses."""
 
 import os
 import re
@@ -7,11 +7,14 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dask.utils import parse_bytes, parse_timedelta
 
-# Dask pauses a worker at this share of its memory limit.
+if TYPE_CHECKING:
+    from delm.maths.devices import Device
+
+# Dask pauses a worker at this fraction of its memory limit.
 USABLE_SHARE = 0.8
 
 
@@ -20,7 +23,7 @@ class Settings:
     memory_limit: int | None = None
     threads: int | None = None
     scratch: str | None = None
-    device: Any = None
+    device: "Device | None" = None
     worker_timeout: float = 3600
     storage_options: dict[str, Any] | None = field(default=None, repr=False)
 
@@ -39,7 +42,7 @@ def config(
     threads: int | None = None,
     scratch: str | os.PathLike[str] | None = None,
     storage_options: dict[str, Any] | None = None,
-    device: Any = None,
+    device: object = None,
     worker_timeout: float | str | None = None,
 ) -> Iterator[None]:
     """Choose the resources that delm uses inside a ``with`` block.
@@ -57,13 +60,13 @@ def config(
         Where to cache layer outputs that do not fit in memory. Workers must be able to reach it.
         By default, Dask's temporary directory.
     storage_options : dict, optional
-        Passed to fsspec for a `checkpoint` URL. They are no part of a model, and never saved.
+        Passed to fsspec for a `checkpoint` or `scratch` URL. They are never saved with a model.
     device : str or torch.device, optional
-        The PyTorch device that does the arithmetic: ``"cuda"``, ``"cuda:1"`` or ``"cpu"``. On a
-        cluster it is each worker's. By default NumPy does it. Models and outputs are always NumPy.
+        The PyTorch device to compute on: ``"cuda"``, ``"cuda:1"`` or ``"cpu"``. On a cluster, each
+        worker uses its own. By default, NumPy is used. Models and outputs are always NumPy.
     worker_timeout : float or str, optional
-        How long to wait while a cluster has no running worker, in seconds or such as ``"10min"``.
-        By default, an hour. With ``math.inf``, for ever.
+        How long to wait while a cluster has no running worker: seconds, or a string such as
+        ``"10min"``. The default is an hour, and ``math.inf`` waits for ever.
 
     Examples
     --------
@@ -112,22 +115,21 @@ def as_bytes(size: int | str) -> int:
 
 def _as_seconds(duration: float | str) -> float:
     with suppress(KeyError, ValueError, TypeError, IndexError):
-        if (
-            seconds := parse_timedelta(duration)
-            if isinstance(duration, str) and duration != "inf"
-            else float(duration)
-        ) >= 0:
+        is_text = isinstance(duration, str) and duration != "inf"
+        seconds = parse_timedelta(duration) if is_text else float(duration)
+        if seconds >= 0:
             return float(seconds)
     raise ValueError(f"worker_timeout must be a time such as 600 or '10min', not {duration!r}.")
 
 
-def _as_device(device: Any) -> Any:
-    from delm.maths.devices import Device  # which `delm --help` need not import
+def _as_device(device: object) -> "Device":
+    from delm.maths.devices import Device  # imported late, to keep `delm --help` fast
     from delm.maths.torch_device import torch_device
 
     if isinstance(device, Device):
         return device
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name := str(device)):
+    name = str(device)
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise ValueError(
             f"device must be 'cpu', 'cuda' or such as 'cuda:1', not {device!r}. Other devices lack "
             "the float64 that the solvers need, or have not been tried."

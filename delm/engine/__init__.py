@@ -1,1 +1,1 @@
-"""Reducing and mapping a dataset: partitions, their placement, and caches."""
+"""Running passes over a dataset on threads or a Dask cluster. `plan.py` defines the terms."""

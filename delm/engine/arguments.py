@@ -1,4 +1,4 @@
-"""Preparing a call's X, y, weights and groups: aligning their rows, and taking named columns."""
+"""Preparing the X, y, weights and groups that a user passes, before any pass reads them."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -18,10 +18,11 @@ def admitted(
     keeps_groups: bool = True,
     as_given: bool = False,
 ) -> Batch:
-    """Give X, y, the weights and the groups as separate inputs, with their rows in one fixed order.
+    """Return X, y, the weights and the groups as separate inputs whose rows are aligned.
 
-    A column that y or the weights name leaves X, unless it is one of a fitted model's `features`.
-    xarray's samples become rows, unless they are to stay `as_given`. Rows in memory need no engine.
+    A column of X that is named as y or the weights is removed from X, unless it is among a fitted
+    model's `features` (or holds the groups, with `keeps_groups`). xarray inputs are flattened to
+    one row per sample, unless `as_given`. `engine` may be None for data that is in memory.
     """
     batch = along_rows(batch) if as_given else flattened(grid, batch)
     if engine and batch.is_lazy:

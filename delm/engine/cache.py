@@ -1,11 +1,10 @@
-"""Computing a dataset's steps once, for work that makes many passes."""
+"""Caching a dataset's transformed rows, for work that makes many passes over them."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any
 
 from delm.data.dataset import Block, Dataset, Step, prepare
 from delm.data.spans import Span, Value
@@ -20,16 +19,17 @@ _PART_BYTES = 32 * 2**20
 _SHARE_OF_MEMORY = 0.5
 _WEIGHT_BYTES = 8
 
-# One block, whose arrays may be `Spilled`; or none, if the steps dropped all its rows.
+# The cached rows of one segment: one block, perhaps of `Spilled` arrays, or none if no row is left.
 Part = list[Block]
-# Given a part's first row in the source and its blocks, it gives the rows to keep, if any.
+# Takes the index of a segment's first row and the segment's blocks. Returns the rows to cache.
 PartMaker = Callable[[int, Iterator[Block]], Block | None]
 
 
 class Parts:
-    """Cached rows, numbered as in their source. Spans and tiles never straddle a part.
+    """A dataset source that reads cached parts (blocks of rows), keeping the original row numbers.
 
-    So a part in memory stays on its worker, and a pass rounds alike wherever the parts are.
+    No task splits a part or joins two in one matrix product. So a part in memory stays on its
+    worker, and rounding errors do not depend on where the parts are kept.
     """
 
     def __init__(self, dataset: Dataset, parts: list[Call], row_bytes: int, fits: bool) -> None:
@@ -43,19 +43,19 @@ class Parts:
         self.n_pieces = len(parts)
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
-        """Stream the parts whose middle rows are in this range."""
+        """Return a span that reads the cached parts whose middle row is in [start, stop)."""
         first = bisect_left(self._middles, start)
         last = bisect_left(self._middles, stop)
         return Span(partial(_read_parts, tile_rows), self._parts[first:last])
 
 
 def cached_row_bytes(dataset: Dataset, target_bytes: int) -> int:
-    """Give the size of a row after the steps. `target_bytes` is that of its y."""
+    """Return the bytes of one cached row: its transformed X, y (`target_bytes`) and weight."""
     return dataset.width * dataset.dtype.itemsize + target_bytes + _WEIGHT_BYTES
 
 
 def has_room(engine: Engine, n_bytes: int) -> bool:
-    """Whether each process can cache so much more in its memory."""
+    """Return whether `n_bytes` more of cached data would fit in the memory of each process."""
     return engine.cached_bytes + n_bytes <= _SHARE_OF_MEMORY * engine.partitioning.memory
 
 
@@ -63,35 +63,40 @@ def has_room(engine: Engine, n_bytes: int) -> bool:
 def cached(
     engine: Engine, dataset: Dataset, target_bytes: int, label: str, *, to_disk: bool = True
 ) -> Iterator[Dataset]:
-    """Give the dataset with its steps done: in memory if it fits, else in scratch if `to_disk`.
+    """Apply the dataset's transformations once, and yield a dataset that reads the results.
 
-    In memory means on the chosen device.
+    The results stay in memory, on the chosen device, if they fit. Otherwise they go to scratch
+    files or, if `to_disk` is false, the original dataset is yielded uncached.
     """
     row_bytes = cached_row_bytes(dataset, target_bytes)
     share = dataset.n_rows * row_bytes // len(engine.processes)
-    if not (fits := has_room(engine, share)) and not to_disk:
+    fits = has_room(engine, share)
+    if not fits and not to_disk:
         yield dataset
         return
     n_rows = max(1, _PART_BYTES // row_bytes)
     cost = Cost(work_bytes=2 * min(n_rows, dataset.n_rows) * row_bytes)
     plan = engine.plan(dataset, cost, segment_rows=n_rows)
-    # A worker also keeps a copy that it can send, which would double rows that are in its memory.
+    # A worker also keeps a serialised copy, so rows on a CPU device would take twice the memory.
     is_resident = fits and (engine.is_local or engine.device.is_accelerator)
     make = partial(_prepared, dataset.steps, engine.device, engine.device if is_resident else HOST)
-    with kept_parts(engine, dataset, plan, make, label, share if fits else None) as parts:
+    with cache_parts(engine, dataset, plan, make, label, share if fits else None) as parts:
         yield Dataset(Parts(dataset, parts, row_bytes, fits))
 
 
 @contextmanager
-def kept_parts(
+def cache_parts(
     engine: Engine, dataset: Dataset, plan: Plan, make: PartMaker, label: str, n_bytes: int | None
 ) -> Iterator[list[Call]]:
-    """Cache each segment's rows as a part: in `n_bytes` of each process, or else on disk."""
-    # Workers that share no disk keep their parts, and spill them to their own.
+    """Cache what `make` returns for each segment of the plan, and yield the calls that hold it.
+
+    The parts take `n_bytes` of memory in each process, or go to disk if `n_bytes` is None.
+    """
+    # Without a shared folder, the workers hold the parts, and Dask spills them to local disks.
     is_spilled = n_bytes is None and engine.scratch.is_shared
     folder = engine.scratch.folder.subfolder() if is_spilled else None
     maker, parts = Value(make), []
-    lanes = engine.executor.homes(plan) if plan.is_elastic else range(len(plan.lanes))
+    lanes = engine.executor.assign_lanes(plan) if plan.is_elastic else range(len(plan.lanes))
     for lane, segments in zip(lanes, plan.lanes, strict=True):
         for start, stop in segments:
             span = dataset.source.span(start, stop, plan.tile_rows)
@@ -128,7 +133,7 @@ def _make_part(
     start: int,
     folder: Folder | None,
     make: PartMaker,
-    *inputs: Any,
+    *inputs: object,
 ) -> Part:
     if not (rows := make(start, read(*inputs))):
         return []

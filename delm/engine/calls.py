@@ -1,22 +1,25 @@
-"""Work described apart from where it runs."""
+"""Descriptions of tasks and processes that are the same for threads and for a cluster."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from dask.typing import Key
+
 from delm.data.spans import Value
 
 T = TypeVar("T")
-Advance = Callable[[int], object]
+Advance = Callable[[int], object]  # moves a progress bar on by a number of rows
+Graph = dict[Key, Any]  # a Dask task graph
 
 
-def unwatched(n_rows: int) -> None:
-    """The `Advance` of work that has no progress bar."""
+def no_progress(n_rows: int) -> None:
+    """Ignore a report of progress. This is the default for work without a progress bar."""
 
 
 @dataclass(frozen=True)
 class Process:
-    """A process that runs calls: its threads, and the bytes that delm may allocate in it."""
+    """The threads of a worker or the local process, and the bytes delm may allocate there."""
 
     threads: int
     memory: int
@@ -24,33 +27,33 @@ class Process:
 
 
 class Deferred(Value):
-    """A value that the driver fetches each time it is to be sent, and so need not hold."""
+    """A task input that is loaded each time it is sent, so the driver need not keep it."""
 
-    def __init__(self, fetch: Callable[[], Any]) -> None:
+    def __init__(self, fetch: Callable[[], object]) -> None:
         self._fetch = fetch
 
     @property
-    def value(self) -> Any:
+    def value(self) -> object:
         return self._fetch()
 
 
 @dataclass(eq=False)
 class Call:
-    """`function(*inputs)`, where an input is a `Value`, a `Call` or a Dask future.
+    """A task, `function(*inputs)`, where each input is a `Value`, another `Call` or a Dask future.
 
     Attributes
     ----------
     lane
-        Calls in one lane run on one worker, if it lives.
+        Calls with the same lane number run on the same worker, while that worker is alive.
     start, rows
-        The first row that it reads, and how many.
+        The index of the first row that the task reads, and the number of rows.
     kept
         The result, or its future, once an executor has been asked to keep it.
     is_shared
-        Whether every worker will use that result, so that moving it gains nothing.
+        Whether every worker will use the result, so that moving it to one worker gains nothing.
     """
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     inputs: Sequence[Any] = ()
     name: str = "delm"
     lane: int = 0
@@ -61,7 +64,7 @@ class Call:
 
 
 def dependencies_first(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
-    """The nodes that `roots` reach, each after those it needs. Long chains cannot overflow it."""
+    """Sort the nodes reachable from `roots` topologically, without recursion (for long chains)."""
     ordered: list[T] = []
     seen: set[T] = set()
     stack = [(root, False) for root in reversed(list(roots))]

@@ -1,31 +1,32 @@
-"""Running calls on a `distributed` cluster, through the loss of any of its workers."""
+"""Running tasks on a `distributed` cluster, in a way that survives the loss of any worker."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
-import distributed
+from dask.typing import Key
+from distributed import Client, Future
 
 from delm.data.relay import serve
 from delm.data.spans import Value
-from delm.engine.calls import Advance, Call, unwatched
+from delm.engine.calls import Advance, Call, Graph, T, no_progress
 from delm.engine.dispatch import Dispatch
 from delm.engine.plan import Plan
-from delm.engine.shares import divided
-from delm.engine.submitting import Arrivals, Setbacks, Submitter
+from delm.engine.shares import divide_lanes
+from delm.engine.submitting import Arrivals, FailureCounter, Submitter
 from delm.engine.subtotals import Lanes, Sum
 
-# A worker that Dask pauses while it spills usually goes on within this time.
+# A worker that Dask pauses while it spills usually resumes within this time.
 _PAUSE_SECONDS = 5
 
 
 class Cluster:
-    """Runs calls on a Dask cluster, and resubmits those that are lost with a worker."""
+    """The executor that runs tasks on a Dask cluster, and resubmits those lost with a worker."""
 
     repeats_tasks = True
 
-    def __init__(self, client: distributed.Client) -> None:
+    def __init__(self, client: Client) -> None:
         serve(client)
         self._submitter = Submitter(client)
         self._workers = self._submitter.workers
@@ -33,58 +34,60 @@ class Cluster:
 
     @property
     def n_threads(self) -> int:
-        """Those of the workers that are running now."""
+        """The total number of threads on the workers that are running now."""
         self._workers.wait()
         return sum(process.threads for process in self._workers.running.values())
 
-    def fold(self, job: Value, lanes: Lanes, stage: range, total: Sum, advance: Advance) -> None:
-        """Add some lanes to `total`."""
+    def accumulate(
+        self, job: Value, lanes: Lanes, stage: range, total: Sum, advance: Advance
+    ) -> None:
+        """Accumulate the rows of the lanes in `stage` on the workers, and add to `total`."""
         with self._submitter.cancelling():
             Dispatch(self._submitter, job, lanes, stage, advance).run(total)
 
-    def homes(self, plan: Plan) -> list[int]:
-        """Give the slot of the worker that each lane of an elastic pass would begin on."""
+    def assign_lanes(self, plan: Plan) -> list[int]:
+        """Assign each lane to a worker, in proportion to their speeds. Return their indices."""
         self._workers.wait()
         running, paces = self._workers.running, self._workers.paces
         speeds = {a: plan.threads(process) * paces[a].settled for a, process in running.items()}
         slots = {address: i for i, address in enumerate(self._workers.slots)}
-        runs = divided(range(len(plan.lanes)), speeds)
+        runs = divide_lanes(range(len(plan.lanes)), speeds)
         return [slots[address] for address, run in runs.items() for _ in run]
 
-    def run(self, wanted: Sequence[Call], advance: Advance = unwatched) -> list[Any]:
+    def run(self, wanted: Sequence[Call], advance: Advance = no_progress) -> list[Any]:
         return self._retrying(wanted, advance, lambda future: self._submitter.fetch([future])[0])
 
-    def keep(self, wanted: Sequence[Call], advance: Advance = unwatched) -> None:
+    def keep(self, wanted: Sequence[Call], advance: Advance = no_progress) -> None:
         futures = self._retrying(wanted, advance, lambda future: future)
         for call, future in zip(wanted, futures, strict=True):
             call.kept = future
 
-    def persist(self, graph: dict[Any, Any], keys: list[Any]) -> list[Any]:
+    def persist(self, graph: Graph, keys: list[Key]) -> list[Future]:
         return list(self._submitter.client.get(graph, keys, sync=False))
 
-    def results(self, function: Callable[[Any], Any], persisted: list[Any]) -> list[Any]:
-        """Fetch a function of each of the values that `persist` left on the workers."""
+    def results(self, function: Callable[..., T], persisted: list[Future]) -> list[T]:
+        """Apply `function` on the workers to each result of `persist`, and fetch the outputs."""
         client = self._submitter.client
         return list(client.gather(client.map(function, persisted, pure=False)))
 
-    def await_futures(self, futures: list[Any]) -> None:
-        """Do nothing, since the tasks that need them wait for them."""
+    def await_futures(self, futures: list[Future]) -> None:
+        """Do nothing: on a cluster, the scheduler makes tasks wait for the futures they use."""
 
-    def everywhere(self, function: Callable[[], Any]) -> list[Any]:
+    def everywhere(self, function: Callable[[], T]) -> list[T]:
         return list(self._workers.ask(function).values())
 
     def _retrying(
-        self, wanted: Sequence[Call], advance: Advance, collect: Callable[[Any], Any]
-    ) -> list[Any]:
-        """Give what `collect` makes of each wanted call's future, as soon as that is done."""
-        results: dict[Call, Any] = {}
-        setbacks, is_retry = Setbacks(), False
+        self, wanted: Sequence[Call], advance: Advance, collect: Callable[[Future], T]
+    ) -> list[T]:
+        """Run the `wanted` calls, resubmitting lost ones. Return `collect(future)` for each."""
+        results: dict[Call, T] = {}
+        failures, is_retry = FailureCounter(), False
         with self._submitter.cancelling():
             while missing := [call for call in wanted if call not in results]:
                 self._workers.wait(is_retry)
                 is_retry, rows_done = True, 0
-                pending: dict[Any, Call] = {}
-                rows: dict[str, range] = {}
+                pending: dict[Future, Call] = {}
+                rows: dict[Key, range] = {}
                 try:
                     for call, future in self._submitter.submit(missing, {}).items():
                         rows[future.key] = range(call.start, call.start + call.rows)
@@ -95,18 +98,17 @@ class Cluster:
                         advance(call.rows)
                         if call in missing:
                             results[call] = collect(future)
-                except Setbacks.ERRORS as error:
-                    if not self._workers.running:  # which is the error of having waited too long
+                except FailureCounter.ERRORS as error:
+                    if not self._workers.running:  # the error is the timeout of waiting for one
                         raise
                     self._submitter.cancel(pending)
                     advance(-rows_done)
-                    setbacks.note(
-                        error, len(results), [rows.get(getattr(error, "task", ""), range(0))]
-                    )
+                    failed_rows = rows.get(getattr(error, "task", ""), range(0))
+                    failures.note(error, len(results), [failed_rows])
         return [results[call] for call in wanted]
 
-    def _ended(self, pending: dict[Any, Call]) -> Iterator[tuple[Call, Any]]:
-        """Yield each call and its future as it ends. A worker may then drop a spent state."""
+    def _ended(self, pending: dict[Future, Call]) -> Iterator[tuple[Call, Future]]:
+        """Yield each call and future as it finishes, and forget it so its memory is freed."""
         arrivals, unhindered_at = Arrivals(self._workers), time.monotonic()
 
         def review() -> None:

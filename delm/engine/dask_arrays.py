@@ -1,6 +1,6 @@
-"""Streaming a Dask array by running each block's own subgraph inside the task that needs it.
+"""Reading a Dask array by running each block's own subgraph inside the task that needs the block.
 
-Left to the scheduler, idle threads would load blocks far ahead of the arithmetic.
+If the scheduler ran the graph, idle threads would load blocks long before they could be used.
 """
 
 from bisect import bisect_right
@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import dask.array as da
 import distributed
@@ -17,20 +16,19 @@ import zarr
 from dask.array.utils import meta_from_array
 from dask.core import flatten
 from dask.task_spec import DataNode
+from dask.typing import Key
 
 from delm.compat import convert_legacy_graph
 from delm.data.columns import to_numpy
 from delm.data.retrying import retrying
 from delm.data.spans import Span, Value
 from delm.data.zarr_arrays import ZARR_PREFIX, for_reading
-from delm.engine.calls import dependencies_first
+from delm.engine.calls import Graph, dependencies_first
 from delm.engine.cluster import Cluster
 from delm.engine.executors import Threads
 
-Graph = dict[Any, Any]
-
-# Neighbouring blocks may share tasks, as after a rechunk, but not more than this many each.
-_MOST_SHARING = 3
+# Neighbouring blocks may share tasks, as after a rechunk, if that at most triples the work.
+_MAX_SHARING = 3
 
 
 def underlying_zarr(array: da.Array) -> zarr.Array | None:
@@ -43,7 +41,10 @@ def underlying_zarr(array: da.Array) -> zarr.Array | None:
 
 
 class DaskColumn:
-    """A Dask array as `tasks` to run, and `inputs` that exist already: values and futures."""
+    """A reader of row ranges of a Dask array, which runs the array's tasks inside delm's own.
+
+    `row_local` says whether each block of rows can be computed without much of the others' work.
+    """
 
     def __init__(self, array: da.Array, name: str, executor: Threads | Cluster) -> None:
         self.name, self.dtype = name, array.dtype
@@ -51,7 +52,7 @@ class DaskColumn:
         self._raw = dict(array.__dask_graph__())
         self._split_graph(executor)
         self.row_local = self._is_row_local() or (
-            self._persist_hubs(executor) and self._is_row_local()
+            self._persist_shared(executor) and self._is_row_local()
         )
         self.array = array
         if self.row_local:
@@ -65,18 +66,15 @@ class DaskColumn:
 
     @property
     def stores(self) -> list[zarr.Array]:
-        """The first few zarr arrays that it reads."""
+        """Up to three of the zarr arrays that this Dask array reads."""
         values = (item.value for item in self._inputs.values() if isinstance(item, Value))
         return [value for value in values if isinstance(value, zarr.Array)][:3]
 
     def span(self, start: int, stop: int) -> Span:
-        blocks = [
-            (self._keys[i], self._edges[i], self._edges[i + 1])
-            for i in range(
-                bisect_right(self._edges, start) - 1, bisect_right(self._edges, stop - 1)
-            )
-            if self._edges[i] < self._edges[i + 1]
-        ]
+        edges = self._edges
+        indices = range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1))
+        filled = [i for i in indices if edges[i] < edges[i + 1]]
+        blocks = [(self._keys[i], edges[i], edges[i + 1]) for i in filled]
         needed = _subgraph(self._tasks, [keys for keys, _, _ in blocks])
         tasks = {key: self._tasks[key] for key in needed if key in self._tasks}
         given = [key for key in needed if key not in self._tasks]
@@ -97,7 +95,8 @@ class DaskColumn:
             if key in futures:
                 self._inputs[key] = futures[key]
             elif isinstance(node, DataNode):
-                if isinstance(value := node.value, zarr.Array):
+                value = node.value
+                if isinstance(value, zarr.Array):
                     value = self._raw[key] = for_reading(value)
                 self._inputs[key] = Value(value)
             else:
@@ -108,15 +107,15 @@ class DaskColumn:
         return any(str(key).startswith("shuffle-barrier") for key in self._tasks)
 
     def _is_row_local(self) -> bool:
-        allowance = _MOST_SHARING * len(self._tasks)
+        allowance = _MAX_SHARING * len(self._tasks)
         for keys in self._keys:
             allowance -= sum(key in self._tasks for key in _subgraph(self._tasks, [keys]))
             if allowance < 0:
                 return False
         return not self._needs_scheduler
 
-    def _persist_hubs(self, executor: Threads | Cluster) -> bool:
-        """Compute once the few results that every block uses, such as the mean in X − X.mean(0)."""
+    def _persist_shared(self, executor: Threads | Cluster) -> bool:
+        """Precompute the few results that all blocks use, as in X − X.mean(0). Say if any."""
         uses = Counter(key for task in self._tasks.values() for key in task.dependencies)
         hubs = [key for key in self._tasks if uses[key] >= len(self._keys)]
         if not 0 < 2 * len(hubs) <= len(list(flatten(self._keys))) or self._needs_scheduler:
@@ -129,7 +128,7 @@ class DaskColumn:
         return True
 
 
-def _subgraph(tasks: Graph, keys: list[Any]) -> list[Any]:
+def _subgraph(tasks: Graph, keys: list) -> list[Key]:
     return dependencies_first(
         flatten(keys), lambda key: tasks[key].dependencies if key in tasks else ()
     )
@@ -138,17 +137,17 @@ def _subgraph(tasks: Graph, keys: list[Any]) -> list[Any]:
 def _read_blocks(
     name: str,
     tasks: Graph,
-    given: list[Any],
-    blocks: list[tuple[Any, int, int]],
+    given: list[Key],
+    blocks: list[tuple[Key | list, int, int]],
     start: int,
     stop: int,
-    *inputs: Any,
+    *inputs: object,
 ) -> Iterator[np.ndarray]:
     known = dict(zip(given, inputs, strict=True))
     results: Graph = {}
     for keys, first, end in blocks:
         order = _subgraph(tasks, [keys])
-        # What the previous block shares with this one stays; the rest goes before more is loaded.
+        # Keep only the results shared with the previous block, before loading any more.
         results = {key: results[key] for key in order if key in results}
         for key in order:
             if key not in results:
@@ -162,7 +161,7 @@ def _read_blocks(
         yield rows[max(start - first, 0) : stop - first]
 
 
-def _assemble(keys: Any, results: Graph, axis: int = 1) -> np.ndarray:
+def _assemble(keys: Key | list, results: Graph, axis: int = 1) -> np.ndarray:
     if not isinstance(keys, list):
         return to_numpy(results[keys])
     parts = [_assemble(part, results, axis + 1) for part in keys]

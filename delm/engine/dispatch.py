@@ -1,38 +1,40 @@
-"""Running the lanes of a pass on whichever workers are free.
+"""Balancing the lanes (row ranges) of a pass among a cluster's workers, by work stealing.
 
-Each worker begins with a share of consecutive lanes, which it folds in a few tasks that use all
-its threads. One that runs out, or joins, takes the end of the share that would finish last. So
-few states travel, and cached rows stay where they are.
+Each worker starts with a share of consecutive lanes, which it processes in a few multithreaded
+tasks. A worker that runs out of work, or has just joined, takes the end of the share that would
+finish last. So few accumulators are transferred, and cached rows stay where they are.
 """
 
 import time
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from functools import partial
 from math import ceil, sqrt
-from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from delm.data.spans import Value
-from delm.engine.calls import Advance, Call
-from delm.engine.shares import Share, divided
-from delm.engine.submitting import Arrivals, Setbacks, Submitter
-from delm.engine.subtotals import Lanes, Sum, fold_run, joined
+from distributed import Future
 
-# What a task costs the driver and the scheduler, and a thread's arithmetic until it is measured.
+from delm.data.spans import Value
+from delm.engine.calls import Advance, Call, T
+from delm.engine.shares import Share, divide_lanes
+from delm.engine.submitting import Arrivals, FailureCounter, Submitter
+from delm.engine.subtotals import Lanes, Sum, accumulate_lanes, merge_subtotals
+
+# The scheduling overhead of a task, and the speed assumed for a thread until it is measured.
 SECONDS_PER_TASK, _FLOPS_PER_SECOND = 0.004, 3e10
-# A task takes this part of what is left of its share, so that the rest can still change hands.
-_PART_OF_SHARE = 1 / 4
-_LEAST_TASK_SECONDS, _MOST_SHARE_OF_OVERHEAD = 0.4, 0.2
-# Lanes change hands only to save this much of the pass.
-_LEAST_GAIN, _LEAST_GAIN_SECONDS = 0.02, 0.05
-# The states that one merge takes in, and the shares that the driver would rather fetch itself.
+# A task takes this fraction of its share's remaining lanes, so that the rest can still be stolen.
+_TASK_FRACTION = 1 / 4
+_MIN_TASK_SECONDS, _MAX_OVERHEAD = 0.4, 0.2
+# Lanes are stolen only if that saves this fraction of the time so far, and this many seconds.
+_LEAST_GAIN, _MIN_GAIN_SECONDS = 0.02, 0.05
+# The most bytes and results that one merge task takes, and the most that the driver merges itself.
 _MERGED_BYTES, _MOST_MERGED, _FEW_SHARES = 2**25, 32, 6
 
 
 class Dispatch:
-    """One stage of a pass."""
+    """The scheduler of one stage of a pass on a cluster: it assigns row ranges to workers."""
 
     def __init__(
         self, submitter: Submitter, job: Value, lanes: Lanes, stage: range, advance: Advance
@@ -40,26 +42,26 @@ class Dispatch:
         self._submitter, self._workers = submitter, submitter.workers
         self._job, self._lanes, self._plan, self._advance = job, lanes, lanes.plan, advance
         self._name = type(job.value.reduction).__name__.lower()
-        self._sent = WeakKeyDictionary[Value, Any]()
+        self._sent = WeakKeyDictionary[Value, object]()
         self._seen = WeakSet[Value]()
-        self._arrivals, self._setbacks = Arrivals(self._workers), Setbacks()
-        self._tasks: dict[Any, Share] = {}
-        self._demand: list[Any] = []
+        self._arrivals, self._failures = Arrivals(self._workers), FailureCounter()
+        self._tasks: dict[Future, Share] = {}
+        self._demand: list[Future] = []
         self._n_later = len(lanes) - stage.stop
-        # For each worker, the lanes that one of its threads has folded, and the seconds that took.
+        # For each worker, the lanes completed per thread, and the seconds that they took.
         self._rounds, self._seconds = Counter[str](), dict[str, float]()
         self._started, self._n_done = time.monotonic(), 0
         self._workers.wait()
         speeds = self._speeds()
         seconds_alone = len(stage) * len(speeds) / sum(speeds.values())
-        runs = divided(stage, speeds, max(2, sqrt(seconds_alone / SECONDS_PER_TASK)))
+        runs = divide_lanes(stage, speeds, max(2, sqrt(seconds_alone / SECONDS_PER_TASK)))
         self._shares = [Share(address, run) for address, run in runs.items() if run]
 
     def run(self, total: Sum) -> None:
         try:
             while self._shares:
-                for future in self._arrivals.during(self._assigned, self._review):
-                    self._settle(future)
+                for future in self._arrivals.during(self._assign_if_unfinished, self._review):
+                    self._on_task_done(future)
                 self._collect(total)
         finally:
             for future in self._demand:
@@ -72,29 +74,26 @@ class Dispatch:
             self._workers.paces[address].observe(self._rounds[address] / seconds / usual, seconds)
 
     def _usual_speed(self) -> float:
-        """Estimate the lanes that a thread of pace 1 folds in a second."""
+        """Estimate the lanes per second that one thread of an average worker processes."""
         paces = self._workers.paces
         effort = sum(seconds * paces[a].recent for a, seconds in self._seconds.items())
-        return (
-            self._rounds.total() / effort if effort else _FLOPS_PER_SECOND / self._plan.lane_flops
-        )
+        if not effort:
+            return _FLOPS_PER_SECOND / self._plan.lane_flops
+        return self._rounds.total() / effort
 
     def _speeds(self) -> dict[str, float]:
-        """Estimate the lanes that each running worker folds in a second."""
+        """Estimate the lanes per second that each running worker processes, by address."""
         usual, paces = self._usual_speed(), self._workers.paces
+        measured = {a: self._rounds[a] / seconds for a, seconds in self._seconds.items()}
         return {
-            a: self._plan.threads(process)
-            * (
-                self._rounds[a] / self._seconds[a]
-                if a in self._seconds
-                else usual * paces[a].settled
-            )
+            a: self._plan.threads(process) * measured.get(a, usual * paces[a].settled)
             for a, process in self._workers.running.items()
         }
 
-    def _assigned(self) -> bool:
-        """Hand out what work there is. Give whether any is unfinished."""
-        if is_unfinished := bool(self._tasks) or any(share.rest for share in self._shares):
+    def _assign_if_unfinished(self) -> bool:
+        """Submit tasks to idle workers, and return whether any work is unfinished."""
+        is_unfinished = bool(self._tasks) or any(share.rest for share in self._shares)
+        if is_unfinished:
             self._assign()
         return is_unfinished
 
@@ -103,21 +102,21 @@ class Dispatch:
         self._show_demand()
 
     def _assign(self) -> None:
-        """Give every free worker a task, if any is worth it."""
+        """Submit a task to each idle worker that has lanes left or can usefully steal some."""
         speeds, calls = self._speeds(), {}
         own = {share.address: share for share in self._shares if share.rest or share.run}
         for address in sorted(speeds, key=lambda address: (address not in own, -speeds[address])):
-            share = own.get(address) or self._taken_by(address, speeds)
+            share = own.get(address) or self._steal(address, speeds)
             if share is None:  # so none is left for a slower worker either
                 break
             if not share.run:
-                calls[self._begun(share, address, speeds[address])] = address, share
+                calls[self._next_task(share, address, speeds[address])] = address, share
         if not calls:
             return
         try:
             addresses = {call: address for call, (address, _) in calls.items()}
             futures = self._submitter.submit(list(calls), self._sent, addresses)
-        except Setbacks.ERRORS as error:
+        except FailureCounter.ERRORS as error:
             self._fail([share for _, share in calls.values()], error)
             return
         for call, (_, share) in calls.items():
@@ -125,7 +124,7 @@ class Dispatch:
             self._tasks[share.task] = share
             self._arrivals.watch(share.task)
 
-    def _taken_by(self, address: str, speeds: dict[str, float]) -> Share | None:
+    def _steal(self, address: str, speeds: dict[str, float]) -> Share | None:
         now = time.monotonic()
         unfinished = [share for share in self._shares if share.rest]
         for share in unfinished:
@@ -136,52 +135,52 @@ class Dispatch:
         if not owned:
             return None
         last, speed = max(owned, key=lambda pair: pair[0].seconds_left(pair[1], now))
-        least_gain = max(_LEAST_GAIN_SECONDS, _LEAST_GAIN * (now - self._started))
+        least_gain = max(_MIN_GAIN_SECONDS, _LEAST_GAIN * (now - self._started))
         if not (taken := last.split(speed, speeds[address], now, least_gain)):
             return None
         self._shares.append(Share(address, taken))
         return self._shares[-1]
 
-    def _begun(self, share: Share, address: str, speed: float) -> Call:
-        """Begin the share's next run."""
+    def _next_task(self, share: Share, address: str, speed: float) -> Call:
+        """Choose how many of the share's lanes the worker takes next, and build that task."""
         n_threads = self._plan.threads(self._workers.running[address])
         overhead = SECONDS_PER_TASK * len(self._workers.running)
-        least = speed * max(_LEAST_TASK_SECONDS, overhead / _MOST_SHARE_OF_OVERHEAD)
+        least = speed * max(_MIN_TASK_SECONDS, overhead / _MAX_OVERHEAD)
         left = len(share.rest)
-        n_lanes = left if left < 2 * least else max(least, _PART_OF_SHARE * left)
+        n_lanes = left if left < 2 * least else max(least, _TASK_FRACTION * left)
         run = share.begin(n_threads * min(ceil(n_lanes / n_threads), self._plan.task_lanes))
         share.started = time.monotonic()
         return self._call(run, n_threads, share.result, address)
 
-    def _call(self, run: range, n_threads: int, earlier: Any, address: str) -> Call:
-        """Make the task. Values that are new travel as one, since most are slices of the rows."""
+    def _call(self, run: range, n_threads: int, earlier: Future | None, address: str) -> Call:
+        """Build the task for the lanes in `run`, packing inputs not sent before into one."""
         span = self._lanes.span(run)
-        packed, apart = {}, []
+        packed, apart = {}, []  # most new inputs are slices of the rows, which are used only once
         for i, item in enumerate(span.inputs):
             if isinstance(item, Value) and item not in self._seen:
                 packed[i] = item.value
             else:
                 apart.append(item)
             if isinstance(item, Call) and not item.is_shared:
-                self._submitter.draw(item, address)
+                self._submitter.note_use(item, address)
         self._seen.update(span.inputs[i] for i in packed)
-        fold = partial(fold_run, partial(_unpacked, span.read, packed), run, n_threads)
-        return Call(fold, [self._job, earlier, *apart], self._name)
+        task = partial(accumulate_lanes, partial(_unpacked, span.read, packed), run, n_threads)
+        return Call(task, [self._job, earlier, *apart], self._name)
 
-    def _settle(self, future: Any) -> None:
+    def _on_task_done(self, future: Future) -> None:
         if (share := self._tasks.pop(future, None)) is None:
             return
         try:
             if future.status in ("error", "cancelled"):
                 future.result()
-        except Setbacks.ERRORS as error:
+        except FailureCounter.ERRORS as error:
             self._fail([share], error)
             return
-        if process := self._workers.running.get(address := share.address or ""):
+        address = share.address or ""
+        if process := self._workers.running.get(address):
             self._rounds[address] += ceil(len(share.run) / self._plan.threads(process))
-            self._seconds[address] = (
-                self._seconds.get(address, 0) + time.monotonic() - share.started
-            )
+            elapsed = time.monotonic() - share.started
+            self._seconds[address] = self._seconds.get(address, 0) + elapsed
         self._n_done += len(share.run)
         self._advance(self._lanes.count_rows(share.run))
         if share.result is not None:
@@ -189,13 +188,13 @@ class Dispatch:
         share.finish()
 
     def _fail(self, shares: list[Share], error: BaseException) -> None:
-        self._setbacks.note(error, self._n_done, self._culprits(shares[0]))
+        self._failures.note(error, self._n_done, self._running_rows(shares[0]))
         for share in shares:
             self._abandon(share)
         self._workers.refresh(is_urgent=True)
         self._reclaim()
 
-    def _culprits(self, share: Share) -> list[range]:
+    def _running_rows(self, share: Share) -> list[range]:
         return [self._lanes.rows(lane) for lane in share.run]
 
     def _abandon(self, share: Share) -> None:
@@ -207,11 +206,11 @@ class Dispatch:
             self._shares.remove(share)
 
     def _reclaim(self) -> None:
-        """Take back the lanes of workers that have paused or gone, and any whose sum is lost."""
+        """Requeue the lanes of paused or dead workers, and lanes whose result has been lost."""
         for share in self._shares[:]:
             is_lost = bool(share.done) and share.result.status != "finished"
             if share.address and not self._workers.is_alive(share.address):
-                self._setbacks.blame(self._culprits(share))
+                self._failures.blame(self._running_rows(share))
             if is_lost:
                 self._submitter.cancel([share.result])
                 self._advance(-self._lanes.count_rows(share.done))
@@ -223,20 +222,20 @@ class Dispatch:
             self._workers.wait()
 
     def _show_demand(self) -> None:
-        """Show `adapt()` the lanes that wait, by tasks that never run."""
+        """Submit placeholder tasks that never run, so Dask's `adapt()` sees the backlog."""
         n_waiting = self._n_later + sum(len(share.rest) for share in self._shares)
         threads = sum(process.threads for process in self._workers.running.values())
         count = min(n_waiting, max(32, 2 * threads), 1000)
         while len(self._demand) > count:
             self._demand.pop().release()
         if not self._demand and count:
-            # They share the name of the real ones, by which Dask guesses how long they take.
+            # Use the real tasks' name, from which Dask estimates their duration.
             keys = [f"{self._name}-{uuid.uuid4().hex}" for _ in range(count)]
             unmet = {"delm-next-worker": 1}
             self._demand = self._submitter.client.map(int, range(count), key=keys, resources=unmet)
 
     def _collect(self, total: Sum) -> None:
-        """Merge the shares' results, and move them to `total`. Any that is lost is left to redo."""
+        """Merge the workers' results into `total`. The lanes of a lost result are requeued."""
         self._shares.sort(key=lambda share: share.done.start)
         groups = [(share.result, [share]) for share in self._shares]
         n_merged = min(max(2, _MERGED_BYTES // max(1, self._plan.state_bytes) // 4), _MOST_MERGED)
@@ -253,32 +252,32 @@ class Dispatch:
                     total.update(subtotals)
                 fetched = {share for shares in members for share in shares}
                 self._shares = [share for share in self._shares if share not in fetched]
-        except Setbacks.ERRORS as error:
+        except FailureCounter.ERRORS as error:
             self._submitter.cancel(future for future, _ in groups)
-            self._setbacks.note(error, self._n_done, [range(0)])
+            self._failures.note(error, self._n_done, [range(0)])
             self._workers.wait(is_urgent=True)
             self._reclaim()
 
-    def _are_merging(self, groups: list[tuple[Any, list[Share]]]) -> bool:
+    def _are_merging(self, groups: list[tuple[Future, list[Share]]]) -> bool:
         if all(future.done() for future, _ in groups):
             return False
         if any(share.result.status != "finished" for share in self._shares):
             raise CancelledError("Workers keep leaving with their results.")
         return True
 
-    def _merged(self, groups: list[tuple[Any, list[Share]]]) -> tuple[Any, list[Share]]:
+    def _merged(self, groups: list[tuple[Future, list[Share]]]) -> tuple[Future, list[Share]]:
         if len(groups) == 1:
             return groups[0]
         shares = [share for _, members in groups for share in members]
-        running = (a for share in shares if (a := share.address or "") in self._workers.running)
-        call = Call(joined, [self._job, *(future for future, _ in groups)], "merge")
+        owners = (share.address or "" for share in shares)
+        running = (address for address in owners if address in self._workers.running)
+        call = Call(merge_subtotals, [self._job, *(future for future, _ in groups)], "merge")
         future = self._submitter.submit([call], self._sent, {call: next(running, "")})[call]
         self._arrivals.watch(future)
         return future, shares
 
 
-def _unpacked(read: Any, packed: dict[int, Any], *apart: Any) -> Any:
+def _unpacked(read: Callable[..., T], packed: dict[int, object], *apart: object) -> T:
     others = iter(apart)
-    return read(
-        *(packed[i] if i in packed else next(others) for i in range(len(packed) + len(apart)))
-    )
+    n_inputs = len(packed) + len(apart)
+    return read(*(packed[i] if i in packed else next(others) for i in range(n_inputs)))

@@ -1,9 +1,11 @@
-"""Where calls run: on this process's threads, unless there is a cluster."""
+"""Choosing where tasks run: on a Dask cluster if there is one, or else on local threads.
+
+The *driver* is the process that called delm, as opposed to a cluster's workers.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from itertools import count
 from typing import Any
 
 import dask.base
@@ -12,15 +14,15 @@ import dask.threaded
 import distributed
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
+from dask.typing import Key
 from distributed.system import MEMORY_LIMIT
 
-from delm.data.dataset import Dataset
 from delm.data.spans import Value
-from delm.engine.calls import Advance, Call, Process, dependencies_first, unwatched
+from delm.engine.calls import Advance, Call, Graph, Process, T, dependencies_first, no_progress
 from delm.engine.cluster import Cluster
 from delm.engine.plan import Plan
 from delm.engine.subtotals import Lanes, Sum
-from delm.engine.tasks import chain, with_spans
+from delm.engine.tasks import chain_tasks
 from delm.maths.devices import HOST, Device
 from delm.maths.workspace import slices
 from delm.settings import USABLE_SHARE, current_settings, is_on_worker
@@ -39,13 +41,13 @@ def chosen_device() -> Device:
 
 
 def driver_device() -> Device:
-    """The device of this process. On a cluster only the workers need have the chosen one."""
+    """Return the device for this process: the CPU on a cluster, where only workers use GPUs."""
     device = chosen_device()
     return HOST if device == HOST or _current_client() is not None else device
 
 
 def _current_client() -> distributed.Client | None:
-    """The client that Dask would use; none inside a task, where waiting on others can deadlock."""
+    """Return Dask's current client, or None inside a task, where waiting could deadlock."""
     client = None if is_on_worker() else getattr(dask.base.get_scheduler(), "__self__", None)
     return client if isinstance(client, distributed.Client) else None
 
@@ -61,17 +63,17 @@ def _calls_needed(call: Call) -> list[Call]:
 
 
 class _Fetching:
-    """Fetches a block of a persisted array when it is due. Dask would take a future for a key."""
+    """A callable that fetches a future's result. Dask would mistake a bare future for a key."""
 
     def __init__(self, future: distributed.Future) -> None:
         self._future = future
 
-    def __call__(self) -> Any:
+    def __call__(self) -> object:
         return self._future.result()
 
 
 class Threads:
-    """Dask's local schedulers. A task runs once, so it may change its inputs."""
+    """The executor that uses Dask's local schedulers. A task runs once, so may modify inputs."""
 
     repeats_tasks = False
 
@@ -79,27 +81,28 @@ class Threads:
         self.processes = [driver()]
         self.n_threads, self._scheduler = self.processes[0].threads, scheduler
 
-    def fold(self, job: Value, lanes: Lanes, stage: range, total: Sum, advance: Advance) -> None:
-        """Add some lanes to `total`, as many at a time as there are threads."""
-        plan, source = lanes.plan, Dataset(lanes.source)
+    def accumulate(
+        self, job: Value, lanes: Lanes, stage: range, total: Sum, advance: Advance
+    ) -> None:
+        """Accumulate the rows of the lanes in `stage`, one per thread, and add to `total`."""
+        plan, source = lanes.plan, lanes.source
         for at in slices(len(stage), plan.threads(self.processes[0])):
-            segments = with_spans(
-                source, [lanes.segments[lane] for lane in stage[at]], plan.tile_rows
-            )
-            states = self.run(
-                [chain(job, Value(None), *each) for each in zip(segments, count())], advance
-            )
+            calls = [
+                chain_tasks(job, Value(None), source, lanes.segments[lane], plan.tile_rows, thread)
+                for thread, lane in enumerate(stage[at])
+            ]
+            states = self.run(calls, advance)
             for lane in stage[at]:
                 total.add(lane, 1, states.pop(0))
 
-    def homes(self, plan: Plan) -> list[int]:
+    def assign_lanes(self, plan: Plan) -> list[int]:
         return [lane % plan.threads(self.processes[0]) for lane in range(len(plan.lanes))]
 
-    def run(self, wanted: Sequence[Call], advance: Advance = unwatched) -> list[Any]:
+    def run(self, wanted: Sequence[Call], advance: Advance = no_progress) -> list[Any]:
         calls = dependencies_first(wanted, _calls_needed)
         keys = {call: (call.name, i) for i, call in enumerate(calls)}
 
-        def argument(item: Value | Call | distributed.Future) -> Any:
+        def argument(item: Value | Call | distributed.Future) -> object:
             if isinstance(item, Value):
                 return item.value
             if isinstance(item, distributed.Future):
@@ -119,22 +122,22 @@ class Threads:
         with ThreadPoolExecutor(n_lanes, "delm") as pool:
             return list(dask.threaded.get(*arguments, pool=pool, callbacks=[after_task]))
 
-    def keep(self, wanted: Sequence[Call], advance: Advance = unwatched) -> None:
+    def keep(self, wanted: Sequence[Call], advance: Advance = no_progress) -> None:
         for call, result in zip(wanted, self.run(wanted, advance), strict=True):
             call.kept, call.inputs = result, ()
 
-    def persist(self, graph: dict[Any, Any], keys: list[Any]) -> list[Any]:
+    def persist(self, graph: Graph, keys: list[Key]) -> list[Any]:
         fetching = {f.key: Task(f.key, _Fetching(f)) for f in distributed.futures_of(graph)}
         return list((self._scheduler or dask.threaded.get)(graph | fetching, keys))
 
-    def results(self, function: Callable[[Any], Any], persisted: list[Any]) -> list[Any]:
+    def results(self, function: Callable[..., T], persisted: Sequence[object]) -> list[T]:
         return list(map(function, persisted))
 
-    def await_futures(self, futures: list[Any]) -> None:
-        """Wait for a persisted array. A task gives up its thread meanwhile, which that may need."""
+    def await_futures(self, futures: list[distributed.Future]) -> None:
+        """Wait for the futures. Inside a task, free the worker's thread, which they may need."""
         if unfinished := [future for future in futures if not future.done()]:
             with distributed.worker_client() if is_on_worker() else nullcontext():
                 distributed.wait(unfinished)
 
-    def everywhere(self, function: Callable[[], Any]) -> list[Any]:
+    def everywhere(self, function: Callable[[], T]) -> list[T]:
         return [function()]

@@ -1,8 +1,8 @@
-"""Digests of rows and of layers, which tell whether interrupted work is the same work."""
+"""Hashes of data and of layers, which check that a checkpoint belongs to the work at hand."""
 
 import hashlib
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -23,9 +23,9 @@ class _Sum:
 
 @dataclass(frozen=True)
 class Fingerprint(Reduction[_Sum]):
-    """A digest of every value and of the order of the rows, but not of their chunks.
+    """A reduction that hashes every value and the order of the rows, regardless of chunking.
 
-    Unless it `is_exact`, X counts only as floats, which is how a model sees it.
+    Unless `is_exact`, integers in X are hashed as floats, which is how a model sees them.
     """
 
     is_exact: bool
@@ -41,11 +41,8 @@ class Fingerprint(Reduction[_Sum]):
         for name, array in block.arrays().items():
             array = array.reshape(len(array), -1)
             keys = scramble(scramble(keys) ^ row_keys(_as_numbers(array)))
-            if (
-                (self.is_exact or name != "X")
-                and array.dtype.kind in "iu"
-                and array.dtype.itemsize == 8
-            ):
+            is_64_bit_integer = array.dtype.kind in "iu" and array.dtype.itemsize == 8
+            if is_64_bit_integer and (self.is_exact or name != "X"):
                 # Floats drop the low bits of long integers.
                 low_bits = np.where(np.abs(array.astype(float)) >= 2**53, array % 2**12, 0)
                 keys = np.where(low_bits.any(axis=1), scramble(keys ^ row_keys(low_bits)), keys)
@@ -61,12 +58,12 @@ def _as_numbers(array: np.ndarray) -> np.ndarray:
 
 
 def fingerprint(engine: Engine, rows: Dataset, is_exact: bool = False) -> str:
-    """One pass over the source, without its steps."""
+    """Return a string that identifies the raw, untransformed data. This takes one pass."""
     found = engine.reduce(Dataset(rows.source), Fingerprint(is_exact), "Identifying the data")
     return f"{rows.n_rows}×{rows.source.width} {rows.source.dtype} {found.total:016x}"
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())

@@ -1,4 +1,4 @@
-"""What long work writes down, so that it can resume."""
+"""The interface through which long work saves its progress, so that it can resume."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,54 +6,59 @@ from typing import Any
 
 
 class Journal:
-    """This one keeps nothing. `storage.checkpoints` has the one that does.
+    """A store of named progress entries. This base class saves nothing; `Checkpoint` saves them.
 
-    Work is divided into *scopes*, such as a layer or one of its rounds. The long passes of a scope
-    are numbered, and are dropped once its result is saved.
+    Work is divided into *scopes*, such as a layer or one round of its training. The long passes of
+    a scope are numbered, and their entries are deleted once the scope's result is saved.
     """
 
     is_kept = False
 
     def load(self, name: str) -> Any:
-        """None if there is no such entry."""
+        """Return the contents saved under `name`, or None if there is no such entry."""
 
-    def save(self, name: str, contents: Any) -> None:
+    def save(self, name: str, contents: object) -> None:
         pass
 
-    def offer(self, name: str, contents: Any) -> None:
-        """Save soon, and in any case before the work stops. The contents must not change."""
+    def offer(self, name: str, contents: object) -> None:
+        """Save an entry soon, at the latest when the work stops. Do not modify `contents`."""
 
     def discard(self, name: str) -> None:
         pass
 
     def close(self) -> None:
-        """Save what was offered, and from then on neither save nor give anything."""
+        """Write any pending entries, and make all later saves and loads do nothing."""
 
     def enter(self, scope: str) -> None:
         pass
 
     def next_pass(self) -> str:
-        """The name for the entry of the scope's next long pass."""
+        """Return the entry name under which the next long pass over the data saves progress."""
         return ""
 
     @contextmanager
     def part(self) -> Iterator[str]:
-        """Name the scope's next piece of work, whose own passes are numbered apart.
+        """Open a nested scope for a piece of work, and yield the prefix for its entry names.
 
-        So a resumed run may skip them. Entries whose names begin so last as long as the scope's.
+        Passes inside the block are numbered separately, so a resumed run may skip them. Entries
+        with the prefix are deleted together with those of the enclosing scope.
         """
         yield ""
 
-    def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
+    def remembered(self, name: str, compute: Callable[[], object]) -> Any:
         if (contents := self.load(name)) is None:
             self.enter(name)
-            self.save(name, contents := compute())
+            contents = compute()
+            self.save(name, contents)
         self.enter(f"after-{name}")
         return contents
 
 
 class Aside(Journal):
-    """Keeps a lesser fit's entries in another journal, under a prefix. Its passes begin again."""
+    """A view of a journal that prefixes every entry name, for use by an auxiliary fit.
+
+    Partly finished passes over the data are not saved, so they restart on resuming.
+    """
 
     def __init__(self, journal: Journal, prefix: str) -> None:
         self._journal, self._prefix = journal, prefix
@@ -61,11 +66,11 @@ class Aside(Journal):
     def load(self, name: str) -> Any:
         return self._journal.load(self._prefix + name) if name else None
 
-    def save(self, name: str, contents: Any) -> None:
+    def save(self, name: str, contents: object) -> None:
         if name:
             self._journal.save(self._prefix + name, contents)
 
-    def offer(self, name: str, contents: Any) -> None:
+    def offer(self, name: str, contents: object) -> None:
         if name:
             self._journal.offer(self._prefix + name, contents)
 

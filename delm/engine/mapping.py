@@ -1,4 +1,4 @@
-"""The map verb: apply layers to every row, at once for arrays in memory and lazily for others."""
+"""Applying fitted layers to every row: eagerly for arrays in memory, and lazily for others."""
 
 import threading
 import uuid
@@ -21,6 +21,7 @@ from delm.data.columns import bytes_per_row, to_numpy
 from delm.data.inputs import check_features
 from delm.data.kinds import is_lazy
 from delm.data.zarr_arrays import lazy_zarr
+from delm.engine.calls import Graph
 from delm.engine.dask_arrays import underlying_zarr
 from delm.engine.executors import chosen_device, driver, driver_device
 from delm.engine.passes import blas_threads
@@ -30,36 +31,36 @@ from delm.maths.devices import HOST, Device
 from delm.settings import current_settings, is_on_worker
 
 _TILE_VALUES = 2**21
-# A tile is held as it was read, scaled and mapped, in float64 at worst.
-_BYTES_PER_VALUE, _MOST_TILE_BYTES = 32, 2**29
+# A tile is in memory as it was read, scaled and transformed, in float64 at worst.
+_BYTES_PER_VALUE, _MAX_TILE_BYTES = 32, 2**29
 _OUTPUT_BLOCK_BYTES = 32 * 2**20
 _BLOCK_FLOPS = 1e11
-# The limit on BLAS is process-wide, so two callers would restore each other's.
-_SHARING_OUT = threading.Lock()
+# The BLAS thread limit is process-wide, so concurrent callers would restore each other's limit.
+_BLAS_LIMIT_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
 class RowMap:
-    """Layers, and then `finish`, which turns their output into the user's."""
+    """A function of rows that applies `layers`, then `finish` to format their output."""
 
     layers: Chain
     finish: Callable[[np.ndarray], np.ndarray]
     device: Device = field(default_factory=chosen_device)
-    room: int = field(default_factory=lambda: (here := driver()).memory // here.threads)
+    room: int = field(default_factory=lambda: driver().memory // driver().threads)
 
     @property
     def tile_rows(self) -> int:
-        """Enough to keep the products efficient, if one thread's `room` in bytes holds them."""
+        """The rows to process at once: enough for efficient products, within `room` bytes."""
         widest = max(layer.widest for layer in self.layers)
         usual = max(256, _TILE_VALUES * (8 if self.device.is_accelerator else 1) // widest)
-        return max(1, min(usual, min(self.room, _MOST_TILE_BYTES) // (_BYTES_PER_VALUE * widest)))
+        return max(1, min(usual, min(self.room, _MAX_TILE_BYTES) // (_BYTES_PER_VALUE * widest)))
 
     @cached_property
     def _placed(self) -> Chain:
         self.device.capacity()
         return self.layers if self.device == HOST else self.device.put(self.layers)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_placed"}
 
     def empty(self, n_rows: int) -> np.ndarray:
@@ -67,8 +68,8 @@ class RowMap:
         sample = self.finish(np.empty((0, last.shape[1]), last.dtype))
         return np.empty((n_rows, *sample.shape[1:]), sample.dtype)
 
-    def __call__(self, X: Any, start: int = 0, name: str = "X", each: Any = map) -> np.ndarray:
-        """`each` is `map`, or that of a pool of threads."""
+    def __call__(self, X: Any, start: int = 0, name: str = "X", each: Callable = map) -> np.ndarray:
+        """Transform X in tiles, looping with `each`. `start` and `name` go in error messages."""
         output = self.empty(X.shape[0])
         tile_rows, layers = self.tile_rows, self._placed
 
@@ -88,18 +89,18 @@ class RowMap:
         return output
 
 
-# The name of each lazy map's output and its input, for as long as a graph holds the map.
+# For each `RowMap` that a Dask graph still uses: the name of its output array, and its input.
 _ARRAYS: WeakKeyDictionary[RowMap, tuple[str, da.Array]] = WeakKeyDictionary()
 
 
-def parts_of(array: Any) -> tuple[RowMap, da.Array] | None:
-    """The map and its input, if the array is one that `map_rows` gave."""
+def parts_of(array: object) -> tuple[RowMap, da.Array] | None:
+    """Return the function and input behind a lazy result of `map_rows`, or else None."""
     name = getattr(array, "name", None)
     return next(((each, X) for each, (own, X) in list(_ARRAYS.items()) if own == name), None)
 
 
 def map_rows(X: Any, function: RowMap, heights: list[int] | None = None) -> np.ndarray | da.Array:
-    """Map the rows of X. A lazy output has blocks of those `heights`, if any are given."""
+    """Apply `function` to the rows of X. `heights` sets the rows per chunk of a lazy result."""
     if not is_lazy(X):
         return _in_memory(X, function)
 
@@ -107,9 +108,9 @@ def map_rows(X: Any, function: RowMap, heights: list[int] | None = None) -> np.n
     X = _row_blocks(X, function, bytes_per_row(sample.shape, sample.dtype))
     name = f"delm-map-{uuid.uuid4().hex}"
     shared = f"{name}-model"
-    graph: dict[Any, Any] = {shared: DataNode(shared, function)}
+    graph: Graph = {shared: DataNode(shared, function)}
     for i, start in enumerate(accumulate(X.chunks[0][:-1], initial=0)):
-        key = (name, i, *[0] * (sample.ndim - 1))
+        key: Any = (name, i, *[0] * (sample.ndim - 1))
         place = (0, f"block {i} of X") if isnan(start) else (start, "X")
         block = TaskRef((X.name, i, *[0] * (X.ndim - 1)))
         graph[key] = Task(key, RowMap.__call__, TaskRef(shared), block, *place)
@@ -121,14 +122,15 @@ def map_rows(X: Any, function: RowMap, heights: list[int] | None = None) -> np.n
 
 
 def _in_memory(X: Any, function: RowMap) -> np.ndarray:
-    """A thread for each tile, if there are many: BLAS would share out only the products."""
+    """Transform X now. Large inputs get a thread per tile, as BLAS threads only products."""
     n_threads, device = driver().threads, driver_device()
     function = function if device == function.device else replace(function, device=device)
     if not 1 < n_threads <= X.shape[0] // (2 * function.tile_rows) or is_on_worker():
-        with blas_threads(limit := current_settings().threads), device.threads(limit):
+        limit = current_settings().threads
+        with blas_threads(limit), device.threads(limit):
             return function(X)
     with (
-        _SHARING_OUT,
+        _BLAS_LIMIT_LOCK,
         blas_threads(1),
         device.threads(1),
         ThreadPoolExecutor(n_threads, "delm") as pool,
@@ -136,8 +138,8 @@ def _in_memory(X: Any, function: RowMap) -> np.ndarray:
         return function(X, each=pool.map)
 
 
-def _row_blocks(X: Any, function: RowMap, output_row_bytes: int) -> da.Array:
-    """X in blocks of whole rows, cut so that no task's output or work is large."""
+def _row_blocks(X: zarr.Array | da.Array, function: RowMap, output_row_bytes: int) -> da.Array:
+    """Rechunk X into blocks of whole rows, small enough to bound each task's time and output."""
     stored = X if isinstance(X, zarr.Array) else underlying_zarr(X)
     if isinstance(X, zarr.Array):
         X = lazy_zarr(X)

@@ -1,16 +1,19 @@
-"""Keeping each row of X with its own target, weight and ids, whatever lazy steps lie behind them.
+"""Aligning the rows of lazy inputs, so that each row of X keeps its own target, weight and ids.
 
-A lazy source is read in place if it is plain, and is otherwise computed once. Inputs of different
-sources pair by their index, or by position if each has a known order.
+A *plain* source gives the same rows in the same order each time, and is read in place. Any other is
+computed once. Inputs from different sources are aligned by their index, or by position if each has
+a known order.
 """
 
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
 from typing import Any
 
 from dask.task_spec import Task, TaskRef
+from dask.typing import Key
 
 from delm.compat import meta_of, partitions_of
 from delm.data import array_lineage, lineage, queries
@@ -26,21 +29,23 @@ from delm.data.kinds import (
     lengths_of,
     with_lengths,
 )
+from delm.engine.calls import Graph
 from delm.engine.executors import current_executor
 from delm.engine.scratch import Scratch
 from delm.engine.staging import staged, with_layers_staged
+from delm.input_types import Frame, Query
 from delm.tables.names import require_few_columns
 
 Inputs = dict[str, Any]
 
-_NO_ORDER = (
+_NO_ORDER_MESSAGE = (
     "The rows of X may come in another order each time, so this output could not be matched with "
     "them. Use delm.with_predictions(model, frame) or write_features(keep=...), which keep each "
     "output beside its row; or first persist X, or write it to Parquet."
 )
 
 
-def _unproven(names: Any) -> str:
+def _unaligned_message(names: Iterable[str]) -> str:
     return (
         f"The rows of {' and '.join(names)} may come in different orders, and no unique index "
         'proves which belong together. Keep them in one frame, and pass y="column" (likewise '
@@ -50,21 +55,22 @@ def _unproven(names: Any) -> str:
 
 
 def paired(scratch: Scratch, inputs: Inputs, keeps_order: bool = False) -> Inputs:
-    """Give the same inputs in one fixed order of rows, or raise if they have none in common.
+    """Return lazy inputs with their rows aligned to the first's, or raise if that is impossible.
 
-    That order is the first input's. If it `keeps_order`, it is also one that the user can know.
-    Queries become Dask frames, and every Dask frame knows the lengths of its partitions.
+    With `keeps_order`, also raise unless the rows stay in an order that the user can predict.
+    Queries become Dask frames, and every Dask frame that is returned has known partition lengths.
     """
     given = dict(inputs)
-    if is_lazy_query(X := given["X"]) or is_dask_frame(X):
+    X = given["X"]
+    if is_lazy_query(X) or is_dask_frame(X):
         require_few_columns(len(column_names(X) or ()), "X")
-    refusal = _unproven(given) if len(given) > 1 else _NO_ORDER
+    message = _unaligned_message(given) if len(given) > 1 else _NO_ORDER_MESSAGE
     if lazy := {name: part for name, part in given.items() if is_lazy_query(part)}:
-        given |= _collected(scratch, lazy, keeps_order or len(lazy) < len(given), refusal)
+        given |= _collected(scratch, lazy, keeps_order or len(lazy) < len(given), message)
     arrays = {k: array for k, v in given.items() if (array := dask_array_of(v)) is not None}
     needs_order = keeps_order or len(given) > 1
     if needs_order and not all(map(array_lineage.has_known_order, arrays.values())):
-        raise ValueError(refusal)
+        raise ValueError(message)
     if shared := array_lineage.shared_unknown_layers(list(arrays.values())):
         arrays = {k: array for k, array in arrays.items() if shared & array.dask.layers.keys()}
         results = with_layers_staged(scratch, list(arrays.values()), shared)
@@ -72,28 +78,28 @@ def paired(scratch: Scratch, inputs: Inputs, keeps_order: bool = False) -> Input
             given[name] = given[name].copy(data=array) if is_data_array(given[name]) else array
     if any(map(is_dask_frame, given.values())):
         frames = {name: part for name, part in given.items() if is_frame(part)}
-        given |= _paired_frames(scratch, frames, keeps_order or len(frames) < len(given), refusal)
+        given |= _paired_frames(scratch, frames, keeps_order or len(frames) < len(given), message)
     return given
 
 
-def _collected(scratch: Scratch, lazy: Inputs, keeps_order: bool, refusal: str) -> Inputs:
-    """Run queries into the scratch folder, as one if there are several. Give Dask frames."""
+def _collected(scratch: Scratch, lazy: Inputs, keeps_order: bool, message: str) -> Inputs:
+    """Run polars or Arrow queries into scratch files, keeping rows aligned. Return Dask frames."""
     members = list(lazy.values())
     if keeps_order and not all(map(queries.is_plain, members)):
-        raise ValueError(refusal)
+        raise ValueError(message)
     if len(members) == 1 or all(queries.is_plain(each, ("DataFrameScan",)) for each in members):
         frames = [_frame_of_query(scratch, each) for each in members]
     elif (joint := queries.side_by_side(members)) is not None:
         frames = queries.apart(_frame_of_query(scratch, joint), len(members))
     else:
-        raise ValueError(refusal)
+        raise ValueError(message)
     return {
         name: columns_at(frame, 0) if name != "X" and len(frame.columns) == 1 else frame
         for name, frame in zip(lazy, frames, strict=True)
     }
 
 
-def _frame_of_query(scratch: Scratch, query: Any) -> Any:
+def _frame_of_query(scratch: Scratch, query: Query) -> Frame:
     from delm.data.subsets import as_table  # pandas is slow to import
 
     parts = queries.parts_of(query)
@@ -112,38 +118,32 @@ def _frame_of_query(scratch: Scratch, query: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Group:
-    """Frames whose rows are paired with each other.
+    """Data frames whose rows are already aligned with each other.
 
-    Attributes
-    ----------
-    is_ordered
-        Whether the rows are in an order that the user can know.
-    is_from_memory, is_stored
-        Whether they came from pandas, with the user's own index; or from a store of delm's, which
-        has none. Either are meant to pair by position, as an array's rows do.
+    Frames from pandas or from a delm dataset are expected to align by position, as arrays do.
     """
 
     frames: Inputs
-    is_ordered: bool = True
-    is_from_memory: bool = True
-    is_stored: bool = False
+    is_ordered: bool = True  # the rows are in an order that the user can predict
+    is_from_memory: bool = True  # from pandas, with the user's own index
+    is_stored: bool = False  # from a delm dataset, which has no index
 
     @property
-    def first(self) -> Any:
+    def first(self) -> Frame:
         return next(iter(self.frames.values()))
 
 
-def _paired_frames(scratch: Scratch, frames: Inputs, keeps_order: bool, refusal: str) -> Inputs:
+def _paired_frames(scratch: Scratch, frames: Inputs, keeps_order: bool, message: str) -> Inputs:
     from delm.data.matching import has_key
 
     origins = _by_origin(frames)
     wants_order = keeps_order or (len(origins) > 1 and not all(map(has_key, frames.values())))
-    first, *others = (_settled(scratch, each, wants_order, refusal) for each in origins)
+    first, *others = (_made_repeatable(scratch, each, wants_order, message) for each in origins)
     if keeps_order and not first.is_ordered:
-        raise ValueError(refusal)
+        raise ValueError(message)
     results = dict(first.frames)
     for other in others:
-        results |= _matched(scratch, other, first, refusal)
+        results |= _aligned_to(scratch, other, first, message)
     return results
 
 
@@ -160,8 +160,8 @@ def _by_origin(frames: Inputs) -> list[Inputs]:
     return groups
 
 
-def _settled(scratch: Scratch, frames: Inputs, wants_order: bool, refusal: str) -> _Group:
-    """Make frames of one origin give the same rows in every pass."""
+def _made_repeatable(scratch: Scratch, frames: Inputs, wants_order: bool, message: str) -> _Group:
+    """Make frames that derive from one source yield the same rows, in order, on every pass."""
     from delm.data import matching
 
     members = list(frames.values())
@@ -177,28 +177,31 @@ def _settled(scratch: Scratch, frames: Inputs, wants_order: bool, refusal: str) 
         members, step = matching.rebased(members, step, source), source.expr
         lengths = lengths_of(source)
     if origin.is_row_by_row and all(lineage.is_plain(each.expr) for each in members):
-        members = [with_lengths(each, lengths or (lengths := _counted(each))) for each in members]
+        lengths = lengths or _counted(members[0])
+        members = [with_lengths(each, lengths) for each in members]
     else:
         check = matching.unmoved if is_ordered and not are_plain else matching.by_index
-        joint = matching.together(members, step, partial(check, refusal))
+        joint = matching.together(members, step, partial(check, message))
         graph, keys, lengths = staged(scratch, *partitions_of(joint), lambda parts: len(parts[0]))
         members = [_frame_of(graph, keys, each, lengths, j) for j, each in enumerate(members)]
     return replace(group, frames=dict(zip(frames, members, strict=True)))
 
 
-def _counted(frame: Any) -> list[int]:
-    """Count the rows of a plain frame's partitions, from one column."""
+def _counted(frame: Frame) -> list[int]:
+    """Count the rows in each partition of a Dask frame, reading only one column."""
     column = columns_at(frame, 0) if frame.ndim == 2 and len(frame.columns) else frame
     return list(each_part(column, len).compute())
 
 
-def _staged_frame(scratch: Scratch, frame: Any) -> Any:
+def _staged_frame(scratch: Scratch, frame: Frame) -> Frame:
     graph, keys, lengths = staged(scratch, *partitions_of(frame))
     return _frame_of(graph, keys, frame, lengths)
 
 
-def _frame_of(graph: Any, keys: list[Any], like: Any, lengths: Any, entry: Any = None) -> Any:
-    """Make a frame whose partitions are the keys' values or, if these are lists, one `entry`."""
+def _frame_of(
+    graph: Graph, keys: list[Key], like: Frame, lengths: list[int] | int, entry: int | None = None
+) -> Frame:
+    """Build a Dask frame whose partitions are the values of `keys`, or item `entry` of each."""
     from delm.data.subsets import as_table
 
     name = f"delm-rows-{uuid.uuid4().hex}"
@@ -206,16 +209,16 @@ def _frame_of(graph: Any, keys: list[Any], like: Any, lengths: Any, entry: Any =
     return as_table(graph | {task.key: task for task in tasks}, name, meta_of(like), lengths)
 
 
-def _picked(value: Any, entry: int | None) -> Any:
+def _picked(value: Any, entry: int | None) -> object:
     return value if entry is None else value[entry]
 
 
-def _n_rows(frame: Any) -> int:
+def _n_rows(frame: Frame) -> int:
     return sum(lengths_of(frame) or ()) if is_dask_frame(frame) else len(frame)
 
 
-def _matched(scratch: Scratch, group: _Group, first: _Group, refusal: str) -> Inputs:
-    """Put a group's rows in the order of the first group's."""
+def _aligned_to(scratch: Scratch, group: _Group, first: _Group, message: str) -> Inputs:
+    """Reorder the frames in `group` to match the rows of `first`, or raise a `ValueError`."""
     from delm.data import matching
 
     both, n_rows = (group, first), _n_rows(first.first)
@@ -225,7 +228,7 @@ def _matched(scratch: Scratch, group: _Group, first: _Group, refusal: str) -> In
     if by_position and (
         any(g.is_stored for g in both)
         or not any(is_dask_frame(g.first) for g in both)
-        or _n_rows(group.first) != n_rows  # which is refused later, with both lengths
+        or _n_rows(group.first) != n_rows  # a later check reports both lengths
         or not n_rows
         or matching.have_same_index(first.first, group.first)
     ):
@@ -246,30 +249,30 @@ def _matched(scratch: Scratch, group: _Group, first: _Group, refusal: str) -> In
                     "to pair by it, or pass the values in memory with .to_numpy()."
                 )
             return joined
-    if by_position and not is_named:  # ids of one name that differ would be proof against it
+    if by_position and not is_named:  # differing ids in one named index would rule this out
         return group.frames
-    raise ValueError(refusal)
+    raise ValueError(message)
 
 
 def in_known_order(X: Any) -> Any:
-    """Give X for a lazy output that has no index. Raises if no one could tell the rows' order.
+    """Return X with a predictable row order, as a lazy output without an index needs, or raise.
 
-    Where the user's own code lies behind X, each partition is checked as it is computed.
+    If X comes from user-defined functions, each partition's order is checked as it is computed.
     """
     if not is_dask_frame(X):
         scratch = Scratch(current_executor()) if is_lazy_query(X) else None
         return paired(scratch, {"X": X}, keeps_order=True)["X"]  # type: ignore[arg-type]
     origin = lineage.origin_of([X], must_be_plain=True)
     if origin is None or not lineage.has_known_order(origin.step):
-        raise ValueError(_NO_ORDER)
+        raise ValueError(_NO_ORDER_MESSAGE)
     if origin.is_row_by_row:
         return X
     from delm.data.matching import together, unmoved
 
-    graph, keys = partitions_of(together([X], origin.step, partial(unmoved, _NO_ORDER)))
+    graph, keys = partitions_of(together([X], origin.step, partial(unmoved, _NO_ORDER_MESSAGE)))
     return _frame_of(graph, keys, X, len(keys), 0)
 
 
 def is_known_by_its_index(X: Any) -> bool:
-    """Whether X is a Dask frame whose order is unknown, but whose rows have a named index."""
+    """Return whether X is a Dask frame with an unpredictable row order but a named index."""
     return is_dask_frame(X) and any(meta_of(X).index.names) and not lineage.has_known_order(X.expr)

@@ -1,45 +1,27 @@
-"""How a job's rows are partitioned. That fixes its result. Executors only place the parts."""
+"""The resources that determine how rows are split up, and so the rounding of a job's result."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
-from delm.data.dataset import Dataset
 from delm.engine.calls import Process
-from delm.engine.plan import Cost, Plan, make_plan
+from delm.input_types import Json
 
 
 @dataclass(frozen=True)
 class Partitioning:
-    """The machines that a job's passes are cut for. A resumed job keeps those of its first run.
-
-    Attributes
-    ----------
-    copies_state
-        Whether a task works on a copy of its accumulator, because it may run twice.
-    is_accelerated
-        Whether each process does its arithmetic on an accelerator.
-    is_elastic
-        Whether lanes are cut from the data's shape alone, where memory allows.
-    """
+    """The processes that a job's passes are planned for. A resumed job keeps its original ones."""
 
     processes: tuple[Process, ...]
-    copies_state: bool
-    is_accelerated: bool = False
-    is_elastic: bool = False
+    copies_state: bool  # a task works on a copy of its accumulator, because it may run twice
+    is_accelerated: bool = False  # each process computes on a GPU
+    is_elastic: bool = False  # lanes depend on the data's shape, not the workers, if memory allows
 
     @property
     def memory(self) -> int:
-        """That of the smallest process."""
+        """The bytes that delm may allocate in the process with the least memory."""
         return min(process.memory for process in self.processes)
 
-    def plan(self, dataset: Dataset, cost: Cost, taken_bytes: int, **options: Any) -> Plan:
-        """Cut a pass, for processes that each hold `taken_bytes` already."""
-        options |= {"copies_state": self.copies_state, "is_accelerated": self.is_accelerated}
-        return make_plan(
-            dataset, cost, self.processes, taken_bytes, is_elastic=self.is_elastic, **options
-        )
-
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Json:
         return {
             "processes": [[process.threads, process.memory] for process in self.processes],
             "copies_state": self.copies_state,
@@ -48,6 +30,6 @@ class Partitioning:
         }
 
     @classmethod
-    def restored(cls, stored: dict[str, Any]) -> Self:
-        processes: dict[str, Any] = {"processes": tuple(Process(*p) for p in stored["processes"])}
+    def restored(cls, stored: Json) -> Self:
+        processes: Json = {"processes": tuple(Process(*p) for p in stored["processes"])}
         return cls(**stored | processes)

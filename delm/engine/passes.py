@@ -1,4 +1,4 @@
-"""The reduce verb: fold every block of a dataset into a state, wherever Dask runs."""
+"""The engine, which accumulates a statistic over every row, on threads or on a Dask cluster."""
 
 import time
 from abc import ABC, abstractmethod
@@ -31,12 +31,12 @@ from delm.engine.dask_arrays import DaskColumn, underlying_zarr
 from delm.engine.executors import Threads, chosen_device, current_executor, driver, driver_device
 from delm.engine.journal import Journal
 from delm.engine.partitioning import Partitioning
-from delm.engine.plan import Cost, Plan, require_memory
+from delm.engine.plan import Cost, Plan, make_plan, require_memory
 from delm.engine.progress import Verbosity, progress_bar
 from delm.engine.scratch import Scratch
 from delm.engine.staging import staged_array
 from delm.engine.subtotals import Lanes, Sum
-from delm.engine.tasks import KeptLane, SharedPart, same, tree
+from delm.engine.tasks import KeptLane, PassInputs, identity, merge_tree
 from delm.engine.watching import Watch, log
 from delm.maths.devices import HOST
 from delm.settings import current_settings
@@ -45,14 +45,14 @@ State = TypeVar("State")
 
 
 class Reduction(ABC, Generic[State]):
-    """Something summed over rows. `fold` and `merge` change `state` in place.
+    """A statistic accumulated over rows. `fold` adds a block to a state (accumulator), in place.
 
-    One that is also `Portable` folds on the chosen device, where its state and its blocks then are.
+    If the reduction is also `Portable`, its state and its blocks are on the chosen device.
     """
 
     @abstractmethod
     def cost(self, width: int, itemsize: int) -> Cost:
-        """What it needs for blocks whose X has this width and precision."""
+        """Estimate the memory and arithmetic for `width` columns of `itemsize` bytes each."""
 
     @abstractmethod
     def start(self) -> State: ...
@@ -61,15 +61,15 @@ class Reduction(ABC, Generic[State]):
     def fold(self, state: State, block: Block) -> None: ...
 
     def merge(self, state: Any, other: State) -> None:
-        """Add the rows of `other`. Lanes merge in a fixed order, which may not be their rows'."""
+        """Add the accumulator `other` to `state` in place. Merge order is not row order."""
         state.merge(other)
 
 
 class Resumable(Reduction[State]):
-    """A reduction whose state a checkpoint can hold."""
+    """A reduction whose accumulator can be saved in a checkpoint and restored from it."""
 
     @abstractmethod
-    def stored(self, state: State) -> Any: ...
+    def stored(self, state: State) -> object: ...
 
     @abstractmethod
     def restored(self, stored: Any) -> State: ...
@@ -77,12 +77,12 @@ class Resumable(Reduction[State]):
 
 @cache
 def _thread_pools() -> ThreadpoolController:
-    import_module("scipy.linalg")  # it has a BLAS of its own, which must be loaded to be found
+    import_module("scipy.linalg")  # SciPy's own BLAS is found only once it is loaded
     return ThreadpoolController()
 
 
-def blas_threads(count: int | None) -> AbstractContextManager[Any]:
-    """Limit BLAS in the whole process. Use it around tasks, never inside one."""
+def blas_threads(count: int | None) -> AbstractContextManager[object]:
+    """Limit the BLAS threads of the whole process. Use this around tasks, never inside one."""
     # Some builds of OpenBLAS crash if they are given more threads than there are cores.
     return _thread_pools().limit(limits=count and min(count, CPU_COUNT), user_api="blas")
 
@@ -93,9 +93,9 @@ def count_blas_threads() -> int:
 
 
 class Engine:
-    """One job's view of its resources. Leaving its `with` block frees all that it cached.
+    """Runs a job's passes over the data, and tracks its memory. Leaving `with` frees its caches.
 
-    The partitioning is fixed at the start, so workers that come and go change only the time.
+    How rows are split is fixed at the start, so workers that come and go affect only the speed.
     """
 
     def __init__(self, verbose: Verbosity = "auto") -> None:
@@ -120,7 +120,7 @@ class Engine:
         self._cleanup.enter_context(hiding_secrets())
         self._cleanup.callback(self.scratch.remove)
         self._cleanup.enter_context(blas_threads(current_settings().threads))
-        # Whoever has limited BLAS, as joblib does in its workers, has other uses for the cores.
+        # Respect an existing limit on BLAS threads, such as joblib sets in its workers.
         self._most_blas_threads = count_blas_threads()
         self._cleanup.enter_context(self.driver_device.threads(current_settings().threads))
         self._cleanup.enter_context(self.driver_device.computing())
@@ -138,13 +138,13 @@ class Engine:
         return self.partitioning.processes
 
     def hold(self, n_bytes: int) -> None:
-        """Count bytes that the driver keeps for the rest of the job."""
+        """Record that this process keeps `n_bytes` in memory for the rest of the job."""
         self._held_bytes += n_bytes
 
     def require(
         self, n_bytes: int, what: str, remedy: str = "Use fewer units, or more memory."
     ) -> None:
-        """Refuse work that the driver's memory cannot take, beside what it holds."""
+        """Raise `MemoryError` if this process lacks room for `n_bytes` beside what it holds."""
         require_memory(n_bytes + self._held_bytes, self.driver.memory, what, remedy)
 
     def first_rows(self, column: Column, count: int) -> np.ndarray:
@@ -154,12 +154,13 @@ class Engine:
         )
 
     def reserve(self, n_bytes: int) -> None:
-        """Count bytes that a cache holds in each process against what passes may use."""
+        """Record that a cache takes `n_bytes` in each process, leaving less for later passes."""
         self.cached_bytes += n_bytes
 
-    def column(self, array: Any, name: str) -> Column:
-        """Open what `inputs.as_array` returned."""
-        if isinstance(array, da.Array) and (stored := underlying_zarr(array)) is not None:
+    def column(self, array: object, name: str) -> Column:
+        """Wrap a zarr, Dask or in-memory array in a reader that tasks use to get row ranges."""
+        stored = underlying_zarr(array) if isinstance(array, da.Array) else None
+        if stored is not None:
             array = stored
         if isinstance(array, zarr.Array):
             self._require_reachable(array, name)
@@ -177,9 +178,10 @@ class Engine:
             raise out_of_reach(array, name)
 
     def computed(self, array: Any) -> Any:
-        """Compute a lazy array once, into scratch. Expand a packed one, if memory has room."""
+        """Compute a Dask array once, into scratch; or densify another array, if there is room."""
         if not isinstance(array, da.Array):
-            if 8 * (n_bytes := prod(array.shape) * array.dtype.itemsize) > self.driver.memory:
+            n_bytes = prod(array.shape) * array.dtype.itemsize
+            if 8 * n_bytes > self.driver.memory:
                 return array
             self.hold(n_bytes)
             return array.toarray()
@@ -187,12 +189,12 @@ class Engine:
 
     def plan(self, dataset: Dataset, cost: Cost, **options: Any) -> Plan:
         taken = self.cached_bytes + self._held_bytes * self.is_local
-        plan = self.partitioning.plan(dataset, cost, taken, **options)
+        plan = make_plan(dataset, cost, taken_bytes=taken, **vars(self.partitioning), **options)
         if self.partitioning is not self._own_partitioning:
             require_memory(
                 plan.lane_bytes,
                 self._own_partitioning.memory,
-                "One task, cut as it was when the checkpoint began,",
+                "One task, at the size chosen when the checkpoint began,",
                 "Resume with as much memory as then, or start again.",
             )
         return plan
@@ -206,42 +208,36 @@ class Engine:
         stays: bool = False,
         **options: Any,
     ) -> State:
-        """Make one pass. Each lane is folded in order, and the lanes merge up a fixed tree.
+        """Accumulate `reduction` over all the rows in one pass, in a reproducible order.
 
-        A checkpoint knows a pass by its place in the work, so one that is made on demand must not
-        be among those that it `saves`. The result is in NumPy, unless it `stays` on the driver's
-        device.
+        A checkpoint identifies passes by their sequence, so use `saves=False` for a pass that is
+        made only on demand. The result is in NumPy, unless `stays` leaves it on this process's
+        device. `label` names the progress bar, and `options` go to `make_plan`.
         """
-        saved = (
-            reduction
-            if saves and self.journal.is_kept and isinstance(reduction, Resumable)
-            else None
-        )
+        may_save = saves and self.journal.is_kept
+        saved = reduction if may_save and isinstance(reduction, Resumable) else None
         cost = reduction.cost(dataset.width, dataset.dtype.itemsize)
         plan = self.plan(dataset, cost, is_saved=saved is not None, **options)
         job = self._job(dataset, reduction)
         with self.running(plan, label) as advance:
             total = self._pass(dataset, job, plan, saved, advance)
-        return cast(State, HOST.put(total) if job.value.stays and not stays else total)
+        return cast(State, HOST.put(total) if job.value.stays_on_device and not stays else total)
 
     def _pass(
         self,
         dataset: Dataset,
         job: Value,
         plan: Plan,
-        saved: Resumable[Any] | None,
+        saved: Resumable | None,
         advance: Advance,
-    ) -> Any:
-        """Fold the plan's trees in turn, each in stages that the workers of the moment can take."""
-        trees, merge = (
-            [Lanes(plan, each, dataset.source) for each in plan.trees],
-            job.value.reduction.merge,
-        )
+    ) -> object:
+        """Run a planned pass stage by stage, checkpointing after each, and resuming if saved."""
+        trees = [Lanes(plan, each, dataset.source) for each in plan.trees]
         saved = saved if plan.is_long else None
         name = self.journal.next_pass() if saved else ""
-        total, n_done, part = None, 0, Sum(merge, {}, set())
-        # An entry that another release cut differently is of no use.
-        if saved and (entry := self.journal.load(name)) and entry["cuts"] == plan.cuts:
+        total, n_done, part = None, 0, Sum(job.value.reduction.merge, {}, set())
+        entry = self.journal.load(name) if saved else None
+        if entry and entry["cuts"] == plan.cuts:  # another release may split rows differently
             n_done = entry.get("n_done", 0)
             total = self._restored(job, entry["state"]) if n_done else None
             for start, size, state in entry.get("subtotals", ()):
@@ -252,25 +248,25 @@ class Engine:
         while n_done < len(trees):
             lanes, size = trees[n_done], plan.stage_lanes(self.executor.n_threads)
             stage = range(part.n_lanes, min(len(lanes), (part.n_lanes // size + 1) * size))
-            self.executor.fold(job, lanes, stage, part, advance)
+            self.executor.accumulate(job, lanes, stage, part, advance)
             if stage.stop == len(lanes):
-                total, n_done = part.emptied_into(total), n_done + 1
+                total, n_done = part.drain_into(total), n_done + 1
             if saved:
                 nodes = [[*node, saved.stored(each)] for node, each in part.subtotals.items()]
                 entry = {"cuts": plan.cuts, "n_done": n_done, "subtotals": nodes}
                 self.journal.save(name, entry | {"state": saved.stored(total) if n_done else None})
         return total
 
-    def _restored(self, job: Value, stored: Any) -> Any:
+    def _restored(self, job: Value, stored: object) -> object:
         state = job.value.reduction.restored(stored)
-        return self.device.put(state) if job.value.stays else state
+        return self.device.put(state) if job.value.stays_on_device else state
 
     def reduce_each(
-        self, dataset: Dataset, reductions: list[tuple[Resumable[Any], int]], label: str | None
+        self, dataset: Dataset, reductions: list[tuple[Resumable, int]], label: str | None
     ) -> list[Call]:
-        """Side by side, a pass for each (reduction, worker). The results stay on those workers.
+        """Run several (reduction, worker) pairs in parallel, leaving results on those workers.
 
-        Each lane carries its state from stage to stage, and a checkpoint saves them one by one.
+        Each accumulator stays on its worker throughout, and is checkpointed separately.
         """
         costs = (each.cost(dataset.width, dataset.dtype.itemsize) for each, _ in reductions)
         n_threads = sum(process.threads for process in self.processes)
@@ -295,32 +291,32 @@ class Engine:
             running = [lane for group in lanes for lane in group]
             bar.update(sum(lane.n_rows_done for lane in running))
             while running := [lane for lane in running if lane.segments_left]:
-                spent = [lane.extend(dataset, plan) for lane in running]
+                spent = [lane.extend(dataset.source, plan) for lane in running]
                 self.executor.keep([lane.state for lane in running], bar.update)
                 for lane, before in zip(running, spent, strict=True):
                     before.kept = None
                     if self.journal.is_kept:
                         lane.save(self.fetch(lane.state))
         states = [[lane.state for lane in group] for group in lanes]
-        results = [tree(job, group, 1)[0] for job, group in zip(jobs, states, strict=True)]
+        results = [merge_tree(job, group) for job, group in zip(jobs, states, strict=True)]
         self.executor.keep([result for result in results if result.kept is None])
         for state in {state for group in states for state in group} - set(results):
             state.kept = None
         return results
 
     def fetch(self, call: Call) -> Any:
-        """Copy a result that a worker keeps to the driver."""
-        return self.executor.run([Call(same, [call], "fetch", call.lane)])[0]
+        """Copy the result of `call` from the worker that holds it to this process."""
+        return self.executor.run([Call(identity, [call], "fetch", call.lane)])[0]
 
-    def _job(self, dataset: Dataset, reduction: Reduction[Any]) -> Value:
-        job = SharedPart(dataset.steps, reduction, self.device, self.executor.repeats_tasks)
+    def _job(self, dataset: Dataset, reduction: Reduction) -> Value:
+        job = PassInputs(dataset.steps, reduction, self.device, self.executor.repeats_tasks)
         if self.is_local:
-            _ = job.placed  # now, or every lane would race to copy the weights
+            _ = job.placed  # copy the weights to the device before threads race to do so
         return Value(job)
 
     @contextmanager
     def running(self, plan: Plan, label: str | None) -> Iterator[Advance]:
-        """Sets the threads for a pass, and gives the function that moves its progress bar."""
+        """Set the BLAS threads for a pass, and yield a function to advance its progress bar."""
         spare_threads = self.is_local and not plan.is_light
         n_threads = max(1, self.driver.threads // len(plan.lanes)) if spare_threads else 1
         pace = self.pace()
@@ -335,16 +331,16 @@ class Engine:
             log.info("%s: %s", label, pace())
 
     def pace(self) -> Callable[[], str]:
-        """Give the function that says how fast the passes from now on have gone."""
+        """Start a timer, and return a function that describes the rows per second since then."""
         began, n_before = time.monotonic(), self._n_rows_read
 
-        def said() -> str:
+        def describe() -> str:
             n_rows, seconds = self._n_rows_read - n_before, max(time.monotonic() - began, 1e-9)
             rate = f"{n_rows:,} rows in {seconds:.1f} s, {n_rows / seconds:,.0f} a second"
             return f"{rate}, on {len(self.executor.processes)} process(es)"
 
-        return said
+        return describe
 
 
-def _listed(read: Callable[..., Iterator[Any]], *inputs: Any) -> list[Any]:
+def _listed(read: Callable[..., Iterator[np.ndarray]], *inputs: object) -> list[np.ndarray]:
     return list(read(*inputs))

@@ -1,13 +1,13 @@
-"""The memory plan: how a pass is cut into lanes, segments and tiles.
+"""Planning a pass over the data: how its rows are split up to fit in memory and run in parallel.
 
-A *lane* is a contiguous range of rows with one accumulator. Lanes run side by side.
-A *segment* is the part of a lane that one task folds. A *tile* is the rows multiplied at once.
-The states of some lanes merge up a *tree*, and the driver adds up the trees' results in turn.
-A *stage* is the part of a tree that is folded between two saves.
+A *lane* is a contiguous range of rows with one accumulator (*state*). Lanes run in parallel.
+A *segment* is the part of a lane that one task processes. A *tile* is the rows multiplied at once.
+A *tree* is a group of lanes whose states are merged pairwise; the trees' results are added in turn.
+A *stage* is the part of a tree that is processed between two saves of a checkpoint.
 
-On a cluster a plan is *elastic*: it is one tree of many lanes, cut from the data's shape alone.
-On threads, or where memory has no room for the states that wait to merge, each tree has just one
-lane for each thread.
+On a cluster a plan is *elastic*: one tree of many lanes, which depend on the data's shape and not
+on the workers. On threads, or if memory cannot hold the states that are waiting to be merged, each
+tree has just one lane for each thread.
 """
 
 from collections.abc import Sequence
@@ -20,64 +20,55 @@ from delm.data.dataset import Dataset, Source
 from delm.engine.calls import Process
 
 SMALLEST_TILE = 64
-# A pass with less arithmetic than this per lane gains nothing from another lane.
+# The least arithmetic for which an extra lane is worthwhile.
 _LANE_FLOPS = 2e8
 # A segment is a few seconds of work: the step of the progress bar, and the wait for Ctrl-C.
 _SEGMENT_FLOPS = 3e11
-# A stage is what a death can cost: some minutes, or seconds where a checkpoint is to save it.
+# A stage is the most work that a crash can lose: some minutes, or seconds with a checkpoint.
 _STAGE_FLOPS = 3e13
 _SAVED_STAGE_FLOPS = 6e11
 _STAGE_FLOPS_PER_STATE_BYTE = 1e4
-_MOST_SEGMENTS = 100
-# An elastic lane must pay for a state of its own, and for reading the chunk at its edge again.
-# Faulting in a state's byte and merging it takes as long as about 250 operations of a product.
+_MAX_SEGMENTS = 100
+# An elastic lane needs enough work to justify its own state, and rereading its boundary chunk.
+# Allocating and merging one byte of state takes as long as about 250 flops of a matrix product.
 _LANE_FLOPS_PER_STATE_BYTE, _LANE_FLOPS_PER_CHUNK_BYTE = 2000, 1200
-_LEAST_CACHED_ROWS = 512
+_MIN_CACHED_ROWS = 512
 _TRAVELLING_BYTES = 64 * 2**20
 _TILE_BYTES = 256 * 2**20
 _FLOPS_PER_BYTE_READ = 50
-# An accelerator does this much more in the same time, and needs tiles this much longer.
+# A GPU is about this many times faster, and needs tiles this many times longer.
 _ACCELERATION, _LONGER_TILES = 100, 8
-# There the lanes only read and queue work, and more than this many would wait for Python's lock.
-_MOST_FEEDING_LANES = 8
+# With a GPU the lanes only read rows and queue work, and more lanes would just wait for the GIL.
+_MAX_FEEDING_LANES = 8
 
 
 @dataclass(frozen=True)
 class Cost:
-    """What a reduction needs, beyond what its dataset's steps need.
+    """The memory and arithmetic that a reduction needs, excluding the dataset's transformations."""
 
-    Attributes
-    ----------
-    state_bytes
-        One accumulator.
-    work_bytes
-        Parameters and temporaries that do not grow with the tile.
-    row_bytes, row_flops
-        Temporaries and arithmetic for each row of a tile.
-    tile_rows
-        The best tile, if memory allows.
-    """
-
-    state_bytes: int = 0
-    work_bytes: int = 0
-    row_bytes: int = 0
+    state_bytes: int = 0  # one accumulator
+    work_bytes: int = 0  # parameters and temporaries of fixed size
+    row_bytes: int = 0  # temporaries for each row of a tile
     row_flops: int = 0
-    tile_rows: int = 1024
+    tile_rows: int = 1024  # the best number of rows to process at once, if memory allows
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`lanes[i]` lists lane i's segments as row ranges.
+    """The split of a pass into parallel lanes. `lanes[i]` lists the row range of each of its tasks.
 
     Attributes
     ----------
     lane_bytes, waiting_bytes
-        One lane's peak, and what a process holds beside its lanes, such as states yet to merge.
+        One lane's peak memory, and a process's other memory, such as states waiting to be merged.
+    is_light
+        Whether the pass has too little arithmetic to gain from BLAS threads.
     stage_segments
-        The segments that a thread folds in a stage.
-    most_threads, task_lanes, lane_flops, state_bytes
-        The threads that a process may use, the most lanes that each folds in one task, a
-        lane's arithmetic, and its state.
+        The number of segments (row ranges) that a thread processes between two checkpoints.
+    most_threads, task_lanes
+        The most threads that a process may use, and the most lanes per thread in one task.
+    lane_flops, state_bytes
+        The arithmetic of one lane, and the size of its accumulator.
     """
 
     lanes: list[list[tuple[int, int]]]
@@ -93,13 +84,13 @@ class Plan:
     state_bytes: int = 0
 
     def threads(self, process: Process) -> int:
-        """Count the lanes that a process can fold at once."""
+        """Return how many lanes `process` can run at once, given its threads and memory."""
         fitting = (process.memory - self.waiting_bytes) // self.lane_bytes
         return max(1, min(fitting, process.threads, self.most_threads or fitting))
 
     @cached_property
     def trees(self) -> list[list[list[tuple[int, int]]]]:
-        """Each tree's lanes."""
+        """The plan's row ranges by tree, then by lane. The trees are processed in turn."""
         starts = range(0, max(map(len, self.lanes)), self.stage_segments)
         return [
             [segments[i : i + self.stage_segments] for segments in self.lanes if segments[i:]]
@@ -107,19 +98,19 @@ class Plan:
         ]
 
     def stage_lanes(self, n_threads: int) -> int:
-        """Count the lanes of a stage, on that many threads in all."""
+        """Return how many lanes run between two checkpoints, given `n_threads` in total."""
         if not self.is_elastic:
             return len(self.lanes)
         return power_of_two(2 * max(2, self.stage_segments) * n_threads)
 
     @property
     def is_long(self) -> bool:
-        """Whether it may have several stages."""
+        """Whether the pass may have several stages, so that checkpointing it is worthwhile."""
         return len(self.lanes) > self.stage_segments if self.is_elastic else len(self.trees) > 1
 
     @property
     def cuts(self) -> list[int]:
-        """What tells a checkpoint that a pass is cut as before."""
+        """A signature of how the rows are split, which must match for a pass to be resumed."""
         if self.is_elastic:
             return [len(self.lanes), self.tile_rows, self.n_rows]
         return [*(segments[-1][1] for segments in self.trees[0]), len(self.trees)]
@@ -157,28 +148,28 @@ def make_plan(
     most_lanes: int | None = None,
     n_lanes: int | None = None,
 ) -> Plan:
-    """Cut a pass, for processes that each hold `taken_bytes` already.
+    """Split a pass into lanes, tasks and tiles, given that each process already uses `taken_bytes`.
 
     Parameters
     ----------
     copies_state
-        Whether a segment works on a copy of the accumulator, and a merge on a third.
+        Whether a task works on a copy of the accumulator, so that a merge holds three.
     is_accelerated
-        Whether each process does its arithmetic on an accelerator.
+        Whether each process computes on a GPU.
     is_elastic
-        Whether to make an elastic plan, if there is room for the states that wait to merge.
+        Whether to make the split independent of the workers, if memory allows.
     exact_tiles
-        Cut only at multiples of `cost.tile_rows`, as writing whole chunks requires.
+        Split only at multiples of `cost.tile_rows`, as writing whole chunks requires.
     segment_rows
-        Bound the segments by this, and not by their work, and use every lane even for light work.
+        Limit each task to this many rows, not by its arithmetic. Even light work uses every lane.
     is_saved
         Whether a checkpoint saves the result of each stage.
     rows
-        Only these rows.
+        The range of rows to process, if not all.
     most_lanes
-        For work whose lanes stay on their workers. It is never elastic.
+        A limit, for work whose accumulators stay on their workers. The plan is then never elastic.
     n_lanes
-        A power of two, for work whose result depends on its lanes. It is always elastic.
+        A power of two, for work whose result depends on the lanes. The plan is then always elastic.
     """
     rows = range(dataset.n_rows) if rows is None else rows
     source = dataset.source
@@ -194,14 +185,14 @@ def make_plan(
         (3 if copies_state else 1) * cost.state_bytes
         + cost.work_bytes
         + sum(array.nbytes for layer in layers for array in layer.arrays().values())
-        + 3 * source.chunk_bytes  # the last chunk, and the next both packed and unpacked
+        + 3 * source.chunk_bytes  # the previous chunk, and the next before and after decoding
     )
 
     tile_bytes, most_threads = _TILE_BYTES, None
     if is_accelerated and not exact_tiles:
         tile_bytes = _LONGER_TILES * _TILE_BYTES
         cost = replace(cost, tile_rows=_LONGER_TILES * cost.tile_rows)
-        most_threads = _MOST_FEEDING_LANES if source.chunk_bytes else 1  # or nothing is read
+        most_threads = _MAX_FEEDING_LANES if source.chunk_bytes else 1  # 1 if nothing is read
         processes = [replace(p, threads=min(p.threads, most_threads)) for p in processes]
         reading = _FLOPS_PER_BYTE_READ * source.width
         row_flops = reading + (row_flops - reading) // _ACCELERATION
@@ -233,14 +224,14 @@ def make_plan(
     wanted = max(wanted, 2 * _ceil(n_rows, max(1, longest)) - 1)
     is_given = n_lanes is not None
     n_lanes = n_lanes or power_of_two(min(wanted, most_pieces, source.n_pieces))
-    # A run of lanes leaves at most two subtrees of each size.
+    # Consecutive lanes leave at most two unmerged subtrees of each size.
     waiting_bytes = 2 * max(0, int(log2(n_lanes)) - 1) * cost.state_bytes
     is_elastic &= most_lanes is None and (
         n_lanes == 1 or waiting_bytes <= (memory - least_lane_bytes) // 2
     )
     memory -= waiting_bytes * is_elastic
     is_elastic |= is_given
-    # Lanes are dealt to the processes in turn, so each takes as many as the smallest can.
+    # Lanes are assigned round-robin, so every process takes as many as the smallest one can.
     per_process = max(1, min(memory // least_lane_bytes, *(p.threads for p in processes)))
     if not is_elastic:
         worthwhile = n_rows // 256 if segment_rows else int(n_rows * row_flops / _LANE_FLOPS)
@@ -265,7 +256,7 @@ def make_plan(
     step = n_rows + 1 if is_elastic else tile_rows * max(1, longest // tile_rows)
     stage_segments = ceil(stage_rows / lane_rows)
     if not is_elastic:  # on a cluster, one task takes all of a lane's rows in a tree
-        most_segments = 1 if copies_state and source.travels else _MOST_SEGMENTS
+        most_segments = 1 if copies_state and source.travels else _MAX_SEGMENTS
         stage_segments = max(1, min(round(stage_rows / step), most_segments))
         lane_rows = min(lane_rows, stage_segments * step)
     return Plan(
@@ -286,12 +277,12 @@ def make_plan(
 def _elastic_lanes(
     source: Source, n_rows: int, row_flops: int, state_bytes: int, is_cached: bool
 ) -> float:
-    """Count the lanes that the work is worth, whatever the workers.
+    """Choose how many parallel row ranges a pass is worth, regardless of the number of workers.
 
-    More lanes can use more threads, but each costs the driver a moment. Square roots balance that.
+    More lanes can use more threads, but each adds overhead. The square roots balance the two.
     """
-    if is_cached:  # for passes whose work is not known yet
-        return min(n_rows / _LEAST_CACHED_ROWS, sqrt(n_rows) / 4)
+    if is_cached:  # later passes reuse these lanes, and their cost is not known yet
+        return min(n_rows / _MIN_CACHED_ROWS, sqrt(n_rows) / 4)
     flops = n_rows * row_flops
     reading = min(
         _LANE_FLOPS_PER_CHUNK_BYTE * source.chunk_bytes, 4 * source.chunk_rows * row_flops
@@ -301,12 +292,12 @@ def _elastic_lanes(
 
 
 def power_of_two(most: float) -> int:
-    """Give the largest that is not above `most`, or 1."""
+    """Return the largest power of two that is at most `most`, and at least 1."""
     return 1 << max(1, int(most)).bit_length() - 1
 
 
 def even_size(total: int, most: int) -> int:
-    """The size of equal pieces of `total`, as large as `most` allows."""
+    """Return the size that splits `total` evenly into the fewest pieces of at most `most`."""
     return _ceil(total, _ceil(total, most))
 
 

@@ -1,4 +1,4 @@
-"""Progress bars that appear only for long work, and only where someone is watching."""
+"""Progress bars that by default appear only for long work, in a terminal or a notebook."""
 
 import sys
 
@@ -12,7 +12,7 @@ _QUIET_SECONDS = 2
 def progress_bar(
     verbose: Verbosity, label: str | None, total: int | None, unit: str = "rows"
 ) -> tqdm:
-    """A bar on standard error. Without a label it is hidden."""
+    """Return a tqdm progress bar on standard error, which is hidden if `label` is None."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     automatic = verbose == "auto"
     return tqdm(

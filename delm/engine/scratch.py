@@ -1,4 +1,4 @@
-"""A job's temporary folder, and the one format of the files in it."""
+"""A job's temporary (scratch) folder, and the compressed files that values are spilled to."""
 
 import os
 import pickle
@@ -40,18 +40,18 @@ class Folder:
         return folder
 
     def remove(self) -> None:
-        with suppress(OSError):  # a failure here must not hide the job's own
+        with suppress(OSError):  # a failure here must not hide the job's own error
             self.filesystem.rm(self.path, recursive=True)
 
     def spill(self, value: Any) -> Any:
-        """Write a value, and give its `Spilled`. A worker with another disk keeps the value."""
+        """Write `value` to a file and return its handle, or `value` if the folder is absent."""
         if is_local(self.filesystem) and not os.path.isdir(self.path):
             return value
         is_numeric = type(value) is np.ndarray and not value.dtype.hasobject
-        # Pickle alone keeps every pandas type. The files are this job's own, and go with it.
+        # Only pickle preserves every pandas type. It is safe, as the files are private to this job.
         content = memoryview(value.tobytes() if is_numeric else pickle.dumps(value, protocol=5))
         starts = range(0, len(content), _SLAB_BYTES)
-        name = uuid.uuid4().hex  # an earlier attempt may still be in use
+        name = uuid.uuid4().hex  # the file of an earlier attempt may still be in use
         with self.filesystem.open(f"{self.path}/{name}", "wb") as file:
             sizes = [file.write(lz4.compress(content[i : i + _SLAB_BYTES])) for i in starts]
         layout = (value.shape, value.dtype) if is_numeric else ((), None)
@@ -66,9 +66,10 @@ class Folder:
 
 @dataclass(frozen=True, eq=False)
 class Spilled:
-    """A value in a scratch file: the bytes of an array of numbers, or else a pickle.
+    """A handle to a value in a scratch file, stored as a numeric array's bytes or as a pickle.
 
-    The bytes are compressed in slabs, which begin at the `edges`, so a run of rows is one read.
+    The bytes are compressed in slabs that start at the offsets `edges`, so that a range of rows
+    takes one read. `dtype` is None for a pickle.
     """
 
     folder: Folder
@@ -82,7 +83,7 @@ class Spilled:
             return pickle.loads(self._slabs(0, len(self.edges) - 1))
         return self[:, ...]
 
-    def __getitem__(self, rows: tuple[slice, Any]) -> np.ndarray:
+    def __getitem__(self, rows: tuple[slice, object]) -> np.ndarray:
         start, stop, _ = rows[0].indices(self.shape[0])
         if start >= stop or 0 in self.shape:
             return np.empty((max(0, stop - start), *self.shape[1:]), self.dtype)
@@ -99,7 +100,7 @@ class Spilled:
 
 
 class Scratch:
-    """A folder that is made on first use, and removed at the latest when nothing refers to it."""
+    """A job's temporary folder, created on first use and removed when garbage collected."""
 
     def __init__(self, executor: Threads | Cluster) -> None:
         self.executor, self._settings = executor, current_settings()
@@ -107,7 +108,7 @@ class Scratch:
     @classmethod
     @contextmanager
     def for_driver(cls) -> Iterator[str]:
-        """A new path in a folder that is removed afterwards."""
+        """Yield a URL in a new temporary folder, and remove the folder afterwards."""
         scratch = cls(Threads(None))
         try:
             yield scratch.folder.filesystem.unstrip_protocol(f"{scratch.folder.path}/rows")
@@ -137,7 +138,7 @@ class Scratch:
 
     @cached_property
     def is_shared(self) -> bool:
-        """Whether every worker sees the folder now. One that joins later need not."""
+        """Whether every current worker can see the folder. One that joins later might not."""
         files, probe = self.folder.filesystem, f"{self.folder.path}/probe"
         files.pipe_file(probe, b"")
         shared = all(self.executor.everywhere(partial(files.exists, probe)))

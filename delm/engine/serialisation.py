@@ -1,4 +1,4 @@
-"""How values travel to and from a cluster's workers."""
+"""Serialising the values that are sent to and from a cluster's workers."""
 
 import pickle
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Parcel:
-    """Keeps Dask from looking inside a value, or logging it, and tells it the value's true size."""
+    """A pickled value, wrapped so that Dask knows its size but does not traverse or log it."""
 
     def __init__(self, content: Any) -> None:
         buffers: list[pickle.PickleBuffer] = []
@@ -27,13 +27,13 @@ class Parcel:
         return self._header, self._buffers
 
     def __setstate__(self, state: tuple[bytes, list[np.ndarray]]) -> None:
-        # Arrays arrive at any offset. NumPy would copy those at each use, and round differently.
+        # Buffers may arrive unaligned. NumPy would copy them at each use, and round differently.
         self._header, buffers = state
         self._buffers = [each.copy() if each.ctypes.data % 16 else each for each in buffers]
         self.content = pickle.loads(self._header, buffers=self._buffers)
 
 
 def run_on_worker(*parcels: Any) -> Parcel:
-    """Call the first with the others."""
+    """Unwrap the arguments, call the first with the rest, and wrap the result in a `Parcel`."""
     function, *inputs = (item.content if isinstance(item, Parcel) else item for item in parcels)
     return Parcel(function(*inputs))

@@ -1,4 +1,4 @@
-"""Who folds which lanes of a pass. Nothing here changes the result."""
+"""Dividing the lanes (row ranges) of a pass among workers. This affects only the speed."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -7,14 +7,14 @@ from typing import Any
 
 from delm.engine.plan import power_of_two
 
-# A share is cut to within an eighth, since each finer cut costs one more state.
+# Shares are sized to the nearest eighth, since each finer division costs one more accumulator.
 _UNITS_PER_WORKER = 8
 
 
-def divided(
+def divide_lanes(
     lanes: range, speeds: dict[str, float], most_runs: float = float("inf")
 ) -> dict[str, range]:
-    """Cut the lanes into a run for each worker, as long as it is fast. Some may be empty."""
+    """Split `lanes` into one range per worker, in proportion to `speeds`. Some may be empty."""
     n_units = power_of_two(min(len(lanes), 2 * _UNITS_PER_WORKER * len(speeds) - 1, most_runs))
     unit, total = len(lanes) / n_units, sum(speeds.values())
     edges = [
@@ -26,20 +26,12 @@ def divided(
 
 @dataclass(eq=False)
 class Share:
-    """Consecutive lanes that one worker folds from the front, a run at a time.
+    """Consecutive lanes (row ranges) assigned to one worker, which processes them in order."""
 
-    Attributes
-    ----------
-    address
-        None while it has no worker.
-    done, run, rest
-        The lanes that are in `result`, those that `task` is adding to it, and those not yet begun.
-    """
-
-    address: str | None
-    rest: range
-    done: range = range(0)
-    run: range = range(0)
+    address: str | None  # None while the share has no worker
+    rest: range  # the lanes not yet begun
+    done: range = range(0)  # the lanes summed in the future `result`
+    run: range = range(0)  # the lanes that the future `task` is adding to `result`
     result: Any = None
     task: Any = None
     started: float = 0
@@ -53,17 +45,17 @@ class Share:
         self.result, self.task, self.run = self.task, None, range(0)
 
     def abandon(self) -> "Share":
-        """Give up the lanes that are not done, as a share without a worker."""
+        """Remove the unfinished lanes, and return them as a new share that has no worker."""
         left = Share(None, range((self.run or self.rest).start, self.rest.stop))
         self.task, self.run, self.rest = None, range(0), range(0)
         return left
 
     def seconds_left(self, speed: float, now: float) -> float:
-        """Estimate them, for a worker that folds `speed` lanes a second."""
+        """Estimate the time to finish this share, at `speed` lanes per second."""
         return len(self.rest) / speed + max(0, len(self.run) / speed - (now - self.started))
 
     def split(self, speed: float, other_speed: float, now: float, least_gain: float) -> range:
-        """Give up the last lanes, so that another worker ends when this one does."""
+        """Remove and return the last lanes, so that a second worker finishes at the same time."""
         left = self.seconds_left(speed, now)
         count = min(len(self.rest), round(left * speed * other_speed / (speed + other_speed)))
         unit = power_of_two(count / 4)

@@ -1,8 +1,9 @@
-"""Rows in random order, from data of any length and in any order, in bounded memory.
+"""Shuffling a dataset of any size, in bounded memory, to draw minibatches from it.
 
-One pass cuts the rows into parts, shuffles each and keeps it. Any run of a part is then a fair
-sample of that part, so the same run of every part is a fair sample of all the rows. Where the
-parts are too many to read together, further passes mix them until any one group is such a sample.
+One pass splits the rows into parts, and shuffles and caches each part. Any slice of a part is then
+a random sample of that part, so the same slice of every part is a random sample of all the rows. If
+there are too many parts to read together, further passes mix them until each group of parts is
+itself a random sample.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ import numpy as np
 
 from delm.data.dataset import Block, Dataset, Step, prepare
 from delm.data.spans import Span
-from delm.engine.cache import Part, cached_row_bytes, has_room, kept_parts, tiles_of
+from delm.engine.cache import Part, cache_parts, cached_row_bytes, has_room, tiles_of
 from delm.engine.calls import Call
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost, power_of_two
@@ -26,30 +27,30 @@ from delm.maths.devices import HOST, Device
 from delm.maths.workspace import slices
 
 _PART_BYTES = _WINDOW_BYTES = 16 * 2**20
-# Short rows are also cut into parts of this length, up to so many, so that workers share the pass.
-_PART_ROWS, _MOST_SHORT_PARTS = 2**16, 64
-# A window mixes parts from all over the data: as many as this many bytes hold.
+# Narrow data is still split into parts of this many rows, up to a limit, to keep workers busy.
+_PART_ROWS, _MAX_SHORT_PARTS = 2**16, 64
+# The total size of a group: the parts, from all over the data, whose rows are mixed on reading.
 _MIXED_BYTES = 2**28
-# A pass keeps this many times the rows that were asked for, up to so many bytes.
+# A pass caches this many times the rows that were requested, up to this many bytes.
 _SPARE, _SPARE_BYTES = 16, 2**30
 
 
 @dataclass
 class Shuffled:
-    """As many of a dataset's rows as have been asked for, at random. Close it to free them.
+    """A cached, shuffled sample of a dataset, which grows on request. Call `close` to free it.
 
     Attributes
     ----------
     encoding
-        Layers that follow the dataset's steps. Rows that are passed over are spared them.
+        Layers applied after the dataset's own transformations, and only to the sampled rows.
     target_bytes, mean_weight
-        The size of one row's y, and the mean of the rows' weights.
+        The size of one row's y, and the mean sample weight.
     n_all
-        The rows that have weight, which are all that the dataset's steps let through.
+        The number of rows with a nonzero weight, which is all that the dataset yields.
     precision
-        The dtype in which the encoded rows are kept, if not their own.
+        The dtype in which to cache the encoded rows, if not their own.
     share
-        That of the rows which is kept.
+        The fraction of the rows that is in the sample.
     """
 
     engine: Engine
@@ -65,11 +66,11 @@ class Shuffled:
 
     @property
     def n_rows(self) -> int:
-        """About how many rows are kept."""
+        """The approximate number of rows in the sample."""
         return ceil(self.share * self.n_all)
 
     def reserve(self, n_rows: int, is_exact: bool = False) -> None:
-        """Keep at least so many rows, or all. The pass waits until they are read."""
+        """Grow the sample to at least `n_rows`, or all rows. Data is read only on first use."""
         if self.share < 1 and n_rows > self.n_rows:
             spare = 0 if is_exact else min(_SPARE * n_rows, _SPARE_BYTES // self._row_bytes)
             self.close()
@@ -80,39 +81,38 @@ class Shuffled:
         vars(self).pop("_parts", None)
 
     def sample(self, start: int, stop: int) -> Dataset:
-        """Give that run of the shuffled rows, with weights that stand for all the data."""
+        """Return a range of the shuffled rows, reweighted to represent the whole dataset."""
         self.reserve(stop)
         first, last = start / self.n_rows, min(1, stop / self.n_rows)
         factor, each_alone = 1 / ((last - first) * self.share), [[part] for part in self._parts]
-        return Dataset(_Runs(self, each_alone, first, last, factor), self._later)
+        return Dataset(_Runs(self, each_alone, first, last, factor), self._layers_after_cache)
 
     def _groups(self, parts: list[Call]) -> list[list[Call]]:
-        """Deal the parts out, into groups that are small enough to be read together."""
+        """Assign the parts round-robin to groups that are small enough to be read together."""
         n_mixed = max(2, power_of_two(_MIXED_BYTES * len(parts) / self._n_bytes))
         n_groups = max(1, len(parts) // n_mixed)
         return [parts[i::n_groups] for i in range(n_groups)]
 
     @cached_property
-    def _later(self) -> Chain:
-        """The encoding, if it would swell the parts, as that of pixels in bytes does."""
-        plain, encoded = (
-            cached_row_bytes(rows, 0) for rows in (self.dataset, self.dataset.then(*self.encoding))
-        )
+    def _layers_after_cache(self) -> Chain:
+        """The encoding layers, if deferred because their output would swell the cache."""
+        # As when pixels in bytes become floats.
+        plain = cached_row_bytes(self.dataset, 0)
+        encoded = cached_row_bytes(self.dataset.then(*self.encoding), 0)
         return self.encoding if encoded > 3 * plain else ()
 
     @property
-    def _sooner(self) -> Chain:
-        """The layers whose output is kept."""
-        if self._later or not self.encoding:
+    def _layers_before_cache(self) -> Chain:
+        """The encoding layers that are applied before the rows are cached."""
+        if self._layers_after_cache or not self.encoding:
             return ()
-        width = self.encoding[-1].shape[1]
-        return (
-            (*self.encoding, Cast(width, self.precision.name)) if self.precision else self.encoding
-        )
+        if not self.precision:
+            return self.encoding
+        return *self.encoding, Cast(self.encoding[-1].shape[1], self.precision.name)
 
     @property
     def _kept(self) -> Dataset:
-        return self.dataset.then(*self._sooner)
+        return self.dataset.then(*self._layers_before_cache)
 
     @property
     def _row_bytes(self) -> int:
@@ -120,21 +120,23 @@ class Shuffled:
 
     @property
     def _n_bytes(self) -> int:
-        """Those of the parts, were all as full as the fullest may be."""
+        """The size of the cached sample, assuming that the dataset filters out no rows."""
         return ceil(self.share * self.dataset.n_rows) * self._row_bytes
 
     @cached_property
     def _parts(self) -> list[Call]:
         n_rows = self.dataset.n_rows
-        n_short = min(n_rows // _PART_ROWS, _MOST_SHORT_PARTS)
+        n_short = min(n_rows // _PART_ROWS, _MAX_SHORT_PARTS)
         n_parts = power_of_two(min(max(n_short, 2 * self._n_bytes / _PART_BYTES), n_rows))
         settings = self.engine.device, self.mean_weight, max(1, _PART_BYTES // self._row_bytes)
-        make = _Shuffle(self.dataset.steps, self._sooner, *settings, self.share, (self.seed, 5))
+        make = _Shuffle(
+            self.dataset.steps, self._layers_before_cache, *settings, self.share, (self.seed, 5)
+        )
         parts, n_sources = self._keep(self._kept, n_parts, make, "Shuffling"), 1
-        # Each pass is a perfect shuffle: it multiplies the first parts that a new one draws on.
+        # Each pass multiplies the number of original parts that a new part takes rows from.
         while n_sources < len(groups := self._groups(parts)):
             make = _Shuffle((), (), *settings, 1, (self.seed, 7, n_sources))
-            with self._cleanup.pop_all():  # frees these parts, once the next are kept
+            with self._cleanup.pop_all():  # frees the old parts once the new ones are cached
                 parts = self._keep(Dataset(_Runs(self, groups, 0, 1, 1)), n_parts, make, "Mixing")
             n_sources *= len(groups[0])
         return parts
@@ -142,9 +144,9 @@ class Shuffled:
     def _keep(self, rows: Dataset, n_parts: int, make: "_Shuffle", label: str) -> list[Call]:
         engine, cost = self.engine, Cost(work_bytes=3 * self._n_bytes // n_parts, tile_rows=4096)
         plan = engine.plan(rows, cost, n_lanes=n_parts)
-        # Every worker comes to read every part, and keeps a copy of each that it can send.
+        # Every worker eventually reads every part, and also keeps a serialised copy of each.
         fits = has_room(engine, self._n_bytes * (1 if engine.is_local else 3))
-        kept = kept_parts(engine, rows, plan, make, label, self._n_bytes if fits else None)
+        kept = cache_parts(engine, rows, plan, make, label, self._n_bytes if fits else None)
         parts = self._cleanup.enter_context(kept)
         for part in parts:
             part.is_shared = True
@@ -153,9 +155,10 @@ class Shuffled:
 
 @dataclass(frozen=True)
 class _Shuffle:
-    """Makes a part. It keeps about `share` of the rows, and splits heavy ones into copies.
+    """A function that samples about `share` of a range of rows, encodes them and shuffles them.
 
-    So no row's weight stands out in a minibatch. A part gains at most `most_copies` rows by that.
+    Heavily weighted rows are split into lighter copies, so that no row dominates a minibatch. That
+    adds at most `most_copies` rows.
     """
 
     steps: tuple[Step, ...]
@@ -170,7 +173,7 @@ class _Shuffle:
         thinning, order = np.random.default_rng([*self.seed, start]).spawn(2)
         with self.device.computing():
             steps, encoding = self.device.put((self.steps, self.encoding))
-            thinned = (self._thinned(prepare(block, steps), thinning) for block in stream)
+            thinned = (self._subsampled(prepare(block, steps), thinning) for block in stream)
             blocks = [prepare(block, encoding).on(HOST) for block in thinned if len(block)]
         if not blocks:
             return None
@@ -183,7 +186,7 @@ class _Shuffle:
         places = np.repeat(np.arange(len(rows)), copies)
         return replace(rows, weights=rows.weights / copies)[order.permutation(places)]
 
-    def _thinned(self, block: Block, rng: np.random.Generator) -> Block:
+    def _subsampled(self, block: Block, rng: np.random.Generator) -> Block:
         block = Block(block.X, block.y, HOST.put(block.weights))
         if self.share == 1:
             return block
@@ -194,8 +197,8 @@ class _Shuffle:
         return block[rng.random(len(block)) < chances]
 
 
-class _OfParts:
-    """What the sources over shuffled parts have in common."""
+class _ShuffledSource:
+    """The base class of dataset sources that read the cached parts of a `Shuffled`."""
 
     chunk_rows, travels = 1, False
 
@@ -206,15 +209,15 @@ class _OfParts:
         self.chunk_bytes = min(_WINDOW_BYTES, n_rows * self.row_bytes)
 
 
-def _run(part: Block, start: float, stop: float) -> Block:
-    """Give the rows between two shares of a part."""
+def _slice_by_fraction(part: Block, start: float, stop: float) -> Block:
+    """Return the rows between the fractions `start` and `stop` of a block's length."""
     return part[int(start * len(part)) : int(stop * len(part))]
 
 
-class _Runs(_OfParts):
-    """A source: the rows between two shares of every part, with their weights times `factor`.
+class _Runs(_ShuffledSource):
+    """A dataset source of the rows between the fractions `start` and `stop` of every shuffled part.
 
-    It goes through the groups one by one, and through the parts of a group side by side.
+    It reads one group of parts after another, and multiplies the sample weights by `factor`.
     """
 
     def __init__(
@@ -238,7 +241,7 @@ def _read_runs(
     runs: list[list[float]], factor: float, tile_rows: int, *parts: Part
 ) -> Iterator[Block]:
     for ends, part in zip(runs, parts, strict=True):
-        for rows in (_run(each, *ends) for each in part):
+        for rows in (_slice_by_fraction(each, *ends) for each in part):
             weighed = (
                 rows if factor == 1 else replace(rows, weights=factor * rows.weights_or_ones())
             )
@@ -246,16 +249,16 @@ def _read_runs(
 
 
 def batches(draws: Sequence["Draw"]) -> Dataset:
-    """Give a lane of whole minibatches for each replica of each draw.
+    """Return a dataset of the requested minibatches, with one lane (row range) per replica.
 
-    The lanes take up equal spans of rows, and empty ones make their number a power of two.
+    All lanes span the same number of rows, and empty lanes pad their count to a power of two.
     """
-    return Dataset(_Batches(draws), draws[0].rows._later)
+    return Dataset(_Batches(draws), draws[0].rows._layers_after_cache)
 
 
 @dataclass(frozen=True)
 class Draw:
-    """The minibatches of each replica's next `n_steps`, after it has taken `n_taken`."""
+    """A request for `n_steps` minibatches per replica of a network that has taken `n_taken`."""
 
     rows: Shuffled
     seed: tuple[int, ...]
@@ -269,8 +272,8 @@ class Draw:
         return self.n_steps * self.batch_rows
 
 
-class _Batches(_OfParts):
-    """A source: for each replica, the next rows of one group of parts. The groups take turns."""
+class _Batches(_ShuffledSource):
+    """A dataset source of minibatches. Each replica reads the next group of parts in rotation."""
 
     def __init__(self, draws: Sequence[Draw]) -> None:
         self._lane_rows = max(draw.lane_rows for draw in draws)
@@ -298,7 +301,7 @@ class _Batches(_OfParts):
 def _read_windows(
     place: int, first_row: int, windows: list[slice], seed: list[int], *group: Part
 ) -> Iterator[Block]:
-    """Stream windows of the group's rows, which begin again when they run out."""
+    """Yield a shuffled block for each window of rows, wrapping around at the end of the group."""
     rng, parts = np.random.default_rng(seed), list(chain(*group))
     n_held = sum(map(len, parts))
     for window in windows if parts else ():
@@ -306,7 +309,7 @@ def _read_windows(
         start = (first_row + window.start) % n_held / n_held if n_rows < n_held else 0
         stop = start + min(1, max(n_rows, len(parts)) / n_held)
         runs = [(start, 1), (0, stop - 1)] if stop > 1 else [(start, stop)]
-        pieces = [_run(part, *ends) for part in parts for ends in runs]
+        pieces = [_slice_by_fraction(part, *ends) for part in parts for ends in runs]
         rows = Block.concatenate(pieces) if len(pieces) > 1 else pieces[0]
         if len(rows):
             epochs = [rng.permutation(len(rows)) for _ in range(ceil(n_rows / len(rows)))]

@@ -1,17 +1,9 @@
-"""Handing calls to a `distributed` cluster, and telling a setback from a failure."""
+"""Submitting tasks to a `distributed` cluster, and deciding which failures to retry."""
 
 import time
 import uuid
 from collections import Counter
-from collections.abc import (
-    Callable,
-    Hashable,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -21,20 +13,22 @@ from weakref import WeakKeyDictionary, WeakSet
 import dask
 import distributed
 from dask.task_spec import Task, TaskRef
+from dask.typing import Key
+from distributed import Future
 from distributed.comm import CommClosedError
 
 from delm.data.spans import Value
 from delm.engine.calls import Call, dependencies_first
 from delm.engine.serialisation import Parcel, run_on_worker
-from delm.engine.tasks import same
+from delm.engine.tasks import identity
 from delm.engine.workers import POLL_SECONDS, Workers
 
-# Dask keeps each connection's last 1,000 messages, and with them all that travelled inside tasks.
+# The largest value to embed in a task: Dask keeps each connection's last 1,000 messages in memory.
 _INLINE_BYTES = 20_000
-# Losses in a row, with no progress between them, before a run gives up.
-_MOST_LOSSES = 20
-# Times that the same rows may fail to be read, and that a worker may die on them.
-_MOST_FAILURES, _MOST_DEATHS = 3, 7
+# The most consecutive failures, with no progress between them, before the error is raised.
+_MAX_RETRIES = 20
+# The most times that the same I/O error may occur, and that workers may die on the same rows.
+_MAX_IO_ERRORS, _MAX_DEATHS = 3, 7
 # Dask itself gives up on a task after this many deaths.
 _DEATHS_PER_BLAME = 3
 
@@ -42,11 +36,11 @@ Sent = MutableMapping[Value, Any]
 
 
 class Submitter:
-    """Turns calls into futures, each with a hint of the worker that should run it."""
+    """Submits `Call` objects to a Dask client as futures, each with a preferred worker."""
 
     def __init__(self, client: distributed.Client) -> None:
         self.client, self.workers = client, Workers(client)
-        self._futures = WeakSet[distributed.Future]()
+        self._futures = WeakSet[Future]()
         # For each kept call, the worker that holds it and the one that last used it.
         self._homes = WeakKeyDictionary[Call, tuple[str, str]]()
         # Bypass the scheduler where the workers are surely within reach.
@@ -55,11 +49,11 @@ class Submitter:
         self._direct = is_here or None
 
     def submit(
-        self, wanted: Sequence[Call], sent: Sent, addresses: Mapping[Call, str] | None = None
-    ) -> dict[Call, Any]:
-        """Submit the calls and all that they need, each to its address or else its lane's worker.
+        self, wanted: Sequence[Call], sent: Sent, addresses: dict[Call, str] | None = None
+    ) -> dict[Call, Future]:
+        """Submit calls and their dependencies, each to its worker in `addresses` or its lane's.
 
-        `sent` remembers the values that are on the cluster already.
+        `sent` records the input values that are already on the cluster, and is updated in place.
         """
 
         def needs(call: Call) -> list[Call]:
@@ -69,9 +63,9 @@ class Submitter:
         calls = dependencies_first(wanted, needs)
         uses = Counter(item for call in calls for item in call.inputs if isinstance(item, Value))
         keys = {call: f"{call.name}-{uuid.uuid4().hex}" for call in calls}
-        tasks, places = [], {}
+        tasks, places = [], dict[Key, list[str]]()
 
-        def argument(item: Any) -> Any:
+        def argument(item: object) -> object:
             if isinstance(item, Call):
                 return TaskRef(keys[item]) if item in keys else item.kept
             return sent[item] if isinstance(item, Value) else item
@@ -88,11 +82,11 @@ class Submitter:
                 call.kept = futures[call]
         return futures
 
-    def draw(self, call: Call, address: str) -> None:
-        """Note that a worker uses a kept result. It moves there at the second use in a row."""
+    def note_use(self, call: Call, address: str) -> None:
+        """Record that a worker uses a cached result, and move it there on two uses in a row."""
         home, last_user = self._homes[call]
         if home != address == last_user and call.kept.status == "finished":
-            task = Task(f"move-{uuid.uuid4().hex}", same, call.kept)
+            task = Task(f"move-{uuid.uuid4().hex}", identity, call.kept)
             home = address
             (call.kept,) = self._submitted([task], {task.key: [address]})
         self._homes[call] = home, address
@@ -100,25 +94,25 @@ class Submitter:
     def home(self, call: Call) -> str:
         return self._homes[call][0]
 
-    def fetch(self, futures: list[Any]) -> list[Any]:
+    def fetch(self, futures: list[Future]) -> list[Any]:
         return [parcel.content for parcel in self.client.gather(futures, direct=self._direct)]
 
-    def cancel(self, futures: Iterable[Any]) -> None:
+    def cancel(self, futures: Iterable[Future]) -> None:
         if unfinished := [future for future in futures if not future.done()]:
-            with suppress(OSError, RuntimeError):  # of a client that has closed
+            with suppress(OSError, RuntimeError):  # raised if the client has closed
                 self.client.cancel(unfinished)
 
     @contextmanager
     def cancelling(self) -> Iterator[None]:
-        """Stop the work if the block fails: a notebook keeps the traceback, and so its futures."""
+        """Cancel all tasks if the block raises, as a notebook's traceback keeps futures alive."""
         try:
             yield
         except BaseException:
             self.cancel(list(self._futures))
             raise
 
-    def _submitted(self, tasks: list[Task], places: dict[Any, list[str]]) -> list[Any]:
-        """Send them as one graph, which costs the scheduler far less than one for each."""
+    def _submitted(self, tasks: list[Task], places: dict[Key, list[str]]) -> list[Future]:
+        """Submit the tasks as one graph, which costs the scheduler far less than one each."""
         graph = {task.key: task for task in tasks}
         with dask.annotate(workers=places.get, allow_other_workers=True):
             futures = self.client.get(graph, list(graph), sync=False)
@@ -126,7 +120,7 @@ class Submitter:
         return list(futures)
 
     def _send(self, values: list[Value], uses: Counter[Value], sent: Sent, worker: str) -> None:
-        """Let small values travel inside their task. Large ones would clog the scheduler."""
+        """Embed small values in their task, and scatter large ones to spare the scheduler."""
         large, inlined = {}, 0
         for value in dict.fromkeys(values):
             if value not in sent or getattr(sent[value], "status", "finished") != "finished":
@@ -148,16 +142,18 @@ class Submitter:
 
 
 class Arrivals:
-    """The one loop that waits for a cluster. It gives futures in the order that they end."""
+    """A queue of Dask futures in order of completion. All waiting for a cluster happens here."""
 
     def __init__(self, workers: Workers) -> None:
-        self._workers, self._ended = workers, SimpleQueue[Any]()
+        self._workers, self._ended = workers, SimpleQueue[Future]()
 
-    def watch(self, future: Any) -> None:
+    def watch(self, future: Future) -> None:
         future.add_done_callback(self._ended.put)
 
-    def during(self, is_waiting: Callable[[], object], review: Callable[[], None]) -> Iterator[Any]:
-        """Yield futures for as long as it `is_waiting`, and `review` each new list of workers."""
+    def during(
+        self, is_waiting: Callable[[], object], review: Callable[[], None]
+    ) -> Iterator[Future]:
+        """Yield finished futures while `is_waiting()`. Call `review` after each worker poll."""
         while is_waiting():
             with suppress(Empty):
                 yield self._ended.get(timeout=POLL_SECONDS)
@@ -167,34 +163,34 @@ class Arrivals:
                 review()
 
 
-class Setbacks:
-    """Counts what has gone wrong, and raises once trying again has stopped helping."""
+class FailureCounter:
+    """Counts a cluster's transient failures, and raises once retrying has stopped helping."""
 
     ERRORS = (CancelledError, distributed.KilledWorker, OSError)
 
     def __init__(self) -> None:
         self._counts = Counter[Hashable]()
 
-    def note(self, error: BaseException, progress: int, culprits: Iterable[range] = ()) -> None:
-        """`progress` is the work finished by now, and `culprits` are the failed task's rows."""
+    def note(self, error: BaseException, progress: int, failed_rows: list[range]) -> None:
+        """Count an error, and raise it if it keeps recurring with no change in `progress`."""
         if isinstance(error, distributed.KilledWorker):
-            self.blame(culprits, _DEATHS_PER_BLAME, error)
+            self.blame(failed_rows, _DEATHS_PER_BLAME, error)
             return
         self._counts[progress] += 1
-        if self._counts[progress] == _MOST_LOSSES:
+        if self._counts[progress] == _MAX_RETRIES:
             raise error
-        if not isinstance(error, CancelledError | CommClosedError):  # a file system's hiccup
+        if not isinstance(error, CancelledError | CommClosedError):  # perhaps a transient I/O error
             self._counts[str(error)] += 1
-            if self._counts[str(error)] == _MOST_FAILURES:
+            if self._counts[str(error)] == _MAX_IO_ERRORS:
                 raise error
             time.sleep(0.2 * self._counts[str(error)] ** 2)
 
     def blame(
-        self, culprits: Iterable[range], n_deaths: int = 1, cause: BaseException | None = None
+        self, failed_rows: list[range], n_deaths: int = 1, cause: BaseException | None = None
     ) -> None:
-        """Count the deaths of workers against the rows that they were folding."""
-        self._counts.update(dict.fromkeys(culprits := list(culprits), n_deaths))
-        if guilty := [rows for rows in culprits if self._counts[rows] >= _MOST_DEATHS]:
+        """Count worker deaths against the row ranges being processed, and raise if too many."""
+        self._counts.update(dict.fromkeys(failed_rows, n_deaths))
+        if guilty := [rows for rows in failed_rows if self._counts[rows] >= _MAX_DEATHS]:
             what = f"rows {guilty[0][0]} to {guilty[-1][-1]}" if guilty[0] else "a merge"
             raise ChildProcessError(
                 f"Every worker that took on {what} died. Look for the cause in the workers' logs. "

@@ -1,7 +1,7 @@
-"""Sums over lanes that come out the same, bit for bit, whoever makes them and in whatever order.
+"""Merging accumulators so that the sum is bit-identical however the work is shared or ordered.
 
-The lanes of a pass are the leaves of a binary tree. Two states merge only if they are
-siblings in it, so it does not matter where the work was divided.
+The lanes (row ranges) of a pass are the leaves of a fixed binary tree, and two accumulators merge
+only if they are siblings in it. A *subtotal* is the accumulator of a finished subtree.
 """
 
 import copy
@@ -12,41 +12,38 @@ from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import distributed
 
-from delm.data.dataset import Source
+from delm.data.dataset import Block, Source
 from delm.data.spans import Span
 from delm.engine.plan import Plan
-from delm.engine.tasks import SharedPart, fold_rows
+from delm.engine.tasks import PassInputs, fold_rows
 
-# The state of each finished subtree, by its first lane and its number of lanes.
-Subtotals = dict[tuple[int, int], Any]
+# The accumulator of each finished subtree, keyed by its first lane and its number of lanes.
+Subtotals = dict[tuple[int, int], object]
+_Lane = tuple[Iterator[Block], tuple[int, int]]  # a lane's blocks, and its start and stop rows
 
-_ADDING = threading.Lock()
-# Threads outlive a task, and so do the buffers that they have faulted in.
-_POOLS: WeakKeyDictionary[Any, ThreadPoolExecutor] = WeakKeyDictionary()
+_SUBTOTALS_LOCK = threading.Lock()
+# One pool per worker, so that the threads and their allocated buffers are reused between tasks.
+_POOLS: WeakKeyDictionary[distributed.Worker, ThreadPoolExecutor] = WeakKeyDictionary()
 
 
 @dataclass
 class Sum:
-    """Subtotals that grow, from any thread.
+    """A thread-safe set of partial sums, which merges any two that are siblings in a binary tree.
 
-    Attributes
-    ----------
-    borrowed
-        The subtrees whose states belong to a task's inputs, and so must not change.
+    `borrowed` lists the subtrees whose accumulators are task inputs, which must not be modified.
     """
 
-    merge: Callable[[Any, Any], None]
+    merge: Callable[..., None]
     subtotals: Subtotals
     borrowed: set[tuple[int, int]]
 
-    def add(self, start: int, size: int, state: Any, is_borrowed: bool = False) -> None:
+    def add(self, start: int, size: int, state: object, is_borrowed: bool = False) -> None:
         while True:
-            with _ADDING:
+            with _SUBTOTALS_LOCK:
                 if (sibling := (start ^ size, size)) not in self.subtotals:
                     self.subtotals[start, size] = state
                     self.borrowed.update([(start, size)] * is_borrowed)
@@ -69,8 +66,8 @@ class Sum:
     def n_lanes(self) -> int:
         return sum(size for _, size in self.subtotals)
 
-    def emptied_into(self, total: Any) -> Any:
-        """Merge the subtotals, in their order, into `total` or else the first. Give the result."""
+    def drain_into(self, total: object) -> object:
+        """Merge all partial sums, in order, into `total` (which may be None), and return it."""
         for node in sorted(self.subtotals):
             if total is None:
                 total = self.subtotals.pop(node)
@@ -81,7 +78,7 @@ class Sum:
 
 @dataclass(frozen=True)
 class Lanes:
-    """The lanes of one of a plan's trees, from which runs are cut."""
+    """A group of lanes (contiguous row ranges) whose accumulators merge in one binary tree."""
 
     plan: Plan
     segments: list[list[tuple[int, int]]]
@@ -97,45 +94,40 @@ class Lanes:
         return sum(len(self.rows(lane)) for lane in run)
 
     def span(self, run: range) -> Span:
-        """Stream a function for each lane, which folds it when given the job."""
+        """Return a span that yields a block stream and row range for each lane in `run`."""
         ends = [(rows.start, rows.stop) for rows in map(self.rows, run)]
         spans = [self.source.span(*each, self.plan.tile_rows) for each in ends]
-        return Span.combine(partial(_folders, ends), spans)
+        return Span.combine(partial(_with_rows, ends), spans)
 
 
-def _folders(
-    segments: list[tuple[int, int]], *streams: Any
-) -> Iterator[Callable[[SharedPart], Any]]:
-    return (partial(_fold_lane, *pair) for pair in zip(segments, streams, strict=True))
+def _with_rows(ends: list[tuple[int, int]], *streams: Iterator[Block]) -> Iterator[_Lane]:
+    return zip(streams, ends, strict=True)
 
 
-def _fold_lane(segment: tuple[int, int], stream: Any, job: SharedPart) -> Any:
-    return fold_rows(lambda: stream, *segment, job, None)
-
-
-def fold_run(
-    folders: Callable[..., Iterator[Any]],
+def accumulate_lanes(
+    read: Callable[..., Iterator[_Lane]],
     run: range,
     n_threads: int,
-    job: SharedPart,
+    job: PassInputs,
     earlier: Subtotals | None,
-    *inputs: Any,
+    *inputs: object,
 ) -> Subtotals:
-    """Fold a run of lanes on this process's threads, and add it to the `earlier` subtotals."""
+    """Accumulate the lanes in `run` on a worker's threads, adding to the `earlier` partial sums."""
     total = Sum(job.reduction.merge, {}, set())
     total.update(earlier or {}, job.repeats)
-    _ = job.placed  # now, or every thread would race to copy the weights
-    context = copy_context()  # which says what worker this is
+    _ = job.placed  # copy the weights to the device before threads race to do so
+    context = copy_context()  # so that Dask's get_worker() works in the threads
 
-    def fold(lane: int, folder: Callable[[SharedPart], Any]) -> None:
-        total.add(lane, 1, context.copy().run(folder, job))
+    def add_lane(index: int, lane: _Lane) -> None:
+        blocks, (start, stop) = lane
+        total.add(index, 1, context.copy().run(fold_rows, lambda: blocks, start, stop, job, None))
 
     with _mapping(min(n_threads, len(run)), n_threads) as each:
-        list(each(fold, run, folders(*inputs)))
+        list(each(add_lane, run, read(*inputs)))
     return total.subtotals
 
 
-def joined(job: SharedPart, *parts: Subtotals) -> Subtotals:
+def merge_subtotals(job: PassInputs, *parts: Subtotals) -> Subtotals:
     total = Sum(job.reduction.merge, {}, set())
     for part in parts:
         total.update(part, job.repeats)
@@ -143,8 +135,8 @@ def joined(job: SharedPart, *parts: Subtotals) -> Subtotals:
 
 
 @contextmanager
-def _mapping(n_needed: int, n_allowed: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """Give a `map` that runs on several threads."""
+def _mapping(n_needed: int, n_allowed: int) -> Iterator[Callable[..., Iterator[object]]]:
+    """Yield a `map` function that runs on a thread pool, reusing the worker's if possible."""
     worker = None
     with suppress(ValueError):
         worker = distributed.get_worker()

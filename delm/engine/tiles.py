@@ -1,12 +1,13 @@
-"""A symmetric matrix too large for one process, and its Cholesky factor, as tiles on the workers.
+"""A symmetric matrix too large for one process, and its Cholesky factor, spread over workers.
 
-Each tile is a `Call`, so one that dies with its worker is computed again.
+Here a *tile* is a square block of the matrix. Each is a `Call`, so a lost tile is recomputed.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from math import isqrt
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import numpy as np
 import scipy.linalg
@@ -16,25 +17,27 @@ from delm.engine.calls import Call, Deferred
 from delm.engine.passes import Engine
 from delm.engine.plan import even_size, require_memory
 from delm.engine.progress import progress_bar
-from delm.engine.tasks import same
+from delm.engine.tasks import identity
 from delm.maths.symmetric import CHOLESKY_TILE, Cholesky, Symmetric
 
 Place = tuple[int, int]
 Tiles = dict[Place, Call]
 
-# A thread holds a task's inputs and result, and those on their way, beside the tiles it keeps.
+# The working memory of a thread, in tiles: a task's inputs and result, and tiles in transit.
 _TILES_PER_THREAD = 18
-_MOST_SAVED_BYTES = 2**29
+_MAX_SAVED_BYTES = 2**29
 
 
 class Tiling:
-    """The upper triangle in square tiles. Workers take equal runs of them, strip by strip.
+    """A split of a symmetric matrix's upper triangle into square tiles, shared among the workers.
 
     Attributes
     ----------
+    bands, owners
+        The range of indices in each row of tiles, and the worker that holds each tile.
     waves
-        Each lists groups of tiles that are summed side by side, one for each thread. A group is
-        as large and as square as memory allows, since it computes its bands of H only once.
+        For each pass over the data, the groups of tiles that are summed in it, one per thread. A
+        group is as large and square as memory allows, since it computes its columns of H only once.
     """
 
     def __init__(self, engine: Engine, size: int) -> None:
@@ -54,10 +57,10 @@ class Tiling:
         tile_bytes = 8 * self.bands[-1].stop ** 2 // count**2
         n_threads = min(p.threads for p in engine.processes)
         each = -(-n_tiles // n_workers)
-        # A group's state is held three times, beside the tiles that its worker already has.
+        # A group's accumulator is in memory three times, beside its worker's finished tiles.
         most = (room - each * tile_bytes // n_threads) // (4 * tile_bytes)
-        if engine.journal.is_kept:  # which the driver saves it to
-            most = min(most, _MOST_SAVED_BYTES // tile_bytes)
+        if engine.journal.is_kept:  # the driver fetches a whole group to checkpoint it
+            most = min(most, _MAX_SAVED_BYTES // tile_bytes)
         group = even_size(each, max(1, min(most, -(-each // n_threads))))
         pairs = [(i, j) for j in range(count) for i in range(j + 1)]
         pairs.sort(key=lambda pair: (pair[1] // isqrt(group), *pair))
@@ -70,7 +73,7 @@ class Tiling:
 
 
 class TiledSymmetric(Symmetric):
-    """Changes are put off until the matrix is next used, and then made in one sweep."""
+    """A symmetric matrix held in tiles on the workers. Updates are deferred until it is read."""
 
     is_whole = False
 
@@ -92,7 +95,7 @@ class TiledSymmetric(Symmetric):
             self._superseded.pop().kept = None
         return self._tiles
 
-    def _change(self, function: Any, operands: dict[tuple[int, int], list[Any]]) -> Self:
+    def _change(self, function: Callable, operands: Mapping[Place, Sequence[Value | Call]]) -> Self:
         self._superseded += self._tiles.values()
         self._tiles = {
             place: Call(function, [tile, *operands[place]], "tile", tile.lane)
@@ -103,7 +106,7 @@ class TiledSymmetric(Symmetric):
     def add_product(self, H: np.ndarray, subtract: bool = False) -> None:
         parts = [Value(H[:, band]) for band in self.bands]
         operands = {(i, j): [parts[i], parts[j]] for i, j in self._tiles}
-        self._change(_less_product if subtract else _plus_product, operands)
+        self._change(_minus_product if subtract else _plus_product, operands)
 
     def __iadd__(self, other: Self) -> Self:
         self._superseded += other._tiles.values()
@@ -132,7 +135,7 @@ class TiledSymmetric(Symmetric):
 
 
 class TiledCholesky(Cholesky):
-    """The upper factor. It is made a row of tiles at a time, which bounds what workers hold."""
+    """The upper Cholesky factor of a tiled matrix, built row by row to bound workers' memory."""
 
     def __init__(self, matrix: TiledSymmetric, shift: float) -> None:
         self._engine, self._bands = engine, bands = matrix.engine, matrix.bands
@@ -144,10 +147,11 @@ class TiledCholesky(Cholesky):
         ):
             for k, band in enumerate(bands):
                 entries = {j: f"{name}.{k}-{j}" for j in range(k, len(bands))}
-                if is_saved := engine.journal.load(f"{name}.{k}") == shift:
+                is_saved = engine.journal.load(f"{name}.{k}") == shift
+                if is_saved:
                     for j, entry in entries.items():
                         saved = Deferred(partial(engine.journal.load, entry))
-                        R[k, j] = Call(same, [saved], "restore", A[k, j].lane)
+                        R[k, j] = Call(identity, [saved], "restore", A[k, j].lane)
                 else:
                     self._add_row(A, k, shift)
                 engine.executor.keep([R[k, j] for j in entries])
@@ -164,7 +168,7 @@ class TiledCholesky(Cholesky):
         for j in range(k, len(self._bands)):
             rest, lane = A[k, j], A[k, j].lane
             for i in range(k):
-                rest = Call(_less_product, [rest, R[i, k], R[i, j]], "update", lane)
+                rest = Call(_minus_product, [rest, R[i, k], R[i, j]], "update", lane)
             if j == k:
                 R[k, k] = Call(partial(_factor, shift), [rest], "factor", lane)
             else:
@@ -174,13 +178,17 @@ class TiledCholesky(Cholesky):
         return self.backward(self.forward(B))
 
     def forward(self, B: np.ndarray) -> np.ndarray:
-        return self._substitute(B, range(len(self._bands)), _less_product, _forward)
+        return self._substitute(B, range(len(self._bands)), _minus_product, _forward)
 
     def backward(self, B: np.ndarray) -> np.ndarray:
-        return self._substitute(B, range(len(self._bands))[::-1], _less_plain_product, _backward)
+        return self._substitute(
+            B, range(len(self._bands))[::-1], _minus_untransposed_product, _backward
+        )
 
-    def _substitute(self, B: np.ndarray, order: range, subtract: Any, divide: Any) -> np.ndarray:
-        """The tiles stay where they are, and the pieces of B travel."""
+    def _substitute(
+        self, B: np.ndarray, order: range, subtract: Callable, divide: Callable
+    ) -> np.ndarray:
+        """Solve a triangular system by blocks, sending pieces of B to the tiles' workers."""
         solved: dict[int, Call] = {}
         for k in order:
             rest: Value | Call = Value(np.ascontiguousarray(B[self._bands[k]]))
@@ -196,15 +204,17 @@ def _transposed_product(A: np.ndarray, B: np.ndarray) -> np.ndarray:
 
 
 def _plus_product(C: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    return np.add(C, product := A.T @ B, out=product)
+    product = A.T @ B
+    return np.add(C, product, out=product)
 
 
-def _less_product(C: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    return np.subtract(C, product := A.T @ B, out=product)
+def _minus_product(C: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    product = A.T @ B
+    return np.subtract(C, product, out=product)
 
 
-def _less_plain_product(C: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    return _less_product(C, A.T, B)
+def _minus_untransposed_product(C: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    return _minus_product(C, A.T, B)
 
 
 def _diagonal(tile: np.ndarray) -> np.ndarray:
@@ -212,7 +222,10 @@ def _diagonal(tile: np.ndarray) -> np.ndarray:
 
 
 def _factor(shift: float, tile: np.ndarray) -> np.ndarray:
-    """NaN if there is none: the caller has a remedy, and an error would fill the workers' logs."""
+    """Return the upper Cholesky factor of tile + shift·I, or NaNs if it is not positive definite.
+
+    An exception would fill the workers' logs, although the caller can recover.
+    """
     shifted = tile.copy()
     shifted[np.diag_indices_from(shifted)] += shift
     lower, failed = scipy.linalg.lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)

@@ -1,4 +1,4 @@
-"""Telling the log and the user's callback how training goes, and stopping it when asked."""
+"""Reporting training progress to the log and the user's callback, and stopping on request."""
 
 import logging
 import time
@@ -12,16 +12,16 @@ log = logging.getLogger("delm")
 
 @dataclass(frozen=True)
 class Record:
-    """Where a fit stands after a round of training.
+    """The progress of a fit after a round of training, as passed to the user's callback.
 
     Attributes
     ----------
     stage, round
-        What is being trained, and its round from 1.
+        The name of what is being trained, and the number of its round, counted from 1.
     step
-        The rounds of all the stages so far.
+        The total number of rounds so far, over all stages.
     loss, validation_loss
-        Those of the training rows, and of the held-out rows or else NaN.
+        The loss on the training rows, and on the validation set (NaN if there is none).
     seconds
         The time since the fit began.
     """
@@ -36,7 +36,7 @@ class Record:
 
 @dataclass
 class Watch:
-    """Decides after each round whether training is to stop, for good."""
+    """Logs each round, and stops all training after `max_time` or if `callback` returns True."""
 
     max_time: float | None = None
     callback: Callable[[Record], object] | None = None
@@ -46,7 +46,7 @@ class Watch:
 
     @property
     def is_overdue(self) -> bool:
-        """Whether `max_time` has passed, so that a long round should end where it is."""
+        """Whether `max_time` has passed, so that the current round should be cut short."""
         return self.max_time is not None and time.monotonic() - self._began >= self.max_time
 
     def after_round(
@@ -57,7 +57,7 @@ class Watch:
         log.info("%s, round %d: %s; %s", stage, number, losses, pace)
         record = Record(stage, number, self._n_rounds, loss, validation_loss, seconds)
         answer = self.callback(record) if self.callback is not None else None
-        # Not any true value, since a callback that writes a log returns the number of characters.
+        # Only True itself stops: a callback such as `file.write` returns a number of characters.
         if answer is True or answer is np.True_ or self.is_overdue:
             self.has_stopped = True
             log.info("Training stops after %.1f s, with the best layers so far", seconds)

@@ -1,36 +1,33 @@
-"""Which workers a cluster has now, and how fast each has been."""
+"""Tracking which workers a cluster has now, and how fast each one has been."""
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import distributed
 from dask.utils import format_time
 from distributed.system import MEMORY_LIMIT
 
-from delm.engine.calls import Process
+from delm.engine.calls import Process, T
+from delm.engine.watching import log
 from delm.settings import USABLE_SHARE, current_settings
 
 # How often to ask the scheduler, unless asking is slow.
 POLL_SECONDS = 0.2
-_MOST_SHARE_OF_POLLING = 0.05
+_MAX_POLLING_FRACTION = 0.05
 _QUIET_SECONDS = 3
-# An idle worker already holds its imports.
+# The memory that an idle worker already uses for its imports.
 _IDLE_WORKER_BYTES = 200_000_000
-# A pace is averaged over about this long, and a smaller change than this is noise.
-_PACE_SECONDS, _LEAST_CHANGE = 2, 1.2
-
-_log = logging.getLogger("delm")
+# A worker's speed is averaged over about this long, and a change by a smaller factor is noise.
+_PACE_SECONDS, _MIN_CHANGE = 2, 1.2
 
 
 @dataclass
 class Pace:
-    """How fast a worker's threads are, where 1 is usual.
+    """The speed of a worker's threads relative to the average: `recent` is a moving average.
 
-    Shares follow the `settled` figure, which seldom moves, so that cached rows stay where they are.
+    Work is divided by `settled`, which follows only large changes, so that cached rows seldom move.
     """
 
     recent: float = 1
@@ -38,19 +35,19 @@ class Pace:
 
     def observe(self, pace: float, seconds: float) -> None:
         self.recent += (pace - self.recent) * seconds / (seconds + _PACE_SECONDS)
-        if max(self.recent / self.settled, self.settled / self.recent) > _LEAST_CHANGE:
+        if max(self.recent / self.settled, self.settled / self.recent) > _MIN_CHANGE:
             self.settled = self.recent
 
 
 class Workers:
-    """A view of the workers, which `refresh` keeps up to date.
+    """A view of a cluster's workers, which `refresh` keeps up to date.
 
     Attributes
     ----------
     running
-        Those that take work, in the order of their slots. Paused and retiring ones are left out.
+        The workers that accept tasks, in the order of `slots`, excluding paused and retiring ones.
     slots
-        An address for each worker seen so far. A newcomer takes the slot of one that has gone.
+        Worker addresses at stable indices. A new worker takes the index of one that has left.
     """
 
     def __init__(self, client: distributed.Client) -> None:
@@ -70,7 +67,7 @@ class Workers:
         return address if address in self.running else [*self.running][slot % len(self.running)]
 
     def refresh(self, is_urgent: bool = False) -> bool:
-        """Ask the scheduler, if it is time to. Gives whether it was."""
+        """Poll the scheduler for its workers, if due or urgent. Return whether it was polled."""
         if (started := time.monotonic()) < self._due and not is_urgent:
             return False
         if self._client.status not in ("running", "connecting"):
@@ -78,7 +75,7 @@ class Workers:
         # Not `scheduler_info`, whose cache a periodic update may cut short before 2026.11.
         found = self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]
         now = time.monotonic()
-        self._due = now + max(POLL_SECONDS, (now - started) / _MOST_SHARE_OF_POLLING)
+        self._due = now + max(POLL_SECONDS, (now - started) / _MAX_POLLING_FRACTION)
         able = {a for a, worker in found.items() if worker["status"] == "running"}
         self._known = {a: process for a, process in self._known.items() if a in found}
         if newcomers := sorted(able - set(self._known)):
@@ -87,23 +84,23 @@ class Workers:
         return True
 
     def wait(self, is_urgent: bool = False, count: int = 1) -> None:
-        """Refresh the view, and wait until it has that many running workers."""
+        """Wait until the cluster has at least `count` running workers, or time out."""
         self.refresh(is_urgent)
         if len(self.running) >= count:
             return
         lack = "no running worker" if count == 1 else f"fewer than {count} running workers"
         started = time.monotonic()
         patience = self._settings.worker_timeout
-        is_said = False
+        has_warned = False
         demand = self._client.submit(int, pure=False)  # work makes an adaptive cluster grow
         try:
             while len(self.running) < count:
                 waited = time.monotonic() - started
-                if waited > _QUIET_SECONDS and not is_said:
-                    _log.warning(
+                if waited > _QUIET_SECONDS and not has_warned:
+                    log.warning(
                         f"delm is waiting for {self._client.scheduler.address}, which has {lack}."
                     )
-                    is_said = True
+                    has_warned = True
                 if waited > patience:
                     raise TimeoutError(
                         f"The cluster has had {lack} for {format_time(patience)}. Start "
@@ -115,10 +112,10 @@ class Workers:
         finally:
             demand.release()
 
-    def ask(self, function: Callable[[], Any], addresses: Sequence[str] = ()) -> dict[str, Any]:
-        """Call a function on these workers, or on all. Any that die meanwhile are left out."""
+    def ask(self, function: Callable[[], T], addresses: Sequence[str] = ()) -> dict[str, T]:
+        """Run `function` on the given workers, or all. Omit results of workers that die."""
 
-        def answer() -> tuple[bool, Any]:  # tells its errors from those of a dying worker
+        def answer() -> tuple[bool, object]:  # separates its own errors from a dying worker's
             try:
                 return False, function()
             except Exception as error:
@@ -130,7 +127,7 @@ class Workers:
                 raise result
         return {address: result for address, (_, result) in answers.items()}
 
-    def _admit(self, newcomers: dict[str, Any]) -> None:
+    def _admit(self, newcomers: dict[str, dict]) -> None:
         self._require_this_delm(list(newcomers))
         vacant = (i for i, address in enumerate(self.slots[:]) if address not in self._known)
         for address, worker in newcomers.items():
@@ -143,7 +140,7 @@ class Workers:
             self._limit_to(self.ask(device.capacity))
 
     def _limit_to(self, cards: dict[str, tuple[str, int] | None]) -> None:
-        """Plan for no more memory than each worker's share of its accelerator."""
+        """Cap each worker's usable memory at its share of the memory of the GPU that it uses."""
         n_users = Counter(cards.values())
         for address, process in self._known.items():
             if card := cards.get(address):

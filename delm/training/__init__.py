@@ -1,1 +1,1 @@
-"""Training by gradients: the network, the optimisers, the steps, and the loop around them."""
+"""Gradient-based training: the network, the optimisers, minibatch steps and the training loop."""

@@ -1,11 +1,12 @@
-"""The losses in compiled code. Their formulas are those of `losses.py`, applied to numbers."""
+"""The loss functions compiled with Numba, by applying the formulas of `losses.py` to scalars."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numba.extending import overload, register_jitable
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
 from delm import losses
 from delm.maths.compiled import INNER_OPTIONS, inner
@@ -15,14 +16,14 @@ SQUARED_ERROR, HUBER, QUANTILE, TWEEDIE, LOG_LOSS, BINARY_LOG_LOSS = range(6)
 
 
 def compiled_form(loss: losses.Loss, n_outputs: int) -> tuple[int, ndarray]:
-    """Give a loss's code, and its two settings for each output, for `loss_and_errors`."""
+    """Encode a loss for compiled code, as an integer code and two parameters per output."""
     kind, pair = _form(loss)
     settings = np.empty((n_outputs, 2))
     settings[:, 0], settings[:, 1] = pair
     return kind, settings
 
 
-def _form(loss: losses.Loss) -> tuple[int, tuple[Any, float]]:
+def _form(loss: losses.Loss) -> tuple[int, tuple[ArrayLike, float]]:
     match loss:
         case losses.SquaredError():
             return SQUARED_ERROR, (0.0, 0.0)
@@ -39,7 +40,7 @@ def _form(loss: losses.Loss) -> tuple[int, tuple[Any, float]]:
     raise TypeError(f"{loss} has no compiled form.")
 
 
-def _for_numbers(function: Any, implementation: Any) -> None:
+def _for_numbers(function: Callable, implementation: Callable) -> None:
     overload(function, INNER_OPTIONS, strict=False)(lambda *_: implementation)
 
 
@@ -61,7 +62,7 @@ def loss_and_errors(
     shares: ndarray,
     errors: ndarray,
 ) -> float:
-    """Give the loss of rows that count by their shares, and fill in its gradient in the scores."""
+    """Return the loss weighted by `shares`, and write its gradient by the scores to `errors`."""
     total, n_outputs = 0.0, T.shape[1]
     for i in range(len(scores)):
         store(errors, i, (n_outputs - 1) // LANES * LANES, 0)
@@ -92,7 +93,7 @@ def loss_and_errors(
 def _of_one_output(
     kind: int, settings: tuple[float, float], score: float, target: float
 ) -> tuple[float, float]:
-    """Give a loss that treats each output alone, and its slope."""
+    """Return the quantile, Tweedie or binary log loss of one score, and its derivative."""
     s, t, (first, second) = np.float64(score), np.float64(target), settings
     if kind == QUANTILE:
         return losses.pinball(s - t, first, second), losses.pinball_slope(s - t, first, second)
@@ -103,7 +104,7 @@ def _of_one_output(
 
 @inner
 def _softmax_loss(scores: ndarray, T: ndarray, i: int, errors: ndarray) -> float:
-    """Give a row's cross-entropy, and fill in its gradient."""
+    """Return the softmax cross-entropy of row `i`, and write its gradient to `errors[i]`."""
     highest, total, own = scores[i, 0], 0.0, 0.0
     for k in range(T.shape[1]):
         highest = max(highest, scores[i, k])

@@ -1,23 +1,27 @@
-"""The way into the compiled kernel: it checks every shape once, and lays the arrays out."""
+"""The Python entry to the compiled training kernel, which validates shapes and pads the arrays."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from delm.layers import Dense, Lookup
-from delm.maths.devices import HOST
+from delm.maths.devices import HOST, Array
 from delm.training.optimisers import STEPS_PER_AVERAGE, Annealed, muon_size
 from delm.training.perceptron import Perceptron
 
+if TYPE_CHECKING:
+    from delm.training.kernel import Network, Schedule, Workspace
+
 _ALIGNMENT = 64  # bytes in a cache line
-# A larger network of dense layers alone is nearly all products, which BLAS shares among threads.
-_MOST_WEIGHTS = 2**16
+# A larger all-dense network spends nearly all its time in products, where threaded BLAS is faster.
+_MAX_WEIGHTS = 2**16
 
 
-def is_fusable(model: Any, optimiser: Any, state: Any) -> bool:
-    """Whether these are the usual steps, which the kernel takes: rectifiers in float32."""
+def is_fusable(model: object, optimiser: object, state: Array) -> bool:
+    """Return whether the compiled kernel, for float32 ReLU networks on a CPU, applies here."""
     if not (isinstance(model, Perceptron) and isinstance(optimiser, Annealed)):
         return False
     first, *upper = layers = model.layers
@@ -30,7 +34,7 @@ def is_fusable(model: Any, optimiser: Any, state: Any) -> bool:
         and is_dense
         and activations == ["relu"] * len(upper) + ["identity"]
         and len(upper) > 0
-        and (isinstance(first, Lookup) or model.size <= _MOST_WEIGHTS)
+        and (isinstance(first, Lookup) or model.size <= _MAX_WEIGHTS)
     )
 
 
@@ -44,9 +48,10 @@ def fused_steps(
     noise: np.ndarray | None = None,
     noise_offsets: np.ndarray | None = None,
 ) -> list[float]:
-    """Move `state` by a step for each batch of the rows (X, T, shares), and give each one's loss.
+    """Take one compiled optimiser step per minibatch, updating `state`. Return the batch losses.
 
-    A step adds the rows of `noise`, from its own offset on, to its X.
+    `rows` holds the inputs, targets and row weights. Step i adds to its inputs the rows of `noise`
+    that start at `noise_offsets[i]`.
     """
     from delm.training import kernel  # Numba is slow to import
 
@@ -59,12 +64,12 @@ def fused_steps(
     schedule = _schedule(model, optimiser, n_taken, n_steps, network.edges)
     padded, losses = _zeros(len(state), network.edges[-1]), np.empty(n_steps)
     views = list(_views(model, network.edges, state, padded))
-    for own, roomy in views:
-        roomy[...] = own
+    for plain, padded_view in views:
+        padded_view[...] = plain
     work = _workspace(network, batch_rows)
     kernel.take_steps(network, schedule, work, padded, X, T, shares, noise, noise_offsets, losses)
-    for own, roomy in views:
-        own[...] = roomy
+    for plain, padded_view in views:
+        plain[...] = padded_view
     return list(losses.tolist())
 
 
@@ -79,7 +84,7 @@ def _check(
     noise: np.ndarray,
     offsets: np.ndarray,
 ) -> None:
-    """Refuse whatever would let the kernel read or write beyond an array."""
+    """Raise `ValueError` for shapes that would make the kernel access memory out of bounds."""
     layers: Any = model.layers
     first, shrinkage, n_steps = layers[0], optimiser.shrinkage, -(-len(X) // batch_rows)
     n_plain, n_units = first.weights.shape
@@ -117,23 +122,27 @@ def _padded(width: int) -> int:
 
 
 def _zeros(*shape: int) -> np.ndarray:
-    """Give float32 zeros that begin on a cache line."""
+    """Return a float32 array of zeros that is aligned to a cache line."""
     raw = np.zeros(4 * prod(shape) + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start - _ALIGNMENT].view(np.float32).reshape(shape)
 
 
-def _views(model: Perceptron, edges: np.ndarray, state: np.ndarray, padded: np.ndarray) -> Any:
-    """Yield each layer's matrix in each row of the state, and its place in the padded state."""
+def _views(
+    model: Perceptron, edges: np.ndarray, state: np.ndarray, padded: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield, for each layer, matching views of its values in `state` and in the `padded` copy."""
     for layer, place, (start, stop) in zip(
         model.layers, model.places, pairwise(edges), strict=True
     ):
         n_units = layer.shape[1]
-        roomy = padded[:, start:stop].reshape(len(state), -1, _padded(n_units))[:, :, :n_units]
-        yield state[:, place].reshape(len(state), -1, n_units), roomy
+        padded_view = padded[:, start:stop].reshape(len(state), -1, _padded(n_units))[
+            :, :, :n_units
+        ]
+        yield state[:, place].reshape(len(state), -1, n_units), padded_view
 
 
-def _network(model: Perceptron) -> Any:
+def _network(model: Perceptron) -> "Network":
     from delm.training import kernel
     from delm.training.compiled_losses import compiled_form
 
@@ -154,7 +163,7 @@ def _network(model: Perceptron) -> Any:
 
 def _schedule(
     model: Perceptron, optimiser: Annealed, n_taken: int, n_steps: int, edges: np.ndarray
-) -> Any:
+) -> "Schedule":
     from delm.training import kernel
 
     steps = np.arange(n_taken + 1, n_taken + 1 + n_steps)
@@ -165,8 +174,8 @@ def _schedule(
     averages = steps % STEPS_PER_AVERAGE == 0
     bounds = _zeros(2, 0 if optimiser.bounds is None else edges[-1])
     if optimiser.bounds is not None:
-        for own, roomy in _views(model, edges, optimiser.bounds, bounds):
-            roomy[...] = own
+        for plain, padded_view in _views(model, edges, optimiser.bounds, bounds):
+            padded_view[...] = plain
     return kernel.Schedule(
         float(optimiser.penalty),
         np.array(np.stack(adam, axis=1), np.float32, order="C"),
@@ -179,11 +188,11 @@ def _schedule(
     )
 
 
-def _workspace(network: Any, batch_rows: int) -> Any:
+def _workspace(network: "Network", batch_rows: int) -> "Workspace":
     from delm.training import kernel
 
     widths, n_binned = network.widths.tolist(), len(network.starts) - 1
-    # An odd number of vectors, so that a column does not fall into one set of the cache.
+    # An odd number of SIMD vectors, so that a column's entries do not all map to one cache set.
     stride = _padded(max(widths) + 1) | _padded(1)
     largest = max(_padded(a) * _padded(b) for a, b in pairwise(widths))
     return kernel.Workspace(

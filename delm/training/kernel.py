@@ -1,15 +1,16 @@
-"""A run of minibatch steps on a network of rectifiers, in one compiled call.
+"""A Numba kernel that takes many minibatch steps on a ReLU network in one call.
 
-The call holds no lock and allocates nothing. Every sum is taken in one fixed order, so the result
-has the same bits whatever the width of the processor's vectors. `training/fused.py` checks the
-shapes that this code trusts, and `Perceptron` and `Annealed` are the array code that it must equal.
+The call releases the GIL and allocates nothing. Every sum has a fixed order, so the result is
+bit-identical for any SIMD width. `fused.py` checks the shapes, which this code trusts. The results
+must match the array code in `Perceptron` and `Annealed`.
 
-Each matrix is padded to a whole number of vectors, and nothing that is kept depends on the padding.
-A layer's parameters are one matrix: a row for each input, a row of biases, and then any rises of
-its lookups. Its input has a column of ones for those biases.
+Each matrix is padded to a whole number of SIMD vectors, and no result depends on the padding. A
+layer's parameters are one matrix: a row for each input, a row of biases, and then any *rises*, the
+coefficients of a `Lookup` layer's piecewise-linear functions. A layer's input has a column of ones
+for the biases.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -17,51 +18,51 @@ from numpy import ndarray
 from delm.maths.compiled import adam_sweep, exact, inlined, inner
 from delm.maths.vectors import LANES, entry, filled, gated, load, multiply_add, store, view
 from delm.training.compiled_losses import loss_and_errors
-from delm.training.optimisers import LEAST_FACTOR, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS
+from delm.training.optimisers import MIN_SHRINK_FACTOR, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS
 
 
 class Network(NamedTuple):
-    """The form of a network.
+    """A network's architecture and loss, as plain arrays that compiled code can read.
 
     Attributes
     ----------
     widths
-        Of the plain inputs, and of each layer's output.
+        The number of inputs (excluding bin positions), then the number of units in each layer.
     edges
-        Where each layer's matrix begins in the flat parameters, and where the last ends.
+        The offset of each layer's matrix in the flat parameters, and the end of the last.
     starts, centres, height
-        As in `Lookup`. Without lookups, `starts` is [0].
+        The piecewise-linear basis of a first `Lookup` layer. Without one, `starts` is [0].
     dropout
-        As in `Perceptron`. It may have no rows.
+        The dropout mask of the first layer's units. It has no rows if there is no dropout.
     loss, loss_settings
-        As `loss_and_errors` takes them.
+        The loss function's code and parameters, from `compiled_form`.
     """
 
     widths: ndarray
     edges: ndarray
     starts: ndarray
     centres: ndarray
-    height: Any
+    height: np.float32
     dropout: ndarray
     loss: int
     loss_settings: ndarray
 
 
 class Schedule(NamedTuple):
-    """What `Annealed` does at each step.
+    """The precomputed settings of the `Annealed` optimiser for each step of the compiled kernel.
 
     Attributes
     ----------
     adam
-        For each step, the constants of `adam_sweep`: as they are, and for the averages alone.
+        For each step, Adam's constants: for a full update, and for only decay and moment updates.
     muon
-        For each step and layer, the size of Muon's step. It is 0 where Adam moves the weights.
+        For each step and layer, the step size of the Muon optimiser, or 0 where Adam is used.
     fading, pulls
-        For each step, the strength of the column shrinkage, and the running average's pull.
+        For each step, the group-lasso strength, and the update rate of the parameters' average.
     variances, binned
-        As in `ColumnShrinkage`.
+        The variance of each input column, and the indices of the columns that are also binned.
     bounds
-        The lowest and the highest value of each parameter. It may have no columns.
+        The lower and upper bound of each parameter. It has no columns if there are no bounds.
     """
 
     penalty: float
@@ -75,16 +76,16 @@ class Schedule(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """The buffers of a step.
+    """The preallocated buffers that the compiled kernel reuses at every training step.
 
     Attributes
     ----------
     outputs, errors
-        The input and each layer's output; and the errors of two layers in turn.
+        The input and each layer's output; and two alternating buffers of backpropagated errors.
     table, places, fractions
-        The lookup table of one vector of units; and where in it each row's positions lie.
+        The piecewise-linear lookup table; and each row's indices and interpolation weights in it.
     matrices
-        Four, for transposed weights and for Muon.
+        Four temporary matrices, for transposed weights and for the Muon optimiser.
     """
 
     gradient: ndarray
@@ -110,7 +111,7 @@ def take_steps(
     noise_offsets: ndarray,
     losses: ndarray,
 ) -> None:
-    """Move `state` by a step for each batch of the rows, and fill in each one's loss."""
+    """Take one optimiser step per minibatch, updating `state` and writing the batch `losses`."""
     n_plain, n_layers, batch_rows = network.widths[0], len(network.widths) - 1, len(work.places)
     for step in range(len(losses)):
         first = step * batch_rows
@@ -129,7 +130,7 @@ def take_steps(
 
 @inlined
 def _forward(network: Network, parameters: ndarray, work: Workspace, H: ndarray) -> None:
-    """Fill H[1:] with each layer's output, from the input H[0]."""
+    """Run the forward pass, filling H[1:] with each layer's output from the input H[0]."""
     widths = network.widths
     for depth in range(len(widths) - 1):
         n_inputs, W = widths[depth], view(parameters, _place(network.edges, widths, depth))
@@ -138,14 +139,14 @@ def _forward(network: Network, parameters: ndarray, work: Workspace, H: ndarray)
             _add_lookups(W[n_inputs + 1 :], network, work, H[1])
             _drop_out(H[1], network.dropout)
         if depth < len(widths) - 2:
-            _rectify(H[depth + 1], widths[depth + 1])
+            _relu(H[depth + 1], widths[depth + 1])
 
 
 @inlined
 def _backward(
     network: Network, parameters: ndarray, work: Workspace, H: ndarray, D: ndarray
 ) -> None:
-    """Fill in the gradient, from the errors of the scores. Those of H[i] are in D[i % 2]."""
+    """Backpropagate into `work.gradient`. D[i % 2] holds the loss's gradient by H[i]."""
     widths = network.widths
     for depth in range(len(widths) - 2, -1, -1):
         n_inputs, n_units = widths[depth], widths[depth + 1]
@@ -160,18 +161,18 @@ def _backward(
             transposed = view(work.matrices[0], (0, n_units, _padded(n_inputs)))
             _copy(W[:n_inputs, :n_units].T, transposed)
             _multiply(errors[:, :n_units], transposed, D[depth % 2])
-            _through_rectifier(D[depth % 2], H[depth], n_inputs)
+            _relu_backward(D[depth % 2], H[depth], n_inputs)
 
 
 @inlined
 def _update(
     network: Network, schedule: Schedule, work: Workspace, state: ndarray, step: int
 ) -> None:
-    """Move the parameters against the gradient, and their running average after them."""
+    """Apply one optimiser step from `work.gradient`, and update the parameters' average."""
     widths, edges, parameters, gradient = network.widths, network.edges, state[0], work.gradient
     whole = 0, 1, len(parameters)
     if schedule.penalty:
-        _combine(view(gradient, whole), 1.0, view(parameters, whole), schedule.penalty)
+        _scale_and_add(view(gradient, whole), 1.0, view(parameters, whole), schedule.penalty)
     for depth in range(len(widths) - 1):
         start, _, width = _place(edges, widths, depth)
         size = schedule.muon[step, depth]
@@ -183,14 +184,14 @@ def _update(
             place = start, n_orthogonal, width
             momentum = view(state[1], place)[:, : widths[depth + 1]]
             _muon(view(parameters, place), momentum, size, work.matrices)
-    _project(parameters, schedule.bounds[0], schedule.bounds[1])
+    _clip(parameters, schedule.bounds[0], schedule.bounds[1])
     if schedule.fading[step]:
         W = view(parameters, _place(edges, widths, 0))
         _column_sizes(W, widths[1], network.starts, network.height, schedule, work)
-        _fade_columns(W, network.starts, schedule.binned, work.sizes, schedule.fading[step])
+        _shrink_columns(W, network.starts, schedule.binned, work.sizes, schedule.fading[step])
     pull = schedule.pulls[step]
     if pull:
-        _combine(view(state[3], whole), 1 - pull, view(parameters, whole), pull)
+        _scale_and_add(view(state[3], whole), 1 - pull, view(parameters, whole), pull)
 
 
 @inner
@@ -200,7 +201,7 @@ def _padded(width: int) -> int:
 
 @inner
 def _place(edges: ndarray, widths: ndarray, depth: int) -> tuple[int, int, int]:
-    """Locate a layer's matrix in the parameters, or in anything that is laid out as they are."""
+    """Return the offset, rows and padded width of a layer's matrix in the flat parameters."""
     width = _padded(widths[depth + 1])
     return edges[depth], (edges[depth + 1] - edges[depth]) // width, width
 
@@ -215,9 +216,9 @@ def _copy(source: ndarray, out: ndarray) -> None:
 
 @inner
 def _multiply(A: ndarray, B: ndarray, out: ndarray) -> None:
-    """Fill the first rows and columns of `out` with A·B. A may be any view, such as a transpose.
+    """Write A @ B to the top left of `out`. A may be any view, such as a transpose.
 
-    Six rows of one vector stay in registers. A short last block computes its last row again.
+    Six rows of one SIMD vector stay in registers. A short last block recomputes its last row.
     """
     last = A.shape[0] - 1
     for j in range(0, B.shape[1], LANES):
@@ -250,7 +251,7 @@ def _read_inputs(X: ndarray, noise: ndarray, n_plain: int, out: ndarray) -> None
 
 
 @inner
-def _rectify(Z: ndarray, n_units: int) -> None:
+def _relu(Z: ndarray, n_units: int) -> None:
     for i in range(len(Z)):
         for u in range(0, n_units, LANES):
             z = load(Z, i, u)
@@ -259,7 +260,7 @@ def _rectify(Z: ndarray, n_units: int) -> None:
 
 
 @inner
-def _through_rectifier(errors: ndarray, outputs: ndarray, n_units: int) -> None:
+def _relu_backward(errors: ndarray, outputs: ndarray, n_units: int) -> None:
     for i in range(len(errors)):
         for u in range(0, n_units, LANES):
             store(errors, i, u, gated(load(errors, i, u), load(outputs, i, u)))
@@ -274,7 +275,7 @@ def _drop_out(values: ndarray, factors: ndarray) -> None:
 
 @inner
 def _locate(X: ndarray, first: int, starts: ndarray, places: ndarray, fractions: ndarray) -> None:
-    """Split each position into the table's row below it, and its distance from that row."""
+    """Split each bin position in X into a lookup table index and an interpolation fraction."""
     for i in range(len(X)):
         for j in range(len(starts) - 1):
             position, highest = X[i, first + j], np.float32(starts[j + 1] - starts[j] - 2)
@@ -284,7 +285,7 @@ def _locate(X: ndarray, first: int, starts: ndarray, places: ndarray, fractions:
 
 @inner
 def _add_lookups(rises: ndarray, network: Network, work: Workspace, Z: ndarray) -> None:
-    """Add to Z what the lookups give. The table is made for a vector of units, to stay in cache."""
+    """Add the piecewise-linear terms to Z, a few units at a time so the table stays in cache."""
     starts, centres, height = network.starts, network.centres, network.height
     table, places, fractions = work.table, work.places, work.fractions
     for u in range(0, rises.shape[1] if len(rises) else 0, LANES):
@@ -305,7 +306,7 @@ def _add_lookups(rises: ndarray, network: Network, work: Workspace, Z: ndarray) 
 
 @inner
 def _rise_gradient(errors: ndarray, network: Network, work: Workspace, G: ndarray) -> None:
-    """Fill the rows of G after its first, which is the gradient in the biases."""
+    """Write the gradient of the piecewise-linear coefficients to G[1:]. G[0] is the biases'."""
     starts, centres, height = network.starts, network.centres, network.height
     table, places, fractions = work.table, work.places, work.fractions
     for u in range(0, G.shape[1] if len(G) > 1 else 0, LANES):
@@ -318,7 +319,7 @@ def _rise_gradient(errors: ndarray, network: Network, work: Workspace, G: ndarra
                 store(table, k, 0, load(table, k, 0) + (error - upper))
                 store(table, k + 1, 0, load(table, k + 1, 0) + upper)
         for j in range(len(starts) - 1):
-            above = filled(0)  # a rise lifts all the table's rows above it
+            above = filled(0)  # a coefficient contributes to every later row of the table
             for k in range(starts[j + 1] - 1, starts[j] - 1, -1):
                 store(G, 1 + k, u, height * (above - centres[k] * load(G, 0, u)))
                 above = above + load(table, k, 0)
@@ -331,14 +332,14 @@ def _adam(state: ndarray, gradient: ndarray, start: int, stop: int, constants: n
 
 
 @inner
-def _project(values: ndarray, lowest: ndarray, highest: ndarray) -> None:
+def _clip(values: ndarray, lowest: ndarray, highest: ndarray) -> None:
     for i in range(len(lowest)):
         values[i] = min(max(values[i], lowest[i]), highest[i])
 
 
 @inner
 def _muon(W: ndarray, momentum: ndarray, size: float, matrices: ndarray) -> None:
-    """Move W against its momentum, whose singular values Newton-Schulz steps bring near to 1."""
+    """Take a Muon step: subtract from W its momentum, orthogonalised by Newton-Schulz steps."""
     is_wide = momentum.shape[1] > momentum.shape[0]
     tall = momentum.T if is_wide else momentum
     m, n = tall.shape
@@ -349,14 +350,14 @@ def _muon(W: ndarray, momentum: ndarray, size: float, matrices: ndarray) -> None
     for iteration in range(NEWTON_SCHULZ_STEPS):
         _multiply(Y[:, :n].T, Y, gram)
         scale = 1.0
-        if iteration == 0:  # Y is to begin with a norm of 1
+        if iteration == 0:  # scale Y to a Frobenius norm of 1
             trace = 0.0
             for i in range(n):
                 trace += gram[i, i]
             scale = 1 / (np.sqrt(trace) + 1e-12)
-        _combine(gram, scale * scale, gram, 0.0)
+        _scale_and_add(gram, scale * scale, gram, 0.0)
         _multiply(gram[:, :n], gram, P)
-        _combine(P, scale * quintic, gram, scale * cubic)
+        _scale_and_add(P, scale * quintic, gram, scale * cubic)
         for i in range(n):
             P[i, i] += scale * linear
         _multiply(Y[:, :n], P, moved)
@@ -364,11 +365,11 @@ def _muon(W: ndarray, momentum: ndarray, size: float, matrices: ndarray) -> None
     if is_wide:
         tall, Y = Y[:, :n], view(matrices[(NEWTON_SCHULZ_STEPS + 1) % 2], (0, n, _padded(m)))
         _copy(tall.T, Y)
-    _combine(W, 1.0, Y, -size)
+    _scale_and_add(W, 1.0, Y, -size)
 
 
 @inner
-def _combine(A: ndarray, a: float, B: ndarray, b: float) -> None:
+def _scale_and_add(A: ndarray, a: float, B: ndarray, b: float) -> None:
     """Overwrite A with a·A + b·B."""
     for i in range(len(A)):
         for j in range(0, A.shape[1], LANES):
@@ -379,7 +380,7 @@ def _combine(A: ndarray, a: float, B: ndarray, b: float) -> None:
 def _column_sizes(
     W: ndarray, n_units: int, starts: ndarray, height: float, schedule: Schedule, work: Workspace
 ) -> None:
-    """Find the spread that each column causes in the first layer, summed over its units."""
+    """Fill `work.sizes` with the standard deviation that each input adds to the first layer."""
     sizes, variances, n_plain = work.sizes, work.table, len(work.sizes)
     for j in range(n_plain):
         sizes[j] = 0
@@ -400,16 +401,16 @@ def _column_sizes(
 
 
 @inner
-def _fade_columns(
+def _shrink_columns(
     W: ndarray, starts: ndarray, binned: ndarray, sizes: ndarray, strength: float
 ) -> None:
-    """Shrink each column's weights and rises, the more the smaller its size is."""
+    """Shrink each input's first-layer weights, the more so the smaller its entry in `sizes`."""
     n_plain, mean = len(sizes), 0.0
     for j in range(n_plain):
         mean += sizes[j] / n_plain
     for j in range(n_plain):
-        sizes[j] = max(np.exp(-strength * mean / sizes[j]), LEAST_FACTOR)
-        _combine(W[j : j + 1], sizes[j], W[j : j + 1], 0.0)
+        sizes[j] = max(np.exp(-strength * mean / sizes[j]), MIN_SHRINK_FACTOR)
+        _scale_and_add(W[j : j + 1], sizes[j], W[j : j + 1], 0.0)
     for j in range(len(binned)):
         rises = W[n_plain + 1 + starts[j] : n_plain + 1 + starts[j + 1]]
-        _combine(rises, sizes[binned[j]], rises, 0.0)
+        _scale_and_add(rises, sizes[binned[j]], rises, 0.0)

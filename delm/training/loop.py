@@ -1,4 +1,4 @@
-"""The loop of all training. It owns progress, the best state, stopping and checkpoints."""
+"""The training loop of all methods: progress, the best parameters, early stopping, checkpoints."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -7,19 +7,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from delm.engine.passes import Engine
 from delm.engine.progress import progress_bar
 
 History = dict[str, list[Any]]
-Note = Callable[["Progress"], None]
+Figures = dict[str, Any]  # the metrics of one round, by name
+Note = Callable[["Progress"], None]  # checkpoints the progress
 
 
 @dataclass(frozen=True)
 class Stopping:
-    """Stop after `max_iter` rounds, or when `patience` of them gain less than `tol` of the loss.
+    """When to stop: at `max_iter` rounds, or if `patience` rounds cut the loss by under `tol`.
 
-    If it `is_early`, the loss is that of held-out rows, and the best round is the result.
+    `tol` is relative. With `is_early` (early stopping), the validation loss is monitored instead of
+    the training loss, and the best round's parameters are the result.
     """
 
     max_iter: int
@@ -30,22 +33,14 @@ class Stopping:
 
 @dataclass(frozen=True)
 class Progress:
-    """Where training stands. It is replaced, never changed, so a checkpoint can hold on to it.
-
-    Attributes
-    ----------
-    state
-        What else the method needs in order to go on, as plain values.
-    lowest, best
-        The lowest watched loss up to each round, and the parameters that had it.
-    """
+    """An immutable snapshot of training, which a checkpoint can therefore save later."""
 
     parameters: Any
-    state: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)  # plain values the method needs to resume
     history: History = field(default_factory=dict)
     n_rounds: int = 0
-    lowest: tuple[float, ...] = ()
-    best: Any = None
+    lowest: tuple[float, ...] = ()  # the lowest monitored loss up to each round
+    best: Any = None  # the parameters that had the lowest loss
     is_finished: bool = False
 
     def watching(self, loss: float) -> "Progress":
@@ -55,7 +50,10 @@ class Progress:
         return replace(self, lowest=(*self.lowest, loss), best=self.parameters)
 
     def has_gained(self, tol: float, n_rounds: int, n_ago: int = 0) -> bool:
-        """Whether so many rounds, up to `n_ago`, lowered the loss by that share, or never ran."""
+        """Return whether the best loss fell by the fraction `tol` over `n_rounds` rounds.
+
+        The latest `n_ago` rounds are ignored. The answer is True if too few rounds have run.
+        """
         lowest = self.lowest[: len(self.lowest) - n_ago]
         return len(lowest) <= n_rounds or lowest[-1] < (1 - tol) * lowest[-1 - n_rounds]
 
@@ -64,31 +62,31 @@ class Progress:
 
 
 class Method(ABC):
-    """One way to take a round of training."""
+    """An optimisation algorithm, such as L-BFGS, that the training loop runs round by round."""
 
     unit = "rounds"
-    loss_name = "loss"  # the figure that is watched when no rows are held out
+    loss_name = "loss"  # the metric that is monitored when there is no validation set
 
     @abstractmethod
-    def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
-        """Take or finish a round. Also give its figures, with the held-out loss as "validation".
+    def round(self, now: Progress, note: Note) -> tuple[Progress, Figures]:
+        """Train for one round. Return the progress and metrics, including the "validation" loss.
 
-        It may `note` where it stands within the round, and must then be able to go on from there.
+        The method may call `note` to checkpoint mid-round, and must be able to resume from there.
         """
 
     def resumed(self, now: Progress) -> Progress:
-        """Take up progress from a checkpoint."""
+        """Adapt progress that was loaded from a checkpoint, before training continues."""
         return now
 
     @classmethod
-    def rounds(cls, runs: Sequence["Run"]) -> list[tuple[Progress, dict[str, Any]]]:
-        """Take a round of each of several independent runs, in parallel if the method can."""
+    def rounds(cls, runs: Sequence["Run"]) -> list[tuple[Progress, Figures]]:
+        """Train each of several independent models for one round, in parallel if possible."""
         return [run.method.round(run.now, run.note) for run in runs]
 
 
 @dataclass
 class Run:
-    """The training of one model. It goes on from the journal's `entry`, if there is one."""
+    """The training of one model, which resumes from the checkpoint's `entry` if that exists."""
 
     engine: Engine
     entry: str
@@ -108,8 +106,8 @@ class Run:
     def note(self, progress: Progress) -> None:
         self.engine.journal.offer(self.entry, vars(progress))
 
-    def end_round(self, now: Progress, figures: dict[str, Any], bar: Any, pace: str) -> None:
-        """Record a round, and report it to the progress bar and the callback."""
+    def end_round(self, now: Progress, figures: Figures, bar: tqdm, pace: str) -> None:
+        """Record a round's metrics, test for convergence, checkpoint, and report progress."""
         stopping, watch, loss_name = self.stopping, self.engine.watch, self.method.loss_name
         now = now.watching(figures["validation" if stopping.is_early else loss_name])
         self.now = replace(
@@ -124,20 +122,21 @@ class Run:
         if not watch.has_stopped:
             loss, held_out = (float(figures[name]) for name in (loss_name, "validation"))
             watch.after_round(self.label, self.now.n_rounds, loss, held_out, pace)
-        if watch.has_stopped:  # what follows is no part of the fit that would resume
+        if watch.has_stopped:  # a resumed fit must not reuse work done after this stop
             self.engine.journal.close()
 
 
 def train(
     engine: Engine, entry: str, label: str, method: Method, start: Progress, stopping: Stopping
 ) -> Progress:
-    """Take rounds until `stopping` says so."""
-    train_side_by_side(engine, [run := Run(engine, entry, label, method, start, stopping)])
+    """Train one model from `start` until the `stopping` rule is met, and return the progress."""
+    run = Run(engine, entry, label, method, start, stopping)
+    train_side_by_side(engine, [run])
     return run.now
 
 
 def train_side_by_side(engine: Engine, runs: Sequence[Run]) -> None:
-    """Take the rounds of independent runs of one method together, until each is over."""
+    """Train several independent models in lockstep, with one method, until each has stopped."""
     with ExitStack() as stack:
         bars = [stack.enter_context(_bar(run)) for run in runs]
         while not engine.watch.has_stopped:
@@ -151,7 +150,7 @@ def train_side_by_side(engine: Engine, runs: Sequence[Run]) -> None:
 
 
 @contextmanager
-def _bar(run: Run) -> Iterator[Any]:
+def _bar(run: Run) -> Iterator[tqdm]:
     with progress_bar(run.engine.verbose, run.label, run.stopping.max_iter, run.method.unit) as bar:
         bar.update(run.now.n_rounds)
         yield bar

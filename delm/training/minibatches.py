@@ -1,7 +1,8 @@
-"""Minibatch steps on the workers, as rounds of the training loop.
+"""Minibatch training on the workers, by local SGD, as a method of the training loop.
 
-Replicas of the network each take some hundred steps on rows of their own, and are then averaged.
-Their number follows from the length of the run, so the workers change only the time.
+A *replica* is a copy of the network that takes a few hundred steps on its own rows, after which all
+replicas are averaged. Their number depends only on the length of training, so the workers affect
+the speed but not the result.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,30 +18,30 @@ from delm.engine.passes import Reduction
 from delm.engine.plan import Cost, power_of_two
 from delm.engine.shuffling import Draw, Shuffled, batches
 from delm.maths.devices import Portable
-from delm.training.loop import Method, Note, Progress, Run
+from delm.training.loop import Figures, Method, Note, Progress, Run
 from delm.training.optimisers import STEPS_PER_AVERAGE, first_state
 from delm.training.steps import Replica, Steps
 
 MOST_ROUNDS = 8
 STEPS_APART = 250
 _MOST_BATCHES_ALONE, _MOST_STEPS = 4000, 10_000
-# So many replicas drift further apart, so they meet twice as often.
+# This many replicas drift further apart, so they are averaged twice as often.
 _MANY_REPLICAS = 8
-# Averaging slows the replicas down. Nesterov's momentum between the averages makes up for it.
+# Averaging slows training down. Nesterov momentum on the successive averages makes up for that.
 _MOMENTUM_OF_FEW, _MOMENTUM_OF_MANY = 0.5, 0.7
 
 
 def whole_rounds(n_steps: float) -> int:
-    """Round a number of steps so that each round ends on an average."""
+    """Round a step count so that each training round ends with a moving-average update."""
     unit = MOST_ROUNDS * STEPS_PER_AVERAGE
     return unit * max(1, round(n_steps / unit))
 
 
 def count_replicas(n_batches: float) -> int:
-    """Choose the replicas that share a run.
+    """Choose how many copies of a network share `n_batches` minibatches and are averaged.
 
-    They grow like the steps that each takes, since more replicas cannot make up for fewer steps.
-    Once those are many, only the replicas grow.
+    The number grows as √n_batches, since more copies cannot make up for too few steps in each. Once
+    each copy takes many steps, the number grows linearly.
     """
     balanced = power_of_two(2 * (n_batches / _MOST_BATCHES_ALONE) ** 0.5)
     return max(balanced, power_of_two(2 * n_batches / _MOST_STEPS))
@@ -51,7 +52,7 @@ def steps_between_averages(n_replicas: int) -> int:
 
 
 def stretches(start: int, stop: int, most: int = STEPS_APART) -> Iterator[tuple[int, int]]:
-    """Cut a run of steps evenly. Give each stretch's first step, and its length."""
+    """Split steps evenly into pieces of at most `most`. Yield each one's start and length."""
     count = ceil((stop - start) / most)
     edges = (start + (stop - start) * i // count for i in range(count + 1))
     return ((first, last - first) for first, last in pairwise(edges))
@@ -59,7 +60,7 @@ def stretches(start: int, stop: int, most: int = STEPS_APART) -> Iterator[tuple[
 
 @dataclass(frozen=True, eq=False)
 class Stepping(Reduction[dict[int, Replica]], Portable):
-    """The steps of several networks. Each takes its own `network_rows` rows of the dataset."""
+    """A reduction that trains several networks, each on its own `network_rows` of the rows."""
 
     networks: tuple[Steps, ...]
     network_rows: int
@@ -73,7 +74,8 @@ class Stepping(Reduction[dict[int, Replica]], Portable):
         return {}
 
     def fold(self, state: dict[int, Replica], block: Block) -> None:
-        steps = self.networks[index := block.start // self.network_rows]
+        index = block.start // self.network_rows
+        steps = self.networks[index]
         if index not in state:
             state[index] = steps.start()
         steps.fold(state[index], block)
@@ -87,7 +89,7 @@ class Stepping(Reduction[dict[int, Replica]], Portable):
 
 
 def averaged(work: Sequence[tuple[Shuffled, Steps, int]], n_replicas: int) -> list[Replica]:
-    """Give each network's average over replicas that each take its number of steps, in parallel."""
+    """Train `n_replicas` copies for each (rows, steps, step count), and return their averages."""
     draws = [Draw(rows, s.seed, s.batch_rows, n_replicas, s.n_taken, n) for rows, s, n in work]
     lanes = batches(draws)
     n_lanes = lanes.n_rows // max(draw.lane_rows for draw in draws)
@@ -99,39 +101,39 @@ def averaged(work: Sequence[tuple[Shuffled, Steps, int]], n_replicas: int) -> li
 
 @dataclass
 class Minibatches(Method):
-    """A run of `n_steps`, whose optimiser keeps a moving average of the parameters.
+    """Minibatch training for `n_steps` steps, whose result is a moving average of the parameters.
 
     Attributes
     ----------
     steps_from
-        Gives the steps that are to follow these parameters.
-    judge
-        Gives the held-out loss of some parameters.
+        Takes the current parameters, and returns the model and optimiser for the next steps.
+    evaluate
+        Takes parameters, and returns their validation loss.
     steps_apart
-        The most steps between two calls of `steps_from`, if not as many as suit the replicas.
+        The most steps between two calls of `steps_from`. By default it depends on `n_replicas`.
     n_rounds
-        The number of times that the run reports its losses. It must divide `MOST_ROUNDS`.
+        How many times the losses are reported. It must divide `MOST_ROUNDS`.
     """
 
     rows: Shuffled
     steps_from: Callable[[np.ndarray], Steps]
-    judge: Callable[[np.ndarray], float]
+    evaluate: Callable[[np.ndarray], float]
     n_steps: int
     n_replicas: int = 1
     steps_apart: int | None = None
     n_rounds: int = MOST_ROUNDS
 
-    def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, Any]]:
+    def round(self, now: Progress, note: Note) -> tuple[Progress, Figures]:
         return _rounds([self], [now], [note])[0]
 
     @classmethod
-    def rounds(cls, runs: Sequence[Run]) -> list[tuple[Progress, dict[str, Any]]]:
-        """Take a round of several runs in parallel. They must share their `n_replicas`."""
+    def rounds(cls, runs: Sequence[Run]) -> list[tuple[Progress, Figures]]:
+        """Train several models for one round in parallel. Their `n_replicas` must be equal."""
         methods: Any = [run.method for run in runs]
         return _rounds(methods, [run.now for run in runs], [run.note for run in runs])
 
     def next_stretch(self, now: Progress) -> tuple[Steps, int] | None:
-        """Give the steps up to the replicas' next average and their number, if any are left."""
+        """Return the steps until the next averaging and their count, or None at a round's end."""
         first, last = (self.n_steps * n // self.n_rounds for n in (now.n_rounds, now.n_rounds + 1))
         most = self.steps_apart or steps_between_averages(self.n_replicas)
         for n_taken, n_steps in stretches(first, last, most):
@@ -143,14 +145,15 @@ class Minibatches(Method):
                 return replace(steps, origin=origin, n_taken=n_taken), n_steps
         return None
 
-    def ended(self, now: Progress) -> tuple[Progress, dict[str, Any]]:
-        """End a round: take the running average of the weights, and give its validation loss."""
+    def end_round(self, now: Progress) -> tuple[Progress, Figures]:
+        """Finish a round: adopt the moving average of the weights, and evaluate it."""
         average = now.state["state"][3].copy()
-        figures = {"loss": float(np.mean(now.state["losses"])), "validation": self.judge(average)}
+        loss = float(np.mean(now.state["losses"]))
+        figures = {"loss": loss, "validation": self.evaluate(average)}
         return replace(now, parameters=average, state=now.state | {"losses": []}), figures
 
-    def stepped(self, now: Progress, steps: Steps, n_steps: int, replica: Replica) -> Progress:
-        """Give the progress after some steps, from the average of the replicas that took them."""
+    def after_steps(self, now: Progress, steps: Steps, n_steps: int, replica: Replica) -> Progress:
+        """Return the progress after `n_steps` more steps, given the replicas' average."""
         losses = [*now.state.get("losses", ()), replica.loss / max(1, replica.n_batches)]
         state = {"state": replica.state, "n_steps": steps.n_taken + n_steps, "losses": losses}
         if self.n_replicas > 1:
@@ -162,15 +165,19 @@ class Minibatches(Method):
 
 
 def _rounds(
-    methods: list[Minibatches], nows: list[Progress], notes: list[Note]
-) -> list[tuple[Progress, dict[str, Any]]]:
+    methods: list[Minibatches], progress: list[Progress], notes: list[Note]
+) -> list[tuple[Progress, Figures]]:
     rows, n_replicas = methods[0].rows, methods[0].n_replicas
-    while work := {i: each for i, m in enumerate(methods) if (each := m.next_stretch(nows[i]))}:
+    while True:
+        upcoming = (method.next_stretch(now) for method, now in zip(methods, progress, strict=True))
+        work = {i: stretch for i, stretch in enumerate(upcoming) if stretch}
+        if not work:
+            break
         replicas = averaged([(methods[i].rows, *each) for i, each in work.items()], n_replicas)
         for i, replica in zip(work, replicas, strict=True):
-            nows[i] = methods[i].stepped(nows[i], *work[i], replica)
-            notes[i](nows[i])
+            progress[i] = methods[i].after_steps(progress[i], *work[i], replica)
+            notes[i](progress[i])
         if rows.engine.watch.is_overdue:
             rows.engine.journal.close()  # so that a resumed fit finishes this round
             break
-    return [method.ended(now) for method, now in zip(methods, nows, strict=True)]
+    return [method.end_round(now) for method, now in zip(methods, progress, strict=True)]

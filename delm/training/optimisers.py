@@ -1,8 +1,8 @@
-"""Rules that turn a minibatch's gradient into a step. A state's first row is the parameters."""
+"""The optimisers Adam, AdamW and Muon. Row 0 of an optimiser's state holds the parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,19 +11,21 @@ from delm.maths.devices import HOST, Array, Portable, device_of, dtype_of, names
 from delm.maths.symmetric import dot, row_dots
 
 _MOMENTUM, _EPSILON = 0.9, 1e-8
-# Added to the gradient, so that the averages of a dead unit stop short of subnormal numbers.
+# Added to the gradient, so that a dead unit's moment estimates never become slow subnormal numbers.
 _FLOOR = 1e-15
-# The quintic of Jordan et al. (2024), which takes singular values quickly to about 1.
+# Muon's quintic polynomial (Jordan et al., 2024), which quickly moves singular values to about 1.
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 3
-# An orthogonal step then has the root mean square that Adam's usually has.
+# Scales a Muon step to the root mean square of a typical Adam step.
 _MUON_SIZE = 0.2
 _WARM_UP_SHARE, _SMOOTHING = 0.05, 0.99
 _AVERAGED_SHARE, STEPS_PER_AVERAGE = 0.05, 5
-LEAST_FACTOR = 0.3
+MIN_SHRINK_FACTOR = 0.3  # the smallest factor by which one `ColumnShrinkage` step scales a column
 
 
-def adam_constants(n_steps: Any, rate: Any, smoothing: float, shrinkage: Any = 1.0) -> np.ndarray:
-    """Give what `adam_step` needs at one step, or a row of that for each of several."""
+def adam_constants(
+    n_steps: Array, rate: Array, smoothing: float, shrinkage: Array = 1.0
+) -> np.ndarray:
+    """Return Adam's bias-corrected constants for step `n_steps`, or a row per step for arrays."""
     rate = rate * (1 - _MOMENTUM) / (1 - _MOMENTUM**n_steps)
     rate = rate / ((1 - smoothing) / (1 - smoothing**n_steps)) ** 0.5
     constants = np.broadcast_arrays(_MOMENTUM, smoothing, rate, shrinkage, _FLOOR, _EPSILON)
@@ -31,7 +33,7 @@ def adam_constants(n_steps: Any, rate: Any, smoothing: float, shrinkage: Any = 1
 
 
 def adam_step(state: Array, gradient: Array, constants: np.ndarray) -> None:
-    """Take a step of Adam, after shrinking the parameters as decoupled weight decay does.
+    """Take one AdamW step in place: apply decoupled weight decay, then Adam's update.
 
     The rows of `state` are the parameters, and the decaying sums of the gradient and its square.
     """
@@ -49,12 +51,12 @@ def adam_step(state: Array, gradient: Array, constants: np.ndarray) -> None:
 
 
 def muon_size(shape: Sequence[int]) -> float:
-    """Give the size of an orthogonal step on a matrix, for a learning rate of 1."""
+    """Return Muon's step size for a weight matrix of this shape, at a learning rate of 1."""
     return float(_MUON_SIZE * max(shape) ** 0.5)
 
 
 def orthogonalised(matrix: Array) -> Array:
-    """Bring a matrix's singular values near to 1, by Newton-Schulz steps."""
+    """Approximately orthogonalise a matrix: Newton-Schulz steps move singular values near 1."""
     is_tall, (linear, cubic, quintic) = matrix.shape[0] > matrix.shape[1], NEWTON_SCHULZ
     X = (matrix.T if is_tall else matrix) / (dot(matrix, matrix) ** 0.5 + 1e-12)
     for _ in range(NEWTON_SCHULZ_STEPS):
@@ -70,9 +72,9 @@ def orthogonalised(matrix: Array) -> Array:
 
 @dataclass(frozen=True)
 class Adam:
-    """Adam at a constant rate."""
+    """The Adam optimiser with a constant learning rate."""
 
-    n_rows: ClassVar = 3  # of its state
+    n_rows: ClassVar = 3  # of its state: the parameters and Adam's two moment estimates
     rate: float
 
     def step(self, state: Array, gradient: Array, n_steps: int) -> None:
@@ -81,14 +83,10 @@ class Adam:
 
 @dataclass(frozen=True, eq=False)
 class ColumnShrinkage:
-    """Decays each column's weights in the first layer, the faster the less that column matters.
+    """A group lasso step that shrinks each input's first-layer weights, to remove noise columns.
 
-    It is the proximal step of a group lasso, so that columns of noise fade away.
-
-    Attributes
-    ----------
-    variances, binned
-        Those of the layer's plain inputs, and which of them it also looks up.
+    The less an input column affects the layer, the faster its weights decay. `variances` holds the
+    variance of each input column, and `binned` the indices of those with piecewise-linear terms.
     """
 
     layer: Dense
@@ -104,7 +102,9 @@ class ColumnShrinkage:
             runs = np.split(here.table(), here.starts[1:-1])
             effects[list(self.binned)] += [run.var(axis=0).sum() for run in runs]
         sizes = np.sqrt(np.maximum(effects, 1e-12))
-        factors = np.maximum(np.exp(-rate * self.strength * sizes.mean() / sizes), LEAST_FACTOR)
+        factors = np.maximum(
+            np.exp(-rate * self.strength * sizes.mean() / sizes), MIN_SHRINK_FACTOR
+        )
         factors = factors.astype(dtype_of(parameters))[:, None]
         overwrite(there.weights, "multiply", there.weights, device.put(factors))
         if isinstance(there, Lookup):
@@ -114,18 +114,18 @@ class ColumnShrinkage:
 
 @dataclass(frozen=True, eq=False)
 class Annealed(Portable):
-    """AdamW whose rate rises briefly and then falls to zero at `n_steps`.
+    """AdamW, optionally with Muon, whose learning rate warms up and then decays to 0 at `n_steps`.
 
-    The fourth row of its state is a moving average of the parameters, which is the result.
+    The fourth row of its state is a moving average of the parameters, which is the trained result.
 
     Attributes
     ----------
     penalty
-        The objective's own on the parameters, for each unit of the rows' weight.
+        The L2 regularisation in the objective, per unit of sample weight (unlike `decay`, AdamW's).
     matrices
-        The place and shape of each that Muon moves instead, by its orthogonalised momentum.
+        The offset and shape of each weight matrix that is updated by Muon instead of Adam.
     bounds
-        The lowest and the highest value of each parameter, as two rows. Each step ends within them.
+        Two rows, with the lower and upper bound that each parameter is clipped to after every step.
     """
 
     n_rows: ClassVar = 4
@@ -139,16 +139,16 @@ class Annealed(Portable):
 
     @property
     def pull(self) -> float:
-        """The share of the way to the parameters that the moving average goes each time."""
+        """The fraction by which each update moves the moving average towards the parameters."""
         return min(1, STEPS_PER_AVERAGE / (_AVERAGED_SHARE * self.n_steps))
 
-    def rate_at(self, n_steps: Any) -> Any:
+    def rate_at(self, n_steps: Array) -> Array:
         progress = n_steps / (self.n_steps + 1)
         rise, fall = progress / _WARM_UP_SHARE, (1 - progress) / (1 - _WARM_UP_SHARE)
         return self.rate * np.minimum(rise, fall)
 
-    def adam_constants(self, n_steps: Any, is_moved: bool) -> np.ndarray:
-        """Give Adam's constants. Unless it `is_moved` by Adam, a parameter only decays."""
+    def adam_constants(self, n_steps: Array, is_moved: bool) -> np.ndarray:
+        """Return Adam's constants at a step. Without `is_moved`, only weight decay applies."""
         rate = self.rate_at(n_steps)
         return adam_constants(n_steps, rate * is_moved, _SMOOTHING, 1 - rate * self.decay)
 

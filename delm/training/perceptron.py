@@ -1,10 +1,10 @@
-"""Layers that learn together, under one loss: the forward pass and the way back."""
+"""A multilayer perceptron that is trained end to end: its forward and backward passes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,22 +13,22 @@ from delm.losses import Loss
 from delm.maths.devices import HOST, Array, Portable, cast
 from delm.maths.workspace import product
 
-# Given a batch's X and T and its rows' shares, it fills a gradient and gives the loss.
-Differentiator = Callable[[Array, Array, Array], Any]
+# Takes a batch's inputs, targets and row weights. Fills a gradient array, and returns the loss.
+Differentiator = Callable[[Array, Array, Array], Array]
 
 
 @dataclass(frozen=True, eq=False)
 class Perceptron(Portable):
-    """Hidden layers, and a last one that gives the scores. Their parameters make one flat array.
+    """A network of hidden layers and an output layer, whose parameters form one flat array.
 
     Attributes
     ----------
     feedback, feedback_weights
-        "backprop" sends each layer's error to the one below through the transposed weights, and
-        "sign" through their signs. "plain" uses `feedback_weights` instead, and "direct" sends
-        the output's error through them to every layer.
+        How errors reach lower layers: through the transposed weights ("backprop"), their signs
+        ("sign"), or the fixed `feedback_weights`, layer by layer ("plain") or straight from the
+        output ("direct").
     dropout
-        A factor for each of the first layer's units, in each row of a batch.
+        The dropout mask: a factor for each row of a batch and each unit of the first layer.
     """
 
     layers: tuple[Learnable, ...]
@@ -39,7 +39,7 @@ class Perceptron(Portable):
 
     @property
     def places(self) -> list[slice]:
-        """Where each layer's parameters lie in the flat array."""
+        """The slice of the flat parameter array that belongs to each layer."""
         edges = accumulate((layer.size for layer in self.layers), initial=0)
         return [slice(*ends) for ends in pairwise(edges)]
 
@@ -49,23 +49,21 @@ class Perceptron(Portable):
 
     @property
     def flops(self) -> int:
-        """The arithmetic of one row's way forwards and back."""
+        """The floating-point operations of the forward and backward pass for one row."""
         return sum(3 * layer.flops + 100 * layer.row_values for layer in self.layers)
 
     @property
     def row_values(self) -> int:
-        """The activations that one row has."""
+        """The number of input values and activations that are stored for one row."""
         return self.layers[0].shape[0] + sum(layer.row_values for layer in self.layers)
 
     def at(self, parameters: Array) -> Self:
-        """Give the network whose weights are views of these parameters."""
-        layers = tuple(
-            map(lambda each, place: each.at(parameters[place]), self.layers, self.places)
-        )
-        return self.but(layers=layers)
+        """Return a copy of the network whose weights are views of the flat `parameters`."""
+        pairs = zip(self.layers, self.places, strict=True)
+        return self.but(layers=tuple(layer.at(parameters[place]) for layer, place in pairs))
 
     def scores(self, X: Array) -> Array:
-        """Give the scores, which are valid until this thread next runs a network."""
+        """Return the raw outputs, in a buffer that this thread's next forward pass overwrites."""
         for depth, layer in enumerate(self.layers):
             X, _ = layer.forward(X, f"layer {depth}")
         return X
@@ -76,9 +74,9 @@ class Perceptron(Portable):
     def backpropagate(
         self, X: Array, T: Array, shares: Array, gradient: Self, errors: list[Array] | None = None
     ) -> Array:
-        """Give the loss, in which rows count by their shares, and fill each layer's gradient.
+        """Return the loss, with rows weighted by `shares`, and write its gradient to `gradient`.
 
-        From the top down, `errors` gains the error in each layer's pre-activations.
+        If `errors` is a list, each layer's pre-activation gradient is appended, last layer first.
         """
         inputs, memos = [], []
         for depth, layer in enumerate(self.layers):
@@ -99,10 +97,10 @@ class Perceptron(Portable):
             if depth and self.feedback == "direct":
                 error = product(f"error {depth}", top, self.feedback_weights[depth - 1])
             elif depth:
-                error = layer.sent_back(error, self._way_back(depth), f"error {depth}")
+                error = layer.sent_back(error, self._backward_weights(depth), f"error {depth}")
         return loss
 
-    def _way_back(self, depth: int) -> Array:
+    def _backward_weights(self, depth: int) -> Array:
         if self.feedback == "plain":
             return self.feedback_weights[depth - 1]
         weights = self.layers[depth].matrix
@@ -112,13 +110,13 @@ class Perceptron(Portable):
 
 
 def flat(layers: Sequence[Learnable], dtype: np.dtype) -> np.ndarray:
-    """Give the layers' parameters as one array."""
+    """Concatenate the parameters of all the layers into one flat array."""
     arrays = [array for layer in layers for array in layer.parameters]
     return np.concatenate(arrays, axis=None, dtype=dtype)
 
 
 def layers_at(layers: Sequence[Learnable], parameters: Array) -> tuple[Learnable, ...]:
-    """Give layers like these, in NumPy, with their own copies of the first of those parameters."""
+    """Return NumPy copies of `layers`, with weights from the start of the flat `parameters`."""
     values, edges = HOST.put(parameters), accumulate((each.size for each in layers), initial=0)
     return tuple(
         layer.at(cast(values[start:stop], values.dtype, copy=True))
@@ -129,7 +127,7 @@ def layers_at(layers: Sequence[Learnable], parameters: Array) -> tuple[Learnable
 def dense_stack(
     rng: np.random.Generator, widths: Sequence[int], activation: str, gain: float, dtype: np.dtype
 ) -> tuple[Dense, ...]:
-    """Draw hidden layers, and an output layer that starts at zero."""
+    """Initialise dense layers: random hidden layers, and a linear output layer of zeros."""
     layers = []
     for n_inputs, n_units in pairwise(widths[:-1]):
         drawn = gain * rng.standard_normal((n_inputs + 1, n_units)) / (n_inputs + 1) ** 0.5

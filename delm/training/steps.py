@@ -1,4 +1,4 @@
-"""Taking some minibatch steps on some rows, and the reduction that does so on the workers."""
+"""Taking minibatch optimiser steps on a block of rows, as a reduction that workers can run."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from delm.training.fused import fused_steps, is_fusable
 from delm.training.optimisers import Optimiser
 from delm.training.perceptron import Differentiator
 
-# Noise is drawn for this many minibatches. Each takes a run of it, at a stride that is prime.
+# Noise is drawn once for this many minibatches. Each step uses a slice, moved by a prime stride.
 _NOISY_BATCHES, _NOISE_STRIDE = 8, 7919
 _RUN_VALUES = 2**20
 
@@ -24,23 +24,23 @@ _RUN_VALUES = 2**20
 class Differentiable(Protocol):
     @property
     def flops(self) -> int:
-        """The arithmetic of one row's way forwards and back."""
+        """The floating-point operations of the forward and backward pass for one row."""
 
     @property
     def row_values(self) -> int:
-        """The activations that one row has."""
+        """The number of input values and activations that are stored for one row."""
 
     def differentiator(self, parameters: Array, gradient: Array) -> Differentiator:
-        """Give the function that fills `gradient`, for whatever `parameters` then hold."""
+        """Return a function of a batch that fills `gradient` at the current `parameters`."""
 
 
 class TargetCoding(Protocol):
     @property
     def width(self) -> int:
-        """The columns of T."""
+        """The number of columns in the target matrix."""
 
     def matrix(self, y: Array, dtype: np.dtype) -> Array:
-        """Give the targets T that a block's y stands for."""
+        """Encode `y` as the target matrix that the loss takes, such as one-hot labels."""
 
 
 def take_steps(
@@ -50,28 +50,28 @@ def take_steps(
     n_taken: int,
     batches: Iterable[tuple[Array, Array, Array]],
 ) -> list[float]:
-    """Move `state` by a step for each batch of (X, T, shares), and give each one's loss."""
+    """Update `state` by one step per batch of (inputs, targets, weights). Return the losses."""
     xp, losses = namespace(state), []
     gradient = xp.empty_like(state[0, :])
     differentiate = model.differentiator(state[0, :], gradient)
-    with np.errstate(over="ignore", invalid="ignore"):  # the caller sees it in the losses
+    with np.errstate(over="ignore", invalid="ignore"):  # divergence shows in the losses
         for n_steps, batch in enumerate(batches, n_taken + 1):
             losses.append(differentiate(*batch))
             optimiser.step(state, gradient, n_steps)
-    # Read once, since asking a GPU for a number waits for all that it has been given.
+    # Read the losses only once, since each read from a GPU waits for all its queued work.
     return [float(loss) for loss in HOST.put(xp.stack(losses))]
 
 
 @dataclass
 class Replica(Portable):
-    """An optimiser's `state`, after `n_batches` whose losses add up to `loss`."""
+    """One copy of a network in training: its optimiser state, batch count and summed loss."""
 
     state: Array
     n_batches: int = 0
     loss: float = 0.0
 
     def merge(self, other: Self) -> None:
-        """Become the average of the two."""
+        """Average `other` into this replica in place, weighting each by its batch count."""
         if other.n_batches:
             self.n_batches, self.loss = self.n_batches + other.n_batches, self.loss + other.loss
             with np.errstate(over="ignore", invalid="ignore"):
@@ -80,24 +80,16 @@ class Replica(Portable):
 
 @dataclass(frozen=True, eq=False)
 class Steps(Reduction[Replica], Portable):
-    """Each lane is a replica, which takes a step on each of its minibatches.
-
-    Attributes
-    ----------
-    noise
-        The spread of the Gaussian noise that is added to each column of X.
-    origin, n_taken
-        The optimiser's state that every replica begins from, and the steps that led there.
-    """
+    """A reduction that trains a copy of a model on each row range, and averages the copies."""
 
     model: Differentiable
     optimiser: Optimiser
     targets: TargetCoding | None
     batch_rows: int
     seed: tuple[int, ...]
-    noise: Array = None
-    origin: Array = None
-    n_taken: int = 0
+    noise: Array = None  # the standard deviation of the Gaussian noise added to each column of X
+    origin: Array = None  # the optimiser state that every copy starts from
+    n_taken: int = 0  # the number of steps that led to `origin`
 
     def cost(self, width: int, itemsize: int) -> Cost:
         n_bytes = self.origin.nbytes
@@ -112,7 +104,7 @@ class Steps(Reduction[Replica], Portable):
         dtype, size = dtype_of(self.origin), self.batch_rows
         shares = block.weights_or_ones()
         shares = cast(shares * (len(block) / size / self.device.xp.sum(shares)), dtype)
-        # T may be far wider than y, so it is made for one run of batches at a time.
+        # The target matrix may be far wider than y, so build it for a few batches at a time.
         n_outputs = self.targets.width if self.targets else 1
         for run in slices(len(block), size * max(16, _RUN_VALUES // (size * n_outputs))):
             rows = block[run]
@@ -129,7 +121,8 @@ class Steps(Reduction[Replica], Portable):
         noise = None if self.noise is None else self._noise_rows
         model: Any = self.model
         optimiser: Any = self.optimiser
-        if is_fusable(model, optimiser, state := replica.state):
+        state = replica.state
+        if is_fusable(model, optimiser, state):
             rows = X, T, shares
             return fused_steps(model, optimiser, state, n_taken, rows, size, noise, offsets)
 
@@ -143,6 +136,6 @@ class Steps(Reduction[Replica], Portable):
 
     @cached_property
     def _noise_rows(self) -> Array:
-        rng, spreads = np.random.default_rng([*self.seed, 4, self.n_taken]), HOST.put(self.noise)
-        drawn = rng.standard_normal((_NOISY_BATCHES * self.batch_rows, len(spreads)), np.float32)
-        return self.device.put(np.multiply(drawn, spreads, dtype=dtype_of(self.origin)))
+        rng, stds = np.random.default_rng([*self.seed, 4, self.n_taken]), HOST.put(self.noise)
+        drawn = rng.standard_normal((_NOISY_BATCHES * self.batch_rows, len(stds)), np.float32)
+        return self.device.put(np.multiply(drawn, stds, dtype=dtype_of(self.origin)))

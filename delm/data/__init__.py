@@ -1,1 +1,1 @@
-"""From what users pass (arrays, frames, sequences) to a dataset of checked rows."""
+"""Convert what users pass (arrays, data frames, sequences) into datasets of checked rows."""

@@ -1,8 +1,7 @@
-"""What is known of how a Dask array makes its rows, from the functions that its graph calls."""
+"""Tell from the functions in a Dask array's graph whether its row order is reproducible."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -16,21 +15,28 @@ _ARRAY_LIBRARIES = (
     *("numpy._core", "numpy.lib", "numpy.ma", "_operator", "builtins", "toolz", "cytoolz"),
     *("xarray", "zarr", "delm"),
 )
-# What repeatable steps leave in the graph of an array that was made from a frame.
+# The data frame functions that are known to return their rows in a reproducible order.
 _FRAME_FUNCTIONS = {
     *("values", "apply_and_enforce", "assign", "astype", "fillna", "drop_by_shallow_copy", "copy"),
     *("concat", "_concat", "boundary_slice", "_to_string_dtype", "to_pyarrow_string", "dropna"),
     *("to_frame", "isna", "notnull", "isin", "clip", "round", "where", "mask", "check_meta"),
 }
-# delm gives these names only to layers whose order of rows it has vouched for.
-_VOUCHED = ("delm-encode-", "delm-rows-", "delm-X-", "delm-y-", "delm-sample_weight-", "delm-cv-")
+# delm uses these prefixes only for graph layers whose row order it has already checked.
+_TRUSTED_PREFIXES = (
+    "delm-encode-",
+    "delm-rows-",
+    "delm-X-",
+    "delm-y-",
+    "delm-sample_weight-",
+    "delm-cv-",
+)
 
 
 def has_known_order(array: da.Array) -> bool:
-    """Whether an array's rows are where they say. One made from a frame has only the frame's."""
+    """Check that a Dask array was not made by a data frame operation that may reorder rows."""
     seen, pending = set(), [array.name]
     while pending:
-        if (name := pending.pop()) not in seen and not name.startswith(_VOUCHED):
+        if (name := pending.pop()) not in seen and not name.startswith(_TRUSTED_PREFIXES):
             seen.add(name)
             functions = list(_functions_of(array.dask.layers[name]))
             is_of_frame = any(_module_of(each).startswith("dask.dataframe") for each in functions)
@@ -41,24 +47,24 @@ def has_known_order(array: da.Array) -> bool:
 
 
 def shared_unknown_layers(arrays: list[da.Array]) -> set[str]:
-    """Name the layers that run the user's own code for more than one of the arrays."""
+    """Return the names of the graph layers that several arrays share and that run user code."""
     seen: set[str] = set()
-    shared: dict[str, Any] = {}
+    shared: dict[str, Mapping] = {}
     for array in arrays:
         shared |= {name: array.dask.layers[name] for name in seen & array.dask.layers.keys()}
         seen |= array.dask.layers.keys()
     return {name for name, layer in shared.items() if not calls_only_known_functions(layer)}
 
 
-def calls_only_known_functions(graph: Any) -> bool:
-    """Whether a graph or a layer gives the same rows in the same order each time that it runs."""
+def calls_only_known_functions(graph: Mapping) -> bool:
+    """Check that every function in a Dask graph or layer has a reproducible row order."""
     return all(map(_keeps_order, _functions_of(graph)))
 
 
-def _keeps_order(function: Any) -> bool:
+def _keeps_order(function: object) -> bool:
     module = _module_of(function)
     name = getattr(function, "method", None) or getattr(function, "__name__", "")
-    if hasattr(function, "method"):  # Dask's way to call any method of a partition
+    if hasattr(function, "method"):  # Dask's methodcaller, which calls a partition's method
         return name in _FRAME_FUNCTIONS
     if module.startswith(_READERS) or (module == "pandas" and name in _READERS_OF_PANDAS):
         return not module.endswith("sql")
@@ -69,20 +75,20 @@ def _keeps_order(function: Any) -> bool:
     )
 
 
-def _module_of(function: Any) -> str:
+def _module_of(function: object) -> str:
     return getattr(function, "__module__", None) or ""
 
 
-def _functions_of(layer: Any) -> Iterator[Any]:
-    """Yield the functions of a layer or a graph, from one task of each name."""
+def _functions_of(layer: Mapping) -> Iterator[object]:
+    """Yield the functions that a Dask graph or layer calls, looking at one task per name."""
     if isinstance(layer, Blockwise):
         return _functions_in([layer.task, *(value for value, axes in layer.indices if not axes)])
     keys = {key[0] if isinstance(key, tuple) else key: key for key in layer}
     return _functions_in([layer[key] for key in keys.values()])
 
 
-def _functions_in(node: Any) -> Iterator[Any]:
-    parts: Any = ()
+def _functions_in(node: object) -> Iterator[object]:
+    parts: Iterable[object] = ()
     if isinstance(node, Task):
         parts = node.func, node.args, node.kwargs
     elif isinstance(node, partial):

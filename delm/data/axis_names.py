@@ -1,43 +1,45 @@
-"""The names along a row's axes, such as columns, targets or bands, and matching data to them."""
+"""Record the names along a row's axes (columns, targets, bands), and match new data to them."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from delm.data.coordinates import feature_order
 from delm.data.kinds import column_names, columns_at, is_data_array
 from delm.data.windows import channels_of
+from delm.input_types import ColumnName, Data, Json
 from delm.tables.names import has_names, places_of
 
-
-def _coordinate(data: Any, dimension: Any) -> list[Any] | None:
-    return data.indexes[dimension].tolist() if dimension in data.indexes else None
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 @dataclass(frozen=True)
 class AxisNames:
-    """For each axis of a row: its dimension, if xarray names it, and its entries' names."""
+    """For each axis of a row: its xarray dimension and its entries' names (None if unnamed)."""
 
-    dimensions: list[Any]
-    names: list[list[Any] | None]
+    dimensions: list[Hashable]
+    names: list[list[ColumnName] | None]
 
     @classmethod
-    def of(cls, data: Any) -> Self | None:
+    def of(cls, data: Data) -> Self | None:
         if is_data_array(data) and data.ndim > 2:
-            return cls(list(data.dims[1:]), [_coordinate(data, each) for each in data.dims[1:]])
+            axes, indexes = list(data.dims[1:]), data.indexes
+            return cls(axes, [indexes[axis].tolist() if axis in indexes else None for axis in axes])
         if channels := channels_of(data):
             return cls([None, None], [None, channels])
         names = column_names(data)
         return cls([None], [names]) if names is not None and len(names) > 1 else None
 
     @property
-    def columns(self) -> list[Any] | None:
+    def columns(self) -> list[ColumnName] | None:
         return self.names[0] if len(self.names) == 1 else None
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Json:
         return {"dimensions": self.dimensions, "names": self.names}
 
     def matched(self, data: Any, name: str) -> Any:
-        """Put the axes and entries of `data` in this order. Without names, it stays as it is."""
+        """Reorder the axes and columns of `data` to match these names, if `data` has names."""
         if self.columns is not None:
             places = places_of(self.columns, column_names(data), name)
             return data if places is None else columns_at(data, places)
@@ -53,8 +55,10 @@ class AxisNames:
         return data
 
 
-def in_feature_order(array: Any, dimension: Any, wanted: list[Any]) -> Any:
-    """Put a DataArray's features along a dimension in the order that they had at fit."""
+def in_feature_order(
+    array: "xr.DataArray", dimension: Hashable, wanted: list[ColumnName]
+) -> "xr.DataArray":
+    """Reorder a DataArray along `dimension` to match `wanted`, the labels seen during fit."""
     if (found := array.indexes[dimension].tolist()) == wanted:
         return array
     if has_names(wanted) or has_names(found) or dimension == "band":

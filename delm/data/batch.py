@@ -1,4 +1,4 @@
-"""The rows that a user passes to one call, and the columns of X that other arguments name."""
+"""The data arguments of one call (X, y, weights, groups), some of which may name columns of X."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -22,6 +22,7 @@ from delm.data.kinds import (
     lengths_of,
     with_lengths,
 )
+from delm.input_types import ColumnName, Data
 from delm.tables.names import find_columns, find_named
 
 _PARTS = "X", "y", "sample_weight", "cv"
@@ -29,17 +30,17 @@ _PARTS = "X", "y", "sample_weight", "cv"
 
 @dataclass(frozen=True)
 class Named:
-    """An argument that names a column of X, or a list of them."""
+    """Marks an argument, such as y="price", that names one or more columns of X."""
 
     names: Any
 
 
 @dataclass(frozen=True)
 class Batch:
-    """X, y, the weights and any folds, as the user gave them.
+    """The X, y, sample weights and fold labels of one call, as the user passed them.
 
-    If it is `held_out_by` "groups" or "order_by", `cv` has their values. A part that names columns
-    of X is `Named` until `with_columns_taken`.
+    If `held_out_by` is "groups" or "order_by", `cv` holds that argument's values. An argument that
+    names columns of X is wrapped in `Named` until `with_columns_taken` extracts them.
     """
 
     X: Any
@@ -51,24 +52,25 @@ class Batch:
     def __post_init__(self) -> None:
         for part in _PARTS[1:]:
             value, is_group = getattr(self, part), part == "cv" and self.held_out_by
-            if (is_group and isinstance(value, str | Integral)) or _are_names(value, self.X):
-                vars(self).update(_by_name(self.X, part, value))
+            if (is_group and isinstance(value, str | Integral)) or _are_column_names(value, self.X):
+                vars(self).update(_resolve_names(self.X, part, value))
 
     @classmethod
-    def unlabelled(cls, X: Any, y: Any, sample_weight: Any = None) -> "Batch":
-        """Ignore y, unless it names columns to leave out of X, or marks xarray's samples."""
+    def unlabelled(cls, X: Data, y: Data | None, sample_weight: Data | None = None) -> "Batch":
+        """Build a batch for an unsupervised fit, using y only to drop columns or xarray samples."""
         y = cls(X, y).y if is_dataset(X) else y
         if is_data_array(y):
             return cls(X, with_gaps(y).notnull(), sample_weight)
-        return cls(X, y if _are_names(y, X) else None, sample_weight)
+        return cls(X, y if _are_column_names(y, X) else None, sample_weight)
 
     @classmethod
-    def of_validation(cls, X: Any, y: Any, sample_weight: Any) -> "Batch | None":
-        return (
-            None if X is None and y is None and sample_weight is None else cls(X, y, sample_weight)
-        )
+    def of_validation(
+        cls, X: Data | None, y: Data | None, sample_weight: Data | None
+    ) -> "Batch | None":
+        is_absent = X is None and y is None and sample_weight is None
+        return None if is_absent else cls(X, y, sample_weight)
 
-    def grouped(self, groups: Any, order_by: Any) -> "Batch":
+    def grouped(self, groups: Data | None, order_by: Data | None) -> "Batch":
         if groups is not None and order_by is not None:
             raise ValueError("Rows are held out by groups or by order_by, not by both.")
         if groups is not None:
@@ -77,18 +79,22 @@ class Batch:
 
     @property
     def parts(self) -> dict[str, Any]:
-        """The parts that have a value for each row."""
+        """The arguments that hold one value per row, keyed by name."""
         given = {name: getattr(self, name) for name in _PARTS}
         return {k: v for k, v in given.items() if not isinstance(v, Named | Integral | None)}
 
-    def with_columns_taken(self, features: Collection[Any], keeps_groups: bool) -> "Batch":
-        """Give each `Named` part its values. Its columns leave X, unless they are `features`."""
-        named = {part: v.names for part in _PARTS if isinstance(v := getattr(self, part), Named)}
+    def with_columns_taken(self, features: Collection[ColumnName], keeps_groups: bool) -> "Batch":
+        """Replace each `Named` argument by its values, and drop those columns from X.
+
+        A column stays in X if it is one of `features`, or is `cv` and `keeps_groups` is set.
+        """
+        named = {part: v.names for part, v in vars(self).items() if isinstance(v, Named)}
         if not named:
             return self
         X, values, leaving = as_table_or_array(self.X), {}, set[int]()
         for part, names in named.items():
-            values[part], places = _columns_of(X, names, _argument(part, self.held_out_by))
+            argument = self.held_out_by if part == "cv" and self.held_out_by else part
+            values[part], places = _named_columns(X, names, argument)
             leaving.update(() if part == "cv" and keeps_groups else places)
         columns = column_names(X) or []
         leaving.difference_update(find_columns(list(features), columns))
@@ -112,12 +118,8 @@ class Batch:
         return any(map(is_lazy, self.parts.values()))
 
 
-def _argument(part: str, held_out_by: str | None) -> str:
-    return held_out_by if part == "cv" and held_out_by else part
-
-
-def _are_names(value: Any, X: Any) -> bool:
-    """Tell the name of a column, or a list of names, from a list of labels."""
+def _are_column_names(value: object, X: Data) -> bool:
+    """Check whether `value` names columns of X, as opposed to being a list of labels."""
     if not isinstance(value, list | tuple):
         return isinstance(value, str)
     columns = list(X.variables) if is_dataset(X) else column_names(X) or []
@@ -136,25 +138,27 @@ def _are_names(value: Any, X: Any) -> bool:
     return False
 
 
-def _by_name(X: Any, part: str, names: Any) -> dict[str, Any]:
-    """Take a variable or a coordinate of xarray's at once, since y decides what the samples are."""
+def _resolve_names(X: Any, part: str, names: Any) -> dict[str, Any]:
+    """Return the `Batch` fields to update when the argument `part` names columns of X.
+
+    xarray variables and coordinates are extracted at once, since y decides what the samples are.
+    """
     is_one = not isinstance(names, list | tuple)
     if is_data_array(X) and is_one and names in X.coords:
         return {part: X[names]}
     if not is_dataset(X):
         return {part: Named(names)}
-    found = find_named([names] if is_one else names, list(X.variables), part, "X")
+    variables: list = list(X.variables)
+    found = find_named([names] if is_one else names, variables, part, "X")
     values = X[found[0]] if is_one else X[found].to_dataarray("target")
     leaving = [name for name in found if name in X.data_vars and part != "cv"]
     return {part: values, "X": X.drop_vars(leaving)}
 
 
-def _columns_of(X: Any, names: Any, argument: str) -> tuple[Any, list[int]]:
-    """Give the values that an argument names, and their places. A frame's index has none."""
-    columns, is_one = (
-        column_names(X) or list(range(np.shape(X)[1])),
-        not isinstance(names, list | tuple),
-    )
+def _named_columns(X: Any, names: Any, argument: str) -> tuple[Any, list[int]]:
+    """Return the columns of X called `names`, and their positions (none for a frame's index)."""
+    columns = column_names(X) or list(range(np.shape(X)[1]))
+    is_one = not isinstance(names, list | tuple)
     if is_one and is_frame(X) and names not in columns and names == X.index.name:
         values = X.index.to_series()
         return with_lengths(values, lengths_of(X)) if is_lazy(X) else values, []

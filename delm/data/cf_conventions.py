@@ -1,9 +1,8 @@
-"""The CF conventions, by which NetCDF and xarray pack numbers and mark missing ones."""
+"""Decode arrays that use the CF conventions of NetCDF and xarray: scale, offset, fill value."""
 
 import base64
 import struct
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import dask.array as da
@@ -11,24 +10,33 @@ import numpy as np
 import zarr
 
 from delm.data.zarr_arrays import lazy_zarr
+from delm.input_types import Json
 
-_MARKS = ("_FillValue", "missing_value")
+_FILL_ATTRIBUTES = ("_FillValue", "missing_value")
 
 
-def packing_of(attributes: Mapping[str, Any], dtype: np.dtype) -> dict[str, Any]:
-    """Pick the attributes that change the meaning of an array's numbers."""
-    names = (*_MARKS, "scale_factor", "add_offset", "_Unsigned") if dtype.kind in "iuf" else ()
+def packing_of(attributes: Json, dtype: np.dtype) -> Json:
+    """Return the CF attributes, such as scale_factor, that change how an array's values decode."""
+    names = (
+        (*_FILL_ATTRIBUTES, "scale_factor", "add_offset", "_Unsigned")
+        if dtype.kind in "iuf"
+        else ()
+    )
     found = {name: attributes[name] for name in names if attributes.get(name) is not None}
-    found |= {name: list(map(_number, np.ravel(found[name]))) for name in _MARKS if name in found}
-    idle = {"scale_factor": 1, "add_offset": 0} | dict.fromkeys(_MARKS, np.nan)
+    found |= {
+        name: list(map(_parse_fill_value, np.ravel(found[name])))
+        for name in _FILL_ATTRIBUTES
+        if name in found
+    }
+    neutral = {"scale_factor": 1, "add_offset": 0} | dict.fromkeys(_FILL_ATTRIBUTES, np.nan)
     return {
         k: v
         for k, v in found.items()
-        if not all(str(x) == "nan" or x == idle.get(k) for x in np.ravel(v))
+        if not all(str(x) == "nan" or x == neutral.get(k) for x in np.ravel(v))
     }
 
 
-def _number(mark: Any) -> Any:
+def _parse_fill_value(mark: object) -> object:
     if not isinstance(mark, str):
         return mark
     try:
@@ -37,13 +45,13 @@ def _number(mark: Any) -> Any:
         return struct.unpack("<d", base64.b64decode(mark))[0]
 
 
-def decoded(values: np.ndarray, attributes: Mapping[str, Any]) -> np.ndarray:
-    """Give the values that xarray would, with numbers in float64 unless they were float32."""
+def decoded(values: np.ndarray, attributes: Json) -> np.ndarray:
+    """Decode values as xarray does. Numbers become float64, unless they were float32."""
     import xarray as xr
 
-    def plain(name: str, value: Any) -> Any:
+    def plain(name: str, value: Any) -> object:
         value = np.asarray(
-            value, values.dtype if name in _MARKS and values.dtype.kind == "f" else None
+            value, values.dtype if name in _FILL_ATTRIBUTES and values.dtype.kind == "f" else None
         )
         value = value.astype(str) if value.dtype.kind == "S" else value
         return value if value.size > 1 else value.ravel()[0]
@@ -59,8 +67,8 @@ def decoded(values: np.ndarray, attributes: Mapping[str, Any]) -> np.ndarray:
 
 
 def unpacked(array: zarr.Array) -> zarr.Array | da.Array:
-    """Give the decoded values lazily, or the array itself if those are its own."""
-    attributes: dict[str, Any] = dict(array.attrs)
+    """Return a zarr array's CF-decoded values lazily, or the array itself if it needs none."""
+    attributes: Json = dict(array.attrs)
     if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
         attributes.setdefault("_FillValue", array.fill_value)
     if not array.ndim or not (packing := packing_of(attributes, array.dtype)):

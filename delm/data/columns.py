@@ -1,4 +1,4 @@
-"""Arrays whose rows can be streamed inside a task."""
+"""Wrap X, y or the weights as arrays that a task can read a few rows at a time."""
 
 import os
 from abc import ABC, abstractmethod
@@ -18,14 +18,14 @@ READ_BYTES = 4 * 2**20
 
 
 class Column(Protocol):
-    """X, y or the weights.
+    """One input array of a dataset (all of X, y or the weights), readable by ranges of rows.
 
     Attributes
     ----------
     chunk_rows
         The most rows that reading holds in memory at once.
     travels
-        Whether a span's rows are inputs of its task, and so are all in memory while it runs.
+        Whether the rows are sent to a task as its inputs, and so are all in memory while it runs.
     """
 
     shape: tuple[int, ...]
@@ -34,11 +34,11 @@ class Column(Protocol):
     travels: bool
 
     def span(self, start: int, stop: int) -> Span:
-        """Streams those rows as NumPy arrays of any lengths."""
+        """Return a `Span` that yields rows `start` to `stop` as NumPy arrays of any length."""
 
 
 class Packed(ABC):
-    """An array that, like a sparse one, is expanded or read only a few rows at a time."""
+    """Base class of arrays that, like sparse ones, are sliced cheaply and then made dense."""
 
     @property
     @abstractmethod
@@ -52,8 +52,8 @@ class Packed(ABC):
     def toarray(self) -> np.ndarray: ...
 
 
-class Unread(Packed):
-    """Some rows of an array in a file, such as an h5py dataset, that are read when they are due."""
+class FileRows(Packed):
+    """A range of rows of an array in a file, such as an h5py dataset, read only by `toarray`."""
 
     def __init__(self, array: Any, rows: range | None = None) -> None:
         self._array, self.dtype = array, array.dtype
@@ -63,19 +63,18 @@ class Unread(Packed):
     def shape(self) -> tuple[int, ...]:
         return len(self._rows), *self._array.shape[1:]
 
-    def __getitem__(self, rows: slice) -> "Unread":
-        return Unread(self._array, self._rows[rows])
+    def __getitem__(self, rows: slice) -> "FileRows":
+        return FileRows(self._array, self._rows[rows])
 
     def toarray(self) -> np.ndarray:
         return to_numpy(self._array[self._rows.start : self._rows.stop])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         array = self._array
-        if is_hdf5(array):  # whose open file cannot travel
-            array = _Hdf5(
-                os.path.abspath(array.file.filename), array.name, array.shape, array.dtype
-            )
-        return Unread, (array, self._rows)
+        if is_hdf5(array):  # an open h5py file cannot be pickled, so send its path
+            path = os.path.abspath(array.file.filename)
+            array = _Hdf5(path, array.name, array.shape, array.dtype)
+        return FileRows, (array, self._rows)
 
 
 @dataclass(frozen=True)
@@ -85,14 +84,14 @@ class _Hdf5:
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    def __getitem__(self, rows: slice) -> Any:
+    def __getitem__(self, rows: slice) -> np.ndarray:
         import h5py
 
         with h5py.File(self.path, "r") as file:
             return file[self.name][rows]
 
 
-def is_packed(array: Any) -> bool:
+def is_packed(array: object) -> bool:
     return isinstance(array, Packed) or scipy.sparse.issparse(array)
 
 
@@ -101,7 +100,7 @@ def bytes_per_row(shape: tuple[int, ...], dtype: np.dtype) -> int:
 
 
 class MemoryColumn:
-    """A NumPy array, or a packed matrix that is expanded a few rows at a time."""
+    """A `Column` backed by a NumPy array, or by a sparse or `Packed` one made dense in chunks."""
 
     travels = True
 
@@ -125,7 +124,7 @@ def _read_memory(chunk_rows: int, array: Any) -> Iterator[np.ndarray]:
 
 
 def to_numpy(chunk: Any) -> np.ndarray:
-    """A chunk as a plain array. Masked values become missing ones, so that they are caught."""
+    """Convert a chunk to a dense NumPy array. Masked values become NaN, so checks catch them."""
     if is_packed(chunk):
         return chunk.toarray()
     if np.ma.is_masked(chunk):
@@ -135,7 +134,7 @@ def to_numpy(chunk: Any) -> np.ndarray:
 
 
 def retile(chunks: Iterator[np.ndarray], tile_rows: int) -> Iterator[np.ndarray]:
-    """Cut a stream into tiles of `tile_rows`, whatever its chunks. The last may be short."""
+    """Regroup a stream of chunks into tiles of `tile_rows` rows. The last may be shorter."""
     pieces: list[np.ndarray] = []
     missing = tile_rows
     for chunk in chunks:
@@ -144,12 +143,12 @@ def retile(chunks: Iterator[np.ndarray], tile_rows: int) -> Iterator[np.ndarray]
             pieces.append(piece)
             missing -= len(piece)
             if not missing:
-                yield _joined(pieces)
+                yield _concatenate_contiguous(pieces)
                 pieces, missing = [], tile_rows
     if pieces:
-        yield _joined(pieces)
+        yield _concatenate_contiguous(pieces)
 
 
-def _joined(pieces: list[np.ndarray]) -> np.ndarray:
-    # One memory order, so that BLAS rounds the same way however the rows were stored.
+def _concatenate_contiguous(pieces: list[np.ndarray]) -> np.ndarray:
+    # Always C order, so that BLAS rounds the same way however the rows were stored.
     return np.ascontiguousarray(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))

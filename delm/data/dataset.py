@@ -1,10 +1,10 @@
-"""Aligned rows of features, targets and weights, and the steps that prepare them."""
+"""Datasets: aligned blocks of features, targets and weights, and the steps applied to each."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -16,26 +16,26 @@ from delm.maths.devices import HOST, Array, Device, device_of, namespace
 
 @dataclass(frozen=True)
 class Block:
-    """Rows in memory. They may be views of the user's arrays, so they are never written to.
+    """Some rows of a dataset, in memory. Never write to them: they may be the user's arrays.
 
     Attributes
     ----------
     keys
-        A hash of each row's content, in a sample of rows.
+        An integer per row, used to sample rows or assign folds. Usually a hash of the row.
     groups
-        What says which rows are to be held out together, if anything does.
+        A value per row that decides which rows are held out together.
     raw
-        The rows as they were before any layer, if a step has kept them.
+        X as it was before any layer, if a step has kept it.
     start
-        The first row's place in the dataset, until a step drops rows.
+        The first row's position in the dataset. Not valid after a step has dropped rows.
     """
 
     X: Array
-    y: Any = None
-    weights: Any = None
-    keys: Any = None
-    groups: Any = None
-    raw: Any = None
+    y: Array = None
+    weights: Array = None
+    keys: Array = None
+    groups: Array = None
+    raw: Array = None
     start: int = 0
 
     def __len__(self) -> int:
@@ -45,18 +45,18 @@ class Block:
         return Block(**{name: _rows_of(array, rows) for name, array in self.arrays().items()})
 
     def on(self, device: Device) -> "Block":
-        """Move the rows to a device. Their keys stay in NumPy."""
+        """Move X, y and the weights to a device. The other arrays stay where they are."""
         if device == HOST and all(isinstance(a, np.ndarray) for a in self.arrays().values()):
             return self
         X, y, weights = device.put((self.X, self.y, self.weights))
         return replace(self, X=X, y=y, weights=weights)
 
-    def arrays(self) -> dict[str, Any]:
+    def arrays(self) -> dict[str, Array]:
         return {k: v for k, v in vars(self).items() if v is not None and k != "start"}
 
     @property
     def places(self) -> np.ndarray:
-        """Each row's place in the dataset, until a step drops rows."""
+        """Each row's position in the dataset. Not valid after a step has dropped rows."""
         return np.arange(self.start, self.start + len(self), dtype=np.uint64)
 
     def where(self, kept: np.ndarray) -> "Block":
@@ -67,7 +67,7 @@ class Block:
 
     @staticmethod
     def concatenate(blocks: list["Block"]) -> "Block":
-        joined: dict[str, Any] = {
+        joined: dict[str, Array] = {
             name: namespace(first).concat([getattr(block, name) for block in blocks])
             for name, first in blocks[0].arrays().items()
         }
@@ -77,7 +77,7 @@ class Block:
 def _rows_of(array: Array, rows: slice | np.ndarray) -> Array:
     if isinstance(array, np.ndarray):
         if isinstance(rows, np.ndarray) and rows.dtype.kind == "i":
-            return array.take(rows, axis=0)  # which is faster than indexing
+            return array.take(rows, axis=0)  # faster than fancy indexing
         return array[rows]
     if isinstance(rows, slice):
         return array[slice(*rows.indices(array.shape[0])), ...]
@@ -89,18 +89,18 @@ Step = Layer | Callable[[Block], Block]
 
 
 class Source(Protocol):
-    """Where a dataset's rows come from.
+    """The origin of a dataset's rows, such as the user's arrays or a cache.
 
     Attributes
     ----------
     row_bytes
-        One row, as stored.
+        The size of one row as stored.
     chunk_rows, chunk_bytes
-        The unit of reading, and the memory that it takes.
+        The number of rows that are read at once, and the memory that they take.
     n_pieces
-        How many spans it can be cut into.
+        The most ranges of rows that the source can be split into.
     travels
-        Whether a span's rows are all in memory while its task runs.
+        Whether the rows are sent to a task as its inputs, and so are all in memory while it runs.
     """
 
     n_rows: int
@@ -113,11 +113,11 @@ class Source(Protocol):
     travels: bool
 
     def span(self, start: int, stop: int, tile_rows: int) -> Span:
-        """Streams those rows as blocks of up to `tile_rows`."""
+        """Return a `Span` that yields rows `start` to `stop` in blocks of up to `tile_rows`."""
 
 
 class Columns:
-    """Arrays of one length, named as the fields of `Block` and each chunked in its own way."""
+    """A `Source` of equally long arrays, keyed by `Block` field. Their chunks may differ."""
 
     def __init__(self, columns: dict[str, Column]) -> None:
         self.columns = columns
@@ -146,7 +146,7 @@ def _aligned(
 
 @dataclass(frozen=True)
 class Dataset:
-    """A source, and the steps that every block goes through. A layer is a step that maps X."""
+    """A source of rows, and the steps applied to each block: layers (which map X) or functions."""
 
     source: Source
     steps: tuple[Step, ...] = ()
@@ -156,7 +156,7 @@ class Dataset:
 
     @property
     def n_rows(self) -> int:
-        """The rows of the source. Steps may drop some."""
+        """The number of rows in the source, before any step drops some."""
         return self.source.n_rows
 
     @property
@@ -173,7 +173,7 @@ class Dataset:
 
 
 def prepare(block: Block, steps: tuple[Step, ...]) -> Block:
-    """Take a block through steps. A layer gets X on its own device, and other steps get NumPy."""
+    """Apply steps to a block. A layer receives X on its own device; functions receive NumPy."""
     for step in steps:
         if isinstance(step, Layer):
             block = replace(block, X=step(step.device.put(block.X)))

@@ -1,15 +1,16 @@
-"""Series, text and images as the features of a frozen layer, which are computed when read."""
+"""Apply extractors (frozen layers that turn series, text or images into features) lazily."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import dask.array as da
 import numpy as np
 
 from delm.data import relay
 from delm.data.columns import is_packed, to_numpy
-from delm.data.frames import Encode, encoded
+from delm.data.frames import Encode, Encoded, encoded
 from delm.data.inputs import (
     as_features,
     as_frame,
@@ -19,17 +20,18 @@ from delm.data.inputs import (
 )
 from delm.data.kinds import columns_at, is_lazy
 from delm.data.sequences import as_padded
+from delm.input_types import Data
 from delm.layers import Extractor, Pretrained
 from delm.settings import is_on_worker
 
-# One call of a layer takes about this much arithmetic, which is some seconds, or this many rows.
+# One call of an extractor gets at most this many operations (a few seconds) or this many rows.
 _PIECE_FLOPS, _PIECE_ROWS = 5e11, 256
-_CELLS = "text", "files"
+_OBJECT_KINDS = "text", "files"
 
 
 @dataclass(frozen=True)
 class Cases:
-    """An extractor's input: a NumPy, packed or Dask array. A list's cases may have any length."""
+    """An extractor's input array. `is_of_any_length` marks series that were padded from a list."""
 
     values: Any
     is_of_any_length: bool = False
@@ -41,9 +43,9 @@ class Cases:
 
 
 def as_rows(X: Any, kind: str, channels_first: bool = False) -> Cases:
-    """Open X as what an extractor `takes`. Nothing lazy is read."""
-    if kind in _CELLS:
-        return Cases(_as_cells(X, "text" if kind == "text" else "image"))
+    """Convert X, without reading lazy data, to the `kind` of input that an extractor takes."""
+    if kind in _OBJECT_KINDS:
+        return Cases(_as_object_column(X, "text" if kind == "text" else "image"))
     if kind == "series" and isinstance(X, list | tuple) and len(X) and np.ndim(X[0]) in (1, 2):
         padded = as_padded([np.transpose(case) for case in X] if channels_first else X)
         return Cases(padded.transpose(0, 2, 1) if channels_first else padded, True)
@@ -54,14 +56,14 @@ def as_rows(X: Any, kind: str, channels_first: bool = False) -> Cases:
 
 
 def holds_objects(X: Any) -> bool:
-    """Whether X is one column of texts, bytes or paths, as opposed to numbers."""
+    """Check whether X holds texts, bytes or file paths, as opposed to numbers."""
     if isinstance(X, list | tuple):
         return not all(isinstance(each, np.ndarray | list) for each in X[:1])
     frame = as_frame(X)
     return (X.dtype if frame is None else frame.dtypes.iloc[0]).kind in "OUT"
 
 
-def _as_cells(X: Any, noun: str) -> Any:
+def _as_object_column(X: Data, noun: str) -> Any:
     if isinstance(X, str):
         raise ValueError(f"X is one string. Pass a list of {noun}s, even if it has only one.")
     if (frame := as_frame(X)) is not None:
@@ -74,7 +76,7 @@ def _as_cells(X: Any, noun: str) -> Any:
     texts = np.array(X, object) if isinstance(X, list | tuple) else as_sliceable(X)
     texts = texts[:, 0] if texts.shape[1:] == (1,) else texts
     if isinstance(texts, np.ndarray) and texts.dtype.kind == "f" and np.isnan(texts).all():
-        texts = texts.astype(object)  # as pandas reads a column that is all gaps
+        texts = texts.astype(object)  # pandas reads an entirely missing column as floats
     if texts.ndim != 1 or texts.dtype.kind not in "OUT":
         raise ValueError(
             f"The extractor reads one {noun} a row, and X is {texts.dtype} of shape {texts.shape}."
@@ -82,8 +84,8 @@ def _as_cells(X: Any, noun: str) -> Any:
     return texts
 
 
-def spread_sample(rows: Any, count: int) -> np.ndarray:
-    """Read up to so many rows, at even spaces."""
+def spread_sample(rows: Data, count: int) -> np.ndarray:
+    """Read up to `count` evenly spaced rows into a NumPy array."""
     rows = with_known_shape(rows)
     if not rows.shape[0]:
         raise ValueError("X has no rows: 0 sample(s), while a minimum of 1 is required.")
@@ -93,22 +95,22 @@ def spread_sample(rows: Any, count: int) -> np.ndarray:
     return to_numpy(rows[places])
 
 
-def extracted(layer: Extractor, X: Any, is_counted: bool = False) -> Any:
-    """Give the layer's features of X, which are lazy if X is.
+def extracted(layer: Extractor, X: Data, is_counted: bool = False) -> Encoded | da.Array:
+    """Return an array of the extractor's features of X, which are computed when read.
 
-    If it `is_counted`, a pass over X alone finds any unknown length, so that none is wasted on it.
+    With `is_counted`, count X's rows now if unknown, so the extractor is not run just to count.
     """
     rows = as_rows(X, layer.takes, getattr(layer, "channels_first", False))
     layer.check(rows.shape[1:], rows.dtype)
     values = with_known_shape(rows.values) if is_counted and is_lazy(rows.values) else rows.values
-    encode = layer.of_cells if layer.takes in _CELLS else layer
+    encode = layer.of_cells if layer.takes in _OBJECT_KINDS else layer
     return with_extractors(values, encode, [layer], layer.shape[1], layer.dtype)
 
 
 def with_extractors(
-    rows: Any, encode: Encode, layers: Sequence[Extractor], width: int, dtype: np.dtype
-) -> Any:
-    """Encode rows by a function that runs these layers, whose networks any worker can fetch."""
+    rows: Data, encode: Encode, layers: Sequence[Extractor], width: int, dtype: np.dtype
+) -> Encoded | da.Array:
+    """Apply `encode`, which runs `layers`, lazily. Let workers fetch the pretrained networks."""
     if not layers:
         return encoded(rows, encode, width, dtype)
     networks = [layer for layer in layers if isinstance(layer, Pretrained)]
@@ -118,7 +120,7 @@ def with_extractors(
     return encoded(rows, partial(_with_networks, networks, encode), width, dtype, piece_rows)
 
 
-def _with_networks(networks: Sequence[Pretrained], encode: Encode, rows: Any) -> np.ndarray:
+def _with_networks(networks: Sequence[Pretrained], encode: Encode, rows: Data) -> np.ndarray:
     for layer in networks if is_on_worker() else ():
         layer.runtime(partial(relay.on_driver, layer.digest))
     return encode(rows)

@@ -1,13 +1,13 @@
-"""Functions of a table's parts, which are the partitions of a lazy one or slices of any other."""
+"""Map functions over a table in parts: partitions if it is lazy, or slices if it is in memory."""
 
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from math import isnan, nan, prod
-from typing import Any
+from typing import Any, TypeVar
 
 import dask.array as da
 import numpy as np
@@ -15,22 +15,29 @@ import zarr
 from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
+from dask.typing import Key
 
 from delm.compat import partitions_of
 from delm.data.columns import READ_BYTES, Packed, to_numpy
 from delm.data.kinds import is_dask_frame, is_lazy, is_pandas, lengths_of, rows_at
 from delm.data.zarr_arrays import lazy_zarr
+from delm.input_types import Data
 from delm.maths.workspace import slices
 from delm.settings import current_settings
 
 Encode = Callable[[Any], np.ndarray]
+
+T = TypeVar("T")
 
 _PART_VALUES = 2**22
 
 
 @dataclass(frozen=True)
 class Encoded(Packed):
-    """A function of rows in memory. If it is costly, threads share pieces of `piece_rows`."""
+    """The matrix `encode(rows)` of in-memory rows, computed only when it is read.
+
+    `piece_rows` is set for a costly function: threads then encode that many rows at a time.
+    """
 
     rows: Any
     encode: Encode
@@ -50,9 +57,9 @@ class Encoded(Packed):
         pieces = slices(len(values), self.piece_rows or max(1, _PART_VALUES // self.width))
 
         def fill(rows: slice) -> None:
-            values[rows] = _of_rows(self.encode, self.rows, rows)
+            values[rows] = _apply_to_rows(self.encode, self.rows, rows)
 
-        # Any other thread is already one of several, in a pass or in a server.
+        # Off the main thread, the caller (a pass or a server) is already running in parallel.
         is_alone = threading.current_thread() is threading.main_thread()
         if not (self.piece_rows and pieces[1:] and is_alone):
             list(map(fill, pieces))
@@ -65,34 +72,34 @@ class Encoded(Packed):
         return values
 
     def to_dask(self) -> da.Array:
-        """Give the same values as a Dask array, so that workers compute them."""
+        """Return the same values as a Dask array, so that workers compute them."""
         name, parts = uuid.uuid4().hex, slices(self.shape[0], 4 * (self.piece_rows or 4096))
         keys = [f"delm-rows-{name}-{i}" for i in range(len(parts))]
         pairs = list(zip(keys, parts, strict=True))
-        graph = {key: DataNode(key, rows_at(self.rows, at)) for key, at in pairs}
+        graph: dict = {key: DataNode(key, rows_at(self.rows, at)) for key, at in pairs}
         blocks = [(key, slice(None), float(at.stop - at.start)) for key, at in pairs]
         return _array_of(graph, blocks, self.encode, (self.width,), self.dtype)
 
 
-def _of_rows(function: Callable[[Any], Any], part: Any, rows: slice) -> Any:
+def _apply_to_rows(function: Callable[..., T], part: Data, rows: slice) -> T:
     part = rows_at(part, rows)
     return function(part if is_pandas(part) else to_numpy(part))
 
 
 def encoded(
-    rows: Any, encode: Encode, width: int, dtype: np.dtype, piece_rows: int | None = None
-) -> Any:
-    """Give the matrix that `encode` makes of the rows, computed a few rows at a time when read."""
+    rows: Data, encode: Encode, width: int, dtype: np.dtype, piece_rows: int | None = None
+) -> Encoded | da.Array:
+    """Return the matrix `encode(rows)`, which is computed a few rows at a time when read."""
     if is_lazy(rows):
         return map_parts(rows, encode, (width,), dtype)
     return Encoded(rows, encode, width, dtype, piece_rows)
 
 
-def map_parts(rows: Any, encode: Encode, row_shape: tuple[int, ...], dtype: np.dtype) -> da.Array:
-    """Give the Dask array that `encode` makes of lazy rows. Long partitions give several blocks."""
+def map_parts(rows: Data, encode: Encode, row_shape: tuple[int, ...], dtype: np.dtype) -> da.Array:
+    """Map `encode` over lazy rows into a Dask array, splitting long partitions into blocks."""
     step = max(1, 4 * READ_BYTES // (max(1, prod(row_shape)) * dtype.itemsize))
     graph, keys, lengths = _partitions(rows)
-    blocks: list[tuple[Any, slice, float]] = []
+    blocks: list[tuple[Key, slice, float]] = []
     for key, length in zip(keys, lengths, strict=True):
         if isnan(length) or not length:
             blocks.append((key, slice(None), length))
@@ -101,25 +108,25 @@ def map_parts(rows: Any, encode: Encode, row_shape: tuple[int, ...], dtype: np.d
     return _array_of(graph, blocks, encode, row_shape, dtype)
 
 
-def each_part(rows: Any, function: Callable[[Any], Any]) -> da.Array:
-    """Give a Dask array of objects, which holds `function(partition)` for each of lazy rows'."""
+def each_part(rows: Data, function: Callable[..., object]) -> da.Array:
+    """Return a Dask array of objects with one entry, `function(partition)`, per partition."""
     graph, keys, _ = _partitions(rows)
     blocks = [(key, slice(None), 1.0) for key in keys]
     return _array_of(graph, blocks, partial(_boxed, function), (), np.dtype(object))
 
 
-def each_slice(rows: Any, function: Callable[[Any], Any]) -> Iterator[Any]:
-    """Yield `function(part)` for short parts of rows that are in memory."""
+def each_slice(rows: Any, function: Callable[..., T]) -> Iterator[T]:
+    """Yield `function(part)` for consecutive slices of rows that are in memory."""
     step = max(1, _PART_VALUES // max(1, prod(rows.shape[1:])))
-    return (_of_rows(function, rows, at) for at in slices(max(1, rows.shape[0]), step))
+    return (_apply_to_rows(function, rows, at) for at in slices(max(1, rows.shape[0]), step))
 
 
-def _boxed(function: Callable[[Any], Any], part: Any) -> np.ndarray:
+def _boxed(function: Callable[..., object], part: Data) -> np.ndarray:
     return np.fromiter([function(part)], object)
 
 
-def _partitions(rows: Any) -> tuple[dict[Any, Any], list[Any], list[Any]]:
-    """Give a graph, the keys of its parts of whole rows, and their lengths or else NaN."""
+def _partitions(rows: Any) -> tuple[dict, list[Key], Sequence[float]]:
+    """Return lazy rows' Dask graph, and each partition's key and length (NaN if unknown)."""
     if is_dask_frame(rows):
         graph, keys = partitions_of(rows)
         return graph, keys, lengths_of(rows) or [nan] * len(keys)
@@ -130,19 +137,19 @@ def _partitions(rows: Any) -> tuple[dict[Any, Any], list[Any], list[Any]]:
 
 
 def _array_of(
-    graph: dict[Any, Any],
-    blocks: list[tuple[Any, slice, float]],
+    graph: dict,
+    blocks: Sequence[tuple[Key, slice, float]],
     function: Encode,
     row_shape: tuple[int, ...],
     dtype: np.dtype,
 ) -> da.Array:
-    """Make an array, with a block for each key in the graph, slice of its rows, and height."""
+    """Build a Dask array by applying `function` to each (key, row slice, length) in `blocks`."""
     name = f"delm-encode-{uuid.uuid4().hex}"
     shared = DataNode(f"function-{name}", function)
-    tasks: dict[Any, Any] = {shared.key: shared}
+    tasks: dict = {shared.key: shared}
     for i, (part, rows, _) in enumerate(blocks):
         key = (name, i, *[0] * len(row_shape))
-        tasks[key] = Task(key, _of_rows, TaskRef(shared.key), TaskRef(part), rows)
+        tasks[key] = Task(key, _apply_to_rows, TaskRef(shared.key), TaskRef(part), rows)
     heights = tuple(height if isnan(height) else int(height) for *_, height in blocks)
     chunks = heights, *((size,) for size in row_shape)
     layers = HighLevelGraph.from_collections(name, graph | tasks)

@@ -1,4 +1,4 @@
-"""The form of a model's input, and opening X to match it."""
+"""Record the form of a model's input during fit, and convert later inputs to match it."""
 
 import warnings
 from collections.abc import Callable
@@ -11,10 +11,11 @@ import numpy as np
 
 from delm.data.axis_names import AxisNames
 from delm.data.extracted import extracted, with_extractors
-from delm.data.inputs import as_features, as_frame, as_table_or_array, require_keys
+from delm.data.inputs import as_features, as_frame, as_table_or_array, check_record_keys
 from delm.data.kinds import column_names
 from delm.data.lineage import stored_fields
 from delm.data.sequences import as_marked, as_padded
+from delm.input_types import ColumnName, Data, Json
 from delm.layers import Extractor
 from delm.tables.names import has_names
 
@@ -24,10 +25,10 @@ if TYPE_CHECKING:  # pandas is slow to import, and arrays do not need it
 
 @dataclass(frozen=True)
 class InputSpec:
-    """`shape` is that of one of the user's rows, and `owner` is for messages.
+    """What a model knows of its input: the `shape` of a row, its names, and how to encode it.
 
-    A table has an `encoding`, which knows its columns. An array may have `labels` instead.
-    With an `extractor`, the rows that the model takes are its features, and `shape` is theirs.
+    A table has an `encoding`, which holds its column names; an array may have `labels` instead.
+    With an `extractor`, `shape` is that of the extracted features. `owner` names the estimator.
     """
 
     owner: str
@@ -44,18 +45,20 @@ class InputSpec:
         X: Any,
         missing: str,
         takes_sequences: bool,
-        stored: Any,
-        summarised: Callable[..., Any],
+        stored: Json | None,
+        summarised: Callable[..., object],
         **style: Any,
     ) -> tuple["InputSpec", Any]:
-        """Learn the form of X, and open it. A table takes a pass, as does imputing an array.
+        """Learn the form of X. Return the spec, and X as an array of numbers.
 
-        A checkpoint's `stored` encoding spares that pass.
+        Encoding a table, or imputing an array, takes a pass over the data by `summarised`, unless a
+        checkpoint has `stored` the encoding. `style` holds the options of `Style`.
         """
         if takes_sequences:
-            return cls(owner, (X := as_padded(X)).shape[2:], None, None, True), as_marked(X)
-        X = X if (frame := as_frame(X)) is None else frame
-        names = column_names(X)
+            X = as_padded(X)
+            return cls(owner, X.shape[2:], None, takes_sequences=True), as_marked(X)
+        frame = as_frame(X)
+        names = column_names(X if frame is None else frame)
         labels = AxisNames.of(X) if frame is None else None
         X = as_features(X, any_type=names is not None) if frame is None else frame
         shape = X.shape[1:] if frame is None else (len(frame.columns),)
@@ -65,19 +68,12 @@ class InputSpec:
         from delm.tables.statistics import Style, learn_encoding
 
         columns = names or list(range(prod(shape)))
-        input_spec = cls(
-            owner,
-            tuple(shape),
-            Encoding.restored(stored)
-            if stored and stored["columns"] == columns
-            else learn_encoding(
-                partial(summarised, X),
-                columns,
-                Style(missing != "raise", **style),
-                stored_fields(X),
-            ),
-            None if names else labels,
-        )
+        if stored and stored["columns"] == columns:
+            encoding = Encoding.restored(stored)
+        else:
+            options = Style(missing != "raise", **style)
+            encoding = learn_encoding(partial(summarised, X), columns, options, stored_fields(X))
+        input_spec = cls(owner, tuple(shape), encoding, None if names else labels)
         return input_spec, input_spec._encoded(X, None)
 
     @property
@@ -95,18 +91,18 @@ class InputSpec:
 
     @property
     def has_columns(self) -> bool:
-        """Whether the model's first layer takes the user's own columns."""
+        """Whether the first layer takes X's own columns, not sequences or extracted features."""
         return not (self.takes_sequences or self.extractor)
 
     @property
-    def extractors(self) -> dict[Any, Extractor]:
-        """The extractor of each column that has one, or under None that of all of X."""
+    def extractors(self) -> dict[ColumnName, Extractor]:
+        """The extractors by column name. An extractor for the whole of X has the key None."""
         if self.extractor:
             return {None: self.extractor}
         return self.encoding.extractors if self.encoding else {}
 
-    def with_extractor(self, column: Any, layer: Extractor) -> "InputSpec":
-        """Replace one of the `extractors`."""
+    def with_extractor(self, column: ColumnName, layer: Extractor) -> "InputSpec":
+        """Return a copy in which `layer` is the extractor of `column`."""
         if self.encoding is None:
             return replace(self, extractor=layer)
         own = self.encoding.features
@@ -114,22 +110,23 @@ class InputSpec:
         return replace(self, encoding=replace(self.encoding, features=features))
 
     def of_features(self) -> "InputSpec":
-        """Give the input_spec of rows that are extracted already."""
+        """Return the spec for rows that have already been through the extractor, if any."""
         return InputSpec(self.owner, self.shape, None) if self.extractor else self
 
     def open(self, X: Any, name: str = "X", is_counted: bool = False) -> Any:
-        """Open new rows, compared with those of `fit`.
+        """Check new rows against those seen during fit, and return them as an array of numbers.
 
-        Nothing lazy is read, unless it `is_counted` to spare an extractor a pass.
+        Lazy data is not read, except that `is_counted` counts the rows ahead of an extractor.
         """
         if self.extractor:
             X = as_table_or_array(X)
             X = self.labels.matched(X, name) if self.labels else X
             return extracted(self.extractor, X, is_counted)
         if self.takes_sequences:
-            check_shape(self.owner, name, (X := as_padded(X, name)).shape[2:], self.shape)
+            X = as_padded(X, name)
+            check_shape(self.owner, name, X.shape[2:], self.shape)
             return as_marked(X)
-        require_keys(X, self.features)
+        check_record_keys(X, self.features)
         X = as_table_or_array(X)
         X = self.labels.matched(X, name) if self.labels else X
         frame, columns = as_frame(X), column_names(X)
@@ -140,22 +137,20 @@ class InputSpec:
                     "names, so its columns are taken in the order that they have.",
                     stacklevel=2,
                 )
-            check_shape(self.owner, name, (X := as_features(X)).shape[1:], self.shape)
+            X = as_features(X)
+            check_shape(self.owner, name, X.shape[1:], self.shape)
             return X
         if frame is None:
-            is_mixed = (
-                any(feature.kind != "number" for feature in self.encoding.features)
-                or self.names is not None
-            )
-            X = as_features(X, any_type=is_mixed)
+            is_mixed = any(feature.kind != "number" for feature in self.encoding.features)
+            X = as_features(X, any_type=is_mixed or self.names is not None)
         if not (columns and has_names(columns) and has_names(self.encoding.columns)):
             shape = X.shape[1:] if frame is None else (len(frame.columns),)
             check_shape(self.owner, name, shape, self.shape)
         return self._encoded(X if frame is None else frame, columns)
 
-    def _encoded(self, rows: Any, columns: list[Any] | None) -> Any:
+    def _encoded(self, rows: Data, columns: list[ColumnName] | None) -> Data:
         assert self.encoding is not None
-        encoding = replace(self.encoding)  # which has yet to report any unseen category
+        encoding = replace(self.encoding)  # a copy warns again about unseen categories
         encode = partial(encoding, positions=encoding.positions_in(columns))
         layers = list(encoding.extractors.values())
         return with_extractors(rows, encode, layers, encoding.width, np.dtype(encoding.dtype))

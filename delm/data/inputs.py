@@ -1,11 +1,11 @@
-"""From what users pass to arrays and frames, and to a dataset whose values are checked."""
+"""Convert users' inputs to arrays or data frames, and then to a dataset of checked values."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import dask.array as da
 import narwhals as nw
@@ -15,7 +15,7 @@ import zarr
 
 from delm.compat import is_in_memory, meta_of
 from delm.data.cf_conventions import unpacked
-from delm.data.columns import Column, MemoryColumn, Packed, Unread, to_numpy
+from delm.data.columns import Column, FileRows, MemoryColumn, Packed, to_numpy
 from delm.data.dataset import Block, Columns, Dataset
 from delm.data.frames import map_parts
 from delm.data.kinds import (
@@ -29,7 +29,12 @@ from delm.data.kinds import (
     is_records,
 )
 from delm.data.zarr_arrays import lazy_zarr
+from delm.input_types import ColumnName, Data
 from delm.tables.names import find_columns, require_few_columns
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+    import pandas as pd
 
 _USER_NAMES = {
     "X": "X",
@@ -42,20 +47,20 @@ _USE_CLASSIFIER = "For labels, use a classifier."
 _COMPLEX = "Complex data not supported. Pass real and imaginary parts as columns."
 
 Task = Literal["classification", "multilabel", "regression"] | None
-OpenColumn = Callable[[Any, str], Column]
+OpenColumn = Callable[[Data, str], Column]
 
 
 def as_array(data: Any) -> Any:
-    """A NumPy, CSR, zarr or Dask array. Nothing lazy is read."""
+    """Convert to a NumPy, CSR, zarr, Dask or `Packed` array, without reading lazy data."""
     if isinstance(data, zarr.Array):
         return unpacked(data)
     if isinstance(data, da.Array | Packed):
         return data
-    _refuse_lazy_query(data)
+    _reject_lazy_query(data)
     if is_data_array(data) and not is_in_memory(data):
-        return Unread(data.variable) if data.chunks is None else data.data
+        return FileRows(data.variable) if data.chunks is None else data.data
     if is_hdf5(data) and data.ndim:
-        return Unread(data)
+        return FileRows(data)
     if is_dask_frame(data):
         return _frame_values(data)
     if scipy.sparse.issparse(data):
@@ -68,17 +73,17 @@ def as_array(data: Any) -> Any:
     if isinstance(data, list | tuple) and array.dtype.kind == "U":
         objects = np.array(data, object)
         if not all(isinstance(item, str) for item in objects.flat):
-            return objects  # NumPy would have made a NaN the label "nan"
+            return objects  # or NumPy would turn NaN into the string "nan"
     return array
 
 
-def _refuse_lazy_query(data: Any) -> None:
+def _reject_lazy_query(data: object) -> None:
     if is_lazy_query(data):
         raise TypeError(f"A {type(data).__name__} cannot be read here. Call .collect() on it.")
 
 
-def _frame_values(frame: Any) -> da.Array:
-    """A Dask frame's values. Numbers of pandas' own types stay numbers, and not objects."""
+def _frame_values(frame: "dd.DataFrame | dd.Series") -> da.Array:
+    """Convert a Dask frame to a Dask array, keeping nullable and sparse numbers numeric."""
     own = list(frame.dtypes) if frame.ndim == 2 else [frame.dtype]
     plain = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in own]
     if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in plain):
@@ -87,17 +92,16 @@ def _frame_values(frame: Any) -> da.Array:
     return map_parts(frame, partial(_plain_values, dtype=dtype), frame.shape[1:], dtype)
 
 
-def allowing_gaps(values: Any) -> Any:
-    """Open a lazy column of pandas' integers or truths as objects, among which a gap may stand."""
-    is_nullable = (
-        getattr(getattr(values, "dtype", None), "numpy_dtype", np.dtype(float)).kind in "biu"
-    )
+def allowing_gaps(values: Data) -> Data:
+    """Convert a Dask series of nullable integers or booleans to objects, which can hold NA."""
+    dtype = getattr(values, "dtype", None)
+    is_nullable = getattr(dtype, "numpy_dtype", np.dtype(float)).kind in "biu"
     if not (is_nullable and is_dask_frame(values)):
         return values
     return map_parts(values, partial(np.asarray, dtype=object), (), np.dtype(object))
 
 
-def _plain_values(part: Any, dtype: np.dtype) -> np.ndarray:
+def _plain_values(part: "pd.DataFrame | pd.Series", dtype: np.dtype) -> np.ndarray:
     if dtype.kind == "f":
         return np.asarray(part.to_numpy(dtype, na_value=np.nan))
     if np.any(part.isna().to_numpy()):
@@ -106,8 +110,8 @@ def _plain_values(part: Any, dtype: np.dtype) -> np.ndarray:
     return np.asarray(part.to_numpy(dtype))
 
 
-def as_sliceable(data: Any) -> Any:
-    """A NumPy array or, for zarr and Dask input, a Dask array."""
+def as_sliceable(data: Data) -> Any:
+    """Convert to an array with NumPy's indexing: Dask if `data` is lazy, and otherwise NumPy."""
     array = as_array(data)
     if isinstance(array, zarr.Array):
         return lazy_zarr(array)
@@ -115,40 +119,37 @@ def as_sliceable(data: Any) -> Any:
 
 
 def with_known_shape(array: Any) -> Any:
-    """Count the rows of a Dask array that does not know them, in one pass."""
+    """Return the array with a known shape. For unknown Dask chunk sizes, this takes one pass."""
     return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
 
 
 def as_frame(X: Any) -> Any:
-    """X as a pandas or Dask data frame, if it is a table."""
-    if type(X) is np.ndarray and X.dtype.kind == "f":  # the checks below slow a row's prediction
+    """Return X as a pandas or Dask data frame, or None if X is not a table."""
+    if type(X) is np.ndarray and X.dtype.kind == "f":  # fast path, for single-row predictions
         return None
-    _refuse_lazy_query(X)
+    _reject_lazy_query(X)
     if is_records(X) or (isinstance(X, dict) and not scipy.sparse.issparse(X)):
         X = _of_records(X)
     if not (X.ndim == 2 if is_frame(X) else nw.dependencies.is_into_dataframe(X)):
         return None
     require_few_columns(len(X.columns), "X")
-    X = X if is_frame(X) else _from_arrow(X)
+    if not is_frame(X):
+        from delm.tables.frames import to_pandas
+
+        X = to_pandas(nw.from_native(X).to_arrow())
     if not len(X.columns):
         raise ValueError("X has 0 feature(s) while a minimum of 1 is required.")
-    return X if is_dask_frame(X) else _without_lists(X)
+    return X if is_dask_frame(X) else _expand_list_columns(X)
 
 
-def as_table_or_array(X: Any) -> Any:
-    """X as a pandas or Dask data frame if it is a table, and otherwise as it is."""
+def as_table_or_array(X: Data) -> Any:
+    """Return X as a pandas or Dask data frame if it is a table, and otherwise unchanged."""
     frame = as_frame(X)
     return X if frame is None else frame
 
 
-def _from_arrow(table: Any) -> Any:
-    from delm.tables.frames import to_pandas
-
-    return to_pandas(nw.from_native(table).to_arrow())
-
-
-def _without_lists(frame: Any) -> Any:
-    """Give each entry of a column of lists, such as embeddings, a column of its own."""
+def _expand_list_columns(frame: "pd.DataFrame") -> "pd.DataFrame":
+    """Expand each column of lists, such as embeddings, into one column per entry."""
     objects = [i for i, dtype in enumerate(frame.dtypes) if dtype == np.dtype(object)]
     firsts = {i: frame.iloc[:100, i].dropna().tolist()[:1] for i in objects}
     for i, first in reversed(firsts.items()):
@@ -156,7 +157,8 @@ def _without_lists(frame: Any) -> Any:
             import pandas as pd
 
             name, column = frame.columns[i], frame.iloc[:, i]
-            if (widths := column.dropna().map(np.size)).nunique() > 1:
+            widths = column.dropna().map(np.size)
+            if widths.nunique() > 1:
                 raise ValueError(
                     f"The lists in column {name!r} differ in length. Drop or pad them."
                 )
@@ -166,8 +168,8 @@ def _without_lists(frame: Any) -> Any:
     return frame
 
 
-def require_keys(X: Any, names: list[Any]) -> None:
-    """Refuse records of which only some have a needed key, since it may be misspelt in the rest."""
+def check_record_keys(X: Data, names: list[ColumnName]) -> None:
+    """If X is a list of dicts, check that each has all the keys `names`, spelt the same way."""
     if names and is_records(X):
         for keys in dict.fromkeys(map(tuple, X)):
             places = find_columns(list(names), keys)
@@ -178,17 +180,16 @@ def require_keys(X: Any, names: list[Any]) -> None:
                 )
 
 
-def _of_records(X: Any) -> Any:
-    """Make a frame of a dict of columns, a row's dict, or a list of those."""
+def _of_records(X: Any) -> "pd.DataFrame":
+    """Build a data frame from a dict of columns, a dict of one row, or a list of row dicts."""
     import pandas as pd
 
     is_one_row = not is_records(X) and not all(map(np.ndim, X.values()))
     return pd.DataFrame([X] if is_one_row else X)
 
 
-def as_features(X: Any, any_type: bool = False) -> Any:
-    """X as an array of numbers with at least two dimensions. Its values are checked when read."""
-    _refuse_lazy_query(X)
+def as_features(X: Data, any_type: bool = False) -> Any:
+    """Convert X to an array of two or more dimensions, which must be numeric unless `any_type`."""
     if is_pandas(X) and X.ndim == 2:
         X = _numeric_frame(X)
     X = as_array(X)
@@ -209,7 +210,7 @@ def as_features(X: Any, any_type: bool = False) -> Any:
     return X.astype(np.float64) if is_objects and not any_type else X
 
 
-def _numeric_frame(frame: Any) -> Any:
+def _numeric_frame(frame: "pd.DataFrame") -> "pd.DataFrame | np.ndarray":
     frame = frame.infer_objects()
     others = frame.select_dtypes(exclude=["number", "bool"]).columns
     if len(others):
@@ -219,7 +220,7 @@ def _numeric_frame(frame: Any) -> Any:
     return frame.to_numpy(dtype=np.float64, na_value=np.nan)
 
 
-def as_labels(y: Any) -> Any:
+def as_labels(y: Data) -> Any:
     y = as_array(y)
     if y.ndim == 2 and y.shape[1] == 1:
         from sklearn.exceptions import DataConversionWarning  # workers need not import it
@@ -238,7 +239,7 @@ def as_labels(y: Any) -> Any:
     return y
 
 
-def as_targets(y: Any) -> Any:
+def as_targets(y: Data) -> Any:
     y = as_array(y)
     if y.ndim not in (1, 2) or 0 in y.shape[1:]:
         raise ValueError(f"y must have shape (n_rows,) or (n_rows, n_targets), not {y.shape}.")
@@ -251,20 +252,22 @@ def as_targets(y: Any) -> Any:
     return y
 
 
-def infer_task(y: Any) -> Task:
-    """Floats, or several columns, are real targets. Anything else is labels."""
+def infer_task(y: Data) -> Task:
+    """Return "regression" if y holds floats or several columns, and else "classification"."""
     y = as_array(y)
     return "regression" if y.dtype.kind == "f" or prod(y.shape[1:]) > 1 else "classification"
 
 
-def as_y(y: Any, task: Task) -> Any:
+def as_y(y: Data | None, task: Task) -> Any:
     if task is None:
         return None
     return as_labels(y) if task == "classification" else as_targets(y)
 
 
-def open_columns(arrays: dict[str, Any], open_column: OpenColumn, suffix: str = "") -> Columns:
-    """Line up arrays named as the fields of `Block`. Those that are None are left out."""
+def open_columns(
+    arrays: Mapping[str, Data | None], open_column: OpenColumn, suffix: str = ""
+) -> Columns:
+    """Build a source from arrays keyed by `Block` field, skipping None and checking lengths."""
     columns = {}
     for field, array in arrays.items():
         if array is not None:
@@ -280,15 +283,15 @@ def open_columns(arrays: dict[str, Any], open_column: OpenColumn, suffix: str = 
 
 
 def open_rows(
-    X: Any,
-    y: Any,
-    sample_weight: Any,
+    X: Data,
+    y: Data | None,
+    sample_weight: Data | None,
     open_column: OpenColumn,
     suffix: str = "",
-    keys: Any = None,
-    groups: Any = None,
+    keys: Data | None = None,
+    groups: Data | None = None,
 ) -> Dataset:
-    """The dataset of a fit or a score, in which every value is checked as it is read."""
+    """Build the dataset for a fit or a score. Every value is checked as it is read."""
     arrays = {"X": X, "y": y, "weights": sample_weight, "keys": keys, "groups": groups}
     source = open_columns(arrays, open_column, suffix)
     if source.n_rows == 0:
@@ -296,18 +299,19 @@ def open_rows(
             f"X{suffix} has no rows: 0 sample(s) (shape={source.columns['X'].shape}) while a "
             "minimum of 1 is required. Check any filter or slice that made it."
         )
-    if sample_weight is not None and len(shape := source.columns["weights"].shape) != 1:
+    if sample_weight is not None and len(source.columns["weights"].shape) != 1:
+        shape = source.columns["weights"].shape
         raise ValueError(f"sample_weight must have one number per row, but has shape {shape}.")
     return Dataset(source, (partial(check_block, suffix=suffix),))
 
 
-def small_column(array: Any, name: str) -> Column:
-    """Opens a few rows in memory, for `read_whole`."""
+def small_column(array: Data, name: str) -> Column:
+    """Wrap a small array as a `Column` in memory, so that `read_whole` can read it."""
     return MemoryColumn(to_numpy(array))
 
 
 def read_whole(dataset: Dataset) -> Block:
-    """The source of a dataset that is in memory, before its steps."""
+    """Read all of an in-memory dataset as one block, without applying the dataset's steps."""
     span = dataset.source.span(0, dataset.n_rows, dataset.n_rows)
     (block,) = span.read(*(item.value for item in span.inputs))
     return block
@@ -318,7 +322,7 @@ def rows_in_memory(block: Block) -> Dataset:
 
 
 def check_features(X: np.ndarray, start: int, name: str = "X") -> np.ndarray:
-    """Rows of any shape as flat rows of finite numbers."""
+    """Flatten each row of X, and raise an error if any value is NaN or infinite."""
     X = X.reshape(len(X), prod(X.shape[1:]))
     if X.dtype.kind == "O":
         X = X.astype(np.float64)
@@ -327,7 +331,7 @@ def check_features(X: np.ndarray, start: int, name: str = "X") -> np.ndarray:
 
 
 def check_block(block: Block, suffix: str) -> Block:
-    """Check every value, and drop the rows of zero weight."""
+    """Check that a block's values are finite and its weights not negative. Drop zero weights."""
     block = replace(block, X=check_features(block.X, block.start, f"X{suffix}"))
     if block.y is not None:
         _require_finite(block.y, f"y{suffix}", block.start)
@@ -349,7 +353,7 @@ def require_weight(total: float) -> None:
 
 
 def numeric_targets(block: Block) -> Block:
-    """y as a float64 matrix."""
+    """Convert a block's y to a float64 matrix, with one column per target."""
     try:
         y = block.y.astype(np.float64, copy=False)
     except ValueError as error:
@@ -363,7 +367,7 @@ def _require_finite(array: np.ndarray, name: str, start: int) -> None:
     if array.dtype.kind in "fmM":
         present = np.isfinite(array)
     elif array.dtype.kind == "O":
-        if set(map(type, array.flat)) <= {str}:  # the usual labels, at a tenth of the cost
+        if set(map(type, array.flat)) <= {str}:  # fast path for string labels
             return
         present = np.fromiter(map(_is_present, array.flat), bool, array.size)
     else:
@@ -379,6 +383,7 @@ def _require_finite(array: np.ndarray, name: str, start: int) -> None:
         )
 
 
-def _is_present(value: Any) -> bool:
+def _is_present(value: object) -> bool:
     # NaN differs from itself, and pandas' NA compares as neither True nor False.
-    return value is not None and isinstance(same := value == value, bool | np.bool_) and bool(same)
+    same = value == value
+    return value is not None and isinstance(same, bool | np.bool_) and bool(same)

@@ -1,7 +1,7 @@
-"""Telling apart the kinds of array and data frame that users pass, and selecting from them."""
+"""Recognise the kinds of array and data frame that users pass, and select rows or columns."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import dask
 import dask.array as da
@@ -9,19 +9,27 @@ import narwhals as nw
 import numpy as np
 import zarr
 
+from delm.input_types import ColumnName, Frame
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+    import pandas as pd
+    import pyarrow.dataset
+    import xarray as xr
+
 
 class NamedArray(da.Array):
-    """A Dask matrix that knows the names of its columns, and keeps them when rows are taken."""
+    """A 2D Dask array with column names, which are kept when rows are selected."""
 
-    column_names: list[Any]
+    column_names: list[ColumnName]
 
     @classmethod
-    def of(cls, array: da.Array, names: list[Any]) -> Self:
+    def of(cls, array: da.Array, names: Sequence[ColumnName]) -> Self:
         named = cls(array.dask, array.name, array.chunks, meta=np.empty((0, 0), array.dtype))
-        named.column_names = names
+        named.column_names = list(names)
         return named
 
-    def __getitem__(self, index: Any) -> da.Array:
+    def __getitem__(self, index: object) -> da.Array:
         taken = super().__getitem__(index)
         rows, *columns = index if isinstance(index, tuple) and index else (index,)
         keeps_columns = all(
@@ -30,66 +38,61 @@ class NamedArray(da.Array):
         is_matrix = rows is not None and taken.ndim == 2
         return self.of(taken, self.column_names) if keeps_columns and is_matrix else taken
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self).of, (da.Array(*super().__reduce__()[1]), self.column_names)
 
 
-def is_dask_frame(data: Any) -> bool:
-    """Whether `data` is a Dask data frame or series."""
+def is_dask_frame(data: object) -> "TypeGuard[dd.DataFrame | dd.Series]":
     return dask.is_dask_collection(data) and hasattr(data, "to_dask_array")
 
 
-def is_pandas(data: Any) -> bool:
-    """Whether `data` is a pandas data frame or series."""
+def is_pandas(data: object) -> "TypeGuard[pd.DataFrame | pd.Series]":
     return hasattr(data, "iloc") and not is_dask_frame(data)
 
 
-def is_frame(data: Any) -> bool:
-    """Whether `data` is a data frame or series, of pandas or of Dask."""
+def is_frame(data: object) -> TypeGuard[Frame]:
     return hasattr(data, "iloc") or is_dask_frame(data)
 
 
-def is_data_array(data: Any) -> bool:
-    """Whether `data` is an xarray DataArray."""
+def is_data_array(data: object) -> "TypeGuard[xr.DataArray]":
     return hasattr(data, "dims") and hasattr(data, "variable")
 
 
-def is_dataset(data: Any) -> bool:
-    """Whether `data` is an xarray Dataset."""
+def is_dataset(data: object) -> "TypeGuard[xr.Dataset]":
     return hasattr(data, "dims") and hasattr(data, "data_vars")
 
 
-def is_hdf5(data: Any) -> bool:
+def is_hdf5(data: object) -> bool:
     return type(data).__module__.startswith("h5py") and hasattr(data, "shape")
 
 
-def is_arrow_dataset(data: Any) -> bool:
+def is_arrow_dataset(data: object) -> "TypeGuard[pyarrow.dataset.Dataset]":
     return hasattr(type(data), "get_fragments") and hasattr(type(data), "scanner")
 
 
-def is_lazy_query(data: Any) -> bool:
-    """Whether `data` is a polars LazyFrame or an Arrow dataset."""
+def is_lazy_query(data: object) -> bool:
+    """Check whether `data` is a polars LazyFrame or an Arrow dataset."""
     return nw.dependencies.is_polars_lazyframe(data) or is_arrow_dataset(data)
 
 
-def is_lazy(data: Any) -> bool:
-    """Whether the rows of `data` are read or computed only when they are asked for."""
+def is_lazy(data: object) -> bool:
+    """Check whether `data` is a zarr array, a Dask collection or a lazy polars or Arrow query."""
     return isinstance(data, zarr.Array) or dask.is_dask_collection(data) or is_lazy_query(data)
 
 
-def is_records(data: Any) -> bool:
-    """Whether `data` is a list of dicts, one for each row."""
+def is_records(data: object) -> TypeGuard[Sequence[Mapping]]:
+    """Check whether `data` is a list of dicts, one for each row."""
     return isinstance(data, list | tuple) and len(data) > 0 and isinstance(data[0], Mapping)
 
 
-def dask_array_of(data: Any) -> da.Array | None:
-    """Give `data` if it is a Dask array, or the one that a DataArray holds."""
+def dask_array_of(data: object) -> da.Array | None:
+    """Return `data` if it is a Dask array, the Dask array inside a DataArray, or else None."""
     array = data.data if is_data_array(data) and data.chunks else data
     return array if isinstance(array, da.Array) else None
 
 
 def column_names(data: Any) -> list[Any] | None:
-    """Give the column names of a data frame, a query, a `NamedArray` or a matrix of xarray's."""
+    """Return the column names of a table, query, `NamedArray` or 2D DataArray, or else None."""
     if is_data_array(data):
         has_names = data.ndim == 2 and data.dims[1] in data.indexes
         return data.indexes[data.dims[1]].tolist() if has_names else None
@@ -103,13 +106,13 @@ def column_names(data: Any) -> list[Any] | None:
     return None if names is None else list(names)
 
 
-def rows_at(data: Any, rows: Any) -> Any:
-    """Take rows of a pandas object or an array, by position."""
+def rows_at(data: Any, rows: slice | np.ndarray) -> Any:
+    """Select rows of a pandas object or an array, by position."""
     return getattr(data, "iloc", data)[rows]
 
 
 def columns_at(data: Any, places: int | list[int]) -> Any:
-    """Take one column or several of a table or a matrix, by position."""
+    """Select one or several columns of a table or a matrix, by position."""
     if is_dask_frame(data):
         names = data.columns[places]
         return with_lengths(data[names if np.ndim(places) == 0 else list(names)], lengths_of(data))
@@ -122,13 +125,13 @@ def columns_at(data: Any, places: int | list[int]) -> Any:
     return data[:, places]
 
 
-def lengths_of(frame: Any) -> list[int] | None:
-    """Give the lengths of a Dask frame's partitions, if delm has noted them. Dask does not."""
+def lengths_of(frame: object) -> list[int] | None:
+    """Return a Dask frame's partition lengths as recorded by `with_lengths`, or else None."""
     return vars(frame).get("partition_lengths")
 
 
-def with_lengths(frame: Any, lengths: Sequence[int] | None) -> Any:
-    """Give the same Dask frame, with a note of its partitions' lengths."""
+def with_lengths(frame: Frame, lengths: Sequence[int] | None) -> Any:
+    """Return a copy of a Dask frame that records its partition lengths, which Dask does not."""
     noted = frame.copy()
     vars(noted)["partition_lengths"] = lengths and list(lengths)
     return noted

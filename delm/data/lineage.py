@@ -1,21 +1,25 @@
-"""What is known of how a Dask data frame makes its rows.
+"""Tell from a Dask data frame's expression whether its row order is reproducible.
 
-Dask optimises each projection of a frame into a graph of its own, and many steps give their rows in
-another order each time they run. So the lists here name the exact classes that are known to be
-safe, by module. Any other step, even a subclass of one of these, is trusted with nothing.
+Dask optimises each column selection into a separate graph, and many steps (expression nodes) return
+their rows in a different order on each run, which could pair X with the wrong y. So the sets here
+list the exact classes known to be safe. Any other step, even a subclass, is unsafe.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dask.task_spec import TaskRef
 
 from delm.compat import is_partitionwise, name_of_expression, row_sources
 from delm.data.array_lineage import calls_only_known_functions
 from delm.data.kinds import is_dask_frame
+from delm.input_types import ColumnName, Data, Frame
 
-Expression = Any  # a step of a Dask data frame
+if TYPE_CHECKING:
+    from delm.tables.schema import Field
+
+Expression = Any  # a node of a Dask data frame's expression, called a step here
 
 
 def _classes(**names_by_module: str) -> set[tuple[str, str]]:
@@ -24,7 +28,7 @@ def _classes(**names_by_module: str) -> set[tuple[str, str]]:
 
 _SELECTIONS = _classes(_expr="Projection Drop ArrowStringConversion")
 _COMPARISONS = _classes(_expr="LT LE GT GE EQ NE And Or Invert Between Isin IsNa NotNull")
-# These give one row for each row of their input, in its order.
+# Steps that return one row for each input row, in the same order.
 _ROW_BY_ROW = _SELECTIONS | _COMPARISONS
 _ROW_BY_ROW |= _classes(
     _expr="Add Sub Mul Div FloorDiv Mod Pow Neg Abs Sqrt Round Clip MethodOperator UFuncElemwise "
@@ -35,7 +39,7 @@ _ROW_BY_ROW |= _classes(
     _dummies="GetDummies",
     _cumulative="CumSum CumMax CumMin",
 )
-# These give the same rows in the same order, whenever their input does.
+# Steps that return the same rows in the same order on every run, provided that their input does.
 _REPEATABLE = _ROW_BY_ROW | _classes(
     _expr="Filter Query DropnaFrame DropnaSeries Partitions Split",
     _indexing="LocSlice",
@@ -53,12 +57,12 @@ def _class_of(step: Expression) -> tuple[str, str]:
 
 
 def is_plain(step: Expression) -> bool:
-    """Whether a frame only reads memory or files, and works on them in known, repeatable ways."""
+    """Check that every step of a frame is known to give the same ordered rows on every run."""
     return all(map(_is_repeatable, _steps_of(step)))
 
 
 def has_known_order(step: Expression) -> bool:
-    """Whether a frame is plain, and `from_pandas` has not sorted it out of the user's order."""
+    """Check that a frame `is_plain`, and that `from_pandas` did not reorder it by sorting."""
     return is_plain(step) and not any(
         each.sort and not each.operand("frame").index.is_monotonic_increasing
         for each in _sources_of(step)
@@ -67,27 +71,27 @@ def has_known_order(step: Expression) -> bool:
 
 
 def is_from_memory(step: Expression) -> bool:
-    """Whether a plain frame was made from pandas or NumPy, so that its index is the user's own."""
+    """Check that a frame `is_plain` and comes from pandas or NumPy, so has the user's index."""
     return is_plain(step) and all(_class_of(each) in _IN_MEMORY for each in _sources_of(step))
 
 
 def is_stored_by_delm(step: Expression) -> bool:
-    """Whether a plain frame reads only what delm stored, whose rows pair as an array's do."""
-    return is_plain(step) and all(map(_is_delms, _sources_of(step)))
+    """Check that a frame `is_plain` and reads only delm's stores, whose rows pair by position."""
+    return is_plain(step) and all(map(_is_delm_source, _sources_of(step)))
 
 
 def is_held_by_workers(step: Expression) -> bool:
-    """Whether a frame was persisted on a cluster, which may compute it again in another order."""
+    """Check whether a frame was persisted on a cluster, which may recompute it in a new order."""
     return any(
         isinstance(value, TaskRef)
         for each in _sources_of(step)
-        if _class_of(each) == ("io", "FromGraph") and not _is_delms(each)
+        if _class_of(each) == ("io", "FromGraph") and not _is_delm_source(each)
         for value in each.operand("layer").values()
     )
 
 
-def stored_fields(X: Any) -> dict[Any, Any]:
-    """Give the schema that a dataset stored, if X only selects its columns and rows."""
+def stored_fields(X: Data) -> "dict[ColumnName, Field]":
+    """Return the stored column types if X only selects from one delm dataset, and else {}."""
     selecting = _SELECTIONS | _COMPARISONS | {("_expr", "Filter")}
     steps = _steps_of(X.expr) if is_dask_frame(X) else ()
     others = [step for step in steps if _class_of(step) not in selecting]
@@ -108,11 +112,11 @@ def _sources_of(step: Expression) -> Iterator[Expression]:
     return (each for each in _steps_of(step) if not each.dependencies())
 
 
-def _reader_of(step: Expression) -> Any:
+def _reader_of(step: Expression) -> object:
     return step.func if _class_of(step) in _classes(io="FromMap FromMapProjectable") else None
 
 
-def _is_delms(step: Expression) -> bool:
+def _is_delm_source(step: Expression) -> bool:
     if _class_of(step) == ("io", "FromGraph"):
         return bool(step.name_prefix.startswith("delm-"))
     return type(_reader_of(step)).__module__.startswith("delm.")
@@ -120,11 +124,11 @@ def _is_delms(step: Expression) -> bool:
 
 def _is_repeatable(step: Expression) -> bool:
     kind = _class_of(step)
-    if kind in _REPEATABLE or _is_delms(step):
+    if kind in _REPEATABLE or _is_delm_source(step):
         return True
     if kind == ("_concat", "Concat"):
         return step.axis == 0 and not step.interleave_partitions
-    if kind in _SEEDED_BY_PARTITION:  # whose draws change if Dask merges small partitions
+    if kind in _SEEDED_BY_PARTITION:  # the draws change if Dask merges small partitions
         return bool(step.optimize().npartitions == step.npartitions)
     if kind == ("_delayed", "FromDelayed") or not step.dependencies():
         return calls_only_known_functions(step.lower_completely().__dask_graph__())
@@ -133,20 +137,17 @@ def _is_repeatable(step: Expression) -> bool:
 
 @dataclass(frozen=True)
 class Origin:
-    """A step from each of whose partitions some frames make one of their own.
+    """The common ancestor `step` of some frames, each derived from it partition by partition.
 
-    Attributes
-    ----------
-    is_row_by_row
-        Whether they all have the step's rows, in its order. If not, only their index can tell.
+    If `is_row_by_row`, they all keep the step's rows in order. Otherwise only an index pairs them.
     """
 
     step: Expression
     is_row_by_row: bool
 
 
-def origin_of(frames: Iterable[Any], must_be_plain: bool = False) -> Origin | None:
-    """Find the last step that the frames all come from, partition by partition."""
+def origin_of(frames: Iterable[Frame], must_be_plain: bool = False) -> Origin | None:
+    """Find the latest step from which all the frames derive partition by partition, if any."""
     frontier = {name_of_expression(frame.expr): frame.expr for frame in frames}
     depths: dict[str, int] = {}
     is_row_by_row = True
@@ -169,8 +170,8 @@ def _depth(step: Expression, known: dict[str, int]) -> int:
     return known[name]
 
 
-def columns_used(step: Expression, frames: Iterable[Any]) -> list[Any] | None:
-    """List the columns of a step that the frames take, if they take them all by name."""
+def columns_used(step: Expression, frames: Iterable[Frame]) -> list[ColumnName] | None:
+    """Return the columns of `step` that the frames select by name, or None if all may be used."""
     name, used = name_of_expression(step), set()
     for frame in frames:
         if name_of_expression(frame.expr) == name:

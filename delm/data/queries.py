@@ -1,13 +1,18 @@
-"""Lazy polars frames and Arrow datasets, as streams of pandas frames.
+"""Stream lazy queries (polars LazyFrames and Arrow datasets) as pandas frames.
 
-As for Dask, the lists here name the steps of a polars plan that are known to be safe.
+The sets here list the steps of a polars plan that are known to have a reproducible row order.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from delm.compat import plan_of
 from delm.data.kinds import column_names, is_arrow_dataset, lengths_of, with_lengths
+from delm.input_types import Frame, Query
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import polars as pl
 
 _PART_VALUES = 2**21
 _ROW_BY_ROW = {"Select", "HStack", "SimpleProjection"}
@@ -30,8 +35,8 @@ _OPERANDS = {
 }
 
 
-def parts_of(query: Any) -> Iterator[Any]:
-    """Run a query in bounded memory, and yield its rows as pandas frames. The first has none."""
+def parts_of(query: Query) -> "Iterator[pd.DataFrame]":
+    """Run a query in bounded memory, yielding pandas frames: first an empty one, for the dtypes."""
     import pyarrow as pa
 
     from delm.tables.frames import to_pandas
@@ -47,14 +52,14 @@ def parts_of(query: Any) -> Iterator[Any]:
         yield from (to_pandas(batch.to_arrow()) for batch in found)
 
 
-def is_plain(query: Any, sources: tuple[str, ...] = ("Scan", "DataFrameScan")) -> bool:
-    """Whether a query reads such sources, and gives the same rows in the same order each time."""
+def is_plain(query: Query, sources: tuple[str, ...] = ("Scan", "DataFrameScan")) -> bool:
+    """Check that a query reads only `sources`, and gives the same ordered rows on every run."""
     if is_arrow_dataset(query):
         return "Scan" in sources
     plan = plan_of(query, _optimizations())
     pending = [plan.get_node()]
     while pending:
-        name, step, inputs = _step(plan, pending.pop())
+        name, step, inputs = _inspect_node(plan, pending.pop())
         is_ordered_union = name == "Union" and getattr(step, "maintain_order", False)
         is_row_index = name == "MapFunction" and step.function[0] == "row_index"
         is_listed = name in _REPEATABLE or is_ordered_union or is_row_index
@@ -64,10 +69,10 @@ def is_plain(query: Any, sources: tuple[str, ...] = ("Scan", "DataFrameScan")) -
     return True
 
 
-def side_by_side(queries: list[Any]) -> Any:
-    """Give one query with the columns of all, if each only selects columns of one shared result.
+def side_by_side(queries: "list[pl.LazyFrame]") -> "pl.LazyFrame | None":
+    """Join polars queries column-wise, if all select from one shared result. Else return None.
 
-    The names of the i-th query's columns get the prefix "i ".
+    The column names of the i-th query get the prefix "i ".
     """
     if any(map(is_arrow_dataset, queries)):
         return None
@@ -76,17 +81,17 @@ def side_by_side(queries: list[Any]) -> Any:
     renamed = [query.select(pl.all().name.prefix(f"{i} ")) for i, query in enumerate(queries)]
     joint = pl.concat(renamed, how="horizontal")
     plan, shared = plan_of(joint, _optimizations()), set()
-    name, _, branches = _step(plan, plan.get_node())
+    name, _, branches = _inspect_node(plan, plan.get_node())
     for branch in branches if name == "HConcat" else ():
-        name, step, inputs = _step(plan, branch)
+        name, step, inputs = _inspect_node(plan, branch)
         while name in _ROW_BY_ROW:
-            name, step, inputs = _step(plan, inputs[0])
+            name, step, inputs = _inspect_node(plan, inputs[0])
         shared.add(step.id_ if name == "Cache" else None)
     return joint if len(shared) == 1 and None not in shared else None
 
 
-def apart(frame: Any, count: int) -> list[Any]:
-    """Split the Dask frame of what `side_by_side` gave into one for each query."""
+def apart(frame: Frame, count: int) -> list[Frame]:
+    """Split the Dask frame computed from `side_by_side` into one frame per original query."""
     frames = []
     for prefix in (f"{i} " for i in range(count)):
         names = {name: name.removeprefix(prefix) for name in frame if name.startswith(prefix)}
@@ -94,23 +99,23 @@ def apart(frame: Any, count: int) -> list[Any]:
     return frames
 
 
-def _optimizations() -> Any:
+def _optimizations() -> "pl.QueryOptFlags":
     import polars as pl
 
-    # A filter that was pushed down would run once for each of the queries that share it. The pass
-    # that drops needless ordering makes polars 1.35 panic on some shared results.
+    # A pushed-down filter would run once for each of the queries that share it. And
+    # check_order_observe makes polars 1.35 panic on some shared results.
     return pl.QueryOptFlags(
         predicate_pushdown=False, slice_pushdown=False, check_order_observe=False
     )
 
 
-def _step(plan: Any, node: int) -> tuple[str, Any, list[int]]:
-    """Give a step's class name, the step and its inputs. One with unknown functions has no name."""
+def _inspect_node(plan: Any, node: int) -> tuple[str, Any, list[int]]:
+    """Return a polars plan node's class name, node and inputs. The name is "" if it is unsafe."""
     plan.set_node(node)
     try:
         step = plan.view_current_node()
         is_known = all(_is_repeatable(plan, each.node) for each in plan.get_exprs())
-    except NotImplementedError:  # which polars raises for the user's own code
+    except NotImplementedError:  # polars raises this for user-defined functions
         return "", None, []
     return type(step).__name__ if is_known else "", step, plan.get_inputs()
 

@@ -1,4 +1,4 @@
-"""Reading the driver's files from a worker that has another disk, through the scheduler."""
+"""Let workers that do not share the driver's disk read its files, through the scheduler."""
 
 import os
 import pickle
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import distributed
@@ -17,10 +17,12 @@ from delm.data.temporary_names import this_process
 from delm.settings import is_on_worker
 
 _SCRATCH = re.compile(r"(?P<folder>.*/(?P<owner>delm-[0-9a-f]{8}-\d+)-[0-9a-f]{8})/")
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 _READERS = ThreadPoolExecutor(4, "delm-relay")
 _SERVED = WeakKeyDictionary[distributed.Client, set[str]]()
-_AWAITED: dict[str, Future[Any]] = {}
+_AWAITED: dict[str, Future] = {}
+
+T = TypeVar("T")
 
 
 def _topic() -> str:
@@ -28,19 +30,19 @@ def _topic() -> str:
 
 
 def distant_owner(local_path: str) -> str | None:
-    """Name the driver whose scratch folder holds the path, if this process lacks that folder."""
+    """Return the id of the driver whose scratch folder holds a path, if it is on another disk."""
     match = _SCRATCH.match(local_path)
     is_distant = match and match["owner"] != _topic() and not os.path.isdir(match["folder"])
     return match["owner"] if match and is_distant else None
 
 
-def on_driver(owner: str, read: Callable[..., Any], *arguments: Any) -> Any:
-    """From a task, have the driver call `read`, and give the result."""
+def on_driver(owner: str, read: Callable[..., T], *arguments: object) -> T:
+    """From a worker's task, run `read(*arguments)` on the driver `owner`, and return the result."""
     worker, ticket = distributed.get_worker(), uuid.uuid4().hex
     _AWAITED[ticket] = Future()
     try:
         worker.log_event(owner, [worker.address, ticket, pickle.dumps(partial(read, *arguments))])
-        result = _AWAITED[ticket].result(_PATIENCE_SECONDS)
+        result = _AWAITED[ticket].result(_TIMEOUT_SECONDS)
     except TimeoutError:
         raise OSError(
             "A worker needs files that are on the driver's disk, and the driver did not send them. "
@@ -54,7 +56,7 @@ def on_driver(owner: str, read: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def serve(client: distributed.Client, owner: str | None = None) -> None:
-    """Answer the workers' requests to this process, or to whoever has the files named `owner`."""
+    """Make this process answer `on_driver` requests addressed to `owner` (by default, its id)."""
     topic, served = owner or _topic(), _SERVED.setdefault(client, set())
     if topic not in served:
         served.add(topic)
@@ -62,9 +64,9 @@ def serve(client: distributed.Client, owner: str | None = None) -> None:
 
 
 def offer(name: str) -> None:
-    """From the driver, answer the requests for some files on the current cluster, if any."""
+    """On the driver, answer workers' requests for the files `name`, if a Dask client is active."""
     if not is_on_worker():
-        with suppress(ValueError):  # of no client
+        with suppress(ValueError):  # raised if there is no client
             serve(distributed.default_client(), name)
 
 
@@ -76,5 +78,5 @@ def _answer(client: distributed.Client, address: str, ticket: str, request: byte
     client.run(_deliver, ticket, result, workers=[address], on_error="ignore")
 
 
-def _deliver(ticket: str, result: Any) -> None:
+def _deliver(ticket: str, result: object) -> None:
     _AWAITED[ticket].set_result(result)

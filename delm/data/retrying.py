@@ -1,14 +1,14 @@
-"""Reading again after a connection is lost."""
+"""Retry reads from remote stores after transient network errors."""
 
 import errno
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar
 
 import tenacity
 
 T = TypeVar("T")
 
-# By name, since neither library need be installed. Each is the base of several errors.
+# Base classes of connection errors, by name, since botocore and aiohttp may not be installed.
 _LOST_CONNECTIONS = {
     "builtins.ConnectionError",
     "builtins.TimeoutError",
@@ -21,11 +21,11 @@ _LOST_CONNECTIONS = {
 _BAD_CERTIFICATES = {"botocore.exceptions.SSLError", "aiohttp.client_exceptions.ClientSSLError"}
 # s3fs reports a request to slow down as EBUSY.
 _BUSY = {errno.EBUSY, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 
 
 def is_transient(error: BaseException) -> bool:
-    """Say whether the error, or its cause, is one that a moment's wait can cure."""
+    """Check whether an error, or its cause, is a network failure that is worth retrying."""
     kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__}
     if kinds & _BAD_CERTIFICATES:
         return False
@@ -36,19 +36,19 @@ def is_transient(error: BaseException) -> bool:
         status = vars(error)["response"].get("ResponseMetadata", {}).get("HTTPStatusCode")
     return (
         bool(kinds & _LOST_CONNECTIONS)
-        or status in _PASSING_STATUSES
+        or status in _TRANSIENT_STATUSES
         or getattr(error, "errno", None) in _BUSY
         or (error.__cause__ is not None and is_transient(error.__cause__))
     )
 
 
-def _give_up(state: tenacity.RetryCallState) -> Any:
+def _give_up(state: tenacity.RetryCallState) -> NoReturn:
     error = state.outcome.exception() if state.outcome else None
     raise OutOfReach(f"{state.attempt_number} attempts failed, the last with: {error}") from error
 
 
 class OutOfReach(OSError):
-    """A store stayed out of reach through every attempt."""
+    """Raised when every attempt to read from a store has failed with a network error."""
 
 
 _RETRYING = tenacity.Retrying(
@@ -60,8 +60,8 @@ _RETRYING = tenacity.Retrying(
 )
 
 
-def retrying(read: Callable[..., T], *arguments: Any) -> T:
-    """Call `read` until it keeps its connection, with pauses that add up to half a minute."""
-    # Not on a copy. Each has a thread-local, and Python 3.11 deadlocks if it collects one while
-    # Dask's profiler is listing the threads.
+def retrying(read: Callable[..., T], *arguments: object) -> T:
+    """Call `read(*arguments)`, retrying transient errors with about 30 s of pauses in total."""
+    # Do not copy _RETRYING per call: each copy has a thread-local, and Python 3.11 deadlocks if it
+    # garbage-collects one while Dask's profiler is listing the threads.
     return _RETRYING(read, *arguments)

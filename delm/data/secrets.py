@@ -1,4 +1,4 @@
-"""Keeping the passwords and signatures of URLs out of messages."""
+"""Keep the passwords and signatures in URLs out of error messages."""
 
 import re
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 
 def without_secrets(text: str) -> str:
-    """Hide the user and password of each URL in a text, and any query, which may be a signature."""
+    """Hide the user, password and query string (which may be a signature) of each URL in `text`."""
     return re.sub(r"(://[^\s?]*\?)\S*=[^\s'\"]*", r"\1…", re.sub(r"(?<=://)[^\s/]*@", "…@", text))
 
 
 @contextmanager
 def hiding_secrets() -> Iterator[None]:
-    """Take the secrets out of any error and its causes. Other libraries' errors repeat URLs too."""
+    """Remove URL credentials from any error raised in the block, and from that error's causes."""
     try:
         yield
     except Exception as error:
@@ -29,5 +29,5 @@ def _hide(error: BaseException) -> None:
     for name in ("__cause__", "__context__"):
         if (cause := getattr(error, name)) is not None:
             _hide(cause)
-            if without_secrets(str(cause)) != str(cause):  # it keeps its URL somewhere else
+            if without_secrets(str(cause)) != str(cause):  # the URL is not in its args
                 setattr(error, name, None)

@@ -1,15 +1,14 @@
-"""Sequences of unequal length as rows: each step is its channels, and a 1 if it exists."""
-
-from typing import Any
+"""Represent sequences of unequal length as rows of equal width, for recurrent layers."""
 
 import dask.array as da
 import numpy as np
 
 from delm.data.columns import to_numpy
 from delm.data.inputs import as_sliceable
+from delm.input_types import Data
 
 
-def is_ragged(X: Any) -> bool:
+def is_ragged(X: object) -> bool:
     return (
         isinstance(X, list | tuple)
         and len({np.shape(item) for item in X}) > 1
@@ -17,8 +16,8 @@ def is_ragged(X: Any) -> bool:
     )
 
 
-def as_padded(X: Any, name: str = "X") -> np.ndarray | da.Array:
-    """Of shape (n_sequences, n_steps, n_channels), with NaN after each sequence's end."""
+def as_padded(X: Data, name: str = "X") -> np.ndarray | da.Array:
+    """Return sequences as an array (n_sequences, n_steps, n_channels), padded with NaN."""
     if isinstance(X, list | tuple):
         items = [np.asarray(item) for item in X]
         items = [item[:, None] if item.ndim == 1 else item for item in items]
@@ -39,8 +38,8 @@ def as_padded(X: Any, name: str = "X") -> np.ndarray | da.Array:
     return X.rechunk({1: -1, 2: -1}) if isinstance(X, da.Array) else X
 
 
-def as_marked(padded: np.ndarray | da.Array) -> Any:
-    """Flat rows, for a recurrent layer."""
+def as_marked(padded: np.ndarray | da.Array) -> np.ndarray | da.Array:
+    """Flatten NaN-padded sequences. Each step becomes its channels and a 1, or zeros if padding."""
     dtype = np.result_type(padded.dtype, np.float32)
     width = padded.shape[1] * (padded.shape[2] + 1)
     if isinstance(padded, np.ndarray):
@@ -59,16 +58,15 @@ def _marked(padded: np.ndarray) -> np.ndarray:
         or not exists[:, 0].all()
     ):
         raise ValueError(
-            "A sequence is empty, or has NaN before its end. NaN may only pad it: fill the gaps in."
+            "A sequence is empty, or has NaN before its end. NaN may only pad it: impute the rest."
         )
     steps = np.concatenate([np.where(is_missing, 0, padded), exists[:, :, None]], axis=2)
-    return steps.reshape(len(steps), steps.shape[1] * steps.shape[2]).astype(
-        np.result_type(padded.dtype, np.float32), copy=False
-    )
+    rows = steps.reshape(len(steps), steps.shape[1] * steps.shape[2])
+    return rows.astype(np.result_type(padded.dtype, np.float32), copy=False)
 
 
 def as_nan_padded(marked: np.ndarray, n_channels: int) -> np.ndarray:
-    """Undo `as_marked`, in place."""
+    """Turn the flat rows of `as_marked` back into NaN-padded sequences, overwriting `marked`."""
     steps = marked.reshape(len(marked), marked.shape[1] // (n_channels + 1), n_channels + 1)
     steps[steps[:, :, -1] == 0] = np.nan
     return steps[:, :, :-1]

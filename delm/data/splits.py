@@ -1,11 +1,11 @@
-"""Rules that say which rows are for testing: at random, by group, or by order."""
+"""Choose the test rows of a split: at random, by group, or by an ordered column such as time."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from delm.input_types import Data
 from delm.maths.hashing import scramble
 from delm.maths.histograms import Histogram
 from delm.tables.frames import as_numbers, category_keys, to_arrow
@@ -14,14 +14,15 @@ from delm.tables.type_inference import TypeEvidence
 
 _RUN_ROWS = 2**16
 _BINS = 2**16
-_NEAR_ENOUGH = 0.1  # as a share of the test rows that were asked for
-FIRST_VALUES = 2**16  # that a rule is suited to
+_SIZE_TOLERANCE = 0.1  # as a fraction of the requested number of test rows
+FIRST_VALUES = 2**16  # how many leading values `ByColumn.suited_to` is given
 
 
 def at_random(rows: range, n_rows: int, n_test: int, seed: int) -> np.ndarray:
-    """Mark those of the rows that are among `n_test` chosen from all, whatever the chunks."""
+    """Return the test mask of `rows`, in a random split of `n_rows` that ignores chunking."""
     runs = [np.empty(0, bool)]
-    for start in range(first := rows.start - rows.start % _RUN_ROWS, rows.stop, _RUN_ROWS):
+    first = rows.start - rows.start % _RUN_ROWS
+    for start in range(first, rows.stop, _RUN_ROWS):
         stop = min(start + _RUN_ROWS, n_rows)
         count = n_test * stop // n_rows - n_test * start // n_rows
         runs.append(np.random.default_rng([seed, start]).permutation(stop - start) < count)
@@ -30,10 +31,10 @@ def at_random(rows: range, n_rows: int, n_test: int, seed: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ByColumn:
-    """Gives each row a key. The highest are for testing, and equal keys stay together.
+    """A split by a column's values: each row gets a key, and the highest keys are the test set.
 
-    `kind` is "groups", for which a key is a hash of the value, or "order_by", for which it is the
-    value less `zero`. `spelling` is that of dates which come as text.
+    With `kind` "groups" the key is a hash of the value, and with "order_by" it is the value minus
+    `zero`. Equal keys stay together. `spelling` says whether text dates are day- or month-first.
     """
 
     kind: str
@@ -41,8 +42,8 @@ class ByColumn:
     zero: int = 0
     spelling: str = ""
 
-    def suited_to(self, firsts: Any) -> "ByColumn":
-        """Learn from the first values how dates are spelt, and a zero for long numbers."""
+    def suited_to(self, firsts: Data) -> "ByColumn":
+        """Return a copy whose date format, or offset for huge integers, suits the first values."""
         column = pd.Series(firsts).dropna()
         if self.kind == "groups" or column.empty:
             return self
@@ -51,7 +52,7 @@ class ByColumn:
         is_long = column.dtype.kind in "iu" and abs(int(column.iloc[0])) > 2**52
         return replace(self, zero=int(column.iloc[0])) if is_long else self
 
-    def keys(self, values: Any) -> np.ndarray:
+    def keys(self, values: pd.Series | np.ndarray) -> np.ndarray:
         if np.ndim(values) != 1:
             raise ValueError(f"{self.kind} must be a column's name, or one value for each row.")
         column = pd.Series(values).rename(getattr(values, "name", None) or self.kind)
@@ -61,15 +62,12 @@ class ByColumn:
             return (scramble(hashes ^ scramble(np.array([self.seed], np.uint64))) / 2.0**64)[codes]
         if self.zero and column.dtype.kind in "iu" and column.notna().all():
             return np.asarray(column.to_numpy(object) - self.zero, np.float64)
-        is_number = TypeEvidence().add(to_arrow(column[:1000])).kind(is_typed=False) in (
-            "number",
-            None,
-        )
-        field = Field("number") if is_number else Field("date", "UTC", self.spelling)
+        kind = TypeEvidence().add(to_arrow(column[:1000])).kind(is_typed=False)
+        field = Field("number") if kind in ("number", None) else Field("date", "UTC", self.spelling)
         keys = as_numbers(column, field)
         if not np.isfinite(keys).all():
             raise ValueError(
-                f"order_by has a gap in {column.name!r}. Drop such rows, or fill it in."
+                f"order_by has a gap (a missing value) in {column.name!r}. Drop or fill such rows."
             )
         return keys
 
@@ -80,9 +78,9 @@ class ByColumn:
         return histogram
 
     def test_range(self, histogram: Histogram, n_test: float) -> list[float]:
-        """Give the lowest test key that brings the test rows nearest to `n_test`.
+        """Return `[low]` or `[low, high]`, the range of keys that holds about `n_test` rows.
 
-        If a large group stands in the way, also give a key that all the test keys are below.
+        `high` is present only if a large group among the highest keys would spoil that number.
         """
         edges, counts = histogram.bins()
         if len(edges) < 2:
@@ -92,7 +90,7 @@ class ByColumn:
         starts = (below[1:] / 2 + below[:-1] / 2).searchsorted(below[stops] - n_test)
         starts = np.clip(starts, stops == len(edges), stops - 1)
         misses = np.abs(below[stops] - below[starts] - n_test)
-        best = np.argmax(misses <= max(misses.min(), _NEAR_ENOUGH * n_test))
+        best = np.argmax(misses <= max(misses.min(), _SIZE_TOLERANCE * n_test))
         return [float(edges[starts[best]]), *edges[stops[best] :][:1].tolist()]
 
 

@@ -1,4 +1,4 @@
-"""Some of the rows of a Dask frame or array, lazily, in parts whose lengths stay known."""
+"""Select rows of a Dask frame or array lazily, keeping the partition lengths known."""
 
 import uuid
 from collections.abc import Sequence
@@ -16,11 +16,12 @@ from dask.task_spec import List, Task, TaskRef
 
 from delm.compat import partitions_of
 from delm.data.kinds import NamedArray, rows_at, with_lengths
+from delm.input_types import Data
 
 
 @dataclass(frozen=True)
 class Mask:
-    """Which rows of one part are taken: a bit for each, or none if they are all alike."""
+    """A boolean row mask for one partition, packed into `bits` (empty if all or none are set)."""
 
     length: int
     count: int
@@ -29,9 +30,8 @@ class Mask:
     @classmethod
     def of(cls, is_taken: np.ndarray) -> Self:
         count = int(is_taken.sum())
-        return cls(
-            len(is_taken), count, np.packbits(is_taken).tobytes() * (0 < count < len(is_taken))
-        )
+        is_mixed = 0 < count < len(is_taken)
+        return cls(len(is_taken), count, np.packbits(is_taken).tobytes() if is_mixed else b"")
 
     def __invert__(self) -> "Mask":
         return Mask.of(~self.flags)
@@ -42,31 +42,31 @@ class Mask:
             return np.full(self.length, self.count > 0)
         return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=self.length).view(bool)
 
-    def __call__(self, part: Any) -> Any:
+    def __call__(self, part: Any) -> Data:
         if part.shape[0] != self.length:
             raise ValueError("The rows have changed since they were split. Split them again.")
         return rows_at(part, self.flags)
 
 
 class Table(dd.DataFrame):
-    """A Dask data frame that knows its partitions' lengths, so that scikit-learn can take rows."""
+    """A Dask data frame that knows its partition lengths, so scikit-learn can index its rows."""
 
     partition_lengths: Sequence[int] = ()
 
     @classmethod
-    def of(cls, frame: Any, lengths: Sequence[int]) -> Self:
+    def of(cls, frame: dd.DataFrame, lengths: Sequence[int]) -> Self:
         table = cls(frame.expr)
         object.__setattr__(table, "partition_lengths", lengths)
         return table
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self).of, (dd.DataFrame(self.expr), self.partition_lengths)
 
     def __len__(self) -> int:
         return sum(self.partition_lengths)
 
-    def take(self, indices: Any, axis: int = 0) -> Any:
-        """Take rows by position. In ascending order they stream, and else Dask gathers them."""
+    def take(self, indices: Sequence[int] | np.ndarray, axis: int = 0) -> dd.DataFrame:
+        """Select rows by position. Ascending positions stream; any other order needs a shuffle."""
         if axis:
             return self.iloc[:, list(indices)]
         places = np.arange(len(self))[indices]
@@ -83,9 +83,8 @@ class Table(dd.DataFrame):
             sources = np.searchsorted(edges, run, "right") - 1
             pieces = {(f"piece-{name}", i, j): j for j in np.unique(sources).tolist()}
             for key, j in pieces.items():
-                graph[key] = Task(
-                    key, pd.DataFrame.take, TaskRef(keys[j]), run[sources == j] - edges[j]
-                )
+                within = run[sources == j] - edges[j]
+                graph[key] = Task(key, pd.DataFrame.take, TaskRef(keys[j]), within)
             order = sources.argsort(kind="stable").argsort()
             graph[name, i] = Task((name, i), _gathered, List(*map(TaskRef, pieces)), order)
         return as_table(graph, name, self._meta, list(map(len, runs)))
@@ -95,10 +94,12 @@ def _gathered(pieces: list[pd.DataFrame], order: np.ndarray) -> pd.DataFrame:
     return pd.concat(pieces).take(order)
 
 
-def as_table(graph: dict[Any, Any], name: str, meta: Any, lengths: Sequence[int] | int) -> Any:
-    """Make the frame or series whose partitions are the graph's tasks of that name.
+def as_table(
+    graph: dict, name: str, meta: pd.DataFrame | pd.Series, lengths: Sequence[int] | int
+) -> Any:
+    """Build a Dask frame or series whose partitions are the tasks `(name, i)` of `graph`.
 
-    `lengths` are those of the partitions or, if they are not known, their number.
+    `lengths` lists the partition lengths or, if they are unknown, is the number of partitions.
     """
     keys = [(name, i) for i in range(lengths if isinstance(lengths, int) else len(lengths))]
     with dask.config.set({"dataframe.convert-string": False}):
@@ -109,7 +110,7 @@ def as_table(graph: dict[Any, Any], name: str, meta: Any, lengths: Sequence[int]
 
 
 def masked(rows: Any, masks: list[Mask]) -> Any:
-    """Keep the rows that each part's mask marks. A part that has none is never read."""
+    """Filter a Dask frame or array by one mask per partition, never reading unselected ones."""
     name = f"delm-rows-{uuid.uuid4().hex}"
     used = [(i, mask) for i, mask in enumerate(masks) if mask.count] or [(0, masks[0])]
     lengths = [mask.count for _, mask in used]

@@ -1,4 +1,4 @@
-"""Names for temporary files that tell whose they are, so that those of the dead can be cleared."""
+"""Name temporary files after their process, so that a dead process's files can be removed."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ import psutil
 
 @cache
 def _machine() -> str:
-    """Process ids mean the same wherever this is the same."""
+    """Return a hash of the host name and PID namespace, within which process ids are unique."""
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")
@@ -30,13 +30,13 @@ def owned_name() -> str:
 
 
 def is_orphan(name: str) -> bool:
-    """Whether it is the `owned_name` of a process of this machine that is gone."""
+    """Check whether `name` is the `owned_name` of a process on this machine that has ended."""
     match = re.fullmatch(rf"{_machine()}-(\d+)-[0-9a-f]{{8}}", name)
     return match is not None and not psutil.pid_exists(int(match[1]))
 
 
 def clear_orphans(prefix: str) -> None:
-    """Remove the local paths made of `prefix` and the `owned_name` of a process that is gone."""
+    """Remove the local paths named `prefix` plus the `owned_name` of a process that has ended."""
     folder, start = os.path.split(prefix)
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:

@@ -1,4 +1,4 @@
-"""Overlapping windows of one long series, and telling that an array is made of them."""
+"""Cut a long series into overlapping windows, and detect arrays that hold such windows."""
 
 import re
 import uuid
@@ -11,27 +11,29 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
+from dask.typing import Key
 from numpy.lib.stride_tricks import sliding_window_view
 
 from delm.data.batch import Batch
 from delm.data.columns import READ_BYTES, bytes_per_row, to_numpy
 from delm.data.inputs import as_frame, as_sliceable, with_known_shape
 from delm.data.kinds import column_names
+from delm.input_types import ColumnName, Data
 from delm.maths.workspace import slices
 
 _NAME = "delm-windows-"
 
 
 class Windows(np.ndarray):
-    """Windows in memory, whose selections and copies remember how far they overlap.
+    """A NumPy array of windows whose slices and copies remember how far the windows `overlap`.
 
-    They also keep the names of the `channels`, unless an index reaches that last axis.
+    They also keep the names of the `channels`, unless the last axis is indexed.
     """
 
     overlap = 0
-    channels: list[Any] | None = None
+    channels: list[ColumnName] | None = None
 
-    def __array_finalize__(self, source: Any) -> None:
+    def __array_finalize__(self, source: object) -> None:
         self.overlap = overlap_of(source)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
@@ -41,42 +43,42 @@ class Windows(np.ndarray):
         keys = [each for each in (key if isinstance(key, tuple) else [key]) if each is not None]
         spares_channels = len(keys) < self.ndim and not any(each is ... for each in keys[:-1])
         found = super().__getitem__(key)
-        return self._named(found) if spares_channels else found
+        return self._with_channels(found) if spares_channels else found
 
     def copy(self, *arguments: Any, **options: Any) -> Any:
-        return self._named(super().copy(*arguments, **options))
+        return self._with_channels(super().copy(*arguments, **options))
 
     def astype(self, *arguments: Any, **options: Any) -> Any:
-        return self._named(super().astype(*arguments, **options))
+        return self._with_channels(super().astype(*arguments, **options))
 
-    def _named(self, other: Any) -> Any:
+    def _with_channels(self, other: Any) -> Any:
         if isinstance(other, Windows) and other.shape[-1:] == self.shape[-1:]:
             other.channels = self.channels
         return other
 
 
-def windows(series: Any, length: int, step: int = 1, *, groups: Any = None) -> Any:
-    """Cut one long series into cases, without copying it.
+def windows(series: Data, length: int, step: int = 1, *, groups: Data | None = None) -> Any:
+    """Cut one long series into windows of equal length, without copying it.
 
     Window i holds the steps from `i·step` up to, but not including, `i·step + length`. So
     `y[length - 1 :: step]` is the value of y at each window's last step. To forecast the next
     step, take the windows of `series[:-1]`, and `y[length::step]`.
 
-    A fit on these windows, or on some of them, holds out runs of them, and judges only by those
-    that share no step with a training window. To test, split the series before you cut it.
+    A fit on these windows, or on a subset, holds out consecutive windows, and validates only on
+    those that share no step with a training window. For a test set, split the series first.
 
     Parameters
     ----------
     series : array of shape (n_steps, n_channels) or (n_steps,)
-        NumPy, zarr or Dask, or a data frame of numbers and flags, whose columns a fitted model
-        then finds by their names.
+        NumPy, zarr or Dask, or a data frame of numeric and boolean columns. A fitted model then
+        matches a frame's columns by name.
     length : int
-        The steps in a window.
+        The number of time steps in a window.
     step : int, default=1
-        The steps from one window's start to the next.
+        The number of time steps from one window's start to the next.
     groups : column name or array of shape (n_steps,), optional
-        The recording of each step. Each is cut on its own, so that no window spans two. Cut y
-        alike: `windows(y, length, step, groups=groups)[:, -1, 0]` is its value at the last steps.
+        The recording that each step belongs to. No window spans two recordings. The value of y
+        at each window's last step is then `windows(y, length, step, groups=groups)[:, -1, 0]`.
 
     Returns
     -------
@@ -93,7 +95,7 @@ def windows(series: Any, length: int, step: int = 1, *, groups: Any = None) -> A
     batch = Batch(series).grouped(groups, None).with_columns_taken((), keeps_groups=False)
     channels, series = column_names(batch.X), with_known_shape(_as_steps(batch.X))
     series = series[:, None] if series.ndim == 1 else series
-    edges = _recordings(batch.cv, len(series))
+    edges = _group_edges(batch.cv, len(series))
     longest = np.diff(edges).max(initial=0)
     if not all(isinstance(n, Integral) and n > 0 for n in (length, step)) or length > longest:
         raise ValueError(
@@ -112,8 +114,8 @@ def windows(series: Any, length: int, step: int = 1, *, groups: Any = None) -> A
     return cut
 
 
-def _as_steps(series: Any) -> Any:
-    """Give a series as an array. A frame's flags and nullable numbers become floats."""
+def _as_steps(series: Data) -> Any:
+    """Convert a series to an array. A frame of mixed or nullable numeric dtypes becomes float64."""
     if (frame := as_frame(series)) is not None:
         kinds = set(frame.dtypes)
         is_plain = len(kinds) == 1 and all(isinstance(kind, np.dtype) for kind in kinds)
@@ -128,8 +130,8 @@ def _as_steps(series: Any) -> Any:
     return series
 
 
-def _recordings(groups: Any, n_steps: int) -> np.ndarray:
-    """Give the first step of each group, and then the number of all the steps."""
+def _group_edges(groups: Data | None, n_steps: int) -> np.ndarray:
+    """Return the index of each group's first step, followed by `n_steps`."""
     if groups is None:
         return np.array([0, n_steps])
     import pandas as pd
@@ -143,8 +145,8 @@ def _recordings(groups: Any, n_steps: int) -> np.ndarray:
     return np.r_[np.flatnonzero(np.diff(codes, prepend=-1)), n_steps]
 
 
-def _cut(length: int, step: int, runs: np.ndarray, *chunks: Any) -> np.ndarray:
-    """Give the windows of some runs, each a first step and a count, with few copies."""
+def _cut(length: int, step: int, runs: np.ndarray, *chunks: np.ndarray) -> np.ndarray:
+    """Cut windows from consecutive chunks. Each row of `runs` is (first step, window count)."""
     start, stop = runs[0, 0], runs[-1, 0] + (runs[-1, 1] - 1) * step + length
     firsts = accumulate(map(len, chunks), initial=0)
     parts = [
@@ -161,8 +163,8 @@ def _lazy_windows(series: Any, length: int, step: int, runs: np.ndarray) -> da.A
     name = f"{_NAME}{(length - 1) // step}-{uuid.uuid4().hex}"
     edges, shape = list(accumulate(series.chunks[0], initial=0)), (0, length, series.shape[1])
     height = max(1, READ_BYTES // bytes_per_row((0, max(length, step), shape[2]), series.dtype))
-    numbers = np.r_[0, np.cumsum(runs[:, 1])]  # of each run's first window
-    blocks, graph = slices(int(numbers[-1]), height), dict[Any, Any]()
+    numbers = np.r_[0, np.cumsum(runs[:, 1])]  # the index of each run's first window
+    blocks, graph = slices(int(numbers[-1]), height), dict[Key, Task]()
     for i, block in enumerate(blocks):
         within = numbers.clip(block.start, block.stop)
         own = np.c_[runs[:, 0] + (within - numbers)[:-1] * step, np.diff(within)]
@@ -178,15 +180,15 @@ def _lazy_windows(series: Any, length: int, step: int, runs: np.ndarray) -> da.A
     return da.Array(layers, name, (heights, *((n,) for n in shape[1:])), meta=meta)
 
 
-def channels_of(X: Any) -> list[Any] | None:
-    """Give the names of the channels, if X is windows of a data frame."""
+def channels_of(X: object) -> list[ColumnName] | None:
+    """Return the channel names if X was cut from a data frame by `windows`, and else None."""
     if isinstance(X, da.Array) and X.name.startswith(_NAME) and X.name in X.dask.layers:
         return (X.dask.layers[X.name].collection_annotations or {}).get("channels")
     return X.channels if isinstance(X, Windows) and X.ndim == 3 else None
 
 
-def overlap_of(X: Any) -> int:
-    """Count the later rows with which a row shares steps, if X is windows of one series."""
+def overlap_of(X: object) -> int:
+    """Return how many later rows share time steps with each row: 0 unless X holds windows."""
     if isinstance(X, da.Array):
         marks = (re.match(rf"{_NAME}(\d+)", name) for name in X.dask.layers)
         return max((int(mark[1]) for mark in marks if mark), default=0)

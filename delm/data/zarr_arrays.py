@@ -1,17 +1,17 @@
-"""Reading and creating zarr arrays, with the traps of each closed."""
+"""Read and create zarr arrays, detecting missing chunks and arrays replaced since opening."""
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import dask.array as da
 import fsspec
 import numpy as np
 import zarr
-from zarr.abc.store import Store
+from zarr.abc.store import ByteRequest, Store
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
@@ -22,37 +22,42 @@ from delm.data.secrets import hiding_secrets
 from delm.data.spans import Span
 from delm.settings import is_on_worker
 
-# The attribute that marks a group or array as written by delm, which leaves out no chunk.
+if TYPE_CHECKING:
+    from zarr.core.buffer import Buffer, BufferPrototype
+
+# The attribute that marks a group or array as written by delm, which always writes every chunk.
 MARK = "delm"
 # Dask arrays with this name read a zarr array and do nothing else.
 ZARR_PREFIX = "from-zarr-"
-# The attribute that tells an array from one that later takes its place.
+# The attribute with an array's random id, which changes if the array is overwritten.
 _IDENTITY = "delm-id"
-_MEANINGS = (_IDENTITY, "scale_factor", "add_offset")
+_DEFINING_ATTRIBUTES = (_IDENTITY, "scale_factor", "add_offset")
 _LARGEST_READ = 128 * 2**20
 
 
 class StrictStore(WrapperStore):
-    """Makes a missing chunk an error, under any codec pipeline. zarr would read it as zeros."""
+    """A store wrapper that raises an error for a missing chunk, which zarr would read as zeros."""
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         self.inner = store
 
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+    async def get(
+        self, key: str, prototype: "BufferPrototype", byte_range: ByteRequest | None = None
+    ) -> "Buffer":
         return _required(key, await self.inner.get(key, prototype, byte_range))
 
-    def get_sync(self, key: str, **options: Any) -> Any:
+    def get_sync(self, key: str, **options: object) -> "Buffer":
         return _required(key, self.inner.get_sync(key, **options))  # type: ignore[attr-defined]
 
 
-def _required(key: str, value: Any) -> Any:
+def _required(key: str, value: "Buffer | None") -> "Buffer":
     if value is None:
         raise FileNotFoundError(f"the chunk {key} is missing")
     return value
 
 
-def open_store(url: str, storage_options: dict[str, Any] | None = None) -> Store:
+def open_store(url: str, storage_options: Mapping[str, object] | None = None) -> Store:
     filesystem, path = fsspec.url_to_fs(url, **(storage_options or {}))
     if is_local(filesystem):
         return LocalStore(path)
@@ -60,7 +65,7 @@ def open_store(url: str, storage_options: dict[str, Any] | None = None) -> Store
 
 
 def usual_height(shape: tuple[int, ...], dtype: np.dtype) -> int:
-    """The rows in a chunk that delm writes, if the array has that many."""
+    """Return the default number of rows per chunk for an array that delm writes."""
     return max(1, READ_BYTES // bytes_per_row(shape, dtype))
 
 
@@ -69,7 +74,7 @@ def is_local(filesystem: fsspec.AbstractFileSystem) -> bool:
 
 
 def for_reading(array: zarr.Array) -> zarr.Array:
-    """The same array, safe to send to a worker, and checked for gaps if delm wrote it."""
+    """Return the array safe to send to workers. If delm wrote it, missing chunks will raise."""
     store = array.store
     if isinstance(store, StrictStore):
         return array
@@ -86,14 +91,14 @@ def for_reading(array: zarr.Array) -> zarr.Array:
 
 
 def for_writing(array: zarr.Array) -> zarr.Array:
-    """The same array, set to write chunks of zeros too. A store does not remember that."""
+    """Return the array set to write all-zero chunks too, a setting that zarr does not store."""
     return array.with_config({"write_empty_chunks": True})
 
 
 def create_array(
     store: Store, name: str, shape: tuple[int, ...], dtype: np.dtype, chunk_rows: int | None = None
 ) -> zarr.Array:
-    """An empty array of whole-row chunks, compressed and checksummed."""
+    """Create an empty zarr array with compressed, checksummed chunks of whole rows."""
     chunk_rows = chunk_rows or usual_height(shape, dtype)
     return zarr.create_array(
         store,
@@ -110,7 +115,7 @@ def create_array(
 
 
 def _reopened(array: zarr.Array) -> zarr.Array | None:
-    """The array that this process now finds in its place."""
+    """Reopen a zarr array from its store, with fresh metadata. Return None if it is not found."""
     store = getattr(array.store, "inner", array.store)
     try:
         store = store if store.read_only else store.with_read_only(True)
@@ -119,12 +124,12 @@ def _reopened(array: zarr.Array) -> zarr.Array | None:
         )
     except FileNotFoundError:
         return None
-    except NotImplementedError:  # a kind of store that cannot be asked
+    except NotImplementedError:  # this type of store cannot be reopened read-only
         return array
 
 
 def is_reachable(array: zarr.Array) -> bool:
-    """Whether this process can read the array, by itself or through the driver."""
+    """Check whether this process can read the array, directly or through the driver."""
     return bool(_distant_owner(array)) or _reopened(array) is not None
 
 
@@ -135,16 +140,18 @@ def _distant_owner(array: zarr.Array) -> str | None:
 
 def out_of_reach(array: zarr.Array, name: str = "the rows") -> OSError:
     return FileNotFoundError(
-        f"Not every worker can read {name}, at {_place_of(array)}. Use a shared folder or a URL."
+        f"Not every worker can read {name}, at {_path_of(array)}. Use a shared folder or a URL."
     )
 
 
 def _is_replaced(array: zarr.Array, now: zarr.Array) -> bool:
-    """Whether the old metadata would misread the chunks. More rows may have been appended."""
+    """Check whether the reopened array `now` differs from `array` by more than appended rows."""
 
     def layout(each: zarr.Array) -> str:
         metadata = each.metadata.to_dict() | {"shape": each.shape[1:]}
-        return repr(metadata | {"attributes": [each.attrs.get(name) for name in _MEANINGS]})
+        return repr(
+            metadata | {"attributes": [each.attrs.get(name) for name in _DEFINING_ATTRIBUTES]}
+        )
 
     return now.shape[:1] < array.shape[:1] or layout(now) != layout(array)
 
@@ -157,15 +164,17 @@ def _is_uniform(values: np.ndarray) -> bool:
 
 
 @hiding_secrets()
-def read(array: zarr.Array, selection: Any, is_fresh: bool = False) -> np.ndarray:
-    """Read some rows. Unless the array `is_fresh`, check that it is still the one in its place."""
+def read(
+    array: zarr.Array, selection: slice | tuple[slice, ...], is_fresh: bool = False
+) -> np.ndarray:
+    """Read rows, with retries. Unless `is_fresh` (just opened), raise if it was overwritten."""
     if owner := _distant_owner(array):
         return np.asarray(relay.on_driver(owner, read, array, selection, is_fresh))
     try:
         return retrying(_read_once, array, selection, is_fresh)
     except _Replaced:
         raise ValueError(
-            f"{_place_of(array)} was replaced after it was opened. Open it again."
+            f"{_path_of(array)} was replaced after it was opened. Open it again."
         ) from None
     except (OSError, ValueError, RuntimeError) as error:
         if isinstance(error, FileNotFoundError) and is_on_worker() and not is_reachable(array):
@@ -173,29 +182,31 @@ def read(array: zarr.Array, selection: Any, is_fresh: bool = False) -> np.ndarra
         rows = selection[0] if isinstance(selection, tuple) else selection
         start, stop, _ = rows.indices(array.shape[0])
         raise (OutOfReach if isinstance(error, OutOfReach) else OSError)(
-            f"Could not read rows {start} to {stop - 1} of {_place_of(array)}: {error}. Check that "
+            f"Could not read rows {start} to {stop - 1} of {_path_of(array)}: {error}. Check that "
             "this process can reach the store. If it is damaged, restore it or write it again."
         ) from error
 
 
-def _read_once(array: zarr.Array, selection: Any, is_fresh: bool) -> np.ndarray:
+def _read_once(
+    array: zarr.Array, selection: slice | tuple[slice, ...], is_fresh: bool
+) -> np.ndarray:
     try:
         values = to_numpy(array[selection])
-    finally:  # since its replacement would also explain an error
+    finally:  # check after a failed read too, since a replaced array may be the cause
         now = array if is_fresh else _reopened(array)
         if now is not None and now is not array and _is_replaced(array, now):
             raise _Replaced
-    # A store that is out of reach reads as all fill value.
+    # zarr reads a store that has vanished as nothing but the fill value.
     if now is None and _is_uniform(values):
         raise FileNotFoundError("it is not there")
     return values
 
 
 class _Replaced(Exception):
-    pass
+    """Raised when a zarr array has been overwritten since it was opened."""
 
 
-def _place_of(array: zarr.Array) -> str:
+def _path_of(array: zarr.Array) -> str:
     return str(array.store_path).removeprefix("wrapping-")
 
 
@@ -207,7 +218,7 @@ def _chunk_shape(array: zarr.Array) -> tuple[int, ...]:
 
 
 class ZarrColumn:
-    """Each task reads its own rows, so none pass through the driver or the scheduler."""
+    """A `Column` backed by zarr. Tasks read their own rows, bypassing the driver and scheduler."""
 
     travels = False
 
@@ -221,7 +232,7 @@ class ZarrColumn:
             height, *widths = _chunk_shape(array)
             rows = height * max(1, READ_BYTES // (height * row_bytes))
             if any(np.less(widths, array.shape[1:])):
-                # A band of column chunks can be the whole array. Decoding twice is the lesser evil.
+                # One row of chunks may be the whole array. Cap memory, even if chunks decode twice.
                 rows = min(rows, _LARGEST_READ // row_bytes)
             self.chunk_rows = max(1, min(rows, self.shape[0]))
 
@@ -235,12 +246,12 @@ def _read_rows(array: zarr.Array, start: int, stop: int, chunk_rows: int) -> Ite
 
 
 def lazy_zarr(array: zarr.Array, heights: tuple[int, ...] | None = None) -> da.Array:
-    """A Dask array of whole rows. Its name is new, because the store may have been rewritten."""
+    """Wrap a zarr array in a Dask array, uniquely named since the store may have been rewritten."""
     column = ZarrColumn(array)
-    source: Any
+    source: object
     try:
         source = array.chunks and column.array
-    except NotImplementedError:  # Dask asks for them, but rectilinear chunks have no one shape
+    except NotImplementedError:  # Dask reads .chunks, which raises for rectilinear chunks
         source = SimpleNamespace(
             array=column.array, shape=array.shape, dtype=array.dtype, ndim=array.ndim
         )
@@ -254,5 +265,7 @@ def lazy_zarr(array: zarr.Array, heights: tuple[int, ...] | None = None) -> da.A
     )
 
 
-def _get_rows(source: Any, selection: Any, *_: Any, **__: Any) -> np.ndarray:
+def _get_rows(
+    source: zarr.Array | SimpleNamespace, selection: tuple[slice, ...], *_: object, **__: object
+) -> np.ndarray:
     return read(source.array if isinstance(source, SimpleNamespace) else source, selection)

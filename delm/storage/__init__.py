@@ -1,1 +1,1 @@
-"""The stored formats: datasets, arrays and models in zarr, and checkpoints."""
+"""Read and write delm's stored formats: zarr datasets, arrays and models, and checkpoints."""

@@ -1,26 +1,27 @@
-"""Adding rows to what is stored, by one protocol for datasets, arrays and folders of Parquet.
+"""Append rows safely to a stored dataset, array or Parquet folder.
 
-The writer takes the lock, puts its rows where no reader looks, and then commits them by replacing
-one record. Whatever a failed append leaves is written over by the next.
+The writer takes a lock, writes its rows where readers do not look, and commits them by replacing
+one metadata record. The next append overwrites whatever a failed append left.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import zarr
 from zarr.abc.store import Store
 
 from delm.data.zarr_arrays import MARK, create_array, for_reading, for_writing, read, usual_height
+from delm.input_types import Json
 from delm.storage.stores import Location, mark_of
 
 
 class Appendable(ABC):
-    """An output that is open for more rows. `record` says what it holds, and is saved last."""
+    """A stored output that is open for appending. `commit` saves its metadata, `record`, last."""
 
-    record: dict[str, Any]
+    record: Json
 
     @abstractmethod
     def __init__(self, place: Location) -> None: ...
@@ -34,16 +35,17 @@ Output = TypeVar("Output", bound=Appendable)
 
 @contextmanager
 def appending(place: Location, kind: type[Output]) -> Iterator[Output]:
-    """Open an output for more rows, which count only if the block succeeds."""
+    """Lock and open an output for appending. The rows are committed only if the block succeeds."""
     if place.filesystem.isfile(place.path):
         raise FileExistsError(f"{place.url} is a file, so nothing is appended. Unzip it first.")
     with place.locked():
-        yield (output := kind(place))
+        output = kind(place)
+        yield output
         output.commit()
 
 
 class ZarrRows(Appendable):
-    """A zarr array, or a group of them. `appenders` has those that are being written."""
+    """A zarr array or group that is open for appending, with an `Appender` per written array."""
 
     def __init__(self, place: Location) -> None:
         root = place.node()
@@ -57,7 +59,7 @@ class ZarrRows(Appendable):
         self.n_rows = self.n_rows_before = self.record.get("n_rows", self.n_rows)
 
     def appender(self, name: str, n_rows: int | None = None) -> "Appender":
-        """Open an array after its first `n_rows`, which by default are all that count."""
+        """Return the array's `Appender`, which starts after `n_rows` (default: committed rows)."""
         if name not in self.appenders:
             array = zarr.open_array(self.store, path=name, mode="r+", zarr_format=3)
             self.appenders[name] = Appender(array, self.n_rows_before if n_rows is None else n_rows)
@@ -66,11 +68,11 @@ class ZarrRows(Appendable):
     def commit(self) -> None:
         for appender in self.appenders.values():
             appender.flush()
-        if self._is_array:  # whose shape and record are one file
+        if self._is_array:  # a lone array's shape and record are in one file
             self.appenders[""].publish({MARK: self.record})
             return
         root = zarr.open_group(self.store, mode="r+", use_consolidated=False, zarr_format=3)
-        # Format 1 has no count, so its readers would see the rows of an append that fails here.
+        # Format 1 has no row count. Record the old count first, to hide a half-committed append.
         root.attrs[MARK] = mark_of(root) | {"n_rows": self.n_rows_before, "format": 2}
         for appender in self.appenders.values():
             appender.publish({})
@@ -78,7 +80,7 @@ class ZarrRows(Appendable):
 
 
 class Appender:
-    """Writes whole chunks beyond an array's end, so that none is read back or seen too soon."""
+    """Buffers rows and writes whole chunks past a zarr array's end, unseen until `publish`."""
 
     def __init__(self, array: zarr.Array, n_rows: int) -> None:
         self._array, self._height = array, array.chunks[0]
@@ -102,7 +104,7 @@ class Appender:
         return tuple(self._array.shape[1:])
 
     def append(self, rows: np.ndarray) -> None:
-        """Add rows. Raises if they have another shape, or if storing would change a value."""
+        """Add rows. Raise an error if their shape differs, or if storing would change a value."""
         if rows.shape[1:] != self.row_shape or not holds_exactly(self.dtype, rows):
             raise ValueError(
                 f"The rows of {self._array.basename or 'the array'} were {self.dtype} of shape "
@@ -111,14 +113,15 @@ class Appender:
             )
         self._pending.append(rows)
         self.n_rows += len(rows)
-        if (stop := self.n_rows - self.n_rows % self._height) > self._start:
+        stop = self.n_rows - self.n_rows % self._height
+        if stop > self._start:
             self._write(stop)
 
     def flush(self) -> None:
         self._write(self.n_rows)
 
-    def publish(self, attributes: dict[str, Any]) -> None:
-        """Save the array's new length, and these attributes with it."""
+    def publish(self, attributes: Json) -> None:
+        """Make the appended rows visible, by saving the new length together with `attributes`."""
         self._of_length(self.n_rows).update_attributes(attributes)
 
     def _of_length(self, n_rows: int) -> zarr.Array:
@@ -133,7 +136,7 @@ class Appender:
 
 
 def holds_exactly(dtype: np.dtype, values: np.ndarray) -> bool:
-    """Whether an array of that type would give these values back."""
+    """Check whether `values` can be stored as `dtype` without changing any of them."""
     if dtype.kind == "T" or values.dtype.kind in "OUT":
         is_text = values.dtype.kind in "iuUT" or all(isinstance(v, str) for v in values.flat)
         return dtype.kind == "T" and is_text
@@ -142,7 +145,7 @@ def holds_exactly(dtype: np.dtype, values: np.ndarray) -> bool:
     if {dtype.kind, values.dtype.kind} & set("mM") and dtype.kind != values.dtype.kind:
         return False
     with np.errstate(invalid="ignore", over="ignore"):
-        # Both ways, since NumPy compares a large integer with a float as a float.
+        # Compare after the round trip too, since NumPy compares integers with floats as floats.
         kept = values.astype(dtype)
         return all(
             np.array_equal(each, values, equal_nan=dtype.kind != "S")

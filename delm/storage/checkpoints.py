@@ -1,4 +1,4 @@
-"""Checkpoints: a folder of entries, each an .npz file that appears whole or not at all."""
+"""Checkpoints: folders of atomically written .npz entries, from which long work can resume."""
 
 import json
 import os
@@ -19,6 +19,7 @@ from delm.data.zarr_arrays import is_local
 from delm.engine.journal import Journal
 from delm.engine.partitioning import Partitioning
 from delm.engine.passes import Engine
+from delm.input_types import Json
 from delm.maths.devices import HOST
 from delm.settings import current_settings
 from delm.storage.encoding import decode, encode
@@ -26,15 +27,15 @@ from delm.storage.stores import Location, Path
 
 FORMAT_VERSION = 3
 _MANIFEST = "delm-checkpoint"
-# Defaults of earlier formats, and what they are now.
+# Parameters whose default has changed since earlier formats, as (old default, new default).
 _NEW_DEFAULTS = {
     "loss": ("squared_error", "auto"),
     "hidden_layer_sizes": ("(100, 500)", "auto"),
     "n_hidden": ("1000", "None"),
     "validation_fraction": (f"{0.1:.17g}", f"{0.2:.17g}"),
 }
-_DRAFT, _KEPT = ".delm-draft", ".earlier-format"
-# Saving takes at most this share of the time, and is not tried more often than this.
+_DRAFT, _OLD = ".delm-draft", ".earlier-format"
+# Periodic saves take at most this fraction of the run time, and are at least this far apart.
 _SHARE_OF_TIME, _LEAST_SECONDS = 0.05, 1.0
 
 
@@ -44,7 +45,7 @@ class Checkpoint(Journal):
     def __init__(self, path: Path) -> None:
         self._place = Location(path, current_settings().storage_options)
         self._files = self._place.filesystem
-        self._offered: dict[str, Any] = {}
+        self._offered: dict[str, object] = {}
         self._due = 0.0
         self.enter("start")
 
@@ -74,11 +75,11 @@ class Checkpoint(Journal):
                 "Delete the checkpoint to start again."
             ) from error
 
-    def save(self, name: str, contents: Any) -> None:
+    def save(self, name: str, contents: object) -> None:
         if not self.is_kept:
             return
         started = time.monotonic()
-        arrays: dict[str, Any] = {}
+        arrays: dict = {}
         text = json.dumps(encode(HOST.put(contents), "entry", arrays.__setitem__))
         arrays["json"] = np.frombuffer(text.encode(), np.uint8)
         draft = self._path(name) + _DRAFT
@@ -99,7 +100,7 @@ class Checkpoint(Journal):
         ended = time.monotonic()
         self._due = ended + max(_LEAST_SECONDS, (ended - started) / _SHARE_OF_TIME)
 
-    def offer(self, name: str, contents: Any) -> None:
+    def offer(self, name: str, contents: object) -> None:
         self._offered[name] = contents
         if time.monotonic() >= self._due:
             self.flush()
@@ -128,7 +129,7 @@ class Checkpoint(Journal):
             self._scope, self._n_passes, self._n_parts = outer
 
     def next_pass(self) -> str:
-        self.flush()  # a pass is of use only together with the state that it began from
+        self.flush()  # a saved pass is useless without the state that it started from
         self._n_passes += 1
         return f"pass.{self._scope}.{self._n_passes}"
 
@@ -138,10 +139,11 @@ class Checkpoint(Journal):
             if is_pass and not name.startswith(f"pass.{keep}."):
                 self._files.rm_file(f"{self._place.path}/{name}")
 
-    def manifest(self) -> dict[str, Any] | None:
-        """None for a new checkpoint. Raises if the folder holds something else."""
+    def manifest(self) -> Json | None:
+        """Return the manifest, or None for a new checkpoint. Raise if the path has other files."""
         is_file = self._place.exists() and not self._files.isdir(self._place.path)
-        if not is_file and (manifest := self.load(_MANIFEST)) is not None:
+        manifest = None if is_file else self.load(_MANIFEST)
+        if manifest is not None:
             if manifest["format"] > FORMAT_VERSION:
                 raise ValueError(
                     f"The checkpoint {self._place.url} needs a newer delm. Upgrade it."
@@ -153,18 +155,19 @@ class Checkpoint(Journal):
             )
         return None
 
-    def chosen(self) -> dict[str, Any]:
-        """Give what the run that began the checkpoint chose, if there was one."""
+    def chosen(self) -> Json:
+        """Return the choices, such as the seed, that the first run saved ({} if there was none)."""
         manifest = self.manifest()
         return _migrated(manifest)["chosen"] if manifest else {}
 
-    def upgrade(self, identity: dict[str, Any], is_encoded: bool, has_means: bool) -> None:
-        """Bring a fit's checkpoint from an earlier format, which held out other rows.
+    def upgrade(self, identity: Json, is_encoded: bool, has_means: bool) -> None:
+        """Migrate a fit's checkpoint from an earlier format, which used other validation rows.
 
-        Finished layers stay, unless they rest on an earlier encoding of a table or on its target
-        means. All other work is set aside, and done again.
+        Finished layers are kept, unless they depend on an outdated table encoding or on target
+        means. All other entries are renamed, and their work is done again.
         """
-        if not (old := self.manifest()) or old["format"] == FORMAT_VERSION:
+        old = self.manifest()
+        if not old or old["format"] == FORMAT_VERSION:
             return
         new = _migrated(old)
         then = new["identity"]
@@ -183,20 +186,21 @@ class Checkpoint(Journal):
             new["identity"] = identity
             warnings.warn(
                 "The checkpoint was begun on an earlier encoding of this table, or on another "
-                f"table, so the fit starts again. Its files are kept, with the suffix {_KEPT}.",
+                f"table, so the fit starts again. Its files are kept, with the suffix {_OLD}.",
                 stacklevel=2,
             )
         finished = "" if differences or has_means else r"|features|(earlier-rows-)?layer-\d+"
-        self._files.copy(self._path(_MANIFEST), self._path(_MANIFEST) + _KEPT)
+        self._files.copy(self._path(_MANIFEST), self._path(_MANIFEST) + _OLD)
         for name in self._names():
             if name.endswith(".npz") and not re.fullmatch(_MANIFEST + finished, name[:-4]):
-                self._files.mv(path := f"{self._place.path}/{name}", path + _KEPT)
+                path = f"{self._place.path}/{name}"
+                self._files.mv(path, path + _OLD)
         self.save(_MANIFEST, new)
 
-    def bind(self, engine: Engine, identity: dict[str, Any], **chosen: Any) -> dict[str, Any]:
-        """Start the checkpoint of this work, or go on with it. Gives what its first run `chosen`.
+    def bind(self, engine: Engine, identity: Json, **chosen: object) -> Json:
+        """Attach this checkpoint to the engine, and return the values `chosen` by the first run.
 
-        The passes are then cut as they were in that run, whatever the workers are now.
+        A resumed run must have the same `identity`, and reuses the first run's partitioning.
         """
         if (manifest := self.manifest()) is None:
             if is_local(self._files):
@@ -205,7 +209,8 @@ class Checkpoint(Journal):
             self.save(_MANIFEST, manifest | {"layout": engine.partitioning.stored()})
         else:
             for name, then in _migrated(manifest)["identity"].items():
-                if (now := identity.get(name)) != then:
+                now = identity.get(name)
+                if now != then:
                     raise ValueError(
                         f"The checkpoint {self._place.url} is of other work: its {name} was "
                         f"{then}, and is now {now}. Restore that to resume; or choose another "
@@ -216,14 +221,14 @@ class Checkpoint(Journal):
         return dict(manifest["chosen"])
 
 
-def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Migrate a manifest. Format 1 spelt MLMO-ELM's "auto" activation and start in other ways."""
+def _migrated(manifest: Json) -> Json:
+    """Convert a manifest to the current format. Format 1 wrote MLMO-ELM's settings differently."""
     identity, chosen = dict(manifest["identity"]), dict(manifest["chosen"])
     if manifest["format"] == 1 and "encoder_alpha" in identity:
         start, is_automatic, _ = identity.get("start", "").partition(", with its own activation")
         if is_automatic:
             identity |= {"start": start, "activation": "auto"}
-        elif not start:  # there was one way to start, and "auto" was "sigmoid"
+        elif not start:  # once the start was always random, and "auto" meant "sigmoid"
             chosen["start"] = "random"
             if identity["activation"] == "sigmoid":
                 del identity["activation"]
@@ -233,7 +238,7 @@ def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def checkpointing(path: Path) -> Iterator[Checkpoint]:
-    """However the block ends, the latest state is saved. SIGTERM ends it too."""
+    """Open a checkpoint, and save its latest state however the block ends, even by SIGTERM."""
     checkpoint = Checkpoint(path)
     checkpoint.manifest()
     with ExitStack() as stack:
@@ -244,5 +249,5 @@ def checkpointing(path: Path) -> Iterator[Checkpoint]:
         try:
             yield checkpoint
         finally:
-            with suppress(OSError):  # a failure here must not hide the work's own
+            with suppress(OSError):  # a failure to save must not hide the block's own error
                 checkpoint.flush()

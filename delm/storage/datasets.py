@@ -1,4 +1,4 @@
-"""Datasets and arrays in zarr."""
+"""Open and write datasets and arrays in zarr."""
 
 import re
 import uuid
@@ -7,7 +7,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import dask.array as da
 import numpy as np
@@ -28,6 +28,7 @@ from delm.engine.pairing import in_known_order
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.engine.progress import Verbosity
+from delm.input_types import Data, Json
 from delm.storage.checkpoints import checkpointing
 from delm.storage.encoding import decode, encode
 from delm.storage.stores import (
@@ -43,17 +44,20 @@ from delm.storage.stores import (
 )
 from delm.tables.names import find_named
 
+if TYPE_CHECKING:
+    import dask.dataframe as dd
 
-class _Usual(str):
-    """The default "y", as against a column that the user names so."""
+
+class _DefaultName(str):
+    """Marks the default `y="y"`, to tell it from a column name "y" that the user passes."""
 
 
-_USUAL_Y = _Usual("y")
+_DEFAULT_Y = _DefaultName("y")
 
 
 @hiding_secrets()
 def open_dataset(
-    path: Path, x: str = "X", y: str | None = _USUAL_Y, *, storage_options: StorageOptions = None
+    path: Path, x: str = "X", y: str | None = _DEFAULT_Y, *, storage_options: StorageOptions = None
 ) -> tuple[Any, da.Array | None]:
     """Open a zarr dataset lazily. Only its metadata is read.
 
@@ -64,14 +68,14 @@ def open_dataset(
         xarray's scale, offset and fill values are applied.
     x, y : str
         The names of the features and the targets in the group. ``y=None`` leaves the targets out.
-        In a table, the default is the targets that it was stored with, and `y` may name any column.
+        For a table, `y` may name any column, and defaults to the targets stored with the table.
     storage_options : dict, optional
         Passed to fsspec.
 
     Returns
     -------
     X : dask.array.Array of shape (n_rows, ...), or dask.dataframe.DataFrame for a table
-        A frame of numbers opens as an array, which estimators still match by its columns' names.
+        An all-numeric frame opens as an array that keeps its column names for the estimators.
     y : dask.array.Array, or None if there is no array named "y"
     """
     root = open_root(path, storage_options)
@@ -108,14 +112,14 @@ def open_dataset(
     return X, targets.astype(np.int64) if y == "y" and mark.get("labels_are_whole") else targets
 
 
-def _no_array(name: str, *_: Any) -> Any:
+def _no_array(name: str, *_: object) -> NoReturn:
     raise TypeError("A column's name cannot be an array.")
 
 
 def _lazy(array: zarr.Array, path: Path, n_rows: int | None = None) -> da.Array:
     if array.ndim == 0:
         raise ValueError(f"{array.basename} in {path} is a scalar, not an array of rows.")
-    if n_rows is not None and n_rows < array.shape[0]:  # an append that failed has left more
+    if n_rows is not None and n_rows < array.shape[0]:  # hide the rows of a failed append
         metadata = array.metadata.update_shape((n_rows, *array.shape[1:]))
         array = zarr.Array(zarr.AsyncArray(metadata, array.store_path))
     values = unpacked(array)
@@ -123,13 +127,13 @@ def _lazy(array: zarr.Array, path: Path, n_rows: int | None = None) -> da.Array:
 
 
 def _open_table(
-    root: zarr.Group, mark: dict[str, Any], y: str | None, path: Path
-) -> tuple[Any, da.Array | None]:
+    root: zarr.Group, mark: Json, y: str | None, path: Path
+) -> "tuple[dd.DataFrame, da.Array | None]":
     from delm.storage.tables import TableReader
 
     columns, targets = mark["table"]["columns"], mark["table"]["targets"]
     names = [column["name"] for column in columns]
-    if y is not None and not isinstance(y, _Usual) and (y != "y" or y in names):
+    if y is not None and not isinstance(y, _DefaultName) and (y != "y" or y in names):
         targets = find_named([y], names, "y= (--target)", path)
 
     def reader(wanted: list[str]) -> TableReader:
@@ -141,14 +145,13 @@ def _open_table(
 
 
 def write_arrays(
-    engine: Engine, draft: Location, given: dict[str, Any], names: dict[str, Any]
+    engine: Engine, draft: Location, given: dict[str, Data | None], names: Json
 ) -> None:
-    """Write a dataset of arrays, with the names of any that were frames' columns."""
+    """Write the arrays `given` into `draft` as a dataset, with their column `names`, if any."""
     names = {name: encode(each, name, _no_array) for name, each in names.items() if each}
     columns = open_columns({k: storable(v) for k, v in given.items()}, engine.column).columns
-    create_root(
-        draft.store(), "dataset", arrays=list(columns), **({"names": names} if names else {})
-    )
+    named = {"names": names} if names else {}
+    create_root(draft.store(), "dataset", arrays=list(columns), **named)
     for name, column in columns.items():
         write_column(engine, column, draft, name)
 
@@ -156,7 +159,7 @@ def write_arrays(
 @hiding_secrets()
 def write_array(
     path: Path,
-    array: Any,
+    array: Data,
     *,
     overwrite: bool = False,
     checkpoint: Path | None = None,
@@ -165,7 +168,7 @@ def write_array(
 ) -> None:
     """Stream an array, such as lazy features or predictions, into a zarr array.
 
-    Nothing opens at `path` until all is written, and a failure leaves an older array as it was.
+    The array appears at `path` only when complete, and a failure leaves an older array intact.
 
     Parameters
     ----------
@@ -174,8 +177,8 @@ def write_array(
     overwrite : bool, default=False
         Whether to replace an array that delm wrote. Nothing else is ever replaced.
     checkpoint : path or URL, optional
-        A folder that lets the same call resume at the chunks not yet written. It needs the very
-        output of `transform` or `predict`, and takes one more pass, to recognise their input.
+        A folder that lets the same call resume at the chunks not yet written. `array` must be the
+        unchanged output of `transform` or `predict`. Fingerprinting their input takes one pass.
     storage_options : dict, optional
         Passed to fsspec.
     verbose : bool or "auto", default="auto"
@@ -193,7 +196,8 @@ def write_array(
         write_column(engine, column, draft, "", unfinished_mark("array"))
 
 
-def identity_of(engine: Engine, array: Any) -> dict[str, Any]:
+def identity_of(engine: Engine, array: Data) -> Json:
+    """Fingerprint the model and input behind a lazy prediction, for a checkpoint to compare."""
     if (parts := parts_of(array)) is None:
         raise ValueError(
             "A checkpoint can only recognise the lazy output of transform or predict, as it is. "
@@ -209,7 +213,7 @@ def identity_of(engine: Engine, array: Any) -> dict[str, Any]:
 
 
 def storable(data: Any) -> Any:
-    """Give an array of numbers, if its values are in memory and all numbers, and else of text."""
+    """Convert data to an array for storing. In-memory objects become numbers if that is exact."""
     if data is None:
         return None
     dtypes = list(data.dtypes) if is_frame(data) and data.ndim == 2 else []
@@ -226,9 +230,9 @@ def storable(data: Any) -> Any:
 
 
 def write_column(
-    engine: Engine, column: Column, draft: Location, name: str, mark: dict[str, Any] | None = None
+    engine: Engine, column: Column, draft: Location, name: str, mark: Json | None = None
 ) -> None:
-    """Write the chunks of an array that the draft does not have yet."""
+    """Write `column` to the zarr array `name` in `draft`, skipping chunks already written."""
     store = draft.store()
     try:
         target = for_writing(zarr.open_array(store, path=name, mode="r+", zarr_format=3))
@@ -243,15 +247,15 @@ def write_column(
         )
     dataset = Dataset(Columns({"X": column}))
     label = f"Writing {name}".strip()
-    for rows in _unwritten(target, draft):
+    for rows in _unwritten_rows(target, draft):
         engine.reduce(dataset, Write(target), label, exact_tiles=True, rows=rows)
-    if isinstance(store, LocalStore):  # what killed writers left
+    if isinstance(store, LocalStore):  # remove the temporary files of killed writers
         for leftover in (store.root / name).rglob("*.partial"):
             leftover.unlink(missing_ok=True)
 
 
-def _unwritten(array: zarr.Array, place: Location) -> list[range]:
-    """The runs of rows that have no chunk. A chunk appears only once it is whole."""
+def _unwritten_rows(array: zarr.Array, place: Location) -> list[range]:
+    """Return the ranges of rows that have no stored chunk. A chunk is never partly written."""
     keys = place.filesystem.find(f"{place.path}/{array.path}".rstrip("/") + "/c")
     found = (re.search(r"/c/(\d+)(/0)*$", key) for key in keys)
     height, (n_rows, *_) = array.chunks[0], array.shape
@@ -262,13 +266,16 @@ def _unwritten(array: zarr.Array, place: Location) -> list[range]:
 
 
 class Write(Reduction[None]):
-    """Each tile is one whole chunk, so no two tasks touch one, and a repeated task is harmless."""
+    """A pass that writes rows to a zarr array, in whole chunks so that tasks never conflict.
+
+    For the same reason, a repeated task is harmless.
+    """
 
     def __init__(self, target: zarr.Array) -> None:
         self._target = target
 
     def cost(self, width: int, itemsize: int) -> Cost:
-        # The arithmetic behind a lazy array is unknown, so suppose that it is worth every lane.
+        # The cost of computing a lazy array is unknown, so assume enough to use every worker.
         return Cost(row_flops=1000 * width, tile_rows=self._target.chunks[0])
 
     def start(self) -> None:
@@ -290,7 +297,7 @@ class Write(Reduction[None]):
 
 
 def _text(rows: np.ndarray, start: int) -> np.ndarray:
-    """Text, or labels that NumPy has no type for, such as intervals, as they print."""
+    """Convert strings, and labels such as dates or intervals, to NumPy's StringDType."""
     if rows.dtype.kind != "U":
         import pandas as pd
 

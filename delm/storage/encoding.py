@@ -1,26 +1,28 @@
-"""Values as JSON with arrays beside it, for models and checkpoints. Decoding runs no code.
+"""Serialise values as JSON plus separate arrays, for models and checkpoints, without pickle.
 
-A value is written as JSON if it is plain. Otherwise it becomes a one-key object that says what it
-is: an "array" stored beside the JSON, text "values", "bytes", a "float" that is not finite,
-a "tuple", a "dict", the "pairs" of a dict with any keys, a "layer", or a "scalar": a date,
-duration, decimal, period or interval.
+A value that JSON cannot hold becomes an object with one key, which names its type: "array" (stored
+beside the JSON), "values" (an array of text or objects), "bytes", "float" (not finite), "tuple",
+"dict", "pairs" (a dict with any keys), "layer", or "scalar" (such as a date or decimal).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
+from delm.input_types import Json
 from delm.layers import KINDS, Layer
 
 
-def encode(value: Any, name: str, put: Callable[[str, np.ndarray], None]) -> Any:
-    def each(values: Any) -> list[Any]:
+def encode(value: object, name: str, put: Callable[[str, np.ndarray], None]) -> Any:
+    """Convert `value` to JSON. Each numeric array is passed to `put`, under a unique name."""
+
+    def each(values: Iterable[object]) -> list[object]:
         return [encode(item, f"{name}.{i}", put) for i, item in enumerate(values)]
 
-    def by_name(values: dict[str, Any]) -> dict[str, Any]:
+    def by_name(values: Mapping[str, object]) -> Json:
         return {key: encode(item, f"{name}.{key}", put) for key, item in values.items()}
 
     match value:
@@ -58,7 +60,7 @@ def encode(value: Any, name: str, put: Callable[[str, np.ndarray], None]) -> Any
 
 
 def decode(value: Any, get: Callable[[str], np.ndarray]) -> Any:
-    def by_name(values: dict[Any, Any]) -> dict[str, Any]:
+    def by_name(values: dict) -> Json:
         return {key: decode(item, get) for key, item in values.items()}
 
     match value:
@@ -89,16 +91,13 @@ def decode(value: Any, get: Callable[[str], np.ndarray]) -> Any:
     return value
 
 
-def _scalar_parts(value: Any) -> list[Any] | None:
+def _scalar_parts(value: object) -> list[object] | None:
     import pandas as pd
 
     match value:
         case datetime():
-            return [
-                "timestamp",
-                pd.Timestamp(value).isoformat(),
-                getattr(value.tzinfo, "key", None),
-            ]
+            zone = getattr(value.tzinfo, "key", None)
+            return ["timestamp", pd.Timestamp(value).isoformat(), zone]
         case date() | time():
             return [type(value).__name__, value.isoformat()]
         case timedelta():
@@ -112,10 +111,10 @@ def _scalar_parts(value: Any) -> list[Any] | None:
     return None
 
 
-def _scalar(kind: str, *parts: Any) -> Any:
+def _scalar(kind: str, *parts: object) -> object:
     import pandas as pd
 
-    makers: dict[str, Callable[..., Any]] = {
+    makers: dict[str, Callable[..., object]] = {
         "numpy": lambda count, dtype: np.int64(count).view(dtype),
         "timestamp": lambda text, zone: pd.Timestamp(text, tz=zone),
         "date": date.fromisoformat,

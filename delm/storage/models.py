@@ -1,4 +1,4 @@
-"""The model format: JSON for settings, zarr arrays for numbers, and no code."""
+"""Save and load models: JSON for settings and zarr arrays for numbers, with no pickled code."""
 
 from math import prod
 from typing import Any
@@ -9,22 +9,17 @@ import zarr
 from delm.data.zarr_arrays import create_array, for_reading, read
 from delm.engine.executors import driver
 from delm.engine.plan import require_memory
+from delm.input_types import Json
 from delm.storage.encoding import decode, encode
-from delm.storage.stores import (
-    Path,
-    StorageOptions,
-    create_root,
-    mark_of,
-    open_root,
-    writing,
-)
+from delm.storage.stores import Path, StorageOptions, create_root, mark_of, open_root, writing
 
 
 def write_model(
-    path: Path, contents: dict[str, Any], overwrite: bool, storage_options: StorageOptions
+    path: Path, contents: Json, overwrite: bool, storage_options: StorageOptions
 ) -> None:
     with writing(path, "model", overwrite, storage_options) as draft:
-        root = create_root(store := draft.store(), "model")
+        store = draft.store()
+        root = create_root(store, "model")
 
         def put(name: str, array: np.ndarray) -> None:
             create_array(store, name, array.shape, array.dtype)[:] = array
@@ -32,14 +27,14 @@ def write_model(
         root.attrs["model"] = {name: encode(value, name, put) for name, value in contents.items()}
 
 
-def read_model(path: Path, storage_options: StorageOptions) -> dict[str, Any]:
+def read_model(path: Path, storage_options: StorageOptions) -> Json:
     root = open_root(path, storage_options)
     if not isinstance(root, zarr.Group) or mark_of(root).get("kind") != "model":
         raise ValueError(f"{path} is not a delm model. If it is data, open it with open_dataset.")
     try:
         encoded: Any = root.attrs["model"]
         arrays = {name: _array(root, name) for name in _array_names(encoded)}
-        _require_room(path, list(arrays.values()))
+        _check_fits_in_memory(path, list(arrays.values()))
         return {
             key: decode(value, lambda name: read(arrays[name], slice(None), is_fresh=True))
             for key, value in encoded.items()
@@ -55,15 +50,15 @@ def unreadable_model(path: Path, error: Exception) -> ValueError:
     )
 
 
-def _array_names(value: Any) -> list[str]:
+def _array_names(value: object) -> list[str]:
     if isinstance(value, dict) and isinstance(value.get("array"), str):
         return [value["array"]]
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return [name for item in items for name in _array_names(item)]
 
 
-def _require_room(path: Path, arrays: list[zarr.Array]) -> None:
-    """Refuse, before any is allocated, arrays and chunks whose declared sizes would not fit."""
+def _check_fits_in_memory(path: Path, arrays: list[zarr.Array]) -> None:
+    """Raise an error, before allocating anything, if the arrays would not fit in memory."""
     chunk_bytes = max((prod(a.chunks) * a.dtype.itemsize for a in arrays), default=0)
     require_memory(
         sum(array.nbytes for array in arrays) + chunk_bytes,

@@ -1,8 +1,8 @@
-"""Opening stores, and writing them so that no failure leaves a lie or loses an older one.
+"""Open zarr stores, and write them so that a failure leaves no corrupt store and loses no data.
 
-A store that delm writes carries a mark with its kind, its format version and whether it is
-complete. Where there is something to lose, or a rename is free, it is written beside its
-destination and then moved in. The store it replaces waits under another name until that is done.
+The root of a store that delm writes has a *mark*: an attribute with the store's kind, format
+version and completeness. A store is written as a *draft* beside its destination and then moved into
+place, except at an unused URL. The old store is renamed, and is deleted only after the move.
 """
 
 import glob
@@ -25,23 +25,24 @@ from delm.data.retrying import retrying
 from delm.data.secrets import without_secrets
 from delm.data.temporary_names import clear_orphans, is_orphan, owned_name
 from delm.data.zarr_arrays import MARK, is_local, open_store
+from delm.input_types import Json
 
 Path = str | os.PathLike[str]
 StorageOptions = dict[str, Any] | None
 
-# The newest format. A store is marked with the oldest that describes it.
+# The newest format that can be read. A store is marked with the oldest format that can describe it.
 FORMAT_VERSION = 2
 _METADATA = "zarr.json"
 PARQUET_RECORD = "_delm.json"
 PARQUET_PART = re.compile(r"part-(\d{5})-(\d{12})\.parquet")
-_OF_AN_ARRAY = re.compile(r"zarr\.json|c(/\d+)*(\.\w+\.partial)?")
+_ARRAY_FILE = re.compile(r"zarr\.json|c(/\d+)*(\.\w+\.partial)?")
 _DRAFT = ".delm-draft-"
 _REPLACED = ".delm-replaced"
 _LOCK = ".delm-lock"
 
 
 class Location:
-    """A path or URL."""
+    """A local path or URL with its fsspec filesystem, where a store can be opened or replaced."""
 
     def __init__(self, path: Path, storage_options: StorageOptions) -> None:
         if isinstance(path, Store) and not isinstance(path, LocalStore):
@@ -51,15 +52,14 @@ class Location:
         self._options = storage_options
         self.filesystem, self.path = fsspec.url_to_fs(self.url, **(storage_options or {}))
         if is_local(self.filesystem):
-            self.path = os.path.realpath(self.path)  # replace what a link points to, not the link
+            self.path = os.path.realpath(self.path)  # replace a symlink's target, not the symlink
 
     def beside(self, suffix: str) -> "Location":
-        return Location(
-            (self.path if is_local(self.filesystem) else self.url) + suffix, self._options
-        )
+        base = self.path if is_local(self.filesystem) else self.url
+        return Location(base + suffix, self._options)
 
     def draft(self, name: str = "") -> "Location":
-        """A place beside this one. The drafts of writers that were killed are cleared away."""
+        """Return a temporary location beside this one. Remove drafts left by dead processes."""
         if is_local(self.filesystem):
             clear_orphans(self.path + _DRAFT)
         return self.beside(_DRAFT + (name or owned_name()))
@@ -81,10 +81,10 @@ class Location:
         return self.url.lower().endswith(".zip")
 
     def node(self) -> zarr.Group | zarr.Array | None:
-        """The root of the store that is here, if any."""
+        """Open the root group or array of the zarr store here. Return None if there is no store."""
         try:
             if is_local(self.filesystem) and os.path.isfile(self.path):
-                return self._zipped()
+                return self._root_in_zip()
             # A web server need not list folders, so only the metadata tells that one is there.
             if "http" in self.filesystem.protocol or self.exists():
                 return _root_of(self.store())
@@ -96,8 +96,8 @@ class Location:
                 f"The metadata of {self.url} is damaged ({error}). Restore it or write it again."
             ) from error
 
-    def _zipped(self) -> zarr.Group | zarr.Array | None:
-        """The store may be the archive's root, or a folder in it."""
+    def _root_in_zip(self) -> zarr.Group | zarr.Array | None:
+        """Open the zarr store in this zip file, at the archive's root or in a folder inside it."""
         if not zipfile.is_zipfile(self.path):
             return None
         with zipfile.ZipFile(self.path) as archive:
@@ -109,7 +109,7 @@ class Location:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other writers out of the store. A second one is refused, and does not wait."""
+        """Hold the store's lock file. If another writer has it, raise an error without waiting."""
         lock, files = self.path + _LOCK, self.filesystem
         with suppress(FileNotFoundError):
             if is_orphan(files.cat_file(lock).decode()):
@@ -129,7 +129,7 @@ class Location:
                 files.rm_file(lock)
 
     def zipped(self) -> "Location":
-        """Replace this local folder by an archive beside it. Its chunks are compressed already."""
+        """Replace this local draft folder by a zip file, without compressing the chunks again."""
         archive = Location(self.path.rpartition(_DRAFT)[0], None).draft()
         try:
             with zipfile.ZipFile(archive.path, "w") as zipped:
@@ -160,7 +160,7 @@ class Location:
         self.remove()
 
     def _users_files(self) -> list[str]:
-        """List the files in this store's folder that are no part of the store."""
+        """List the files in this store's folder that do not belong to the store."""
         if not self.exists() or not self.filesystem.isdir(self.path):
             return []
         names = [name.removeprefix(f"{self.path}/") for name in self.filesystem.find(self.path)]
@@ -168,30 +168,29 @@ class Location:
             return [
                 n for n in names if not (n.startswith(PARQUET_RECORD) or PARQUET_PART.fullmatch(n))
             ]
-        if _METADATA not in names:  # what a move between object stores left when it was cut short
+        if _METADATA not in names:  # the remains of an interrupted move in an object store
             return []
         folders = [name.removesuffix(_METADATA) for name in names if name.endswith(f"/{_METADATA}")]
-        # A store of its own, such as predictions that were written here, has a kind in its mark.
+        # This store's arrays have an empty mark. A nested store, such as predictions, has a kind.
         own = {"", *(each for each in folders if self._mark_in(each) == {})}
         splits = ((name, *name.partition("/")) for name in names)
         return [
             name
             for name, folder, slash, rest in splits
-            if not _OF_AN_ARRAY.fullmatch(name)
-            and not (folder + slash in own and _OF_AN_ARRAY.fullmatch(rest))
+            if not _ARRAY_FILE.fullmatch(name)
+            and not (folder + slash in own and _ARRAY_FILE.fullmatch(rest))
         ]
 
-    def _mark_in(self, folder: str) -> Any:
-        with suppress(ValueError):  # of damaged metadata
+    def _mark_in(self, folder: str) -> object:
+        with suppress(ValueError):  # raised for damaged metadata
             metadata = json.loads(self.filesystem.cat_file(f"{self.path}/{folder}{_METADATA}"))
             return metadata.get("attributes", {}).get(MARK)
         return {}
 
     def replace_by(self, draft: "Location", root_of: Callable[["Location"], object]) -> None:
-        """Move `draft` here. What was here waits beside, and comes back if the move fails.
+        """Move `draft` here, keeping the user's own files. Restore the old store on failure.
 
-        Files that the user has put in the folder stay. `root_of` gives None for a place that holds
-        nothing whole.
+        `root_of` must return None for a location that holds no complete store.
         """
         replaced = self.beside(_REPLACED)
         for name in self._users_files():
@@ -218,7 +217,7 @@ class Location:
 
 
 def _root_of(store: Store, path: str = "") -> zarr.Group | zarr.Array:
-    """Consolidated metadata is ignored in delm's own stores, where an append outdates it."""
+    """Open a store's root. Ignore consolidated metadata in delm's stores: appends outdate it."""
     store = store if store.read_only else store.with_read_only(True)
     root = zarr.open(store, path=path, mode="r")
     if isinstance(root, zarr.Group) and root.metadata.consolidated_metadata and mark_of(root):
@@ -226,13 +225,13 @@ def _root_of(store: Store, path: str = "") -> zarr.Group | zarr.Array:
     return root
 
 
-def create_root(store: Store, kind: str, **contents: Any) -> zarr.Group:
-    """Begin a store. Its format does not follow `zarr.config`."""
+def create_root(store: Store, kind: str, **contents: object) -> zarr.Group:
+    """Create a store's root group, marked incomplete, in zarr format 3 whatever `zarr.config`."""
     return zarr.create_group(store, attributes=unfinished_mark(kind, **contents), zarr_format=3)
 
 
-def mark_of(node: zarr.Group | zarr.Array | None) -> dict[str, Any]:
-    """Empty unless `node` is the root of a store that delm wrote."""
+def mark_of(node: zarr.Group | zarr.Array | None) -> Json:
+    """Return the metadata that delm keeps on a store's root, or {} if `node` has none."""
     mark = None if node is None else node.attrs.get(MARK)
     return mark if isinstance(mark, dict) else {}
 
@@ -247,14 +246,14 @@ def open_root(path: Path | Store, storage_options: StorageOptions) -> zarr.Group
         return _checked(_root_of(path), str(path))
     location = Location(path, storage_options)  # type: ignore[arg-type]
     node = retrying(location.node)
-    if node is None and (node := retrying(location.beside(_REPLACED).node)) is not None:
-        warnings.warn(
-            without_secrets(
+    if node is None:
+        node = retrying(location.beside(_REPLACED).node)
+        if node is not None:
+            message = (
                 f"The replacement of {location.url} did not finish, so the older store is read "
                 f"from {location.url}{_REPLACED}. Rename it back, or write it again."
-            ),
-            stacklevel=4,
-        )
+            )
+            warnings.warn(without_secrets(message), stacklevel=4)
     if node is None and not location.exists():
         raise FileNotFoundError(
             f"{location.url} does not exist. Check the path, and that what wrote it finished."
@@ -285,7 +284,7 @@ def _checked(node: zarr.Group | zarr.Array, url: str) -> zarr.Group | zarr.Array
 def check_destination(
     path: Path, kind: str, overwrite: bool, storage_options: StorageOptions
 ) -> None:
-    """Raise unless a store of this kind may be written there."""
+    """Raise an error unless a store of this kind may be written at `path`."""
     location = Location(path, storage_options)
     if is_local(location.filesystem):
         folder = os.path.dirname(location.path)
@@ -319,7 +318,7 @@ def check_destination(
         )
 
 
-def unfinished_mark(kind: str, **contents: Any) -> dict[str, Any]:
+def unfinished_mark(kind: str, **contents: object) -> Json:
     return {MARK: {"kind": kind, "format": 1, "complete": False, **contents}}
 
 
@@ -332,9 +331,10 @@ def writing(
     resumable_as: str = "",
     has_lock: bool = False,
 ) -> Iterator[Location]:
-    """A place whose store becomes `path` if the block succeeds. Give its root `unfinished_mark`.
+    """Yield a location for a new store, which is moved to `path` if the block succeeds.
 
-    It is empty, unless it is `resumable_as` a name under which an earlier attempt left it.
+    The caller must give the root an `unfinished_mark`. With `resumable_as`, the draft has that name
+    and survives a failure, so that a later call can continue it.
     """
     check_destination(path, kind, overwrite, storage_options)
     final = Location(path, storage_options)
@@ -352,7 +352,7 @@ def writing(
         draft = draft.zipped() if final.is_zip else draft
         if not in_place:
             with final.locked() if kind == "dataset" and not has_lock else nullcontext():
-                check_destination(path, kind, overwrite, storage_options)  # it may have appeared
+                check_destination(path, kind, overwrite, storage_options)  # it may exist by now
                 final.replace_by(draft, Location.node)
     except BaseException:
         if not resumable_as:

@@ -1,7 +1,8 @@
-"""Tables in zarr: one array for the columns of each type, and text in Arrow's own layout.
+"""Store tables in zarr, with one 2D array (a block) for all the columns of each type.
 
-A column's "block" names its array, and "index" its place there. A text block holds the end of each
-value in the column's array of UTF-8 bytes; a missing value has the end's complement.
+A column's record names its "block", and its "index" within that block. Text is stored as in Arrow:
+the block holds each value's end offset in a separate array of UTF-8 bytes. A missing text has the
+bitwise complement of its offset.
 """
 
 import json
@@ -22,14 +23,15 @@ from delm.data.columns import READ_BYTES
 from delm.data.kinds import NamedArray
 from delm.data.subsets import Table
 from delm.data.zarr_arrays import for_reading, read
+from delm.input_types import Json
 from delm.storage.appending import Appender, ZarrRows
 from delm.tables.names import find_columns
 from delm.tables.schema import Field, Kind
 
-ColumnRecord = dict[str, Any]
-# Ends the name of a column that is only copied through to the predictions.
+ColumnRecord = Json
+# The name suffix of a column that is not a feature, and is only copied into the predictions.
 KEPT = " (as written)"
-# The key of an Arrow field's metadata under which a piece carries the column's `Field`.
+# The key in an Arrow field's metadata that holds the column's `Field`, as JSON.
 FIELD = b"delm"
 
 _MISSING_INTEGER = np.iinfo(np.int64).min  # which is also NumPy's NaT
@@ -46,7 +48,7 @@ _CHUNKS_PER_PARTITION = 4
 
 
 def fields_of(columns: list[ColumnRecord]) -> dict[str, Field]:
-    """Give a dataset's schema. Earlier releases stored none, and moved offset times to UTC."""
+    """Return each stored column's type. Early releases stored no `Field`, and kept times in UTC."""
     fields = {}
     for column in columns:
         kind = _KINDS.get(column["type"], "number")
@@ -55,18 +57,10 @@ def fields_of(columns: list[ColumnRecord]) -> dict[str, Field]:
     return fields
 
 
-def _unzoned(given: pa.DataType) -> pa.DataType:
-    return _TYPES["time"] if pa.types.is_timestamp(given) else given
-
-
 def _type_of(column: ColumnRecord) -> pa.DataType:
     if column["type"] == "time":
         return pa.timestamp(column.get("unit", "us"), column.get("zone"))
     return _TYPES[column["type"]]
-
-
-def _stored_dtype(type_name: str) -> np.dtype:
-    return np.dtype(type_name if type_name.startswith("float") else np.int64)
 
 
 def _bytes_name(column: ColumnRecord) -> str:
@@ -74,7 +68,7 @@ def _bytes_name(column: ColumnRecord) -> str:
 
 
 class TableWriter:
-    """`columns` is the record to keep in the dataset's mark."""
+    """Appends Arrow tables to a zarr dataset. The caller saves `columns` in the root's metadata."""
 
     def __init__(self, columns: list[ColumnRecord], appenders: dict[str, Appender]) -> None:
         self.columns, self._appenders = columns, appenders
@@ -83,9 +77,8 @@ class TableWriter:
     def create(cls, output: ZarrRows, schema: pa.Schema, targets: list[str]) -> "TableWriter":
         columns, widths, store = [], dict[str, int](), output.store
         for column in schema:
-            type_name = next(
-                name for name, known in _TYPES.items() if known == _unzoned(column.type)
-            )
+            unzoned = _TYPES["time"] if pa.types.is_timestamp(column.type) else column.type
+            type_name = next(name for name, known in _TYPES.items() if known == unzoned)
             block = "target." * (column.name in targets) + type_name
             widths[block] = widths.get(block, 0) + 1
             record = {"name": column.name, "type": type_name, "block": block}
@@ -93,18 +86,16 @@ class TableWriter:
                 record["field"] = json.loads(column.metadata[FIELD])
             if zone := getattr(column.type, "tz", None):
                 record["zone"] = zone
-            if getattr(column.type, "unit", "us") != "us":  # of a column that is only copied
+            if getattr(column.type, "unit", "us") != "us":  # only in a `KEPT` column
                 record["unit"] = column.type.unit
-            columns.append(
-                record | {"index": widths[block] - 1, "is_whole": True, "has_gaps": False}
-            )
+            record |= {"index": widths[block] - 1, "is_whole": True, "has_gaps": False}
+            columns.append(record)
         height = int(np.clip(READ_BYTES // (8 * max(widths.values())), 16, 2**16))
-        appenders = {
-            block: Appender.create(
-                store, block, (width,), _stored_dtype(block.split(".")[-1]), height
-            )
-            for block, width in widths.items()
-        }
+        appenders = {}
+        for block, width in widths.items():
+            type_name = block.split(".")[-1]
+            dtype = np.dtype(type_name if type_name.startswith("float") else np.int64)
+            appenders[block] = Appender.create(store, block, (width,), dtype, height)
         for record in columns:
             if record["type"] == "text":
                 name = _bytes_name(record)
@@ -126,9 +117,8 @@ class TableWriter:
         blocks: dict[str, list[np.ndarray]] = {}
         places = find_columns([column["name"] for column in self.columns], table.column_names)
         for column, place in zip(self.columns, places, strict=True):
-            values = _as_type(
-                table[column["name"] if place is None else place].combine_chunks(), column
-            )
+            chunks = table[column["name"] if place is None else place]
+            values = _as_type(chunks.combine_chunks(), column)
             column["has_gaps"] |= values.null_count > 0
             blocks.setdefault(column["block"], []).append(self._as_numbers(values, column))
         for block, columns in blocks.items():
@@ -148,9 +138,8 @@ class TableWriter:
         filled = values.fill_null("")
         appender = self._appenders[_bytes_name(column)]
         _, offsets, content = filled.buffers()
-        edges = np.frombuffer(offsets, np.int32, len(filled) + 1, 4 * filled.offset).astype(
-            np.int64
-        )
+        edges = np.frombuffer(offsets, np.int32, len(filled) + 1, 4 * filled.offset)
+        edges = edges.astype(np.int64)
         ends = edges[1:] - edges[0] + appender.n_rows
         appender.append(np.frombuffer(content or b"", np.uint8)[edges[0] : edges[-1]])
         return np.where(np.asarray(values.is_null()), ~ends, ends) if values.null_count else ends
@@ -181,7 +170,10 @@ def _as_type(values: pa.Array, column: ColumnRecord) -> pa.Array:
 
 @dataclass(eq=False)
 class TableReader:
-    """Reads partitions. Dask passes `columns` to leave out those that a graph does not use."""
+    """Reads a stored table by partitions, as Arrow tables, pandas frames or Dask collections.
+
+    Dask calls the reader with `columns`, to skip those that a graph does not use.
+    """
 
     records: dict[str, ColumnRecord]
     arrays: dict[str, zarr.Array]
@@ -191,9 +183,8 @@ class TableReader:
 
     @classmethod
     def open(cls, root: Any, columns: list[ColumnRecord], n_rows: int) -> "TableReader":
-        names = {c["block"] for c in columns} | {
-            _bytes_name(c) for c in columns if c["type"] == "text"
-        }
+        names = {column["block"] for column in columns}
+        names |= {_bytes_name(column) for column in columns if column["type"] == "text"}
         try:
             arrays = {name: for_reading(root[name]) for name in names}
         except KeyError as error:
@@ -210,7 +201,7 @@ class TableReader:
 
     @property
     def fields(self) -> dict[str, Field]:
-        """The schema of the columns that were settled. A frame's text is stored unsettled."""
+        """The stored column types. A frame's text columns have none, and are inferred at fit."""
         return fields_of([r for r in self.records.values() if "field" in r or r["type"] == "time"])
 
     @property
@@ -231,17 +222,11 @@ class TableReader:
     def _frame(self, table: pa.Table, start: int, stop: int) -> pd.DataFrame:
         frame = table.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
         for name in table.column_names:
-            if (
-                self.records[name].get("is_long")
-                and self.records[name]["has_gaps"]
-                and not name.endswith(KEPT)
-            ):
+            record = self.records[name]
+            if record.get("is_long") and record["has_gaps"] and not name.endswith(KEPT):
                 frame[name] = table[name].to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
-        return (
-            frame.set_axis(pd.RangeIndex(start, stop))
-            if table.num_columns
-            else pd.DataFrame(index=pd.RangeIndex(start, stop))
-        )
+        index = pd.RangeIndex(start, stop)
+        return frame.set_axis(index) if table.num_columns else pd.DataFrame(index=index)
 
     def table(self, start: int, stop: int, names: list[str] | None = None) -> pa.Table:
         records = [self.records[name] for name in (self.records if names is None else names)]
@@ -284,7 +269,7 @@ class TableReader:
         return Table.of(frame, self.partition_lengths)
 
     def lazy_array(self) -> da.Array:
-        """Of one column, or of several as a matrix."""
+        """Return the columns as a Dask array: 1D for one column, and 2D for several."""
         meta = self._values(self._frame(self.table(0, 0), 0, 0))
         chunks = (tuple(self.partition_lengths), *((size,) for size in meta.shape[1:]))
         name = f"delm-column-{self.token}"

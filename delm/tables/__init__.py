@@ -1,1 +1,1 @@
-"""What a table means: its schema, the parsing of its values, and their encoding as numbers."""
+"""Infer the types of a table's columns, parse their values, and encode them as numbers."""

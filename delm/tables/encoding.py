@@ -1,9 +1,9 @@
-"""A table's columns as numbers: categories, the parts of dates, and gaps filled in and flagged."""
+"""Encode a table as numbers: one-hot categories, date parts, and imputed missing values."""
 
 import re
 import reprlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import accumulate
@@ -14,6 +14,7 @@ import distributed
 import numpy as np
 import pandas as pd
 
+from delm.input_types import ColumnName, Json
 from delm.layers import Extractor
 from delm.settings import is_on_worker
 from delm.tables.frames import as_numbers, category_key, category_keys
@@ -27,29 +28,29 @@ PLAIN_NUMERAL = r"-?[0-9]{1,30}(\.[0-9]{1,30})?"
 
 @dataclass(frozen=True)
 class Feature:
-    """One column of a table.
+    """How one input column of a table is encoded into one or more numeric output columns.
 
     Attributes
     ----------
     fill
-        What stands for a missing number or date. With NaN, none may be missing.
+        The value imputed for a missing number or date. If NaN, a missing value is an error.
     categories
-        Those that get a column each, as keys. "" stands for a missing value.
+        The categories that get a one-hot column, as text. "" stands for a missing value.
     is_open
-        Whether rare categories were pooled.
+        Whether some rare categories were left out, and are treated as unknown.
     unknown_share
-        The share of new rows that are expected to have a category that is pooled or new.
+        The expected fraction of new rows whose category is unknown.
     parts
-        Further columns: "gap", a date's "hour", "weekday", "sine" and "cosine", and the "value" of
-        a category that is a numeral.
+        Extra output columns: "gap" (a missing-value indicator); a date's "hour", "weekday", and
+        yearly "sine" and "cosine"; and the numeric "value" of a category such as "12".
     span, is_held
-        A date's first and last day in training, and whether new dates are held within them.
+        A date column's first and last day in training, and whether new dates are clipped to them.
     counts
-        For a column of many categories: how often each was seen. It then gives a log count too.
+        For a column of many categories, each one's training count, whose log is an output column.
     is_coded
-        Whether it also gives an integer code of the category, for `TargetMeans`.
+        Whether to output an integer code of the category too, for `TargetMeans`.
     extractor
-        For a column of text or images: the layer whose features take its place.
+        For a column of text or images, the layer whose features replace the column.
     """
 
     name: Any
@@ -75,26 +76,24 @@ class Feature:
 
     @property
     def width(self) -> int:
-        """The number of its columns, without any code."""
+        """The number of output columns, not counting the integer code."""
         if self.extractor:
             return self.extractor.shape[1]
         own = len(self.categories) + bool(self.counts) if self.kind == "category" else 1
         return own + len(self.parts)
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Json:
         return {each.name: getattr(self, each.name) for each in fields(self)} | {
             "field": self.field.stored(),
             "counts": self.counts and [list(self.counts), np.array([*self.counts.values()])],
         }
 
     @classmethod
-    def restored(cls, stored: dict[str, Any]) -> "Feature":
+    def restored(cls, stored: Json) -> "Feature":
         stored = dict(stored)
-        if "field" not in stored:  # store format 2 took times with no zone to be in UTC
-            kind, zone = (
-                stored.pop("kind"),
-                re.sub("^UTC(?=.)", "", stored.pop("zone", None) or "UTC"),
-            )
+        if "field" not in stored:  # older models had no Field, and took naive times to be UTC
+            kind = stored.pop("kind")
+            zone = re.sub("^UTC(?=.)", "", stored.pop("zone", None) or "UTC")
             stored["field"] = {"kind": kind, "zone": zone * (kind == "date")}
         if counts := stored.get("counts"):
             stored["counts"] = dict(zip(counts[0], counts[1].tolist(), strict=True))
@@ -103,23 +102,23 @@ class Feature:
 
     @cached_property
     def ranks(self) -> dict[str, int]:
-        """Each counted category's number, from 1. An unknown one has 0."""
+        """Maps each known category, and its aliases, to a number from 1. 0 means unknown."""
         return _with_aliases({key: i for i, key in enumerate(self.counts or self.categories, 1)})
 
     @cached_property
     def log_counts(self) -> np.ndarray:
-        """By rank. An unknown category counts as one that was seen once."""
+        """The log training count of each category, indexed by `ranks`. Unknown counts as 1."""
         return np.log(np.array([1, *(self.counts or {}).values()]))
 
     @cached_property
     def places(self) -> dict[str, int]:
-        """The column of each category that has one."""
-        own = {key: i for i, key in enumerate(self.categories)}
-        keys: list[Any] = [None, *(self.counts or self.categories)]
+        """Maps each one-hot category, and its aliases, to the index of its one-hot column."""
+        own: dict = {key: i for i, key in enumerate(self.categories)}
+        keys = [None, *(self.counts or self.categories)]
         return {alias: own[keys[i]] for alias, i in self.ranks.items() if keys[i] in own} | own
 
-    def on_its_clock(self, days: np.ndarray) -> np.ndarray:
-        """Move times from UTC to the column's zone, if it has one."""
+    def to_local_time(self, days: np.ndarray) -> np.ndarray:
+        """Convert days since 1970 from UTC to the column's time zone, if it has a named one."""
         if not self.field.has_named_zone or self.field.zone == "UTC":
             return days
         moments = pd.DatetimeIndex(np.rint(days * 86_400).astype("M8[s]"), tz="UTC")
@@ -128,9 +127,9 @@ class Feature:
 
 
 def _with_aliases(numbers: dict[str, int]) -> dict[str, int]:
-    """Add what other programs make of the keys: other words for a gap, and no leading zeros."""
-    gap = numbers.get("", numbers.get("NA"))
-    aliases = {} if gap is None else dict.fromkeys(MISSING_NUMBERS, gap)
+    """Add other spellings to a category lookup: missing-value words, NFC, and "7" for "007"."""
+    missing = numbers.get("", numbers.get("NA"))
+    aliases = {} if missing is None else dict.fromkeys(MISSING_NUMBERS, missing)
     for key, number in numbers.items():
         if not key.isascii():
             aliases[category_key(key)] = number
@@ -140,12 +139,12 @@ def _with_aliases(numbers: dict[str, int]) -> dict[str, int]:
 
 
 def values_of(keys: list[str]) -> np.ndarray:
-    """Give the value of each key that is a plain numeral, and NaN for the others."""
+    """Return the value of each string that is a plain decimal number, and NaN for the others."""
     is_numeral = re.compile(PLAIN_NUMERAL).fullmatch
     return np.array([float(key) if is_numeral(key) else np.nan for key in keys])
 
 
-def as_frame(rows: Any) -> pd.DataFrame:
+def as_frame(rows: pd.DataFrame | np.ndarray) -> pd.DataFrame:
     if isinstance(rows, pd.DataFrame):
         return rows
     return pd.DataFrame(rows.reshape(len(rows), prod(rows.shape[1:])), copy=False)
@@ -153,16 +152,17 @@ def as_frame(rows: Any) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class Encoding:
-    """A table's schema and encoding. `columns` are those at `fit`, of which some may be left out.
+    """The fitted transformation from a table to a numeric matrix.
 
-    The output has each feature's columns in turn, and then the codes.
+    `columns` lists all the columns seen during fit, and `features` those in use. The output has
+    each feature's columns in turn, then the category codes. `fills_in` enables imputation.
     """
 
     columns: list[Any]
     features: list[Feature]
     dtype: str
     fills_in: bool = True
-    _reported: set[Any] = field(default_factory=set, init=False, compare=False)
+    _reported: set[ColumnName] = field(default_factory=set, init=False, compare=False)
 
     @property
     def width(self) -> int:
@@ -170,32 +170,32 @@ class Encoding:
 
     @property
     def code_starts(self) -> list[int]:
-        """The first code of each coded feature, and then the number of all the codes."""
+        """The first code of each `is_coded` feature, followed by the total number of codes."""
         sizes = (1 + len(f.counts or f.categories) for f in self.features if f.is_coded)
         return list(accumulate(sizes, initial=0))
 
     @property
-    def extractors(self) -> dict[Any, Extractor]:
+    def extractors(self) -> dict[ColumnName, Extractor]:
         return {each.name: each.extractor for each in self.features if each.extractor}
 
     @property
     def extracted(self) -> list[slice]:
-        """The output columns of each extractor."""
+        """The slice of the output columns that each extractor fills."""
         stops = accumulate(feature.width for feature in self.features)
         pairs = zip(self.features, stops, strict=True)
         return [slice(stop - each.width, stop) for each, stop in pairs if each.extractor]
 
     @property
     def groups(self) -> list[int]:
-        """A number for each output column, which a feature's one-hot or extracted ones share."""
+        """A group id per output column. One feature's one-hot or extracted columns share an id."""
         sizes = [f.width if f.extractor else len(f.categories) for f in self.features]
         pairs = zip(self.features, sizes, strict=True)
         is_first = [not 0 < i < size for each, size in pairs for i in range(each.width)]
         return [group - 1 for group in accumulate(is_first)]
 
     @property
-    def output_names(self) -> list[Any]:
-        """Name each output column by its feature, and any category or part."""
+    def output_names(self) -> list[Hashable]:
+        """Each output column's name: its input column's, or (that name, category or part)."""
         return [
             name
             for f in self.features
@@ -205,16 +205,16 @@ class Encoding:
         ]
 
     @property
-    def layout(self) -> list[Any]:
-        """What gives each output column its meaning."""
+    def layout(self) -> list[tuple]:
+        """Each feature's name, kind and categories, which define what the output columns mean."""
         return [(feature.name, feature.kind, feature.categories) for feature in self.features]
 
     @property
-    def constants(self) -> list[Any]:
-        """What, beside the layout, decides the output."""
+    def constants(self) -> list[tuple]:
+        """Each feature's fitted values, such as its fill value, that `layout` does not cover."""
         return [(float(f.fill), f.parts, f.limits, f.field.zone, f.counts) for f in self.features]
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Json:
         return {
             "columns": self.columns,
             "features": [feature.stored() for feature in self.features],
@@ -223,26 +223,27 @@ class Encoding:
         }
 
     @classmethod
-    def restored(cls, stored: dict[str, Any]) -> "Encoding":
-        rebuilt: dict[str, Any] = {"features": list(map(Feature.restored, stored["features"]))}
+    def restored(cls, stored: Json) -> "Encoding":
+        rebuilt: Json = {"features": list(map(Feature.restored, stored["features"]))}
         return cls(**stored | rebuilt)
 
-    def positions_in(self, columns: Sequence[Any] | None) -> list[int]:
-        """Where each feature is, by name. Unless both tables have names, by its place at `fit`."""
+    def positions_in(self, columns: Sequence[ColumnName] | None) -> list[int]:
+        """Find each feature in `columns`: by name if both have names, and else by fit position."""
         names = [feature.name for feature in self.features]
         if columns is not None and has_names(columns) and has_names(self.columns):
             return places_of(names, list(columns), "X") or list(range(len(names)))
-        is_reordered = columns is not None and set(columns) == set(self.columns)
-        places = {name: i for i, name in enumerate(columns if is_reordered else self.columns)}  # type: ignore[arg-type]
+        if columns is None or set(columns) != set(self.columns):
+            columns = self.columns
+        places = {name: i for i, name in enumerate(columns)}
         return [places[name] for name in names]
 
-    def __call__(self, rows: Any, positions: list[int]) -> np.ndarray:
+    def __call__(self, rows: pd.DataFrame | np.ndarray, positions: list[int]) -> np.ndarray:
         rows = as_frame(rows)
         is_numeric = all(f.kind == "number" and not f.parts for f in self.features)
         if is_numeric and all(
             isinstance(t, np.dtype) and t.kind in "biuf" for t in set(rows.dtypes)
         ):
-            return self._filled(rows.iloc[:, positions].to_numpy(self.dtype), self.features)
+            return self._imputed(rows.iloc[:, positions].to_numpy(self.dtype), self.features)
         encoded = np.zeros((len(rows), self.width), self.dtype)
         start, ranks = 0, []
         for feature, position in zip(self.features, positions, strict=True):
@@ -250,36 +251,39 @@ class Encoding:
             if feature.extractor:
                 own[:] = _extracted(feature.extractor, column)
             elif feature.kind != "category":
-                self._quantities(feature, column, own)
-            elif (rank := self._categories(feature, column, own)) is not None:
-                ranks.append(rank)
+                self._encode_numeric(feature, column, own)
+            else:
+                rank = self._encode_categories(feature, column, own)
+                if feature.is_coded:
+                    ranks.append(rank)
             start += feature.width
         if ranks:
             encoded[:, start:] = np.transpose(ranks) + self.code_starts[:-1]
         return encoded
 
-    def _quantities(self, feature: Feature, column: pd.Series, out: np.ndarray) -> None:
+    def _encode_numeric(self, feature: Feature, column: pd.Series, out: np.ndarray) -> None:
         values = as_numbers(column, feature.field)
-        days = self._filled(values[:, None], [feature])[:, 0]
+        days = self._imputed(values[:, None], [feature])[:, 0]
         out[:, 0] = days.clip(*feature.limits) if feature.limits else days
-        days = feature.on_its_clock(days) if feature.parts else days
+        days = feature.to_local_time(days) if feature.parts else days
         for i, part in enumerate(feature.parts, 1):
             out[:, i] = np.isnan(values) if part == "gap" else _PARTS_OF_A_DATE[part](days)
 
-    def _filled(self, values: np.ndarray, features: list[Feature]) -> np.ndarray:
+    def _imputed(self, values: np.ndarray, features: list[Feature]) -> np.ndarray:
         if np.isfinite(values).all():
             return values
-        fills = np.array(
-            [each.fill if self.fills_in else np.nan for each in features], values.dtype
-        )
-        values = np.where(np.isnan(values), fills, values)
-        if (is_bad := ~np.isfinite(values)).any():
+        fills = [each.fill if self.fills_in else np.nan for each in features]
+        values = np.where(np.isnan(values), np.array(fills, values.dtype), values)
+        is_bad = ~np.isfinite(values)
+        if is_bad.any():
             row, column = np.argwhere(is_bad)[0]
             raise _bad_value(features[column].name, np.isinf(values[row, column]), self.fills_in)
         return values
 
-    def _categories(self, feature: Feature, column: pd.Series, out: np.ndarray) -> Any:
-        """Fill in a feature's columns. If it is coded, give each row's rank."""
+    def _encode_categories(
+        self, feature: Feature, column: pd.Series, out: np.ndarray
+    ) -> np.ndarray:
+        """Write a categorical column's encoding into `out`, and return each row's rank."""
         codes, keys = category_keys(column)
         places = np.array([feature.places.get(key, -1) for key in keys])[codes]
         out[np.flatnonzero(places >= 0), places[places >= 0]] = 1
@@ -292,10 +296,12 @@ class Encoding:
             raise _bad_value(feature.name, is_infinite=False, fills_in=False)
         unseen = [k for k in keys if k not in feature.ranks and k not in feature.places]
         unseen = [key for key in unseen if key not in MISSING_NUMBERS]
-        # Rare categories are no news, unless far more rows have one than in training.
+        # Warn of unseen categories only if far more rows have one than training predicted.
         n_unknown, expected = np.count_nonzero(ranks == 0), feature.unknown_share * len(ranks)
-        is_news = n_unknown > 1.5 * expected + 3 * expected**0.5 or n_unknown == len(ranks) > 20
-        if unseen and is_news and feature.name not in self._reported:
+        is_surprising = (
+            n_unknown > 1.5 * expected + 3 * expected**0.5 or n_unknown == len(ranks) > 20
+        )
+        if unseen and is_surprising and feature.name not in self._reported:
             self._reported.add(feature.name)
             message = (
                 f"Column {feature.name!r} holds categories that the model never saw, such as "
@@ -303,7 +309,7 @@ class Encoding:
             )
             # A worker's own warnings would not reach the user's process.
             (distributed.warn if is_on_worker() else warnings.warn)(message)
-        return ranks if feature.is_coded else None
+        return ranks
 
 
 _PARTS_OF_A_DATE = {
@@ -321,12 +327,9 @@ def _extracted(layer: Extractor, column: pd.Series) -> np.ndarray:
         raise ValueError(f"In column {column.name!r}: {error}") from None
 
 
-def _bad_value(name: Any, is_infinite: bool, fills_in: bool) -> ValueError:
+def _bad_value(name: ColumnName, is_infinite: bool, fills_in: bool) -> ValueError:
     if is_infinite:
         return ValueError(f"Input X contains infinity in column {name!r}. Correct or blank it.")
-    remedy = (
-        ", since an offset or an exposure cannot be imputed"
-        if fills_in
-        else ", or use missing='impute'"
-    )
-    return ValueError(f"Input X contains NaN in column {name!r}. Fill it in{remedy}.")
+    why = "since an offset or an exposure cannot be imputed"
+    remedy = why if fills_in else "or use missing='impute'"
+    return ValueError(f"Input X contains NaN in column {name!r}. Fill it in, {remedy}.")

@@ -1,14 +1,14 @@
-"""pandas' columns in Arrow, as numbers, and as the keys of categories."""
+"""Convert pandas columns to Arrow arrays, to floats, and to normalised category strings."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from delm.input_types import ColumnName
 from delm.tables.names import find_columns, has_names
 from delm.tables.parsing import TRUTHS, Stray
 from delm.tables.schema import Field, kind_of
@@ -19,7 +19,7 @@ _TIMES = {"date", "datetime", "datetime64"}
 
 
 def to_arrow(column: pd.Series) -> pa.Array:
-    """Convert a column. Objects that are not all numbers or all times become text."""
+    """Convert a pandas column to Arrow. Objects become text, unless all are numbers or times."""
     dtype = column.dtype
     if isinstance(dtype, pd.SparseDtype):
         return to_arrow(column.sparse.to_dense())
@@ -31,11 +31,10 @@ def to_arrow(column: pd.Series) -> pa.Array:
     inferred = pd.api.types.infer_dtype(column) if dtype == np.dtype(object) else ""
     if dtype.kind == "c" or inferred == "complex":
         raise ValueError(f"Complex data not supported. Split column {column.name!r} in two.")
-    if (
-        inferred in _TIMES
-        and len(zones := {getattr(t, "tzinfo", None) for t in column.dropna()}) > 1
-    ):
-        inferred = "datetime" if len({str(zone) for zone in zones}) == 1 else "mixed"
+    if inferred in _TIMES:
+        zones = {getattr(time, "tzinfo", None) for time in column.dropna()}
+        if len(zones) > 1:
+            inferred = "datetime" if len({str(zone) for zone in zones}) == 1 else "mixed"
     if inferred in ("decimal", "mixed-integer-float"):
         column = column.astype("Float64")
     elif inferred == "integer" and max(column.dropna(), default=0) >= 2**63:
@@ -52,14 +51,14 @@ def to_arrow(column: pd.Series) -> pa.Array:
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
 
-def _nested(name: Any) -> ValueError:
+def _nested(name: ColumnName) -> ValueError:
     return ValueError(
         f"Column {name!r} holds lists or records. Give each of their entries a column, or drop it."
     )
 
 
 def to_pandas(table: pa.Table) -> pd.DataFrame:
-    """Convert an Arrow table. Integers beside a null stay so, since floats would round them."""
+    """Convert an Arrow table to pandas, keeping int64 with nulls exact rather than as floats."""
     frame = table.to_pandas()
     exact = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
     for name, column in zip(table.column_names, table.columns, strict=True):
@@ -69,7 +68,7 @@ def to_pandas(table: pa.Table) -> pd.DataFrame:
 
 
 def as_numbers(column: pd.Series, field: Field) -> np.ndarray:
-    """Cast to float64, with NaN for a gap. Times become days since 1970, and durations days."""
+    """Convert a column to float64, with NaN if missing, and dates and durations counted in days."""
     if column.dtype.kind in "biuf" and field.kind == "number":
         return np.asarray(column.to_numpy(np.float64, na_value=np.nan))
     try:
@@ -90,7 +89,7 @@ def as_numbers(column: pd.Series, field: Field) -> np.ndarray:
 
 
 def category_keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Give each row's index among the keys. A key is text, so 1, 1.0 and "1" are one category."""
+    """Factorise a column into codes and keys. Keys are text, so 1, 1.0 and "1" share a key."""
     try:
         codes, values = pd.factorize(column)
     except (TypeError, pa.ArrowException):
@@ -98,22 +97,22 @@ def category_keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     return codes, [*map(category_key, values.tolist()), ""]  # a missing value has the code −1
 
 
-def category_key(value: Any) -> str:
+def category_key(value: object) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     text = str(value).strip()
     if not text.isascii():
         return unicodedata.normalize("NFC", text.replace("\xa0", " "))
-    if whole := _WHOLE.fullmatch(text):  # as pandas writes a column that has a gap
+    if whole := _WHOLE.fullmatch(text):  # pandas writes 1 as "1.0" in a column with NaN
         return whole[1]
     return text.lower() if text.lower() in TRUTHS else text
 
 
-def joined_frames(parts: Sequence[Any]) -> pd.DataFrame:
-    """Join frames under the first one's columns, which the others have by name or else by place."""
+def joined_frames(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Concatenate tables, matching the first one's columns by name, or else by position."""
     columns = list(parts[0].columns)
 
-    def aligned(part: Any) -> pd.DataFrame:
+    def aligned(part: pd.DataFrame | np.ndarray) -> pd.DataFrame:
         if not isinstance(part, pd.DataFrame):
             return pd.DataFrame(part, columns=columns).infer_objects()
         if list(part.columns) == columns or not (has_names(columns) and has_names(part.columns)):
@@ -122,7 +121,7 @@ def joined_frames(parts: Sequence[Any]) -> pd.DataFrame:
         return pd.DataFrame({name: part.iloc[:, i] for name, i in places if i is not None})
 
     def with_floats(part: pd.DataFrame) -> pd.DataFrame:
-        """Durations and truth values would become objects beside another part's numbers."""
+        """Cast durations and booleans to floats, or concatenating with numbers would box them."""
         names = [
             k
             for k, v in part.items()

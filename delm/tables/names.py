@@ -1,9 +1,10 @@
-"""Finding columns by their names."""
+"""Find a table's columns by name, tolerating differences in case and spacing."""
 
 import re
 import reprlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+
+from delm.input_types import ColumnName
 
 MOST_COLUMNS = 100_000
 _ID = re.compile(
@@ -20,13 +21,15 @@ def require_few_columns(count: int, table: object) -> None:
         )
 
 
-def names_an_id(name: Any) -> bool:
-    """Whether a column has no real name, or that of an id or an index."""
+def names_an_id(name: ColumnName) -> bool:
+    """Check whether a column's name is blank, or suggests an id or a row index."""
     return bool(_ID.fullmatch(str(name)))
 
 
-def places_of(wanted: list[Any], found: list[Any] | None, name: str) -> list[int] | None:
-    """Where each wanted name is among those found. None if they are to be taken as they stand."""
+def places_of(
+    wanted: Sequence[ColumnName], found: Sequence[ColumnName] | None, name: str
+) -> list[int] | None:
+    """Return each `wanted` name's position in `found`, or None to keep the columns as they are."""
     if found is None or found == wanted:
         return None
     if not (has_names(wanted) and has_names(found)) and set(found) != set(wanted):
@@ -41,20 +44,20 @@ def places_of(wanted: list[Any], found: list[Any] | None, name: str) -> list[int
     return [i for i in places if i is not None]
 
 
-def has_names(columns: Sequence[Any]) -> bool:
-    """Whether they are more than numbers or dates, which may only count the columns."""
+def has_names(columns: Iterable[ColumnName]) -> bool:
+    """Check whether any column label is text. Numbers and dates may only be positions."""
     return any(
         has_names(name) if isinstance(name, tuple) else isinstance(name, str) for name in columns
     )
 
 
-def find_columns(wanted: Sequence[Any], columns: Sequence[Any]) -> list[int | None]:
-    """The place of each name: as it is spelt or else, if only one fits, in any case or spacing."""
+def find_columns(wanted: Sequence[ColumnName], columns: Sequence[ColumnName]) -> list[int | None]:
+    """Return each name's position (or None), ignoring case and spacing if no exact match exists."""
 
-    def loosely(name: Any) -> str:
+    def loosely(name: ColumnName) -> str:
         return "_".join(str(name).casefold().replace("_", " ").split())
 
-    exact: dict[Any, list[int]] = {}
+    exact: dict[ColumnName, list[int]] = {}
     loose: dict[str, list[int]] = {}
     taken = set(wanted)
     for i, name in enumerate(columns):
@@ -69,7 +72,7 @@ def find_columns(wanted: Sequence[Any], columns: Sequence[Any]) -> list[int | No
 
 
 def find_named(wanted: Sequence[str], columns: Sequence[str], flag: str, file: object) -> list[str]:
-    """Columns by name, in any case; or by number, from 0 or from the end. "a,b" may name two."""
+    """Resolve names, indices (which may be negative) or "a,b" lists to the actual column names."""
     names = []
     for name, place in zip(wanted, find_columns(wanted, columns), strict=True):
         if place is not None:

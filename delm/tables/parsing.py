@@ -1,4 +1,4 @@
-"""Numbers and dates as people write them. Every text that delm reads as either comes here."""
+"""Parse numbers, dates and durations from text. All of delm's readers use these parsers."""
 
 import re
 from datetime import datetime
@@ -13,7 +13,7 @@ MISSING_TEXT = frozenset(
     {"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "\\N"}
 )
 MISSING_NUMBERS = MISSING_TEXT | {"na", "None", "none", "NaT", "-", "--", "–", "—", ".", "n.a."}
-MISSING_NUMBERS |= {"#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"}  # a sheet's errors
+MISSING_NUMBERS |= {"#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"}  # Excel's errors
 MISSING_DATES = frozenset({"0000-00-00", "0000-00-00 00:00:00", "00/00/0000", "00.00.0000"})
 TRUTHS = ("false", "true")
 
@@ -25,7 +25,7 @@ UNIT = rf"(?P<unit>{CURRENCY}|{_MEASURE}$)"
 
 
 def numeral(decimal: str, measure: str = f"|{_MEASURE}") -> str:
-    """The pattern of a number with this decimal mark, and perhaps a currency or a unit."""
+    """Return the regex of a number with this decimal mark, and an optional currency or unit."""
     point = re.escape(decimal)
     group = f"[{',' if decimal == '.' else '.'}{_SPACES}'’]"
     grouped = rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}"
@@ -39,7 +39,7 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
 _DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
 _TIME = r"(?:,?[ T]+(?:at )?\d\d?:\d\d.*)?"
-# With dots and a short year, only two digits in each place tell it from a version such as 1.2.10.
+# A dotted date with a short year needs two digits per field, to differ from a version like 1.2.10.
 DAY_AND_MONTH = (
     rf"^(?:\d\d?[-/]\d\d?[-/](?:\d\d){{1,2}}|\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d){_TIME}$"
 )
@@ -48,10 +48,10 @@ DATE = (
     r"|\d{4}\. \d\d?\. \d\d?\.?|\d{4}\.\d\d\.\d\d\."
     rf"|{_DAY}[- ]?{_MONTH}[-, ]*(?:\d\d){{1,2}}|{_MONTH} {_DAY},? \d{{4}}){_TIME}$"
 )
-PART_OF_A_QUANTITY = r"(?i)\d|inf"  # which every number, date and duration has
+DIGIT_OR_INF = r"(?i)\d|inf"  # every number, date and duration matches this
 COMPACT_DATE = r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d$"
 ZERO = r"^[-+]?0*[.,]?0+$"
-# These are as often times, versions or seasons, so they are dates only if the whole column is.
+# These patterns also fit times, versions or seasons, so they are only weak evidence of dates.
 DOTTED = r"^\d\d\.\d\d\.\d\d$"
 YEAR_AND_MONTH = (
     rf"(?i)^(?:(?:19|20)\d\d[-/](?:0[1-9]|1[0-2])|(?:0?[1-9]|1[0-2])/(?:19|20)\d\d"
@@ -76,13 +76,13 @@ _NAMED_MONTHS = [
         ["%Y", "%y"],
     )
 ]
-# Two digits for these years could be a birth or the end of a loan.
+# As two digits, these years are ambiguous: 55 may be a birth in 1955, or a loan that ends in 2055.
 _EITHER_CENTURY = range(2040, 2069)
 DURATION = r"^(-?\d+ days?,? \+?)?\d{1,3}:[0-5]\d(:[0-5]\d(\.\d+)?)?$"
 
 
 class Stray(Exception):
-    """The value at `index` does not fit its column. A `reason` says how, unless it is plain."""
+    """Raised when the value at `index` does not fit its column's type, perhaps with a `reason`."""
 
     def __init__(self, index: int, reason: str = "") -> None:
         super().__init__(index, reason)
@@ -90,7 +90,7 @@ class Stray(Exception):
 
 
 def looks_typed(text: str) -> bool:
-    """Whether it is a number or a date."""
+    """Check whether a text looks like a number or a date."""
     return any(pattern.fullmatch(text.strip()) for pattern in _TYPED)
 
 
@@ -100,8 +100,8 @@ def trimmed(column: pa.Array, missing: frozenset[str]) -> pa.Array:
     return pc.if_else(is_missing, None, column) if is_missing.true_count else column
 
 
-def narrowed(column: pa.Array) -> pa.Array:
-    """Give full-width digits and signs, as East Asian keyboards type them, their usual form."""
+def without_full_width(column: pa.Array) -> pa.Array:
+    """Convert the full-width digits and signs that East Asian keyboards type to ASCII."""
     if pc.all(pc.string_is_ascii(column)).as_py() is not False:
         return column
     is_wide = pc.match_substring_regex(column, "[０-９]")
@@ -112,16 +112,21 @@ def units_of(numerals: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(pc.extract_regex(numerals, UNIT).flatten()[0])
 
 
+def _require_pattern(column: pa.Array, pattern: str) -> None:
+    is_invalid = pc.invert(pc.match_substring_regex(column, pattern))
+    if is_invalid.true_count:
+        raise Stray(pc.index(is_invalid, True).as_py())
+
+
 def parse_durations(column: pa.Array) -> pa.Array:
     """Parse trimmed durations or times of day, such as "08:15" and "2 days 01:02:03", as days."""
-    if (is_stray := pc.invert(pc.match_substring_regex(column, DURATION))).true_count:
-        raise Stray(pc.index(is_stray, True).as_py())
+    _require_pattern(column, DURATION)
     whole = pc.replace_substring_regex(column, r"^([^:]*:\d\d)$", r"\1:00")
     return pa.array(pd.to_timedelta(whole.to_pandas()) / pd.Timedelta(days=1), pa.float64())
 
 
 def parse_numbers(column: pa.Array, decimal: str, unit: str) -> pa.Array:
-    """Parse trimmed text. Truth words give booleans."""
+    """Parse trimmed text such as "$1,200" or "5%" as floats, or "true" and "false" as booleans."""
     _check_percentages(column, unit == "%")
     plain, unit = column, "" if unit == "%" else unit
     if decimal == ",":
@@ -132,12 +137,12 @@ def parse_numbers(column: pa.Array, decimal: str, unit: str) -> pa.Array:
         truths = pc.index_in(pc.utf8_lower(column), pa.array(TRUTHS))
     if truths.null_count == column.null_count:
         return pc.cast(truths, pa.bool_())
-    pattern = numeral(decimal) if unit else numeral(decimal, "")
-    if (is_stray := pc.invert(pc.match_substring_regex(column, pattern))).true_count:
-        raise Stray(pc.index(is_stray, True).as_py())
-    if len(found := (units := units_of(column)).drop_null()):
-        unit = unit or found[0].as_py()
-        if (index := pc.index(pc.not_equal(units, unit), True).as_py()) >= 0:
+    _require_pattern(column, numeral(decimal) if unit else numeral(decimal, ""))
+    units = units_of(column)
+    if units.null_count < len(units):
+        unit = unit or units.drop_null()[0].as_py()
+        index = pc.index(pc.not_equal(units, unit), True).as_py()
+        if index >= 0:
             raise Stray(index, f"is not in {unit}, as others are. Use one unit or currency")
     group = "," if decimal == "." else "."
     bare = pc.replace_substring_regex(column, f"{UNIT}|[{group}{_SPACES}'’%()]|-$", "")
@@ -148,7 +153,7 @@ def parse_numbers(column: pa.Array, decimal: str, unit: str) -> pa.Array:
 
 
 def _check_percentages(column: pa.Array, are_expected: bool) -> None:
-    """Refuse numbers of which only some have a % sign, since 5 beside 5% could mean either."""
+    """Reject a column in which only some numbers have a % sign, since 5 beside 5% is ambiguous."""
     has_sign = pc.match_substring(column, "%")
     if not (are_expected or has_sign.true_count):
         return
@@ -160,9 +165,9 @@ def _check_percentages(column: pa.Array, are_expected: bool) -> None:
 
 
 def split_offsets(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
-    """Give times without their offsets, and those in minutes east of UTC, or NaN for none.
+    """Split time strings into the local time and the UTC offset in minutes (NaN if absent).
 
-    The offset of a short name such as CST is infinite, since several zones share such names.
+    An abbreviation such as CST gets an infinite offset, since several zones share it.
     """
 
     def minutes_of(end: str) -> float:
@@ -180,7 +185,7 @@ def split_offsets(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
 
 
 def parse_times(column: pa.Array, order: str) -> tuple[np.ndarray, np.ndarray]:
-    """Give what the clock showed, and its offset. Each format is tried on what is left."""
+    """Parse text into local times and UTC offsets. `order` is "day-first", "month-first" or ""."""
     encoded = pc.dictionary_encode(column)
     texts, offsets = split_offsets(pd.Series(encoded.dictionary, dtype="string[pyarrow]"))
     texts = texts.str.replace(f"(?i)^{_WEEKDAY}", "", regex=True)
@@ -188,22 +193,23 @@ def parse_times(column: pa.Array, order: str) -> tuple[np.ndarray, np.ndarray]:
     texts = texts.str.replace(r"^(\d{4})\. (\d\d?)\. (\d\d?)\.?", r"\1/\2/\3", regex=True)
     texts = texts.str.replace(r"^(\d{4})\.(\d\d)\.(\d\d)\.", r"\1/\2/\3", regex=True)
     texts = texts.str.replace(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", regex=True)
-    moments = np.full(len(texts), np.datetime64("NaT", "us"))
-    while (left := np.flatnonzero(np.isnat(moments))).size:
+    times = np.full(len(texts), np.datetime64("NaT", "us"))
+    while np.isnat(times).any():  # guess a format from the first unparsed text, and apply it
+        left = np.flatnonzero(np.isnat(times))
         first, reason = left[0], ""
         if (spelling := _format_of(texts[first], order)) is not None:
             if spelling == "ISO8601":
                 left = left[texts[left].str.fullmatch(r"\d{4}-\d\d-\d\d([T ][\d:.,]+)?")]
             parsed = pd.to_datetime(texts[left], format=spelling, errors="coerce")
-            moments[left] = parsed.to_numpy("M8[us]")
-            if "%y" in spelling and (is_open := parsed.dt.year.isin(_EITHER_CENTURY)).any():
-                first, reason = is_open.idxmax(), "could be in either century. Write the whole year"
-        if reason or np.isnat(moments[first]):
+            times[left] = parsed.to_numpy("M8[us]")
+            unclear = parsed.dt.year.isin(_EITHER_CENTURY) if "%y" in spelling else None
+            if unclear is not None and unclear.any():
+                first, reason = unclear.idxmax(), "could be in either century. Write the whole year"
+        if reason or np.isnat(times[first]):
             raise Stray(pc.index(encoded.indices, int(first)).as_py(), reason)
     places = np.asarray(encoded.indices.fill_null(-1))
-    return np.append(moments, np.datetime64("NaT", "us"))[places], np.append(offsets, np.nan)[
-        places
-    ]
+    times, offsets = np.append(times, np.datetime64("NaT", "us")), np.append(offsets, np.nan)
+    return times[places], offsets[places]
 
 
 def _format_of(text: str, order: str) -> str | None:

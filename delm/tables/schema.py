@@ -1,43 +1,45 @@
-"""A column's type, which is settled once, and to which all later input is cast."""
+"""The type of a table's column, which is inferred once and then applied to all later input."""
 
 import unicodedata
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from delm.input_types import Json
 from delm.tables import parsing
 from delm.tables.parsing import MISSING_DATES, MISSING_NUMBERS, MISSING_TEXT, Stray, trimmed
 
 Kind = Literal["number", "date", "category"]
-# The zone of times whose offsets showed that their clock is not UTC.
+# The `zone` of a column whose times had UTC offsets other than zero, but no named zone.
 LOCAL = "local"
-# The unit of durations and times of day that come as text.
+# The `unit` of a text column of durations or times of day, which are parsed as days.
 DAYS = "h:mm:ss"
 
 
 @dataclass(frozen=True)
 class Field:
-    """The type of one column.
+    """The type of one column (number, date or category), and how to parse its values.
 
     Attributes
     ----------
     zone
-        The clock of a column of times. With "" or `LOCAL`, each time keeps the clock that it is
-        written in. With a zone's name, times are moved to it, and those with no offset are on it.
+        A date column's time zone. With "" or `LOCAL`, each local time is kept as written. With a
+        zone's name, times are converted to that zone, or assumed to be in it if they lack an
+        offset.
     spelling
-        The decimal mark, or "day-first" or "month-first", for values that come as text.
+        For values that come as text: the decimal mark, or "day-first" or "month-first".
     unit
-        The currency or unit of amounts, "%", or `DAYS`.
+        The currency or unit of a numeric column, "%", or `DAYS`.
     na
-        Whether the category "NA" is a "gap" or a "value", or is "refused" as ambiguous.
+        Whether the category "NA" is missing ("gap"), a real "value", or ambiguous ("refused").
     truths
-        How false and true are spelt, if they are the categories.
+        The spellings of false and true, if those are the categories.
     is_declared
-        Whether the user said that these are categories.
+        Whether the user declared the column categorical.
     """
 
     kind: Kind
@@ -48,11 +50,11 @@ class Field:
     truths: tuple[str, ...] = ()
     is_declared: bool = False
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Json:
         return {name: value for name, value in asdict(self).items() if value}
 
     @classmethod
-    def restored(cls, stored: dict[str, Any]) -> Self:
+    def restored(cls, stored: Json) -> Self:
         return cls(**{**stored, "truths": tuple(stored.get("truths", ()))})
 
     @property
@@ -60,11 +62,11 @@ class Field:
         return self.zone not in ("", LOCAL)
 
     def cast(self, column: pa.Array, gaps: frozenset[str] = frozenset()) -> pa.Array:
-        """Give the values as text, numbers or times, with null for `gaps` too. Raises `Stray`."""
+        """Cast a column to this type, or raise `Stray`. Words in `gaps` count as missing."""
         if self.kind == "category":
             return self._text(column.cast(pa.string()), gaps)
         if is_text(column.type):
-            text = parsing.narrowed(column.cast(pa.string()))
+            text = parsing.without_full_width(column.cast(pa.string()))
             column = trimmed(text, MISSING_NUMBERS | MISSING_DATES | gaps)
         is_float = self.kind == "number" and pa.types.is_floating(column.type)
         if column.null_count == len(column) and not is_float:
@@ -74,11 +76,13 @@ class Field:
     def _text(self, column: pa.Array, gaps: frozenset[str]) -> pa.Array:
         kept = MISSING_TEXT - {""} if self.is_declared else {"NA"} if self.na != "gap" else set()
         column = trimmed(column, MISSING_TEXT - kept | gaps)
-        if self.na == "refused" and (index := pc.index(column, "NA").as_py()) >= 0:
-            raise Stray(index, "could be a class or a gap. Pass --text to keep it, or --na NA")
+        index = pc.index(column, "NA").as_py() if self.na == "refused" else -1
+        if index >= 0:
+            reason = "could be a class or a gap (missing value). Pass --text to keep it, or --na NA"
+            raise Stray(index, reason)
         if not self.truths and pc.all(pc.string_is_ascii(column)).as_py() is not False:
             return column
-        # Not by Arrow, whose older releases decompose when they are asked to compose.
+        # Normalise in Python: older Arrow releases decompose characters when asked for NFC.
         encoded = pc.dictionary_encode(pc.replace_substring(column, "\xa0", " "))
         spelt = {truth.lower(): truth for truth in self.truths}
         texts = (spelt.get(text.lower(), text) for text in encoded.dictionary.to_pylist())
@@ -126,15 +130,13 @@ class Field:
         if np.isinf(offsets).any():
             reason = f"has a zone's short name, which may not mean {self.zone}. Give it an offset"
             raise Stray(int(np.isinf(offsets).argmax()), reason)
-        # Of a time that the clock shows twice, take the first.
-        on_the_clock = pd.DatetimeIndex(clocks).tz_localize(
+        # When daylight saving ends and a local time occurs twice, take the first.
+        localised = pd.DatetimeIndex(clocks).tz_localize(
             self.zone, ambiguous=np.ones(len(clocks), bool), nonexistent="shift_forward"
         )
         moved = clocks - (60 * np.nan_to_num(offsets)).round().astype("m8[s]")
-        moments = np.where(
-            np.isnan(offsets), on_the_clock.tz_convert(None).to_numpy("M8[us]"), moved
-        )
-        return pa.array(moments, from_pandas=True).cast(pa.timestamp("us", self.zone))
+        times = np.where(np.isnan(offsets), localised.tz_convert(None).to_numpy("M8[us]"), moved)
+        return pa.array(times, from_pandas=True).cast(pa.timestamp("us", self.zone))
 
 
 def is_text(given: pa.DataType) -> bool:
@@ -144,7 +146,7 @@ def is_text(given: pa.DataType) -> bool:
 
 
 def kind_of(given: pa.DataType) -> Kind | None:
-    """Give the kind that an Arrow type settles. None for text, and for a column of nulls."""
+    """Return the kind of column that an Arrow type implies, or None for text and for nulls."""
     if pa.types.is_dictionary(given):
         return "category"
     if pa.types.is_timestamp(given) or pa.types.is_date(given):

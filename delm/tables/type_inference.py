@@ -1,4 +1,4 @@
-"""Settling a column's type from its values. Its name decides nothing."""
+"""Infer a column's type and text format from its values alone, never from its name."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,28 +13,28 @@ from delm.tables import parsing
 from delm.tables.parsing import MISSING_DATES, MISSING_NUMBERS, MISSING_TEXT, TRUTHS
 from delm.tables.schema import DAYS, LOCAL, Field, Kind, is_text, kind_of
 
-# For a kind of column: the option that names its spelling, and the choices.
+# For each kind of column: the reader option that sets its text format, and that option's choices.
 SPELLINGS = {"number": ("decimal", ".", ","), "date": ("date_order", "day-first", "month-first")}
 AMBIGUITIES = {
     "number": "a decimal mark or a thousands separator",
     "date": "the day or the month first",
 }
-_EXACT_DIGITS = 15  # that a float64 holds
+_EXACT_DIGITS = 15  # the decimal digits that a float64 holds exactly
 _FEW_VALUES, _FEW_UNITS = 20, 3
 
 
 @dataclass
 class TypeEvidence:
-    """What a column's values say of its kind, its spelling and its clock.
+    """Mergeable counts of what a column's values look like, from which its type is inferred.
 
     Attributes
     ----------
     counts
-        The rows of each sort, such as "number", "date" and "word".
+        The number of rows that match each pattern, such as "number", "date" and "word".
     doubts
-        An example of each ambiguous spelling: with ".", with "," or in "order".
+        An example of each ambiguity seen: a "." or "," in a number, or the "order" in a date.
     lengths, units, offsets, zones, truths
-        Those that occur: of whole numbers, of amounts, of times, and of the words for truth.
+        The integer lengths, units, UTC offsets, time zones and true/false spellings seen.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -55,14 +55,16 @@ class TypeEvidence:
             self.zones |= {column.type.tz} if getattr(column.type, "tz", None) else set()
             return self
         tallies = pc.value_counts(pc.utf8_trim_whitespace(column.cast(pa.string())).drop_null())
-        texts = pd.Series(parsing.narrowed(tallies.field("values")), dtype="string[pyarrow]")
+        texts = pd.Series(
+            parsing.without_full_width(tallies.field("values")), dtype="string[pyarrow]"
+        )
         counts = np.asarray(tallies.field("counts"))
-        is_gap = texts.isin(MISSING_NUMBERS | MISSING_DATES | gaps).to_numpy(bool)
-        for text, count in zip(texts[is_gap], counts[is_gap].tolist(), strict=True):
+        is_missing = texts.isin(MISSING_NUMBERS | MISSING_DATES | gaps).to_numpy(bool)
+        for text, count in zip(texts[is_missing], counts[is_missing].tolist(), strict=True):
             self.counts[{"": "empty", "NA": "NA"}.get(text, "gap word")] += count
             self.counts["gap or word"] += count * (text not in MISSING_TEXT | gaps)
-        self.n_distinct = max(self.n_distinct, int((~is_gap).sum()))
-        self._add_text(texts[~is_gap], counts[~is_gap])
+        self.n_distinct = max(self.n_distinct, int((~is_missing).sum()))
+        self._add_text(texts[~is_missing], counts[~is_missing])
         return self
 
     def _add_text(self, texts: pd.Series, counts: np.ndarray) -> None:
@@ -73,16 +75,16 @@ class TypeEvidence:
 
         is_truth = texts.str.lower().isin(TRUTHS).to_numpy(bool)
         self.truths |= set(texts[is_truth])
-        if not like(parsing.PART_OF_A_QUANTITY).any():  # the patterns below are slow to compile
+        if not like(parsing.DIGIT_OR_INF).any():  # the patterns below are slow to compile
             self.counts.update({"word": int(counts.sum()), "truth": int(counts @ is_truth)})
             return
         is_point, is_comma = (like(parsing.numeral(mark)) for mark in ".,")
         is_number, is_whole, is_dotted = is_point | is_comma, like(r"^\d+$"), like(parsing.DOTTED)
         first, second = np.zeros((2, len(texts)), int)
-        if (is_ordered := like(parsing.DAY_AND_MONTH)).any():
-            parts = pc.extract_regex(
-                values.filter(is_ordered), r"^(?P<a>\d+)\D(?P<b>\d+)"
-            ).flatten()
+        is_ordered = like(parsing.DAY_AND_MONTH)
+        if is_ordered.any():
+            dates = values.filter(is_ordered)
+            parts = pc.extract_regex(dates, r"^(?P<a>\d+)\D(?P<b>\d+)").flatten()
             first[is_ordered], second[is_ordered] = (part.cast(pa.int64()) for part in parts)
         is_ordered &= ~is_dotted | ((first > 0) & (first <= 31) & (second > 0) & (second <= 12))
         is_weak = like(parsing.YEAR_AND_MONTH) | (is_dotted & is_ordered)
@@ -132,10 +134,10 @@ class TypeEvidence:
         return self
 
     def kind(self, is_typed: bool) -> Kind | None:
-        """Give the kind, or None if there is no value to tell by.
+        """Infer "number", "date" or "category". Return None if the column has no values.
 
-        In a source that `is_typed`, whole numbers were made text on purpose, unless a word for a
-        gap stands among them.
+        `is_typed` means that the source has dtypes, as a data frame does. Integers stored there as
+        text are taken to be categories, unless a missing-value word explains why they are text.
         """
         counts = self.counts
         n_numbers, n_dates, n_words = counts["number"], counts["date"], counts["word"]
@@ -160,14 +162,14 @@ class TypeEvidence:
         if counts["measure"] and (n_words or len(self.units) > 1) and is_few:
             return "category"
         are_whole = counts["whole"] == n_numbers
-        are_plain = not (self.units or counts[","])  # so that as categories they keep their value
+        are_plain = not (self.units or counts[","])  # as categories, these keep their value
         repeats = are_whole or (are_plain and 10 * self.n_distinct <= n_numbers)
         if n_words > n_numbers or (repeats and n_words > max(2, n_numbers / 100)):
             return "category"
         is_code = are_whole and (
             (counts["padded"] and len(self.lengths) == 1) or max(self.lengths) > _EXACT_DIGITS
         )
-        # A few whole numbers that a program has spelt as floats are codes all the same.
+        # A few distinct integers are still codes if a program has written them as "1.0".
         are_codes = are_whole or (
             counts["integral"] == n_numbers and self.n_distinct <= _FEW_VALUES
         )
@@ -176,7 +178,7 @@ class TypeEvidence:
 
     @property
     def has_words_among_amounts(self) -> bool:
-        """Whether a few words stand among numbers that are too many to be classes."""
+        """Whether the column is mostly numbers, too varied to be classes, but has some words."""
         counts = self.counts
         is_code = counts["category"] or counts["padded"] or counts["date"]
         return (
@@ -185,12 +187,12 @@ class TypeEvidence:
 
     @property
     def _are_durations(self) -> bool:
-        """Whether all are durations or times of day, and too many to be categories."""
+        """Whether all values are durations or times of day, and too varied to be categories."""
         n_values = self.counts["number"] + self.counts["date"] + self.counts["word"]
         return self.counts["duration"] == n_values and self.n_distinct > _FEW_VALUES
 
     def vote(self, kind: Kind) -> str | None:
-        """Give the spelling that most of the values could only have, if any could."""
+        """Return the decimal mark or date order that most unambiguous values use, or else None."""
         best = max(SPELLINGS[kind][1:], key=self.counts.__getitem__)
         return best if self.counts[best] else None
 
@@ -200,9 +202,8 @@ class TypeEvidence:
             return min(self.zones)
         if self.offsets <= {0}:
             return "UTC" if self.offsets else ""
-        return (
-            "" if 0 in self.offsets or self.offsets == {60} else LOCAL
-        )  # 60 may be London's summer
+        # An offset of 60 minutes may be British Summer Time, in a zone that is UTC in winter.
+        return "" if 0 in self.offsets or self.offsets == {60} else LOCAL
 
     def field(self, kind: Kind, spelling: str = "") -> Field:
         counts = self.counts

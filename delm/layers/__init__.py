@@ -1,6 +1,6 @@
 """The layers of fitted models: immutable functions from a matrix of rows to another."""
 
-from delm.layers.base import Chain, Extractor, Layer, Learnable, apply
+from delm.layers.base import Chain, Extractor, Layer, Learnable, apply  # noqa: F401
 from delm.layers.columns import Clip, Compress, TargetMeans
 from delm.layers.convolution import Convolution
 from delm.layers.dense import (
@@ -15,7 +15,7 @@ from delm.layers.dense import (
 from delm.layers.effects import Effect, Offset
 from delm.layers.evidence import Evidence
 from delm.layers.lookup import Bins, Lookup
-from delm.layers.output import LinearPart, Output
+from delm.layers.output import LinearPart, Output  # noqa: F401
 from delm.layers.pretrained import Pretrained
 from delm.layers.recurrent import Recurrent
 from delm.layers.rocket import Rocket
@@ -51,36 +51,3 @@ KINDS: dict[str, type[Layer]] = {
         Scale,
     )
 }
-
-__all__ = [
-    "KINDS",
-    "Bins",
-    "Chain",
-    "Clip",
-    "Compress",
-    "Convolution",
-    "Dense",
-    "Effect",
-    "Evidence",
-    "Extractor",
-    "HashedText",
-    "Layer",
-    "Learnable",
-    "LinearPart",
-    "LogReadout",
-    "LogitReadout",
-    "Lookup",
-    "NormalizeRows",
-    "Offset",
-    "Output",
-    "Pretrained",
-    "QuantileReadout",
-    "Radial",
-    "Ramps",
-    "Readout",
-    "Recurrent",
-    "Rocket",
-    "Scale",
-    "TargetMeans",
-    "apply",
-]

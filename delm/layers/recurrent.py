@@ -125,7 +125,6 @@ def _resampled(inputs: np.ndarray, lengths: np.ndarray, n_points: int) -> np.nda
             np.polynomial.legendre.legvander(np.linspace(-1, 1, n), degree)
             for n in (length, n_points)
         )
-        points[lengths == length] = (
-            wanted @ np.linalg.pinv(known) @ inputs[lengths == length, :length]
-        )
+        rows = lengths == length
+        points[rows] = wanted @ np.linalg.pinv(known) @ inputs[rows, :length]
     return points

@@ -121,9 +121,8 @@ class Rocket(Extractor):
         return 8 * self.width * (self.n_steps or 8 * max(self.dilations))
 
     def check(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        n_steps, n_channels = (
-            (*shape, 1) if len(shape) == 1 else shape[:: -1 if self.channels_first else 1]
-        )
+        steps_first = shape[::-1] if self.channels_first else shape
+        n_steps, n_channels = (*shape, 1) if len(shape) == 1 else steps_first
         found = f"The series have {n_steps} steps of {n_channels} channels"
         if n_channels != len(self.shift):
             raise ValueError(f"{found}, but those at fit had {len(self.shift)}. Match them.")

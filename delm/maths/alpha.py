@@ -35,9 +35,8 @@ class Curve:
         """Build the curve, choosing the largest alpha within a relative `slack` of the best."""
         alphas, ordered = map(np.array, zip(*sorted(errors.items()), strict=True))
         lowest = ordered.min()  # rounding can make this negative
-        return cls(
-            alphas, ordered, float(alphas[ordered <= max(lowest, (_AS_GOOD + slack) * lowest)][-1])
-        )
+        is_tied = ordered <= max(lowest, (_AS_GOOD + slack) * lowest)
+        return cls(alphas, ordered, float(alphas[is_tied][-1]))
 
     def as_dict(self, name: str) -> dict[str, np.ndarray]:
         return {name: self.values, "error": self.errors}
@@ -109,9 +108,8 @@ def by_validation(
     while search.best == max(errors) < system.trace:
         start *= 1e3
         search.score(start * _WINDOW)
-    return Curve.of_alphas(
-        {alpha: errors[alpha] for alpha in errors if alpha >= 0.99 * least}, slack
-    )
+    allowed = {alpha: errors[alpha] for alpha in errors if alpha >= 0.99 * least}
+    return Curve.of_alphas(allowed, slack)
 
 
 def by_gcv(system: RidgeSystem, n_rows: float, alphas: np.ndarray | None = None) -> Curve:

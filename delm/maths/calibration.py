@@ -65,9 +65,8 @@ def best_curve(
     share = (1 + knee) / 2  # of the rarer class
     if usual is USUAL_CURVE and scores.shape[1] == 2 and share < 2 * RARE:
         bend = 1 / np.clip(share, 1e-3, 1)
-        found.append(
-            _fitted_curve(scores, truth, weights, np.array([np.arcsinh(bend), bend]), knee)
-        )
+        start = np.array([np.arcsinh(bend), bend])
+        found.append(_fitted_curve(scores, truth, weights, start, knee))
     return min(found, key=lambda each: each[0])[1]
 
 
@@ -101,9 +100,8 @@ def base_rate_offsets(chances: np.ndarray, truth: np.ndarray, weights: np.ndarra
     wanted, offsets = weights @ truth + _DOUBT * weights.mean(), np.zeros(truth.shape[1])
     logs = np.log(np.maximum(chances, 1e-300))
     for _ in range(_OFFSET_STEPS):
-        offsets += np.log(
-            wanted / (weights @ softmax(logs + offsets, axis=1) + _DOUBT * weights.mean())
-        )
+        expected = weights @ softmax(logs + offsets, axis=1) + _DOUBT * weights.mean()
+        offsets += np.log(wanted / expected)
     return offsets
 
 

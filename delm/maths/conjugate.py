@@ -36,12 +36,10 @@ def conjugate_gradients(
         yield now
         image = multiply(now.direction)
         step = _ratio(now.excess, column_dots(now.direction, image))
-        plain = Iterate.first(
-            precondition, now.x + step * now.direction, now.residual - step * image
-        )
-        now = plain._replace(
-            direction=plain.direction + _ratio(plain.excess, now.excess) * now.direction
-        )
+        x, residual = now.x + step * now.direction, now.residual - step * image
+        plain = Iterate.first(precondition, x, residual)
+        direction = plain.direction + _ratio(plain.excess, now.excess) * now.direction
+        now = plain._replace(direction=direction)
 
 
 def _ratio(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -45,9 +45,8 @@ class ConvolutionBlock:
 
     @property
     def output(self) -> Layout:
-        return Layout(
-            self.maps[0] // self.window[0], self.maps[1] // self.window[1], self.n_filters
-        )
+        height, width = self.maps[0] // self.window[0], self.maps[1] // self.window[1]
+        return Layout(height, width, self.n_filters)
 
     def forward(self, X: Array, weights: Array, name: str) -> tuple[Array, Array]:
         """Return the pooled output as flat rows, and the index of each window's maximum."""

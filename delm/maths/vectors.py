@@ -13,7 +13,7 @@ from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 from numba import extending, types
 from numba.core import cgutils, codegen
-from numba.core.cpu import CPUContext
+from numba.core.cpu import CPUContext as Context
 from numba.core.types import Type
 from numba.core.typing import Signature
 from numba.extending import lower_builtin, models, register_model, type_callable
@@ -44,7 +44,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, _LLVM_VECTOR)
 
 
-def _as_vector(context: CPUContext, builder: IRBuilder, value: Value, numba_type: Type) -> Value:
+def _as_vector(context: Context, builder: IRBuilder, value: Value, numba_type: Type) -> Value:
     if numba_type == _VECTOR:
         return value
     number = context.cast(builder, value, numba_type, types.float32)
@@ -53,14 +53,14 @@ def _as_vector(context: CPUContext, builder: IRBuilder, value: Value, numba_type
 
 
 def _as_vectors(
-    context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
+    context: Context, builder: IRBuilder, signature: Signature, values: Values
 ) -> list[Value]:
     typed = zip(values, signature.args, strict=True)
     return [_as_vector(context, builder, value, numba_type) for value, numba_type in typed]
 
 
 def _address(
-    context: CPUContext, builder: IRBuilder, signature: Signature, values: Values, n_values: int
+    context: Context, builder: IRBuilder, signature: Signature, values: Values, n_values: int
 ) -> Value:
     """Emit a pointer to matrix[row, column]. Under NUMBA_BOUNDSCHECK, check `n_values` fit."""
     matrix = context.make_array(signature.args[0])(context, builder, values[0])
@@ -86,7 +86,7 @@ def view(_: object, values: Type, place: Type) -> Intrinsic:
     matrix_type = types.Array(types.float32, 2, "A")
 
     def emit(
-        context: CPUContext, builder: IRBuilder, signature: Signature, arguments: Values
+        context: Context, builder: IRBuilder, signature: Signature, arguments: Values
     ) -> Value:
         flat = context.make_array(values)(context, builder, arguments[0])
         start, n_rows, width = cgutils.unpack_tuple(builder, arguments[1])
@@ -106,9 +106,7 @@ def view(_: object, values: Type, place: Type) -> Intrinsic:
 def load(_: object, matrix: Type, row: Type, column: Type) -> Intrinsic:
     """Read a SIMD vector starting at matrix[row, column]. Rows must be contiguous float32."""
 
-    def emit(
-        context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
-    ) -> Value:
+    def emit(context: Context, builder: IRBuilder, signature: Signature, values: Values) -> Value:
         return builder.load(_address(context, builder, signature, values, LANES), align=4)
 
     return _VECTOR(matrix, row, column), emit
@@ -118,7 +116,7 @@ def load(_: object, matrix: Type, row: Type, column: Type) -> Intrinsic:
 def store(_: object, matrix: Type, row: Type, column: Type, vector: Type) -> Intrinsic:
     """Write a SIMD vector starting at matrix[row, column]. Rows must be contiguous float32."""
 
-    def emit(context: CPUContext, builder: IRBuilder, signature: Signature, values: Values) -> None:
+    def emit(context: Context, builder: IRBuilder, signature: Signature, values: Values) -> None:
         # The caller is vectorised already, so unrolling or inlining it would only slow compiling.
         builder.function.attributes.update(["noinline", "optsize"])
         content = _as_vector(context, builder, values[3], signature.args[3])
@@ -131,9 +129,7 @@ def store(_: object, matrix: Type, row: Type, column: Type, vector: Type) -> Int
 def entry(_: object, matrix: Type, row: Type, column: Type) -> Intrinsic:
     """Read matrix[row, column] as one float32, skipping Numba's handling of negative indices."""
 
-    def emit(
-        context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
-    ) -> Value:
+    def emit(context: Context, builder: IRBuilder, signature: Signature, values: Values) -> Value:
         return builder.load(_address(context, builder, signature, values, 1))
 
     return types.float32(matrix, row, column), emit
@@ -149,9 +145,7 @@ def filled(_: object, number: Type) -> Intrinsic:
 def multiply_add(_: object, a: Type, b: Type, c: Type) -> Intrinsic:
     """Return a·b + c for SIMD vectors, as a fused multiply-add if the processor has one."""
 
-    def emit(
-        context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
-    ) -> Value:
+    def emit(context: Context, builder: IRBuilder, signature: Signature, values: Values) -> Value:
         kind = ir.FunctionType(_LLVM_VECTOR, [_LLVM_VECTOR] * 3)
         function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
         return builder.call(function, _as_vectors(context, builder, signature, values))
@@ -163,9 +157,7 @@ def multiply_add(_: object, a: Type, b: Type, c: Type) -> Intrinsic:
 def gated(_: object, vector: Type, gate: Type) -> Intrinsic:
     """Return where(gate <= 0, 0, vector) for SIMD vectors. A NaN in `gate` keeps `vector`."""
 
-    def emit(
-        context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
-    ) -> Value:
+    def emit(context: Context, builder: IRBuilder, signature: Signature, values: Values) -> Value:
         zero = _LLVM_VECTOR([0.0] * LANES)
         return builder.select(builder.fcmp_ordered("<=", values[1], zero), zero, values[0])
 
@@ -177,9 +169,7 @@ def _define_operator(function: Callable[..., object], instruction: str) -> None:
     def typer(_: Any) -> Callable[[Type, Type], Type | None]:
         return lambda a, b: _VECTOR if _VECTOR in (a, b) else None
 
-    def emit(
-        context: CPUContext, builder: IRBuilder, signature: Signature, values: Values
-    ) -> Value:
+    def emit(context: Context, builder: IRBuilder, signature: Signature, values: Values) -> Value:
         return getattr(builder, instruction)(*_as_vectors(context, builder, signature, values))
 
     for operands in [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)]:

@@ -114,9 +114,8 @@ class Epochs(Method):
             return np.nan
         *hidden, head = self.network.at(parameters).layers
         coef, intercept = head.parameters
-        return validation_loss(
-            self.data.validation.then(*hidden), coef, intercept, self.data.labelled
-        )
+        features = self.data.validation.then(*hidden)
+        return validation_loss(features, coef, intercept, self.data.labelled)
 
     @cached_property
     def _first_loss(self) -> float:
@@ -128,9 +127,8 @@ class Epochs(Method):
         errors: list[np.ndarray] = []
         X, T = sample.X.astype(dtype), self.data.labelled.matrix(sample.y, dtype)
         shares = (sample.weights / sample.weights.sum()).astype(dtype)
-        loss = network.backpropagate(
-            X, T, shares, network.at(np.empty(network.size, dtype)), errors
-        )
+        gradient = network.at(np.empty(network.size, dtype))
+        loss = network.backpropagate(X, T, shares, gradient, errors)
         return float(loss), [error.astype(np.float64) for error in errors[:0:-1]]
 
     def _angles(self, parameters: np.ndarray) -> list[float]:
@@ -154,18 +152,16 @@ def _with_log_loss(targets: Targets) -> Targets:
 def _channel_scaling(job: Job, data: TrainingData) -> Chain:
     """Return a layer that standardises images by channel, since filters span all positions."""
     layout = job.layout
-    means, variances = (
-        layout.images(each[None]) for each in (data.columns.mean, data.columns.variance)
-    )
+    means = layout.images(data.columns.mean[None])
+    variances = layout.images(data.columns.variance[None])
     mean = means.mean(axis=(0, 1, 2))
     std = np.sqrt((variances + (means - mean) ** 2).mean(axis=(0, 1, 2)))
     shift, factor = (
         layout.rows(np.broadcast_to(each, means.shape))[0]
         for each in (mean, 1 / np.where(std > 0, std, 1))
     )
-    return (
-        Scale(shift.astype(np.result_type(job.rows.dtype, job.dtype)), factor.astype(job.dtype)),
-    )
+    shift = shift.astype(np.result_type(job.rows.dtype, job.dtype))
+    return (Scale(shift, factor.astype(job.dtype)),)
 
 
 @dataclass(frozen=True)
@@ -197,9 +193,8 @@ class FeedbackAlignment(Trainer):
                 raise ValueError(
                     "convolutions take images, not features or a table. Drop one of the two."
                 )
-            stages.append(
-                ConvolutionBlock(stages[-1].output if stages else job.layout, n_filters, size)
-            )
+            image = stages[-1].output if stages else job.layout
+            stages.append(ConvolutionBlock(image, n_filters, size))
             if min(stages[-1].maps) < 1:
                 raise ValueError(
                     f"The images are too small for {len(stages)} such convolutions. Use fewer."

@@ -73,9 +73,8 @@ def with_filters(
     layer: Convolution, filters: np.ndarray, bias: np.ndarray | float = 0
 ) -> Convolution:
     filters = np.ascontiguousarray(filters, layer.dtype).reshape(layer.filters.shape)
-    return replace(
-        layer, filters=filters, bias=np.zeros_like(layer.bias) + np.asarray(bias, layer.dtype)
-    )
+    biases = np.zeros_like(layer.bias) + np.asarray(bias, layer.dtype)
+    return replace(layer, filters=filters, bias=biases)
 
 
 def decoded_filters(moments: Moments, alpha: float, whitens: bool) -> np.ndarray:
@@ -141,9 +140,8 @@ class Filters(Trainer):
         maps = [n + 2 * p - s + 1 for n, p, s in zip(astuple(image), padding, size, strict=False)]
         # The last stage leaves about six values along the longer side, or eight on a grey image,
         # where shape is all there is to go by. A lower stage halves that side.
-        side = (
-            max(2, 2 * round(max(maps) / (9 if image.channels == 1 else 7))) if self.is_last else 3
-        )
+        divisor = 9 if image.channels == 1 else 7
+        side = max(2, 2 * round(max(maps) / divisor)) if self.is_last else 3
         window = self.pool_size or (max(1, min(side, maps[0])), max(1, min(side, maps[1])))
         return Convolution(
             np.zeros((*size, image.channels, self.count), job.dtype),
@@ -174,9 +172,8 @@ class Filters(Trainer):
         filters = self._initial_filters(blank, job.seed, job.depth)
         if self._is_learned:
             found = _patch_moments(job.engine, data.train, with_filters(blank, filters), job.depth)
-            return Trained(
-                [(self._decoded(blank, found, standardize),)], {"moments": found.stored()}
-            )
+            layer = self._decoded(blank, found, standardize)
+            return Trained([(layer,)], {"moments": found.stored()})
         if not standardize:
             return Trained([(with_filters(blank, filters * self._gain),)])
         sample = rows_in_memory(data.sample[: max(16, _SAMPLED_PATCHES // prod(blank.map_size))])
@@ -210,9 +207,8 @@ class Filters(Trainer):
         length = len(raw.h_mean)
         share = _CUT_PATCHES / (len(X) * prod(blank.map_size))
         probe = replace(blank, filters=blank.filters[..., :1], bias=blank.bias[:1])
-        cut = np.concatenate(
-            [rows[rng.random(len(rows)) < share] for _, rows, _ in probe.responses(X)], dtype=float
-        )
+        picked = [rows[rng.random(len(rows)) < share] for _, rows, _ in probe.responses(X)]
+        cut = np.concatenate(picked, dtype=float)
         found = Moments(length, 0)
         found.add(cut.copy(), cut[:, :0])
         cut -= cut.mean(axis=1, keepdims=True)
@@ -223,9 +219,8 @@ class Filters(Trainer):
         is_paired = self.activation == "relu"
         energy = np.square(cut).sum(axis=1) + 1e-12
         chances = np.minimum(energy, np.median(energy[energy >= energy.mean() / 10]))
-        chosen = rng.choice(
-            cut, -(-self.count // (1 + is_paired)), self.count > len(cut), chances / chances.sum()
-        )
+        n_chosen = -(-self.count // (1 + is_paired))
+        chosen = rng.choice(cut, n_chosen, self.count > len(cut), chances / chances.sum())
         filters = np.linalg.solve(scatter, (chosen - cut.mean(axis=0)).T)
         filters = np.hstack([filters, -filters])[:, : self.count]
         shifts = np.full(self.count, -_THRESHOLD * is_paired)
@@ -248,9 +243,8 @@ class Filters(Trainer):
         assert isinstance(layer, Convolution)
         with Engine(recipe.verbose) as engine:
             rows = open_batch(engine, network, None, batch).then(*network.preprocessing)
-            found = _patch_moments(
-                engine, rows, with_filters(layer, self._initial_filters(layer, network.seed, 0)), 0
-            )
+            encoder = with_filters(layer, self._initial_filters(layer, network.seed, 0))
+            found = _patch_moments(engine, rows, encoder, 0)
         found.merge(Moments.restored(fitted.attributes["patch_moments_"]))
         hidden: list[Chain] = [(self._decoded(layer, found, recipe.standardize),)]
         return Fitted(replace(network, hidden=hidden), {"patch_moments_": found.stored()})
@@ -293,9 +287,8 @@ class Filters(Trainer):
         factor = np.tile(factor, len(filters) // n_channels)[:, None]
         if self.weights == "auto":
             scatter *= factor * factor.T
-            filters = np.linalg.solve(
-                scatter + _WHITENING_FLOOR * np.eye(len(scatter)), scatter @ filters
-            )
+            damped = scatter + _WHITENING_FLOOR * np.eye(len(scatter))
+            filters = np.linalg.solve(damped, scatter @ filters)
         return filters * factor
 
 

@@ -86,9 +86,8 @@ def _most_tokens(folder: Repository, tokenizer: Json) -> int:
     limits = [n for n in (tokenizer.get("model_max_length"), positions) if n and 0 < n < _NO_LIMIT]
     if limits:
         return int(min(limits))
-    return int(
-        (folder.settings(TOKENIZER).get("truncation") or {}).get("max_length", _USUAL_TOKENS)
-    )
+    truncation = folder.settings(TOKENIZER).get("truncation") or {}
+    return int(truncation.get("max_length", _USUAL_TOKENS))
 
 
 def _pooling(folder: Repository, has_prompt: bool, is_whole: bool) -> str:

@@ -79,9 +79,8 @@ class RandomLayer(Trainer):
         if "masked" in self.weights and (job.recipe.features is not None or not job.layout):
             raise ValueError(f"weights={self.weights!r} masks images, not the output of features.")
         per_weight = 16 if self.weights in ("auto", "gaussian") else 56
-        tilting = (
-            self._tilts(job) * (32 * job.width + 16 * min(SAMPLE_ROWS, job.rows.n_rows)) * job.width
-        )
+        n_sampled = min(SAMPLE_ROWS, job.rows.n_rows)
+        tilting = self._tilts(job) * (32 * job.width + 16 * n_sampled) * job.width
         what = f"Drawing {job.width:,} × {self.n_units:,} weights for the hidden units"
         job.engine.require(per_weight * job.width * self.n_units + tilting, what)
         return [] if _follows_filters(job) or "masked" in self.weights else scaling_works(job)
@@ -93,9 +92,8 @@ class RandomLayer(Trainer):
 
     def train(self, job: Job, data: TrainingData) -> Trained:
         if _follows_filters(job):  # a pass would convolve every image again
-            data = replace(
-                data, train=rows_in_memory(data.sample), sampled=rows_in_memory(data.sample)
-            )
+            train, sampled = rows_in_memory(data.sample), rows_in_memory(data.sample)
+            data = replace(data, train=train, sampled=sampled)
         if self.weights in SHAPED_WEIGHTS:
             return Trained([self._shaped(job, data, data.sample)])
         if self._draws_for_tables(job) and is_table(job, data):
@@ -122,16 +120,13 @@ class RandomLayer(Trainer):
         rng = np.random.default_rng([job.seed, 0])
         rows = prepare(data.sample, scaling)
         groups = job.encoding.groups if job.encoding else []
-        columns = ColumnSample.of(
-            rows, groups, apply(scaling, column_ends(data)).astype(np.float64)
-        )
+        ends = apply(scaling, column_ends(data)).astype(np.float64)
+        columns = ColumnSample.of(rows, groups, ends)
         if data.targets is not None and data.targets.width <= _MOST_GUIDING_TARGETS:
             columns = columns.guided(rng, data.targets.matrix(columns.rows.y, np.dtype(np.float64)))
         units = columns.units(rng, self.n_units)
-        return (
-            *scaling,
-            Ramps(*(np.ascontiguousarray(a, job.dtype) for a in units.arrays().values())),
-        )
+        arrays = (np.ascontiguousarray(each, job.dtype) for each in units.arrays().values())
+        return *scaling, Ramps(*arrays)
 
     def _gain(self, automatic: float) -> float:
         return automatic if self.weight_scale == "auto" else float(self.weight_scale)
@@ -165,9 +160,8 @@ class RandomLayer(Trainer):
         directions *= gain / n_inputs**0.5
         # In few dimensions, biases must cover the whole input range; in many, only its centre. An
         # upper layer counts as few, since lower layers leave only a few strong directions.
-        narrowing = (
-            1 if job.depth and not _follows_filters(job) else np.clip(4 / dimension**0.5, 0.25, 1)
-        )
+        is_upper = job.depth and not _follows_filters(job)
+        narrowing = 1 if is_upper else np.clip(4 / dimension**0.5, 0.25, 1)
         bias = unit_offsets(bias_rng, self.activation, gain, self.n_units, narrowing)
         return Dense(directions, bias.astype(job.dtype), self.activation)
 

@@ -75,9 +75,8 @@ class ColumnSample:
             else [ends[:, j]] * len(_RAMP_COUNTS)
             for j in np.flatnonzero(varies & is_alone).tolist()
         }
-        return cls(
-            rows, X, shares, numbered, (varies | ~varies.any()).astype(float), _USUAL_MIX, knots
-        )
+        importance = (varies | ~varies.any()).astype(float)
+        return cls(rows, X, shares, numbered, importance, _USUAL_MIX, knots)
 
     def guided(self, rng: np.random.Generator, T: np.ndarray) -> "ColumnSample":
         """Return a copy with `importance` and `mix` learned from a small pilot ELM on T.
@@ -102,9 +101,8 @@ class ColumnSample:
         slopes = pilot.weights / np.maximum(1, np.abs(pilot.weights).max(axis=0) * (kinds == 0) / 4)
         gradients = (is_sloped @ (beta[:, None] * slopes.T) for beta in (left * strengths).T[:4])
         squares = sum(self.shares @ np.square(gradient) for gradient in gradients)
-        importance = (
-            np.sqrt(squares * (self.shares @ np.square(self.X - self.shares @ self.X))) ** 1.5
-        )
+        variances = self.shares @ np.square(self.X - self.shares @ self.X)
+        importance = np.sqrt(squares * variances) ** 1.5
         if not importance.any():
             return self
         # How much the objective would rise without each kind of unit, per unit of that kind.
@@ -139,9 +137,8 @@ class ColumnSample:
         levels = np.cumsum(self.mix[1:]) / self.mix[1:].sum()
         kinds = 1 + np.searchsorted(levels, (np.arange(n_mixed) + 0.5) / n_mixed)
         weights = self._directions(rng, _FAN_INS[kinds])
-        rows = np.minimum(
-            np.searchsorted(np.cumsum(self.shares), rng.random(n_mixed)), len(self.X) - 1
-        )
+        drawn = np.searchsorted(np.cumsum(self.shares), rng.random(n_mixed))
+        rows = np.minimum(drawn, len(self.X) - 1)
         layer = Ramps(
             np.hstack([weights, np.equal.outer(np.arange(len(weights)), places) * slopes]),
             np.r_[-np.einsum("uj,ju->u", self.X[rows], weights), -starts * slopes],

@@ -71,9 +71,8 @@ class Descent(Method):
             if self.stopping.is_early and not now.n_rounds:
                 now = now.watching(self._validate(encoder, head))
         # BLAS threads spin after each call, and would take the cores from the pass that follows.
-        is_small = (
-            encoder.ndim == 1 or 2 * encoder.shape[0] * prod(encoder.shape) < _SINGLE_THREAD_FLOPS
-        )
+        flops = 2 * encoder.shape[0] * prod(encoder.shape)
+        is_small = encoder.ndim == 1 or flops < _SINGLE_THREAD_FLOPS
         with blas_threads(1 if is_small else None):
             now, point, validation = self._steps(now, note)
         figures = dict.fromkeys(TERMS, 0.0) | point.details

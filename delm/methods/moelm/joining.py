@@ -23,9 +23,8 @@ def joined(networks: Sequence[Perceptron], weights: Sequence[float]) -> Perceptr
         name: np.hstack([getattr(each, name) for each in lowest]) for name in ("weights", "bias")
     }
     if "rises" in lowest[0].learned:
-        arrays["rises"] = np.hstack(
-            [each.rises * (each.height / lowest[0].height) for each in lowest]
-        )
+        rises = [each.rises * (each.height / lowest[0].height) for each in lowest]
+        arrays["rises"] = np.hstack(rises)
     upper = [
         Dense(
             block_diag(*(each.weights for each in layers)),
@@ -64,9 +63,8 @@ def widened(member: Member, n_units: int, seed: int) -> tuple[Perceptron, np.nda
 
     def wider(layer: Learnable, factor: float) -> Learnable:
         named = zip(layer.learned, layer.parameters, strict=True)
-        return layer.but(
-            **{k: np.hstack([v, v[..., parents].sum(axis=-2) * factor]) for k, v in named}
-        )
+        arrays = {k: np.hstack([v, v[..., parents].sum(axis=-2) * factor]) for k, v in named}
+        return layer.but(**arrays)
 
     head = Dense(
         np.pad(head.parameters[0], ((0, n_further), (0, 0))), head.parameters[1], "identity"

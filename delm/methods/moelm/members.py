@@ -140,9 +140,8 @@ class MemberTrainer:
         """The sample mean of each of the lookup layer's ramps (piecewise-linear features)."""
         assert self._bins is not None
         means = []
-        for positions, n in zip(
-            self._sample_inputs[:, self._bins.width :].T, self._bins.counts, strict=True
-        ):
+        binned = self._sample_inputs[:, self._bins.width :]
+        for positions, n in zip(binned.T, self._bins.counts, strict=True):
             # A ramp is 1 for the rows beyond it, and partly up for those within it.
             wholes = positions.astype(np.intp)
             beyond = len(positions) - np.bincount(wholes, minlength=n).cumsum()
@@ -221,11 +220,10 @@ class MemberTrainer:
         return Steps(network, optimiser, self._targets, plan.batch_rows, seed, noise)
 
     def _scores(self, network: Perceptron, fold: int) -> np.ndarray:
-        X = (
-            self._validation[fold].X
-            if self._validation
-            else self._sample_inputs[:1].astype(self.dtype)
-        )
+        if self._validation:
+            X = self._validation[fold].X
+        else:
+            X = self._sample_inputs[:1].astype(self.dtype)
         with np.errstate(over="ignore", invalid="ignore"):
             return np.concatenate([network.scores(X[at]).copy() for at in slices(len(X), 1024)])
 

@@ -159,10 +159,8 @@ class LayerObjective(Objective):
     def evaluate(
         self, encoder: Array, head: LabelWeights | None, with_gradient: bool = True
     ) -> Evaluation:
-        reduction, row_free_terms = (
-            self._reduction(encoder, head, with_gradient),
-            self._row_free_terms,
-        )
+        reduction = self._reduction(encoder, head, with_gradient)
+        row_free_terms = self._row_free_terms
         if not self.weights.distance and head is None:
             return row_free_terms.add(reduction.start(), encoder, head)
         total = self.engine.reduce(self.rows, reduction, None, stays=True)
@@ -185,9 +183,8 @@ class LayerObjective(Objective):
 
     @property
     def _row_free_terms(self) -> "RowFreeTerms":
-        return RowFreeTerms(
-            self.weights, self._random_moments if self.weights.reconstruction else None
-        )
+        moments = self._random_moments if self.weights.reconstruction else None
+        return RowFreeTerms(self.weights, moments)
 
     @cached_property
     def _projection(self) -> Array:

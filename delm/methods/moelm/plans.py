@@ -135,9 +135,8 @@ class Ladder:
         return *lower, min(top, enough)
 
     def _first(self, plan: MemberPlan, n_epochs: int, most_steps: int) -> MemberPlan:
-        batch_rows = (
-            plan.batch_rows if plan.noise else min(max(power_of_two(self.n_rows / 16), 64), 256)
-        )
+        for_table = min(max(power_of_two(self.n_rows / 16), 64), 256)
+        batch_rows = plan.batch_rows if plan.noise else for_table
         n_steps = max(n_epochs * self.n_rows // batch_rows, plan.n_steps)
         # The fewer rows there are for each column, the more columns fit them by chance.
         crowding = min(1 + 8 * self.n_columns / self.n_rows, 15)

@@ -97,9 +97,8 @@ class Stack(Trainer):
             )
         # A ridge readout would undo the signs that keep a network monotone.
         is_ensemble = self.chooses_sizes or self.given.get("n_members", 1) > 1 or bool(job.signs)
-        averages = (
-            is_ensemble and is_early and not job.previous and bool(head and head.is_automatic)
-        )
+        is_automatic = bool(head and head.is_automatic)
+        averages = is_ensemble and is_early and not job.previous and is_automatic
         return [replace(self, layers=layers, start=start, averages=averages)]
 
     def _has_label_term_alone(self, job: Job) -> bool:
@@ -150,9 +149,8 @@ class Stack(Trainer):
 
     def _plans(self, job: Job, n_rows: int, is_table: bool, stops_early: bool) -> list[MemberPlan]:
         is_pixels = job.recipe.standardize and not (is_table or job.is_preprocessed)
-        ladder = Ladder(
-            n_rows, job.width - job.n_extracted, job.n_targets, self._sizes, self._max_iter
-        )
+        n_columns = job.width - job.n_extracted
+        ladder = Ladder(n_rows, n_columns, job.n_targets, self._sizes, self._max_iter)
         given = {name: value for name, value in self.given.items() if name != "n_members"}
         return [replace(plan, **given) for plan in ladder.plans(is_pixels, stops_early)]
 
@@ -209,9 +207,8 @@ class Stack(Trainer):
                 stack.callback(each.close)
             trainer = self._member_trainer(job, replace(data, folds=folds), shuffled)
             mixes = self.chooses_sizes and "n_members" not in self.given
-            return self._of_members(
-                job, data, trainer, Ensemble.trained(trainer, plans, n_members, mixes)
-            )
+            ensemble = Ensemble.trained(trainer, plans, n_members, mixes)
+            return self._of_members(job, data, trainer, ensemble)
 
     def _member_trainer(self, job: Job, data: TrainingData, rows: list[Shuffled]) -> MemberTrainer:
         top = self.layers[-1]
@@ -276,9 +273,8 @@ class Stack(Trainer):
             encoder_alphas=[*repeat(alphas[0], len(network.layers) - 1 - len(alphas)), *alphas],
         )
         patience = 1 if is_early else top.stopping.patience
-        precondition = (
-            None if scales is None else partial(mul, job.engine.driver_device.put(scales))
-        )
+        put = job.engine.driver_device.put
+        precondition = None if scales is None else partial(mul, put(scales))
         return Descent(
             objective,
             LBFGS(LBFGS_MEMORY, precondition, _FIRST_GAIN),

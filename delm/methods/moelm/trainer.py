@@ -167,9 +167,8 @@ class MultiObjective(Trainer):
         label = f"Layer {job.depth + 1} ({self.n_units} units)"
         done = train(engine, entry, label, descent, descent.start(encoder, None, history), stopping)
         layer = as_layer(done.result(stopping)["encoder"], self.activation)
-        return Trained(
-            [(*scaling, layer)], findings_of(done, data.validation, self.stopping, early)
-        )
+        findings = findings_of(done, data.validation, self.stopping, early)
+        return Trained([(*scaling, layer)], findings)
 
     def _n_start_steps(self, n_rows: int) -> int:
         wanted = max(_START_EPOCHS * n_rows // BATCH_ROWS, _FEWEST_STEPS)

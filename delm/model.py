@@ -1,9 +1,10 @@
-"""A fitted network: its layers and the form of its rows, and nothing of how they were found."""
+"""`Network`: a fitted model's layers and its input format, independent of how it was trained."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import prod
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from delm.data.axis_names import AxisNames
 from delm.data.input_spec import InputSpec, check_shape
 from delm.data.inputs import Task, as_y
 from delm.data.xarray_layout import Grid
+from delm.input_types import ColumnName, Data, Json
 from delm.layers import (
     Chain,
     Clip,
@@ -24,49 +26,53 @@ from delm.layers import (
 )
 from delm.maths.calibration import Calibration
 
+if TYPE_CHECKING:
+    from delm.tables.encoding import Encoding
+
+# These fields are stored only if they are set.
 _OPTIONAL = "linear", "added", "offsets", "constraints", "n_rows", "loss"
 
 
 @dataclass(frozen=True)
 class Network:
-    """The layers from a user's row to the model's output.
+    """A fitted model: the layers from a user's row to the output, and what prediction needs.
 
     Attributes
     ----------
     preprocessing
-        The layers ahead of the first hidden layer.
+        The layers before the first hidden layer.
     hidden
-        One chain per hidden layer: its scaling, then its units.
+        A chain of layers for each hidden layer: its input scaling, and then its units.
     readout, decoder
-        From the last hidden layer to the targets, and back to the input, if the model has them.
+        The layers from the last hidden layer to the targets, and back to the input, if any.
     target_shape, target_labels
-        One row of y as it was at `fit`, and the names of its columns.
+        The shape of one row of y at `fit`, and the names of its columns.
     dtype
         The precision of `transform`'s output.
     seed
-        What `random_state` came to.
+        The integer seed that was derived from `random_state`.
     calibration
-        For probabilities or intervals.
+        The parameters that turn scores into probabilities or prediction intervals.
     origin
-        If known, the training file's "targets", all its "columns", and its "spelling".
+        If it was fitted on a file: the file's "targets", "columns" and "spelling" (value formats).
     uses_labels
-        Whether any hidden layer or feature learned from labels. None if that was not stored.
+        Whether any hidden layer or feature was fitted on labels. None if that was not stored.
     grid
-        Where the features lay, if X was one of xarray's.
+        For xarray input, the variables and dimensions that held the features.
     clip
-        It goes ahead of a table's layers in a prediction. Learning sees the rows as they are.
+        Limits each column of a table to about its training range, in prediction only.
     linear
-        A linear function of the first hidden layer's input, which adds to the readout's scores.
+        A linear function of the first hidden layer's input, which is added to the scores.
     added
-        Layers of the encoded row whose outputs add to those scores too: interaction effects.
+        The interaction effects: layers of the encoded row whose outputs are added to the scores.
     offsets
-        The layers that read the user's offset and exposure.
+        The layers that read the user's offset and exposure columns.
     constraints
-        The direction of each column in which the scores are monotone.
+        The direction, 1 or −1, of each column that has a monotonic constraint.
     n_rows, loss
-        The number of rows that the layers learned from, and the loss that was asked for, if known.
+        The number of rows that the layers were trained on, and the requested loss, if known.
     mean_contributions
-        What `explain` finds for each column on average, of shape (n_columns, n_outputs).
+        The mean uncentred Shapley values of the training rows, of shape (n_columns, n_outputs).
     """
 
     input_spec: InputSpec
@@ -79,41 +85,41 @@ class Network:
     dtype: str
     seed: int
     calibration: Calibration | None = None
-    origin: dict[str, Any] | None = None
+    origin: Json | None = None
     uses_labels: bool | None = None
     grid: Grid | None = None
     clip: Clip | None = None
     linear: LinearPart | None = None
     added: tuple[Effect, ...] = ()
     offsets: tuple[Offset, ...] = ()
-    constraints: dict[Any, int] = field(default_factory=dict)
+    constraints: dict[ColumnName, int] = field(default_factory=dict)
     n_rows: int | None = None
     loss: str | None = None
     mean_contributions: np.ndarray | None = None
 
     def layers(self, n_hidden: int | None = None) -> Chain:
-        """The layers up to a hidden layer, by default the last."""
+        """Return the preprocessing and the first `n_hidden` hidden layers, by default all."""
         return sum(self.hidden[:n_hidden], start=self.preprocessing)
 
     def all_layers(self, n_hidden: int | None = None) -> Chain:
-        """The same, after any extractors: all that the features depend on."""
+        """Return the extractors and then `layers(n_hidden)`: all that the activations depend on."""
         return *self.input_spec.extractors.values(), *self.layers(n_hidden)
 
-    def output(self, units: Any = ()) -> Output:
-        """Give the layer from a new row to its outputs, and the activations of those `units`."""
-        clip = [self.clip] if self.clip and not self.linear else []  # which has limits of its own
+    def output(self, units: Iterable[int] = ()) -> Output:
+        """Return one layer that maps a row to its outputs, and then the activations of `units`."""
+        clip = [self.clip] if self.clip and not self.linear else []  # `linear` clips for itself
         lower, hidden = (*clip, *self.preprocessing), sum(self.hidden, ())
         units = tuple(map(int, units))
         return Output(lower, hidden, self.readout, self.linear, self.added, units, self.offsets)
 
-    def predicting_layers(self, units: Any = ()) -> Chain:
-        """Give the same as a chain, whose layers can reuse their buffers if it has no branch."""
+    def predicting_layers(self, units: Iterable[int] = ()) -> Chain:
+        """Return `output(units)` as a chain: of separate layers if possible, to reuse buffers."""
         output = self.output(units)
         has_branches = output.linear or output.added or output.units or output.offsets
         return (output,) if has_branches else (*output.lower, *output.hidden, output.readout)
 
     def covering(self, lowest: np.ndarray, highest: np.ndarray) -> Self:
-        """Give the network that has also learned from rows with this range."""
+        """Return the network with its `clip` widened to cover these column minima and maxima."""
         return replace(self, clip=self.clip.covering(lowest, highest)) if self.clip else self
 
     @property
@@ -122,32 +128,32 @@ class Network:
 
     @property
     def levels(self) -> tuple[float, ...] | None:
-        """The quantiles that it predicts, if they were given as a list."""
+        """The quantile levels that the network predicts, if they were given as a list."""
         return getattr(self.readout, "levels", None)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        """One row of a regressor's predictions."""
+        """The shape of one row of a regressor's predictions."""
         return (len(self.levels),) if self.levels else self.target_shape
 
     @property
     def widths(self) -> list[int]:
         return [chain[-1].shape[1] for chain in self.hidden]
 
-    def open_targets(self, y: Any, task: Task, name: str = "y") -> Any:
-        """Give new targets in the order and shape of those at `fit`."""
+    def open_targets(self, y: Data, task: Task, name: str = "y") -> Any:
+        """Return new targets with their columns in the order of `fit`, and check their shape."""
         y = as_y(self.target_labels.matched(y, name) if self.target_labels else y, task)
         if y is not None:
             check_shape(self.input_spec.owner, name, y.shape[1:], self.target_shape)
         return y
 
-    def names(self) -> tuple[Any, ...]:
-        """What gives the columns of X and y their meaning. Each part is None if it is not known."""
+    def names(self) -> tuple[object, ...]:
+        """Return the table's layout, X's labels and y's labels, for comparing two networks."""
         encoding = self.input_spec.encoding
         return encoding and encoding.layout, self.input_spec.labels, self.target_labels
 
     def named_as(self, earlier: Self) -> Self:
-        """Take the names of an earlier fit, which copies of its rows have lost."""
+        """Return the network with an earlier fit's column names, after a refit on unnamed rows."""
         input_spec = replace(self.input_spec, labels=earlier.input_spec.labels)
         return replace(
             self,
@@ -157,7 +163,7 @@ class Network:
             grid=earlier.grid,
         )
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Json:
         input_spec, means = self.input_spec, self.mean_contributions
         return {
             "preprocessing": self.preprocessing,
@@ -178,20 +184,20 @@ class Network:
             "uses_labels": self.uses_labels,
             "grid": self.grid and self.grid.stored(),
             "clip": self.clip,
-            **{name: value for name in _OPTIONAL if (value := getattr(self, name))},
+            **{name: getattr(self, name) for name in _OPTIONAL if getattr(self, name)},
             **({} if means is None else {"mean_contributions": means}),
         }
 
     @classmethod
-    def restored(cls, stored: dict[str, Any], owner: str) -> Self:
-        """Rebuild a network. Raises `ValueError` if its parts do not fit each other."""
+    def restored(cls, stored: Json, owner: str) -> Self:
+        """Rebuild a network from `stored()`. Raise `ValueError` if its layers' shapes disagree."""
         rest = {name: value for name, value in stored.items() if name != "edition"}
         if encoding := rest.pop("encoding", None):
             from delm.tables.encoding import Encoding  # pandas is slow to import
 
             encoding = Encoding.restored(encoding)
             rest["preprocessing"] = tuple(
-                _of_all_folds(each, encoding) for each in rest["preprocessing"]
+                _migrate_target_means(each, encoding) for each in rest["preprocessing"]
             )
         inputs, targets = (rest.pop(f"{part}_labels", None) for part in ("input", "target"))
         shape = rest.pop("input_shape")
@@ -204,18 +210,15 @@ class Network:
         return network
 
     def _check_widths(self) -> None:
-        first, *_ = layers = *filter(None, [self.clip]), *self.layers()
-        width = (
-            self.input_spec.encoding.width
-            if self.input_spec.encoding
-            else prod(self.input_spec.shape)
-        )
-        if isinstance(first, Recurrent):  # whose own width depends on the sequences' length
+        """Raise `ValueError` unless every layer takes as many columns as it is given."""
+        layers = *filter(None, [self.clip]), *self.layers()
+        first, encoding = layers[0], self.input_spec.encoding
+        width = encoding.width if encoding else prod(self.input_spec.shape)
+        if isinstance(first, Recurrent):  # its shape depends on the length of the sequences
             ends = [(width, len(first.shift))]
             layers = layers[1:] if first.output == "states" else layers
-            ends += (
-                [(len(first.bias), self.readout.shape[0])] if self.readout and not layers else []
-            )
+            if self.readout and not layers:
+                ends.append((len(first.bias), self.readout.shape[0]))
         else:
             ends = [(width, first.shape[0])]
         if self.linear:
@@ -234,10 +237,9 @@ class Network:
                 raise ValueError(f"a layer takes {taken} columns, but is given {given}")
 
 
-def _of_all_folds(layer: Layer, encoding: Any) -> Layer:
-    """Migrate target means that had a row for each fold, and gave new rows one by their hash."""
-    if not isinstance(layer, TargetMeans) or len(layer.table) == (
-        count := encoding.code_starts[-1]
-    ):
+def _migrate_target_means(layer: Layer, encoding: "Encoding") -> Layer:
+    """Convert old stored target means, which had five rows for each category, to their mean."""
+    count = encoding.code_starts[-1]
+    if not isinstance(layer, TargetMeans) or len(layer.table) == count:
         return layer
     return replace(layer, table=layer.table.reshape(count, 5, layer.table.shape[1]).mean(axis=1))

@@ -1,10 +1,10 @@
-"""Pictures of fitted models, in the manner of scikit-learn's displays. They need matplotlib.
+"""Plots of fitted models, in the manner of scikit-learn's displays. They need matplotlib.
 
 Each function draws on `ax`, or on a new figure, and returns the axes.
 """
 
 from math import ceil, isqrt
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from sklearn.calibration import CalibrationDisplay
@@ -12,10 +12,18 @@ from sklearn.metrics import ConfusionMatrixDisplay
 from sklearn.utils.validation import check_is_fitted
 
 from delm.compat import needing
+from delm.estimators.base import Estimator
+from delm.estimators.predictors import Predictor
 from delm.evaluation.diagnostics import Diagnostics
+from delm.evaluation.metrics import ClassificationTotals
 from delm.evaluation.scores import Confusions
+from delm.input_types import ColumnName, Data
 from delm.layers import Convolution
 from delm.maths.images import Layout
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
 
 __all__ = [
     "alpha_curve",
@@ -38,7 +46,7 @@ _MOST_CLASSES_SHOWN, _MOST_CLASSES_COUNTED = 60, 12
 _N_BINS = 10
 
 
-def _axes(ax: Any) -> Any:
+def _axes(ax: "Axes | None") -> "Axes":
     if ax is not None:
         return ax
     with needing("matplotlib", "Plotting"):
@@ -46,23 +54,24 @@ def _axes(ax: Any) -> Any:
     return plt.subplots(layout="constrained")[1]
 
 
-def _attribute(model: Any, name: str, remedy: str) -> Any:
+def _attribute(model: Estimator, name: str, remedy: str) -> Any:
+    """Return a fitted attribute, or raise an error that ends with `remedy`."""
     check_is_fitted(model)
     if not hasattr(model, name):
         raise ValueError(f"This {type(model).__name__} has no {name}. {remedy}")
     return getattr(model, name)
 
 
-def training_curves(model: Any, *, layer: int = -1, ax: Any = None) -> Any:
-    """Draw each term of the objective, and on a scale of its own the held-out loss.
+def training_curves(model: Estimator, *, layer: int = -1, ax: "Axes | None" = None) -> "Axes":
+    """Plot the terms of the training loss by round, and the validation loss on a second axis.
 
-    The rounds of a minibatch start come first, one member after another.
+    The rounds of minibatch training come first, one member of the ensemble after another.
 
     Parameters
     ----------
-    model : a fitted MO-ELMAE, MLMO-ELM or feedback-alignment network
+    model : a fitted `MOELMAutoencoder`, MLMO-ELM or feedback-alignment network
     layer : int, default=-1
-        Of an MLMO-ELM.
+        The hidden layer of an MLMO-ELM whose history is shown.
     ax : matplotlib axes, optional
     """
     history = _attribute(model, "history_", "Only models that train in rounds or epochs do.")
@@ -77,7 +86,7 @@ def training_curves(model: Any, *, layer: int = -1, ax: Any = None) -> Any:
         if any(history.get(name, ())):
             ax.semilogy(rounds[n_early:], history[name], marker=".", label=name)
     ax.set(xlabel="Epoch" if "loss" in history else "Round", ylabel="Training")
-    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.locator_params(axis="x", integer=True)
     lines = list(ax.lines)
     if np.isfinite(held_out).any():
         twin = ax.twinx()
@@ -87,8 +96,8 @@ def training_curves(model: Any, *, layer: int = -1, ax: Any = None) -> Any:
     return ax
 
 
-def alpha_curve(model: Any, *, ax: Any = None) -> Any:
-    """Draw the error at each alpha that was tried, and mark the one chosen.
+def alpha_curve(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """Plot the estimated error of each ridge penalty that was tried, and mark the chosen one.
 
     Parameters
     ----------
@@ -99,19 +108,19 @@ def alpha_curve(model: Any, *, ax: Any = None) -> Any:
     return _curve(_axes(ax), curve["alpha"], curve["error"], model.alpha_, "alpha")
 
 
-def width_curve(model: Any, *, ax: Any = None) -> Any:
-    """Draw the error at each width that was tried, and mark the one chosen.
+def width_curve(model: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """Plot the estimated error of each number of units that was tried, and mark the chosen one.
 
     Parameters
     ----------
-    model : an estimator fitted with a width of "auto"
+    model : an ELM fitted with `n_hidden="auto"`, or an H-ELM whose last size is "auto"
     ax : matplotlib axes, optional
     """
     curve = _attribute(model, "width_curve_", "Fit it with n_hidden='auto'.")
     return _curve(_axes(ax), curve["n_hidden"], curve["error"], model.n_hidden_, "Hidden units")
 
 
-def _curve(ax: Any, values: np.ndarray, errors: np.ndarray, chosen: float, name: str) -> Any:
+def _curve(ax: "Axes", values: np.ndarray, errors: np.ndarray, chosen: float, name: str) -> "Axes":
     ax.semilogx(values, errors, marker=".")
     ax.axvline(chosen, color="k", linestyle=":", label=f"chosen: {chosen:.4g}")
     ax.set(xlabel=name, ylabel="Estimated error")
@@ -119,15 +128,22 @@ def _curve(ax: Any, values: np.ndarray, errors: np.ndarray, chosen: float, name:
     return ax
 
 
-def weights(model: Any, *, n_units: int = 64, image_shape: Any = None, ax: Any = None) -> Any:
-    """Draw the first layer's filters, or its units' weights, as a grid of images.
+def weights(
+    model: Estimator,
+    *,
+    n_units: int = 64,
+    image_shape: tuple[int, ...] | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Show the first layer's filters, or the weights of its units, as a grid of images.
 
     Parameters
     ----------
     model : a fitted estimator
     n_units : int, default=64
+        The number of filters or units to show.
     image_shape : tuple, optional
-        If the model was fitted on flat rows.
+        The shape of one image, if the model was fitted on flat rows without `image_shape`.
     ax : matplotlib axes, optional
     """
     first = model._network.layers()[0]
@@ -143,24 +159,30 @@ def weights(model: Any, *, n_units: int = 64, image_shape: Any = None, ax: Any =
 
 
 def reconstructions(
-    model: Any, X: Any, *, n_rows: int = 10, image_shape: Any = None, ax: Any = None
-) -> Any:
-    """Draw the first images above what an auto-encoder rebuilds of them.
+    model: Estimator,
+    X: Any,
+    *,
+    n_rows: int = 10,
+    image_shape: tuple[int, ...] | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Show the first images of X above an auto-encoder's reconstructions of them.
 
     Parameters
     ----------
     model : a fitted estimator that has `inverse_transform`
     X : array of images
     n_rows : int, default=10
+        The number of images to show.
     image_shape : tuple, optional
-        If the model was fitted on flat rows.
+        The shape of one image, if the model was fitted on flat rows without `image_shape`.
     ax : matplotlib axes, optional
     """
     rebuild = _attribute(model, "inverse_transform", "Use an ELM auto-encoder.")
     X = np.asarray(X[:n_rows])
     rebuilt = rebuild(np.asarray(model.transform(X)))
     shown = X.reshape(len(X), -1).astype(float)
-    for layer in model._network.preprocessing:  # the rebuilt rows are in its units
+    for layer in model._network.preprocessing:  # `inverse_transform` does not undo these
         shown = layer(shown)
     images = _layout(model, image_shape).images(np.vstack([shown, rebuilt]))
     return _grid(
@@ -168,19 +190,19 @@ def reconstructions(
     )
 
 
-def _layout(model: Any, image_shape: Any) -> Layout:
+def _layout(model: Estimator, image_shape: tuple[int, ...] | None) -> Layout:
     return Layout.of(
         model._network.input_spec.shape, image_shape or model.image_shape, model.channels
     )
 
 
-def _grid(ax: Any, images: np.ndarray, n_columns: int, colours: str) -> Any:
-    """Of images with values from 0 to 1. Channels other than RGB stand side by side."""
+def _grid(ax: "Axes", images: np.ndarray, n_columns: int, colours: str) -> "Axes":
+    """Show images with values from 0 to 1 in a grid. Channels other than RGB go side by side."""
     if images.shape[3] != 3:
         images = np.concatenate(np.split(images, images.shape[3], axis=3), axis=2)
     n_rows = ceil(len(images) / n_columns)
-    gaps = [(0, n_rows * n_columns - len(images)), (0, 1), (0, 1), (0, 0)]
-    cells = np.pad(images, gaps, constant_values=np.nan if images.shape[3] == 1 else 1)
+    padding = [(0, n_rows * n_columns - len(images)), (0, 1), (0, 1), (0, 0)]
+    cells = np.pad(images, padding, constant_values=np.nan if images.shape[3] == 1 else 1)
     _, height, width, channels = cells.shape
     sheet = cells.reshape(n_rows, n_columns, height, width, channels).swapaxes(1, 2)
     sheet = sheet.reshape(n_rows * height, n_columns * width, channels)[:-1, :-1]
@@ -189,10 +211,10 @@ def _grid(ax: Any, images: np.ndarray, n_columns: int, colours: str) -> Any:
     return ax
 
 
-def confusion_matrix(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
-    """Draw how often each class is taken for each other, counted in one streaming pass.
+def confusion_matrix(model: Any, X: Data, y: Data, *, ax: "Axes | None" = None) -> "Axes":
+    """Plot a classifier's confusion matrix, counted in one streaming pass.
 
-    Of more than 60 classes, it shows those with the most errors.
+    With more than 60 classes, it shows the 60 that are involved in the most errors.
 
     Parameters
     ----------
@@ -209,7 +231,7 @@ def confusion_matrix(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
         errors[[actual, predicted]] += count * (actual != predicted)
     shown = np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES_SHOWN]).tolist()
     matrix = np.array([[counts[actual, predicted] for predicted in shown] for actual in shown])
-    labels = list(map(_plain, model.classes_[shown]))
+    labels = list(map(_label_text, model.classes_[shown]))
     ConfusionMatrixDisplay(matrix, display_labels=labels).plot(
         ax=ax,
         cmap="Blues",
@@ -222,29 +244,40 @@ def confusion_matrix(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
 
 
 def predicted_against_actual(
-    model: Any, X: Any, y: Any, *, target: int = 0, n_rows: int = 2000, ax: Any = None
-) -> Any:
-    """Draw a regressor's predictions for a sample of rows, taken in one streaming pass.
+    model: Predictor,
+    X: Data,
+    y: Data,
+    *,
+    target: int = 0,
+    n_rows: int = 2000,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Plot a regressor's predictions against the targets, for a sample drawn in one pass.
 
     Parameters
     ----------
     model : a fitted regressor
     X, y : arrays, or a data frame and column names
     target : int, default=0
-        The column of y.
+        The column of y to show.
     n_rows : int, default=2000
+        The size of the sample.
     ax : matplotlib axes, optional
     """
     sample = model._scorer.sample(model._labelled(X, y), n_rows)
     ax = _axes(ax)
     ax.scatter(sample.y[:, target], sample.X[:, target], s=8, alpha=0.4, linewidths=0)
-    ax.axline([sample.y[0, target]] * 2, slope=1, color="k", linestyle=":")
+    first = sample.y[0, target]
+    ax.axline((first, first), slope=1, color="k", linestyle=":")
     ax.set(xlabel="Actual", ylabel="Predicted")
     return ax
 
 
-def roc_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
-    """Draw each class's share of rows found against that of false alarms, from one pass.
+def roc_curve(model: Predictor, X: Data, y: Data, *, ax: "Axes | None" = None) -> "Axes":
+    """Plot a classifier's ROC curves, computed in one streaming pass.
+
+    With two classes, it shows the second. With more, it shows up to 12 of the commonest, each
+    against the rest.
 
     Parameters
     ----------
@@ -252,11 +285,13 @@ def roc_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
     X, y : arrays, or a data frame and column names
     ax : matplotlib axes, optional
     """
-    return _roc(_verdicts(model, X, y), _axes(ax))
+    return _roc(_classification_totals(model, X, y), _axes(ax))
 
 
-def precision_recall_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
-    """Draw each class's precision against its recall, from one pass.
+def precision_recall_curve(
+    model: Predictor, X: Data, y: Data, *, ax: "Axes | None" = None
+) -> "Axes":
+    """Plot a classifier's precision against its recall, for the same classes as `roc_curve`.
 
     Parameters
     ----------
@@ -264,54 +299,56 @@ def precision_recall_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any
     X, y : arrays, or a data frame and column names
     ax : matplotlib axes, optional
     """
-    return _precision_recall(_verdicts(model, X, y), _axes(ax))
+    return _precision_recall(_classification_totals(model, X, y), _axes(ax))
 
 
-def _verdicts(model: Any, X: Any, y: Any) -> Any:
+def _classification_totals(model: Predictor, X: Data, y: Data) -> Any:
+    """Evaluate a classifier in one pass, and return its `ClassificationTotals`."""
     _attribute(model, "classes_", "Such curves are for classifiers.")
     return model._calibrated_scorer.judged(model._labelled(X, y), True)
 
 
-def _curves(verdicts: Any) -> list[tuple[str, np.ndarray, np.ndarray]]:
-    """Give those of the second of two classes, or of the commonest ones."""
-    shown = [1] if verdicts.is_binary else np.argsort(-verdicts.counts[0])[:_MOST_CLASSES_COUNTED]
-    curves: list[Any] = [(_plain(verdicts.classes[i]), *verdicts.curve(i)) for i in sorted(shown)]
-    return [(label, hits, alarms) for label, hits, alarms in curves if hits[-1] and alarms[-1]]
+def _curves(totals: ClassificationTotals) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    """Return the label and the cumulative true and false positives of each class to plot."""
+    shown = [1] if totals.is_binary else np.argsort(-totals.counts[0])[:_MOST_CLASSES_COUNTED]
+    curves = [(_label_text(totals.classes[i]), *totals.curve(i)) for i in sorted(shown)]
+    return [(label, tps, fps) for label, tps, fps in curves if tps[-1] and fps[-1]]
 
 
-def _roc(verdicts: Any, ax: Any) -> Any:
-    for label, hits, alarms in _curves(verdicts):
-        ax.plot(np.r_[0, alarms / alarms[-1]], np.r_[0, hits / hits[-1]], label=f" {label}")
+def _roc(totals: ClassificationTotals, ax: "Axes") -> "Axes":
+    for label, tps, fps in _curves(totals):
+        ax.plot(np.r_[0, fps / fps[-1]], np.r_[0, tps / tps[-1]], label=f" {label}")
     ax.plot([0, 1], [0, 1], "k:", label="chance")
     ax.set(xlabel="False positive rate", ylabel="True positive rate")
     ax.legend()
     return ax
 
 
-def _precision_recall(verdicts: Any, ax: Any) -> Any:
-    for label, hits, alarms in (curves := _curves(verdicts)):
-        ax.step(hits / hits[-1], hits / (hits + alarms), label=f" {label}")
+def _precision_recall(totals: ClassificationTotals, ax: "Axes") -> "Axes":
+    curves = _curves(totals)
+    for label, tps, fps in curves:
+        ax.step(tps / tps[-1], tps / (tps + fps), label=f" {label}")
     ax.set(xlabel="Recall", ylabel="Precision", ylim=(0, 1.02))
     if curves:
         ax.legend()
     return ax
 
 
-def reliability_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
-    """Draw the observed mean against the predicted one, in ten bins of the prediction.
+def reliability_curve(model: Predictor, X: Data, y: Data, *, ax: "Axes | None" = None) -> "Axes":
+    """Plot the mean target against the mean prediction, in ten bins of the prediction.
 
     Parameters
     ----------
     model : a fitted model of one target or two classes
     X, y : arrays, or a data frame and column names
-        Up to 100,000 of the rows count.
+        A sample of up to 100,000 rows is used.
     ax : matplotlib axes, optional
     """
     return _reliability(_diagnostics(model, X, y), _axes(ax))
 
 
-def lift_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
-    """Draw the mean of each tenth of the rows, by prediction, as a multiple of the overall mean.
+def lift_curve(model: Predictor, X: Data, y: Data, *, ax: "Axes | None" = None) -> "Axes":
+    """Plot the mean target in each decile of the prediction, as a multiple of the overall mean.
 
     Parameters
     ----------
@@ -322,35 +359,38 @@ def lift_curve(model: Any, X: Any, y: Any, *, ax: Any = None) -> Any:
     return _lift(_diagnostics(model, X, y), _axes(ax))
 
 
-def column_effect(model: Any, X: Any, y: Any, column: Any, *, ax: Any = None) -> Any:
-    """Draw a column's partial dependence, beside the observed and predicted means of its bins.
+def column_effect(
+    model: Predictor, X: Data, y: Data, column: ColumnName, *, ax: "Axes | None" = None
+) -> "Axes":
+    """Plot a column's partial dependence, with the mean target and prediction in each of its bins.
 
     Parameters
     ----------
     model : a fitted model of one target or two classes
     X, y : arrays, or a data frame and column names
     column : name or int
-        Of a categorical one, the ten commonest categories are shown.
+        For a categorical column, the ten commonest categories are shown.
     ax : matplotlib axes, optional
     """
     return _effect(_diagnostics(model, X, y), column, _axes(ax))
 
 
-def _diagnostics(model: Any, X: Any, y: Any, sample_weight: Any = None) -> Diagnostics:
-    return Diagnostics.of(model._calibrated_scorer, model._labelled(X, y, sample_weight))
+def _diagnostics(model: Predictor, X: Data, y: Data) -> Diagnostics:
+    return Diagnostics.of(model._calibrated_scorer, model._labelled(X, y))
 
 
-def _reliability(sample: Diagnostics, ax: Any) -> Any:
+def _reliability(sample: Diagnostics, ax: "Axes") -> "Axes":
     bins = sample.by_prediction(_N_BINS)
     display = CalibrationDisplay(bins.observed, bins.predicted, sample.predicted)
     display.plot(ax=ax, name="model", ref_line=False)
-    ax.axline([bins.predicted[0]] * 2, slope=1, color="k", linestyle=":", label="calibrated")
-    ax.set(xlabel="Predicted", ylabel="Observed", title=_plain(sample.quantity))
+    first = bins.predicted[0]
+    ax.axline((first, first), slope=1, color="k", linestyle=":", label="calibrated")
+    ax.set(xlabel="Predicted", ylabel="Observed", title=_label_text(sample.axis_label))
     ax.legend()
     return ax
 
 
-def _lift(sample: Diagnostics, ax: Any) -> Any:
+def _lift(sample: Diagnostics, ax: "Axes") -> "Axes":
     bins = sample.by_prediction(_N_BINS)
     overall = bins.shares @ bins.observed or 1
     ax.bar(bins.labels, bins.observed / overall, tick_label=bins.labels, label="observed")
@@ -361,51 +401,58 @@ def _lift(sample: Diagnostics, ax: Any) -> Any:
     return ax
 
 
-def _effect(sample: Diagnostics, column: Any, ax: Any) -> Any:
+def _effect(sample: Diagnostics, column: ColumnName, ax: "Axes") -> "Axes":
     bins, effects = sample.by_column(column, _N_BINS)
     places, is_number = np.arange(len(effects)), isinstance(bins.labels[0], float)
     ax.bar(places, bins.observed, color="lightgrey", label="observed")
     ax.plot(places, bins.predicted, "o", label="predicted")
     ax.plot(places, effects, "s-" if is_number else "s", label="effect of this column alone")
-    labels = [f"{each:.5g}" if is_number else _plain(each) for each in bins.labels]
+    labels = [f"{each:.5g}" if is_number else _label_text(each) for each in bins.labels]
     ax.set_xticks(places, labels, rotation=45, ha="right")
-    ax.margins(y=0.3)  # which leaves the legend room
-    ax.set(xlabel=_plain(column, 60), ylabel=_plain(sample.quantity))
+    ax.margins(y=0.3)  # room for the legend
+    ax.set(xlabel=_label_text(column, 60), ylabel=_label_text(sample.axis_label))
     ax.legend()
     return ax
 
 
-def feature_importance(model: Any, X: Any, y: Any, *, n_columns: int = 20, ax: Any = None) -> Any:
-    """Draw the rise in loss when each of the most important columns is shuffled.
+def feature_importance(
+    model: Predictor, X: Data, y: Data, *, n_columns: int = 20, ax: "Axes | None" = None
+) -> "Axes":
+    """Plot permutation importance: the rise in the loss when each column is shuffled.
 
     Parameters
     ----------
     model : a fitted classifier or regressor
     X, y : arrays, or a data frame and column names
     n_columns : int, default=20
+        The number of columns to show, from the most important.
     ax : matplotlib axes, optional
     """
     return _importance(model.feature_importance(X, y), n_columns, _axes(ax))
 
 
-def _importance(rises: Any, n_columns: int, ax: Any) -> Any:
+def _importance(rises: "pd.Series", n_columns: int, ax: "Axes") -> "Axes":
     rises = rises.nlargest(n_columns)[::-1]
-    ax.barh(range(len(rises)), rises, tick_label=list(map(_plain, rises.index)))
+    ax.barh(range(len(rises)), rises, tick_label=list(map(_label_text, rises.index)))
     ax.set_xlabel("Rise in loss when shuffled")
     return ax
 
 
-def explanation(model: Any, row: Any, *, n_columns: int = 15, ax: Any = None) -> Any:
-    """Draw the columns that do most to move one row's score from the baseline.
+def explanation(
+    model: Predictor, row: Data, *, n_columns: int = 15, ax: "Axes | None" = None
+) -> "Axes":
+    """Plot the largest contributions to one row's score, as given by `model.explain`.
 
     Parameters
     ----------
     model : a fitted classifier or regressor
     row : array or data frame of shape (1, n_columns)
     n_columns : int, default=15
+        The number of columns to show.
     ax : matplotlib axes, optional
     """
-    if len(table := model.explain(row)) != 1:
+    table = model.explain(row)
+    if len(table) != 1:
         raise ValueError("explanation draws one row. Pass X[i : i + 1].")
     values = np.asarray(table)[0]
     shown = np.argsort(np.abs(values[:-1]))[-n_columns:]
@@ -415,11 +462,12 @@ def explanation(model: Any, row: Any, *, n_columns: int = 15, ax: Any = None) ->
         range(len(shown)),
         values[shown],
         color=colours,
-        tick_label=list(map(_plain, table.columns[shown])),
+        tick_label=list(map(_label_text, table.columns[shown])),
     )
     ax.set_xlabel(f"Contribution, from a baseline of {values[-1]:.4g} to {values.sum():.4g}")
     return ax
 
 
-def _plain(name: Any, length: int = 40) -> str:
-    return str(name)[:length].replace("$", r"\$")  # which would begin a formula
+def _label_text(name: object, length: int = 40) -> str:
+    """Shorten a name, and escape any "$", which matplotlib would read as a formula."""
+    return str(name)[:length].replace("$", r"\$")

@@ -1,4 +1,4 @@
-"""Conceptors of data: as a filter, and as a classifier."""
+"""Estimators that compute the conceptors of rows: a filter and a classifier."""
 
 from dataclasses import field, replace
 from typing import Any, Self
@@ -15,6 +15,7 @@ from delm.estimators.base import Unsupervised
 from delm.estimators.parameters import AUTO, COUNT, POSITIVE, estimator, parameter
 from delm.estimators.predictors import Classifying
 from delm.fitting.recipe import Recipe
+from delm.input_types import Data, Json
 from delm.maths.moments import Moments
 from delm.methods.random_layer import Identity, RandomLayer
 
@@ -23,10 +24,12 @@ _USUAL_UNITS = 200
 
 @estimator
 class ConceptorFilter(Unsupervised):
-    """A layer that multiplies each row by a conceptor: that of the rows at `fit`, in one pass.
+    """A transformer that multiplies each row by a conceptor, by default that of the training rows.
 
-    It is the ELM readout whose target is its own input. For a hidden layer's conceptor, give that
-    model as `features`. It can then be the `features` of another, or be saved.
+    The conceptor C = R(R + I/a²)⁻¹, with R = E[xxᵀ], is a soft projection on the directions in
+    which the rows vary. It equals the ridge regression of the rows on themselves, and takes one
+    pass. For the conceptor of a hidden layer, pass that model as `features`. The filter can in turn
+    be another model's `features`, or be saved.
 
     Examples
     --------
@@ -49,7 +52,7 @@ class ConceptorFilter(Unsupervised):
     def _recipe(self) -> Recipe:
         return Recipe([Filter(self.aperture, self.conceptor)])
 
-    def _unused(self) -> dict[str, str]:
+    def _ignored_parameters(self) -> dict[str, str]:
         unused = dict.fromkeys(("weight_scale", "standardize"), "to a model with hidden units")
         return unused | ({} if self.conceptor is None else {"aperture": "without a conceptor"})
 
@@ -57,7 +60,7 @@ class ConceptorFilter(Unsupervised):
     def conceptor_(self) -> Conceptor:
         return Conceptor(self._network.layers()[-1].arrays()["weights"])
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Json:
         settings = super()._settings()
         if self.conceptor is not None:
             settings["parameters"]["conceptor"] = np.asarray(self.conceptor)
@@ -66,11 +69,14 @@ class ConceptorFilter(Unsupervised):
 
 @estimator
 class ConceptorClassifier(Classifying):
-    """Classifies a code z by zᵀCz for each class's conceptor, and by zᵀ(¬O)z for the others' O.
+    """A classifier that scores each class by how well a row fits the class's conceptor.
 
-    The code is a random hidden layer's output, or else that of `features`. For sequences, give a
-    `Reservoir` as `features`; a list of sequences of unequal length gets one by default.
-    `partial_fit` adds rows, or a new class, without the old rows.
+    Each row is encoded as a vector z, by a random hidden layer or by `features`. The positive
+    evidence for a class is zᵀCz, where C is the conceptor of the class's rows. The negative
+    evidence is zᵀ(¬O)z, where O is the conceptor of the other classes.
+
+    To classify sequences, pass a `Reservoir` as `features`. A list of sequences of unequal length
+    gets one by default. `partial_fit` adds rows, or a new class, without the old rows.
 
     Examples
     --------
@@ -88,45 +94,43 @@ class ConceptorClassifier(Classifying):
         StrOptions({"positive", "negative", "combined", "refined"}), default="refined"
     )
 
-    class_moments_: list[Any] = field(init=False)
+    class_moments_: list[Json] = field(init=False)
     apertures_: list[float] = field(init=False)
 
     _goal = "classification"
 
     @available_if(lambda self: self.__sklearn_is_fitted__() and self._network.calibration)
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: Data) -> Any:
         """Estimate each class's probability. The method exists only after `calibrate`."""
         return super().predict_proba(X)
 
     def _recipe(self, has_features: bool = False) -> Recipe:
         has_features = has_features or self.features is not None
-        n_units = (
-            _USUAL_UNITS * (not has_features)
-            if self.n_hidden == "auto"
-            else int(self.n_hidden or 0)
-        )
-        code = (
-            RandomLayer(n_units, "tanh", "gaussian", self.weight_scale)
-            if n_units
-            else Identity(float)
-        )
-        return Recipe([code], ByEvidence(self.evidence, self.aperture))
+        default = 0 if has_features else _USUAL_UNITS
+        n_units = default if self.n_hidden == "auto" else int(self.n_hidden or 0)
+        head = ByEvidence(self.evidence, self.aperture)
+        if not n_units:
+            return Recipe([Identity(float)], head)
+        return Recipe([RandomLayer(n_units, "tanh", "gaussian", self.weight_scale)], head)
 
-    def _whole_recipe(self, X: Any = None) -> Recipe:
+    def _whole_recipe(self, X: Data | None = None) -> Recipe:
+        """Return the recipe, with a default reservoir if X is sequences of unequal length."""
         recipe = super()._whole_recipe()
         if self.features is not None or not is_ragged(X):
             return recipe
         path = Reservoir(10, output="path", spectral_radius=1.2, bias_scale=1, weight_scale=0.1)
         return replace(recipe, trainers=self._recipe(True).trainers, features=path._whole_recipe())
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: Data, y: Data, classes: object = None, sample_weight: Data | None = None
+    ) -> Self:
         """Add rows of old or new classes. The first call fixes the scaling and the hidden layer.
 
         Parameters
         ----------
         X, y : arrays, or a data frame and column names
         classes : ignored
-            A class exists once it has rows.
+            A class is added when its first rows arrive.
         sample_weight : column name or array of shape (n_rows,), optional
 
         Returns

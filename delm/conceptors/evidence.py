@@ -1,4 +1,4 @@
-"""Conceptors as steps of a recipe: a filter of the rows, and the evidence for each class."""
+"""The recipe steps that fit `ConceptorFilter` and `ConceptorClassifier`."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,14 +18,16 @@ from delm.fitting.reductions import ByKey, PerKey, Scatter
 from delm.fitting.survey import Survey
 from delm.fitting.targets import ClassTargets
 from delm.fitting.training_data import TrainingData
+from delm.input_types import Json
 from delm.layers import Chain, Dense, Evidence
 from delm.maths.moments import Moments
 
+# The `signs` of the `Evidence` layer: −1 stands for positive evidence, and 1 for negative.
 _SIGNS = {"positive": [-1], "negative": [1], "combined": [-1, 1], "refined": [-1, 1]}
 
 
 def correlation(moments: Moments) -> np.ndarray:
-    """E[zzᵀ]."""
+    """Return the uncentred correlation matrix E[zzᵀ], from the moments of the rows z."""
     R = moments.hh.dense() / moments.weight + np.outer(moments.h_mean, moments.h_mean)
     if not np.isfinite(R).all():
         raise OverflowError("The rows are too large to square. Rescale X.")
@@ -33,7 +35,7 @@ def correlation(moments: Moments) -> np.ndarray:
 
 
 def class_moments(engine: Engine, rows: Dataset, n_classes: int) -> PerKey:
-    """Sum each class's moments in one pass, over rows whose y is their class's code."""
+    """Sum the moments of each class in one pass. The rows' y must be class indices."""
     what = f"{n_classes:,} conceptors of size {rows.width:,}"
     engine.require(72 * n_classes * rows.width**2, what, "Use fewer units.")
     return engine.reduce(
@@ -48,7 +50,10 @@ def _by_class(block: Block) -> Block:
 def evidence_layer(
     classes: list[Moments], evidence: str, aperture: float | str
 ) -> tuple[Evidence, list[float]]:
-    """Make the layer. Also give the apertures of the positive and the negative evidence."""
+    """Return the `Evidence` layer for some classes' moments, and its two apertures.
+
+    The apertures are those of the positive and of the negative evidence.
+    """
     own = np.array(list(map(correlation, classes)))
     counts = np.array([m.weight for m in classes])
     others = (own.sum(axis=0) - own) / max(1, len(own) - 1)
@@ -74,7 +79,7 @@ def evidence_layer(
 
 @dataclass(frozen=True)
 class Filter(Trainer):
-    """Multiplies each row by a conceptor: the given one, or else that of the rows."""
+    """The trainer of `ConceptorFilter`: its layer is the given conceptor, or that of the rows."""
 
     aperture: float | str
     conceptor: Any
@@ -90,7 +95,8 @@ class Filter(Trainer):
                 "A conceptor belongs to the units that it was measured on, so features must be "
                 "fitted. If a clone unfitted them, wrap them in sklearn.frozen.FrozenEstimator."
             )
-        if len((C := Conceptor(self.conceptor)).eigenvalues) != job.width:
+        C = Conceptor(self.conceptor)
+        if len(C.eigenvalues) != job.width:
             raise ValueError(f"conceptor is {C!r}, but it would filter {job.width} values a row.")
         return []
 
@@ -106,13 +112,13 @@ class Filter(Trainer):
             C, findings = Conceptor(self.conceptor), {}
         return Trained([(Dense(C.matrix, np.zeros(job.width), "identity"),)], findings)
 
-    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, Any]:
+    def report(self, job: Job, findings: Json) -> Json:
         return findings
 
 
 @dataclass(frozen=True)
 class ByEvidence(Head):
-    """Scores each class by its conceptor. The classes' moments stay, so that rows can be added."""
+    """The head of `ConceptorClassifier`. It keeps each class's moments, for `partial_fit`."""
 
     evidence: str
     aperture: float | str
@@ -123,16 +129,19 @@ class ByEvidence(Head):
         work = moments("Correlations", 1, job.below.fan_in, job.width, 0, 40 * job.n_targets)
         return [replace(work, state_bytes=job.n_targets * work.state_bytes)]
 
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: object) -> Finished:
         found = class_moments(job.engine, data.train.then(*hidden), job.n_targets)
         return Finished(hidden, *self._solved(found))
 
-    def _solved(self, found: PerKey) -> tuple[Evidence, dict[str, Any]]:
+    def _solved(self, found: PerKey) -> tuple[Evidence, Json]:
+        """Return the `Evidence` layer and the fitted attributes, from the moments of each class."""
         in_order = [found[code] for code in range(len(found))]
         layer, apertures = evidence_layer(in_order, self.evidence, self.aperture)
         return layer, {"apertures_": apertures, "class_moments_": [m.stored() for m in in_order]}
 
-    def updated(self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
+    def updated(
+        self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: object
+    ) -> Fitted:
         if fitted is None:
             return fit(recipe, batch, is_partial=True)
         network, known = fitted.network, fitted.attributes["classes_"]
@@ -140,7 +149,7 @@ class ByEvidence(Head):
             rows = open_batch(engine, network, "classification", batch)
             seen = engine.reduce(rows, Survey(rows.width, "classification"), None)
             labels = np.concatenate([*seen.classes, known[:0]])
-            class_codes(known, labels)  # which refuses labels of another type
+            class_codes(known, labels)  # raises an error for labels of another type
             classes = distinct_labels(np.concatenate([known, labels]))
             found = class_moments(
                 engine, rows.then(ClassTargets(classes), *network.layers()), len(classes)
@@ -148,7 +157,7 @@ class ByEvidence(Head):
         old = zip(
             class_codes(classes, known).tolist(), fitted.attributes["class_moments_"], strict=True
         )
-        found.merge({code: Moments.restored(stored) for code, stored in old})
+        found.merge(PerKey({code: Moments.restored(stored) for code, stored in old}))
         layer, attributes = self._solved(found)
         network = network.covering(seen.features.minimum, seen.features.maximum)
         network = replace(network, readout=layer, calibration=None)

@@ -1,4 +1,7 @@
-"""Reservoirs that store patterns, and play them back under a conceptor."""
+"""Reservoirs that store temporal patterns, and regenerate each under the control of a conceptor.
+
+Loading refits the recurrent weights so that they simulate the input. Recall then runs without any.
+"""
 
 import copy
 from dataclasses import field, replace
@@ -23,6 +26,7 @@ from delm.estimators.parameters import (
     parameter,
     with_parameters,
 )
+from delm.input_types import Data, Json
 from delm.layers import Recurrent
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem
@@ -31,20 +35,22 @@ _NOISE_STEPS = 2000
 _SHRINKING_ALPHA = 0.01
 _FIXED_POINT_ROUNDS = 8
 _MOST_REHEARSALS = 40
-# A rehearsal's free runs, their steps, the last of these that count, and the weight of each.
+# Each rehearsal runs without input from so many random states, for so many steps. The last steps
+# become training rows, with this weight.
 _STARTS, _FREE_STEPS, _LAST_STEPS, _STRAY_WEIGHT = 24, 60, 40, 0.02
-# A run is on its pattern if it is within this share of the pattern's spread.
+# A run has found its pattern if its RMS error is within this share of the standard deviation.
 _NEAR = 0.02
 
 
 def _ridge(inputs: list[np.ndarray], targets: list[np.ndarray], alpha: float) -> np.ndarray:
+    """Solve one ridge regression, without an intercept, on several arrays of inputs and targets."""
     moments = Moments(inputs[0].shape[1], targets[0].shape[1])
     for H, T in zip(inputs, targets, strict=True):
         moments.add(H.astype(np.float64), T)
-    return _through_the_origin(moments, alpha)
+    return _solve_without_intercept(moments, alpha)
 
 
-def _through_the_origin(moments: Moments, alpha: float) -> np.ndarray:
+def _solve_without_intercept(moments: Moments, alpha: float) -> np.ndarray:
     moments.uncentre()
     return DirectSystem(moments, np.dtype(np.float64)).solve(alpha)
 
@@ -58,16 +64,16 @@ class _Memory(WithReservoir):
     loaded_weights_: np.ndarray = field(init=False)
     output_weights_: np.ndarray = field(init=False)
 
-    def _load(self, layer: Recurrent, patterns: list[np.ndarray]) -> dict[str, Any]:
-        """The fitted attributes."""
+    def _load(self, layer: Recurrent, patterns: list[np.ndarray]) -> Json:
+        """Store the scaled patterns in the reservoir, and return the fitted attributes."""
         raise NotImplementedError
 
-    def _played(self, shares: np.ndarray) -> np.ndarray:
-        """The reservoir's state at each step, under that step's mixture of the conceptors."""
+    def _recalled_states(self, shares: np.ndarray) -> np.ndarray:
+        """Run without input and return the states. Row t of `shares` mixes step t's conceptors."""
         raise NotImplementedError
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Load the patterns, which are read into memory.
+    def fit(self, X: Data, y: Data | None = None) -> Self:
+        """Store the patterns in the reservoir. They are read into memory.
 
         Parameters
         ----------
@@ -92,18 +98,18 @@ class _Memory(WithReservoir):
         fitted.attributes |= model._load(
             layer, [(p - layer.shift) * layer.factor for p in patterns]
         )
-        return self._adopt(fitted)
+        return self._set_fitted(fitted)
 
     def recall(self, pattern: Any, n_steps: int = 100) -> np.ndarray:
-        """Run without input, after a washout, and read the output.
+        """Regenerate a stored pattern, or a blend of several, by running without input.
 
         Parameters
         ----------
         pattern : int, or array of shape (n_patterns,) or (n_steps, n_patterns)
-            A pattern's index; or the shares in which to mix the patterns' conceptors, which
-            morphs them. Shares may change from step to step, and may lie outside 0 to 1.
+            The index of a pattern, or the weights with which to mix the patterns' conceptors, which
+            morphs between them. Weights may vary by step, and may lie outside 0 to 1.
         n_steps : int, default=100
-            Unless the shares say how many.
+            The number of steps to return, after a washout. It is ignored if `pattern` is 2-D.
 
         Returns
         -------
@@ -117,7 +123,7 @@ class _Memory(WithReservoir):
         if shares.ndim not in (1, 2) or shares.shape[-1] != n_patterns:
             raise ValueError(f"pattern must be an index below {n_patterns}, or that many shares.")
         shares = np.tile(shares, (n_steps, 1)) if shares.ndim == 1 else shares
-        states = self._played(np.vstack([shares[:1].repeat(self.washout, axis=0), shares]))
+        states = self._recalled_states(np.vstack([shares[:1].repeat(self.washout, axis=0), shares]))
         layer = self._recurrent
         return states[self.washout :] @ self.output_weights_ / layer.factor + layer.shift
 
@@ -127,9 +133,11 @@ class _Memory(WithReservoir):
 
 @estimator
 class PatternMemory(_Memory):
-    """A reservoir whose weights are refitted to mimic its input, so that it can replay patterns.
+    """A reservoir that stores several temporal patterns, and can regenerate or blend them.
 
-    Recall runs x ← C·tanh(Wx + b), where C is a pattern's conceptor or a mixture of them.
+    `fit` drives the reservoir with each pattern, computes the conceptor of its states, and refits
+    the recurrent weights W to simulate the input. `recall` then runs x ← C·tanh(Wx + b) without
+    input, where C is a pattern's conceptor or a mixture of several.
 
     Examples
     --------
@@ -153,7 +161,7 @@ class PatternMemory(_Memory):
     def conceptors_(self) -> list[Conceptor]:
         return [Conceptor.from_correlation(R, self.aperture) for R in self.correlations_]
 
-    def _load(self, layer: Recurrent, patterns: list[np.ndarray]) -> dict[str, Any]:
+    def _load(self, layer: Recurrent, patterns: list[np.ndarray]) -> Json:
         runs = self.transform([pattern / layer.factor + layer.shift for pattern in patterns])
         before = [x[self.washout : -1] for x in runs]
         after = [x[self.washout + 1 :] for x in runs]
@@ -167,7 +175,7 @@ class PatternMemory(_Memory):
             "correlations_": np.array([x.T @ x / len(x) for x in after]),
         }
 
-    def _played(self, shares: np.ndarray) -> np.ndarray:
+    def _recalled_states(self, shares: np.ndarray) -> np.ndarray:
         conceptors = np.array(self.conceptors_)
         bias = self._recurrent.bias
         states = [self._first_state(len(bias))]
@@ -182,7 +190,8 @@ class PatternMemory(_Memory):
 class RandomFeatureMemory(_Memory):
     """A `PatternMemory` whose conceptors are vectors, with one weight for each random feature.
 
-    It runs r ← tanh(Gz + W_in·p + b) and z ← c ⊙ Fᵀr. In recall, Dz stands in for the input.
+    For an input p and a conceptor c, it runs r ← tanh(Gz + W_in·p + b) and z ← c ⊙ Fᵀr, where F and
+    G are random. In `recall`, a fitted Dz replaces the input.
     """
 
     n_features: int = parameter(COUNT, default=500)
@@ -197,11 +206,13 @@ class RandomFeatureMemory(_Memory):
     conceptors_: np.ndarray = field(init=False)
     projection_: np.ndarray = field(init=False)
 
-    def _unused(self) -> dict[str, str]:
+    def _ignored_parameters(self) -> dict[str, str]:
         adapts = self.adaptation == "online"
-        return super()._unused() | ({} if adapts else {"learning_rate": "to adaptation='online'"})
+        return super()._ignored_parameters() | (
+            {} if adapts else {"learning_rate": "to adaptation='online'"}
+        )
 
-    def _load(self, layer: Recurrent, patterns: list[np.ndarray]) -> dict[str, Any]:
+    def _load(self, layer: Recurrent, patterns: list[np.ndarray]) -> Json:
         rng = np.random.default_rng([self._network.seed, 2])
         F = rng.standard_normal((self.n_hidden, self.n_features))
         G = rng.standard_normal((self.n_features, self.n_hidden))
@@ -211,7 +222,7 @@ class RandomFeatureMemory(_Memory):
         def drive(
             pattern: np.ndarray, c: np.ndarray, adapts: bool = False
         ) -> tuple[np.ndarray, ...]:
-            """r and z at each step after the washout, and the last c."""
+            """Run on a pattern. Return r and z at each step after the washout, and the last c."""
             z, steps = np.zeros(len(c)), []
             for t, push in enumerate(pattern @ layer.input_weights + layer.bias):
                 r = np.tanh(z @ G + push)
@@ -221,7 +232,7 @@ class RandomFeatureMemory(_Memory):
                     c = adapt_feature_conceptor(c, z, self.aperture, self.learning_rate)
             return *map(np.array, zip(*steps[self.washout :], strict=True)), c
 
-        # Of the matrices that act as G does on likely features, take a small one.
+        # Regularise G: find a matrix of small norm that acts as G does on typical features.
         noise = rng.uniform(-1, 1, (self.washout + _NOISE_STEPS, len(layer.shift)))
         features = drive(noise, ones)[1]
         G = _ridge([features], [features @ G], _SHRINKING_ALPHA)
@@ -234,7 +245,7 @@ class RandomFeatureMemory(_Memory):
             conceptors.append(c)
         runs = list(map(drive, patterns, conceptors))
         inputs = [pattern[self.washout :] for pattern in patterns]
-        D = self._stand_in_for_input(rng, layer, F, G, runs, inputs)
+        D = self._fit_input_simulation(rng, layer, F, G, runs, inputs)
         return {
             "conceptors_": np.array(conceptors),
             "projection_": F,
@@ -242,7 +253,7 @@ class RandomFeatureMemory(_Memory):
             "output_weights_": _ridge([r for r, _, _ in runs], inputs, self.alpha),
         }
 
-    def _stand_in_for_input(
+    def _fit_input_simulation(
         self,
         rng: np.random.Generator,
         layer: Recurrent,
@@ -251,22 +262,26 @@ class RandomFeatureMemory(_Memory):
         runs: list[tuple[np.ndarray, ...]],
         inputs: list[np.ndarray],
     ) -> np.ndarray:
-        """Fit D, for which Dz is the next input.
+        """Fit the matrix D for which Dz predicts the next input.
 
-        Fitted on the patterns alone, D leaves other attractors beside them. So the network runs
-        free, and wherever it goes it is taught the input of the pattern's nearest state, until all
-        its runs end on their patterns.
+        If D is fitted on the patterns alone, the network can have spurious attractors beside them.
+        So it rehearses: it runs from random states without input, and D is refitted to give, at
+        each state visited, the input of the pattern's nearest state. This repeats until all the
+        runs end on their patterns.
         """
         moments = Moments(F.shape[1], inputs[0].shape[1])
         for (_, z, _), pattern in zip(runs, inputs, strict=True):
             moments.add(z[:-1], pattern[1:])
         attempts = []
         for _ in range(_MOST_REHEARSALS):
-            D = _through_the_origin(copy.deepcopy(moments), self.loading_alpha)
+            D = _solve_without_intercept(copy.deepcopy(moments), self.loading_alpha)
             W, misses = G + D @ layer.input_weights, []
             for (states, _, c), pattern in zip(runs, inputs, strict=True):
                 r = 0.5 * rng.standard_normal((_STARTS, self.n_hidden))
-                free = [r := np.tanh(c * (r @ F) @ W + layer.bias) for _ in range(_FREE_STEPS)]
+                free = []
+                for _ in range(_FREE_STEPS):
+                    r = np.tanh(c * (r @ F) @ W + layer.bias)
+                    free.append(r)
                 strays = np.vstack(free[-_LAST_STEPS:])
                 z, wanted = c * (strays @ F), pattern[1 + cdist(strays, states[:-1]).argmin(axis=1)]
                 errors = (
@@ -279,7 +294,7 @@ class RandomFeatureMemory(_Memory):
                 break
         return min(attempts, key=itemgetter(0))[1]
 
-    def _played(self, shares: np.ndarray) -> np.ndarray:
+    def _recalled_states(self, shares: np.ndarray) -> np.ndarray:
         states = [self._first_state(self.n_hidden)]
         for c in shares @ self.conceptors_:
             z = c * (states[-1] @ self.projection_)

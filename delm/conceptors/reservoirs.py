@@ -1,4 +1,4 @@
-"""Reservoirs, and the echo state network."""
+"""Reservoirs, which are fixed random recurrent layers, and the echo state network."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +20,7 @@ from delm.estimators.parameters import (
     AUTO,
     COUNT,
     NOT_NEGATIVE,
+    WHOLE,
     estimator,
     parameter,
     with_parameters,
@@ -29,6 +30,7 @@ from delm.fitting.forecast import Work, reading
 from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.reductions import Measure
 from delm.fitting.training_data import TrainingData
+from delm.input_types import Data
 from delm.layers import Readout, Recurrent
 from delm.layers.recurrent import OUTPUTS
 from delm.methods.random_layer import Identity
@@ -39,6 +41,11 @@ _CHUNK_VALUES = 2**22
 
 @dataclass(frozen=True)
 class _ExistingSteps:
+    """A step that turns padded sequences into one row for each real time step.
+
+    In a padded row, each time step is its channels and then a flag, which is 0 for padding.
+    """
+
     n_channels: int
 
     def __call__(self, block: Block) -> Block:
@@ -53,7 +60,7 @@ class _ExistingSteps:
 
 @dataclass(frozen=True)
 class RandomReservoir(Trainer):
-    """Draws a recurrent layer, and scales its channels."""
+    """The trainer that draws a random recurrent layer, and standardises its input channels."""
 
     n_units: int
     spectral_radius: float
@@ -84,9 +91,8 @@ class RandomReservoir(Trainer):
         channels = job.engine.reduce(
             data.train.then(_ExistingSteps(n_channels)), Measure(n_channels), "Surveying"
         )
-        spread = np.sqrt(channels.variance)
-        shift = channels.mean
-        factor = 1 / np.where(spread > 0, spread, 1)
+        shift, std = channels.mean, np.sqrt(channels.variance)
+        factor = 1 / np.where(std > 0, std, 1)
         rng = np.random.default_rng(job.seed)
         weights = rng.standard_normal((n_units, n_units)) * (
             rng.random((n_units, n_units)) < self.density
@@ -118,18 +124,20 @@ class RandomReservoir(Trainer):
 
 @with_parameters
 class WithReservoir(Estimator):
+    """The base of the estimators whose hidden layer is a reservoir."""
+
     n_hidden: int = parameter(COUNT, default=100, kw_only=False)
     spectral_radius: float = parameter(NOT_NEGATIVE, default=0.9)
     bias_scale: float = parameter(NOT_NEGATIVE, default=0.2)
     density: float = parameter(_SHARE, default=1.0)
     leak_rate: float = parameter(_SHARE, default=1.0)
-    washout: int = parameter(Interval(Integral, 0, None, closed="left"), default=0)
+    washout: int = parameter(WHOLE, default=0)
 
     def _recipe(self, **output: Any) -> Recipe:
         dynamics = self.spectral_radius, self.bias_scale, self.density, self.leak_rate, self.washout
         return Recipe([RandomReservoir(self.n_hidden, *dynamics, self.weight_scale, **output)])
 
-    def _unused(self) -> dict[str, str]:
+    def _ignored_parameters(self) -> dict[str, str]:
         return {"missing": "to tables and arrays, since NaN pads a sequence"}
 
     @property
@@ -138,16 +146,16 @@ class WithReservoir(Estimator):
         assert isinstance(layer, Recurrent)
         return layer
 
-    def _states(self, X: Any, readout: Readout | None = None) -> Any:
-        """Compute each step's state or output, with NaN in the washout and after the end."""
+    def _states(self, X: Data, readout: Readout | None = None) -> Any:
+        """Return each step's state, or `readout`'s output. It is NaN in the washout and padding."""
         rows, layer = self._network.input_spec.open(X), self._recurrent
         layer = replace(layer, n_steps=rows.shape[1] // (len(layer.shift) + 1))
         return map_rows(rows, RowMap((layer,), partial(_per_step, len(layer.bias), readout)))
 
-    def _activations(self, n_layers: int) -> Callable[[Any], Any]:
+    def _activations(self, n_layers: int) -> Callable[[Data], object]:
         if self._recurrent.output != "states":
             return super()._activations(n_layers)
-        return lambda X: like_input(self._states(X), X)
+        return lambda X: unpadded_like(self._states(X), X)
 
 
 def _per_step(n_units: int, readout: Readout | None, marked: np.ndarray) -> np.ndarray:
@@ -155,8 +163,8 @@ def _per_step(n_units: int, readout: Readout | None, marked: np.ndarray) -> np.n
     return states if readout is None else readout(states)
 
 
-def like_input(padded: Any, X: Any) -> Any:
-    """A list of sequences, if X is one."""
+def unpadded_like(padded: Any, X: Data) -> object:
+    """Return padded sequences as a list of unpadded arrays if X is a list, and otherwise as is."""
     if not isinstance(X, list | tuple):
         return padded
     return [row[: len(item)] for row, item in zip(padded, X, strict=True)]
@@ -164,11 +172,14 @@ def like_input(padded: Any, X: Any) -> Any:
 
 @estimator
 class Reservoir(WithReservoir, Unsupervised):
-    """A random recurrent layer: x ← (1 − leak_rate)·x + leak_rate·tanh(Wx + W_in·p + b).
+    """A random recurrent layer that transforms sequences, and is not trained.
+
+    For an input p, the state is x ← (1 − leak_rate)·x + leak_rate·tanh(Wx + W_in·p + b).
 
     X is a list of arrays of shape (n_steps, n_channels), or one array, in memory or lazy, of shape
-    (n_sequences, n_steps, n_channels) with NaN after each sequence's end. With an `output` of one
-    row a sequence, it can be the `features` of any estimator, which then takes sequences too.
+    (n_sequences, n_steps, n_channels) with NaN after each sequence's end. Any `output` but "states"
+    gives one row for each sequence. The reservoir can then be the `features` of another estimator,
+    which lets that estimator take sequences.
 
     Examples
     --------
@@ -185,15 +196,15 @@ class Reservoir(WithReservoir, Unsupervised):
     def _recipe(self, **output: Any) -> Recipe:
         return super()._recipe(output=self.output, n_points=self.n_points)
 
-    def _unused(self) -> dict[str, str]:
-        return super()._unused() | (
+    def _ignored_parameters(self) -> dict[str, str]:
+        return super()._ignored_parameters() | (
             {} if self.output == "path" else {"n_points": "to output='path'"}
         )
 
 
 @with_parameters
 class _Ridge(Regressor):
-    """The readout alone."""
+    """A ridge regression with no hidden layer, which fits and scores an echo state readout."""
 
     def _recipe(self) -> Recipe:
         return Recipe([Identity()], self._ridge())
@@ -203,8 +214,9 @@ class _Ridge(Regressor):
 class EchoStateRegressor(WithReservoir):
     """An echo state network: a `Reservoir` under a ridge readout, with a target at every step.
 
-    y has the form of X. Steps in the washout are not trained on or scored, and predict NaN. For one
-    target a sequence, give `Reservoir(output="mean")` to any estimator as its `features`.
+    X and y are sequences, in either form that `Reservoir` takes. Steps in the washout are not
+    trained on or scored, and their predictions are NaN. For one target for each sequence, pass
+    `Reservoir(output="mean")` as the `features` of another estimator instead.
 
     Examples
     --------
@@ -222,7 +234,7 @@ class EchoStateRegressor(WithReservoir):
 
     alpha_: float = field(init=False)
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Data, y: Data) -> Self:
         """Draw the reservoir, and fit the readout on every step after the washout.
 
         Parameters
@@ -236,7 +248,7 @@ class EchoStateRegressor(WithReservoir):
         self
         """
         if self.checkpoint is not None and not isinstance(self.random_state, Integral):
-            raise ValueError("To resume, the reservoir must be drawn alike. Set random_state.")
+            raise ValueError("To resume, the reservoir must be the same. Set random_state.")
         model = type(self)(**self.get_params(deep=False)).set_params(checkpoint=None)
         model._fit(Batch(X))
         ridge = _Ridge(
@@ -244,9 +256,9 @@ class EchoStateRegressor(WithReservoir):
         )
         ridge.fit(*model._steps(X, y))
         network = replace(model._network, readout=ridge._readout)
-        return self._adopt(Fitted(network, {"alpha_": ridge.alpha_}))
+        return self._set_fitted(Fitted(network, {"alpha_": ridge.alpha_}))
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Data) -> Any:
         """Predict the targets at every step.
 
         Parameters
@@ -257,9 +269,9 @@ class EchoStateRegressor(WithReservoir):
         -------
         y : sequences in the form of X, and lazy if X is
         """
-        return like_input(self._states(X, self._network.readout), X)
+        return unpadded_like(self._states(X, self._network.readout), X)
 
-    def score(self, X: Any, y: Any) -> float:
+    def score(self, X: Data, y: Data) -> float:
         """Compute R² over the steps after the washout, in one streaming pass.
 
         Parameters
@@ -276,12 +288,11 @@ class EchoStateRegressor(WithReservoir):
         network = replace(
             self._network, input_spec=input_spec, hidden=[], target_shape=(n_targets,)
         )
-        return (
-            _Ridge(verbose=self.verbose)._adopt(Fitted(network, {})).score(states, targets, weights)
-        )
+        ridge = _Ridge(verbose=self.verbose)._set_fitted(Fitted(network, {}))
+        return ridge.score(states, targets, weights)
 
-    def _steps(self, X: Any, y: Any) -> tuple[da.Array, da.Array, da.Array]:
-        """Lazy rows of states and targets, and weights that leave out the padding."""
+    def _steps(self, X: Data, y: Data) -> tuple[da.Array, da.Array, da.Array]:
+        """Return lazy states, targets and weights for each step. Padding and washout weigh 0."""
         X, y = as_padded(X), as_padded(y, "y")
         if X.shape[:2] != y.shape[:2]:
             raise ValueError(f"X has {X.shape[:2]} sequences and steps, but y has {y.shape[:2]}.")

@@ -1,1 +1,1 @@
-"""The scikit-learn faces: each declares parameters, builds a recipe and exposes the network."""
+"""The scikit-learn estimators. Each declares its parameters and builds a `Recipe` to fit."""

@@ -1,14 +1,15 @@
 """Deep networks trained by feedback alignment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import field
 from numbers import Integral
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from delm.compat import StrOptions
 from delm.data.batch import Batch
+from delm.engine.watching import Record
 from delm.estimators.parameters import (
     ACTIVATION,
     COUNT,
@@ -21,6 +22,7 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.ridge import Classifier, Regressor, RidgeModel
 from delm.fitting.recipe import Recipe
+from delm.input_types import Json
 from delm.maths.activations import ACTIVATIONS
 from delm.methods.alignment import FeedbackAlignment, OwnHead, Schedule
 
@@ -39,11 +41,11 @@ class _FeedbackAlignment(RidgeModel):
     tol: float = parameter(NOT_NEGATIVE, default=3e-3)
     early_stopping: bool = parameter("boolean", default=True)
     max_time: float | None = parameter(POSITIVE, None, default=None)
-    callback: Any = parameter(callable, None, default=None)
+    callback: Callable[[Record], object] | None = parameter(callable, None, default=None)
     ridge_readout: bool = parameter("boolean", default=False)
 
     n_iter_: int = field(init=False)
-    history_: Any = field(init=False)
+    history_: Json = field(init=False)
 
     def _recipe(self) -> Recipe:
         schedule = Schedule(
@@ -79,16 +81,19 @@ class _FeedbackAlignment(RidgeModel):
         if not (self.ridge_readout or self.keep_moments):
             if self.l1_ratio or self.loss not in ("auto", "squared_error"):
                 raise ValueError("l1_ratio and loss belong to a ridge. Set ridge_readout=True.")
-            self._warn_of(dict.fromkeys(("alpha", "solver"), "with ridge_readout=True"))
+            self._warn_if_set(dict.fromkeys(("alpha", "solver"), "with ridge_readout=True"))
         return super()._fit(rows, validation)
 
 
 @estimator
 class FeedbackAlignmentClassifier(Classifier, _FeedbackAlignment):
-    """A network of any depth for labels, whose errors travel back through fixed random weights.
+    """A neural network classifier that is trained by feedback alignment.
 
-    It minimises the cross-entropy by Adam, on shuffled minibatches. On long data, several replicas
-    each train on rows of their own, and are averaged. The workers do not change their number.
+    Feedback alignment (Lillicrap and others, 2016) is back-propagation in which the errors travel
+    back through fixed random matrices, instead of the transposed weights. The network minimises the
+    cross-entropy by Adam, on shuffled minibatches. On long data, several copies of it (replicas)
+    train on different rows and are averaged regularly. Their number depends only on the data, not
+    on the number of workers.
 
     Examples
     --------
@@ -103,4 +108,7 @@ class FeedbackAlignmentClassifier(Classifier, _FeedbackAlignment):
 
 @estimator
 class FeedbackAlignmentRegressor(Regressor, _FeedbackAlignment):
-    """The same network as `FeedbackAlignmentClassifier`, for the squared error of real targets."""
+    """A neural network regressor that is trained by feedback alignment.
+
+    It minimises the squared error. `FeedbackAlignmentClassifier` describes the training.
+    """

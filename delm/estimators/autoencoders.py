@@ -1,4 +1,4 @@
-"""The closed-form auto-encoders."""
+"""ELM auto-encoders, whose weights are solved from sums over the rows."""
 
 from collections.abc import Sequence
 from dataclasses import field
@@ -22,16 +22,18 @@ from delm.estimators.parameters import (
     per_layer,
 )
 from delm.fitting.recipe import Recipe
+from delm.input_types import Data
 from delm.methods.autoencoder import Autoencoder, Sparsity
 
 
 class WithAutoencoders(Estimator):
-    """Turns the parameters into one trainer for each auto-encoder."""
+    """The base of the estimators whose hidden layers are ELM auto-encoders."""
 
     gain_: Any
     encoder_alpha_: Any
 
     def _encoders(self, sizes: list[int], activation: str, **settings: Any) -> list[Autoencoder]:
+        """Return a trainer for each auto-encoder. `settings` are passed on to `Autoencoder`."""
         alphas = per_layer(self, "encoder_alpha", len(sizes))
         return [
             Autoencoder(
@@ -49,10 +51,10 @@ class WithAutoencoders(Estimator):
 
 
 class _Autoencoder(WithAutoencoders, Unsupervised):
-    def _unused(self) -> dict[str, str]:
+    def _ignored_parameters(self) -> dict[str, str]:
         return {} if self.standardize else {"weight_scale": "with standardize=True"}
 
-    def inverse_transform(self, X: Any) -> Any:
+    def inverse_transform(self, X: Data) -> Any:
         """Reconstruct rows from the output of `transform`, by least squares at each layer.
 
         Parameters
@@ -62,8 +64,8 @@ class _Autoencoder(WithAutoencoders, Unsupervised):
         Returns
         -------
         rows : array of shape (n_rows, n_features)
-            In the input's own units, or as `normalize_rows` and `whiten` left them. A lazy Dask
-            array for zarr or Dask input, and a NumPy array otherwise.
+            In the input's original units, but `normalize_rows` and `whiten` are not undone. A lazy
+            Dask array for zarr or Dask input, and a NumPy array otherwise.
         """
         decoder, X = self._network.decoder, as_features(X)
         check_shape(type(self).__name__, "X", X.shape[1:], decoder[0].shape[:1])
@@ -72,10 +74,11 @@ class _Autoencoder(WithAutoencoders, Unsupervised):
 
 @estimator
 class ELMAutoencoder(_Autoencoder):
-    """The ELM auto-encoder: it solves Hβ ≈ X for a random H, and gives the features g(Xβᵀ).
+    """An ELM auto-encoder, which learns features in closed form and without labels.
 
-    With fewer or more units than inputs, β minimises ‖Hβ − X‖² + C_X‖β‖². With as many, it is the
-    best fit with βᵀβ = I, and the features are the rotation Xβᵀ.
+    It draws a random hidden layer H, solves Hβ ≈ X for β, and outputs g(Xβᵀ). If the numbers of
+    units and inputs differ, β minimises ‖Hβ − X‖² + C_X‖β‖². If they are equal, β is the best fit
+    with βᵀβ = I, and the output is the rotation Xβᵀ.
 
     Examples
     --------
@@ -97,7 +100,7 @@ class ELMAutoencoder(_Autoencoder):
 
 @estimator
 class SparseELMAutoencoder(_Autoencoder):
-    """An ELM auto-encoder with sparse weights: β minimises ‖Hβ − X‖² + C_X‖β‖₁, by FISTA.
+    """An `ELMAutoencoder` with sparse weights: β minimises ‖Hβ − X‖² + C_X‖β‖₁, by FISTA.
 
     Examples
     --------

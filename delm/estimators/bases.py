@@ -1,6 +1,6 @@
-"""scikit-learn's base classes. The stub beside this file gives them types.
+"""Re-exports of scikit-learn's base classes, which `bases.pyi` gives types.
 
-Below an untyped base, a type checker would let an estimator take any parameter at all.
+scikit-learn is untyped, so a type checker would otherwise let an estimator take any parameter.
 """
 
 from sklearn.base import (

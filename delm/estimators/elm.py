@@ -1,4 +1,4 @@
-"""The plain ELM: one random hidden layer."""
+"""The plain Extreme Learning Machine (ELM): one random hidden layer."""
 
 from dataclasses import field
 from typing import Any
@@ -36,7 +36,9 @@ class _WithRandomLayer(Estimator):
 
 @estimator
 class RandomFeatures(_WithRandomLayer, Unsupervised):
-    """An ELM's hidden layer on its own: H = g(XA + b), with A and b random.
+    """A random hidden layer as a transformer: H = g(XA + b), where A and b are random.
+
+    This is the hidden layer of `ELMClassifier` and `ELMRegressor`, without their readout.
 
     Examples
     --------
@@ -59,17 +61,20 @@ class _ELM(_WithRandomLayer, ClosedFormModel):
     width_curve_: dict[str, np.ndarray] = field(init=False)
 
     def _recipe(self) -> Recipe:
-        picks = self.n_hidden == "auto"
-        layer: Trainer = self._layer(self.max_hidden if picks else int(self.n_hidden or 0))
+        chooses_width = self.n_hidden == "auto"
+        layer: Trainer = self._layer(self.max_hidden if chooses_width else int(self.n_hidden or 0))
         if not self.n_hidden:
             layer = Scaling() if self.n_hidden == 0 else SkipLayer(self._layer(USUAL_UNITS))
         return Recipe(
-            [layer], self._ridge(chooses_width=picks), has_default_size=self.n_hidden is None
+            [layer],
+            self._ridge(chooses_width=chooses_width),
+            has_default_size=self.n_hidden is None,
         )
 
     @property
     def coef_(self) -> Any:
-        if not is_linear(network := self._predicting):
+        network = self._solved_network
+        if not is_linear(network):
             raise AttributeError("coef_ is for a linear model of the columns. Set n_hidden=0.")
         table = coefficients(network).T
         is_array = isinstance(table, np.ndarray)
@@ -78,18 +83,20 @@ class _ELM(_WithRandomLayer, ClosedFormModel):
             return table if is_array or names is None else table.set_axis(list(names))
         return table[0] if is_array else table.iloc[0].rename("coef")
 
-    def _unused(self) -> dict[str, str]:
+    def _ignored_parameters(self) -> dict[str, str]:
         unused = {} if self.n_hidden == "auto" else {"max_hidden": "to n_hidden='auto'"}
         if self.n_hidden == 0:
             unused |= dict.fromkeys(["activation", "weights", "weight_scale"], "to hidden units")
-        return super()._unused() | unused
+        return super()._ignored_parameters() | unused
 
 
 @estimator
 class ELMClassifier(Classifier, _ELM):
-    """An Extreme Learning Machine for labels: a random hidden layer, and ridge on ±1 targets.
+    """An Extreme Learning Machine classifier: a random hidden layer under a ridge readout.
 
-    With H = g(XA + b) for random A and b, it minimises ‖Hβ + t − T‖² + α‖β‖² in closed form.
+    The hidden layer is H = g(XA + b), where A and b are random and never trained. The readout (the
+    linear output layer) minimises ‖Hβ + t − T‖² + α‖β‖² in closed form, where t is the intercept
+    and T codes the classes as ±1. The rows are streamed, so they need not fit in memory.
 
     Examples
     --------
@@ -104,9 +111,11 @@ class ELMClassifier(Classifier, _ELM):
 
 @estimator
 class ELMRegressor(Regressor, _ELM):
-    """An Extreme Learning Machine for one or many real targets.
+    """An Extreme Learning Machine regressor: a random hidden layer under a ridge readout.
 
-    With H = g(XA + b) for random A and b, it minimises ‖Hβ + t − y‖² + α‖β‖² in closed form.
+    The hidden layer is H = g(XA + b), where A and b are random and never trained. The readout (the
+    linear output layer) minimises ‖Hβ + t − y‖² + α‖β‖² in closed form, where t is the intercept. y
+    may have several columns. The rows are streamed, so they need not fit in memory.
 
     Examples
     --------

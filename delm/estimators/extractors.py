@@ -1,8 +1,8 @@
-"""Frozen extractors of features from series, text and images."""
+"""Extractors: estimators that turn series, text or images into features, and are not trained."""
 
 import os
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from sklearn.utils import Tags
 
@@ -13,15 +13,25 @@ from delm.estimators.base import Estimator
 from delm.estimators.parameters import COUNT, estimator, parameter
 from delm.fitting.extracting import fit_extractor
 from delm.fitting.recipe import Extraction, Recipe
+from delm.input_types import Data, Json
 from delm.layers import HashedText
 from delm.methods.pretrained import OnnxNetwork
 from delm.methods.random_layer import Identity
 from delm.methods.rocket import RandomKernels
 
-_OF_OTHER_MODELS = ("weight_scale", "normalize_rows", "whiten", "image_shape", "augment", "missing")
+_IGNORED_BY_EXTRACTORS = (
+    "weight_scale",
+    "normalize_rows",
+    "whiten",
+    "image_shape",
+    "augment",
+    "missing",
+)
 
 
 class _Extracting(Estimator):
+    """The base of the extractors. A subclass defines `_extraction` instead of `_recipe`."""
+
     _only_extracts: ClassVar = True
 
     def _extraction(self) -> Extraction:
@@ -29,42 +39,43 @@ class _Extracting(Estimator):
 
     def _recipe(self) -> Recipe:
         if self.features is not None:
-            raise ValueError(f"{type(self).__name__} reads the user's own rows, not features.")
+            raise ValueError(f"{type(self).__name__} reads the raw input. Set features=None.")
         return Recipe([Identity()], extractor=self._extraction())
 
-    def _unused(self) -> dict[str, str]:
-        return dict.fromkeys(_OF_OTHER_MODELS, "to the model above these features")
+    def _ignored_parameters(self) -> dict[str, str]:
+        return dict.fromkeys(_IGNORED_BY_EXTRACTORS, "to the model above these features")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Set the extractor up for rows like these. It reads at most a few of them.
+    def fit(self, X: Data, y: Data | None = None) -> Self:
+        """Set up the extractor for rows like these. At most a small sample of them is read.
 
         Parameters
         ----------
         X : array, list or data frame
         y : ignored
-            But a column of X that it names is left out.
+            If y names a column of X, that column is left out.
 
         Returns
         -------
         self
         """
-        return self._adopt(fit_extractor(self._checked_recipe(), Batch.unlabelled(X, y)))
+        return self._set_fitted(fit_extractor(self._checked_recipe(), Batch.unlabelled(X, y)))
 
 
 @estimator
 class RocketFeatures(_Extracting):
-    """Random convolution kernels over series, after MiniRocket and MultiRocket.
+    """Features of time series from random convolution kernels, after MiniRocket and MultiRocket.
 
-    X has the shape (cases, steps, channels), or (cases, steps) for one channel. For the layout of
-    aeon and sktime, (cases, channels, steps), set `channels="first"`. Cases of unequal length are a
-    list of arrays, or have NaN after their ends. `delm.windows` cuts one long series into cases.
+    X has the shape (n_series, n_steps, n_channels), or (n_series, n_steps) for one channel. For the
+    layout of aeon and sktime, (n_series, n_channels, n_steps), set `channels="first"`. Pass series
+    of unequal length as a list of arrays, or pad their ends with NaN. `delm.windows` cuts one long
+    series into many.
 
-    Pass it as any other estimator's `features`, to train and save the two as one model.
+    Pass it as another estimator's `features`, to fit and save the two as one model.
 
     Examples
     --------
@@ -85,19 +96,21 @@ class RocketFeatures(_Extracting):
 
 @dataclass(frozen=True)
 class _Hashing(Extraction):
+    """Builds the `HashedText` layer of `TextFeatures`, after checking that X is text."""
+
     n_features: int
 
-    def fitted(self, X: Any, seed: int) -> HashedText:
+    def fitted(self, X: Data, seed: int) -> HashedText:
         as_rows(X, "text")
         return HashedText(self.n_features)
 
 
 @estimator
 class TextFeatures(_Extracting):
-    """Hashed words, pairs of words and character n-grams. It keeps no vocabulary.
+    """Features of text from hashed words, word pairs and character n-grams, with no vocabulary.
 
-    X is a list, a column or a lazy array of strings. A missing text counts as an empty one.
-    Give it to one column of a table as `features={"column": TextFeatures()}`.
+    X is a list, a column or a lazy array of strings. A missing value counts as an empty string. To
+    use it on one column of a table, pass `features={"column": TextFeatures()}` to a model.
 
     Examples
     --------
@@ -113,23 +126,23 @@ class TextFeatures(_Extracting):
     def _extraction(self) -> Extraction:
         return _Hashing(self.n_features)
 
-    def _unused(self) -> dict[str, str]:
-        return super()._unused() | {"standardize": "to the model above these features"}
+    def _ignored_parameters(self) -> dict[str, str]:
+        return super()._ignored_parameters() | {"standardize": "to the model above these features"}
 
 
 @estimator
 class PretrainedFeatures(_Extracting):
-    """A frozen ONNX network over text, images or other arrays. It needs the `pretrained` extra.
+    """Embeddings from a frozen, pretrained ONNX network. It needs the `pretrained` extra.
 
-    A network with a `tokenizer.json` beside it reads text: a list, a column or a lazy array of
-    strings. Its features have unit length. Text beyond the network's limit of tokens is cut off,
-    and a missing text counts as an empty one. A network with a `preprocessor_config.json` reads
-    images: an array of bytes, or a column of encoded files or of paths. They are resized and scaled
-    as that file says. Any other network gets X as it is.
+    The files beside the network decide what X is. With a `tokenizer.json`, X is text: a list, a
+    column or a lazy array of strings. Text beyond the network's token limit is cut off, a missing
+    value counts as an empty string, and the embeddings have unit length. With a
+    `preprocessor_config.json`, X is images: an array of bytes, or a column of encoded files or of
+    paths. They are resized and scaled as that file says. Any other network gets X unchanged.
 
-    A fit runs the network once for each row. A saved model holds the network's place and its
-    SHA-256, but not its weights, and refuses to run any other. If the network has moved, set
-    `model` to its new place.
+    A fit runs the network once for each row. A saved model records the network's location and
+    SHA-256, but not its weights, and raises an error if it finds a different network there. If the
+    files have moved, set `model` to their new location.
 
     Examples
     --------
@@ -139,7 +152,9 @@ class PretrainedFeatures(_Extracting):
     >>> model.fit(["Where is my card?", "I lost my PIN"], ["card", "pin"])  # doctest: +SKIP
     """
 
-    model: Any = parameter(str, os.PathLike, default="Xenova/all-MiniLM-L6-v2", kw_only=False)
+    model: str | os.PathLike[str] = parameter(
+        str, os.PathLike, default="Xenova/all-MiniLM-L6-v2", kw_only=False
+    )
     revision: str | None = parameter(None, str, default=None)
     output_name: str | None = parameter(None, str, default=None)
     token_pooling: str = parameter(StrOptions({"auto", "mean", "cls"}), default="auto")
@@ -148,10 +163,10 @@ class PretrainedFeatures(_Extracting):
         settings = self.revision, self.output_name, self.token_pooling, self.channels
         return OnnxNetwork(self.model, *settings)
 
-    def _unused(self) -> dict[str, str]:
-        return super()._unused() | {"standardize": "to the model above these features"}
+    def _ignored_parameters(self) -> dict[str, str]:
+        return super()._ignored_parameters() | {"standardize": "to the model above these features"}
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Json:
         settings = super()._settings()
         settings["parameters"]["model"] = os.fspath(self.model)
         return settings

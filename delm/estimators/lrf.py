@@ -1,9 +1,11 @@
-"""ELMs with local receptive fields, for images."""
+"""ELMs for images, with local receptive fields (LRF): fixed convolution filters and pooling."""
 
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from delm.compat import StrOptions
 from delm.data.batch import Batch
@@ -23,28 +25,32 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.ridge import Classifier, ClosedFormModel, Regressor
 from delm.fitting.recipe import Recipe, Trainer
+from delm.input_types import Data
 from delm.layers import Convolution
 from delm.methods.filters import Filters
 from delm.methods.random_layer import RandomLayer
 
-# Gentle sines span the strongest products of the pooled values.
+# The `weight_scale` of the sine units. At a small scale they approximate the strongest products of
+# the pooled values.
 _HIDDEN_GAIN = 0.6
+# A number, a (height, width) or "auto"; or one of those for each stage.
+_Size = int | str | Sequence[int | str | Sequence[int]]
 
 
 @with_parameters
 class _WithFilters(Estimator):
-    n_filters: Any = parameter(COUNT, "array-like", default=48, kw_only=False)
-    filter_size: Any = parameter(COUNT, "array-like", default=5, kw_only=False)
-    pool_size: Any = parameter(AUTO, COUNT, "array-like", default="auto", kw_only=False)
-    padding: Any = parameter(AUTO, WHOLE, "array-like", default="auto")
+    n_filters: int | Sequence[int] = parameter(COUNT, "array-like", default=48, kw_only=False)
+    filter_size: _Size = parameter(COUNT, "array-like", default=5, kw_only=False)
+    pool_size: _Size = parameter(AUTO, COUNT, "array-like", default="auto", kw_only=False)
+    padding: _Size = parameter(AUTO, WHOLE, "array-like", default="auto")
     activation: str = parameter(ACTIVATION, default="identity")
     pooling: str = parameter(StrOptions({"sqrt", "mean", "max"}), default="sqrt")
-    pool_stride: Any = parameter(AUTO, COUNT, "array-like", default="auto")
-    pool_padding: Any = parameter(WHOLE, "array-like", default=0)
+    pool_stride: _Size = parameter(AUTO, COUNT, "array-like", default="auto")
+    pool_padding: _Size = parameter(WHOLE, "array-like", default=0)
     pool_power: float = parameter(POSITIVE, default=0.5)
 
-    def _stages(self, weights: Any, **settings: Any) -> list[Trainer]:
-        """Make a trainer for each stage. Filters that were given are those of the first."""
+    def _stages(self, weights: str | ArrayLike, **settings: Any) -> list[Trainer]:
+        """Return a trainer for each convolution stage. An array of `weights` is for the first."""
         counts = per_layer(self, "n_filters", None)
         names = "filter_size", "padding", "pool_size", "pool_stride", "pool_padding"
         sizes: Any = zip(
@@ -58,7 +64,7 @@ class _WithFilters(Estimator):
         ]
 
     @property
-    def components_(self) -> Any:
+    def components_(self) -> np.ndarray | list[np.ndarray]:
         stages = [layer for layer in self._network.layers() if isinstance(layer, Convolution)]
         filters = [np.moveaxis(stage.filters, -1, 0) for stage in stages]
         return filters[0] if isinstance(self.n_filters, Integral) else filters
@@ -66,7 +72,7 @@ class _WithFilters(Estimator):
 
 @with_parameters
 class _WithFilterBank(_WithFilters):
-    weights: Any = parameter(
+    weights: str | ArrayLike = parameter(
         StrOptions({"auto", "gaussian", "orthogonal", "patches", "autoencoder"}),
         "array-like",
         default="auto",
@@ -75,9 +81,11 @@ class _WithFilterBank(_WithFilters):
 
 @estimator
 class LRFFeatures(_WithFilterBank, Unsupervised):
-    """Local receptive fields: stages of convolution, an activation and pooling, with fixed filters.
+    """Image features from local receptive fields (LRF): fixed convolution filters and pooling.
 
-    Pass it as any other estimator's `features`, to train and save the two as one model.
+    Each stage applies a convolution, an activation and pooling. The filters are random or are cut
+    from the images, and are not trained by gradients. Pass it as another estimator's `features`, to
+    fit and save the two as one model.
 
     Examples
     --------
@@ -93,10 +101,11 @@ class LRFFeatures(_WithFilterBank, Unsupervised):
 
 @estimator
 class LRFAutoencoder(_WithFilters, Unsupervised):
-    """Filters learned in one pass: each rebuilds the images from the map f of one random filter.
+    """Convolution filters that are learned in one pass, by an ELM auto-encoder on image patches.
 
-    A filter is Σ patch·f / (C_X + Σ f²). With `standardize`, the patches are centred and whitened,
-    or else all the filters come out alike. Give `components_` to an LRF-ELM as its `weights`.
+    Each filter reconstructs the patches from the response f of one random filter, so it is Σ
+    patch·f / (C_X + Σ f²). With `standardize`, the patches are first centred and whitened. Without
+    that, all the filters come out alike. Pass `components_` as an LRF-ELM's `weights`.
 
     Examples
     --------
@@ -106,7 +115,7 @@ class LRFAutoencoder(_WithFilters, Unsupervised):
     (10, 3, 3, 1)
     """
 
-    n_filters: Any = parameter(COUNT, default=48, kw_only=False)
+    n_filters: int = parameter(COUNT, default=48, kw_only=False)
     encoder_alpha: float = parameter(NOT_NEGATIVE, default=1.0)
 
     def _recipe(self) -> Recipe:
@@ -114,8 +123,12 @@ class LRFAutoencoder(_WithFilters, Unsupervised):
             self._stages("autoencoder", encoder_alpha=self.encoder_alpha, keeps_moments=True)
         )
 
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Add images, giving the filters of one `fit` on them all. Any whitening stays fixed.
+    def partial_fit(
+        self, X: Data, y: Data | None = None, sample_weight: Data | None = None
+    ) -> Self:
+        """Add images, so that the filters are those of one `fit` on all the images so far.
+
+        The transform of `whiten=True` stays as the first call fitted it.
 
         Parameters
         ----------
@@ -135,14 +148,17 @@ class _LRFELM(_WithFilterBank, ClosedFormModel):
     n_hidden: int | None = parameter(None, COUNT, default=None)
 
     def _recipe(self) -> Recipe:
-        gain: Any = _HIDDEN_GAIN if self.standardize else "auto"
+        gain: float | str = _HIDDEN_GAIN if self.standardize else "auto"
         hidden = [RandomLayer(self.n_hidden, "sine", "auto", gain)] if self.n_hidden else []
         return Recipe([*self._stages(self.weights), *hidden], self._ridge())
 
 
 @estimator
 class LRFELMClassifier(Classifier, _LRFELM):
-    """LRF-ELM for labels: `LRFFeatures`, then `n_hidden` random sine units if any, then ridge.
+    """An ELM image classifier with local receptive fields (LRF-ELM).
+
+    It computes `LRFFeatures`, then an optional layer of `n_hidden` random sine units, and then a
+    ridge readout.
 
     Examples
     --------
@@ -158,4 +174,4 @@ class LRFELMClassifier(Classifier, _LRFELM):
 
 @estimator
 class LRFELMRegressor(Regressor, _LRFELM):
-    """LRF-ELM for real targets. `LRFELMClassifier` describes the layers."""
+    """An ELM image regressor with local receptive fields. `LRFELMClassifier` describes it."""

@@ -1,6 +1,6 @@
-"""The multi-objective auto-encoder, and the networks stacked from it."""
+"""The multi-objective ELM auto-encoder (MO-ELMAE), and the MLMO-ELM networks stacked from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import field
 from numbers import Real
 from typing import Any, Self
@@ -9,6 +9,7 @@ import numpy as np
 
 from delm.compat import Interval, StrOptions
 from delm.data.batch import Batch
+from delm.engine.watching import Record
 from delm.estimators.base import Estimator
 from delm.estimators.parameters import (
     ACTIVATION,
@@ -25,6 +26,7 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.ridge import LOSS, Classifier, Regressor, RidgeModel
 from delm.fitting.recipe import Recipe
+from delm.input_types import Data
 from delm.methods.moelm.descent import PATIENCE
 from delm.methods.moelm.stack import USUAL_SIZES, Stack
 from delm.methods.moelm.trainer import USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA, MultiObjective
@@ -44,7 +46,7 @@ _PER_LAYER = (
 
 @with_parameters
 class _MultiObjective(Estimator):
-    """Turns the parameters into one trainer per layer."""
+    """The parameters that `MOELMAutoencoder` and the MLMO-ELMs share."""
 
     activation: str = parameter(AUTO, ACTIVATION, default="auto")
     start: str = parameter(StrOptions({"auto", "random", "minibatch"}), default="auto")
@@ -61,7 +63,7 @@ class _MultiObjective(Estimator):
     early_stopping: bool = parameter("boolean", default=True)
     validation_fraction: float = parameter(FRACTION, default=0.2)
     max_time: float | None = parameter(POSITIVE, None, default=None)
-    callback: Any = parameter(callable, None, default=None)
+    callback: Callable[[Record], object] | None = parameter(callable, None, default=None)
     warm_start: bool = parameter("boolean", default=False)
 
     start_: str = field(init=False)
@@ -87,13 +89,16 @@ class _MultiObjective(Estimator):
 
 @estimator
 class MOELMAutoencoder(_MultiObjective):
-    """A hidden layer S = g(Xβ_Xᵀ), learned from up to three objectives.
+    """A multi-objective ELM auto-encoder: one hidden layer, trained with or without labels.
 
-    With a random orthonormal A and H = g(XA + b), it minimises ::
+    The layer's output is S = g(Xβ_Xᵀ). With a random orthonormal A, H = g(XA + b) and targets T, it
+    minimises ::
 
         w_r/2 ‖Hβ_X − X‖² + w_d/2 ‖S − XA‖² + w_l/2 ‖Sβ_T − T‖² + C_X/2 ‖β_X‖² + C_T/2 ‖β_T‖²
 
-    by ridge for β_T and L-BFGS for β_X, in turn. Without y, the third term is left out.
+    The first three are the reconstruction, distance and label terms. By default it uses only the
+    label term if y is given, and only the other two if not. `start` chooses between minibatch
+    training, and alternating a ridge solve for β_T with L-BFGS steps on β_X.
 
     Examples
     --------
@@ -110,26 +115,26 @@ class MOELMAutoencoder(_MultiObjective):
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        X_val: Any = None,
-        y_val: Any = None,
+        X: Data,
+        y: Data | None = None,
+        sample_weight: Data | None = None,
+        X_val: Data | None = None,
+        y_val: Data | None = None,
         *,
-        sample_weight_val: Any = None,
+        sample_weight_val: Data | None = None,
     ) -> Self:
-        """Train the layer, streaming the rows on Dask's threads or on the current cluster.
+        """Train the layer, streaming the rows on local threads or on the current Dask cluster.
 
         Parameters
         ----------
         X : array of shape (n_rows, ...)
         y : column name, list of names, or array of shape (n_rows,) or (n_rows, n_targets), optional
-            Floats, or several columns, are real targets. Anything else is labels.
+            Floats, or several columns, are regression targets. Anything else is class labels.
         sample_weight : column name or array of shape (n_rows,), optional
         X_val, y_val : arrays, optional
-            Rows for stopping early. By default some rows of X are held out.
+            A validation set for early stopping. By default some rows of X are held out.
         sample_weight_val : column name or array, optional
-            The weights of those rows.
+            The weights of `X_val`.
 
         Returns
         -------
@@ -142,7 +147,7 @@ class MOELMAutoencoder(_MultiObjective):
     def _recipe(self) -> Recipe:
         return Recipe([Stack(self._trainers([self.n_hidden]), self.start)])
 
-    def _unused(self) -> dict[str, str]:
+    def _ignored_parameters(self) -> dict[str, str]:
         return {} if self.early_stopping else {"validation_fraction": "with early_stopping=True"}
 
 
@@ -164,13 +169,19 @@ class _MLMOELM(_MultiObjective, RidgeModel):
         ridge = self._ridge(untuned_alpha=float(trainers[-1].label_alpha))
         kinds = {"n_members": int, "learning_rate": float, "dropout": float}
         given = {
-            k: kind(value) for k, kind in kinds.items() if (value := getattr(self, k)) != "auto"
+            name: kind(getattr(self, name))
+            for name, kind in kinds.items()
+            if getattr(self, name) != "auto"
         }
         stack = Stack(trainers, self.start, chooses, given)
         return Recipe([stack], ridge, has_default_size=chooses, is_stack=True)
 
     def _fit(self, rows: Batch, validation: Batch | None = None, is_warm: bool = False) -> Self:
-        """In a warm start, correct an average of members, and go on training any other network."""
+        """Fit the model. A warm start corrects an ensemble or a monotone model, keeping its layers.
+
+        With `OUTGROWN` times as many rows as before, such a model is fitted afresh instead. A warm
+        start of any other network continues its training.
+        """
         if not (self.warm_start and self.__sklearn_is_fitted__()):
             return super()._fit(rows, validation)
         recipe, network = self._checked_recipe(rows.X), self._network
@@ -180,16 +191,18 @@ class _MLMOELM(_MultiObjective, RidgeModel):
         if len(rows) >= OUTGROWN * (network.n_rows or np.inf):
             return Estimator._fit(self, rows, validation)
         fitted = refreshed(recipe, self._fitted, rows, validation)
-        return self._adopt(fitted) if fitted else super()._fit(rows, validation)
+        return self._set_fitted(fitted) if fitted else super()._fit(rows, validation)
 
 
 @estimator
 class MLMOELMClassifier(Classifier, _MLMOELM):
-    """MLMO-ELM for labels: a stack of `MOELMAutoencoder` layers under a ridge readout.
+    """A multilayer multi-objective ELM (MLMO-ELM) classifier, whose hidden layers learn from y.
 
-    By default it averages small networks, each trained by minibatches on all the cross-validation
-    folds but one, and mixes in a linear model where that helps.
-    With ``start="random"``, L-BFGS trains each layer in turn.
+    It is usually delm's most accurate model for tables. By default it averages small neural
+    networks, each trained by minibatches on all the cross-validation folds but one, and blends in a
+    linear model where that helps. With given `hidden_layer_sizes`, it is one network under a ridge
+    readout. With ``start="random"``, it is the published method: a stack of `MOELMAutoencoder`
+    layers, each trained in turn by L-BFGS.
 
     Examples
     --------
@@ -206,11 +219,13 @@ class MLMOELMClassifier(Classifier, _MLMOELM):
 
 @estimator
 class MLMOELMRegressor(Regressor, _MLMOELM):
-    """MLMO-ELM for real targets: a stack of `MOELMAutoencoder` layers under a ridge readout.
+    """A multilayer multi-objective ELM (MLMO-ELM) regressor, whose hidden layers learn from y.
 
-    By default it averages small networks, each trained by minibatches on all the cross-validation
-    folds but one, and mixes in a linear model where that helps.
-    With ``start="random"``, L-BFGS trains each layer in turn.
+    It is usually delm's most accurate model for tables. By default it averages small neural
+    networks, each trained by minibatches on all the cross-validation folds but one, and blends in a
+    linear model where that helps. With given `hidden_layer_sizes`, it is one network under a ridge
+    readout. With ``start="random"``, it is the published method: a stack of `MOELMAutoencoder`
+    layers, each trained in turn by L-BFGS.
 
     Examples
     --------

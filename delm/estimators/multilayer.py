@@ -1,8 +1,7 @@
-"""ML-ELM and H-ELM: closed-form auto-encoders under a ridge readout."""
+"""ML-ELM and H-ELM: stacks of ELM auto-encoders under a ridge readout."""
 
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ class _MLELM(WithAutoencoders, ClosedFormModel):
 
 @with_parameters
 class _HELM(WithAutoencoders, RidgeModel):
-    hidden_layer_sizes: Any = parameter(
+    hidden_layer_sizes: int | str | Sequence[int | str] = parameter(
         AUTO, COUNT, "array-like", default=(100, 1000), kw_only=False
     )
     activation: str = parameter(ACTIVATION, default="sine")
@@ -72,14 +71,19 @@ class _HELM(WithAutoencoders, RidgeModel):
         random = RandomLayer(n_units, self.activation, "orthogonal", self.weight_scale)
         return Recipe([*encoders, random], self._ridge(chooses_width=top == "auto"), is_stack=True)
 
-    def _unused(self) -> dict[str, str]:
-        picks = per_layer(self, "hidden_layer_sizes", None)[-1] == "auto"
-        return super()._unused() | ({} if picks else {"max_hidden": "if the last size is 'auto'"})
+    def _ignored_parameters(self) -> dict[str, str]:
+        chooses_width = per_layer(self, "hidden_layer_sizes", None)[-1] == "auto"
+        return super()._ignored_parameters() | (
+            {} if chooses_width else {"max_hidden": "if the last size is 'auto'"}
+        )
 
 
 @estimator
 class MLELMClassifier(Classifier, _MLELM):
-    """ML-ELM for labels: a `StackedELMAutoencoder` under a ridge readout.
+    """A multilayer ELM (ML-ELM) classifier: a `StackedELMAutoencoder` under a ridge readout.
+
+    The hidden layers are fitted one at a time, in closed form and without the labels. The model
+    suits many correlated columns, such as pixels.
 
     Examples
     --------
@@ -94,15 +98,17 @@ class MLELMClassifier(Classifier, _MLELM):
 
 @estimator
 class MLELMRegressor(Regressor, _MLELM):
-    """ML-ELM for real targets: a `StackedELMAutoencoder` under a ridge readout."""
+    """A multilayer ELM (ML-ELM) regressor: a `StackedELMAutoencoder` under a ridge readout."""
 
 
 @estimator
 class HELMClassifier(Classifier, _HELM):
-    """H-ELM for labels: linear `SparseELMAutoencoder` layers under an ELM with orthogonal weights.
+    """A hierarchical ELM (H-ELM) classifier: sparse auto-encoders under an ELM.
 
-    The last of `hidden_layer_sizes` is the ELM's, and so are `activation` and `weight_scale`.
-    FISTA is stopped early on purpose: few steps fit only the input's strong directions.
+    Linear `SparseELMAutoencoder` layers feed a random layer with orthogonal weights, and then a
+    ridge readout. The last of `hidden_layer_sizes`, `activation` and `weight_scale` describe the
+    random layer. `max_iter` is small on purpose: a few steps of FISTA fit only the input's
+    strongest directions, which filters out noise.
 
     Examples
     --------
@@ -117,4 +123,4 @@ class HELMClassifier(Classifier, _HELM):
 
 @estimator
 class HELMRegressor(Regressor, _HELM):
-    """H-ELM for real targets. `HELMClassifier` describes the layers."""
+    """A hierarchical ELM (H-ELM) regressor. `HELMClassifier` describes the layers."""

@@ -1,4 +1,4 @@
-"""An estimator as the plain values that `save` and `pickle` both store."""
+"""Converting a fitted estimator to and from the plain values that `save` and `pickle` store."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator
 from delm.data.axis_names import AxisNames
 from delm.engine.fingerprints import digest, digest_of_layers
 from delm.fitting.recipe import Fitted
+from delm.input_types import Json
 from delm.layers import Pretrained
 from delm.maths.intervals import Spread
 from delm.model import Network
@@ -20,14 +21,15 @@ from delm.readouts.learner import Learner
 from delm.readouts.warm_up import WarmUp
 from delm.tables.names import find_columns
 
-_OF_ONE_RUN = "checkpoint", "verbose", "max_time", "callback"
+# These parameters may change when a fit resumes from a checkpoint.
+_MAY_CHANGE_ON_RESUME = "checkpoint", "verbose", "max_time", "callback"
 
 
-def stored_fit(fitted: Fitted, attributes: dict[str, Any]) -> dict[str, Any]:
-    """Give a fit as plain values. The rows that a stream holds in memory are never among them."""
+def stored_fit(fitted: Fitted, attributes: Json) -> Json:
+    """Return a fit as plain values. Training rows kept by `partial_fit` are never included."""
     stored = {"network": fitted.network.stored(), "attributes": attributes}
     if (curves := fitted.network.calibration) and "classes_" in fitted.attributes:
-        values = curves["values"]  # of which earlier releases had no last column
+        values = curves["values"]  # the last column is stored apart, as older files lack it
         stored["network"]["calibration"] = {
             **curves,
             "values": values[:, :2],
@@ -36,8 +38,11 @@ def stored_fit(fitted: Fitted, attributes: dict[str, Any]) -> dict[str, Any]:
     return stored | ({"learner": fitted.learner.stored()} if fitted.learner else {})
 
 
-def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
-    """Rebuild a fit. Raises `ValueError` if its parts do not agree."""
+def restored_fit(stored: Json, owner: str) -> Fitted:
+    """Rebuild a fit from `stored_fit`'s values. Raise `ValueError` if they are inconsistent.
+
+    `owner` is the estimator's name, for error messages.
+    """
     network = Network.restored(stored["network"], owner)
     attributes = {k: v for k, v in stored["attributes"].items() if is_fitted_attribute(k)}
     if network.input_spec.names is None and "feature_names_in_" in attributes:  # as in format 1
@@ -46,14 +51,15 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
     fitted = Fitted(network, attributes)
     if "learner" in stored:
         fitted.learner = Learner.restored(stored["learner"], prod(network.input_spec.shape))
-        if constants := stored["learner"].get("constants"):  # which store format 2 gave a factor
+        # Store format 2 listed the constant columns, instead of scaling them by zero.
+        if constants := stored["learner"].get("constants"):
             scaling = scaling_of(network)
             for column in constants if scaling else ():
                 scaling.factor[column] = 0  # type: ignore[union-attr]
-        _agree("units", len(fitted.learner.stream.sums.ht), network.widths[-1])
+        _check_equal("units", len(fitted.learner.stream.sums.ht), network.widths[-1])
         if (classes := fitted.learner.stream.classes) is not None:
-            _agree("classes", len(classes), len(fitted.learner.stream.sums.tt))
-    if "warm_up" in stored:  # as earlier releases saved it
+            _check_equal("classes", len(classes), len(fitted.learner.stream.sums.tt))
+    if "warm_up" in stored:  # only earlier releases saved the warm-up rows
         fitted.warm_up = WarmUp.restored(stored["warm_up"], network.input_spec.encoding)
     has_step_outputs = getattr(network.layers()[-1], "output", None) == "states"
     if network.readout is not None and not has_step_outputs:
@@ -61,45 +67,40 @@ def restored_fit(stored: dict[str, Any], owner: str) -> Fitted:
         if "classes_" in attributes:
             n_classes = len(attributes["classes_"])
             n_outputs = n_classes if n_classes > 2 or network.target_shape else 1
-        _agree("outputs", network.readout.shape[1], n_outputs)
+        _check_equal("outputs", network.readout.shape[1], n_outputs)
         if network.calibration:
-            values = network.calibration["values"]
-            if "offsets" in network.calibration:
-                _agree(
-                    "offsets", network.calibration["offsets"].shape, attributes["classes_"].shape
-                )
-            expected = (
-                (prod(network.target_shape), 2)
-                if "classes_" in attributes
-                else (len(values), n_outputs)
-            )
-            _agree("calibration values", values.shape, expected)
-            if "classes_" in attributes:
-                curves: Any = network.calibration
-                _agree(
-                    "knees", (knees := curves.pop("knees", 0 * values[:, 0])).shape, (len(values),)
-                )
-                curves["values"] = np.c_[values, knees]
-            if "spread" in network.calibration:
-                spread = Spread(**network.calibration["spread"])
-                _agree("intervals", len(spread.intercept), n_outputs)
-                _agree(
-                    "units",
-                    max(network.widths[-1], spread.units.max(initial=0) + 1),
-                    network.widths[-1],
-                )
+            _restore_calibration(network, attributes, n_outputs)
     return fitted
 
 
-def for_each_feature(features: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply a function to the parameter `features`: to None, one estimator, or a dict of them."""
+def _restore_calibration(network: Network, attributes: Json, n_outputs: int) -> None:
+    """Check a loaded calibration's shapes, and rejoin the "knees" that `stored_fit` split off."""
+    calibration: Any = network.calibration
+    values = calibration["values"]
+    if "offsets" in calibration:
+        _check_equal("offsets", calibration["offsets"].shape, attributes["classes_"].shape)
+    if "classes_" in attributes:
+        _check_equal("calibration values", values.shape, (prod(network.target_shape), 2))
+        knees = calibration.pop("knees", 0 * values[:, 0])
+        _check_equal("knees", knees.shape, (len(values),))
+        calibration["values"] = np.c_[values, knees]
+    else:
+        _check_equal("calibration values", values.shape, (len(values), n_outputs))
+    if "spread" in calibration:
+        spread, n_units = Spread(**calibration["spread"]), network.widths[-1]
+        _check_equal("intervals", len(spread.intercept), n_outputs)
+        _check_equal("units", max(n_units, spread.units.max(initial=0) + 1), n_units)
+
+
+def map_features(features: object, function: Callable[[Any], object]) -> Any:
+    """Apply a function to each estimator in `features`, which is None, one or a dict of them."""
     if isinstance(features, dict):
         return {column: function(each) for column, each in features.items()}
     return None if features is None else function(features)
 
 
-def with_networks_of(model: Any, network: Network) -> Network:
-    """Give the network whose pretrained layers look for their files where the parameters say."""
+def with_pretrained_paths(model: Any, network: Network) -> Network:
+    """Return `network` with its pretrained layers pointed at the model's current `model` paths."""
     while not (model.features is None or isinstance(model.features, dict)):
         model = model.features
     input_spec, by_column = network.input_spec, model.features or {None: model}
@@ -111,7 +112,7 @@ def with_networks_of(model: Any, network: Network) -> Network:
     return replace(network, input_spec=input_spec)
 
 
-def _agree(what: str, found: Any, expected: Any) -> None:
+def _check_equal(what: str, found: object, expected: object) -> None:
     if found != expected:
         raise ValueError(f"it has {found} {what} in one place, and {expected} in another")
 
@@ -121,13 +122,13 @@ def is_fitted_attribute(name: str) -> bool:
 
 
 def comparable_settings(model: BaseEstimator) -> dict[str, str]:
-    """Describe the parameters that a checkpoint must find unchanged."""
+    """Return, as text, the parameters that must be unchanged for a fit to resume a checkpoint."""
     settings = model.get_params(deep=False).items()
-    return {k: _comparable(v) for k, v in settings if k not in _OF_ONE_RUN}
+    return {k: _comparable(v) for k, v in settings if k not in _MAY_CHANGE_ON_RESUME}
 
 
 def _comparable(value: Any) -> str:
-    """Give text that is the same for equal settings, however they were spelt."""
+    """Return text that is the same for equal settings, such as 1 and 1.0, or a list and a tuple."""
     if isinstance(value, np.random.RandomState):
         return "a RandomState"
     if isinstance(value, BaseEstimator):
@@ -135,7 +136,7 @@ def _comparable(value: Any) -> str:
         layers = value._network.all_layers() if value.__sklearn_is_fitted__() else ()
         return f"{type(value).__name__}({settings}) {digest_of_layers(layers)}"
     if isinstance(value, dict) and any(isinstance(v, BaseEstimator) for v in value.values()):
-        return str(for_each_feature(value, _comparable))
+        return str(map_features(value, _comparable))
     if hasattr(value, "__array__") and np.ndim(value) > 1:
         return digest(np.asarray(value))
     if isinstance(value, list | tuple | np.ndarray):

@@ -1,11 +1,12 @@
-"""Predicting and scoring, for any model that ends in a linear map."""
+"""Base classes for classifiers and regressors: predicting, scoring, calibrating and explaining."""
 
 import reprlib
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import field, replace
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
@@ -22,53 +23,64 @@ from delm.estimators.parameters import with_parameters
 from delm.evaluation.coefficients import is_linear, unscaled
 from delm.evaluation.explanation import explaining, with_mean_contributions
 from delm.evaluation.importance import permutation_importance
-from delm.evaluation.outputs import Scorer, as_frame_like, framed, mapped
-from delm.evaluation.scores import as_label_sets, as_scores, as_top, as_winners, field_of
+from delm.evaluation.outputs import Scorer, as_frame_like, mapped, output_frame
+from delm.evaluation.scores import as_label_sets, as_labels, as_scores, as_top, field_of
 from delm.evaluation.training_rows import out_of_fold_features
 from delm.fitting.recipe import Goal
+from delm.input_types import Data, Json
 from delm.layers import Readout
 from delm.model import Network
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _UNCALIBRATED = (
-    "This model has no calibration: it had no rows that its layers did not learn from, or it was "
-    "pruned, or an earlier delm saved it. Call calibrate(X, y) with rows that it has not seen."
+    "This model has no calibration: it was fitted without validation rows, or it was pruned, or "
+    "an earlier delm saved it. Call calibrate(X, y) with rows that it has not seen."
 )
 
 
 class Predictor(Estimator):
+    """The methods that classifiers and regressors share."""
+
     def fit(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        X_val: Any = None,
-        y_val: Any = None,
+        X: Data,
+        y: Data,
+        sample_weight: Data | None = None,
+        X_val: Data | None = None,
+        y_val: Data | None = None,
         *,
-        groups: Any = None,
-        order_by: Any = None,
-        sample_weight_val: Any = None,
+        groups: Data | None = None,
+        order_by: Data | None = None,
+        sample_weight_val: Data | None = None,
     ) -> Self:
-        """Train the model afresh, streaming the rows on Dask's threads or on the current cluster.
+        """Fit the model, streaming the rows on local threads or on the current Dask cluster.
 
         Parameters
         ----------
-        X : array of shape (n_rows, ...)
-            NumPy, zarr, Dask or SciPy sparse, or a pandas or Dask data frame. Images are flattened.
+        X : array or data frame of shape (n_rows, ...)
+            A NumPy, zarr, Dask or SciPy sparse array, or a pandas or Dask data frame. A row may be
+            an image.
         y : column name, list of names, or array of shape (n_rows,) or (n_rows, n_targets)
-            A column of X that is named here, or as the weights, is no feature. With a lazy frame,
-            prefer a name. A classifier takes several columns of 0 and 1 as multilabel targets.
+            The targets. A column of X that is named here, or as `sample_weight`, is not used as a
+            feature. With a lazy data frame, prefer a name, which keeps each row with its target. A
+            classifier treats several columns of 0 and 1 as multilabel targets.
         sample_weight : column name or array of shape (n_rows,), optional
             A weight of 2 counts a row twice.
         X_val, y_val : arrays, optional
-            Rows for tuning, stopping early and calibrating, which are never trained on. By default
-            some rows of X serve, and then rejoin the final ridge. If y is a name, so is y_val.
+            A validation set for tuning, early stopping and calibration, which is never trained on.
+            By default, cross-validation folds of X are used, and a ridge readout is finally fitted
+            on all the rows. If y is a column name, `y_val` defaults to the same name.
         groups : column name or array of shape (n_rows,), optional
-            Rows of one group, such as a customer, are held out together, so that the model is
+            The rows of one group, such as a customer, are held out together, so that the model is
             tuned and calibrated for new groups.
         order_by : column name or array of shape (n_rows,), optional
-            The rows with the highest values, such as the latest times, are the ones held out.
+            The rows with the highest values, such as the latest times, are held out, so that the
+            model is tuned and calibrated for the future. It cannot be combined with `groups`.
         sample_weight_val : column name or array, optional
-            The weights of `X_val`. If `sample_weight` names a column that it has too, that serves.
+            The weights of `X_val`. It defaults to the column that `sample_weight` names, if `X_val`
+            has that column.
 
         Returns
         -------
@@ -77,23 +89,23 @@ class Predictor(Estimator):
         rows = self._labelled(X, y, sample_weight).grouped(groups, order_by)
         return self._fit(rows, Batch.of_validation(X_val, y_val, sample_weight_val))
 
-    def _training_features(self, X: Any, y: Any, sample_weight: Any) -> Any:
+    def _training_features(self, X: Data, y: Data, sample_weight: Data) -> Any:
         if not self._network.has_target_means or self._whole_recipe().features is not None:
             return self.transform(X)
         H = out_of_fold_features(self._whole_recipe(), self._network, Batch(X, y, sample_weight))
         library = _get_output_config("transform", self)["dense"]
         return H if library == "default" else as_frame_like(X, H, self._names(H.shape[1]), library)
 
-    def calibrate(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Calibrate `predict_proba` or `predict_interval` anew, in one pass.
+    def calibrate(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
+        """Calibrate `predict_proba` or `predict_interval` on new rows, in one pass.
 
-        After `class_weight`, a second pass gives the probabilities these rows' own base rates.
-        The likeliest class may then differ from that of `predict`.
+        If the model has a `class_weight`, a second pass adjusts the probabilities to the class
+        frequencies of these rows. The likeliest class may then differ from that of `predict`.
 
         Parameters
         ----------
         X, y : arrays, or a data frame and column names
-            Rows that the model did not learn from. Up to 100,000 of them count.
+            Rows that the model was not trained on. A sample of up to 100,000 of them is used.
         sample_weight : column name or array of shape (n_rows,), optional
 
         Returns
@@ -106,7 +118,7 @@ class Predictor(Estimator):
             learner.calibrated_at = learner.stream.n_changes
         return self
 
-    def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, Any]:
+    def evaluate(self, X: Data, y: Data, sample_weight: Data | None = None) -> Json:
         """Compute the usual metrics in one streaming pass, as scikit-learn defines them.
 
         Parameters
@@ -117,28 +129,32 @@ class Predictor(Estimator):
         Returns
         -------
         metrics : dict
-            A regressor gives "r2", "rmse" and "mae", and if it is calibrated the "coverage" of its
-            90% intervals. A classifier gives "accuracy", "balanced_accuracy", "f1_macro",
-            "log_loss", "roc_auc" and "average_precision". The last two are those of the second of
-            two classes, or else the mean of each class against the rest. Its "per_class" maps each
-            label to its "precision", "recall", "f1", "support", "roc_auc" and "average_precision".
-            Under a deviance or a quantile's loss, two more passes give its mean as "loss", and
-            that of the best constant as "baseline_loss".
+            For a regressor: "r2", "rmse", "mae" and, if it is calibrated, the "coverage" of its 90%
+            intervals. With a Poisson, Tweedie, gamma or quantile loss, two more passes add the mean
+            deviance or pinball loss as "loss", and the best constant's as "baseline_loss".
+
+            For a classifier: "accuracy", "balanced_accuracy", "f1_macro", "log_loss", "roc_auc" and
+            "average_precision". With two classes, the last two treat the second class as positive.
+            With more, they are one-against-rest means. "per_class" maps each label to its
+            "precision", "recall", "f1", "support", "roc_auc" and "average_precision".
         """
         scorer, rows = self._calibrated_scorer, self._labelled(X, y, sample_weight)
         return scorer.judged(rows, True).metrics() | scorer.own_losses(rows)
 
-    def feature_importance(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
-        """Measure how much the loss rises when each column is shuffled.
+    def feature_importance(
+        self, X: Data, y: Data, sample_weight: Data | None = None
+    ) -> "pd.Series":
+        """Compute permutation importance: the rise in the loss when each column is shuffled.
 
-        One pass draws a sample of up to 10,000 rows. The loss is the log loss, the model's own
-        deviance or pinball loss, or else the mean squared error. A category or a date is one
-        column. Columns that repeat each other share their credit.
+        It uses a sample of up to 10,000 rows, drawn in one pass. The loss is the log loss for a
+        classifier. For a regressor it is the model's deviance or pinball loss, or else the mean
+        squared error. A categorical or date column is shuffled as a whole. Columns that carry the
+        same information share their importance.
 
         Parameters
         ----------
         X, y : arrays, or a data frame and column names
-            Rows that the model did not learn from show what it needs in order to generalise.
+            Pass test rows to see which columns the model needs in order to generalise.
         sample_weight : column name or array of shape (n_rows,), optional
 
         Returns
@@ -148,26 +164,29 @@ class Predictor(Estimator):
         """
         return permutation_importance(self._calibrated_scorer, self._labelled(X, y, sample_weight))
 
-    def explain(self, X: Any, output: Any = None) -> Any:
+    def explain(self, X: Data, output: object = None) -> Any:
         """Split each row's score into a contribution from each column, and a baseline.
 
-        The contributions are Shapley values, centred so that each column's average about zero over
-        the training rows. The baseline is then about those rows' mean score.
+        The contributions are approximate Shapley values. They are centred, so that each column's
+        contribution averages about zero over the training rows, and the baseline is about the mean
+        score of those rows. X may have up to 2,048 columns.
 
         Parameters
         ----------
         X : array or data frame of shape (n_rows, n_columns)
-        output : label or int, optional
-            With more than two classes, the one to explain: by default each row's likeliest. With
-            several targets or labels, the position of one. With several quantiles, its level.
+        output : label, int or float, optional
+            The output to explain, if there are several: a class label, the position of a target or
+            of a multilabel column, or a quantile level. With more than two classes, it defaults to
+            each row's likeliest class.
 
         Returns
         -------
         contributions : data frame
-            A column for each of X's, and then "baseline". Each row adds up to `predict`, to its
-            logarithm under a logarithmic link, or to `decision_function`. It is lazy if X is.
+            A column for each column of X, and then "baseline". Each row sums to `predict`, to its
+            logarithm under a log link, or to `decision_function`. It is lazy if X is.
         """
-        n_outputs, network = self._readout.shape[1], with_mean_contributions(self._fitted).network
+        n_outputs = self._readout.shape[1]
+        network = with_mean_contributions(self._fitted).network
         labels = np.arange(n_outputs) if network.target_shape else vars(self).get("classes_", ())
         choices = list(network.levels or np.asarray(labels).tolist())
         if n_outputs == 1 and output is not None and [output] != choices[-1:]:
@@ -177,19 +196,22 @@ class Predictor(Estimator):
         index = None if output is None or n_outputs == 1 else choices.index(output)
         layers, names = explaining(network, index)
         contributions = partial(mapped, network, function=RowMap(layers, np.asarray))
-        return framed(X, contributions, np.array(names, object), "float64", "pandas")
+        return output_frame(X, contributions, np.array(names, object), "float64", "pandas")
 
     @property
     def _calibrated_scorer(self) -> Scorer:
-        self._current(calibration=True)
+        self._current_fit(calibration=True)
         return self._scorer
 
-    def _exported(self) -> tuple[Any, ...]:
+    def _onnx_arguments(self) -> tuple[Any, ...]:
         scorer = self._calibrated_scorer
         curves = scorer.curves if hasattr(self, "predict_proba") else None
         return scorer.layers(), self._network.output_shape, scorer.classes, curves
 
-    def _labelled(self, X: Any, y: Any, sample_weight: Any = None, cv: Any = None) -> Batch:
+    def _labelled(
+        self, X: Data, y: Data, sample_weight: Data | None = None, cv: Data | None = None
+    ) -> Batch:
+        """Bundle the arguments as a `Batch`, and raise scikit-learn's error if y is missing."""
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
@@ -198,32 +220,43 @@ class Predictor(Estimator):
 
     @property
     def _readout(self) -> Readout:
-        readout: Readout | None = self._current().network.readout
+        readout: Readout | None = self._current_fit().network.readout
         if readout is None:
             raise NotFittedError("This model holds no rows yet. Call partial_fit or merge.")
         return readout
 
     @property
     def _intercept(self) -> np.ndarray:
-        """That of `coef_` if the model is linear, and else that of `output_weights_`."""
-        network = self._predicting
+        """The intercept for `coef_` if the model is linear, and otherwise the readout's."""
+        network = self._solved_network
         return unscaled(network)[1] if is_linear(network) else self._readout.intercept
 
     @property
-    def _predicting(self) -> Network:
-        """The network, once it is known to have an up-to-date readout."""
+    def _solved_network(self) -> Network:
+        """The network, after any pending solve of its readout. Raises if it has no readout."""
         _ = self._readout
         return self._network
 
     @property
     def _scorer(self) -> Scorer:
-        return Scorer(self._whole_recipe(), self._predicting, vars(self).get("classes_"))
+        return Scorer(self._whole_recipe(), self._solved_network, vars(self).get("classes_"))
 
-    def _outputs(self, X: Any, finish: Any, name: str = "prediction", units: Any = ()) -> Any:
-        layers = self._predicting.predicting_layers(units)
+    def _outputs(
+        self,
+        X: Data,
+        finish: Callable[[np.ndarray], np.ndarray],
+        name: str = "prediction",
+        units: Sequence[int] | np.ndarray = (),
+    ) -> Any:
+        """Run the network on X, and apply `finish` to each block of its outputs.
+
+        `name` labels an xarray or data frame result. The activations of the hidden `units` are
+        appended to the outputs, for `finish` to use.
+        """
+        layers = self._solved_network.predicting_layers(units)
         labels = self._network.target_labels
         classes = vars(self).get("classes_")
-        axes: dict[str, Any] = {"bound": None} if name == "bounds" else {}
+        axes: Json = {"bound": None} if name == "bounds" else {}
         is_by_class = classes is not None and not self._network.target_shape
         if levels := self._network.levels:
             axes["quantile"] = list(levels)
@@ -234,6 +267,8 @@ class Predictor(Estimator):
 
 @with_parameters
 class Classifying(ClassifierMixin, Predictor):
+    """The prediction methods of a classifier."""
+
     classes_: np.ndarray = field(init=False)
 
     _goal: ClassVar[Goal] = "labels"
@@ -251,11 +286,12 @@ class Classifying(ClassifierMixin, Predictor):
     def intercept_(self) -> np.ndarray:
         return self._intercept
 
-    def decision_function(self, X: Any) -> Any:
-        """Score each class.
+    def decision_function(self, X: Data) -> Any:
+        """Return each row's raw score for each class.
 
         Under the squared error, a score is about 1 for the row's own class and −1 for the others.
-        Under the log loss, which MLMO-ELM and feedback alignment usually learn, it is the log odds.
+        Under the log loss, which is the default of MLMO-ELM and feedback alignment, the scores are
+        log odds.
 
         Parameters
         ----------
@@ -268,7 +304,7 @@ class Classifying(ClassifierMixin, Predictor):
         """
         return self._outputs(X, partial(as_scores, flat=self._readout.shape[1] == 1), "score")
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Data) -> Any:
         """Predict each row's label.
 
         Parameters
@@ -282,10 +318,10 @@ class Classifying(ClassifierMixin, Predictor):
         """
         if self._readout and self._network.target_shape:
             return self._outputs(X, as_label_sets)
-        return self._outputs(X, partial(as_winners, classes=self.classes_))
+        return self._outputs(X, partial(as_labels, classes=self.classes_))
 
-    def predict_proba(self, X: Any) -> Any:
-        """Estimate each class's probability, by a softmax calibrated on held-out predictions.
+    def predict_proba(self, X: Data) -> Any:
+        """Estimate each class's probability, by a softmax calibrated on out-of-fold scores.
 
         Parameters
         ----------
@@ -297,18 +333,19 @@ class Classifying(ClassifierMixin, Predictor):
             In the order of `classes_`. If y was multilabel, each label's own probability.
             A lazy Dask array for zarr or Dask input, and a NumPy array otherwise.
         """
-        if (scorer := self._calibrated_scorer).network.calibration is None:
+        scorer = self._calibrated_scorer
+        if scorer.network.calibration is None:
             warnings.warn(_UNCALIBRATED, stacklevel=2)
         return self._outputs(X, scorer.probabilities, "probability")
 
-    def predict_top(self, X: Any, k: int = 5) -> tuple[Any, Any]:
-        """Give each row's likeliest labels, without holding every class's probability.
+    def predict_top(self, X: Data, k: int = 5) -> tuple[Any, Any]:
+        """Return each row's k likeliest labels, without storing every class's probability.
 
         Parameters
         ----------
         X : array of shape (n_rows, ...)
         k : int, default=5
-            How many to give. If there are fewer classes, it gives them all.
+            The number of labels. If there are fewer classes, all are returned.
 
         Returns
         -------
@@ -317,28 +354,27 @@ class Classifying(ClassifierMixin, Predictor):
         """
         if not isinstance(k, Integral) or k < 1:
             raise ValueError(f"k must be a whole number from 1, not {k!r}.")
-        if (scorer := self._calibrated_scorer).network.calibration is None:
+        scorer = self._calibrated_scorer
+        if scorer.network.calibration is None:
             warnings.warn(_UNCALIBRATED, stacklevel=2)
         k = min(k, len(self.classes_))
         finish = partial(as_top, probabilities=scorer.probabilities, classes=self.classes_, k=k)
-        top, names = (
-            partial(mapped, self._network, X, axes={"rank": None}),
-            ("label", "probability"),
-        )
-        if is_data_array(X) or is_dataset(X) or is_known_by_its_index(X):  # which take no records
+        top = partial(mapped, self._network, X, axes={"rank": None})
+        if is_data_array(X) or is_dataset(X) or is_known_by_its_index(X):
+            # These outputs cannot hold a structured array, so each field is mapped on its own.
             labels, chances = (
                 top(RowMap(scorer.layers(), partial(field_of, finish=finish, name=name)), name)
-                for name in names
+                for name in ("label", "probability")
             )
             return labels, chances
         records = top(RowMap(scorer.layers(), finish))
         return records["label"], records["probability"]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
         """Compute the accuracy in one streaming pass.
 
-        Labels that the model never saw count as errors, and are named in a warning. A multilabel
-        row is right only if all its labels are.
+        Labels that were not seen in training count as errors, and are named in a warning. A
+        multilabel row is correct only if all its labels are.
 
         Parameters
         ----------
@@ -354,6 +390,8 @@ class Classifying(ClassifierMixin, Predictor):
 
 
 class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
+    """The prediction methods of a regressor."""
+
     _goal = "regression"
 
     @property
@@ -365,7 +403,7 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
     def intercept_(self) -> np.ndarray | float:
         return self._intercept if self._network.output_shape else self._intercept[0]
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Data) -> Any:
         """Predict each row's targets.
 
         Parameters
@@ -380,17 +418,17 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         """
         return self._outputs(X, partial(as_scores, flat=not self._network.output_shape))
 
-    def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Any, Any]:
-        """Bound each row's targets, by a quantile of the model's errors on held-out rows.
+    def predict_interval(self, X: Data, coverage: float = 0.9) -> tuple[Any, Any]:
+        """Return a prediction interval for each row, from the model's out-of-fold errors.
 
-        The width follows the prediction and the row, and each side follows its own errors. The
-        coverage holds on average over the rows.
+        Given enough validation rows, the width varies from row to row, and the interval is
+        asymmetric if the errors are skewed. The coverage holds on average, not for each row.
 
         Parameters
         ----------
         X : array of shape (n_rows, ...)
         coverage : float, default=0.9
-            The share of rows like the training rows whose target should lie inside.
+            The share of targets that should lie inside, for rows like the training rows.
 
         Returns
         -------
@@ -398,21 +436,23 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         """
         if not isinstance(coverage, Real) or not 0 < float(coverage) < 1:
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9, not {coverage!r}.")
-        (scorer := self._calibrated_scorer).require_one_prediction("predict_interval")
+        scorer = self._calibrated_scorer
+        scorer.require_one_prediction("predict_interval")
         if scorer.network.calibration is None:
             raise ValueError(_UNCALIBRATED)
-        bounds = self._outputs(X, finish := scorer.bounds(coverage), "bounds", finish.units)
+        finish = scorer.bounds(coverage)
+        bounds = self._outputs(X, finish, "bounds", finish.units)
         targets = slice(None) if self._network.target_shape else 0
-        if is_dask_frame(bounds):  # which has the lower bounds' columns, and then the upper ones'
+        if is_dask_frame(bounds):  # its columns are the lower bounds, and then the upper bounds
             lower, upper = np.array(bounds.columns, object).reshape(2, -1)[:, targets].tolist()
             return bounds[lower], bounds[upper]
         rows = (slice(None),) * (bounds.ndim - 2)
         return bounds[*rows, 0, targets], bounds[*rows, 1, targets]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
         """Compute R², averaged over the targets, in one streaming pass.
 
-        Of several quantiles, the one nearest the median is scored.
+        If the model predicts several quantiles, the one nearest the median is scored.
 
         Parameters
         ----------

@@ -1,1 +1,1 @@
-"""Predictions, streaming scores and cross-validation."""
+"""Using a fitted network: predictions, metrics, explanations, splits and cross-validation."""

@@ -1,10 +1,11 @@
-"""A linear model's coefficients, in the user's own columns, categories and units."""
+"""The `coef_` of a linear model, in terms of the user's original columns, categories and units."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from delm.input_types import ColumnName
 from delm.layers import Scale, TargetMeans
 from delm.model import Network
 
@@ -13,21 +14,24 @@ if TYPE_CHECKING:
 
 
 def is_linear(network: Network) -> bool:
-    """Whether only a scaling, and any target means, lie between the columns and the readout."""
+    """Return whether only scaling and target encoding lie between the columns and the readout."""
     *means, last = network.layers()
     is_plain = all(isinstance(layer, TargetMeans) for layer in means) and isinstance(last, Scale)
     return is_plain and network.input_spec.has_columns
 
 
 def unscaled(network: Network) -> tuple[np.ndarray, np.ndarray]:
-    """Give the readout's weights and intercept for the input of the scaling."""
+    """Return a linear model's weights and intercept, with the input scaling absorbed into them."""
     scaling: Any = network.layers()[-1]
     slopes = scaling.factor[:, None].astype(np.float64) * network.readout.weights
     return slopes, network.readout.intercept - scaling.shift @ slopes
 
 
 def coefficients(network: Network) -> Any:
-    """Give an array of shape (n_columns, n_scores), or for a table a frame with a row a term."""
+    """Return a linear model's coefficients, as an array of shape (n_columns, n_scores).
+
+    For a table, return a data frame with a row for each term, such as "region=north".
+    """
     import pandas as pd
 
     slopes, encoding = unscaled(network)[0], network.input_spec.encoding
@@ -35,27 +39,29 @@ def coefficients(network: Network) -> Any:
         network.input_spec.names is None and encoding.width == len(encoding.columns)
     ):
         return slopes
-    start, terms, by_code = 0, dict[Any, np.ndarray](), iter(_of_codes(network, slopes))
+    terms: dict[Any, np.ndarray] = {}
+    start, by_code = 0, _target_mean_terms(network, slopes)
     for feature in encoding.features:
         own, start = slopes[start : start + feature.width], start + feature.width
         if feature.kind == "category":
-            terms |= _of_categories(feature, own, next(by_code) if feature.is_coded else None)
+            terms |= _category_terms(feature, own, next(by_code) if feature.is_coded else None)
         elif feature.extractor:
             terms |= {f"{feature.name}.{i}": each for i, each in enumerate(own)}
-        elif np.isfinite(feature.fill):  # which that of an offset is not
-            terms |= _of_number(feature, own)
+        elif np.isfinite(feature.fill):  # an offset column, whose fill is NaN, has no term
+            terms |= _numeric_terms(feature, own)
     return pd.DataFrame(list(terms.values()), list(terms))
 
 
-def _of_codes(network: Network, slopes: np.ndarray) -> Iterator[np.ndarray]:
-    """Give what each coded column's target means add to the scores, by the category's rank."""
+def _target_mean_terms(network: Network, slopes: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield, for each target-encoded column, what each category's means add to the scores."""
     means, encoding = network.layers()[0], network.input_spec.encoding
     if isinstance(means, TargetMeans) and encoding:
         own = np.split(slopes[means.width - means.n_coded :], means.n_coded)
         yield from map(np.matmul, np.split(means.table, encoding.code_starts[1:-1]), own)
 
 
-def _of_number(feature: "Feature", slopes: np.ndarray) -> dict[Any, np.ndarray]:
+def _numeric_terms(feature: "Feature", slopes: np.ndarray) -> dict[ColumnName, np.ndarray]:
+    """Return the terms of a numeric or date column: its slope, its missing value and date parts."""
     terms = {feature.name: slopes[0]}
     for part, slope in zip(feature.parts, slopes[1:], strict=True):
         if part == "gap":
@@ -65,10 +71,13 @@ def _of_number(feature: "Feature", slopes: np.ndarray) -> dict[Any, np.ndarray]:
     return terms
 
 
-def _of_categories(
+def _category_terms(
     feature: "Feature", slopes: np.ndarray, by_rank: np.ndarray | None
 ) -> dict[str, np.ndarray]:
-    """Give each category's whole term, and last that of any other category."""
+    """Return each category's total effect on the scores, and last that of any other category.
+
+    The total adds up the category's one-hot, log-count, numeric-value and target-mean features.
+    """
     from delm.tables.encoding import values_of
 
     keys = list(dict.fromkeys([*(feature.counts or ()), *feature.categories]))

@@ -1,11 +1,10 @@
-"""Cross-validating a readout without refitting it from the rows."""
+"""K-fold and leave-one-out scores of a ridge readout, computed from moments without refitting."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from delm.fitting.opening import open_batch, weighted
 from delm.fitting.reductions import ByKey, Gram, Measure, moments_of
 from delm.fitting.sampling import with_keys
 from delm.fitting.targets import ClassTargets, Targets
+from delm.input_types import Data
 from delm.layers import Chain, Readout
 from delm.maths.devices import HOST, Portable
 from delm.maths.hashing import scramble
@@ -36,7 +36,7 @@ _FLOAT64 = np.dtype(np.float64)
 
 @dataclass(frozen=True)
 class HashedFolds:
-    """The step that sets each row's key to its fold, so that copies of a row share one."""
+    """A step that sets each row's key to a fold, by a hash, so that duplicate rows share a fold."""
 
     n_folds: int
 
@@ -44,7 +44,8 @@ class HashedFolds:
         return replace(block, keys=scramble(with_keys(block).keys) % np.uint64(self.n_folds))
 
 
-def count_folds(folds: Any) -> int:
+def count_folds(folds: Data) -> int:
+    """Return the number of distinct folds in a `cv` array, after checking it."""
     folds = as_array(folds)
     folds = to_numpy(folds) if is_packed(folds) else folds
     if folds.dtype.kind not in "iub":
@@ -55,37 +56,44 @@ def count_folds(folds: Any) -> int:
 
 
 def k_fold_scores(scorer: Scorer, alpha: float, batch: Batch, scoring: str | None) -> np.ndarray:
-    """Score each fold by the readout of the others. `batch.cv` counts or numbers the folds."""
+    """Score each fold by the readout fitted on the others.
+
+    `batch.cv` is the number of folds, or an array with each row's fold.
+    """
     scoring = _checked_scoring(scorer, "kfold_scores", scoring)
     cv = batch.cv
     is_count = isinstance(cv, Integral)
     if (is_count and cv < 2) or not (is_count or len(np.shape(cv)) == 1):
         raise ValueError(f"cv must be 2 or more, or an array of each row's fold, not {cv!r}.")
     if is_count:
-        _refuse_windows(batch, "kfold_scores")
-    n_folds, batch = (int(cv), replace(batch, cv=None)) if is_count else (count_folds(cv), batch)
-    with _validation(scorer, alpha, batch, *[HashedFolds(n_folds)] * is_count) as validation:
-        return validation.k_fold(n_folds, scoring)
+        _reject_overlapping_windows(batch, "kfold_scores")
+        n_folds, batch = int(cv), replace(batch, cv=None)
+    else:
+        n_folds = count_folds(cv)
+    steps = [HashedFolds(n_folds)] if is_count else []
+    with _validator(scorer, alpha, batch, *steps) as validator:
+        return validator.k_fold(n_folds, scoring)
 
 
 def leave_one_out_score(scorer: Scorer, alpha: float, batch: Batch, scoring: str | None) -> float:
     scoring = _checked_scoring(scorer, "loo_score", scoring)
-    _refuse_windows(batch, "loo_score")
-    with _validation(scorer, alpha, batch) as validation:
-        if validation.l1_ratio:
+    _reject_overlapping_windows(batch, "loo_score")
+    with _validator(scorer, alpha, batch) as validator:
+        if validator.l1_ratio:
             raise ValueError("Leave-one-out is exact only with l1_ratio=0. Use kfold_scores.")
-        return validation.leave_one_out(scoring)
+        return validator.leave_one_out(scoring)
 
 
-def _refuse_windows(batch: Batch, action: str) -> None:
+def _reject_overlapping_windows(batch: Batch, action: str) -> None:
     if overlap_of(batch.X):
         raise ValueError(
-            f"{action} would flatter the model, since these windows overlap, and each would be "
+            f"{action} would be optimistic, since these windows overlap, and each would be "
             "scored by its neighbours. Pass kfold_scores a cv that numbers long runs of them."
         )
 
 
 def _checked_scoring(scorer: Scorer, action: str, scoring: str | None) -> str:
+    """Return the metric's name. Raise an error if the hidden layers would leak the labels."""
     if scorer.network.uses_labels:
         raise ValueError(
             f"{action} would flatter this {scorer.recipe.name}, whose hidden layers or features "
@@ -94,7 +102,7 @@ def _checked_scoring(scorer: Scorer, action: str, scoring: str | None) -> str:
         )
     if scorer.network.has_target_means:
         raise ValueError(
-            f"{action} would flatter this {scorer.recipe.name}, whose categories' target means "
+            f"{action} would overrate this {scorer.recipe.name}, whose categories' target means "
             "hold the targets of the rows left out. Score it on rows that it has not seen, or use "
             "scikit-learn's cross_val_score, which finds the means anew."
         )
@@ -106,24 +114,27 @@ def _checked_scoring(scorer: Scorer, action: str, scoring: str | None) -> str:
 
 
 @contextmanager
-def _validation(scorer: Scorer, alpha: float, batch: Batch, *steps: Any) -> Iterator["Validation"]:
+def _validator(
+    scorer: Scorer, alpha: float, batch: Batch, *steps: HashedFolds
+) -> Iterator["Validator"]:
+    """Open the rows on an engine, and yield a validator whose last hidden layer is in float64."""
     recipe, network, targets = scorer.recipe, scorer.network, scorer.targets
-    network = replace(
-        network,
-        hidden=[*network.hidden[:-1], tuple(layer.in_float64() for layer in network.hidden[-1])],
-    )
+    last = tuple(layer.in_float64() for layer in network.hidden[-1])
+    network = replace(network, hidden=[*network.hidden[:-1], last])
     l1_ratio = recipe.head.penalty.l1_ratio  # type: ignore[union-attr]
     with Engine(recipe.verbose) as engine:
-        rows = weighted(
-            engine, recipe, open_batch(engine, network, scorer.task, batch), scorer.task
-        )
+        rows = open_batch(engine, network, scorer.task, batch)
+        rows = weighted(engine, recipe, rows, scorer.task)
         rows = scorer.only_known(rows).then(*steps)
-        yield Validation(engine, rows.then(targets), network.layers(), targets, alpha, l1_ratio)
+        yield Validator(engine, rows.then(targets), network.layers(), targets, alpha, l1_ratio)
 
 
 @dataclass(frozen=True)
-class Validation:
-    """`rows` have their y encoded for `targets`, and `layers` end in float64."""
+class Validator:
+    """Cross-validates a ridge readout on fixed hidden `layers`, the last of which is in float64.
+
+    The y of `rows` is already encoded by `targets`.
+    """
 
     engine: Engine
     rows: Dataset
@@ -133,7 +144,7 @@ class Validation:
     l1_ratio: float
 
     def k_fold(self, n_folds: int, scoring: str) -> np.ndarray:
-        """Score the folds that the rows' keys name, in one pass, or two for accuracy."""
+        """Score each fold, in one pass or two for accuracy. A row's key is its fold's number."""
         self._check_memory(n_folds + 2)
         *lower, last = self.layers
         gram = ByKey(Gram(last.shape[0], last, self.targets), n_folds)
@@ -146,9 +157,11 @@ class Validation:
         total = Moments(last.shape[1], self.targets.width)
         for name in names:
             total.merge(folds[name])
-        readouts = {name: self._without(total, folds[name]) for name in names}
+        readouts = {name: self._solve_without(total, folds[name]) for name in names}
         if scoring == "accuracy":
-            predicted = self.rows.then(*self.layers, _ByOwnFold(readouts), _Hits(self.targets))
+            predicted = self.rows.then(
+                *self.layers, _PredictByFold(readouts), _IsCorrect(self.targets)
+            )
             hits = self.engine.reduce(predicted, ByKey(Measure(1), n_folds), "Scoring")
             return np.array([hits[name].mean[0] for name in names])
         errors = [folds[n].squared_errors(*readouts[n].arrays().values()) for n in names]
@@ -157,37 +170,27 @@ class Validation:
         )
 
     def leave_one_out(self, scoring: str) -> float:
-        """Score each row as if left out, with a pass for the moments and one for leverages."""
+        """Return the leave-one-out score, from one pass for the moments and one for leverages."""
         self._check_memory(5)
         moments = moments_of(self.engine, self.rows, self.layers, self.targets, "Cross-validating")
         system = DirectSystem(moments, _FLOAT64)
         coef = system.solve(self.alpha)
         whitening = system.safe_factor(self.alpha or 1e-300).forward(np.eye(len(coef))).T
-        step = _LeftOut(
-            whitening,
-            Readout(coef, system.intercept(coef)),
-            moments.h_mean,
-            moments.weight,
-            self.targets,
-        )
-        measure: Callable[[Block], Block] = (_Hits if scoring == "accuracy" else _Squares)(
-            self.targets
-        )
+        readout = Readout(coef, system.intercept(coef))
+        step = _PredictLeftOut(whitening, readout, moments.h_mean, moments.weight, self.targets)
+        metric = _IsCorrect if scoring == "accuracy" else _SquaredErrors
+        rows = self.rows.then(*self.layers, step, metric(self.targets))
         width = 1 if scoring == "accuracy" else self.targets.width
-        reduction = _Costed(
-            width,
-            Cost(
-                work_bytes=whitening.nbytes, row_bytes=24 * len(coef), row_flops=2 * whitening.size
-            ),
+        cost = Cost(
+            work_bytes=whitening.nbytes, row_bytes=24 * len(coef), row_flops=2 * whitening.size
         )
-        mean = self.engine.reduce(
-            self.rows.then(*self.layers, step, measure), reduction, "Scoring"
-        ).mean
+        mean = self.engine.reduce(rows, _MeasureWithCost(width, cost), "Scoring").mean
         if scoring == "accuracy":
             return float(mean[0])
         return self._score(mean * moments.weight, moments, scoring)
 
-    def _without(self, total: Moments, fold: Moments) -> Readout:
+    def _solve_without(self, total: Moments, fold: Moments) -> Readout:
+        """Solve the readout on all the rows except one fold, by subtracting the fold's moments."""
         rest = copy.deepcopy(total)
         rest.remove(fold)
         system = DirectSystem(rest, _FLOAT64)
@@ -209,18 +212,20 @@ class Validation:
 
 
 @dataclass(frozen=True)
-class _Costed(Measure):
-    """Measures, after steps that are not layers and so need their cost declared."""
+class _MeasureWithCost(Measure):
+    """A `Measure` that declares the cost of the steps before it, which are not layers."""
 
-    of_steps: Cost
+    steps_cost: Cost
 
     def cost(self, width: int, itemsize: int) -> Cost:
-        return self.of_steps
+        return self.steps_cost
 
 
 @dataclass(frozen=True)
-class _ByOwnFold:
-    readouts: dict[Any, Readout]
+class _PredictByFold:
+    """A step that predicts each row with the readout that was fitted without the row's fold."""
+
+    readouts: dict[int, Readout]
 
     def __call__(self, block: Block) -> Block:
         predicted = np.empty((len(block), next(iter(self.readouts.values())).shape[1]))
@@ -230,8 +235,8 @@ class _ByOwnFold:
 
 
 @dataclass(frozen=True, eq=False)
-class _LeftOut(Portable):
-    """From H to what a fit without each row would predict for it."""
+class _PredictLeftOut(Portable):
+    """A step that maps hidden activations to leave-one-out predictions, by the rows' leverages."""
 
     whitening: np.ndarray
     readout: Readout
@@ -242,8 +247,8 @@ class _LeftOut(Portable):
     def __call__(self, block: Block) -> Block:
         H = self.device.put(block.X)
         whitened = (H - self.h_mean) @ self.whitening
-        spread, predicted = HOST.put((row_dots(whitened, whitened), self.readout(H)))
-        leverage = block.weights_or_ones() * (1 / self.weight + spread)
+        distances, predicted = HOST.put((row_dots(whitened, whitened), self.readout(H)))
+        leverage = block.weights_or_ones() * (1 / self.weight + distances)
         if (leverage > 1 - 1e-9).any():
             raise ValueError(
                 "A row decides its own prediction alone, so leaving it out is lost in rounding. "
@@ -254,7 +259,9 @@ class _LeftOut(Portable):
 
 
 @dataclass(frozen=True)
-class _Hits:
+class _IsCorrect:
+    """A step that replaces predictions by 1 for a correctly classified row, and 0 otherwise."""
+
     targets: Targets
 
     def __call__(self, block: Block) -> Block:
@@ -266,7 +273,7 @@ class _Hits:
 
 
 @dataclass(frozen=True)
-class _Squares:
+class _SquaredErrors:
     targets: Targets
 
     def __call__(self, block: Block) -> Block:

@@ -1,7 +1,7 @@
-"""Observed and predicted means in bins of a sample: by the prediction, or by one column."""
+"""The data behind reliability, lift and partial dependence plots: binned means of a sample."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -11,15 +11,19 @@ from delm.engine.mapping import RowMap, map_rows
 from delm.evaluation.importance import columns_of
 from delm.evaluation.outputs import Scorer
 from delm.fitting.sampling import most_sampled_rows
+from delm.input_types import ColumnName
 from delm.maths.hashing import row_keys
 from delm.maths.quantiles import weighted_quantiles
+
+if TYPE_CHECKING:
+    from delm.tables.encoding import Feature
 
 _SAMPLE_ROWS, _EFFECT_ROWS = 100_000, 1000
 
 
 @dataclass(frozen=True)
 class Binned:
-    """For each bin: what stands for it, its share of the weight, and its two means."""
+    """For each bin: its label, its share of the weight, and its mean target and mean prediction."""
 
     labels: list[Any]
     shares: np.ndarray
@@ -29,7 +33,10 @@ class Binned:
 
 @dataclass(frozen=True)
 class Diagnostics:
-    """A sample of encoded rows, whose y is a target, a rate, or 1 for the second class."""
+    """A sample of encoded rows with their predictions, which can be binned for a plot.
+
+    `rows.y` is the target, the target per unit of exposure, or 1 for the second of two classes.
+    """
 
     scorer: Scorer
     rows: Block
@@ -38,24 +45,23 @@ class Diagnostics:
     @classmethod
     def of(cls, scorer: Scorer, batch: Batch) -> Self:
         if not cls.suits(scorer):
-            raise ValueError("This picture is for a model of one target or of two classes.")
+            raise ValueError("This plot is for a model of one target or of two classes.")
         scorer = replace(scorer, recipe=replace(scorer.recipe, class_weight=None))
         size = most_sampled_rows(scorer.layers()[0].shape[0], _SAMPLE_ROWS)
         rows = prepare(scorer.sample(batch, size, ()), (scorer.targets,))
-        y, exposures = (
-            scorer.targets.matrix(rows.y, np.dtype(float))[:, -1],
-            _exposures(scorer, rows.X),
-        )
+        y = scorer.targets.matrix(rows.y, np.dtype(float))[:, -1]
+        exposures = _exposures(scorer, rows.X)
         rows = replace(rows, y=y / exposures, weights=rows.weights * exposures)
         return cls(scorer, rows, _predictions(scorer, rows.X))
 
     @staticmethod
     def suits(scorer: Scorer) -> bool:
+        """Return whether the model has one target or two classes, as these plots need."""
         return scorer.targets.width == 1 + (scorer.task == "classification")
 
     @property
-    def quantity(self) -> str:
-        """What the means are of, for the label of an axis."""
+    def axis_label(self) -> str:
+        """The label of an axis that shows the bins' means."""
         if self.scorer.task == "classification":
             return f"Share of class {self.scorer.classes[-1]}"
         is_rate = any(layer.is_exposure for layer in self.scorer.network.offsets)
@@ -65,11 +71,12 @@ class Diagnostics:
         bins = self._bins(self.predicted, n_bins)
         return self._binned(bins, list(range(1, len(bins) + 1)))
 
-    def by_column(self, column: Any, n_bins: int) -> tuple[Binned, np.ndarray]:
-        """Bin one of the user's columns. Also give the partial dependence at each bin."""
+    def by_column(self, column: ColumnName, n_bins: int) -> tuple[Binned, np.ndarray]:
+        """Bin the rows by one of the user's columns. Also return each bin's partial dependence."""
         network, X = self.scorer.network, self.rows.X
-        if not (places := columns_of(network).get(column)):
-            raise ValueError(f"{column!r} is no feature of this model.")
+        places = columns_of(network).get(column)
+        if not places:
+            raise ValueError(f"{column!r} is not a feature of this model.")
         features = network.input_spec.encoding.features if network.input_spec.encoding else []
         feature = next((each for each in features if each.name == column), None)
         if feature and feature.kind == "category":
@@ -89,7 +96,7 @@ class Diagnostics:
         return self._binned(bins, labels), np.array(effects)
 
     def _bins(self, values: np.ndarray, count: int) -> list[np.ndarray]:
-        """Give the rows of bins of about equal weight, in ascending order. NaN is in none."""
+        """Return the row indices of ascending bins of about equal weight. NaN is left out."""
         order = np.argsort(values, kind="stable")[: np.count_nonzero(~np.isnan(values))]
         levels = np.arange(1, count) / count
         edges = weighted_quantiles(values[order], self.rows.weights[order], levels)
@@ -107,18 +114,20 @@ class Diagnostics:
 
 
 def _exposures(scorer: Scorer, X: np.ndarray) -> np.ndarray:
+    """Return each encoded row's exposure, which is 1 if the model has no exposure column."""
     logarithms = (layer(X)[:, 0] for layer in scorer.network.offsets if layer.is_exposure)
     return np.exp(sum(logarithms, np.zeros(len(X))))
 
 
 def _predictions(scorer: Scorer, X: np.ndarray) -> np.ndarray:
+    """Return each row's prediction per unit of exposure, or its second class's probability."""
     finish = np.asarray if scorer.task == "regression" else scorer.probabilities
     outputs = np.asarray(map_rows(X, RowMap(scorer.point_layers(), finish)))
     return np.asarray(outputs[:, -1] / _exposures(scorer, X))
 
 
-def _label(encoding: Any, feature: Any, values: np.ndarray) -> Any:
-    """Give the number, day or category that a column's encoded values stand for."""
+def _label(encoding: Any, feature: "Feature | None", values: np.ndarray) -> float | str:
+    """Decode one column's encoded values to the number, date or category that they stand for."""
     if feature is None or feature.kind == "number":
         return float(values[0])
     if feature.kind == "date":

@@ -1,14 +1,14 @@
-"""Why a row got its score: Shapley values of its columns, from the training rows' mean."""
+"""Shapley values for `explain`: how much each column contributes to a row's score."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 
 from delm.evaluation.importance import columns_of
 from delm.fitting.recipe import Fitted
+from delm.input_types import ColumnName
 from delm.layers import (
     Chain,
     Clip,
@@ -26,33 +26,33 @@ from delm.maths.workspace import slices
 from delm.model import Network
 
 _MOST_COLUMNS = 2048
-# The orders come in pairs, one the reverse of the other, and have about this many steps in all.
+# Permutations of the columns come in reversed pairs, and have about this many steps in all.
 _STEPS, _MOST_PAIRS = 128, 8
 _TILE_VALUES = 2**19
-# The mean contributions take as many rows as this much arithmetic allows, if it allows so many.
+# The mean contributions use as many rows as these flops allow, and are skipped below 50 rows.
 _FLOPS_FOR_MEANS, _FEWEST_ROWS = 3e10, 50
 
 
 @dataclass(frozen=True, eq=False)
 class Contributions(NumPyLayer):
-    """Each of the user's columns' share of one output, and last the baseline.
+    """A layer that maps a row to the Shapley value of each of the user's columns, and a baseline.
 
-    The columns take their own values in place of the typical ones, one by one, in several orders.
-    A column's share is the mean change that it makes, so the shares add up to the whole change.
-    Their `means` over the training rows then move to the baseline.
+    Starting from a typical row, the columns take their real values one at a time, in several
+    orders. A column's value is the mean change in the score that it causes, so the values sum to
+    the whole change. Their `means` over the training rows are then moved to the baseline.
 
     Attributes
     ----------
     lower, model
-        The first layers, which treat each column on its own, and all the rest.
+        The first layers, which treat each column on its own, and the rest of the network.
     typical, owners
-        A typical output of those layers, and the user's column that each of its values comes from.
+        A typical output of `lower`, and the user's column that each of its values comes from.
     added_owners
-        The user's columns that each of the model's `added` layers reads, and then its `offsets`.
+        The user's columns that are read by each of the model's `added` layers and `offsets`.
     orders
-        The user's column that each step sets.
+        The permutations of the user's columns, one in each row.
     output
-        The one that is explained, or None for each row's highest.
+        The index of the output to explain, or None for each row's highest.
     """
 
     lower: Chain
@@ -87,7 +87,7 @@ class Contributions(NumPyLayer):
         return out
 
     def by_output(self, X: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield uncentred shares, some rows at a time, as (n_rows, n_columns + 1, n_outputs)."""
+        """Yield a slice of X and its uncentred values, of shape (n, n_columns + 1, n_outputs)."""
         for rows in slices(len(X), max(1, _TILE_VALUES // (self.model.widest * self.shape[1]))):
             inputs = apply(self.lower, X[rows])
             added = [layer(X[rows]) for layer in (*self.model.added, *self.model.offsets)]
@@ -99,7 +99,7 @@ class Contributions(NumPyLayer):
             yield rows, shares
 
     def _along(self, order: np.ndarray, inputs: np.ndarray, added: list[np.ndarray]) -> np.ndarray:
-        """Give the scores at each step, in the shape (n_rows, n_steps + 1, n_outputs)."""
+        """Return the scores as each column of `order` is set: (n_rows, n_steps + 1, n_outputs)."""
         turns = np.zeros(self.n_columns, int)
         turns[order] = np.arange(1, len(order) + 1)
         is_set = turns <= np.arange(len(order) + 1)[:, None]
@@ -118,13 +118,18 @@ class Contributions(NumPyLayer):
 
 
 def with_mean_contributions(fitted: Fitted) -> Fitted:
-    """Give a fit the mean contributions of the training rows that it holds, and drop those."""
-    if (rows := fitted.training_rows) is None:
+    """Compute a fit's mean Shapley values from its kept training rows, and drop the rows.
+
+    The fit is changed in place, and returned.
+    """
+    rows = fitted.training_rows
+    if rows is None:
         return fitted
     if fitted.network.input_spec.has_columns and len(columns_of(fitted.network)) <= _MOST_COLUMNS:
         ((layer,), _) = explaining(fitted.network, None)
         layer = replace(layer, orders=layer.orders[[0, len(layer.orders) // 2]])  # one pair
-        if (n_rows := int(_FLOPS_FOR_MEANS / layer.flops)) >= _FEWEST_ROWS:
+        n_rows = int(_FLOPS_FOR_MEANS / layer.flops)
+        if n_rows >= _FEWEST_ROWS:
             rows = rows[:n_rows]
             weights, found = rows.weights / rows.weights.sum(), layer.by_output(rows.X)
             means = sum(np.tensordot(weights[at], shares[:, :-1], 1) for at, shares in found)
@@ -133,8 +138,10 @@ def with_mean_contributions(fitted: Fitted) -> Fitted:
     return fitted
 
 
-def explaining(network: Network, output: int | None) -> tuple[tuple[Contributions], list[Any]]:
-    """Give the layers from a row to its contributions, and the names of those."""
+def explaining(
+    network: Network, output: int | None
+) -> tuple[tuple[Contributions], list[ColumnName]]:
+    """Return a chain of one `Contributions` layer for a network, and its output columns' names."""
     groups, layers = columns_of(network), network.layers()
     if not network.input_spec.has_columns or len(groups) > _MOST_COLUMNS:
         raise ValueError(
@@ -146,7 +153,8 @@ def explaining(network: Network, output: int | None) -> tuple[tuple[Contribution
         owners[places] = column
     added: list[Effect | Offset] = [*network.added, *network.offsets]
     added_owners = [np.unique(owners[layer.inputs]) for layer in added]
-    if isinstance(first := layers[0], TargetMeans):
+    first = layers[0]
+    if isinstance(first, TargetMeans):
         plain, coded = np.split(owners, [first.width - first.n_coded])
         owners = np.r_[plain, coded.repeat(first.table.shape[1])]
     used, rng = np.unique(owners), np.random.default_rng(0)
@@ -155,9 +163,10 @@ def explaining(network: Network, output: int | None) -> tuple[tuple[Contribution
     ]
     orders = np.vstack([forwards, np.fliplr(forwards)])
     model = network.output()
-    if not isinstance(last := network.readout, Readout):  # as the evidence of conceptors is not
-        same = Readout(np.eye(last.shape[1]), np.zeros(last.shape[1]))
-        model = replace(model, hidden=(*model.hidden, last), readout=same)
+    last = network.readout
+    if not isinstance(last, Readout):  # a conceptor classifier ends in an `Evidence` layer
+        identity = Readout(np.eye(last.shape[1]), np.zeros(last.shape[1]))
+        model = replace(model, hidden=(*model.hidden, last), readout=identity)
     lower = tuple(takewhile(lambda each: isinstance(each, Clip | TargetMeans), model.lower))
     model = replace(model, lower=model.lower[len(lower) :])
     typical = _typical_row(layers[isinstance(first, TargetMeans) :])
@@ -170,7 +179,7 @@ def explaining(network: Network, output: int | None) -> tuple[tuple[Contribution
 
 
 def _typical_row(layers: Chain) -> np.ndarray:
-    """Give the input that the first layers scale to zero."""
+    """Return the row that the scaling layers map to zero, from which the Shapley paths start."""
     first, second = layers[0], layers[1:2] and layers[1]
     if isinstance(first, Compress) and isinstance(second, Scale):
         return np.asarray(replace(first, is_inverse=True)(second.shift[None])[0])

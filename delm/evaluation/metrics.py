@@ -1,4 +1,4 @@
-"""The usual metrics, each set as one reduction over a model's outputs."""
+"""Streaming classification and regression metrics, as reductions over a model's outputs."""
 
 import reprlib
 import warnings
@@ -14,32 +14,36 @@ from delm.data.dataset import Block
 from delm.data.inputs import require_weight
 from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
-from delm.evaluation.scores import as_label_sets, mean_r2, winning_codes
+from delm.evaluation.scores import as_label_sets, mean_r2, predicted_codes
 from delm.fitting.labels import class_codes
 from delm.fitting.targets import ClassTargets, LabelSets, log_losses
+from delm.input_types import Json
 from delm.losses import Quantile, Tweedie
 from delm.maths.histograms import Histogram
 from delm.maths.intervals import Bounds
 from delm.maths.moments import ColumnStatistics
 
 _MOST_UNKNOWN_LABELS = 100
-# The bins of a class's scores, unless the classes are so many that they must share this budget.
+# The histogram bins for each class's probabilities, and the most for all the classes together.
 _BINS, _ALL_BINS = 2**15, 2**21
-# A class with fewer rows may go unpredicted by chance.
+# A class that is never predicted causes a warning only if it has at least this many rows.
 _FEWEST_MISSED = 3
 _EPSILON = np.finfo(np.float64).eps
 
 
 @dataclass
 class ClassificationTotals:
-    """A classifier's sums of weights.
+    """The weighted sums over the rows from which a classifier's metrics are computed.
 
     Attributes
     ----------
     counts
-        For each class: its weight, that predicted as it, that of both, and its number of rows.
+        Of shape (4, n_classes): the weights of the actual, the predicted and the correctly
+        predicted rows of each class, and its number of actual rows.
     rankings
-        For each class: the weight of its own rows and of the others, by their probability of it.
+        For each class, histograms of its predicted log odds over its own rows and over the others.
+    unknown
+        The counts of labels that the model never saw.
     """
 
     classes: np.ndarray
@@ -62,6 +66,7 @@ class ClassificationTotals:
             ranking.merge(more)
 
     def warn(self) -> None:
+        """Warn of labels that the model never saw, and of classes that it never predicts."""
         if self.unknown:
             warnings.warn(
                 "y holds labels that the model never saw, which count as errors: "
@@ -73,12 +78,12 @@ class ClassificationTotals:
             weights = "sample_weight" if self.is_multilabel else "class_weight='balanced'"
             warnings.warn(
                 f"The model never predicts {reprlib.repr(missed)}, though y has such rows, so its "
-                f"accuracy flatters it. Fit with {weights}, or put your own threshold on "
+                f"accuracy is misleading. Fit with {weights}, or put your own threshold on "
                 "predict_proba.",
                 stacklevel=4,
             )
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> Json:
         require_weight(self.weight)
         actual, predicted, hits, _ = self.counts
         figures = {
@@ -114,7 +119,7 @@ class ClassificationTotals:
         return {name: float(value) for name, value in found.items()} | {"per_class": per_class}
 
     def baseline(self) -> dict[str, float]:
-        """Score a model that knows only how common each class is in these rows."""
+        """Return the metrics of a model that knows only the class frequencies of these rows."""
         shares = self.counts[0] / self.weight
         if self.is_multilabel:
             entropy = -np.mean(xlogy(shares, shares) + xlogy(1 - shares, 1 - shares))
@@ -135,16 +140,16 @@ class ClassificationTotals:
         }
 
     def curve(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Give a class's true and false positives, as its threshold falls through every score."""
-        hits, alarms = self.rankings[index].bins()[1][::-1].cumsum(axis=0).T
-        return hits, alarms
+        """Return a class's cumulative true and false positives, from the highest threshold down."""
+        tps, fps = self.rankings[index].bins()[1][::-1].cumsum(axis=0).T
+        return tps, fps
 
     @property
     def is_binary(self) -> bool:
         return len(self.classes) == 2 and not self.is_multilabel
 
     def _over_classes(self, values: np.ndarray) -> float:
-        """Give the second of two classes' figure, or the mean over the classes that have one."""
+        """Reduce a per-class metric to the second of two classes, or to the mean without NaN."""
         known = values[1:] if self.is_binary else values[~np.isnan(values)]
         return float(known.mean()) if len(known) else np.nan
 
@@ -153,17 +158,20 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.divide(above, below, out=np.zeros_like(above), where=below > 0)
 
 
-def _ranking_scores(hits: np.ndarray, alarms: np.ndarray) -> tuple[float, float]:
-    """Give the area under the ROC curve, and the average precision."""
-    if not hits[-1]:
+def _ranking_scores(tps: np.ndarray, fps: np.ndarray) -> tuple[float, float]:
+    """Return the ROC AUC and the average precision, from cumulative true and false positives."""
+    if not tps[-1]:
         return np.nan, np.nan
-    area = np.trapezoid(np.r_[0, hits], np.r_[0, alarms]) / (hits[-1] * alarms[-1] or np.nan)
-    return float(area), np.diff(hits, prepend=0) @ (hits / (hits + alarms)) / hits[-1]
+    area = np.trapezoid(np.r_[0, tps], np.r_[0, fps]) / (tps[-1] * fps[-1] or np.nan)
+    return float(area), np.diff(tps, prepend=0) @ (tps / (tps + fps)) / tps[-1]
 
 
 @dataclass(frozen=True)
 class ClassificationSums(Reduction[ClassificationTotals]):
-    """For blocks whose X is a classifier's output. Without `probabilities`, it only counts."""
+    """Accumulates `ClassificationTotals` over blocks whose X is a classifier's raw scores.
+
+    Without `probabilities`, it skips the log loss and the ranking metrics.
+    """
 
     targets: ClassTargets | LabelSets
     probabilities: Callable[[np.ndarray], np.ndarray] | None = None
@@ -192,7 +200,7 @@ class ClassificationSums(Reduction[ClassificationTotals]):
         else:
             codes = class_codes(state.classes, block.y)
             actual = codes[:, None] == each
-            predicted = winning_codes(block.X)[:, None] == each
+            predicted = predicted_codes(block.X)[:, None] == each
             if len(state.unknown) < _MOST_UNKNOWN_LABELS:
                 state.unknown.update(block.y[codes < 0].tolist())
         state.weight += w.sum()
@@ -208,14 +216,14 @@ class ClassificationSums(Reduction[ClassificationTotals]):
 
 
 class RegressionTotals(ColumnStatistics):
-    """A regressor's statistics of y, the errors, their sizes, and whether its bounds held."""
+    """Means and variances of y, the errors, the absolute errors and any intervals' coverage."""
 
     def __init__(self, n_targets: int, has_bounds: bool) -> None:
         super().__init__((3 + has_bounds) * n_targets)
         self._n_targets = n_targets
 
-    def metrics(self) -> dict[str, Any]:
-        """Average each over the targets, as scikit-learn does."""
+    def metrics(self) -> Json:
+        """Return the metrics, each averaged over the targets as in scikit-learn."""
         require_weight(self.weight)
         _, bias, size, *covered = self.mean.reshape(-1, self._n_targets)
         variance, error_variance, *_ = self.variance.reshape(-1, self._n_targets)
@@ -225,13 +233,16 @@ class RegressionTotals(ColumnStatistics):
         return {name: float(value) for name, value in found.items()}
 
     def baseline(self) -> dict[str, float]:
-        """Score a model that always predicts the mean of these rows."""
+        """Return the metrics of a model that always predicts the mean of these rows."""
         return {"r2": 0.0, "rmse": float(np.sqrt(self.variance[: self._n_targets]).mean())}
 
 
 @dataclass(frozen=True)
 class Residuals(Reduction[RegressionTotals]):
-    """For blocks whose X is a regressor's output, and then what any `bounds` need."""
+    """Accumulates `RegressionTotals` over blocks whose X is a regressor's predictions.
+
+    With `bounds`, X has further columns: the hidden activations that set the intervals' widths.
+    """
 
     n_targets: int
     bounds: Bounds | None = None
@@ -253,7 +264,7 @@ class Residuals(Reduction[RegressionTotals]):
 
 @dataclass(frozen=True, eq=False)
 class OwnLosses(Reduction[ColumnStatistics]):
-    """The deviance or the pinball loss of the predictions in X, and that of a constant."""
+    """Averages the deviance or pinball loss of the predictions in X, and of a constant."""
 
     loss: Tweedie | Quantile
     constant: np.ndarray
@@ -271,7 +282,7 @@ class OwnLosses(Reduction[ColumnStatistics]):
 
 
 def own_loss_values(loss: Tweedie | Quantile, predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Give each row's deviance or pinball loss."""
+    """Return each row's Tweedie deviance or pinball loss."""
     if isinstance(loss, Quantile):
         return np.asarray(replace(loss, smoothing=0).values(predicted, y) / len(loss.levels))
     if (y < 0).any() or (loss.power >= 2 and not y.all()):

@@ -1,11 +1,11 @@
-"""Running a fitted network on new rows: its activations, predictions and scores."""
+"""Running a fitted network on new rows, to get its outputs or to compare them with targets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -42,47 +42,51 @@ from delm.fitting.targets import (
     as_probabilities,
 )
 from delm.fitting.weighting import by_class
+from delm.input_types import Data, Frame, Json
 from delm.layers import Chain, LogitReadout, LogReadout, Readout
 from delm.losses import Quantile, Tweedie
 from delm.maths.calibration import USUAL_CURVE, Calibration, base_rate_offsets
 from delm.maths.intervals import Bounds, interval_units
 from delm.model import Network
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _MOST_CALIBRATION_ROWS = 100_000
-_JUDGED_COVERAGE = 0.9
+_EVALUATED_COVERAGE = 0.9
 
 
 def mapped(
-    network: Network, X: Any, function: RowMap, name: str = "prediction", axes: Any = None
+    network: Network, X: Any, function: RowMap, name: str = "prediction", axes: Json | None = None
 ) -> Any:
-    """Map the rows of X. For xarray's samples, `name` and `axes` label the output."""
+    """Apply `function` to the rows of X, and return the result in a form that suits X's type.
+
+    xarray input gives a DataArray called `name`, whose further dimensions and their coordinates are
+    `axes`. A Dask frame of unknown row order gives a series or frame with the same index. Any other
+    input gives a NumPy array, or a Dask array if it is lazy.
+    """
     input_spec, grid = network.input_spec, network.grid
     if is_dataset(X) and not grid and input_spec.names is not None:
         grid = Grid({column: {} for column in input_spec.names if column in X.data_vars})
+    on_rows = partial(_on_rows, input_spec, function)
     if grid and (samples := grid.arranged(X)):
         if not samples.is_plain:
-            return on_samples(
-                samples,
-                partial(_on_rows, input_spec, function),
-                function.empty(0),
-                axes or {},
-                name,
-            )
+            return on_samples(samples, on_rows, function.empty(0), axes or {}, name)
         (X,) = samples.features
     if is_known_by_its_index(X):
-        on_part = partial(_indexed, input_spec, function, name, list((axes or {}).values()))
+        on_part = partial(_with_index, input_spec, function, name, list((axes or {}).values()))
         return X.map_partitions(on_part, meta=on_part(meta_of(X)))
     rows = input_spec.open(in_known_order(X))
-    if not is_dask_frame(X) or name == "features":  # which are too wide for a block a partition
+    if not is_dask_frame(X) or name == "features":  # a whole partition's features are too large
         return map_rows(rows, function)
     array: Any = map_rows(rows, function, lengths_of(X))
-    return Assignable.of(array, X, partial(_on_rows, input_spec, function))
+    return Assignable.of(array, X, on_rows)
 
 
-def _indexed(
-    input_spec: InputSpec, function: RowMap, name: str, labels: list[Any], rows: Any
-) -> Any:
-    """Give a frame's outputs with its index: a series, or a column for each of a row's values."""
+def _with_index(
+    input_spec: InputSpec, function: RowMap, name: str, labels: list[Any], rows: "pd.DataFrame"
+) -> "pd.Series | pd.DataFrame":
+    """Return one partition's outputs as a series or a data frame with the partition's index."""
     import pandas as pd
 
     values = _on_rows(input_spec, function, rows)
@@ -93,27 +97,29 @@ def _indexed(
     return pd.DataFrame(values, rows.index, [f"{name}_{suffix}" for suffix in suffixes])
 
 
-def _on_rows(input_spec: InputSpec, function: RowMap, rows: Any) -> np.ndarray:
+def _on_rows(input_spec: InputSpec, function: RowMap, rows: Data) -> np.ndarray:
     return function(input_spec.open(rows))
 
 
-def framed(
-    X: Any, activations: Callable[[Any], Any], names: np.ndarray, dtype: str, library: str
-) -> Any:
-    """Give `activations(X)` as a data frame of that library, with the index of X if it has one."""
+def output_frame(
+    X: Any, activations: Callable[[Data], object], names: np.ndarray, dtype: str, library: str
+) -> Frame:
+    """Return `activations(X)` as a "pandas" or "polars" data frame, keeping X's index if any."""
     import pandas as pd
 
     if is_dask_frame(X) and library == "pandas":
         meta = pd.DataFrame(np.empty((0, len(names)), dtype), columns=names)
         return X.map_partitions(
-            partial(framed, activations=activations, names=names, dtype=dtype, library=library),
+            partial(
+                output_frame, activations=activations, names=names, dtype=dtype, library=library
+            ),
             meta=meta,
         )
     return as_frame_like(X, activations(X), names, library)
 
 
-def as_frame_like(X: Any, H: Any, names: np.ndarray, library: str) -> Any:
-    """Give an array as a data frame of that library, with the index of X if that is in memory."""
+def as_frame_like(X: Any, H: Any, names: np.ndarray, library: str) -> Frame:
+    """Return the array H as a "pandas" or "polars" data frame, with the index of a pandas X."""
     import pandas as pd
 
     if is_lazy(H):
@@ -135,7 +141,7 @@ def as_frame_like(X: Any, H: Any, names: np.ndarray, library: str) -> Any:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Compares a network's outputs with labelled rows, in one streaming pass for each call."""
+    """Compares a fitted network's outputs with labelled rows, for metrics and for calibration."""
 
     recipe: Recipe
     network: Network
@@ -156,16 +162,17 @@ class Scorer:
         )
 
     def only_known(self, rows: Dataset) -> Dataset:
+        """Add a step that rejects unknown labels, or that converts targets to numbers."""
         if self.task == "classification":
             return rows.then(OnlyKnown(self.classes, "Correct it, or leave such rows out."))
         return with_numbers(rows, self.task)
 
-    def layers(self, units: Any = ()) -> Chain:
-        """Give the layers up to the output, beside which stand these units' activations."""
+    def layers(self, units: Iterable[int] = ()) -> Chain:
+        """Return the layers from a row to its outputs, followed by the activations of `units`."""
         return self.network.predicting_layers(units)
 
-    def point_layers(self, units: Any = ()) -> Chain:
-        """Give the same with one prediction a target. Of quantiles, that is the most central."""
+    def point_layers(self, units: Iterable[int] = ()) -> Chain:
+        """Return `layers(units)`, but of several quantiles keep only the one nearest the median."""
         if not (levels := self.network.levels):
             return self.layers(units)
         central = np.abs(np.subtract(levels, 0.5)).argmin()
@@ -178,16 +185,21 @@ class Scorer:
             )
 
     @property
-    def _scored(self) -> Targets:
-        """Give the targets as the readout scores them."""
+    def _readout_targets(self) -> Targets:
+        """The target encoding that matches the readout's scores: `Logits` under the log loss."""
         plain: Any = self.targets
         return Logits.of(plain) if isinstance(self.network.readout, LogitReadout) else plain
 
     @property
     def curves(self) -> np.ndarray:
+        """The parameters that map scores to probabilities: calibrated, or else the defaults."""
         if (calibration := self.network.calibration) is not None:
             return calibration["values"]
-        return (self._scored.usual_curve if isinstance(self._scored, Logits) else USUAL_CURVE)[None]
+        return (
+            self._readout_targets.usual_curve
+            if isinstance(self._readout_targets, Logits)
+            else USUAL_CURVE
+        )[None]
 
     @property
     def probabilities(self) -> Callable[[np.ndarray], np.ndarray]:
@@ -195,12 +207,14 @@ class Scorer:
         return partial(as_probabilities, curves=self.curves, targets=self.targets, offsets=offsets)
 
     def bounds(self, coverage: float) -> Bounds:
+        """Return the function that maps outputs to prediction intervals of this coverage."""
         assert self.network.calibration is not None
         readout = self.network.readout
         lowest = 0 if isinstance(readout, LogReadout) else getattr(readout, "lowest", -np.inf)
         return Bounds.of(self.network.calibration, coverage, lowest)
 
     def reduce(self, batch: Batch, score: Reduction[State], layers: Chain | None = None) -> State:
+        """Reduce the batch, with X replaced by the predictions or by the output of `layers`."""
         with Engine(self.recipe.verbose) as engine:
             rows = with_numbers(open_batch(engine, self.network, self.task, batch), self.task)
             return engine.reduce(rows.then(*layers or self.point_layers()), score, "Scoring")
@@ -208,32 +222,34 @@ class Scorer:
     def judged(
         self, batch: Batch, uses_calibration: bool = False
     ) -> ClassificationTotals | RegressionTotals:
-        """Sum what the metrics need, and warn of what they would hide."""
+        """Evaluate the model in one pass, and return the totals that give its metrics.
+
+        `uses_calibration` adds the metrics of probabilities or intervals. A classifier warns of
+        unknown labels, and of classes that it never predicts.
+        """
         targets, is_calibrated = self.targets, uses_calibration and self.network.calibration
         if isinstance(targets, RealTargets):
             bounds = None
-            with suppress(ValueError):  # of too few rows to calibrate on
-                bounds = self.bounds(_JUDGED_COVERAGE) if is_calibrated else None
+            with suppress(ValueError):  # too few rows were calibrated on for this coverage
+                bounds = self.bounds(_EVALUATED_COVERAGE) if is_calibrated else None
             layers = self.point_layers(bounds.units if bounds else ())
             return self.reduce(batch, Residuals(targets.width, bounds), layers)
-        verdicts = self.reduce(
-            batch, ClassificationSums(targets, self.probabilities if uses_calibration else None)
-        )
-        verdicts.warn()
-        return verdicts
+        probabilities = self.probabilities if uses_calibration else None
+        totals = self.reduce(batch, ClassificationSums(targets, probabilities))
+        totals.warn()
+        return totals
 
     def sample(self, batch: Batch, size: int, layers: Chain | None = None) -> Block:
-        """Draw some of the rows, with the output of `layers` or of the network as their X.
+        """Sample up to `size` rows, with X replaced by the predictions or by `layers`' output.
 
-        Copies are one row, unless all the rows repeat and there is room for many.
+        Duplicates are merged into one weighted row, and are split again if all the rows repeat.
         """
         layers = self.point_layers() if layers is None else layers
         with Engine(self.recipe.verbose) as engine:
             rows = open_batch(engine, self.network, self.task, batch)
             rows = rows.then(*by_class(weighted(engine, self.recipe, rows, self.task)))
-            rows = (self.only_known(rows) if layers else with_numbers(rows, self.task)).then(
-                with_keys, *layers
-            )
+            rows = self.only_known(rows) if layers else with_numbers(rows, self.task)
+            rows = rows.then(with_keys, *layers)
             size = min(size, rows.n_rows)
             what = f"Sampling {size:,} rows of {self.targets.width:,} outputs"
             engine.require(
@@ -245,8 +261,9 @@ class Scorer:
         return unmerged(found, found.weights.sum() / size)[0]
 
     def calibration(self, batch: Batch) -> Calibration:
+        """Fit a calibration of the probabilities or the intervals on a sample of the batch."""
         self.require_one_prediction("calibrate")
-        targets, (n_units, n_outputs) = self._scored, self.network.readout.shape
+        targets, (n_units, n_outputs) = self._readout_targets, self.network.readout.shape
         has_units = self.task == "regression" and not self.network.constraints
         units = interval_units(n_units, _MOST_CALIBRATION_ROWS * has_units)
         rows = prepare(self.sample(batch, _MOST_CALIBRATION_ROWS, self.layers(units)), (targets,))
@@ -261,8 +278,12 @@ class Scorer:
         return found
 
     def own_losses(self, batch: Batch) -> dict[str, float]:
-        """Give the mean deviance or pinball loss, if that is the model's, and a constant's."""
-        if not isinstance(loss := self.recipe.loss, Tweedie | Quantile):
+        """Return the mean deviance or pinball loss of the model and of the best constant.
+
+        The result is empty if the model has another loss.
+        """
+        loss = self.recipe.loss
+        if not isinstance(loss, Tweedie | Quantile):
             return {}
         rows = self.sample(batch, _MOST_CALIBRATION_ROWS)
         constant = loss.predictions(loss.best_constant(rows.y, rows.weights))

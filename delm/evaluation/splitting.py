@@ -1,4 +1,4 @@
-"""Splitting rows into training and test rows, without loading them."""
+"""`train_test_split`, which splits lazy data without loading it."""
 
 import atexit
 from dataclasses import replace
@@ -32,9 +32,12 @@ from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
 from delm.fitting.recipe import seed_of
+from delm.input_types import Data
 from delm.maths.histograms import Histogram
 
-_SCENE = "X has several sample dimensions. Split a scene by masking y with .where."
+_SEVERAL_SAMPLE_DIMENSIONS = (
+    "X has several sample dimensions. Split a scene by masking y with .where."
+)
 
 
 def train_test_split(
@@ -42,26 +45,28 @@ def train_test_split(
     y: Any,
     test_size: float | int = 0.2,
     *,
-    groups: Any = None,
-    order_by: Any = None,
-    random_state: Any = None,
+    groups: Data | None = None,
+    order_by: Data | None = None,
+    random_state: int | np.random.RandomState | None = None,
 ) -> tuple[Any, Any, Any, Any]:
-    """Split the rows at random, by group or by time. Both sides keep the order that they had.
+    """Split rows into a training set and a test set: at random, by group or by time.
 
-    Lazy input stays lazy, and the split holds at most one bit for each row.
+    Both sets keep the original order of the rows. Lazy input stays lazy, and the split holds at
+    most one bit for each row in memory.
 
     Parameters
     ----------
     X : array or data frame
-    y : column name, list of them, array, series or data frame, or None
+    y : column name, list of names, array, series, data frame or None
     test_size : float or int, default=0.2
-        The share of the rows to test on, or their number. With `groups` or `order_by`, equal values
-        stay together, so the split comes as near as it can.
+        The share of the rows in the test set, or their number. With `groups` or `order_by`, rows
+        with equal values stay together, so the size is approximate.
     groups : column name or array, optional
-        The rows of a group, such as a customer, all go to one side.
+        All the rows of one group, such as a customer, go to the same set.
     order_by : column name or array, optional
-        The rows with the highest values, such as the latest times, are for testing.
+        The rows with the highest values, such as the latest times, are the test set.
     random_state : int, optional
+        The seed of a random or grouped split.
 
     Returns
     -------
@@ -101,6 +106,7 @@ def train_test_split(
     edges = list(accumulate(sizes.get(rule.kind, ()), initial=0))
 
     def is_test(start: int, stop: int) -> Mask:
+        """Return the mask of the test rows among the rows from `start` to `stop`."""
         if masks is None:
             return Mask.of(at_random(range(start, stop), n_rows, n_test, rule.seed))
         first = int(np.searchsorted(edges, start, "right")) - 1
@@ -109,7 +115,8 @@ def train_test_split(
             np.concatenate([np.empty(0, bool), *flags])[start - edges[first] :][: stop - start]
         )
 
-    def sides(part: Any, name: str) -> list[Any]:
+    def sides(part: Data, name: str) -> list[object]:
+        """Split X or y into its training rows and its test rows."""
         if part is None:
             return [None, None]
         tested = [is_test(*ends) for ends in pairwise(accumulate(sizes[name], initial=0))]
@@ -120,8 +127,10 @@ def train_test_split(
     return X_train, X_test, y_train, y_test
 
 
-def _split_dataset(batch: Batch, test_size: Any, random_state: Any) -> tuple[Any, Any, Any, Any]:
-    """Split the places along a Dataset's sample dimension, and take its variables there."""
+def _split_dataset(
+    batch: Batch, test_size: float, random_state: int | np.random.RandomState | None
+) -> tuple[Data, Data, Data, Data]:
+    """Split an xarray Dataset, by splitting the indices along its sample dimension."""
     import xarray as xr
 
     X, y = batch.X, batch.y
@@ -131,7 +140,7 @@ def _split_dataset(batch: Batch, test_size: Any, random_state: Any) -> tuple[Any
     coordinates = {k: v for k, v in X.coords.items() if v.dims == (dimension,)}
     places = xr.DataArray(np.arange(X.sizes[dimension])[:, None], coordinates, (dimension, "place"))
     if is_data_array(y) and set(y.dims[1:]) & set(X.sizes):
-        raise ValueError(_SCENE)
+        raise ValueError(_SEVERAL_SAMPLE_DIMENSIONS)
     by = {batch.held_out_by: batch.cv} if batch.held_out_by else {}
     train, test, y_train, y_test = train_test_split(
         places, y, test_size, random_state=random_state, **by
@@ -144,30 +153,33 @@ def _split_dataset(batch: Batch, test_size: Any, random_state: Any) -> tuple[Any
     )
 
 
-def _taken(part: Any, masks: list[Mask]) -> Any:
-    if is_data_array(part):  # which keeps its coordinates, and stays lazy
+def _taken(part: Any, masks: list[Mask]) -> object:
+    """Select rows of an array or a frame, given a mask for each of its chunks."""
+    if is_data_array(part):  # indexing keeps its coordinates, and keeps it lazy
         return part[np.concatenate([mask.flags for mask in masks])]
     return masked(part, masks) if is_lazy(part) else masks[0](part)
 
 
 def _opened(engine: Engine, batch: Batch) -> tuple[Any, Any, Any]:
-    """Give X, y and the groups as frames or arrays, with their rows in one fixed order."""
+    """Return X, y and the `groups` or `order_by` values, with their rows in one fixed order."""
     X, y = batch.X, batch.y
     if is_data_array(X) and is_data_array(y) and y.ndim:
         if set(y.dims[1:]) & set(X.dims):
-            raise ValueError(_SCENE)
+            raise ValueError(_SEVERAL_SAMPLE_DIMENSIONS)
         X = X.transpose(y.dims[0], ...) if y.dims[0] in X.dims else X
     batch = replace(batch, X=with_gaps(X) if is_data_array(X) else X)
     batch = admitted(engine, batch, as_given=True)
     return _sliceable(batch.X), _sliceable(batch.y), _sliceable(batch.cv)
 
 
-def _sliceable(part: Any) -> Any:
+def _sliceable(part: Any) -> object:
+    """Return the input as a frame, or as an array of known shape whose rows can be selected."""
     if part is None or is_frame(part) or is_data_array(part) or isinstance(part, Windows):
         return part
     if (frame := as_frame(part)) is not None:
         return frame
-    if isinstance(array := as_array(part), Packed):  # which is still in its file
+    array = as_array(part)
+    if isinstance(array, Packed):  # it is still in its file
         height = max(1, READ_BYTES // bytes_per_row(part.shape, part.dtype))
         return da.from_array(part, (height, *part.shape[1:]), name=False)
     if not is_lazy(array):
@@ -177,12 +189,13 @@ def _sliceable(part: Any) -> Any:
 
 
 def _lengths(part: Any) -> list[int]:
+    """Return the number of rows in each chunk or partition. In-memory data is one chunk."""
     if is_dask_frame(part):
         return lengths_of(part) or []
     return list(part.chunks[0]) if isinstance(part, da.Array) else [part.shape[0]]
 
 
-def _n_test(test_size: Any, n_rows: int) -> int:
+def _n_test(test_size: float, n_rows: int) -> int:
     count = test_size if isinstance(test_size, Integral) else 0
     if not count and isinstance(test_size, Real) and 0 < float(test_size) < 1:
         count = ceil(round(float(test_size) * n_rows, 6))
@@ -195,7 +208,10 @@ def _n_test(test_size: Any, n_rows: int) -> int:
 
 
 def _masks_by(engine: Engine, rule: ByColumn, values: Any, n_test: int) -> list[Mask]:
-    """Make a pass to find the range of the test keys, and one to mark each part's test rows."""
+    """Return a mask of the test rows for each chunk of the `groups` or `order_by` values.
+
+    One pass finds the range of keys that holds about `n_test` rows, and another marks those rows.
+    """
 
     def merged(histogram: Histogram, other: Histogram) -> Histogram:
         histogram.merge(other)
@@ -212,7 +228,7 @@ def _masks_by(engine: Engine, rule: ByColumn, values: Any, n_test: int) -> list[
     histogram = summarised(engine, values, lambda part: rule.counted(rule.keys(part)), merged)
     ends = rule.test_range(histogram, n_test)
 
-    def marked(part: Any) -> Mask:
+    def marked(part: Data) -> Mask:
         return Mask.of(is_within(rule.keys(part), *ends))
 
     return list(each_part(values, marked).compute()) if is_lazy(values) else [marked(values)]

@@ -1,4 +1,4 @@
-"""Taking a fitted network's own training rows through it, with out-of-fold target means."""
+"""The features that `fit_transform` returns when categories are target-encoded."""
 
 from functools import partial
 from typing import Any
@@ -18,8 +18,8 @@ from delm.fitting.recipe import Recipe
 from delm.model import Network
 
 
-def out_of_fold_features(recipe: Recipe, network: Network, batch: Batch) -> Any:
-    """Give the last hidden layer's activations, with no row's own target in its target means."""
+def out_of_fold_features(recipe: Recipe, network: Network, batch: Batch) -> np.ndarray | da.Array:
+    """Return the last hidden layer's output for training rows, with out-of-fold target means."""
     with Engine(recipe.verbose) as engine:
         batch = admitted(engine, batch, network.grid, network.input_spec.features)
         task = fitted_task(recipe, network)
@@ -27,13 +27,14 @@ def out_of_fold_features(recipe: Recipe, network: Network, batch: Batch) -> Any:
         _, (codes, means) = out_of_fold_means(engine, recipe, network, rows, task)
     X = network.input_spec.open(batch.X, is_counted=True)
     if isinstance(X, da.Array):
-        X = X.rechunk({1: -1}).map_blocks(partial(_pointed, codes), dtype=means.dtype)
+        X = X.rechunk({1: -1}).map_blocks(partial(_out_of_fold_codes, codes), dtype=means.dtype)
     else:
         X = codes.pointed(to_numpy(X[:]), np.arange(X.shape[0], dtype=np.uint64))
     finish = partial(np.asarray, dtype=network.dtype)
     return map_rows(X, RowMap((means, *network.layers()[1:]), finish))
 
 
-def _pointed(codes: Codes, X: np.ndarray, block_info: Any = None) -> np.ndarray:
+def _out_of_fold_codes(codes: Codes, X: np.ndarray, block_info: Any = None) -> np.ndarray:
+    """Point the category codes of one Dask block at the means that exclude each row's fold."""
     start = block_info[0]["array-location"][0][0] if block_info else 0
     return codes.pointed(X, np.arange(start, start + len(X), dtype=np.uint64))

@@ -1,1 +1,1 @@
-"""What every fit shares: its recipe, the first pass, held-out rows and the forecast."""
+"""The steps that all fits share. Start with `fit.py`, which runs them in order."""

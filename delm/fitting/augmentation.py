@@ -1,25 +1,25 @@
-"""Training on shifted, turned and mirrored copies of images, which are never stored."""
+"""Image augmentation: shifted, rotated and flipped copies, generated on the fly in each pass."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 
 from delm.data.dataset import Block, Dataset, Source
 from delm.data.spans import Span
+from delm.input_types import Json
 from delm.maths.hashing import row_keys, scramble
 from delm.maths.images import Layout, warp
 from delm.maths.workspace import slices
 
-_CACHED_VALUES = 2**16
+_CACHED_VALUES = 2**16  # images are warped in slices of this many values, sized for the CPU cache
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The step that alters each row, by a hash of its content, its copy's number and the seed."""
+    """A dataset step that warps each image copy, seeded by its content, copy number and `seed`."""
 
     layout: Layout
     seed: int
@@ -29,7 +29,7 @@ class Augmentation:
     flip: bool = False
 
     @classmethod
-    def of(cls, settings: dict[str, Any], layout: Layout, seed: int) -> "Augmentation":
+    def of(cls, settings: Json, layout: Layout, seed: int) -> "Augmentation":
         kinds = {"copies": Integral, "shift": Integral, "rotation": Real, "flip": Integral}
         is_valid = all(
             isinstance(value, kinds.get(name, ())) and 0 <= float(settings[name]) < np.inf
@@ -43,7 +43,7 @@ class Augmentation:
         return cls(layout, seed, **settings)
 
     def applied_to(self, rows: Dataset) -> Dataset:
-        """The rows themselves, and then each copy. Steps that drop a row drop its copies too."""
+        """Return `rows` followed by their augmented copies. Dropping a row drops its copies too."""
         return Dataset(_Repeated(rows.source, self.copies + 1), (*rows.steps, self))
 
     def __call__(self, block: Block) -> Block:
@@ -65,7 +65,7 @@ class Augmentation:
 
 
 class _Repeated:
-    """A source several times over. A block's keys are its copy's number."""
+    """A source that repeats another `times` over, with the copy number (from 0) in `Block.keys`."""
 
     def __init__(self, source: Source, times: int) -> None:
         self._source, self.n_rows = source, times * source.n_rows

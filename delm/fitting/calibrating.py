@@ -1,7 +1,7 @@
-"""Calibrating a fit on its out-of-fold scores: base rates, probabilities and intervals."""
+"""Calibrate a model's mean prediction, probabilities and intervals on out-of-fold scores."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from delm.maths.intervals import interval_calibration, interval_units
 from delm.model import Network
 
 _FLOAT64 = np.dtype(np.float64)
-# Intervals are calibrated on at most this many rows, since that needs their activations.
+# Intervals are calibrated on at most this many rows, because that needs their hidden activations.
 _INTERVAL_ROWS = 2500
 
 
@@ -41,95 +41,101 @@ def check_calibration_fits(job: Job) -> None:
     )
 
 
-def real_rows(data: TrainingData) -> tuple[Judge, Any]:
-    """Give the validation rows as they were before any offsets were taken out, and the offsets."""
-    judge = Judge.of(data.telling_folds, data.labelled)
+def validation_without_offsets(data: TrainingData) -> tuple[Judge, np.ndarray | float]:
+    """Return the validation set with its original targets and weights, and its rows' offsets."""
+    val_set = Judge.of(data.evaluation_folds, data.labelled)
     if not data.offsetting:
-        return judge, 0.0
-    raw = np.concatenate([targets_of(with_raw(f.validation)).raw for f in data.telling_folds])
-    rows, offsets = data.offsetting.undone(replace(judge.rows, raw=raw), data.labelled)
-    return replace(judge, rows=rows, T=data.labelled.matrix(rows.y, _FLOAT64)), offsets
+        return val_set, 0.0
+    raw = np.concatenate([targets_of(with_raw(f.validation)).raw for f in data.evaluation_folds])
+    rows, offsets = data.offsetting.undo(replace(val_set.rows, raw=raw), data.labelled)
+    return replace(val_set, rows=rows, T=data.labelled.matrix(rows.y, _FLOAT64)), offsets
 
 
 def _real_targets(data: TrainingData) -> RealTargets:
-    """Give a regressor's targets, for scores that include any offsets, which no limit binds."""
+    """Return a regressor's target encoder, without its cap on predictions if there are offsets."""
     targets = cast(RealTargets, data.labelled)
     is_limited = data.offsetting and isinstance(targets, LogTargets)
     return replace(cast(LogTargets, targets), highest=np.inf) if is_limited else targets
 
 
-def probability_curves(data: TrainingData, judge: Judge, scores: np.ndarray) -> Calibration | None:
-    """Fit the curves from a classifier's out-of-fold scores to its probabilities."""
-    if isinstance(targets := data.labelled, RealTargets):
+def probability_curves(
+    data: TrainingData, val_set: Judge, scores: np.ndarray
+) -> Calibration | None:
+    """Fit the calibration from out-of-fold scores to probabilities. Return None for a regressor."""
+    targets = data.labelled
+    if isinstance(targets, RealTargets):
         return None
-    rows = replace(judge.rows, X=scores)
+    rows = replace(val_set.rows, X=scores)
     found = targets.calibration(rows, np.empty(0, int), scores[:, :0])
-    if isinstance(targets, Logits):  # which are probabilities already, and keep the base rate
-        plain = found | {"values": targets.plain_curves}
+    if isinstance(targets, Logits):  # log odds are calibrated already, and match the base rate
+        plain = found | {"values": targets.identity_curves}
         gains = row_log_losses(targets, rows, plain) - row_log_losses(targets, rows, found)
-        # A curve would rescale an offset too.
-        return found if judge.is_clear(gains, 0.5) and not data.offsetting else plain
+        # Use the curve only if it clearly helps, and never with an offset, which it would rescale.
+        return found if val_set.is_clear(gains, 0.5) and not data.offsetting else plain
     return found
 
 
 def intervals(
-    job: Job, data: TrainingData, model: Output, rows: Block, further: np.ndarray
+    job: Job, data: TrainingData, model: Output, rows: Block, added_scores: np.ndarray
 ) -> Calibration:
-    """Calibrate a regressor's intervals on rows whose X is their out-of-fold scores.
+    """Calibrate a regressor's prediction intervals on the out-of-fold scores in `rows.X`.
 
-    Of those scores, the `further` part is not the `model`'s, but that of effects and offsets.
+    `added_scores` is the part of those scores that comes from interaction effects and offsets.
     """
-    targets, folds = _real_targets(data), data.telling_folds
+    targets, folds = _real_targets(data), data.evaluation_folds
     n_each = _INTERVAL_ROWS // len(folds)
     used = np.flatnonzero(np.concatenate([np.arange(f.validation.n_rows) for f in folds]) < n_each)
-    # Rows of a few groups or times are too narrow a basis for a width that follows the units.
-    # Such a width would not be monotone either.
+    # Let the width depend on hidden units only without groups or monotonic constraints: a few
+    # groups or times are too little evidence, and such a width would not be monotonic.
     units = interval_units(model.readout.shape[0], len(used) * (not (data.is_grouped or job.signs)))
     model, rows = replace(model, units=tuple(units.tolist())), rows[used]
     found = [computed(fold.validation.then(model), n_each).X for fold in folds]
     own, H = np.hsplit(np.concatenate(found), [targets.width])
     inverse_link = targets.readout(np.eye(targets.width), np.zeros(targets.width), _FLOAT64)
-    fitted, predicted = inverse_link(own + further[used]), inverse_link(rows.X)
+    fitted, predicted = inverse_link(own + added_scores[used]), inverse_link(rows.X)
     actual = rows.y * targets.scale + targets.mean
-    # Whole-number targets have few distinct errors, and a width just short of one would miss it.
+    # Take the larger of the out-of-fold and the final model's errors. Integer targets have few
+    # distinct errors, and an interval that is just short of one would miss all its rows.
     predicted = np.where(abs(fitted - actual) > abs(predicted - actual), fitted, predicted)
     groups = rows.groups if data.is_grouped else None
     return interval_calibration(predicted, actual, rows.weights, units, H, groups)
 
 
 def base_rate(
-    data: TrainingData, judge: Judge, scores: list[np.ndarray], weights: np.ndarray
+    data: TrainingData, val_set: Judge, scores: list[np.ndarray], weights: np.ndarray
 ) -> np.ndarray:
-    """Give the mean prediction that the validation rows should have.
+    """Return the mean prediction that the model should give on the validation rows.
 
-    That is their mean target as far as they are all the rows, and otherwise what the candidates
-    predict, since those learned from the other rows too.
+    Their own mean target counts in proportion to their fraction of all the rows. The rest comes
+    from the candidates' mean predictions, since the candidates learned from the other rows too.
     """
     with np.errstate(over="ignore", invalid="ignore"):
-        predicted = mixed([judge.shares @ judge.loss.predictions(each) for each in scores], weights)
-    share = min(1, len(judge.T) / data.n_distinct)
-    return np.asarray(share * (judge.shares @ judge.T) + (1 - share) * predicted)
+        predicted = mixed(
+            [val_set.shares @ val_set.loss.predictions(each) for each in scores], weights
+        )
+    share = min(1, len(val_set.T) / data.n_distinct)
+    return np.asarray(share * (val_set.shares @ val_set.T) + (1 - share) * predicted)
 
 
-def shift_to(
+def intercept_shift(
     wanted: np.ndarray,
     targets: Targets,
-    judge: Judge,
+    val_set: Judge,
     scores: np.ndarray,
     curves: Calibration | None,
 ) -> np.ndarray:
-    """Give what to add to log odds or logarithms, so that their mean prediction is that wanted.
+    """Return the intercept shift that makes the mean prediction `wanted`, for a log or logit link.
 
-    Quantiles are shifted until the right share of the targets lies below each.
+    For a quantile loss, the shift puts the right fraction of the targets below each quantile.
     """
-    shift, loss = np.zeros(scores.shape[1]), judge.loss
+    shift, loss = np.zeros(scores.shape[1]), val_set.loss
     if isinstance(loss, Quantile):
-        return loss.best_constant(judge.T - scores, judge.shares)
+        return loss.best_constant(val_set.T - scores, val_set.shares)
     if not isinstance(loss, LogLoss | Tweedie):
         return shift
 
     def link(predictions: np.ndarray) -> np.ndarray:
-        return loss.best_constant(np.broadcast_to(predictions, scores.shape), judge.shares)
+        return loss.best_constant(np.broadcast_to(predictions, scores.shape), val_set.shares)
 
     for _ in range(3):
         if curves is None:
@@ -137,16 +143,18 @@ def shift_to(
         else:
             predictions = probabilities_of(targets, scores + shift, curves)[:, -targets.width :]
         shift += link(wanted) - link(predictions)
-    # Where the scores are nearly flawless, a shift changes the mean only by spoiling them.
-    return shift if judge.mean_loss(scores + shift) < 1.01 * judge.mean_loss(scores) else 0 * shift
+    # If the scores are nearly perfect, a shift can move the mean only by spoiling them, so skip it.
+    return (
+        shift if val_set.mean_loss(scores + shift) < 1.01 * val_set.mean_loss(scores) else 0 * shift
+    )
 
 
 def _beside_target(block: Block) -> Block:
     return replace(block, X=np.hstack([block.X, block.y]))
 
 
-def matching_total(job: Job, network: Network) -> Network:
-    """Scale the predictions so that they add up to the training rows' total, as a GLM's do."""
+def match_training_total(job: Job, network: Network) -> Network:
+    """Rescale a log-link model so that its predictions sum to the total of y, as a GLM's do."""
     rows = with_numbers(job.rows, job.task).then(*network.predicting_layers(), _beside_target)
     predicted, actual = job.engine.reduce(rows, Measure(2), "Matching the total").mean
     intercept = network.readout.intercept + np.log(actual / predicted)
@@ -154,13 +162,13 @@ def matching_total(job: Job, network: Network) -> Network:
 
 
 def reported_loss(
-    data: TrainingData, judge: Judge, scores: np.ndarray, calibration: Calibration | None
+    data: TrainingData, val_set: Judge, scores: np.ndarray, calibration: Calibration | None
 ) -> float:
-    """Give the log loss of the probabilities, or a regressor's loss in the units of y."""
-    rows, targets = replace(judge.rows, X=scores), data.labelled
+    """Return a value for `validation_losses_`: the log loss, or a regressor's loss in y's units."""
+    rows, targets = replace(val_set.rows, X=scores), data.labelled
     if isinstance(targets, RealTargets):
-        return float(judge.shares @ _real_targets(data).reported_losses(scores, judge.T))
+        return float(val_set.shares @ _real_targets(data).reported_losses(scores, val_set.T))
     if calibration is None and isinstance(targets, Logits):
-        calibration = {"values": targets.plain_curves, "n_rows": len(rows)}
+        calibration = {"values": targets.identity_curves, "n_rows": len(rows)}
     calibration = calibration or targets.calibration(rows, np.empty(0, int), scores[:, :0])
-    return float(judge.shares @ row_log_losses(targets, rows, calibration))
+    return float(val_set.shares @ row_log_losses(targets, rows, calibration))

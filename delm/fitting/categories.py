@@ -1,9 +1,9 @@
-"""Target means for the categorical columns of a table that have many categories.
+"""Cross-fitted target encoding for a table's high-cardinality categorical columns.
 
-A training row gets the means of other rows, so that its own target never reaches it. A validation
-row gets the means of its fold's training rows, and a new row gets those of all the rows. What a
-linear model of the other columns explains is taken off the targets first, since in a small category
-it would be noise.
+The training rows are split into parts, and each part is encoded by the means of the other parts, so
+no row sees its own target. Validation rows get the means of their fold's training rows, and new
+rows get the means of all rows. A linear model of the other columns is subtracted from the targets
+first, because its contribution would be noise in the mean of a small category.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from delm.data.dataset import Block, Dataset, Step
+from delm.data.dataset import Block, Dataset
 from delm.data.inputs import Task
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
@@ -26,19 +26,17 @@ from delm.maths.weights import orthonormal
 if TYPE_CHECKING:
     from delm.tables.encoding import Encoding
 
-# The training rows are split into this many parts, and each gets the means of the others.
-_N_PARTS = 5
-# More classes or targets than this are projected on this many random directions.
-_MOST_MEANS = 16
-# The candidates for a column's shrinkage, as a number of rows that have the overall mean.
+_N_PARTS = 5  # the number of parts for cross-fitting, so that no row sees its own target
+_MOST_MEANS = 16  # more classes or targets than this are projected on this many random directions
+# The smoothing strengths to try for each column, as numbers of pseudo-rows at the global mean.
 _PRIOR_ROWS = 4.0 ** np.arange(-2, 4)
-# One row hardly moves the mean of so many. The parts' means would differ so little that units
-# would bend between them, just where new rows fall.
+# A category with this many rows is not cross-fitted, as one row hardly moves its mean. The parts'
+# means would differ so little that units could bend between them, just where new rows fall.
 _MANY_ROWS = 150
 
 
 def n_means(task: Task, n_targets: int) -> int:
-    """Count the target means that stand for one categorical column."""
+    """Return the number of target-encoded columns that replace one categorical column."""
     return 1 if task == "classification" and n_targets <= 2 else min(n_targets, _MOST_MEANS)
 
 
@@ -48,14 +46,14 @@ def _parts_of(groups: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """The last columns of a table's encoded rows, which hold the codes of categories.
+    """The last columns of an encoded table, which hold integer category codes to target-encode.
 
     Attributes
     ----------
     starts
-        The first code of each such column, and then the number of all the codes.
+        The first code of each of these columns, followed by the total number of codes.
     others
-        The places of the encoded columns that come from no coded category and no extractor.
+        The indices of the encoded columns that come from neither these categories nor an extractor.
     """
 
     starts: list[int]
@@ -81,7 +79,7 @@ class Codes:
         return self.starts[-1]
 
     def pointed(self, X: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        """Point each training row's codes at the means that leave out its part."""
+        """Shift each row's codes to the section of the means table that excludes the row's part."""
         X = X.astype(np.result_type(X.dtype, np.float32))
         X[:, -self.n_columns :] += self.count * (1 + _parts_of(groups)[:, None].astype(X.dtype))
         return X
@@ -92,14 +90,14 @@ class Codes:
 
 @dataclass(frozen=True, eq=False)
 class _SumByCode(Reduction[np.ndarray]):
-    """Sums the rows, their weights and their weighted targets, for each part and code.
+    """The reduction that sums row counts, weights and weighted targets by part and category.
 
     Attributes
     ----------
     is_logarithmic
-        Whether the model will score the targets' logarithms, so that the means should follow those.
+        Whether the loss has a log link, in which case log(1 + y / mean) is averaged.
     explained
-        The layers that predict the targets from the other columns.
+        The linear model of the other columns, whose prediction is subtracted from the targets.
     """
 
     codes: Codes
@@ -112,12 +110,12 @@ class _SumByCode(Reduction[np.ndarray]):
         task: Task = "classification" if isinstance(self.targets, ClassTargets) else "regression"
         return n_means(task, self.targets.width)
 
-    def _averaged(self, block: Block) -> np.ndarray:
-        """Give the values of which means are taken."""
+    def _residual_targets(self, block: Block) -> np.ndarray:
+        """Return the values to average by category: the targets minus the linear model."""
         targets = self.targets
         T = targets.matrix(block.y, np.dtype(np.float64))
         if self.is_logarithmic and isinstance(targets, RealTargets) and targets.mean.all():
-            T = np.log(2 + T * targets.scale / targets.mean)  # which is log(1 + y / mean)
+            T = np.log(2 + T * targets.scale / targets.mean)  # = log(1 + y / mean)
         if T.shape[1] > _MOST_MEANS:
             T = T @ orthonormal(np.random.default_rng(0), T.shape[1], _MOST_MEANS)
         T = T[:, -self._n_means :]
@@ -125,9 +123,9 @@ class _SumByCode(Reduction[np.ndarray]):
             T = T - apply(self.explained, block.X[:, self.codes.others])
         return np.asarray(T)
 
-    def adjusted_on(self, sample: Block) -> Self:
-        """Fit a ridge to the other columns of a sample, without their outliers."""
-        X, T = sample.X[:, self.codes.others].astype(np.float64), self._averaged(sample)
+    def with_linear_model(self, sample: Block) -> Self:
+        """Return a copy whose `explained` is a ridge on the sample's other columns, winsorised."""
+        X, T = sample.X[:, self.codes.others].astype(np.float64), self._residual_targets(sample)
         if not X.size:
             return self
         low, high = np.quantile(X, [0.005, 0.995], axis=0, method="nearest")
@@ -135,7 +133,8 @@ class _SumByCode(Reduction[np.ndarray]):
         scaling = Ramps(np.diag(factors), -low * factors, 0 * low, (high - low) * factors)
         moments = Moments(X.shape[1], T.shape[1])
         moments.add(scaling(X), T, sample.weights)
-        if (system := DirectSystem(moments, X.dtype)).is_constant:
+        system = DirectSystem(moments, X.dtype)
+        if system.is_constant:
             return self
         coef = system.solve(by_gcv(system, len(X)).best)
         return replace(self, explained=(scaling, Readout(coef, system.intercept(coef))))
@@ -152,7 +151,7 @@ class _SumByCode(Reduction[np.ndarray]):
         weights, n_columns = block.weights_or_ones(), self.codes.n_columns
         codes = block.X[:, -n_columns:].astype(np.intp)
         cells = (codes + self.codes.count * _parts_of(block.groups)[:, None]).ravel()
-        columns = np.ones(len(block)), weights, *(weights * self._averaged(block).T)
+        columns = np.ones(len(block)), weights, *(weights * self._residual_targets(block).T)
         for sums, values in zip(state, columns, strict=True):
             np.add.at(sums.reshape(-1), cells, values.repeat(n_columns))
 
@@ -162,14 +161,14 @@ class _SumByCode(Reduction[np.ndarray]):
 
 @dataclass(frozen=True)
 class CategoryMeans:
-    """The sums of the targets by category, from which the layers of means are made.
+    """The target sums by part and category, from which target-encoding layers are built.
 
     Attributes
     ----------
     priors
-        The shrinkage of each code, as a weight that has the overall mean.
+        Each category's smoothing strength, as the weight of a pseudo-row at the global mean.
     are_large
-        Which categories have so many rows that every training row gets the same mean.
+        A mask of the categories that have enough rows to need no cross-fitting.
     """
 
     engine: Engine
@@ -191,63 +190,70 @@ class CategoryMeans:
         is_logarithmic: bool = False,
         is_grouped: bool = False,
     ) -> Self:
-        """Sum rows that have groups and an encoded y, in one pass."""
-        summing = _SumByCode(codes, targets, is_logarithmic).adjusted_on(sample)
+        """Sum the targets by category in one pass. `rows` must have groups and an encoded y."""
+        summing = _SumByCode(codes, targets, is_logarithmic).with_linear_model(sample)
         sums = engine.reduce(rows, summing, "Averaging categories")
-        n_rows = sums[0].sum(axis=0) * (not is_grouped)  # since many rows may be few groups
+        n_rows = sums[0].sum(axis=0) * (not is_grouped)  # many rows may be only a few groups
         if isinstance(targets, ClassTargets) and targets.width == 2:
             share = np.average(sample.y, weights=sample.weights)
-            n_rows *= 2 * min(share, 1 - share)  # a rare class's few rows decide a mean
+            n_rows *= 2 * min(share, 1 - share)  # the rarer class's rows determine the mean
         return cls(engine, rows, summing, sums, _best_priors(sums, codes), n_rows >= _MANY_ROWS)
 
-    def of_all(self) -> tuple[TargetMeans, tuple[Step, ...]]:
-        """Give the layer of means for new rows, and the steps for the training rows."""
+    def of_all(self) -> tuple[TargetMeans, tuple[Codes, TargetMeans]]:
+        """Return the encoding layer for new rows, and the cross-fitted steps for training rows."""
         layer, steps = self._layers(self.sums)
-        layer.table[self.sums[0].sum(axis=0) < 2] = 0  # which would store one row's target
+        layer.table[self.sums[0].sum(axis=0) < 2] = 0  # do not store a single row's target
         return layer, steps
 
-    def without(self, held_out: Dataset) -> tuple[TargetMeans, tuple[Step, ...]]:
-        """Give the same as if these rows had not been there."""
+    def without(self, held_out: Dataset) -> tuple[TargetMeans, tuple[Codes, TargetMeans]]:
+        """Return the layer and steps of `of_all`, computed without the `held_out` rows."""
         rest = self.sums - self.engine.reduce(held_out, self.summing, None)
-        rest[1:, rest[1] <= 1e-9 * self.sums[1]] = 0  # which would be rounding alone
+        rest[1:, rest[1] <= 1e-9 * self.sums[1]] = 0  # only rounding error is left
         return self._layers(rest)
 
-    def _layers(self, sums: np.ndarray) -> tuple[TargetMeans, tuple[Step, ...]]:
-        (weights, gains), codes = _centred(sums), self.summing.codes
-        total, whole = weights.sum(axis=0, keepdims=True), gains.sum(axis=1, keepdims=True)
-        parts = self._shrunk(total - weights, whole - gains)
-        all_weights, all_gains = (each.sum(axis=-2, keepdims=True) for each in _centred(self.sums))
-        parts = np.where(self.are_large, self._shrunk(all_weights, all_gains), parts)
-        table = np.concatenate([self._shrunk(total, whole), parts], axis=1).reshape(len(gains), -1)
+    def _layers(self, sums: np.ndarray) -> tuple[TargetMeans, tuple[Codes, TargetMeans]]:
+        (weights, residuals), codes = _centred(sums), self.summing.codes
+        total, whole = weights.sum(axis=0, keepdims=True), residuals.sum(axis=1, keepdims=True)
+        parts = self._shrunk(total - weights, whole - residuals)
+        all_weights, all_residuals = (
+            each.sum(axis=-2, keepdims=True) for each in _centred(self.sums)
+        )
+        parts = np.where(self.are_large, self._shrunk(all_weights, all_residuals), parts)
+        table = np.concatenate([self._shrunk(total, whole), parts], axis=1).reshape(
+            len(residuals), -1
+        )
         dtype = np.result_type(self.rows.dtype, np.float32)
         layer = TargetMeans(
             np.array(table.T, dtype, order="C"), self.rows.width, codes.n_columns, dtype.name
         )
         return replace(layer, table=layer.table[: codes.count].copy()), (codes, layer)
 
-    def _shrunk(self, weights: np.ndarray, gains: np.ndarray) -> np.ndarray:
-        """Give means of some of each category's rows, shrunk as far as that of all its rows is.
+    def _shrunk(self, weights: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        """Return smoothed means of part of each category, shrunk as much as its overall mean is.
 
-        The model would otherwise learn other values than new rows get. But a mean that rests on
-        under half of the weight is shrunk more.
+        Otherwise the model would train on a different scale from the one that new rows get. A mean
+        that rests on less than half of its category's weight is shrunk more.
         """
         totals = self.sums[1].sum(axis=0)
         shares = np.divide(weights, totals, out=np.ones_like(weights), where=totals > 0)
-        return np.asarray(gains / (weights + self.priors * shares.clip(0.5, 1)))
+        return np.asarray(residuals / (weights + self.priors * shares.clip(0.5, 1)))
 
 
 def _centred(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Give the weights, and the weighted targets less their overall mean."""
+    """Return the summed weights, and the weighted target sums centred on the global mean."""
     weights, totals = sums[1], sums[2:]
     return weights, totals - weights * (totals.sum(axis=(1, 2), keepdims=True) / weights.sum())
 
 
 def _best_priors(sums: np.ndarray, codes: Codes) -> np.ndarray:
-    """Give each code the shrinkage with which its column's parts predict each other best."""
-    weights, gains = _centred(sums)
+    """Choose each column's smoothing by cross-validation over the parts. Return it by code."""
+    weights, residuals = _centred(sums)
     other_weights = weights.sum(axis=0) - weights
-    other_gains = gains.sum(axis=1, keepdims=True) - gains
-    squares, products = np.square(other_gains).sum(axis=0), (other_gains * gains).sum(axis=0)
+    other_residuals = residuals.sum(axis=1, keepdims=True) - residuals
+    squares, products = (
+        np.square(other_residuals).sum(axis=0),
+        (other_residuals * residuals).sum(axis=0),
+    )
     priors, errors = _PRIOR_ROWS * weights.sum() / sums[0].sum(), []
     for prior in priors:
         factors = 1 / (other_weights + prior)

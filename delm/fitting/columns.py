@@ -1,4 +1,4 @@
-"""The columns that parameters name: those that are monotone, and those of offsets."""
+"""Locate the columns named by `offset`, `exposure` and `monotonic_cst` in an encoded row."""
 
 from math import prod
 from numbers import Integral
@@ -7,26 +7,27 @@ from typing import Any
 import numpy as np
 
 from delm.data.input_spec import InputSpec
+from delm.input_types import ColumnName
 from delm.layers import Offset
 from delm.tables.names import find_columns
 
 
 def offset_layers(
-    input_spec: InputSpec, width: int, offset: Any, exposure: Any
+    input_spec: InputSpec, width: int, offset: ColumnName, exposure: ColumnName
 ) -> tuple[Offset, ...]:
-    """Give the layers that read the offset and the exposure from an encoded row."""
+    """Return the layers that read the offset and the exposure from an encoded row."""
     named = {"offset": offset, "exposure": exposure}
     return tuple(
-        Offset(width, _place(input_spec, column, parameter), parameter == "exposure")
+        Offset(width, _encoded_index(input_spec, column, parameter), parameter == "exposure")
         for parameter, column in named.items()
         if column is not None
     )
 
 
-def constraints_of(input_spec: InputSpec, monotonic_cst: Any) -> dict[Any, int]:
-    """Give the direction of each column that has one, from a dict or an entry for each column."""
+def constraints_of(input_spec: InputSpec, monotonic_cst: object) -> dict[ColumnName, int]:
+    """Validate `monotonic_cst` (a dict or a list), and return ±1 for each constrained column."""
     given: Any = {} if monotonic_cst is None else monotonic_cst
-    if not hasattr(given, "items"):  # as a dict and a pandas series have
+    if not hasattr(given, "items"):  # neither a dict nor a pandas series
         columns = _columns(input_spec)
         if np.shape(given) != (len(columns),):
             raise ValueError(
@@ -39,21 +40,22 @@ def constraints_of(input_spec: InputSpec, monotonic_cst: Any) -> dict[Any, int]:
     return {column: int(sign) for column, sign in given.items() if sign}
 
 
-def signs_by_place(input_spec: InputSpec, constraints: dict[Any, int]) -> dict[int, int]:
-    """Give the directions by the columns' places in an encoded row."""
+def signs_by_index(input_spec: InputSpec, constraints: dict[ColumnName, int]) -> dict[int, int]:
+    """Return the monotonic constraints keyed by each column's index in an encoded row."""
     return {
-        _place(input_spec, column, "monotonic_cst"): sign for column, sign in constraints.items()
+        _encoded_index(input_spec, column, "monotonic_cst"): sign
+        for column, sign in constraints.items()
     }
 
 
-def _columns(input_spec: InputSpec) -> list[Any]:
+def _columns(input_spec: InputSpec) -> list[ColumnName]:
     if input_spec.encoding:
         return input_spec.encoding.columns
     return list(range(prod(input_spec.shape)) if input_spec.names is None else input_spec.names)
 
 
-def _place(input_spec: InputSpec, column: Any, parameter: str) -> int:
-    """Find a numeric column in an encoded row, by its name or else its position in X."""
+def _encoded_index(input_spec: InputSpec, column: ColumnName, parameter: str) -> int:
+    """Return the index in an encoded row of the numeric column with this name or position in X."""
     columns = _columns(input_spec)
     (place,) = find_columns([column], columns)
     if place is None and isinstance(column, Integral) and 0 <= int(column) < len(columns):

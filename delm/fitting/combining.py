@@ -1,4 +1,4 @@
-"""The last step of a fit: mixing in the simple candidates, adding effects, and calibrating."""
+"""The last stage of a fit: blend in the baselines, add interaction effects, and calibrate."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,35 +8,34 @@ import numpy as np
 
 from delm.fitting.calibrating import (
     base_rate,
+    intercept_shift,
     intervals,
-    matching_total,
+    match_training_total,
     probability_curves,
-    real_rows,
     reported_loss,
-    shift_to,
+    validation_without_offsets,
 )
 from delm.fitting.interactions.fit import Interactions, fit_interactions
 from delm.fitting.recipe import Finished, Job, LinearModel
-from delm.fitting.scaling import table_range
+from delm.fitting.scaling import clip_layer
 from delm.fitting.selection import Judge, mixed
-from delm.fitting.targets import (
-    ClassTargets,
-    Targets,
-)
+from delm.fitting.targets import ClassTargets, Targets
 from delm.fitting.training_data import TrainingData, targets_of
+from delm.input_types import Json
 from delm.layers import Clip, LinearPart, Output, Readout
 from delm.losses import LogLoss, Tweedie
 from delm.model import Network
 
 _FLOAT64 = np.dtype(np.float64)
-# A trend goes on for one range of its column. With few or skewed rows the range is likely to grow,
-# so the trend goes on for up to this many.
+# A linear trend extends one column range beyond the training data, so that a value mistyped a
+# thousandfold gives no wild prediction. With few rows or a skewed column the range is likely to
+# grow, so the trend extends for up to this many ranges.
 _WIDEST_MARGIN, _FEW_ROWS = 8, 200
 
 
 @dataclass(frozen=True)
 class _Candidates:
-    """The out-of-fold scores of a constant, any linear model and the network, in that order."""
+    """The out-of-fold scores of the constant, any linear baseline and the network, in order."""
 
     scores: dict[str, np.ndarray]
     constant: np.ndarray
@@ -58,61 +57,64 @@ class _Candidates:
         return cls(found, np.mean(constants, axis=0), linear)
 
 
-def combined(
+def blend_and_calibrate(
     job: Job, data: TrainingData, network: Network, finished: Finished
-) -> tuple[Network, dict[str, Any]]:
-    """Give the network its readout, linear part, effects and calibration, and report on them.
+) -> tuple[Network, Json]:
+    """Add the readout, linear part, interaction effects and calibration to `network`.
 
-    `data` is the input of the first hidden layer, with the folds that `finished` has scores for.
+    Also return the fitted attributes `validation_losses_` and `interactions_`. `data` is the first
+    hidden layer's input, with the folds that `finished` has scores for.
     """
     targets, dtype = data.labelled, finished.hidden[-1].dtype
     model = Output((), sum(network.hidden, ()), finished.readout)
     if not data.folds:
         return _with_parts(network, targets, model, dtype), {"interactions_": []}
-    judge, candidates = Judge.of(data.folds, targets), _Candidates.of(job, data, finished)
+    val_set, candidates = Judge.of(data.folds, targets), _Candidates.of(job, data, finished)
     scores = dict(candidates.scores)
     linear = candidates.linear if job.recipe.mixes_candidates else None
     if linear:
-        weights = _weights(data, judge, list(scores.values()))
+        weights = _blend_weights(data, val_set, list(scores.values()))
         scores["model"] = mixed(list(scores.values()), weights)
-        network = replace(network, clip=table_range(job, data)) if data.is_table else network
-        model = _mixture(job, data, network.clip, model, candidates, weights)
+        network = replace(network, clip=clip_layer(job, data)) if data.is_table else network
+        model = _blended_output(job, data, network.clip, model, candidates, weights)
 
     found = Interactions()
     if job.recipe.has_effects and (data.is_table or job.recipe.interactions != "auto"):
         found = fit_interactions(job, data, network.input_spec, model, scores["model"])
     scores["model"] = scores["model"] + found.scores
 
-    reporter, offsets = real_rows(data)
-    told = slice(len(reporter.T))
-    curves = probability_curves(data, reporter, scores["model"][told] + offsets)
+    evaluation, offsets = validation_without_offsets(data)
+    evaluated = slice(len(evaluation.T))
+    curves = probability_curves(data, evaluation, scores["model"][evaluated] + offsets)
     if linear:
-        wanted = base_rate(data, judge, list(candidates.scores.values()), weights)
-        shift = shift_to(wanted, targets, judge, scores["model"], curves)
+        wanted = base_rate(data, val_set, list(candidates.scores.values()), weights)
+        shift = intercept_shift(wanted, targets, val_set, scores["model"], curves)
         scores["model"] += shift
         model = replace(model, readout=model.readout.but(intercept=model.readout.intercept + shift))
-    real = {name: each[told] + offsets for name, each in reversed(scores.items())}
+    real = {name: each[evaluated] + offsets for name, each in reversed(scores.items())}
     losses = {
-        name: reported_loss(data, reporter, each, curves if name == "model" else None)
+        name: reported_loss(data, evaluation, each, curves if name == "model" else None)
         for name, each in real.items()
     }
     network = _with_parts(network, targets, replace(model, added=found.effects), dtype)
     if not (curves or network.levels):
-        further = np.broadcast_to(found.scores, scores["model"].shape)[told] + offsets
-        curves = intervals(job, data, model, replace(reporter.rows, X=real["model"]), further)
+        added_scores = np.broadcast_to(found.scores, scores["model"].shape)[evaluated] + offsets
+        curves = intervals(
+            job, data, model, replace(evaluation.rows, X=real["model"]), added_scores
+        )
     if linear and isinstance(targets.loss, Tweedie):
-        network = matching_total(job, network)
+        network = match_training_total(job, network)
     reports = {"validation_losses_": losses, "interactions_": list(found.names)}
     return replace(network, calibration=curves), reports
 
 
 def in_output_units(targets: Targets, weights: np.ndarray) -> np.ndarray:
-    """Turn what adds to the scores of the encoded targets into what adds to the readout's."""
+    """Rescale coefficients from the units of the encoded targets to those of the output layer."""
     return np.asarray(targets.readout(weights, np.zeros(targets.width), _FLOAT64).weights)
 
 
 def _with_parts(network: Network, targets: Targets, model: Output, dtype: np.dtype) -> Network:
-    """Give the network the parts of a model whose scores are those of the encoded targets."""
+    """Copy `model`'s readout, linear part and effects into `network`, in output units."""
     linear, scaled = model.linear, partial(in_output_units, targets)
     return replace(
         network,
@@ -123,21 +125,23 @@ def _with_parts(network: Network, targets: Targets, model: Output, dtype: np.dty
     )
 
 
-def _weights(data: TrainingData, judge: Judge, scores: list[np.ndarray]) -> np.ndarray:
-    """Weigh the constant, the linear model and the network."""
-    # The simple candidates saw only the sample, so on long data they earn little preference.
+def _blend_weights(data: TrainingData, val_set: Judge, scores: list[np.ndarray]) -> np.ndarray:
+    """Return the blend weights of the constant, the linear baseline and the network."""
+    # The baselines saw only the sample, so on long data the network needs a smaller margin.
     n_errors, targets = data.sampled.n_rows / data.n_distinct, data.labelled
     if not isinstance(targets, ClassTargets) or targets.width <= 2:
-        return judge.simplest_mix(scores, n_errors)
-    # A ridge's scores of many classes are compared as it was tuned: as logits, each at its best.
-    losses = np.tensordot(judge.shares, targets.losses(np.stack(scores, axis=1), judge.rows.y), 1)
+        return val_set.simplest_mix(scores, n_errors)
+    # Compare multiclass ridge scores as in tuning: as logits, each at its best temperature.
+    losses = np.tensordot(
+        val_set.shares, targets.losses(np.stack(scores, axis=1), val_set.rows.y), 1
+    )
     sharpness = targets.sharpness[losses.argmin(axis=1)]
     logits = [factor * each for factor, each in zip(sharpness, scores, strict=True)]
-    weights = sharpness * replace(judge, loss=LogLoss()).simplest_mix(logits, n_errors)
+    weights = sharpness * replace(val_set, loss=LogLoss()).simplest_mix(logits, n_errors)
     return np.asarray(weights / weights.sum())
 
 
-def _mixture(
+def _blended_output(
     job: Job,
     data: TrainingData,
     clip: Clip | None,
@@ -145,14 +149,14 @@ def _mixture(
     candidates: _Candidates,
     weights: np.ndarray,
 ) -> Output:
-    """Mix the constant and the linear model in. Beyond a table's range, its slopes alone go on."""
+    """Blend the baselines into `model`. Beyond the training range only linear slopes continue."""
     linear, readout = cast(LinearModel, candidates.linear), model.readout
     coef = weights[2] * readout.weights if weights[2] else np.zeros_like(readout.weights)
     intercept = mixed([candidates.constant, linear.intercept, readout.intercept], weights)
     model = replace(model, readout=Readout(coef, intercept))
     ends = np.full((4, len(linear.slopes)), [[-np.inf], [np.inf]] * 2)
     if clip:
-        plain = slice(len(clip.lowest) - (job.codes.n_columns if job.codes else 0))
+        plain = slice(len(clip.lowest) - job.n_coded)
         lowest, highest, mean = clip.lowest[plain], clip.highest[plain], data.columns.mean[plain]
         sides = np.array([mean - lowest, highest - mean]).clip(0) + np.finfo(np.float32).tiny
         margins = np.clip(sides / sides[::-1] * _FEW_ROWS / data.n_distinct, 1, _WIDEST_MARGIN)

@@ -1,9 +1,8 @@
-"""From the rows of a fit to its training data: surveyed, divided into folds and encoded."""
+"""Turn a fit's opened rows into `TrainingData`: survey, split into folds, and encode."""
 
 from dataclasses import dataclass, replace
 from itertools import islice
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -11,33 +10,34 @@ from delm.data.dataset import Block, Dataset, Step, prepare
 from delm.data.inputs import Task, require_weight, rows_in_memory
 from delm.engine.passes import Engine
 from delm.fitting.categories import CategoryMeans, Codes
-from delm.fitting.folds import HeldOut, count_folds, dealt_folds, latest_fold, stretches_of
+from delm.fitting.folds import HeldOut, count_folds, latest_fold, stratified_folds, stretches_of
 from delm.fitting.grouping import (
     ByContent,
-    ByPlace,
+    ByPosition,
     ByValue,
     Grouping,
-    as_counted,
+    drop_groups,
+    expand_counts,
     grouped,
     grouping_of,
     implied_grouping,
     is_by_order,
     split_by_input,
-    ungrouped,
 )
 from delm.fitting.offsets import Offsetting
 from delm.fitting.recipe import Job, Recipe
 from delm.fitting.sampling import (
     Sample,
+    capped_input_weights,
     most_sampled_rows,
     most_scored_rows,
     sample_size,
-    tempered_inputs,
     with_keys,
 )
 from delm.fitting.survey import Profile, Survey, with_numbers
 from delm.fitting.targets import Targets
 from delm.fitting.training_data import SAMPLE_ROWS, Fold, TrainingData
+from delm.layers import TargetMeans
 from delm.losses import Tweedie
 from delm.model import Network
 
@@ -49,16 +49,18 @@ def divided(
     targets: Targets | None = None,
     adds_means: bool = True,
 ) -> TrainingData:
-    """Survey the rows, and divide them into folds unless `validation` rows are given.
+    """Survey the rows, encode y, and make cross-validation folds unless `validation` is given.
 
-    The survey finds the encoding of y, unless those `targets` are known already.
+    A warm start passes the earlier model's `targets`, and turns target encoding off by
+    `adds_means`.
     """
-    engine, codes, offsetting = job.engine, job.codes if adds_means else None, Offsetting.of(job)
+    engine, offsetting = job.engine, Offsetting.of(job)
+    codes = job.codes if adds_means else None
     steps = [offsetting] if offsetting else []
     rows = with_numbers(rows, job.task).then(*steps)
     validation = validation and with_numbers(validation, job.task).then(*steps)
     needs_folds = validation is None and job.needs_validation
-    rows, profile = _surveyed(job, rows, needs_folds)
+    rows, profile = _survey_and_group(job, rows, needs_folds)
     targets = targets or profile.encoded_targets(job.task, job.is_partial)
     grouping, sample = grouping_of(rows), profile.sample.rows()
     engine.hold(3 * sum(array.nbytes for array in sample.arrays().values()))
@@ -75,59 +77,60 @@ def divided(
         n_distinct=n_distinct,
         weighted_share=profile.n_rows / rows.n_rows,
         is_partial=job.is_partial,
-        is_grouped=grouping not in (None, ByPlace(in_runs=False)) and validation is None,
+        is_grouped=grouping not in (None, ByPosition(in_runs=False)) and validation is None,
         offsetting=offsetting,
     )
     n_scored = most_scored_rows(targets.width if targets else 1)
     if validation is not None:
-        given = _given_rows(job, validation, targets, n_scored)
+        given = _load_validation_rows(job, validation, targets, n_scored)
         folds = [Fold(data.train, data.sampled, given.then(*encoding), None)]
     else:
         found = groups.folds(job, n_distinct, n_scored) if needs_folds else []
         folds = [fold.then(*encoding) for fold in found]
     data = replace(data, folds=tuple(folds))
     data = _with_target_means(job, data, codes) if codes and targets else data
-    folds = [replace(fold, train=fold.train.then(ungrouped)) for fold in data.folds]
-    return replace(data, train=data.train.then(ungrouped), folds=tuple(folds))
+    folds = [replace(fold, train=fold.train.then(drop_groups)) for fold in data.folds]
+    return replace(data, train=data.train.then(drop_groups), folds=tuple(folds))
 
 
-def _surveyed(job: Job, rows: Dataset, needs_folds: bool) -> tuple[Dataset, Profile]:
-    """Survey the rows. If that shows some to belong together, group them and survey again."""
+def _survey_and_group(job: Job, rows: Dataset, needs_folds: bool) -> tuple[Dataset, Profile]:
+    """Survey the rows. If some turn out to need the same fold, group them and survey again."""
     n_targets = job.n_targets * (job.task in ("regression", "multilabel"))
-    size = job.n_sampled + 1  # so that a sample of all the rows is not full
+    size = job.n_sampled + 1  # one spare, so that a sample that is not full has every row
     measures_columns = job.recipe.standardize and not job.is_preprocessed
     survey = Survey(rows.width, job.task, n_targets, measures_columns, size)
-    n_codes = job.codes.n_columns if job.codes else 0
-    is_open = (needs_folds or n_codes) and not grouping_of(rows)
-    compares = is_open and job.may_be_table and not job.is_partial
-    profile = job.engine.reduce(
-        rows, replace(survey, n_codes=n_codes if compares else None), "Surveying"
-    )
+    seeks_groups = (needs_folds or job.n_coded) and not grouping_of(rows)
+    compares_neighbours = seeks_groups and job.may_be_table and not job.is_partial
+    first_survey = replace(survey, n_codes=job.n_coded if compares_neighbours else None)
+    profile = job.engine.reduce(rows, first_survey, "Surveying")
     require_weight(profile.features.weight)
-    if is_open:
-        sample = profile.sample.rows()
-        may_be_counts = job.task == "classification" and job.recipe.class_weight is None
-        is_weighted = len(sample) < size and profile.features.weight > profile.n_rows
-        if may_be_counts and is_weighted and (copies := as_counted(sample, job.codes)):
-            rows = grouped(rows_in_memory(copies), ByPlace(in_runs=False))
-            return rows, job.engine.reduce(rows, replace(survey, sample_size=len(copies) + 1), None)
-        counts = profile.n_rows, profile.sample.n_distinct()
-        if grouping := implied_grouping(sample, *counts, profile.neighbours, job.codes):
-            rows = grouped(rows, grouping)
-            return rows, job.engine.reduce(rows, survey, "Surveying")
+    if not seeks_groups:
+        return rows, profile
+    sample = profile.sample.rows()
+    may_be_counts = job.task == "classification" and job.recipe.class_weight is None
+    is_weighted = len(sample) < size and profile.features.weight > profile.n_rows
+    copies = expand_counts(sample, job.codes) if may_be_counts and is_weighted else None
+    if copies:
+        rows = grouped(rows_in_memory(copies), ByPosition(in_runs=False))
+        return rows, job.engine.reduce(rows, replace(survey, sample_size=len(copies) + 1), None)
+    counts = profile.n_rows, profile.sample.n_distinct()
+    if grouping := implied_grouping(sample, *counts, profile.neighbours, job.codes):
+        rows = grouped(rows, grouping)
+        return rows, job.engine.reduce(rows, survey, "Surveying")
     return rows, profile
 
 
 @dataclass(frozen=True)
 class _Groups:
-    """All the rows and their sample, with the groups that are held out whole.
+    """The full dataset and its sample, labelled with the groups that folds hold out whole.
 
     Attributes
     ----------
     is_all
-        Whether the sample has every row.
+        Whether the sample contains every row.
     margins
-        For overlapping windows, the sample with the groups of its first and its last neighbours.
+        For overlapping windows, the sample labelled with the groups of each row's earliest and
+        latest overlapping window. A row is scored only if those groups are held out too.
     """
 
     rows: Dataset
@@ -154,17 +157,17 @@ class _Groups:
         return cls(rows.then(stretches), stretches(sample), grouping, is_all, margins)
 
     def folds(self, job: Job, n_distinct: float, n_scored: int) -> list[Fold]:
-        """Give the folds. Under `order_by`, the first holds out the latest rows."""
+        """Return the cross-validation folds. With `order_by`, the first has the latest rows."""
         fraction, latest = job.recipe.validation_fraction, []
         if is_by_order(self.grouping):
             latest = [self._fold(each, n_scored) for each in latest_fold(self.sample, fraction)]
             latest = [replace(fold, is_latest=True) for fold in latest]
-            if latest and not job.recipe.uses_labels:  # the readout learns from all in the end
+            if latest and not job.recipe.uses_labels:  # the final readout uses all the rows
                 return latest
         count = count_folds(len(self.sample), n_distinct, fraction)
-        dealt = islice(dealt_folds(self.sample, fraction), count)
+        dealt = islice(stratified_folds(self.sample, fraction), count)
         folds = latest + [self._fold(each, n_scored // count) for each in dealt]
-        if self.is_all:  # so that further folds need not read the rows again
+        if self.is_all:  # train the other folds from memory, without another pass
             folds[1:] = [replace(fold, train=fold.sample) for fold in folds[1:]]
         return folds
 
@@ -177,13 +180,15 @@ class _Groups:
         return Fold(
             train=self.rows.then(held.without),
             sample=rows_in_memory(self.sample[~is_held]),
-            validation=rows_in_memory(replace(scored, weights=tempered_inputs(scored))),
+            validation=rows_in_memory(replace(scored, weights=capped_input_weights(scored))),
             held_out=rows_in_memory(own) if has_whole_groups else self.rows.then(held.only),
         )
 
 
-def _given_rows(job: Job, rows: Dataset, targets: Targets | None, n_scored: int) -> Dataset:
-    """Bring the user's validation rows to the driver: all, or a sample if they are many."""
+def _load_validation_rows(
+    job: Job, rows: Dataset, targets: Targets | None, n_scored: int
+) -> Dataset:
+    """Load `X_val` and `y_val` into the driver's memory, or a sample of them if they are large."""
     size = min(
         sample_size(4 * rows.n_rows, rows.width, job.recipe.uses_labels), n_scored, rows.n_rows + 1
     )
@@ -196,8 +201,9 @@ def _given_rows(job: Job, rows: Dataset, targets: Targets | None, n_scored: int)
 
 
 def _with_target_means(job: Job, data: TrainingData, codes: Codes) -> TrainingData:
-    """Replace the codes of categories by target means. Each fold's leave out its held-out rows."""
-    # A category that began in the last stretch of time must still learn from its own mean.
+    """Add target encoding to the data. Each fold's means exclude that fold's held-out rows."""
+    # With `order_by`, cross-fit by input and not by time, so that a category that first appears in
+    # the last stretch of time still gets a mean.
     is_ordered = is_by_order(grouping_of(data.train))
     split: tuple[Step, ...] = (split_by_input,) if is_ordered else ()
     means = CategoryMeans.of(
@@ -223,23 +229,22 @@ def _with_target_means(job: Job, data: TrainingData, codes: Codes) -> TrainingDa
         )
 
     folds = tuple(map(with_means, data.folds))
-    return replace(
-        replace(data, folds=()).then(*split, *steps), folds=folds, preprocessing=(layer,)
-    )
+    data = replace(data, folds=()).then(*split, *steps)
+    return replace(data, folds=folds, preprocessing=(layer,))
 
 
 def out_of_fold_means(
     engine: Engine, recipe: Recipe, network: Network, rows: Dataset, task: Task
-) -> tuple[Dataset, tuple[Any, ...]]:
-    """Give a network's training rows, numbered by place, and steps that replace its first layer.
+) -> tuple[Dataset, tuple[Codes, TargetMeans]]:
+    """Return a network's training rows, and steps that target-encode them without leakage.
 
-    That layer's target means hold these rows' own targets, and those of the steps do not.
+    The steps replace the network's first layer, whose means include these rows' own targets.
     """
     rows, codes = with_numbers(rows, task), Codes.of(network.input_spec.encoding)
     n_targets = prod(network.target_shape) * (task != "classification")
     survey = Survey(rows.width, task, n_targets, False, most_sampled_rows(rows.width, SAMPLE_ROWS))
     profile = engine.reduce(rows, survey, "Surveying")
-    targets, rows = profile.encoded_targets(task, True), grouped(rows, ByPlace(in_runs=False))
+    targets, rows = profile.encoded_targets(task, True), grouped(rows, ByPosition(in_runs=False))
     assert codes is not None
     assert targets is not None
     sample, is_logarithmic = targets(profile.sample.rows()), isinstance(recipe.loss, Tweedie)

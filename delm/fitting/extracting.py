@@ -1,4 +1,4 @@
-"""Running a frozen extractor once, so that the rest of a fit sees only its features."""
+"""Build extractors (fixed maps from text, images or series to features) and cache their output."""
 
 from dataclasses import replace
 from typing import Any, cast
@@ -14,54 +14,59 @@ from delm.data.kinds import column_names, columns_at, is_frame
 from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
 from delm.fitting.recipe import Extraction, Fitted, Recipe, seed_of
+from delm.input_types import ColumnName, Data
 from delm.layers import Extractor, Scale
 from delm.model import Network
 from delm.tables.names import find_columns
 
-# Features that are cheap to compute again are kept only if they take this share of the memory.
+# Features that are cheap to recompute are cached only if they fit in this fraction of memory.
 _SHARE_OF_MEMORY = 1 / 4
 
 
-def extractor_intake(
+def extractor_input_spec(
     engine: Engine, recipe: Recipe, X: Any, previous: Fitted | None, seed: int
 ) -> InputSpec | None:
-    """Give the `InputSpec` that runs the recipe's extractor, if any. Fit a new extractor."""
+    """Return an `InputSpec` that runs the recipe's extractor, built if need be, or else None."""
     known = previous.network.input_spec if previous else recipe.extractor
     if isinstance(known, InputSpec):
         return replace(known, owner=recipe.name) if known.extractor else None
     if known is None:
         return None
-    layer = _layer(engine, known, X, seed)
+    layer = _build_extractor(engine, known, X, seed)
     name = X.name if is_frame(X) and X.ndim == 1 else None
     names = [name] if isinstance(name, str) else column_names(X)
     labels = AxisNames([None], [names]) if names else _channel_labels(layer, X)
     return InputSpec(recipe.name, layer.shape[1:], None, labels, extractor=layer)
 
 
-def column_extractors(engine: Engine, recipe: Recipe, X: Any, seed: int) -> dict[Any, Extractor]:
-    """Fit the extractor of each column that has one, and give them by the columns' own names."""
+def column_extractors(
+    engine: Engine, recipe: Recipe, X: Data, seed: int
+) -> dict[ColumnName, Extractor]:
+    """Build the extractor of each column that has one, keyed by the column's name in X."""
     if not recipe.column_extractors:
         return {}
-    if (frame := as_frame(X)) is None:
+    frame = as_frame(X)
+    if frame is None:
         raise ValueError("features is a dict of columns, so X must be a data frame.")
     layers, columns = {}, list(frame.columns)
-    for (name, known), place in zip(
-        recipe.column_extractors.items(),
-        find_columns(list(recipe.column_extractors), columns),
-        strict=True,
-    ):
+    places = find_columns(list(recipe.column_extractors), columns)
+    for (name, known), place in zip(recipe.column_extractors.items(), places, strict=True):
         if place is None:
             raise ValueError(f"features names {name!r}, and X has only {columns[:50]}.")
-        layer = layers[columns[place]] = _layer(engine, known, columns_at(frame, place), seed)
+        layer = layers[columns[place]] = _build_extractor(
+            engine, known, columns_at(frame, place), seed
+        )
         if layer.takes not in ("text", "files"):
             raise ValueError(
-                f"The extractor of column {name!r} must read one text or one image a row. Use "
+                f"The extractor of column {name!r} must read one text or one image per row. Use "
                 "TextFeatures or PretrainedFeatures."
             )
     return layers
 
 
-def _layer(engine: Engine, known: Extraction | InputSpec, X: Any, seed: int) -> Extractor:
+def _build_extractor(
+    engine: Engine, known: Extraction | InputSpec, X: Data, seed: int
+) -> Extractor:
     if isinstance(known, InputSpec):
         return cast(Extractor, known.extractor)
     engine.require(known.n_bytes, "Drawing the features", "Use fewer features, or more memory.")
@@ -69,19 +74,18 @@ def _layer(engine: Engine, known: Extraction | InputSpec, X: Any, seed: int) -> 
     return known.fitted(X, seed if own is None else seed_of(own))
 
 
-def _channel_labels(layer: Any, X: Any) -> AxisNames | None:
-    """Name a DataArray's dimensions and channels. Its steps or pixels may differ in new rows."""
+def _channel_labels(layer: Any, X: Data) -> AxisNames | None:
+    """Return a DataArray's dimension and channel names. Steps and pixels may vary, so get none."""
     if (labels := AxisNames.of(X)) is None:
         return None
     n_axes = 2 if layer.takes == "series" else 3
     kept = (0 if layer.channels_first else n_axes - 1) if len(labels.names) == n_axes else None
-    return replace(
-        labels, names=[each if i == kept else None for i, each in enumerate(labels.names)]
-    )
+    names = [each if i == kept else None for i, each in enumerate(labels.names)]
+    return replace(labels, names=names)
 
 
-def computed_once(engine: Engine, input_spec: InputSpec, features: Any) -> Any:
-    """Cache the extracted features for all passes, unless they are both large and cheap."""
+def cache_features(engine: Engine, input_spec: InputSpec, features: Any) -> Any:
+    """Cache extracted features for all later passes, unless they are large and cheap to redo."""
     n_bytes = features.shape[0] * features.shape[1] * features.dtype.itemsize
     is_small = n_bytes <= _SHARE_OF_MEMORY * engine.partitioning.memory
     if isinstance(features, Encoded) and is_small and engine.is_local:
@@ -93,10 +97,10 @@ def computed_once(engine: Engine, input_spec: InputSpec, features: Any) -> Any:
 
 
 def fit_extractor(recipe: Recipe, batch: Batch) -> Fitted:
-    """Fit an extractor that stands alone. No pass is needed, since nothing lies above it."""
+    """Fit a model that consists only of an extractor, which needs no pass over the data."""
     with Engine(recipe.verbose) as engine:
         seed, X = seed_of(recipe.random_state), admitted(engine, batch).X
-        input_spec: Any = extractor_intake(engine, recipe, X, None, seed)
+        input_spec: Any = extractor_input_spec(engine, recipe, X, None, seed)
     dtype = np.dtype(recipe.dtype or np.float32)
     same = Scale(np.zeros(input_spec.shape, dtype), np.ones(input_spec.shape, dtype))
     network = Network(

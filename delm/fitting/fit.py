@@ -1,10 +1,17 @@
-"""A fit from beginning to end: open the rows, divide them into folds, train, and combine."""
+"""One fit from start to finish. The functions below follow the order of its steps.
+
+1. Open X, y and the weights, and encode a table's columns as numbers (`opening.py`).
+2. Survey the rows: check them, measure each column and draw a sample (`survey.py`).
+3. Split the sample into cross-validation folds, and target-encode categories (`dividing.py`).
+4. Train each hidden layer and then the readout, keeping out-of-fold scores (`stacking.py`).
+5. Use those scores to blend the network with a constant and a linear baseline, to add interaction
+   effects, and to calibrate probabilities or intervals (`combining.py`).
+"""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 from delm.data.batch import Batch
 from delm.data.dataset import Block
@@ -12,28 +19,25 @@ from delm.engine.fingerprints import digest, fingerprint
 from delm.engine.journal import Aside, Journal
 from delm.engine.passes import Engine
 from delm.engine.watching import Watch
-from delm.fitting.combining import combined
+from delm.fitting.combining import blend_and_calibrate
 from delm.fitting.dividing import divided
-from delm.fitting.loss_targets import in_domain, under_loss
+from delm.fitting.loss_targets import encode_for_loss, with_domain_check
 from delm.fitting.opening import open_job
-from delm.fitting.planning import augmentation_of, checked_works, features_job, first_job
+from delm.fitting.planning import augmentation_of, features_job, first_job, plan_passes
 from delm.fitting.preprocessing import preprocess
-from delm.fitting.recipe import (
-    Fitted,
-    Job,
-    Recipe,
-)
-from delm.fitting.scaling import has_rectifiers, looks_like_a_table, table_range
+from delm.fitting.recipe import Fitted, Job, Recipe
+from delm.fitting.scaling import clip_layer, has_relu_units, looks_like_a_table
 from delm.fitting.stacking import Training, train_steps
 from delm.fitting.targets import ClassTargets, RealTargets
 from delm.fitting.training_data import TrainingData, targets_of, with_raw
 from delm.fitting.weighting import ByClass
+from delm.input_types import Json
 from delm.layers import Chain
 from delm.model import Network
 from delm.storage.checkpoints import Checkpoint, checkpointing
 from delm.storage.stores import Path
 
-# `explain` centres each column on its mean contribution to this many training rows.
+# `explain` centres each column on its mean contribution over this many training rows.
 _EXPLAINED_ROWS = 1000
 
 
@@ -45,140 +49,33 @@ def fit(
     previous: Fitted | None = None,
     is_partial: bool = False,
     checkpoint: Path | None = None,
-    identity: dict[str, Any] | None = None,
+    identity: Json | None = None,
 ) -> Fitted:
-    """Train a network, afresh or from a `previous` one.
+    """Train the model that `recipe` describes, from scratch or as a warm start from `previous`.
 
-    A `checkpoint` resumes only work of the same `identity`, on the same rows.
+    `is_partial` means that `partial_fit` will add more rows. A `checkpoint` is resumed only if it
+    was written for the same rows and the same `identity`, which holds the estimator's settings.
     """
     if checkpoint is not None and previous is not None:
-        raise ValueError("A checkpoint cannot vouch for a warm start. Set one of the two off.")
+        raise ValueError(
+            "A checkpoint cannot be used with a warm start. "
+            "Set checkpoint=None or warm_start=False."
+        )
     with Engine(recipe.verbose) as engine, ExitStack() as stack:
         engine.watch = Watch(recipe.max_time, recipe.callback)
         journal = checkpoint and stack.enter_context(checkpointing(checkpoint))
+        # A resumed fit reuses the interrupted fit's choices, such as the seed and the encoding.
         chosen = journal.chosen() if journal else {}
         job, blank = open_job(engine, recipe, rows, validation, previous, is_partial, chosen)
         if journal:
-            _bind(journal, job, identity or {})
-        job, data = _prepared(job)
-        training = _trained(job, data)
-        return _assembled(job, blank, training)
+            _start_or_resume(journal, job, identity or {})
+        job, data = _prepare_data(job)
+        training = _train(job, data)
+        return _assemble_model(job, blank, training)
 
 
-def _prepared(job: Job) -> tuple[Job, TrainingData]:
-    """Survey, divide and preprocess the rows. Only then is the number of classes known."""
-    recipe = job.recipe
-    augmentation = job.recipe.augment and augmentation_of(job)
-    checked_works(job)  # so that a job that is too large is refused before any pass
-    extracted = _extracted(job) if job.previous is None else ()
-    rows = in_domain(job.rows, recipe.loss, "y")
-    validation = job.validation and in_domain(job.validation, recipe.loss, "y_val")
-    data = divided(job, rows, validation)
-    if isinstance(data.targets, ClassTargets):
-        job = replace(job, n_targets=data.targets.width)
-        checked_works(job)
-        if isinstance(recipe.class_weight, dict) and not job.is_partial:
-            ByClass(recipe.class_weight).check_labels(data.targets.classes)
-    data = replace(data, is_table=looks_like_a_table(first_job(job), data))
-    data = under_loss(data.augmented(augmentation) if augmentation else data, recipe.loss)
-    if job.previous is not None:
-        return job, data.preprocessed(job.previous.network.preprocessing[len(data.preprocessing) :])
-    data = data.preprocessed(extracted)
-    return job, preprocess(job.engine, data, recipe.normalize_rows, recipe.whiten, job.dtype)
-
-
-def _trained(job: Job, data: TrainingData) -> Training:
-    """Train the layers and the head.
-
-    Under `order_by`, layers that learn from y are trained twice: without the latest rows, which
-    then show how well they forecast, and with them.
-    """
-    if len(data.folds) < 2 or not data.folds[0].is_latest:
-        return train_steps(job, data)
-    engine = job.engine
-    journal = Aside(engine.journal, "earlier-rows-")
-    with _aside(engine, journal, engine.watch), warnings.catch_warnings(action="ignore"):
-        first = train_steps(job, replace(data, folds=data.folds[:1]))
-    if engine.watch.has_stopped:
-        return first
-    second = train_steps(job, replace(data, folds=data.folds[1:]))
-    if engine.watch.has_stopped:
-        return first
-    if not (first.finished and second.finished):
-        return second
-    scores = [*first.finished.scores, *second.finished.scores]
-    data = replace(second.data, folds=first.data.folds + second.data.folds)
-    return replace(second, data=data, finished=replace(second.finished, scores=scores))
-
-
-def _assembled(job: Job, blank: Network, training: Training) -> Fitted:
-    """Make the network: mix in the simple candidates, add effects, and calibrate."""
-    data, finished, attributes = training.data, training.finished, training.attributes(job.recipe)
-    labelled = job.recipe if job.task else replace(job.recipe, trainers=())
-    network = replace(
-        blank,
-        preprocessing=data.preprocessing,
-        hidden=training.chains,
-        decoder=training.decoder,
-        uses_labels=labelled.has_seen_labels,
-        n_rows=job.rows.n_rows,
-    )
-    if finished is None:
-        return Fitted(network, attributes)
-    if not isinstance(data.labelled, RealTargets):
-        attributes["classes_"] = data.labelled.classes
-    # keep_moments promises that forget undoes a merge, which a wider range would not.
-    may_clip = job.is_partial or not finished.learner
-    if may_clip and data.is_table and has_rectifiers(network.layers()):
-        network = replace(network, clip=table_range(job, data))
-    if finished.targets is None:
-        network = replace(network, readout=finished.readout)
-    else:
-        network, reports = combined(first_job(job), data, network, finished)
-        attributes |= reports
-    fitted = Fitted(network, attributes | finished.attributes, finished.learner)
-    if data.is_table and not finished.learner:
-        fitted.training_rows = _some_rows(data)
-    return fitted
-
-
-def _some_rows(data: TrainingData) -> Block:
-    """Copy some of the encoded rows, with their real weights."""
-    rows = targets_of(with_raw(data.sampled))[:_EXPLAINED_ROWS]
-    rows = data.offsetting.undone(rows, data.labelled)[0] if data.offsetting else rows
-    return Block(rows.raw.copy(), weights=rows.weights.copy())
-
-
-def _extracted(job: Job) -> Chain:
-    """The layers of the features. Fitted ones stay as they are, and others are fitted here."""
-    engine, features = job.engine, job.recipe.features
-
-    def fitted(recipe: Recipe) -> Chain:
-        with _aside(engine, Journal(), Watch()):
-            done = train_steps(*_prepared(features_job(job, recipe)))
-        return sum(done.chains, start=done.data.preprocessing)
-
-    if isinstance(features, Recipe):
-        layers = tuple(engine.journal.remembered("features", lambda: fitted(features)))
-    else:
-        layers = () if features is None else features.layers()
-    if layers and getattr(layers[-1], "output", None) == "states":
-        raise ValueError("features must give one row a sequence. Set the reservoir's output.")
-    return layers
-
-
-@contextmanager
-def _aside(engine: Engine, journal: Journal, watch: Watch) -> Iterator[None]:
-    """Give a lesser fit a journal and a watch, since the engine's own are the model's."""
-    before, (engine.journal, engine.watch) = (engine.journal, engine.watch), (journal, watch)
-    try:
-        yield
-    finally:
-        engine.journal, engine.watch = before
-
-
-def _bind(journal: Checkpoint, job: Job, settings: dict[str, Any]) -> None:
-    """Begin the checkpoint with all that this fit has chosen, or check that it is this fit's."""
+def _start_or_resume(journal: Checkpoint, job: Job, settings: Json) -> None:
+    """Record this fit in a new checkpoint, or check that an existing checkpoint matches it."""
     encoding = job.encoding
     identity = settings | {
         "columns": digest(job.row_shape, encoding and encoding.layout),
@@ -193,3 +90,135 @@ def _bind(journal: Checkpoint, job: Job, settings: dict[str, Any]) -> None:
         start=getattr(job.recipe.trainers[-1], "start", None),
         encoding=encoding and encoding.stored(),
     )
+
+
+def _prepare_data(job: Job) -> tuple[Job, TrainingData]:
+    """Survey the rows, split them into folds and preprocess them for the first hidden layer."""
+    recipe = job.recipe
+    # Reject bad settings, and a job that is too large, before the survey reads the data.
+    augmentation = augmentation_of(job) if recipe.augment else None
+    plan_passes(job)
+    feature_layers = _feature_layers(job) if job.previous is None else ()
+
+    # Survey the rows, encode y, and choose the cross-validation folds.
+    rows = with_domain_check(job.rows, recipe.loss, "y")
+    validation = job.validation and with_domain_check(job.validation, recipe.loss, "y_val")
+    data = divided(job, rows, validation)
+
+    # The classes are known only now, so repeat the checks that depend on them.
+    if isinstance(data.targets, ClassTargets):
+        job = replace(job, n_targets=data.targets.width)
+        plan_passes(job)
+        if isinstance(recipe.class_weight, dict) and not job.is_partial:
+            ByClass(recipe.class_weight).check_labels(data.targets.classes)
+
+    data = replace(data, is_table=looks_like_a_table(first_job(job), data))
+    if augmentation:
+        data = data.augmented(augmentation)
+    data = encode_for_loss(data, recipe.loss)
+
+    if job.previous is not None:  # a warm start keeps the earlier model's preprocessing
+        remaining = job.previous.network.preprocessing[len(data.preprocessing) :]
+        return job, data.preprocessed(remaining)
+    data = data.preprocessed(feature_layers)
+    return job, preprocess(job.engine, data, recipe.normalize_rows, recipe.whiten, job.dtype)
+
+
+def _feature_layers(job: Job) -> Chain:
+    """Return the layers of the model passed as `features`, fitting that model if it is unfitted."""
+    engine, features = job.engine, job.recipe.features
+
+    def fit_features(recipe: Recipe) -> Chain:
+        with _auxiliary_fit(engine, Journal(), Watch()):
+            inner_job, data = _prepare_data(features_job(job, recipe))
+            training = train_steps(inner_job, data)
+        return sum(training.chains, start=training.data.preprocessing)
+
+    if isinstance(features, Recipe):
+        layers = tuple(engine.journal.remembered("features", lambda: fit_features(features)))
+    else:
+        layers = () if features is None else features.layers()
+    if layers and getattr(layers[-1], "output", None) == "states":
+        raise ValueError("features must give one row per sequence. Set the reservoir's output.")
+    return layers
+
+
+def _train(job: Job, data: TrainingData) -> Training:
+    """Train the hidden layers and then the head, which is usually the ridge readout.
+
+    With `order_by`, supervised layers are trained twice: first without the latest rows, to measure
+    how well the model forecasts them, and then with those rows, to give the final model.
+    """
+    if len(data.folds) < 2 or not data.folds[0].is_latest:
+        return train_steps(job, data)
+
+    engine = job.engine
+    journal = Aside(engine.journal, "earlier-rows-")
+    with _auxiliary_fit(engine, journal, engine.watch), warnings.catch_warnings(action="ignore"):
+        backtest = train_steps(job, replace(data, folds=data.folds[:1]))
+    if engine.watch.has_stopped:  # by max_time or the callback
+        return backtest
+    final = train_steps(job, replace(data, folds=data.folds[1:]))
+    if engine.watch.has_stopped:
+        return backtest
+    if not (backtest.finished and final.finished):
+        return final
+    # Keep the backtest's fold and its scores first, because calibration uses the latest rows.
+    scores = [*backtest.finished.scores, *final.finished.scores]
+    data = replace(final.data, folds=backtest.data.folds + final.data.folds)
+    return replace(final, data=data, finished=replace(final.finished, scores=scores))
+
+
+def _assemble_model(job: Job, blank: Network, training: Training) -> Fitted:
+    """Put the trained layers and readout into the `blank` network, and return the fitted model."""
+    data, head = training.data, training.finished
+    attributes = training.attributes(job.recipe)
+    # Without a y, only the layers passed as `features` can have seen labels.
+    supervised = job.recipe if job.task else replace(job.recipe, trainers=())
+    network = replace(
+        blank,
+        preprocessing=data.preprocessing,
+        hidden=training.chains,
+        decoder=training.decoder,
+        uses_labels=supervised.has_seen_labels,
+        n_rows=job.rows.n_rows,
+    )
+    if head is None:  # a transformer, such as an auto-encoder
+        return Fitted(network, attributes)
+    if not isinstance(data.labelled, RealTargets):
+        attributes["classes_"] = data.labelled.classes
+
+    # Clip new rows to near the training range, because ReLU units are unbounded. A fit with
+    # keep_moments does not clip: `merge` would widen the range, and `forget` could not undo that.
+    may_clip = job.is_partial or not head.learner
+    if may_clip and data.is_table and has_relu_units(network.layers()):
+        network = replace(network, clip=clip_layer(job, data))
+
+    if head.targets is None:
+        network = replace(network, readout=head.readout)
+    else:  # blend with the baselines, add interaction effects, and calibrate
+        network, reports = blend_and_calibrate(first_job(job), data, network, head)
+        attributes |= reports
+    fitted = Fitted(network, attributes | head.attributes, head.learner)
+    if data.is_table and not head.learner:
+        fitted.training_rows = _rows_for_explain(data)
+    return fitted
+
+
+def _rows_for_explain(data: TrainingData) -> Block:
+    """Copy a sample of the encoded training rows, with weights that no offset has changed."""
+    rows = targets_of(with_raw(data.sampled))[:_EXPLAINED_ROWS]
+    if data.offsetting:
+        rows, _ = data.offsetting.undo(rows, data.labelled)
+    return Block(rows.raw.copy(), weights=rows.weights.copy())
+
+
+@contextmanager
+def _auxiliary_fit(engine: Engine, journal: Journal, watch: Watch) -> Iterator[None]:
+    """Run a preliminary fit with its own checkpoint `journal` and stopping conditions (`watch`)."""
+    original = engine.journal, engine.watch
+    engine.journal, engine.watch = journal, watch
+    try:
+        yield
+    finally:
+        engine.journal, engine.watch = original

@@ -1,52 +1,53 @@
-"""Dealing the groups of a sample into cross-validation folds."""
+"""Assign the groups of a sample to cross-validation folds."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil
-from typing import Any
 
 import numpy as np
 
 from delm.data.dataset import Block
 from delm.fitting.grouping import InStretches
-from delm.fitting.labels import factorised
+from delm.fitting.labels import Label, factorised
 
-# A fit uses as many folds as it takes to validate on this many rows.
+# A fit uses as many folds as it takes to validate on this many rows. With folds of a fifth, small
+# data is therefore validated on every row, and from 15,000 rows one fold is enough.
 _VALIDATION_ROWS = 3000
-# Times and places are cut into stretches of about this many rows, within these counts.
+# Ordered rows are held out in stretches of about this many rows, within limits on their number.
 _STRETCH_ROWS, _FEWEST_STRETCHES, _MOST_STRETCHES = 16, 10, 250
 
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """The rows of some `groups`, which are sorted, except for those with a `spared` label."""
+    """A fold's held-out rows: those in the sorted `groups`, unless their label is in `spared`."""
 
     groups: np.ndarray
-    spared: tuple[Any, ...] = ()
+    spared: tuple[Label, ...] = ()
 
     def has(self, block: Block) -> np.ndarray:
+        """Return a mask of the rows of `block` that are held out."""
         places = self.groups.searchsorted(block.groups).clip(max=len(self.groups) - 1)
         is_held = self.groups[places] == block.groups
         return np.asarray(is_held & ~np.isin(block.y, self.spared) if self.spared else is_held)
 
     def only(self, block: Block) -> Block:
-        """As a step, keep the held-out rows."""
+        """Keep only the held-out rows of `block`."""
         return block.where(self.has(block))
 
     def without(self, block: Block) -> Block:
-        """As a step, drop the held-out rows."""
+        """Drop the held-out rows from `block`."""
         return block.where(~self.has(block))
 
 
 def count_folds(n_sampled: int, n_rows: float, fraction: float) -> int:
-    """Give the number of folds to use. One serves if the sample is a small part of the rows."""
+    """Return how many folds to use. One is enough if the sample is a small part of the data."""
     if n_rows > 3 * n_sampled:
         return 1
     return max(1, min(ceil(_VALIDATION_ROWS / (fraction * n_sampled)), int(1 / fraction + 1e-9)))
 
 
 def stretches_of(sample: Block, n_rows: int, overlap: int) -> InStretches:
-    """Cut the sample's times or places into stretches that hold equally many rows."""
+    """Cut the sample's times or row positions into contiguous ranges with equal numbers of rows."""
     count = n_rows // max(_STRETCH_ROWS, 8 * overlap)
     count = min(max(count, _FEWEST_STRETCHES), _MOST_STRETCHES)
     ordered = np.sort(sample.groups)
@@ -55,18 +56,18 @@ def stretches_of(sample: Block, n_rows: int, overlap: int) -> InStretches:
 
 
 def latest_fold(sample: Block, fraction: float) -> list[HeldOut]:
-    """Hold out about that share of the rows, from the last stretch backwards."""
+    """Return a fold that holds out about the latest `fraction` of the rows, if one is usable."""
     groups, sizes = np.unique(sample.groups, return_counts=True)
     shares_from = np.cumsum(sizes[::-1])[::-1] / len(sample)
     first = 1 + int(np.abs(shares_from[1:] - fraction).argmin())
     return list(_usable(sample, _class_codes(sample), [groups[first:]], fraction))
 
 
-def dealt_folds(sample: Block, fraction: float) -> Iterator[HeldOut]:
-    """Deal the groups in a fixed random order, each fold about that share of every class."""
+def stratified_folds(sample: Block, fraction: float) -> Iterator[HeldOut]:
+    """Yield stratified folds of whole groups, each with about `fraction` of every class."""
     groups, owners, sizes = np.unique(sample.groups, return_inverse=True, return_counts=True)
-    rng = np.random.default_rng(0)  # so that models with other seeds are judged on the same folds
-    # Hashes would change with the units of X, but the order along a scaled direction does not.
+    rng = np.random.default_rng(0)  # fixed, so that every seed is evaluated on the same folds
+    # Order the groups by a projection, because hashes would change with the units of X.
     order = np.argsort(np.bincount(owners, _projections(sample.X)) / sizes, kind="stable")
     order = order[rng.permutation(len(groups))]
     codes = _class_codes(sample)
@@ -81,7 +82,7 @@ def dealt_folds(sample: Block, fraction: float) -> Iterator[HeldOut]:
 
 
 def _projections(X: np.ndarray) -> np.ndarray:
-    """Project rows on one direction, after scaling each column to its range."""
+    """Project the rows on one fixed direction, after dividing each column by its range."""
     lowest, highest = X.min(axis=0).astype(np.float64), X.max(axis=0).astype(np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
         spans = np.where(highest > lowest, highest - lowest, np.inf)
@@ -95,7 +96,7 @@ def _class_codes(sample: Block) -> np.ndarray | None:
 
 
 def _strata(codes: np.ndarray | None, owners: np.ndarray, n_groups: int) -> np.ndarray:
-    """Give each group's class, or −1 if it has several or there are none."""
+    """Return each group's class index, or −1 if the group has several classes or y has none."""
     strata = np.full(n_groups, -1)
     if codes is not None:
         strata[owners] = codes
@@ -106,9 +107,9 @@ def _strata(codes: np.ndarray | None, owners: np.ndarray, n_groups: int) -> np.n
 def _usable(
     sample: Block, codes: np.ndarray | None, folds: list[np.ndarray], fraction: float
 ) -> Iterator[HeldOut]:
-    """Spare each class that a fold would hide most of, and drop folds that hold no or all rows."""
+    """Yield each fold that splits the sample. A class mostly inside a fold is not held out."""
     for groups in folds:
-        is_held, spared = HeldOut(groups).has(sample), set[Any]()
+        is_held, spared = HeldOut(groups).has(sample), set[Label]()
         if codes is not None:
             shares = np.bincount(codes, is_held) / np.bincount(codes)
             is_spared = shares[codes] > (1 + fraction) / 2

@@ -1,10 +1,9 @@
-"""What a fit will cost, from the shapes alone. docs/scaling.md explains the model."""
+"""The cost model behind `plan()`, which uses only the data's shape. See docs/scaling.md."""
 
 import html
 import math
 import time
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes, format_time
@@ -13,24 +12,25 @@ from delm.data.dataset import Dataset
 from delm.engine.dispatch import SECONDS_PER_TASK
 from delm.engine.passes import Engine, blas_threads
 from delm.engine.plan import Cost
+from delm.input_types import Json
 from delm.maths.symmetric import Symmetric
 from delm.training.minibatches import MOST_ROUNDS, steps_between_averages
 
-# In arithmetic of the same duration: reading and checking a value, and an activation.
+# The time to read and check a value, and to compute an activation, as equivalent flops.
 _FLOPS_PER_VALUE_READ, _FLOPS_PER_UNIT = 500, 150
-_BYTES_PER_SECOND = 3e8
-_SECONDS_PER_PASS = 0.075
-_PASSES_PER_ROUND = 11
-# A pass runs at about this share of the best speed of one small product.
+_BYTES_PER_SECOND = 3e8  # the assumed network bandwidth
+_SECONDS_PER_PASS = 0.075  # the scheduler's fixed overhead, from benchmarks/elastic.py
+_PASSES_PER_ROUND = 11  # the usual number of L-BFGS evaluations in an MO-ELMAE round
+# A pass runs at about this fraction of the best speed of one small matrix product.
 _EFFICIENCY = 0.7
 
 
 @dataclass(frozen=True)
 class Work:
-    """Passes of one kind. `sent_bytes` go to every worker for each, and `state_bytes` come back.
+    """The estimated cost of `n_passes` similar passes over the data (fractional for a sample).
 
-    A pass over a sample counts as its share of one. Minibatches have only so many `n_replicas`,
-    and the driver averages them `n_meetings` times.
+    In each pass, every worker receives `sent_bytes` and returns `state_bytes`. Minibatch training
+    runs `n_replicas` copies of the network, whose weights are averaged `n_averagings` times.
     """
 
     name: str
@@ -41,18 +41,20 @@ class Work:
     driver_flops: float = 0
     is_upper_bound: bool = False
     n_replicas: int | None = None
-    n_meetings: int | None = None
+    n_averagings: int | None = None
 
     @property
     def n_reductions(self) -> float:
-        return self.n_meetings or math.ceil(self.n_passes)
+        return self.n_averagings or math.ceil(self.n_passes)
 
 
 def reading(name: str, n_passes: int, width: int) -> Work:
+    """Return the cost of passes that only read and measure `width` columns."""
     return Work(name, n_passes, _FLOPS_PER_VALUE_READ * width, 32 * width)
 
 
 def mapping(name: str, n_passes: float, n_inputs: int, n_units: int) -> Work:
+    """Return the cost of passes that compute a dense layer's output."""
     row_flops = n_units * (2 * n_inputs + _FLOPS_PER_UNIT) + _FLOPS_PER_VALUE_READ * n_inputs // 2
     return Work(name, n_passes, row_flops, sent_bytes=4 * n_inputs * n_units)
 
@@ -60,6 +62,7 @@ def mapping(name: str, n_passes: float, n_inputs: int, n_units: int) -> Work:
 def moments(
     name: str, n_passes: float, n_inputs: int, n_units: int, n_targets: int, n_solves: float = 1
 ) -> Work:
+    """Return the cost of passes that accumulate a dense layer's HᵀH and HᵀT, and of the solves."""
     layer = mapping(name, n_passes, n_inputs, n_units)
     return replace(
         layer,
@@ -72,15 +75,15 @@ def moments(
 def minibatches(
     name: str, n_rows: int, n_steps: int, n_replicas: int, batch_rows: int, n_weights: int
 ) -> Work:
-    """Describe a run of steps on data of `n_rows`."""
+    """Return the cost of `n_steps` minibatch steps by each replica, on a dataset of `n_rows`."""
     row_flops = 7 * n_weights + 600 * n_weights // batch_rows  # as benchmarks/step_floor.py finds
     n_passes, n_bytes = n_steps * n_replicas * batch_rows / n_rows, 16 * n_weights
-    n_meetings = max(MOST_ROUNDS, math.ceil(n_steps / steps_between_averages(n_replicas)))
-    return Work(name, n_passes, row_flops, n_bytes, n_bytes, 0, False, n_replicas, n_meetings)
+    n_averagings = max(MOST_ROUNDS, math.ceil(n_steps / steps_between_averages(n_replicas)))
+    return Work(name, n_passes, row_flops, n_bytes, n_bytes, 0, False, n_replicas, n_averagings)
 
 
 def rounds(name: str, n_rounds: int, n_inputs: int, n_units: int, n_targets: int) -> list[Work]:
-    """List the passes of an MO-ELMAE's rounds, if it never stops early."""
+    """Return the cost of an MO-ELMAE layer's training rounds, assuming no early stopping."""
     heads = moments(f"{name}: β_T", n_rounds * bool(n_targets), n_inputs, n_units, n_targets)
     row_flops = n_units * (4 * n_inputs + 4 * n_targets + 2 * _FLOPS_PER_UNIT)
     size = heads.sent_bytes
@@ -90,7 +93,7 @@ def rounds(name: str, n_rounds: int, n_inputs: int, n_units: int, n_targets: int
 
 @dataclass(frozen=True)
 class Machines:
-    """`speed` is one lane's arithmetic in a second, and `driver_speed` the driver's in float64."""
+    """The workers that a fit would use, with the flop/s of one worker thread and of the driver."""
 
     n_workers: int
     threads: int
@@ -99,7 +102,7 @@ class Machines:
     is_cluster: bool
 
     def n_used(self, work: Work, n_rows: int) -> int:
-        """Count the workers that a pass is worth. More would cost more than they save."""
+        """Return how many workers a pass would use. More would add more overhead than they save."""
         if work.n_replicas:
             return min(self.n_workers, work.n_replicas)
         alone = n_rows * work.row_flops / (self.threads * self.speed)
@@ -124,7 +127,7 @@ class Machines:
 
 
 def measure_speed(dtype: str) -> float:
-    """The arithmetic that a pass does in a second, on the threads that BLAS has here."""
+    """Estimate the flop/s of a pass by timing a matrix product with this process's BLAS threads."""
     A = np.ones((768, 768), dtype)
     product, times = A.copy(), []
     for _ in range(5):
@@ -136,21 +139,22 @@ def measure_speed(dtype: str) -> float:
 
 @dataclass(frozen=True)
 class Forecast:
-    """What `fit` would do. Print it, or read `totals` and `stages`.
+    """The estimated cost of `fit`, as returned by `plan`. Print it, or read `totals` and `stages`.
 
     Attributes
     ----------
     stages : list of dict
-        The "stage", and its "passes", "flops", "memory_per_worker", "network_bytes" and "seconds".
-        Its "least_seconds" are 0 if early stopping may leave it out.
+        One dict for each stage of the fit, with the keys "stage", "passes", "flops",
+        "memory_per_worker", "network_bytes", "seconds" and "least_seconds". The last is 0 if early
+        stopping may skip the stage.
     """
 
     heading: str
-    stages: list[dict[str, Any]]
+    stages: list[Json]
 
     @classmethod
     def of(cls, engine: Engine, rows: Dataset, works: list[Work], dtype: np.dtype) -> "Forecast":
-        """Raises, as `fit` would, if a stage does not fit the workers' memory."""
+        """Estimate each stage's cost. Raise an error, as `fit` would, if memory is too small."""
         with blas_threads(1):
             speed = min(engine.executor.everywhere(lambda: measure_speed(dtype.name)))
         n_workers, stages = len(engine.processes), []
@@ -166,7 +170,7 @@ class Forecast:
             plan = engine.plan(rows, cost)
             n_lanes = work.n_replicas or len(plan.lanes)
             used = replace(machines, threads=min(threads, -(-n_lanes // n_workers)))
-            stage: dict[str, Any] = {
+            stage: Json = {
                 "stage": work.name + " (at most)" * work.is_upper_bound,
                 "passes": work.n_passes,
                 "flops": work.n_passes * rows.n_rows * work.row_flops
@@ -183,7 +187,7 @@ class Forecast:
 
     @property
     def totals(self) -> dict[str, float]:
-        """Over the stages: their sums, and the most memory."""
+        """The sum of each figure over the stages, except that memory is the maximum."""
         names = [name for name in self.stages[0] if name != "stage"]
         return {
             name: (max if name == "memory_per_worker" else sum)(float(s[name]) for s in self.stages)
@@ -191,7 +195,7 @@ class Forecast:
         }
 
     def _cells(self) -> list[list[str]]:
-        total: dict[str, Any] = {"stage": "In all", **self.totals}
+        total: Json = {"stage": "In all", **self.totals}
         least, most = (format_time(total[name]) for name in ("least_seconds", "seconds"))
         rows = [
             [

@@ -1,6 +1,6 @@
-"""Finding the rows that could flatter each other, and so must share a fold.
+"""Find the rows that must share a cross-validation fold, because splitting them would leak.
 
-Each grouping is a step that sets `Block.groups`, a 64-bit number that such rows have in common.
+A grouping is a dataset step that sets `Block.groups` to a 64-bit id that such rows share.
 """
 
 from collections.abc import Iterator
@@ -17,16 +17,17 @@ from delm.maths.hashing import row_keys, scramble
 if TYPE_CHECKING:
     from delm.data.splits import ByColumn
 
-# Fewer rows or numeric columns than this can resemble their neighbours by chance.
+# With fewer rows or numeric columns than these, adjacent rows can look alike by chance.
 _FEWEST_ROWS, _FEWEST_COLUMNS = 1000, 3
-# Neighbours are near copies if they differ by less than this share of what any two rows do.
+# Adjacent rows, such as hourly readings, are near-duplicates if they differ by less than this
+# fraction of the difference between random rows.
 _NEAR = 0.5
-_MOST_COPIES = 5000
+_MOST_COPIES = 5000  # a table of counts is expanded to about this many rows at most
 
 
 @dataclass(frozen=True)
 class ByContent:
-    """Groups the exact copies of a row. This is the default."""
+    """The default grouping, which puts the exact duplicates of a row in one group."""
 
     def __call__(self, block: Block) -> Block:
         return replace(block, groups=with_keys(block).keys)
@@ -34,22 +35,22 @@ class ByContent:
 
 @dataclass(frozen=True)
 class ByInput:
-    """Groups the rows that have the same X, whatever their targets."""
+    """A grouping that puts rows with the same X in one group, whatever their targets."""
 
     def __call__(self, block: Block) -> Block:
         return replace(block, groups=row_keys(block.X))
 
 
 @dataclass(frozen=True)
-class ByPlace:
-    """Numbers the rows in their stored order. It must come before any step that drops rows.
+class ByPosition:
+    """A grouping that gives each row its position as its id. It must precede steps that drop rows.
 
     Attributes
     ----------
     in_runs
-        Whether neighbours belong together. If not, even exact copies count as independent rows.
+        Whether to hold out runs of adjacent rows. If not, even duplicates count as independent.
     overlap
-        For windows of a series, how many neighbours on either side share steps with a row.
+        For windows of a time series, how many windows on each side share time steps with a window.
     """
 
     in_runs: bool
@@ -61,7 +62,7 @@ class ByPlace:
 
 @dataclass(frozen=True)
 class ByValue:
-    """Numbers the rows by the user's `groups` or `order_by`, in ascending order of the values."""
+    """A grouping by the user's `groups` or `order_by`, whose ids preserve the order of times."""
 
     rule: "ByColumn"
 
@@ -73,7 +74,7 @@ class ByValue:
 
 @dataclass(frozen=True, eq=False)
 class InStretches:
-    """Merges times or places into stretches, each of which begins at one of the `edges`."""
+    """A step that bins ordered group ids (times or positions) into stretches between `edges`."""
 
     edges: np.ndarray
 
@@ -82,7 +83,7 @@ class InStretches:
         return replace(block, groups=stretches.astype(np.uint64))
 
 
-Grouping = ByInput | ByPlace | ByValue
+Grouping = ByInput | ByPosition | ByValue
 
 
 def grouping_of(rows: Dataset) -> Grouping | None:
@@ -90,7 +91,8 @@ def grouping_of(rows: Dataset) -> Grouping | None:
 
 
 def grouped(rows: Dataset, grouping: Grouping) -> Dataset:
-    if isinstance(grouping, ByInput):  # which needs X to have been checked
+    """Add `grouping` to a dataset's steps, at the position where that grouping must run."""
+    if isinstance(grouping, ByInput):  # must run after X has been validated
         return rows.then(grouping)
     return replace(rows, steps=(grouping, *rows.steps))
 
@@ -100,24 +102,24 @@ def is_by_order(grouping: Grouping | None) -> bool:
 
 
 def split_by_input(block: Block) -> Block:
-    """As a step, split each group into its distinct inputs."""
+    """Subdivide each group, so that rows share a group only if they also have the same X."""
     return replace(block, groups=scramble(block.groups) ^ row_keys(block.X))
 
 
-def ungrouped(block: Block) -> Block:
+def drop_groups(block: Block) -> Block:
     return replace(block, groups=None)
 
 
 @dataclass
 class Neighbours:
-    """How much some rows differ from the next ones.
+    """Statistics of how much rows differ from the next row in the data.
 
     Attributes
     ----------
     distances, n_pairs
-        The summed absolute difference in each column, and the pairs that were not exact copies.
+        Each column's summed absolute difference, and the number of pairs that were not duplicates.
     n_changes
-        How often the value changed, for the codes of each categorical column and then the label.
+        How often the value changed, for each target-encoded column and then for the class label.
     """
 
     distances: np.ndarray = field(default_factory=lambda: np.zeros(()))
@@ -126,14 +128,14 @@ class Neighbours:
 
     def add(self, block: Block, n_codes: int) -> None:
         X, y = block.X, block.y
-        step = 2 * (len(X) // 512) + 1  # odd, so as not to follow a period of 2ⁿ
+        step = 2 * (len(X) // 512) + 1  # odd, to avoid aliasing with a period of 2ⁿ rows
         with np.errstate(over="ignore"):
-            gaps = np.abs(np.subtract(X[1::step], X[:-1:step], dtype=np.float64))
-        differ = gaps.any(axis=1)
+            differences = np.abs(np.subtract(X[1::step], X[:-1:step], dtype=np.float64))
+        differ = differences.any(axis=1)
         if y is not None and y.ndim == 2:
             differ |= (y[1::step] != y[:-1:step]).any(axis=1)
         changes = [np.count_nonzero(each[1:] != each[:-1]) for each in _discrete(block, n_codes)]
-        self.merge(type(self)(gaps.sum(axis=0), int(differ.sum()), np.array(changes)))
+        self.merge(type(self)(differences.sum(axis=0), int(differ.sum()), np.array(changes)))
 
     def merge(self, other: Self) -> None:
         self.distances = self.distances + other.distances
@@ -141,7 +143,7 @@ class Neighbours:
         self.n_changes = self.n_changes + other.n_changes
 
     def are_near_copies(self, sample: Block) -> bool:
-        """Compare the neighbours with the rows of a random sample, in all columns but flags."""
+        """Return whether adjacent rows are far closer than random rows, ignoring binary columns."""
         X = sample.X[:_FEWEST_ROWS].astype(np.float64)
         (numeric,) = np.nonzero(((X.min(axis=0) < X) & (X.max(axis=0) > X)).any(axis=0))
         if len(X) < _FEWEST_ROWS or len(numeric) < _FEWEST_COLUMNS or not self.n_pairs:
@@ -149,14 +151,14 @@ class Neighbours:
         usual = np.abs(np.diff(X[:, numeric], axis=0)).mean(axis=0)
         return bool(np.minimum(self.distances[numeric] / self.n_pairs / usual, 1.5).mean() < _NEAR)
 
-    def follow_a_category(self, sample: Block, n_codes: int) -> bool:
-        """Whether the rows are sorted by a category or by the class, which runs would then hide."""
+    def are_sorted_by_category(self, sample: Block, n_codes: int) -> bool:
+        """Return whether rows are sorted by a category or class, which one fold would swallow."""
         n_values = np.array([len(set(each.tolist())) for each in _discrete(sample, n_codes)])
         return bool(np.any(self.n_changes < 2 * n_values))
 
 
 def _discrete(block: Block, n_codes: int) -> list[np.ndarray]:
-    """Give the codes of each categorical column that has them, and then any labels."""
+    """Return the codes of each target-encoded column, followed by any class labels."""
     labels = [block.y] if block.y is not None and block.y.ndim == 1 else []
     return [*block.X.T[block.X.shape[1] - n_codes :], *labels]
 
@@ -164,24 +166,26 @@ def _discrete(block: Block, n_codes: int) -> list[np.ndarray]:
 def implied_grouping(
     sample: Block, n_rows: int, n_distinct: float, neighbours: Neighbours, codes: Codes | None
 ) -> Grouping | None:
-    """Find what belongs together in a table for which the user gave no groups and no order."""
+    """Detect the grouping that the data needs when the user gave no `groups` or `order_by`."""
     _, firsts, counts = np.unique(row_keys(sample.X), return_index=True, return_counts=True)
     rows_per_input = n_rows / n_distinct * len(sample) / len(counts)
     if rows_per_input > 2 and _covers_discrete_domain(sample.X[firsts], codes):
-        return ByPlace(in_runs=False)  # since new rows will repeat these inputs too
+        return ByPosition(in_runs=False)  # duplicates do not leak: new rows will repeat these too
     if sample.y is not None and sample.y.ndim == 2 and 2 * counts[counts > 1].sum() > len(sample):
         return ByInput()
     is_in_runs = neighbours.are_near_copies(sample)
-    if is_in_runs and not neighbours.follow_a_category(sample, codes.n_columns if codes else 0):
-        return ByPlace(in_runs=True)
+    if is_in_runs and not neighbours.are_sorted_by_category(
+        sample, codes.n_columns if codes else 0
+    ):
+        return ByPosition(in_runs=True)
     return None
 
 
-def as_counted(rows: Block, codes: Codes | None) -> Block | None:
-    """Split the rows of a table of counts into copies, or give None if they are no such table.
+def expand_counts(rows: Block, codes: Codes | None) -> Block | None:
+    """Expand a contingency table into repeated rows, or return None if `rows` are not one.
 
-    That has a row for each class of each discrete input, and the counts as weights. Held out whole,
-    a row would leave behind only the other classes of its input.
+    Such a table has a row for each class of each discrete input, with counts as weights. Holding
+    out a whole row would leave only the other classes of that input to train on.
     """
     inputs = rows.X[np.unique(row_keys(rows.X), return_index=True)[1]]
     are_counts = not np.any(rows.weights % 1) and rows.weights.sum() > 2 * len(inputs)
@@ -192,8 +196,8 @@ def as_counted(rows: Block, codes: Codes | None) -> Block | None:
 
 
 def _covers_discrete_domain(inputs: np.ndarray, codes: Codes | None) -> bool:
-    """Whether distinct rows fill much of their columns' grid, or follow from one category."""
-    if codes:  # a code stands for its category's other columns
+    """Return whether `inputs` fill much of their columns' value grid, or follow one category."""
+    if codes:  # a category's code replaces its other encoded columns
         inputs = inputs[:, np.r_[codes.others, -codes.n_columns : 0]]
     n_values = 1 + np.count_nonzero(np.diff(np.sort(inputs, axis=0), axis=0), axis=0)
     if codes and 2 * n_values[-codes.n_columns :].max() > len(inputs):
@@ -204,7 +208,7 @@ def _covers_discrete_domain(inputs: np.ndarray, codes: Codes | None) -> bool:
 
 
 def _category_sizes(flags: np.ndarray) -> Iterator[int]:
-    """Count the values of each run of flags that exclude each other, as one category's do."""
+    """Yield the number of levels of each run of mutually exclusive 0/1 (one-hot) columns."""
     is_taken, count = np.zeros(len(flags), bool), 0
     for is_on in (flags > flags.min(axis=0)).T:
         if (is_taken & is_on).any():

@@ -1,33 +1,34 @@
-"""Checking the user's class labels, and finding each label's index among the classes."""
+"""Validate class labels, and map each label to its index among the classes."""
 
 import unicodedata
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from delm.data.dataset import Block
 
+Label = str | bytes | float
 MOST_CLASSES = 10_000
 
 
-def check_classes(classes: list[Any]) -> None:
+def check_classes(classes: list[Label]) -> None:
+    """Reject labels that look like a regression target: fractions, or too many classes."""
     fractions = [label for label in classes if isinstance(label, float) and not label.is_integer()]
     if fractions:
         raise ValueError(
-            f"Unknown label type: continuous. y holds {fractions[0]}, which is no class. "
+            f"Unknown label type: continuous. y holds {fractions[0]}, which is not a class. "
             "Use a regressor, or convert the labels to text."
         )
     if len(classes) > MOST_CLASSES:
         raise ValueError(
             f"y has more than {MOST_CLASSES:,} classes, which is the limit. "
-            "If it is a quantity, use a regressor."
+            "If y is numeric, use a regressor."
         )
 
 
-def warn_of_spellings(classes: list[Any]) -> None:
-    """Name labels that may be one class. A single letter's case is taken to be meant."""
+def warn_of_spellings(classes: list[Label]) -> None:
+    """Warn if two labels of several letters differ only in case, padding or a final full stop."""
     seen: dict[str, str] = {}
     for label in classes:
         if isinstance(label, str) and len(label) > 1:
@@ -42,7 +43,7 @@ def warn_of_spellings(classes: list[Any]) -> None:
 
 
 def distinct_labels(labels: np.ndarray) -> np.ndarray:
-    """The labels, sorted. Numbers that were objects get their own dtype, as metrics expect."""
+    """Return the sorted unique labels, giving object-dtype numbers the dtype metrics expect."""
     try:
         # A set is quicker than sorting many objects.
         few = np.fromiter(set(labels.flat), object) if labels.dtype == object else labels
@@ -60,17 +61,16 @@ def distinct_labels(labels: np.ndarray) -> np.ndarray:
 
 
 def factorised(labels: np.ndarray) -> np.ndarray:
-    """Give each label's index among the sorted distinct ones."""
-    classes = distinct_labels(labels)
-    return class_codes(classes, labels)
+    """Return each label's index among the sorted unique labels."""
+    return class_codes(distinct_labels(labels), labels)
 
 
 def class_codes(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Each label's index in `classes`, or −1."""
+    """Return each label's index in the sorted `classes`, or −1 for an unknown label."""
     distinct = distinct_labels(labels)
-    if len(distinct) and _family(classes) != _family(distinct):
+    if len(distinct) and _is_str_or_bytes(classes) != _is_str_or_bytes(distinct):
         spelt = [[str(label).lower() for label in each] for each in (classes, distinct)]
-        if {*spelt[0], *spelt[1]} <= {"false", "true"}:  # as text in one file, and booleans in one
+        if {*spelt[0], *spelt[1]} <= {"false", "true"}:  # text in one file, booleans in another
             codes = {word: i for i, word in enumerate(spelt[0])}
             return np.array([codes.get(str(label).lower(), -1) for label in labels], np.int32)
         raise ValueError(
@@ -83,13 +83,14 @@ def class_codes(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class OnlyKnown:
-    """The step that refuses labels outside `classes`."""
+    """A dataset step that raises an error, ending in `remedy`, for any label not in `classes`."""
 
     classes: np.ndarray
     remedy: str
 
     def __call__(self, block: Block) -> Block:
-        if len(unknown := block.y[class_codes(self.classes, block.y) < 0]):
+        unknown = block.y[class_codes(self.classes, block.y) < 0]
+        if len(unknown):
             raise ValueError(
                 f"y holds {unknown.tolist()[0]!r}, which is not one of the model's classes. "
                 + self.remedy
@@ -97,5 +98,5 @@ class OnlyKnown:
         return block
 
 
-def _family(labels: np.ndarray) -> tuple[bool, bool]:
+def _is_str_or_bytes(labels: np.ndarray) -> tuple[bool, bool]:
     return isinstance(labels[0], str), isinstance(labels[0], bytes)

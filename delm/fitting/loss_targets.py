@@ -1,4 +1,4 @@
-"""Putting the targets in the form that a loss other than the squared error takes."""
+"""Validate and re-encode the targets for losses other than the squared error."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,11 +12,11 @@ from delm.fitting.training_data import TrainingData, targets_of, with_raw
 from delm.losses import Huber, LogLoss, Loss, Quantile, SquaredError, Tweedie
 from delm.maths.quantiles import weighted_quantiles
 
-_SPREAD_IN_MEDIANS = 1.483
+_MAD_TO_STD = 1.483  # a normal distribution's σ over its median absolute deviation
 
 
 def check_loss(loss: Loss | None, task: Task, n_targets: int) -> None:
-    """Refuse a loss that does not suit the task."""
+    """Raise an error if `loss` does not suit the task or the number of targets."""
     if isinstance(loss, LogLoss) and task == "regression":
         raise ValueError("loss='log_loss' is for labels. Use a classifier.")
     if isinstance(loss, Tweedie | Quantile) and (task != "regression" or n_targets > 1):
@@ -28,40 +28,37 @@ def check_loss(loss: Loss | None, task: Task, n_targets: int) -> None:
 
 @dataclass(frozen=True)
 class _InDomain:
-    """The step that refuses a target for which a deviance is not defined."""
+    """A dataset step that rejects targets for which the Tweedie deviance is undefined."""
 
     loss: Tweedie
     name: str
 
     def __call__(self, block: Block) -> Block:
         y = np.ones(len(block))
-        with suppress(TypeError, ValueError):  # which a later step explains
+        with suppress(TypeError, ValueError):  # a later step reports a non-numeric y
             y = np.asarray(block.y, np.float64).reshape(len(block))
         is_outside = (y <= 0 if self.loss.power >= 2 else y < 0) & (block.weights_or_ones() != 0)
         if is_outside.any():
             row, kind = is_outside.argmax(), "positive" if self.loss.power >= 2 else "counts and"
+            remedy = "'tweedie' with a power below 2" if y[row] == 0 else "'squared_error'"
             raise ValueError(
                 f"loss={self.loss.name!r} is for {kind} amounts, but {self.name} holds "
                 f"{y[row]:g} at row {block.start + row} (counting from 0). Drop such rows, or use "
-                + (
-                    "loss='tweedie' with a power below 2."
-                    if y[row] == 0
-                    else "loss='squared_error'."
-                )
+                f"loss={remedy}."
             )
         return block
 
 
-def in_domain(rows: Dataset, loss: Loss | None, name: str) -> Dataset:
-    """Check the targets first, while each row still has its place."""
+def with_domain_check(rows: Dataset, loss: Loss | None, name: str) -> Dataset:
+    """Check y against a Tweedie loss's domain as the first step, so errors can name the row."""
     if not isinstance(loss, Tweedie):
         return rows
     return replace(rows, steps=(_InDomain(loss, name), *rows.steps))
 
 
 @dataclass(frozen=True, eq=False)
-class _Amounts:
-    """The step that undoes the standardising of y."""
+class _Unstandardise:
+    """A dataset step that converts a standardised y back to non-negative amounts."""
 
     standard: RealTargets
 
@@ -69,8 +66,10 @@ class _Amounts:
         return replace(block, y=np.maximum(block.y * self.standard.scale + self.standard.mean, 0))
 
 
-def under_loss(data: TrainingData, loss: Loss | None, highest: float | None = None) -> TrainingData:
-    """Give the rows with targets that carry `loss`. A fitted model knows its `highest` score."""
+def encode_for_loss(
+    data: TrainingData, loss: Loss | None, highest: float | None = None
+) -> TrainingData:
+    """Re-encode the targets for `loss`. `highest` is a fitted model's cap on log predictions."""
     targets = data.targets
     if loss is None or isinstance(loss, SquaredError):
         return data
@@ -81,26 +80,27 @@ def under_loss(data: TrainingData, loss: Loss | None, highest: float | None = No
     if isinstance(loss, Huber | Quantile):
         return _robustly_scaled(data, targets, loss)
     if highest is None:
-        if (mean := float(targets.mean[0])) <= 0:
+        mean = float(targets.mean[0])
+        if mean <= 0:
             raise ValueError(f"loss={loss.name!r} needs counts or amounts that are not all zero.")
-        # By Samuelson's inequality, no row of equal weight lies further out than this.
+        # By Samuelson's inequality, no y exceeds mean + σ·√n if the rows have equal weights.
         highest = float(np.log(mean + targets.scale[0] * data.n_rows**0.5))
     logarithms = LogTargets(np.zeros(1), np.ones(1), highest, loss=loss)
-    return replace(data.then(_Amounts(targets)), targets=logarithms)
+    return replace(data.then(_Unstandardise(targets)), targets=logarithms)
 
 
 def _robustly_scaled(data: TrainingData, targets: RealTargets, loss: Loss) -> TrainingData:
-    """Standardise y by medians, since outliers would leave the other rows close to zero."""
+    """Standardise y by its median and MAD, since outliers would squash the other rows to zero."""
     sample = targets_of(data.sampled)
     y, weights = sample.y, sample.weights
     centre = np.array([weighted_quantiles(column, weights, 0.5) for column in y.T])
     spread = np.array([weighted_quantiles(column, weights, 0.5) for column in abs(y - centre).T])
-    spread = np.where(spread > 0, _SPREAD_IN_MEDIANS * spread, 1)
+    spread = np.where(spread > 0, _MAD_TO_STD * spread, 1)
     n_scores = len(loss.levels) if isinstance(loss, Quantile) else 1
     mean, scale = targets.mean + targets.scale * centre, targets.scale * spread
     both = replace(targets, mean=mean.repeat(n_scores), scale=scale.repeat(n_scores), loss=loss)
-    if data.offsetting:  # under which y's own sign shows only in the sample
+    if data.offsetting:  # y has been shifted, so check its sign on the restored sample
         rows = targets_of(with_raw(data.sampled))
-        real = data.offsetting.undone(rows, targets)[0].y * targets.scale + targets.mean
+        real = data.offsetting.undo(rows, targets)[0].y * targets.scale + targets.mean
         both = replace(both, is_never_negative=bool(real.min() > -1e-9 * targets.scale[0]))
     return replace(data.then(RealTargets(centre, spread)), targets=both)

@@ -1,7 +1,7 @@
-"""Newton's method on any loss, as weighted least squares; and a loss's gradient over the rows."""
+"""Newton steps on any loss as weighted least squares (IRLS), and full-batch gradients."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -16,20 +16,16 @@ from delm.maths.devices import HOST, Array, Portable, cast, dtype_of
 from delm.training.perceptron import Perceptron
 
 _FLOAT64 = np.dtype(np.float64)
-_LEAST_CURVATURE = 1e-30
+MIN_CURVATURE = 1e-30
 
 
 @dataclass(frozen=True, eq=False)
 class Linearised(Portable):
-    """The step that gives each row the working response and weight of one Newton step.
+    """A dataset step that replaces y and the weights by IRLS working responses and weights.
 
-    It also stands for the targets in that least-squares problem. Held-out rows do not take the
-    step, so they judge each candidate by the loss itself.
-
-    Attributes
-    ----------
-    layers
-        From X to the scores at which the loss is expanded.
+    `layers` map X to the current scores, around which the loss is expanded. The object also serves
+    as the target encoder of the least-squares problem. Validation rows skip the step, so candidates
+    are evaluated by the true loss.
     """
 
     targets: Targets
@@ -43,13 +39,14 @@ class Linearised(Portable):
         return np.asarray(self.targets.matrix(block.y, _FLOAT64))
 
     def suited_to(self, sample: Block) -> Self:
+        """Return a copy whose loss has its scale, such as Huber's threshold, fitted to `sample`."""
         if not self.loss.has_scale:
             return self
         errors = self.scores(sample) - self.truth(sample)
         return replace(self, loss=self.loss.suited_to(errors, sample.weights))
 
     def distance(self, other: Self, sample: Block) -> float:
-        """Give the root mean square of the scores' differences, in the loss's own units."""
+        """Return the curvature-weighted RMS difference from `other`'s scores, over `loss.unit`."""
         scores = self.scores(sample)
         weights = sample.weights * self.loss.curvature(scores, self.truth(sample))
         squares = np.square(scores - other.scores(sample)).sum(axis=1)
@@ -78,34 +75,37 @@ class Linearised(Portable):
     def losses(self, scores: Array, y: Array) -> Array:
         losses = replace(self.targets, loss=self.loss).losses(scores, y)
         if isinstance(self.loss, Huber) and isinstance(self.targets, RealTargets):
-            # Outliers would add so much that the candidates all seemed as good as each other.
+            # Cap the losses, or outliers would dominate and make all candidates look equally good.
             return clip(losses, high=(2 * self.loss.threshold) ** 2 / self.width)
         return losses
 
 
 def working_rows(loss: Loss, rows: Block, scores: np.ndarray) -> Block:
-    """Give rows, whose y is T, the working response and weight of a Newton step from `scores`."""
-    curvature = np.maximum(loss.curvature(scores, rows.y), _LEAST_CURVATURE)
+    """Replace `rows.y` (the matrix T) and the weights by their IRLS values at `scores`."""
+    curvature = np.maximum(loss.curvature(scores, rows.y), MIN_CURVATURE)
     response = scores - loss.gradient(scores, rows.y) / curvature[:, None]
     return replace(rows, y=response, weights=rows.weights_or_ones() * curvature)
 
 
 def tuning_loss(loss: Loss, n_taken: int = 0) -> Loss:
-    """Give the form of a loss whose next Newton step goes far enough to compare values of alpha."""
+    """Return the loss to tune alpha with. A quantile loss gets its expected curvature.
+
+    Its true curvature gives Newton steps too short to compare alphas. `n_taken` steps add damping.
+    """
     if not isinstance(loss, Quantile):
         return loss
     return ExpectedQuantile(loss.level, damping=1 + n_taken / 2)
 
 
 def constant_readout(targets: Targets, sample: Block, n_units: int) -> Readout:
-    """Give the readout that ignores the units, from which Newton's method can begin."""
+    """Return the best intercept-only readout, as a starting point for Newton's method."""
     best = targets.loss.best_constant(targets.matrix(sample.y, _FLOAT64), sample.weights_or_ones())
     return Readout(np.zeros((n_units, targets.width)), best)
 
 
 @dataclass
-class Slope(Portable):
-    """A loss that is summed over rows, and its gradient."""
+class LossAndGradient(Portable):
+    """A loss summed over rows, with its gradient."""
 
     gradient: Array
     loss: float = 0.0
@@ -116,15 +116,15 @@ class Slope(Portable):
 
 
 @dataclass(frozen=True, eq=False)
-class Backpropagate(Reduction[Slope], Portable):
-    """A network's loss over the rows, times `factor`, and its gradient in all the parameters."""
+class Backpropagate(Reduction[LossAndGradient], Portable):
+    """The reduction that sums a network's loss and its gradient over the rows, times `factor`."""
 
     network: Perceptron
     targets: Targets
     factor: float = 1.0
 
     @property
-    def _dtype(self) -> Any:
+    def _dtype(self) -> np.dtype:
         return dtype_of(self.network.layers[0].parameters[0])
 
     def cost(self, width: int, itemsize: int) -> Cost:
@@ -132,14 +132,14 @@ class Backpropagate(Reduction[Slope], Portable):
         tile_rows = int(np.clip(2**19 // n_values, 512, 4096))
         return Cost(n_bytes, 3 * n_bytes, 24 * n_values, self.network.flops, tile_rows)
 
-    def start(self) -> Slope:
-        return Slope(self.device.zeros(self.network.size, self._dtype))
+    def start(self) -> LossAndGradient:
+        return LossAndGradient(self.device.zeros(self.network.size, self._dtype))
 
-    def fold(self, state: Slope, block: Block) -> None:
+    def fold(self, state: LossAndGradient, block: Block) -> None:
         network, dtype = self.network, self._dtype
         gradient = self.device.empty(network.size, dtype)
         X, T = cast(block.X, dtype), self.targets.matrix(block.y, dtype)
         shares = cast(self.factor * block.weights_or_ones(), dtype)
-        with np.errstate(over="ignore", invalid="ignore"):  # the line search backs away
+        with np.errstate(over="ignore", invalid="ignore"):  # the line search will backtrack
             loss = network.backpropagate(X, T, shares, network.at(gradient))
-        state.merge(Slope(gradient, float(loss)))
+        state.merge(LossAndGradient(gradient, float(loss)))

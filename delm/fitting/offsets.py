@@ -1,32 +1,33 @@
-"""Offsets and exposure, as a change of the targets and the weights.
+"""Support `offset` and `exposure` by transforming the targets and the weights.
 
 With an offset o, the model's score is f(x) + o. Each loss has an equivalent problem in f alone:
 
-- Under the squared, Huber and quantile losses, the target is y − o.
-- Under a Tweedie loss of power p, it is y·exp(−o), and the weight is times exp((2 − p)·o).
-- Under the log loss, a row's weight is times the chance that o alone gives the other class. The
-  weighted log odds are then f, as in the local case-control sampling of Fithian and Hastie (2014).
+- Under the squared, Huber and quantile losses, the target becomes y − o.
+- Under a Tweedie loss of power p, it becomes y·exp(−o), and the weight is scaled by exp((2 − p)·o).
+- Under the log loss, the weight is scaled by the probability that o alone gives the other class.
+  The weighted log odds are then f, as in local case-control sampling (Fithian and Hastie, 2014).
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy.special import expit
 
 from delm.data.dataset import Block
+from delm.fitting.labels import Label
 from delm.fitting.recipe import Job
 from delm.fitting.targets import RealTargets, Targets
 from delm.fitting.weighting import class_totals
 from delm.layers import Offset
 from delm.losses import LogLoss, Loss, Tweedie
 
-# exp of more than this would overflow when it is squared. No exposure has less than its inverse.
+# The square of exp(offset) would overflow above this. Below its negative, exposure counts as zero.
 _WIDEST_LOGARITHM = 300
 
 
 def check_offsets(job: Job) -> None:
-    """Refuse an offset or an exposure that the model cannot take."""
+    """Raise an error if the model cannot support the `offset` or `exposure` that was set."""
     recipe = job.recipe
     if recipe.exposure is not None and not isinstance(recipe.loss, Tweedie):
         raise ValueError(
@@ -46,11 +47,11 @@ def check_offsets(job: Job) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Offsetting:
-    """The step that takes the offsets out of the problem. `positive` is the second class."""
+    """A dataset step that absorbs offsets into y and the weights. `positive` is class 1's label."""
 
     layers: tuple[Offset, ...]
     loss: Loss | None
-    positive: Any = None
+    positive: Label | None = None
 
     @classmethod
     def of(cls, job: Job) -> Self | None:
@@ -64,7 +65,7 @@ class Offsetting:
         return np.asarray(sum(layer(X) for layer in self.layers))
 
     def factors(self, offsets: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
-        """Give what the rows' weights are multiplied by."""
+        """Return the factor by which the offset multiplies each row's weight."""
         if isinstance(self.loss, Tweedie):
             return np.exp((2 - self.loss.power) * offsets[:, 0])
         if isinstance(self.loss, LogLoss):
@@ -88,8 +89,8 @@ class Offsetting:
         weights = block.weights_or_ones() * self.factors(offsets, is_positive)
         return replace(block, y=y, weights=weights).where(weights > 0)
 
-    def undone(self, rows: Block, targets: Targets) -> tuple[Block, np.ndarray]:
-        """Give encoded rows their real targets and weights, and what adds to their scores."""
+    def undo(self, rows: Block, targets: Targets) -> tuple[Block, np.ndarray]:
+        """Restore encoded rows' original y and weights. Also return the offsets in score units."""
         offsets = self.offsets(rows.raw)
         rows = replace(rows, weights=rows.weights / self.factors(offsets, rows.y == 1))
         if isinstance(self.loss, Tweedie):

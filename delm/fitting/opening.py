@@ -1,4 +1,4 @@
-"""From the rows that a user passes to a dataset: for a new fit, or for a fitted network."""
+"""Open the user's X, y and weights as a `Dataset`, for a new fit or for a fitted network."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from delm.data.axis_names import AxisNames
 from delm.data.batch import Batch, Named
@@ -26,11 +27,12 @@ from delm.data.xarray_layout import Grid
 from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
-from delm.fitting.columns import constraints_of, offset_layers, signs_by_place
-from delm.fitting.extracting import column_extractors, computed_once, extractor_intake
-from delm.fitting.grouping import ByPlace, ByValue, grouped
+from delm.fitting.columns import constraints_of, offset_layers, signs_by_index
+from delm.fitting.extracting import cache_features, column_extractors, extractor_input_spec
+from delm.fitting.grouping import ByPosition, ByValue, grouped
 from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe, seed_of
 from delm.fitting.weighting import ByAge, ByClass, balanced, by_class
+from delm.input_types import Data, Json
 from delm.model import Network
 from delm.tables.names import find_columns
 
@@ -42,28 +44,31 @@ def open_job(
     validation: Batch | None = None,
     previous: Fitted | None = None,
     is_partial: bool = False,
-    chosen: dict[str, Any] | None = None,
+    chosen: Json | None = None,
     is_dry: bool = False,
 ) -> tuple[Job, Network]:
-    """Open the rows of a fit. Also give its network, as yet without layers.
+    """Open a fit's inputs, and return its `Job` and a blank network that has no layers yet.
 
-    Unless the run `is_dry`, a table is encoded now, so that no later pass parses it again.
+    A table is encoded once here, so that later passes need not parse it again. `is_dry` skips that,
+    for `plan()`. `chosen` holds the choices of an interrupted fit that is being resumed.
     """
     chosen, grid = chosen or {}, grid_of(recipe, batch, previous)
-    overlap, given = overlap_of(batch.X), batch  # which admitting the rows would hide
+    overlap, given = overlap_of(batch.X), batch  # read before `admitted` hides the windows
     features = previous.network.input_spec.features if previous else ()
-    # A column of groups stays a feature, unless X is a text or a series.
+    # The column named by `groups` remains a feature, unless X goes through an extractor.
     batch = admitted(engine, batch, grid, features, keeps_groups=not recipe.extractor)
     batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
     seed = previous.network.seed if previous else chosen.get("seed", seed_of(recipe.random_state))
-    if input_spec := extractor_intake(engine, recipe, batch.X, previous, seed):
+    if input_spec := extractor_input_spec(engine, recipe, batch.X, previous, seed):
         X = input_spec.open(batch.X, is_counted=True)
     else:
         stored = chosen.get("encoding")
-        input_spec, X = _intake(engine, recipe, batch, previous, task, is_partial, stored, seed)
+        input_spec, X = _learn_input_spec(
+            engine, recipe, batch, previous, task, is_partial, stored, seed
+        )
     if input_spec.extractors and not is_dry:
-        X = computed_once(engine, input_spec, X)
+        X = cache_features(engine, input_spec, X)
     elif input_spec.encoding and not is_dry:
         X = engine.computed(X)
     labels = previous.network.target_labels if previous else None
@@ -93,7 +98,7 @@ def open_job(
 
     held_out = None
     if validation is not None:
-        validation = _named_alike(validation, given)
+        validation = _with_training_columns(validation, given)
         if validation.X is None or (task is not None and validation.y is None):
             raise ValueError(
                 "X_val and y_val go together. Pass both, or neither and no sample_weight_val."
@@ -105,9 +110,9 @@ def open_job(
         y, weights, groups = (_read_once(engine, *each) for each in pairs)
     rows = open_rows(X, y, weights, engine.column, groups=groups)
     if batch.held_out_by:
-        rows = grouped(rows, _by_value(engine, rows, batch.held_out_by, seed))
+        rows = grouped(rows, _grouping_by_value(engine, rows, batch.held_out_by, seed))
     elif overlap and task and validation is None and not is_partial:
-        rows = grouped(rows, ByPlace(in_runs=True, overlap=overlap))
+        rows = grouped(rows, ByPosition(in_runs=True, overlap=overlap))
     rows = weighted(engine, recipe, rows, task)
     held_out = held_out and held_out.then(*by_class(rows))
     job = Job(
@@ -127,14 +132,14 @@ def open_job(
         chosen=chosen,
         has_names=input_spec.names is not None and not input_spec.extractor,
         offsets=blank.offsets,
-        signs=signs_by_place(input_spec, constraints),
+        signs=signs_by_index(input_spec, constraints),
     )
     trainers = [each for trainer in recipe.trainers for each in trainer.for_job(job)]
     return replace(job, recipe=replace(recipe, trainers=trainers)), blank
 
 
-def _named_alike(validation: Batch, training: Batch) -> Batch:
-    """Take y and the weights from the same columns of X_val as of X, if it has them."""
+def _with_training_columns(validation: Batch, training: Batch) -> Batch:
+    """Take the validation y and weights from the columns that training named, if they exist."""
     if validation.y is None and isinstance(training.y, Named):
         validation = replace(validation, y=training.y)
     weights = training.sample_weight
@@ -144,12 +149,13 @@ def _named_alike(validation: Batch, training: Batch) -> Batch:
     return validation
 
 
-def _read_once(engine: Engine, given: Any, opened: Any) -> Any:
-    """Copy the values of a lazy frame's column, so that no later pass reads that frame for them."""
+def _read_once(engine: Engine, given: object, opened: Data) -> Data:
+    """Cache a y, weights or groups from a Dask data frame, so the frame is read only once."""
     return engine.computed(as_array(opened)) if is_dask_frame(given) else opened
 
 
-def _by_value(engine: Engine, rows: Dataset, kind: str, seed: int) -> ByValue:
+def _grouping_by_value(engine: Engine, rows: Dataset, kind: str, seed: int) -> ByValue:
+    """Return the step that groups rows by the user's `groups` or `order_by`, as `kind` says."""
     from delm.data.splits import FIRST_VALUES, ByColumn  # pandas is slow to import
 
     if kind == "groups":
@@ -160,7 +166,7 @@ def _by_value(engine: Engine, rows: Dataset, kind: str, seed: int) -> ByValue:
 
 
 def grid_of(recipe: Recipe, batch: Batch, previous: Fitted | None) -> Grid | None:
-    """Find where the features lie, if X is one of xarray's. Fitted layers know that already."""
+    """Return the xarray layout of X's samples and features, reusing a fitted network's if any."""
     known = previous.network if previous else recipe.features
     if isinstance(known, Network) and known.grid:
         return known.grid
@@ -171,19 +177,19 @@ def grid_of(recipe: Recipe, batch: Batch, previous: Fitted | None) -> Grid | Non
 def open_batch(
     engine: Engine | None, network: Network, task: Task, batch: Batch, suffix: str = ""
 ) -> Dataset:
-    """Open rows like those that a network was fitted on. Without an engine they must be few."""
+    """Open rows in the form that `network` was fitted on. Only small batches may omit `engine`."""
     batch = admitted(engine, batch, network.grid, network.input_spec.features)
     input_spec, name = network.input_spec, f"X{suffix}"
     X = input_spec.open(batch.X, name, is_counted=True)
     if engine and input_spec.extractors and suffix:  # a fit reads its validation rows many times
-        X = computed_once(engine, input_spec, X)
+        X = cache_features(engine, input_spec, X)
     y = network.open_targets(batch.y, task, f"y{suffix}")
     open_column = engine.column if engine else small_column
     return open_rows(X, y, batch.sample_weight, open_column, suffix, batch.cv)
 
 
 def weighted(engine: Engine | None, recipe: Recipe, rows: Dataset, task: Task) -> Dataset:
-    """Add the weights that a recipe gives rows for their age and their class."""
+    """Add the steps that reweight the rows for `forgetting_factor` and `class_weight`."""
     if recipe.forgetting_factor < 1:
         rows = replace(rows, steps=(ByAge(recipe.forgetting_factor, rows.n_rows), *rows.steps))
     if recipe.class_weight is None:
@@ -202,24 +208,24 @@ def fitted_task(recipe: Recipe, network: Network) -> Task:
     return "multilabel" if network.target_shape else "classification"
 
 
-def _task(goal: Goal, y: Any) -> Task:
+def _task(goal: Goal, y: Data) -> Task:
     if goal == "labels":
         shape = as_array(y).shape
         return "multilabel" if len(shape) == 2 and shape[1] > 1 else "classification"
     return infer_task(y) if goal == "any" else goal
 
 
-def _intake(
+def _learn_input_spec(
     engine: Engine,
     recipe: Recipe,
     batch: Batch,
     previous: Fitted | None,
     task: Task,
     is_partial: bool,
-    stored: Any,
+    stored: Json | None,
     seed: int,
 ) -> tuple[InputSpec, Any]:
-    """Learn the form of X, unless fitted layers already expect its columns in some order."""
+    """Learn X's shape, names and encoding, or reuse a fitted network's. Also return X, opened."""
     X, known = batch.X, previous.network if previous else recipe.features
     while isinstance(known, Recipe):
         known = known.features
@@ -247,11 +253,11 @@ def _intake(
     )
 
 
-def _precision(chosen: Any, of_input: np.dtype) -> np.dtype:
+def _precision(chosen: npt.DTypeLike | None, of_input: np.dtype) -> np.dtype:
+    """Return the dtype to compute in: the `chosen` one, or float64 only for float64 input."""
     if chosen is None:
-        return np.dtype(
-            np.float64 if of_input.kind == "f" and of_input.itemsize >= 8 else np.float32
-        )
+        is_double = of_input.kind == "f" and of_input.itemsize >= 8
+        return np.dtype(np.float64 if is_double else np.float32)
     if np.dtype(chosen) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, not {chosen}.")
     return np.dtype(chosen)

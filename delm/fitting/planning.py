@@ -1,4 +1,4 @@
-"""The steps of a recipe with their inputs, and what they will cost, before any row is read."""
+"""Plan a fit before training: validate its settings, and list its steps and their passes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,30 +19,24 @@ from delm.fitting.loss_targets import check_loss
 from delm.fitting.offsets import check_offsets
 from delm.fitting.opening import open_job
 from delm.fitting.preprocessing import check_whitening_fits
-from delm.fitting.recipe import (
-    Job,
-    Outline,
-    Recipe,
-    Trainer,
-    seed_of,
-)
+from delm.fitting.recipe import Head, Job, Outline, Recipe, Trainer, seed_of
 from delm.layers import Chain
 from delm.losses import Tweedie
 
-_PLANNED_LABELS = 100_000
+_PLANNED_LABELS = 100_000  # `forecast` counts the classes among this many leading labels
 
 
 def forecast(recipe: Recipe, rows: Batch, is_saved: bool = False) -> Forecast:
-    """Say what `fit` would cost, and make the checks that it begins with."""
+    """Estimate the time and memory that `fit` would need, and run its initial checks."""
     with Engine(recipe.verbose) as engine:
         unweighted = replace(recipe, class_weight=None, random_state=0)
         job, blank = open_job(engine, unweighted, rows, is_dry=True)
         if job.task == "classification":
             job = replace(job, n_targets=_count_classes(job))
-        n_before = (
-            2 * bool(blank.input_spec.encoding) + is_saved + (recipe.class_weight == "balanced")
-        )
-        works = [reading("Identifying", n_before, job.rows.width), *checked_works(job)]
+        # Before the survey, encoding takes two passes, and a checkpoint or balancing one each.
+        n_before = 2 * bool(blank.input_spec.encoding)
+        n_before += is_saved + (recipe.class_weight == "balanced")
+        works = [reading("Identifying", n_before, job.rows.width), *plan_passes(job)]
         if layer := blank.input_spec.extractor:
             works.insert(0, Work("Extracting features", 1, layer.flops))
         augmented = recipe.augment and augmentation_of(job).applied_to(job.rows)
@@ -51,21 +45,21 @@ def forecast(recipe: Recipe, rows: Batch, is_saved: bool = False) -> Forecast:
 
 
 def _count_classes(job: Job) -> int:
-    """Estimate them from the first labels."""
+    """Estimate the number of classes from the first labels."""
     labels = job.rows.source.columns["y"]  # type: ignore[attr-defined]
     return len(np.unique(job.engine.first_rows(labels, _PLANNED_LABELS)))
 
 
-def checked_works(job: Job) -> list[Work]:
-    """List the passes, or refuse a job that cannot be done.
+def plan_passes(job: Job) -> list[Work]:
+    """List a fit's passes over the data, raising an error if the job is invalid or too large.
 
-    Each pass also pays for the layers between it and the last cache.
+    The cost of each pass includes recomputing the layers since the last cached output.
     """
     recipe, first = job.recipe, first_job(job)
     check_loss(recipe.loss, job.task, job.n_targets)
     works = [reading("Survey", 1 + bool(job.codes), job.rows.width)]
     if isinstance(recipe.features, Recipe) and job.previous is None:
-        inner = checked_works(features_job(job, replace(recipe.features, random_state=0)))
+        inner = plan_passes(features_job(job, replace(recipe.features, random_state=0)))
         works = [replace(work, name=f"Features: {work.name}") for work in inner] + works
     if recipe.head and job.needs_validation:
         check_calibration_fits(job)
@@ -101,14 +95,14 @@ def _check_can_be_monotone(job: Job) -> None:
     if job.task == "multilabel" or job.n_targets > 1 + (job.task == "classification"):
         raise ValueError("monotonic_cst needs one target or two classes. Fit a model for each.")
     if job.signs.keys() & {layer.column for layer in job.offsets}:
-        raise ValueError("An offset or an exposure is no feature. Leave it out of monotonic_cst.")
+        raise ValueError("An offset or an exposure is not a feature. Omit it from monotonic_cst.")
     if job.is_preprocessed or not all(trainer.can_be_monotone for trainer in recipe.trainers):
         raise ValueError(
             "monotonic_cst cannot hold for random or unsupervised layers, or after L-BFGS. Use an "
             "ELM with n_hidden=0, or an MLMO-ELM with its default training and readout."
         )
     if ridge.keeps_moments or ridge.penalty.l1_ratio or ridge.solver not in ("auto", "direct"):
-        raise ValueError("monotonic_cst goes with neither keep_moments, l1_ratio nor this solver.")
+        raise ValueError("monotonic_cst does not support keep_moments, l1_ratio or this solver.")
 
 
 def _check_effects_apply(job: Job) -> None:
@@ -119,8 +113,8 @@ def _check_effects_apply(job: Job) -> None:
         )
 
 
-def steps_of(job: Job) -> Iterator[tuple[Any, Job, bool]]:
-    """Each step with its job, and whether its input is cached first."""
+def steps_of(job: Job) -> Iterator[tuple[Trainer | Head, Job, bool]]:
+    """Yield each step of the recipe with its job, and whether to cache its input first."""
     job, is_computed = first_job(job), False
     for trainer in job.recipe.trainers:
         yield trainer, job, is_computed or trainer.iterates
@@ -130,7 +124,7 @@ def steps_of(job: Job) -> Iterator[tuple[Any, Job, bool]]:
 
 
 def first_job(job: Job) -> Job:
-    """The job of the first trainer, whose input is the output of any features."""
+    """Return the job of the first trainer, whose input follows any features or target encoding."""
     features = job.recipe.features
     if job.previous is not None and job.previous.network.preprocessing:
         return replace(job, below=_outline_of(job.previous.network.preprocessing))
@@ -140,13 +134,12 @@ def first_job(job: Job) -> Job:
     if features is not None:
         check_shape(features.input_spec.owner, "X", job.row_shape, features.input_spec.shape)
         return replace(job, below=_outline_of(features.layers()))
-    n_coded = job.codes.n_columns if job.codes else 0
-    n_added = n_coded * (n_means(job.task, job.n_targets) - 1)
+    n_added = job.n_coded * (n_means(job.task, job.n_targets) - 1)
     return replace(job, below=Outline(job.rows.width + n_added))
 
 
 def features_job(job: Job, features: Recipe) -> Job:
-    """Give the job that fits unfitted `features`, on the rows without their targets."""
+    """Return the job that fits an unfitted `features` model on the same rows, without y."""
     if features.goal is not None:
         raise ValueError("features that learn from labels must be fitted first, on other rows.")
     if features.image_shape is None and features.channels == "auto":
@@ -154,9 +147,9 @@ def features_job(job: Job, features: Recipe) -> Job:
             features, image_shape=job.recipe.image_shape, channels=job.recipe.channels
         )
     seed = job.seed + 1 if features.random_state is None else seed_of(features.random_state)
-    unlabelled: dict[str, Any] = {"task": None, "validation": None, "n_targets": 0}
+    rows = job.rows.then(_without_targets)
     return replace(
-        job, recipe=features, rows=job.rows.then(_without_targets), seed=seed, **unlabelled
+        job, recipe=features, rows=rows, seed=seed, task=None, validation=None, n_targets=0
     )
 
 

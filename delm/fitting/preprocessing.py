@@ -1,4 +1,4 @@
-"""Contrast normalisation and ZCA whitening: layers for images, ahead of any hidden layer."""
+"""Contrast normalisation and ZCA whitening of images, applied before the first hidden layer."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from delm.fitting.reductions import Scatter
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Dense, NormalizeRows, Scale
 
-# Added to each eigenvalue, as a share of their mean, so that whitening does not amplify noise.
+# This fraction of the mean eigenvalue is added to each, so that whitening does not amplify noise.
 WHITENING_FLOOR = 0.1
 
 
@@ -19,7 +19,7 @@ def check_whitening_fits(engine: Engine, width: int) -> None:
 def preprocess(
     engine: Engine, data: TrainingData, normalize_rows: bool, whiten: bool, dtype: np.dtype
 ) -> TrainingData:
-    """The data with these layers applied and recorded. Whitening takes a pass."""
+    """Add the row normalisation and whitening layers to `data`. Whitening takes one pass."""
     width = data.train.width
     chain: Chain = (NormalizeRows(width, dtype.name),) if normalize_rows else ()
     if whiten:

@@ -1,12 +1,13 @@
-"""What a fit is to do, as a value, and what its steps must say of themselves."""
+"""The settings of a fit (`Recipe`), its context (`Job`), and the interfaces of its steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
+import numpy.typing as npt
 
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset
@@ -14,60 +15,70 @@ from delm.data.input_spec import InputSpec
 from delm.data.inputs import Task
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
+from delm.engine.watching import Record
 from delm.fitting.categories import Codes
 from delm.fitting.folds import count_folds
 from delm.fitting.forecast import Work
+from delm.fitting.labels import Label
 from delm.fitting.sampling import sample_size
 from delm.fitting.targets import Targets
 from delm.fitting.training_data import TrainingData
+from delm.input_types import ColumnName, Data, Json
 from delm.layers import Chain, Extractor, Offset
 from delm.losses import Loss, SquaredError
 from delm.maths.images import Layout
 from delm.model import Network
 
-_WIDEST_TABLE = 2048
-# "labels" are classes, or label sets if y has several columns. "any" is whatever y holds.
+if TYPE_CHECKING:
+    from delm.tables.encoding import Encoding
+
+_WIDEST_TABLE = 2048  # flat rows with at most this many columns may be treated as a table
+# What y holds: "labels" is classes, or multilabel if y has several columns. "any" infers the task.
 Goal = Literal["labels", "classification", "regression", "any"] | None
 
 
 def seed_of(random_state: Any) -> int:
+    """Return an integer `random_state` unchanged, or else draw an integer seed from it."""
     if isinstance(random_state, Integral):
         return int(random_state)
     return int((random_state or np.random).randint(2**31))
 
 
 class Extraction(ABC):
-    """Makes a frozen extractor, from at most a few of the user's rows."""
+    """The settings of an extractor: a fixed map from text, images or series to features."""
 
     @property
     def n_bytes(self) -> int:
-        """The memory that making the extractor takes, as far as its settings decide that."""
+        """The memory needed to build the extractor, as far as the settings determine it."""
         return 0
 
     @abstractmethod
-    def fitted(self, X: Any, seed: int) -> Extractor: ...
+    def fitted(self, X: Data, seed: int) -> Extractor:
+        """Build the extractor, reading at most a few rows of X."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that one fit is to do. The settings are those of the estimators' parameters.
+    """An immutable description of a model to fit, which an estimator builds from its parameters.
+
+    Fields that are not listed here have the meaning of the estimator parameter of the same name.
 
     Attributes
     ----------
+    trainers, head
+        The steps that train the hidden layers, from the input upwards, and then the output layer.
     features
-        A fitted network, or the recipe of one, whose layers go ahead of the trainers'.
-    extractor
-        What turns series, text or images into the rows that all the rest takes, or its making.
-    column_extractors
-        The same for single columns of a table, by their names.
+        A fitted network, or the recipe for one, whose layers come before the hidden layers.
+    extractor, column_extractors
+        The extractor (fitted or not) for all of X, and those for single columns of a table.
     is_extracted
-        Whether the rows that the first trainer gets are an extractor's features.
+        Whether the first trainer's input is the output of an extractor.
     has_default_size
-        Whether the user left the hidden layers' sizes open.
+        Whether the user left the sizes of the hidden layers at their defaults.
     is_stack
-        Whether what the trainers report is listed layer by layer.
+        Whether each fitted attribute from the trainers is a list with one entry per layer.
     name
-        What messages call the model.
+        The model's name in error messages.
     """
 
     trainers: Sequence["Trainer"]
@@ -75,27 +86,27 @@ class Recipe:
     goal: Goal = None
     features: "Network | Recipe | None" = None
     extractor: Extraction | InputSpec | None = None
-    column_extractors: dict[Any, Extraction | InputSpec] = field(default_factory=dict)
+    column_extractors: dict[ColumnName, Extraction | InputSpec] = field(default_factory=dict)
     is_extracted: bool = False
     standardize: bool = True
     normalize_rows: bool = False
     whiten: bool = False
-    augment: dict[str, Any] | None = None
-    image_shape: Any = None
+    augment: Json | None = None
+    image_shape: tuple[int, ...] | None = None
     channels: str = "auto"
     missing: str = "auto"
     interactions: Any = ()
-    monotonic_cst: Any = None
-    offset: Any = None
-    exposure: Any = None
-    class_weight: Any = None
+    monotonic_cst: object = None
+    offset: ColumnName = None
+    exposure: ColumnName = None
+    class_weight: dict[Label, float] | str | None = None
     forgetting_factor: float = 1.0
     validation_fraction: float = 0.2
-    dtype: Any = None
-    random_state: Any = None
+    dtype: npt.DTypeLike | None = None
+    random_state: int | np.random.RandomState | None = None
     verbose: Verbosity = "auto"
     max_time: float | None = None
-    callback: Any = None
+    callback: Callable[[Record], object] | None = None
     has_default_size: bool = False
     is_stack: bool = False
     name: str = "the model"
@@ -109,7 +120,7 @@ class Recipe:
         return self.head.loss if self.head else SquaredError()
 
     def above(self, features: "Network | Recipe", only_extracts: bool) -> "Recipe":
-        """Put these features below it. Their extractor, if they have one, becomes its own."""
+        """Return this recipe stacked on `features`, taking over any extractor of theirs."""
         if isinstance(features, Recipe):
             extractor, features = features.extractor, replace(features, extractor=None)
         else:
@@ -120,37 +131,37 @@ class Recipe:
 
     @property
     def suits_tables(self) -> bool:
-        """Whether the columns, if they are a table's, are to be encoded and scaled as such."""
+        """Whether the settings allow the encoding and scaling that are meant for tabular data."""
         is_plain = self.normalize_rows or self.whiten or self.image_shape is not None
         return self.standardize and not is_plain
 
     @property
     def mixes_candidates(self) -> bool:
-        """Whether the model may be a mix of the network, a linear model and a constant.
+        """Whether the model may blend the network with a linear and a constant baseline.
 
-        A user who chose the sizes or the readout gets that one network.
+        A user who sets the layer sizes or the readout's parameters gets that network alone.
         """
         is_open = self.head is not None and self.head.is_automatic
         return self.has_default_size and is_open and self.standardize
 
     @property
     def has_effects(self) -> bool:
-        """Whether interaction effects are to be fitted, if the rows are those of a table."""
+        """Whether to fit interaction effects, provided that X is tabular."""
         return self.mixes_candidates if self.interactions == "auto" else bool(self.interactions)
 
     @property
     def extrapolates(self) -> bool:
-        """Whether the model has a linear part, which carries a trend in dates on."""
+        """Whether the model has a linear part, which can extrapolate a trend to later dates."""
         return self.mixes_candidates or self.trainers[-1].is_linear
 
     @property
     def uses_labels(self) -> bool:
-        """Whether its own hidden layers learn from the labels."""
+        """Whether any of this recipe's hidden layers is supervised, that is, trained on y."""
         return any(trainer.uses_labels for trainer in self.trainers)
 
     @property
     def has_seen_labels(self) -> bool:
-        """Whether its hidden layers, or any of its features, learn from labels."""
+        """Whether any hidden layer is supervised, including the layers of `features`."""
         features = self.features
         inherited = (
             features.has_seen_labels
@@ -168,14 +179,14 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Outline:
-    """What is known of a layer's output before any row is read.
+    """The size and cost of a layer's output, known before any data is read.
 
     Attributes
     ----------
     fan_in, row_flops
-        The inputs of one unit, and the arithmetic for one row.
+        The number of inputs to one unit, and the floating-point operations for one row.
     image
-        How a row holds an image, if it is one that the layer made.
+        The image layout of an output row, if the layer outputs images.
     """
 
     width: int
@@ -190,26 +201,27 @@ class Outline:
 
 @dataclass(frozen=True)
 class Job:
-    """One fit, as one of its steps sees it. The rows are opened, but may not have been read.
+    """The context of one step of a fit: the recipe, the engine, the data and the step's input.
 
     Attributes
     ----------
+    rows, validation
+        The training rows and any `X_val`. They are opened, but may not have been read yet.
+    row_shape, encoding
+        The shape of one row of the user's X and, for a table, how its columns become numbers.
     below, depth
-        The step's input, and how many hidden layers lie under it.
-    row_shape
-        One of the user's rows.
-    encoding
-        That of a table.
+        The outline of the step's input, and the number of hidden layers before the step.
     is_partial
-        Whether more rows will follow.
+        Whether `partial_fit` will add more rows.
     previous
-        The model to continue from, in a warm start.
+        The model that a warm start continues from.
     chosen
-        What the run that began the checkpoint chose, where the settings left it open.
+        The automatic choices, such as the seed, of the interrupted fit that is being resumed.
     has_names
-        Whether the columns have names, so that their order means nothing.
+        Whether X has column names, in which case the order of the columns carries no information.
     offsets, signs
-        The layers that read any offsets, and the direction of each monotone column by its place.
+        The layers that read the offset and exposure, and the sign of each monotonic constraint by
+        column index.
     """
 
     recipe: Recipe
@@ -222,44 +234,44 @@ class Job:
     seed: int
     row_shape: tuple[int, ...]
     below: Outline
-    encoding: Any = None
+    encoding: "Encoding | None" = None
     depth: int = 0
     is_partial: bool = False
     previous: "Fitted | None" = None
-    chosen: dict[str, Any] = field(default_factory=dict)
+    chosen: Json = field(default_factory=dict)
     has_names: bool = False
     offsets: tuple[Offset, ...] = ()
     signs: dict[int, int] = field(default_factory=dict)
 
     def directions(self, width: int) -> np.ndarray:
-        """Give each of so many columns 1, −1 or, if it is free, 0."""
+        """Return the monotonic constraint of each of `width` columns: 1, −1, or 0 for none."""
         return np.array([self.signs.get(place, 0) for place in range(width)])
 
     @property
     def width(self) -> int:
-        """The number of columns that enter the step."""
+        """The number of input columns of the current step."""
         return self.below.width
 
     @property
     def n_augmented_rows(self) -> int:
-        """The number of rows, with the altered copies that `augment` adds."""
+        """The number of training rows, including the copies that `augment` adds."""
         augment = self.recipe.augment
         return self.rows.n_rows * (1 + (augment.get("copies", 1) if augment else 0))
 
     @property
     def layout(self) -> Layout:
-        """How the user's rows hold images. Raises if they hold none."""
+        """The image layout of a row of X. Raises an error if the rows are not images."""
         return Layout.of(self.row_shape, self.recipe.image_shape, self.recipe.channels)
 
     @property
     def is_preprocessed(self) -> bool:
-        """Whether any layer stands between the user's columns and the first hidden layer."""
+        """Whether `features`, row normalisation or whitening precedes the first hidden layer."""
         recipe = self.recipe
         return recipe.normalize_rows or recipe.whiten or recipe.features is not None
 
     @property
     def may_be_table(self) -> bool:
-        """Whether the step's input is the user's own flat columns, and they are not too many."""
+        """Whether the step's input could be tabular: X's own flat columns, and not too many."""
         is_flat = len(self.row_shape) == 1 and not self.recipe.takes_sequences
         is_first = self.depth == 0 and self.recipe.features is None and not self.recipe.is_extracted
         has_codes = bool(self.encoding and self.encoding.code_starts[-1])
@@ -268,7 +280,7 @@ class Job:
 
     @property
     def extracted(self) -> list[slice]:
-        """The columns that each extractor gives a table."""
+        """The range of encoded columns that each of a table's column extractors produces."""
         return list(self.encoding.extracted) if self.encoding else []
 
     @property
@@ -277,21 +289,23 @@ class Job:
 
     @property
     def codes(self) -> Codes | None:
-        """The categories whose target means this fit is to find."""
+        """The categorical columns that this fit must target-encode, or None."""
         return Codes.of(self.encoding) if self.recipe.features is None else None
 
     @property
+    def n_coded(self) -> int:
+        return self.codes.n_columns if self.codes else 0
+
+    @property
     def n_sampled(self) -> int:
-        """The most rows that the fit's sample can have."""
-        n_rows, width = (
-            self.rows.n_rows,
-            self.rows.width + self.n_targets * (self.task != "classification"),
-        )
+        """The maximum number of rows in the sample that the fit keeps in the driver's memory."""
+        n_rows = self.rows.n_rows
+        width = self.rows.width + self.n_targets * (self.task != "classification")
         return min(n_rows, sample_size(n_rows, width, self.recipe.uses_labels))
 
     @property
     def n_folds(self) -> int:
-        """The number of folds that rows without copies would be dealt into."""
+        """The expected number of cross-validation folds, assuming no duplicate rows."""
         fraction = self.recipe.validation_fraction
         return 1 if self.validation else count_folds(self.n_sampled, self.rows.n_rows, fraction)
 
@@ -300,18 +314,20 @@ class Job:
         return any(step.needs_validation(self) for step in self.recipe.steps)
 
     def above(self, trainer: "Trainer") -> "Job":
+        """Return the job of the next step, whose input is the output of `trainer`."""
         return replace(self, below=trainer.outline(self), depth=self.depth + trainer.n_layers)
 
 
 @dataclass
 class Fitted:
-    """A network, what was reported of it, and what it keeps in order to go on learning.
+    """A fitted model: its network, its fitted attributes (such as `alpha_`) and online state.
 
-    Some `training_rows` wait in memory until `explain` or saving needs their mean contributions.
+    `learner` and `warm_up` let `partial_fit` continue. `training_rows` is a small sample, kept
+    until `explain` or saving computes each column's mean contribution from it.
     """
 
     network: Network
-    attributes: dict[str, Any]
+    attributes: Json
     learner: Any = None
     warm_up: Any = None
     training_rows: Block | None = None
@@ -321,48 +337,51 @@ class Fitted:
 
 
 class RecipeStep(ABC):
-    """A frozen value that makes one part of a network."""
+    """An immutable step of a recipe, which trains one part of the network."""
 
     def needs_validation(self, job: Job) -> bool:
-        """Say whether it needs rows that it does not learn from."""
+        """Return whether this step needs validation rows that are held out from training."""
         return False
 
     @abstractmethod
     def works(self, job: Job) -> list[Work]:
-        """List its passes. Raises, before any work, for a job that it cannot do or hold."""
+        """List this step's passes over the data. Raise if the job is invalid or too large."""
 
-    def updated(self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
-        """As a recipe's last step, learn from one more batch. A failure changes nothing."""
+    def updated(
+        self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Data | None
+    ) -> Fitted:
+        """Implement `partial_fit` as a recipe's last step. An error leaves `fitted` unchanged."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A trainer's result: a chain for each of its hidden layers, and what else it found.
+    """A trainer's result: a chain of layers for each hidden layer, and other `findings`.
 
-    A checkpoint stores `findings`, so their names are released. A "decoder", and an "expander"
-    after it, join the network.
+    Checkpoints store `findings`, so its keys must not change. Layers under the keys "decoder" and
+    "expander" become the network's decoder, in that order.
     """
 
     chains: list[Chain]
-    findings: dict[str, Any] = field(default_factory=dict)
+    findings: Json = field(default_factory=dict)
 
 
 class Trainer(RecipeStep):
-    """Turns a layer's input into hidden layers.
+    """A recipe step that trains one or more hidden layers on the output of the previous step.
 
     Attributes
     ----------
     uses_labels
-        Whether the layers learn from the labels, so that their own rows flatter them.
+        Whether the layers learn from y, which makes scores on their training rows optimistic.
     is_linear
-        Whether it only scales its input, so that the model is linear.
+        Whether the trainer only scales its input, so that the model is linear.
     iterates
-        Whether it makes so many passes that even the user's rows are worth caching.
+        Whether the trainer makes so many passes that its input is worth caching, even if that is X.
     caches_output
-        Whether the next trainer should read its output from a cache.
+        Whether the next trainer should read this trainer's output from a cache.
     is_remembered
-        Whether a checkpoint stores its one chain. If not, it resumes from entries of its own.
+        Whether `train_steps` saves the trainer's single chain in the checkpoint. If not, the
+        trainer writes its own checkpoint entries.
     """
 
     uses_labels: ClassVar[bool] = False
@@ -374,17 +393,17 @@ class Trainer(RecipeStep):
 
     @property
     def decodes(self) -> bool:
-        """Whether it also finds the way back to its input, whose columns must then stay plain."""
+        """Whether the trainer also fits a decoder, which needs plainly encoded input columns."""
         return False
 
     @property
     def brings_readout(self) -> bool:
-        """Whether its own output layer serves, so that the head has nothing to solve."""
+        """Whether the trainer also trains the output layer, so that no ridge is solved."""
         return False
 
     @property
     def can_be_monotone(self) -> bool:
-        """Whether the model can be kept monotone in some of its columns."""
+        """Whether the trainer supports `monotonic_cst`."""
         return False
 
     @property
@@ -392,42 +411,43 @@ class Trainer(RecipeStep):
         return 1
 
     def for_job(self, job: Job) -> Sequence["Trainer"]:
-        """Give the trainers that are to do its work, now that the shape of the data is known."""
+        """Return the trainers to run in place of this trainer, given the shape of the data."""
         return [self]
 
     def depends_on_rows(self, recipe: Recipe) -> bool:
-        """Whether other rows would give other layers."""
+        """Return whether the trained layers depend on the data, and not only on the seed."""
         return True
 
     @abstractmethod
     def outline(self, job: Job) -> Outline:
-        """Describe its last layer."""
+        """Return the size and cost of the last layer that this trainer will produce."""
 
     @abstractmethod
     def train(self, job: Job, data: TrainingData) -> Trained: ...
 
-    def report(self, job: Job, findings: dict[str, Any]) -> Any:
-        """Name the findings as fitted attributes, in a dict or one for each layer, and warn."""
+    def report(self, job: Job, findings: Json) -> Json | list[Json]:
+        """Turn `findings` into fitted attributes (a dict, or one per layer), and issue warnings."""
         return {}
 
 
 @dataclass(frozen=True)
 class Finished:
-    """A head's result.
+    """The result of fitting the head (the output layer).
 
     Attributes
     ----------
     hidden
-        The last chain: narrower or in float64, if the head made it so.
+        The last hidden layer's chain, which the head may have narrowed or converted to float64.
     readout, targets
-        The map to the scores of those targets. Without any, it gives the model's outputs.
+        The output layer, and the encoding of y that it predicts. If `targets` is None, `readout`
+        gives the model's final outputs.
     scores
-        The out-of-fold scores of the validation rows, for each of the first folds.
+        The out-of-fold scores of the validation rows, for each fold that the head used.
     """
 
     hidden: Chain
     readout: Any
-    attributes: dict[str, Any]
+    attributes: Json
     targets: Targets | None = None
     scores: Sequence[np.ndarray] = ()
     learner: Any = None
@@ -435,7 +455,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class LinearModel:
-    """The scores (X − centre)·slopes + intercept, and those that it gave out of fold."""
+    """The linear baseline, (X − centre)·slopes + intercept, with its out-of-fold `scores`."""
 
     centre: np.ndarray
     slopes: np.ndarray
@@ -444,25 +464,22 @@ class LinearModel:
 
 
 class Head(RecipeStep):
-    """Turns the last hidden layer's output into predictions.
+    """The last step of a recipe, which fits the output layer on the last hidden layer.
 
-    Attributes
-    ----------
-    loss
-        What it and the layers that learn from labels minimise. None leaves that to the layers.
+    `loss` is what the head and any supervised layers minimise. None lets the layers choose.
     """
 
     loss: Loss | None = None
 
     @property
     def is_automatic(self) -> bool:
-        """Whether the user asked nothing of the readout, so that the fit may choose its form."""
+        """Whether the readout's parameters are all defaults, so the fit may blend in baselines."""
         return False
 
     def linear_model(self, job: Job, data: TrainingData) -> LinearModel | None:
-        """Fit the linear model that the network is to be compared with, if there is one."""
+        """Fit the linear baseline to compare the network with, or return None to skip that."""
         return None
 
     @abstractmethod
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
-        """Fit on the output of `hidden`, whose input is `data` and whose trainer found these."""
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Json) -> Finished:
+        """Fit the output layer on `data` passed through `hidden`, given its trainer's findings."""

@@ -1,4 +1,4 @@
-"""The reductions behind closed-form fits."""
+"""The reductions (mergeable sums over the rows) that closed-form fits use."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from delm.data.dataset import Block, Dataset
 from delm.engine.passes import Engine, Reduction, Resumable
 from delm.engine.plan import Cost
 from delm.fitting.targets import Targets
+from delm.input_types import Json
 from delm.layers import Chain, Layer
 from delm.maths.devices import Portable, cast
 from delm.maths.moments import ColumnStatistics, Moments
@@ -23,24 +24,26 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 class OfMoments(Resumable[Moments], Portable):
+    """The base class of reductions that accumulate `Moments`: means, HᵀH and HᵀT."""
+
     @property
     @abstractmethod
     def _shape(self) -> tuple[int, int]:
-        """The widths of H and T."""
+        """The numbers of columns of the hidden activations H and of the targets T."""
 
     def start(self) -> Moments:
         return Moments(*self._shape, self.device)
 
-    def stored(self, state: Moments) -> Any:
+    def stored(self, state: Moments) -> Json:
         return state.stored()
 
-    def restored(self, stored: Any) -> Moments:
+    def restored(self, stored: Json) -> Moments:
         return Moments.restored(stored)
 
 
 @dataclass(frozen=True)
 class Gram(OfMoments):
-    """The moments of (H, T). H is `layer`'s output. T stands for `targets`, or is its input."""
+    """The reduction for HᵀH and HᵀT, where H is `layer`'s output and T the targets, or else X."""
 
     n_inputs: int
     layer: Layer
@@ -65,7 +68,7 @@ class Gram(OfMoments):
 
     def fold(self, state: Moments, block: Block) -> None:
         T = block.X if self.targets is None else self.targets.matrix(block.y, _FLOAT64)
-        with np.errstate(over="ignore", invalid="ignore"):  # the solver notices, and says why
+        with np.errstate(over="ignore", invalid="ignore"):  # the solver reports any overflow
             shape = len(block), self.layer.shape[1]
             out = temporary("units", shape, self.layer.dtype, self.layer.device)
             H = self.layer.into(self.layer.device.put(block.X), out)
@@ -74,7 +77,7 @@ class Gram(OfMoments):
 
 @dataclass(frozen=True)
 class Scatter(OfMoments):
-    """The moments of X alone, in float64."""
+    """The reduction for the mean and the scatter matrix (centred XᵀX) of X, in float64."""
 
     width: int
 
@@ -94,7 +97,7 @@ class Scatter(OfMoments):
 def moments_of(
     engine: Engine, rows: Dataset, layers: Chain, targets: Targets | None, label: str | None
 ) -> Moments:
-    """Sum the moments of the layers' output and the targets, in one pass, ready for solving."""
+    """Accumulate HᵀH and HᵀT in one pass, where H is the output of `layers` and T the targets."""
     gram = Gram(layers[-1].shape[0], layers[-1], targets)
     return engine.reduce(rows.then(*layers[:-1]), gram, label, stays=True).for_solving()
 
@@ -102,12 +105,12 @@ def moments_of(
 def with_float64_retry(
     solve: Callable[[Chain], Result], layers: Chain, skips_float32: bool = False
 ) -> Result:
-    """Solve for these layers, and again with them in float64 if rounding would show."""
+    """Call `solve(layers)`, and retry with the layers in float64 if it raises `LostPrecision`."""
     if not skips_float32:
         try:
             return solve(layers)
         except LostPrecision:
-            pass  # the retry stands outside, so that the traceback lets go of the first matrix
+            pass  # retry outside the handler, whose traceback keeps the first matrix alive
     return solve(tuple(layer.in_float64() for layer in layers))
 
 
@@ -115,11 +118,8 @@ class Blocks(list[Block]):
     def merge(self, other: Self) -> None:
         self.extend(other)
 
-    def of_units(self, units: np.ndarray) -> "Blocks":
-        return Blocks([replace(block, X=block.X[:, units]) for block in self])
-
     def joined(self) -> Block:
-        """It lets go of each block once that is copied, since two copies may not fit in memory."""
+        """Concatenate the blocks, freeing each once it is copied, as two copies may not fit."""
         if len(self) == 1:
             return self[0]
         rest = Block.concatenate([replace(block, X=block.X[:, :0]) for block in self])
@@ -134,7 +134,7 @@ class Blocks(list[Block]):
 
 @dataclass(frozen=True)
 class Collect(Reduction[Blocks]):
-    """The rows themselves, for the dual solver."""
+    """The reduction that gathers the rows themselves on the driver, as the dual solver needs."""
 
     n_rows: int
 
@@ -150,7 +150,7 @@ class Collect(Reduction[Blocks]):
 
 @dataclass(frozen=True)
 class Measure(Reduction[ColumnStatistics], Portable):
-    """The statistics of each column of X."""
+    """The reduction for the mean, variance, minimum and maximum of each column of X."""
 
     width: int
 
@@ -164,8 +164,8 @@ class Measure(Reduction[ColumnStatistics], Portable):
         state.add(block.X, block.weights)
 
 
-class PerKey(dict[Any, Any]):
-    def merge(self, other: dict[Any, Any]) -> None:
+class PerKey(dict[int, Any]):
+    def merge(self, other: dict[int, Any]) -> None:
         for key, state in other.items():
             if self.setdefault(key, state) is not state:
                 self[key].merge(state)
@@ -173,9 +173,9 @@ class PerKey(dict[Any, Any]):
 
 @dataclass(frozen=True)
 class ByKey(Resumable[PerKey], Portable):
-    """One state of `inner` for each value of the rows' keys."""
+    """A reduction that runs `inner` separately for each value of `Block.keys`."""
 
-    inner: Any  # a portable reduction, which must be resumable if there is a checkpoint
+    inner: Any  # a `Portable` reduction, also `Resumable` if there is a checkpoint
     n_keys: int
 
     def cost(self, width: int, itemsize: int) -> Cost:
@@ -189,10 +189,10 @@ class ByKey(Resumable[PerKey], Portable):
     def start(self) -> PerKey:
         return PerKey()
 
-    def stored(self, state: PerKey) -> Any:
+    def stored(self, state: PerKey) -> dict[int, Json]:
         return {key: self.inner.stored(each) for key, each in state.items()}
 
-    def restored(self, stored: Any) -> PerKey:
+    def restored(self, stored: dict[int, Json]) -> PerKey:
         return PerKey({key: self.inner.restored(each) for key, each in stored.items()})
 
     def fold(self, state: PerKey, block: Block) -> None:

@@ -1,4 +1,4 @@
-"""Samples of rows, chosen by a hash of their content."""
+"""Sample rows by a hash of their content (their key), whatever their order and chunking."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -11,35 +11,37 @@ from delm.engine.plan import Cost
 from delm.fitting.labels import factorised
 from delm.maths.hashing import row_keys, scramble
 
+# The default size of an in-memory sample, such as the warm-up of `partial_fit`. The limit on values
+# bounds memory, and reduces the rows beyond 838 columns.
 _SAMPLE_ROWS, _SAMPLE_VALUES = 10_000, 2**23
-# A fit samples this many rows. Training layers on long data is worth a sample of this many values.
+# A fit samples this many rows, or up to this many values for supervised layers on long data.
 _FEWEST_SURVEYED, _SURVEYED_VALUES = 20_000, 2**22
-# Out-of-fold scores are kept for this many rows, or more within this many values.
+# Out-of-fold scores are kept for this many rows, or for more if they fit in this many values.
 _FEWEST_SCORED, _SCORED_VALUES = 2000, 2**18
-_LARGEST_SHARE = 0.02
-# A row that repeats more often than this is expected again.
-MOST_COPIES = 10
+_LARGEST_SHARE = 0.02  # the largest fraction of the total weight that `tempered` leaves to a row
+MOST_COPIES = 10  # a row with more duplicates than this is expected to recur in new data
 
 
 def most_sampled_rows(width: int, wanted: int | None = None) -> int:
-    """Give the rows that were wanted, or fewer if they are so wide that memory would suffer."""
+    """Return a sample size: `wanted` rows, reduced if rows of `width` would use too much memory."""
     return min(max(_SAMPLE_VALUES // width, 200), wanted or _SAMPLE_ROWS)
 
 
 def sample_size(n_rows: int, width: int, trains_layers: bool) -> int:
-    """Give the rows of a fit's sample: beyond the usual number, at most a quarter of them."""
+    """Return the sample size for a fit: 20,000 rows, or up to a quarter for supervised layers."""
     wanted = min(n_rows // 4, _SURVEYED_VALUES // (width + 16)) * trains_layers
     return most_sampled_rows(width, max(wanted, _FEWEST_SURVEYED))
 
 
 def most_scored_rows(n_targets: int) -> int:
+    """Return the maximum number of validation rows whose out-of-fold scores are kept."""
     return max(_FEWEST_SCORED, _SCORED_VALUES // max(1, n_targets))
 
 
 class LowestKeys:
-    """The distinct rows with the lowest keys: a uniform sample that ignores order and chunking.
+    """A bottom-k sample: the `size` distinct rows with the lowest hashes.
 
-    Repeats of a row become one row with their total weight.
+    The sample is uniform and mergeable. Duplicates become one row with their total weight.
     """
 
     def __init__(self, size: int) -> None:
@@ -53,7 +55,7 @@ class LowestKeys:
         if not len(block):
             return
         if self._blocks and self._blocks[0].X.shape[1:] != block.X.shape[1:]:
-            self.clear()  # a stream's rows have gained a column
+            self.clear()  # partial_fit has added a column, so the earlier rows no longer fit
         self._blocks.append(replace(block, weights=block.weights_or_ones()))
         if sum(map(len, self._blocks)) > 1.25 * self.size or len(self._blocks) > 64:
             self.rows()
@@ -63,7 +65,7 @@ class LowestKeys:
             self.add(block)
 
     def remove(self, other: Self) -> None:
-        """Undo `merge`, as far as `other` holds the rows."""
+        """Subtract the weights of `other`'s rows, and drop the rows that have no weight left."""
         if self and other:
             gone = other.rows()
             scale = gone.weights.max()
@@ -81,13 +83,13 @@ class LowestKeys:
         return any(map(len, self._blocks))
 
     def rows(self) -> Block:
-        """The sample, in order of key."""
+        """Merge duplicates, trim the sample to its size, and return its rows sorted by key."""
         if len(self._blocks) == 1 and self._blocks[0] is self._settled:
             return self._settled
         rows = Block.concatenate(self._blocks)
-        self._blocks, self._settled = [rows], None  # which frees the pieces
+        self._blocks, self._settled = [rows], None  # frees the separate blocks
         identity = [rows.keys]
-        if rows.y is not None and rows.y.ndim == 1:  # labels, unlike targets, are not in the key
+        if rows.y is not None and rows.y.ndim == 1:  # class labels are not part of the key
             identity.insert(0, factorised(rows.y))
         order = np.lexsort(identity)
         is_new = np.ones(len(rows), bool)
@@ -96,59 +98,58 @@ class LowestKeys:
         )
         firsts = np.flatnonzero(is_new)
         weights = np.add.reduceat(rows.weights[order], firsts)
-        if len(firsts) >= self.size and len(keys := np.unique(rows.keys)) >= self.size:
-            self._bound = keys[self.size - 1]
+        if len(firsts) >= self.size:
+            keys = np.unique(rows.keys)
+            if len(keys) >= self.size:
+                self._bound = keys[self.size - 1]
         kept = rows.keys[order[firsts]] <= self._bound
         self._settled = replace(rows[order[firsts[kept]]], weights=weights[kept])
         self._blocks = [self._settled]
         return self._settled
 
     def n_distinct(self) -> float:
-        """Exact up to the sample's size. Beyond it, estimated from how low the keys are."""
+        """Count the distinct rows seen: exactly up to `size`, then estimated from the top key."""
         count = 1 + int(np.count_nonzero(np.diff(self.rows().keys)))
         return count if count < self.size else count * 2.0**64 / float(self._bound)
 
 
 def tempered(weights: np.ndarray) -> np.ndarray:
-    """Lower the few weights that would decide an average almost alone."""
+    """Cap the largest weights, so that no single row dominates a weighted average."""
     most = max(_LARGEST_SHARE, 4 / len(weights))
     ordered = np.sort(weights)
-    # With the k largest at the cap, the cap is that share of them and the rest together.
+    # If the k largest weights are capped, the cap must be the fraction `most` of the new total.
     rests = np.cumsum(ordered)[::-1]
     n_capped = np.arange(len(weights))
     caps = most * rests / np.maximum(1 - most * n_capped, 1e-12)
     return np.minimum(weights, caps[np.argmax(ordered[::-1] <= caps)])
 
 
-def tempered_inputs(rows: Block) -> np.ndarray:
-    """Temper the weights of whole inputs, so that each keeps the proportions of its targets."""
+def capped_input_weights(rows: Block) -> np.ndarray:
+    """Cap the total weight of each distinct X, keeping the proportions among its duplicates."""
     inputs = np.unique(row_keys(rows.X), return_inverse=True)[1]
     totals = np.bincount(inputs, rows.weights)
     return np.asarray(rows.weights * (tempered(totals) / totals)[inputs])
 
 
-def all_repeat(weights: np.ndarray, row_weight: float) -> bool:
-    """Whether a sample's rows, each with the weight of all its copies, are all expected again."""
+def is_heavily_duplicated(weights: np.ndarray, row_weight: float) -> bool:
+    """Return whether a sample's rows, merged with their duplicates, are on average many rows."""
     return bool(weights.mean() > MOST_COPIES * row_weight)
 
 
 def unmerged(rows: Block, row_weight: float) -> tuple[Block, np.ndarray]:
-    """Split rows that all repeat into copies again, so that they count as the many that they are.
-
-    Also give the row that each copy came from.
-    """
+    """Split heavily duplicated sample rows back into copies. Also return each copy's source row."""
     copies = np.ones(len(rows), np.intp)
-    if all_repeat(rows.weights, row_weight):
+    if is_heavily_duplicated(rows.weights, row_weight):
         copies += (rows.weights // max(row_weight, rows.weights.sum() / _SAMPLE_ROWS)).astype(int)
     places = np.repeat(np.arange(len(rows)), copies)
     return replace(rows, weights=rows.weights / copies)[places], places
 
 
 def with_keys(block: Block) -> Block:
-    """Hash each row's features, and its targets if they are real numbers.
+    """Set `Block.keys` to a hash of each row's X and, unless y holds class labels, of its y.
 
-    Labels stay out, so renaming the classes changes nothing, and copies of one input are never on
-    both sides of the split.
+    Labels are left out so that renaming the classes changes nothing, and so that rows with the same
+    X are never on both sides of a split.
     """
     keys = row_keys(block.X)
     if block.y is not None and block.y.ndim == 2:
@@ -158,25 +159,24 @@ def with_keys(block: Block) -> Block:
 
 @dataclass(frozen=True)
 class Thin:
-    """The step that keeps about `share` of the rows, heavy ones more often.
+    """A step that keeps about `share` of the rows, with probability proportional to weight.
 
-    Their weights then add up to that share of the whole, times `scale`.
+    The kept rows are reweighted so that their total is about `share` of the original total.
     """
 
     share: float
     mean_weight: float
-    scale: float = 1.0
 
     def __call__(self, block: Block) -> Block:
         weights = block.weights_or_ones()
         chances = np.minimum(1, self.share * weights / self.mean_weight)
         is_kept = scramble(with_keys(block).keys) / 2.0**64 < chances
-        return replace(block, weights=weights / chances * (self.share * self.scale)).where(is_kept)
+        return replace(block, weights=weights / chances * self.share).where(is_kept)
 
 
 @dataclass(frozen=True)
 class Sample(Reduction[LowestKeys]):
-    """For blocks that have keys."""
+    """The reduction that draws a `LowestKeys` sample from blocks whose `keys` are already set."""
 
     size: int
 

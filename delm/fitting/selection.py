@@ -1,4 +1,4 @@
-"""Comparing and mixing candidates by their out-of-fold scores."""
+"""Compare and blend candidate models by their out-of-fold scores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +12,15 @@ from delm.fitting.targets import Targets
 from delm.fitting.training_data import Fold, targets_of
 from delm.losses import Loss
 
-# A candidate with less weight than this is left out of a mix.
-_LEAST_WEIGHT = 0.02
+_LEAST_WEIGHT = 0.02  # a candidate with a smaller weight is dropped from a blend
 
 
 @dataclass(frozen=True)
 class Judge:
-    """The validation rows of some folds, in turn. A candidate is its scores for these rows."""
+    """The validation rows of one or more folds, concatenated, with their targets `T` and loss.
+
+    Its methods evaluate candidate models, each given as its out-of-fold scores for these rows.
+    """
 
     rows: Block
     T: np.ndarray
@@ -42,7 +44,7 @@ class Judge:
         return loss if np.isfinite(loss) else np.inf
 
     def is_clear(self, gains: np.ndarray, n_errors: float = 1) -> bool:
-        """Whether the rows' mean gain exceeds so many standard errors, counted over groups."""
+        """Return whether the mean of `gains` exceeds `n_errors` group-clustered standard errors."""
         owners, shares = np.unique(self.rows.groups, return_inverse=True)[1], self.shares
         mean = shares @ gains
         deviations = np.bincount(owners, shares * (gains - mean))
@@ -50,7 +52,7 @@ class Judge:
         return bool(mean > n_errors * np.sqrt(variance))
 
     def best_mix(self, candidates: Sequence[np.ndarray]) -> np.ndarray:
-        """Give the weights, which add up to 1, whose mean of the scores has the least loss."""
+        """Return the convex weights for blending the candidates' scores that minimise the loss."""
         losses = np.array(list(map(self.mean_loss, candidates)))
         weights, usable = np.eye(len(losses))[losses.argmin()], np.flatnonzero(losses < np.inf)
         if len(usable) < 2 or losses.min() <= 0:
@@ -72,7 +74,7 @@ class Judge:
         return weights
 
     def simplest_mix(self, candidates: Sequence[np.ndarray], n_errors: float = 1) -> np.ndarray:
-        """Weigh candidates that run from simple to rich. Each joins only if it clearly gains."""
+        """Return blend weights, adding candidates from simplest to richest if the gain is clear."""
         weights, losses = np.eye(len(candidates))[0], self.losses(candidates[0])
         for count in range(2, len(candidates) + 1):
             mix = np.pad(self.best_mix(candidates[:count]), (0, len(candidates) - count))
@@ -83,5 +85,5 @@ class Judge:
 
 
 def mixed(candidates: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
-    """Give the weighted sum of scores. Those without weight may be anything, even NaN."""
+    """Return the weighted sum of the candidates, skipping any of weight 0, which may hold NaN."""
     return np.asarray(sum(w * each for w, each in zip(weights, candidates, strict=True) if w))

@@ -1,4 +1,4 @@
-"""The first pass of every fit: it checks the rows, measures them, and draws one sample."""
+"""The survey: a fit's first pass, which checks the rows, measures them and draws a sample."""
 
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -17,11 +17,12 @@ from delm.maths.hashing import scramble
 from delm.maths.moments import ColumnStatistics
 from delm.maths.workspace import slices
 
+# Columns are measured in slices of this many values, sized for the CPU cache.
 _CACHED_VALUES = 2**17
 
 
 def with_numbers(rows: Dataset, task: Task) -> Dataset:
-    """Give the rows with real targets or label sets as checked float64 matrices."""
+    """Add a step that validates a regression or multilabel y and converts it to float64."""
     return rows.then(
         *{"regression": [numeric_targets], "multilabel": [label_sets]}.get(task or "", [])
     )
@@ -29,7 +30,7 @@ def with_numbers(rows: Dataset, task: Task) -> Dataset:
 
 @dataclass
 class Profile:
-    """What a survey found: statistics of X and y, the classes, and a sample of the rows."""
+    """The result of a survey: statistics of X and y, the classes, and a sample of the rows."""
 
     features: ColumnStatistics
     targets: ColumnStatistics
@@ -53,7 +54,7 @@ class Profile:
         self.neighbours.merge(other.neighbours)
 
     def encoded_targets(self, task: Task, is_partial: bool) -> Targets | None:
-        """Give the encoding of y. One class is enough only if more rows will follow."""
+        """Return the encoder for y. A single class is an error unless more rows will follow."""
         if task == "regression":
             targets = RealTargets.standardising(self.targets.mean, self.targets.variance)
             return replace(targets, is_never_negative=bool(self.targets.minimum.min() >= 0))
@@ -73,7 +74,10 @@ class Profile:
 
 @dataclass(frozen=True)
 class Survey(Reduction[Profile]):
-    """Profiles the rows. Given `n_codes`, the number of coded columns, it compares neighbours."""
+    """The reduction that accumulates a `Profile` of the rows.
+
+    If `n_codes` (the number of target-encoded columns) is given, it also compares adjacent rows.
+    """
 
     width: int
     task: Task = None
@@ -113,6 +117,6 @@ class Survey(Reduction[Profile]):
             state.neighbours.add(block, self.n_codes)
         if self.sample_size:
             keys = with_keys(block).keys
-            if block.groups is not None:  # so that copies in different groups stay apart
+            if block.groups is not None:  # do not merge duplicates from different groups
                 keys = scramble(keys) ^ scramble(block.groups)
             state.sample.add(replace(block, keys=keys))

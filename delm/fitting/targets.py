@@ -1,7 +1,12 @@
-"""The matrix T that stands for the user's labels or targets while training."""
+"""Encoders from the user's y to the numeric target matrix T that training fits.
+
+Each encoder is a dataset step that encodes y. Its `matrix` builds T from the encoded y, and its
+`readout` turns coefficients for T into the output layer, whose outputs are `scale` times as large.
+`of_outputs` converts those outputs back to scores, which are predictions of T.
+"""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -23,31 +28,33 @@ from delm.maths.calibration import (
 from delm.maths.devices import Array, cast, device_of, namespace
 from delm.maths.intervals import interval_calibration
 
-# Multipliers for one-hot scores before a softmax. The best for ridge is usually near 10.
+# Inverse temperatures to try in a softmax of one-hot scores. For ridge the best is usually near 10.
 _SHARPNESS = 2 ** np.arange(0, 5.1, 0.25)
 
 
 @dataclass(frozen=True, eq=False)
-class _UnderLoss:
+class _BaseTargets:
+    """The base class of the target encoders, which holds the loss that training minimises."""
+
     loss: Loss = field(default=SquaredError(), kw_only=True)
 
     def losses(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """Give the losses of (n_rows, k, width) scores, in the shape (n_rows, k, n_variants).
+        """Return the losses of k models' scores (n_rows, k, width) as (n_rows, k, n_variants).
 
-        Of the variants, the one with the lowest mean counts.
+        Variants are softmax temperatures, if any apply. Callers use the one with the lowest mean.
         """
         n_rows, k, width = scores.shape
         T = self.matrix(y, scores.dtype).repeat(k, axis=0)
         return np.reshape(self.loss.values(scores.reshape(-1, width), T), (n_rows, k, 1))
 
     def matrix(self, y: Array, dtype: np.dtype) -> Array:
-        """Give the rows of T for some encoded y."""
+        """Return the target matrix T for an encoded `y`."""
         return cast(y, dtype)
 
 
 @dataclass(frozen=True, eq=False)
-class ClassTargets(_UnderLoss):
-    """One-hot rows. As a step, it turns labels into codes, which are cheap to cache."""
+class ClassTargets(_BaseTargets):
+    """One-hot targets. The dataset step stores only class indices, which are cheap to cache."""
 
     classes: np.ndarray
     row_bytes = 4
@@ -62,7 +69,7 @@ class ClassTargets(_UnderLoss):
 
     @property
     def sharpness(self) -> np.ndarray:
-        """The factors from scores to logits to try. Many classes leave each a small score."""
+        """The softmax inverse temperatures to try. They grow with the classes, as scores shrink."""
         return np.asarray(_SHARPNESS ** max(1, np.log(self.width) / np.log(_SHARPNESS[-1])))
 
     def __call__(self, block: Block) -> Block:
@@ -73,10 +80,9 @@ class ClassTargets(_UnderLoss):
         return cast(codes[:, None] == device_of(codes).arange(self.width), dtype)
 
     def losses(self, scores: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        """With more than two classes, give the log loss at each sharpness of a softmax.
+        """Return each row's loss. Beyond two classes, use the log loss at each `sharpness`.
 
-        That follows accuracy better than the squared error, which punishes rows that are safely
-        right.
+        That tracks accuracy better than squared error, which penalises confidently correct rows.
         """
         if self.width <= 2:
             return super().losses(scores, codes)
@@ -86,8 +92,8 @@ class ClassTargets(_UnderLoss):
         return np.stack(losses, axis=2)
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
-        """The scores of scikit-learn's RidgeClassifier: ±1 targets, one column for two classes."""
-        if self.width == 1:  # a stream whose second class has yet to come
+        """Build the output layer like `RidgeClassifier`'s: ±1 targets, one column if binary."""
+        if self.width == 1:  # partial_fit has seen only one class so far
             return Readout(np.zeros_like(coef, dtype), -np.ones(1))
         columns = slice(1, None) if self.width == 2 else slice(None)
         return Readout(
@@ -95,21 +101,21 @@ class ClassTargets(_UnderLoss):
         )
 
     def of_outputs(self, outputs: np.ndarray) -> np.ndarray:
-        """The T that the readout's outputs stand for."""
+        """Convert the output layer's ±1 outputs back to predictions of the one-hot matrix T."""
         return ((both_sides(outputs[:, 0]) if self.width == 2 else outputs) + 1) / 2
 
     def calibration(
         self, rows: Block, units: np.ndarray, H: np.ndarray, usual: np.ndarray = USUAL_CURVE
     ) -> Calibration:
-        """Calibrate on rows whose X predicts their T. Intervals also use H, of some `units`."""
+        """Fit a probability calibration to the scores in `rows.X`. `units` and H are unused."""
         truth = self.matrix(rows.y, rows.X.dtype)
         curve = best_curve(2 * rows.X - 1, truth, rows.weights, usual)
         return {"values": curve[None], "n_rows": equivalent_rows(rows.weights)}
 
 
 @dataclass(frozen=True, eq=False)
-class LabelSets(_UnderLoss):
-    """A column of 0 and 1 for each label, of which a row may have any number."""
+class LabelSets(_BaseTargets):
+    """Multilabel targets: a column of 0 and 1 for each label."""
 
     width: int
 
@@ -146,8 +152,8 @@ class LabelSets(_UnderLoss):
 
 
 @dataclass(frozen=True, eq=False)
-class Logits(_UnderLoss):
-    """The labels of `plain`, for scores that are log odds. Two classes may share one score."""
+class Logits(_BaseTargets):
+    """The labels of `plain` under the log loss, with log odds as scores (one for two classes)."""
 
     plain: ClassTargets | LabelSets
 
@@ -182,8 +188,8 @@ class Logits(_UnderLoss):
         return logit_curve(self._are_two_classes or isinstance(self.plain, LabelSets))
 
     @property
-    def plain_curves(self) -> np.ndarray:
-        """The calibration curves that leave the log odds as they are."""
+    def identity_curves(self) -> np.ndarray:
+        """The identity calibration curves, which leave the log odds unchanged."""
         n_curves = self.width if isinstance(self.plain, LabelSets) else 1
         return np.tile(np.r_[self.usual_curve, 0], (n_curves, 1))
 
@@ -209,8 +215,8 @@ class Logits(_UnderLoss):
 
 
 @dataclass(frozen=True, eq=False)
-class RealTargets(_UnderLoss):
-    """Standardised columns, so that no target outweighs another by its units."""
+class RealTargets(_BaseTargets):
+    """Regression targets, standardised so that no target outweighs another through its units."""
 
     mean: np.ndarray
     scale: np.ndarray
@@ -238,16 +244,16 @@ class RealTargets(_UnderLoss):
         return replace(block, y=(block.y - self.mean) / self.scale)
 
     def matrix(self, y: Array, dtype: np.dtype) -> Array:
-        """Give the rows of T. Several quantiles each get the one target."""
+        """Return the target matrix T, repeating y for each quantile if several are fitted."""
         T = cast(y, dtype)
         return T if T.shape[1] == self.width else namespace(T).concat([T] * self.width, axis=1)
 
     def losses(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """Give twice the loss for each target, so that its mean is a mean squared error."""
+        """Return twice the loss per target, which under squared loss is the mean squared error."""
         return super().losses(scores, y) * (2 / self.width)
 
     def reported_losses(self, scores: np.ndarray, T: np.ndarray) -> np.ndarray:
-        """Give each row's squared error or pinball loss, in the units of y."""
+        """Return each row's squared error or pinball loss, in the units of y."""
         if isinstance(self.loss, Quantile):
             losses = replace(self.loss, smoothing=0).values(scores, T)
             return np.asarray(losses * self.scale[0] / self.width)
@@ -273,12 +279,12 @@ class RealTargets(_UnderLoss):
 
 @dataclass(frozen=True, eq=False)
 class LogTargets(RealTargets):
-    """Amounts, for scores that are logarithms of their means. None exceeds `highest`."""
+    """Counts or amounts under a log link. The scores (log means) are capped at `highest`."""
 
     highest: float
 
     def reported_losses(self, scores: np.ndarray, T: np.ndarray) -> np.ndarray:
-        """Give each row's deviance."""
+        """Return each row's deviance."""
         return np.asarray(2 * self.loss.values(np.minimum(scores, self.highest), T))
 
     def readout(self, coef: np.ndarray, intercept: np.ndarray, dtype: np.dtype) -> Readout:
@@ -289,40 +295,39 @@ Targets = ClassTargets | LabelSets | Logits | RealTargets
 
 
 def score_directions(targets: Targets) -> np.ndarray:
-    """Give the way that each score moves as the prediction rises: the first class's falls."""
+    """Return the sign of each score's change as the prediction rises: (−1, 1) for two classes."""
     is_two_sided = targets.width == 2 and not isinstance(targets, RealTargets)
     return np.array([-1, 1]) if is_two_sided else np.ones(targets.width, int)
 
 
 def as_probabilities(
-    outputs: np.ndarray, curves: np.ndarray, targets: Targets, offsets: Any = 0.0
+    outputs: np.ndarray, curves: np.ndarray, targets: Targets, offsets: np.ndarray | float = 0.0
 ) -> np.ndarray:
-    """Turn a readout's outputs into the probabilities of the classes or labels."""
+    """Convert the output layer's outputs to probabilities, using the calibration `curves`."""
     if isinstance(targets, LabelSets):
-        return expit(logits(outputs, *curves.T) - logits(-outputs, *curves.T)).clip(
-            1e-15, 1 - 1e-15
-        )
+        log_odds = logits(outputs, *curves.T) - logits(-outputs, *curves.T)
+        return expit(log_odds).clip(1e-15, 1 - 1e-15)
     scores = 2 * targets.of_outputs(outputs)
     Z = logits(scores - scores.mean(axis=1, keepdims=True), *curves.T)
     return softmax(Z + offsets, axis=1) if len(Z) else Z
 
 
 def log_losses(P: np.ndarray, actual: np.ndarray, is_multilabel: bool) -> np.ndarray:
-    """Give each row's log loss, from its probabilities and its true classes as a mask."""
+    """Return each row's log loss, given probabilities `P` and a mask of the `actual` classes."""
     if is_multilabel:
         return -np.log(np.where(actual, P, 1 - P).clip(np.finfo(np.float64).eps)).mean(axis=1)
     return -(actual * np.log(P.clip(np.finfo(np.float64).eps))).sum(axis=1)
 
 
 def probabilities_of(targets: Targets, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
-    """Turn the scores of a classifier's targets into calibrated probabilities."""
+    """Convert a classifier's scores (its predictions of T) to calibrated probabilities."""
     readout = targets.readout(np.eye(targets.width), np.zeros(targets.width), np.dtype(np.float64))
     plain = targets.plain if isinstance(targets, Logits) else targets
     return as_probabilities(readout(scores), calibration["values"], plain)
 
 
 def row_log_losses(targets: Targets, rows: Block, calibration: Calibration) -> np.ndarray:
-    """Give the log loss of each row, whose X is its scores, after a calibration."""
+    """Return each row's log loss after calibrating the scores that `rows.X` holds."""
     plain = targets.plain if isinstance(targets, Logits) else targets
     is_true = plain.matrix(rows.y, np.dtype(np.float32)) > 0
     chances = probabilities_of(targets, rows.X, calibration)
@@ -330,12 +335,12 @@ def row_log_losses(targets: Targets, rows: Block, calibration: Calibration) -> n
 
 
 def label_sets(block: Block) -> Block:
-    """y as a float64 matrix of 0 and 1."""
+    """Check that a multilabel y holds only 0 and 1, and convert it to a float64 matrix."""
     others = block.y[(block.y != 0) & (block.y != 1)]
     if len(others):
         raise ValueError(
             f"A y with several columns is multilabel and must hold only 0 and 1, not "
-            f"{others.tolist()[0]!r}. For one label a row, pass a flat y; for quantities, use a "
-            "regressor."
+            f"{others.tolist()[0]!r}. For one label per row, pass a flat y; for numeric targets, "
+            "use a regressor."
         )
     return numeric_targets(block)

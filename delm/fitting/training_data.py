@@ -1,4 +1,4 @@
-"""The rows of a fit, as its survey divided and measured them, on their way through the layers."""
+"""The data that trainers receive: the training rows, an in-memory sample, and the folds."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,12 +21,13 @@ from delm.maths.devices import HOST
 from delm.maths.moments import ColumnStatistics
 from delm.maths.workspace import slices
 
+# Statistics such as the input scaling are learned from at most this many sampled rows.
 SAMPLE_ROWS = 4096
-_TILE_VALUES = 2**18
+_TILE_VALUES = 2**18  # the values in the widest layer's output that the driver computes at once
 
 
 def tiles(rows: Dataset, n_rows: int | None = None) -> Iterator[Block]:
-    """Take the first rows of a dataset in memory through its steps, on the driver."""
+    """Apply an in-memory dataset's steps to its first `n_rows`, yielding one block at a time."""
     block, steps = read_whole(rows)[:n_rows], driver_device().put(rows.steps)
     widest = max([rows.source.width, *(layer.widest for layer in rows.layers)])
     for tile in slices(len(block), max(128, _TILE_VALUES // widest)):
@@ -34,12 +35,12 @@ def tiles(rows: Dataset, n_rows: int | None = None) -> Iterator[Block]:
 
 
 def computed(rows: Dataset, n_rows: int | None = None) -> Block:
-    """Give the first rows of a dataset in memory, after its steps."""
+    """Apply an in-memory dataset's steps to its first `n_rows`, and return a single block."""
     return Block.concatenate([tile.on(HOST) for tile in tiles(rows, n_rows)])
 
 
 def targets_of(rows: Dataset) -> Block:
-    """Give the encoded y, the weights and the groups of a dataset in memory, with no X."""
+    """Return an in-memory dataset's encoded y, weights and groups, without computing its X."""
     block = prepare(read_whole(rows), tuple(s for s in rows.steps if not isinstance(s, Layer)))
     return replace(block, X=block.X[:, :0])
 
@@ -49,7 +50,7 @@ def _keep_raw(block: Block) -> Block:
 
 
 def with_raw(rows: Dataset) -> Dataset:
-    """Keep each encoded row beside its X, since target means replace the codes of categories."""
+    """Add a step that saves X in `Block.raw` before target encoding or any layer changes it."""
     changes = [i for i, step in enumerate(rows.steps) if isinstance(step, Layer | Codes)]
     first = min(changes, default=len(rows.steps))
     return replace(rows, steps=(*rows.steps[:first], _keep_raw, *rows.steps[first:]))
@@ -57,18 +58,18 @@ def with_raw(rows: Dataset) -> Dataset:
 
 @dataclass(frozen=True)
 class Fold:
-    """One split into training and validation rows.
+    """One cross-validation split into training rows and validation rows.
 
     Attributes
     ----------
     train, sample
-        All the training rows, and those of them that are in the driver's memory.
+        All the fold's training rows, and the subset that is in the driver's memory.
     validation
-        Held-out rows in the driver's memory, with their groups.
+        The held-out rows to score, with their groups. They are in the driver's memory.
     held_out
-        All the rows that `train` lacks, or None if the validation rows were given apart.
+        All the rows that were removed from `train`, or None if the user passed `X_val`.
     is_latest
-        Whether the validation rows are the latest by `order_by`.
+        Whether the validation rows are the latest rows by `order_by`.
     """
 
     train: Dataset
@@ -89,30 +90,30 @@ class Fold:
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Rows ready to train on. Their y is encoded for `targets`.
+    """The rows of a fit after the survey, with y encoded as `targets` describes.
 
     Attributes
     ----------
     sampled
-        A uniform sample in the driver's memory, in random order.
+        A uniform sample of the rows, in random order, in the driver's memory.
     folds
-        The cross-validation folds, if any step needs them.
+        The cross-validation folds. Empty if no step needs validation rows.
     columns
-        Statistics of X as the user gave it.
+        The statistics of X's columns before any preprocessing.
     n_distinct
-        The rows that are independent: exact copies count once.
+        The estimated number of independent rows: exact duplicates count once.
     weighted_share
-        The share of the rows whose weight is not zero.
+        The fraction of the rows whose weight is not zero.
     held_out
-        The rows that `train` lacks, which the readout also learns from in the end.
+        The rows removed from `train` for validation. The final readout is fitted on them too.
     preprocessing
-        The layers between the user's X and that of `train`.
+        The layers that have been applied to the user's X to give the X of `train`.
     is_grouped
-        Whether the folds hold out whole groups or stretches.
+        Whether the folds hold out whole groups, or contiguous ranges of time or of rows.
     is_table
-        Whether the user's columns are those of a table, as opposed to pixels.
+        Whether X is tabular data, as opposed to pixels or the samples of a signal.
     offsetting
-        The step that took any offsets out of y and the weights.
+        The step that absorbed any offset or exposure into y and the weights.
     """
 
     train: Dataset
@@ -132,17 +133,18 @@ class TrainingData:
 
     @property
     def labelled(self) -> Targets:
+        """`targets`, for callers that know that the fit has a y."""
         assert self.targets is not None
         return self.targets
 
     @cached_property
     def sample(self) -> Block:
-        """Some thousand of the rows, after every step so far."""
+        """The first `SAMPLE_ROWS` sampled rows, after all the steps added so far."""
         return computed(self.sampled, SAMPLE_ROWS)
 
     @property
     def sample_targets(self) -> Block:
-        """The same rows without X, which spares computing the layers."""
+        """The y and weights of `sample`, without the cost of computing the layers."""
         return targets_of(self.sampled)[:SAMPLE_ROWS]
 
     @property
@@ -151,8 +153,8 @@ class TrainingData:
         return self.folds[0].validation if self.folds else None
 
     @property
-    def telling_folds(self) -> tuple[Fold, ...]:
-        """The folds whose rows are like new ones. Under `order_by`, only the latest rows are."""
+    def evaluation_folds(self) -> tuple[Fold, ...]:
+        """The folds that represent future data: with `order_by` the latest, otherwise all."""
         return self.folds[:1] if self.folds[0].is_latest else self.folds
 
     @property
@@ -165,12 +167,12 @@ class TrainingData:
 
     @property
     def penalty_unit(self) -> float:
-        """What the layers' penalties are multiplied by, so that small weights are not swamped."""
+        """The factor for the hidden layers' penalties, so that they do not swamp small weights."""
         return min(1.0, self.mean_row_weight)
 
     @property
     def dimension(self) -> int:
-        """How many ways the rows of `train` can vary: layers widen them, but add no freedom."""
+        """An upper bound on the inputs' intrinsic dimension, which wider layers cannot raise."""
         return min(self.input_width, self.train.width)
 
     def then(self, *steps: Step) -> Self:
@@ -183,15 +185,16 @@ class TrainingData:
         )
 
     def on(self, folds: Sequence[Fold]) -> Self:
-        """Use only these folds, and train on the training rows of the first."""
+        """Return the data restricted to `folds`, with the first fold's training rows as `train`."""
         if not folds:
             return self
         return replace(self, train=folds[0].train, held_out=folds[0].held_out, folds=tuple(folds))
 
     def from_memory(self) -> Self:
-        """Train on the first fold's sample, if that has all its rows.
+        """Use the first fold's in-memory sample as `train`, if the sample holds every row.
 
-        Minibatches then depend neither on the rows' order, nor on whether copies came as weights.
+        Minibatches then depend neither on the row order nor on whether duplicates were given as
+        repeated rows or as weights.
         """
         if not self.folds or self.sampled.n_rows < self.n_distinct:
             return self
@@ -200,14 +203,14 @@ class TrainingData:
         )
 
     def read_from(self, cache: Dataset) -> Self:
-        """Take the training rows from their cache."""
+        """Return the data with `train` replaced by `cache`, a cached copy of the same rows."""
         folds = (replace(f, train=cache) if f.train == self.train else f for f in self.folds)
         return replace(self, train=cache, folds=tuple(folds))
 
     def shuffled(
         self, engine: Engine, seed: int, encoding: Chain = (), dtype: np.dtype | None = None
     ) -> Shuffled:
-        """Give the training rows in random order. None is read yet."""
+        """Return a lazily shuffled view of the training rows, from which to draw minibatches."""
         target_bytes = self.targets.row_bytes if self.targets else 0
         n_all = ceil(self.train.n_rows * self.weighted_share)
         return Shuffled(
@@ -218,7 +221,7 @@ class TrainingData:
         return replace(self.then(*layers), preprocessing=self.preprocessing + layers)
 
     def augmented(self, augmentation: Augmentation) -> Self:
-        """Add altered copies of the rows that are trained on. Validation rows stay as they are."""
+        """Add augmented copies of the training rows, but not of the validation rows."""
         augment = augmentation.applied_to
         folds = (
             replace(f, train=augment(f.train), held_out=f.held_out and augment(f.held_out))

@@ -1,4 +1,4 @@
-"""Learning from one more batch, which is what `partial_fit` does."""
+"""The part of `partial_fit` that all estimators share."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -7,18 +7,16 @@ from typing import Any
 from delm.data.batch import Batch
 from delm.engine.arguments import admitted
 from delm.engine.passes import Engine
-from delm.fitting.extracting import computed_once, extractor_intake
+from delm.fitting.extracting import cache_features, extractor_input_spec
 from delm.fitting.opening import grid_of
-from delm.fitting.recipe import (
-    Fitted,
-    Recipe,
-    RecipeStep,
-    seed_of,
-)
+from delm.fitting.recipe import Fitted, Recipe, RecipeStep, seed_of
+from delm.input_types import Data
 
 
-def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any = None) -> Fitted:
-    """Learn from one more batch, as the recipe's last step knows how to."""
+def partial_fit(
+    recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Data | None = None
+) -> Fitted:
+    """Open one batch, and pass it to the recipe's last step to update or create the model."""
     if recipe.augment:
         raise ValueError("partial_fit does not augment rows. Use fit, or set augment=None.")
     grid, known = grid_of(recipe, batch, fitted), fitted and fitted.network
@@ -26,7 +24,7 @@ def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: An
         batch = admitted(engine, batch, grid, known.input_spec.features if known else ())
         if engine and recipe.extractor:
             return _partial_fit_on_features(engine, recipe, fitted, batch, classes)
-        if known:  # now, since a warm-up keeps the values without their names
+        if known:  # match the names now, because a warm-up keeps only the values
             named = {"X": known.input_spec.labels, "y": known.target_labels}
             matched = {k: v.matched(getattr(batch, k), k) for k, v in named.items() if v}
             batch = replace(batch, **matched)
@@ -37,15 +35,13 @@ def partial_fit(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: An
 
 
 def _partial_fit_on_features(
-    engine: Engine, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
+    engine: Engine, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Data | None
 ) -> Fitted:
-    """Extract a batch's features once. The stream then sees, and may keep, only those."""
-    input_spec: Any = extractor_intake(
-        engine, recipe, batch.X, fitted, seed_of(recipe.random_state)
-    )
-    batch = replace(
-        batch, X=computed_once(engine, input_spec, input_spec.open(batch.X, is_counted=True))
-    )
+    """Run the extractor on a batch once, and call `partial_fit` on the extracted features."""
+    seed = seed_of(recipe.random_state)
+    input_spec: Any = extractor_input_spec(engine, recipe, batch.X, fitted, seed)
+    features = input_spec.open(batch.X, is_counted=True)
+    batch = replace(batch, X=cache_features(engine, input_spec, features))
     if fitted is not None:
         fitted = fitted.copy()
         fitted.network = replace(fitted.network, input_spec=input_spec.of_features())

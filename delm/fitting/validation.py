@@ -1,4 +1,4 @@
-"""Scoring a model on validation rows, and warning when training stops short."""
+"""Evaluate readouts on validation rows, and warn when an optimiser does not converge."""
 
 import warnings
 
@@ -11,7 +11,7 @@ from delm.maths.devices import HOST, device_of
 
 
 def warn_unconverged(message: str) -> None:
-    from sklearn.exceptions import ConvergenceWarning  # which workers need not import
+    from sklearn.exceptions import ConvergenceWarning  # here, so that workers skip the import
 
     warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
@@ -19,9 +19,10 @@ def warn_unconverged(message: str) -> None:
 def summed_losses(
     features: Dataset, coefs: np.ndarray, intercepts: np.ndarray, targets: Targets
 ) -> tuple[np.ndarray, float]:
-    """Sum the losses of k readouts, given as (k, n_features, n_targets) and (k, n_targets).
+    """Return the weighted sums of the losses of k readouts, and the rows' total weight.
 
-    Give an array of shape (k, n_variants), of which each readout's lowest counts, and the weight.
+    `coefs` is (k, n_features, n_targets) and `intercepts` is (k, n_targets). The sums have the
+    shape (k, n_variants), and a readout's loss is its lowest variant: see `targets.losses`.
     """
     coef, sums, weight = np.hstack(list(coefs), dtype=features.dtype), np.zeros(()), 0.0
     for tile in tiles(features):
@@ -36,7 +37,7 @@ def summed_losses(
 def validation_loss(
     features: Dataset, coef: np.ndarray, intercept: np.ndarray, targets: Targets
 ) -> float:
-    """Give the mean loss of one readout."""
+    """Return the weighted mean loss of one readout on the rows of `features`."""
     coefs, intercepts = HOST.put(coef)[None], HOST.put(intercept)[None]
     sums, weight = summed_losses(features, coefs, intercepts, targets)
     return float(sums.min() / weight)

@@ -1,9 +1,8 @@
-"""Steps that multiply the rows' weights: by class, and by age."""
+"""Dataset steps that multiply the row weights, for `class_weight` and `forgetting_factor`."""
 
 import reprlib
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +10,9 @@ from delm.data.columns import MemoryColumn
 from delm.data.dataset import Block, Columns, Dataset
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
-from delm.fitting.labels import check_classes, distinct_labels
+from delm.fitting.labels import Label, check_classes, distinct_labels
 
-# Old rows keep their classes alive, and stay clear of subnormal numbers.
+# A floor on old rows' weights, so that their classes remain and no weight becomes subnormal.
 _LEAST_FACTOR = 1e-30
 
 
@@ -24,9 +23,9 @@ def _scaled(block: Block, factors: np.ndarray) -> Block:
 
 @dataclass(frozen=True)
 class ByClass:
-    """A label that is not listed keeps its weight."""
+    """A dataset step that multiplies each row's weight by its class's factor (1 if unlisted)."""
 
-    factors: dict[Any, float]
+    factors: dict[Label, float]
 
     def __post_init__(self) -> None:
         for label, factor in self.factors.items():
@@ -34,7 +33,7 @@ class ByClass:
                 raise ValueError(f"class_weight[{label!r}] must be 0 or more, not {factor!r}.")
 
     def check_labels(self, classes: np.ndarray) -> None:
-        """Catch a misspelt label: one that is no class, while some class is not listed."""
+        """Reject a likely misspelling: a listed label is not a class, while a class is unlisted."""
         known = set(classes.tolist())
         strays = [label for label, factor in self.factors.items() if factor and label not in known]
         if strays and known - set(self.factors):
@@ -51,14 +50,14 @@ class ByClass:
 
 @dataclass(frozen=True)
 class ByAge:
-    """Each row counts `factor` times as much as the next. It must come before rows are dropped."""
+    """A step that weights each row `factor` times the next. It must run before rows are dropped."""
 
     factor: float
     n_rows: int
 
     @property
     def total(self) -> float:
-        """The sum of all the rows' factors."""
+        """The sum of the age factors of all `n_rows` rows."""
         if self.factor == 1:
             return self.n_rows
         return (1 - self.factor**self.n_rows) / (1 - self.factor)
@@ -70,12 +69,12 @@ class ByAge:
 
 
 def by_class(rows: Dataset) -> list[ByClass]:
-    """The steps that also apply to rows outside the training set."""
+    """Return a dataset's class-weight steps, so that they can be applied to validation rows too."""
     return [step for step in rows.steps if isinstance(step, ByClass)]
 
 
-class ClassTotals(dict[Any, float]):
-    def merge(self, other: dict[Any, float]) -> None:
+class ClassTotals(dict[Label, float]):
+    def merge(self, other: dict[Label, float]) -> None:
         for label, weight in other.items():
             self[label] = self.get(label, 0) + weight
 
@@ -95,7 +94,7 @@ class WeighClasses(Reduction[ClassTotals]):
 
 
 def class_totals(engine: Engine, rows: Dataset) -> ClassTotals:
-    """Sum each class's weight, in one pass that does not read X."""
+    """Return the total weight of each class, from one pass that does not read X."""
     assert isinstance(rows.source, Columns)
     no_features = {"X": MemoryColumn(np.empty((rows.n_rows, 0)))}
     labels = replace(rows, source=Columns(rows.source.columns | no_features))
@@ -103,7 +102,7 @@ def class_totals(engine: Engine, rows: Dataset) -> ClassTotals:
 
 
 def balanced(engine: Engine, rows: Dataset) -> ByClass:
-    """Give every class equal weight, and the same in all."""
+    """Return the class weights that equalise the classes and preserve the total weight."""
     totals = class_totals(engine, rows)
     total = sum(totals.values())
     return ByClass({label: total / len(totals) / weight for label, weight in totals.items()})

@@ -1,1 +1,1 @@
-"""The ridge readout: its solvers, penalties, Newton steps and online updates."""
+"""The readout (the linear output layer): ridge solvers, other losses, and online updates."""

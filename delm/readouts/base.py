@@ -1,4 +1,4 @@
-"""What a ridge readout is asked to be, and what each way of solving it must say of itself."""
+"""The ridge readout's settings, its problem and solution, and the interface of its solvers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -23,12 +23,9 @@ from delm.readouts.penalty import Penalty
 
 @dataclass(frozen=True)
 class RidgeSettings:
-    """What the readout is to be.
+    """The user's settings for the ridge readout.
 
-    Attributes
-    ----------
-    untuned_alpha
-        It stands in for a tuned one, where only rows that trained the layers exist.
+    `untuned_alpha` replaces a tuned alpha if supervised layers have left no rows to validate on.
     """
 
     penalty: Penalty
@@ -41,7 +38,7 @@ class RidgeSettings:
 
     @property
     def reweights(self) -> bool:
-        """Whether the loss that was asked for takes a series of weighted least-squares problems."""
+        """Whether the loss needs iteratively reweighted least squares, and not a single solve."""
         return self.loss not in (None, SquaredError())
 
     @property
@@ -54,13 +51,13 @@ class RidgeSettings:
 
     @property
     def needs_float64(self) -> bool:
-        """Whether float32's rounding could not be caught, and undone, within this fit."""
+        """Whether to solve in float64, as float32 rounding could not be detected and corrected."""
         return self.penalty.may_be_zero or self.keeps_moments or not self.penalty.is_plain_ridge
 
 
 @dataclass(frozen=True)
 class Problem:
-    """The shape of a readout. `fan_in` and `row_flops` are those of computing one row of H."""
+    """The sizes of a readout problem. `fan_in` and `row_flops` describe the last hidden layer."""
 
     settings: RidgeSettings
     n_rows: int
@@ -72,12 +69,12 @@ class Problem:
 
     @property
     def n_solves(self) -> int:
-        """The factorisations that a fit takes. Leaving out each row costs about one."""
+        """The number of matrix factorisations in a fit. Leave-one-out costs about one."""
         return 1 + max(1, self.n_folds) * (3 if self.settings.tunes else 1)
 
     @property
     def side_bytes(self) -> int:
-        """What any solver needs besides its matrix: the weights, and candidate coefficients."""
+        """The memory for layer weights and trial coefficients, besides the solver's matrix."""
         settings = self.settings
         each = 1200 if settings.chooses_width else 32 if settings.penalty.is_fixed else 200
         return self.n_units * (16 * self.fan_in + each * self.n_targets)
@@ -85,14 +82,14 @@ class Problem:
 
 @dataclass(frozen=True)
 class Solution:
-    """A solved readout.
+    """A solved readout, with the linear system and the tuning curves that produced it.
 
     Attributes
     ----------
     hidden
-        The chain that was given: narrower or in float64, if the fit made it so.
+        The last hidden layer's chain, which the solver may have narrowed or converted to float64.
     by_fold
-        The readout that each fold's training rows alone gave.
+        The readout fitted to each fold's training rows alone.
     """
 
     hidden: Chain
@@ -113,20 +110,20 @@ class Solution:
         return Readout(self.coef, self.intercept)
 
     def moved_to(self, coef: np.ndarray, intercept: np.ndarray) -> "Solution":
-        """Give the solution with another readout. The system, which it shares, follows."""
+        """Return a copy with these coefficients. The shared `system` is changed to match."""
         self.system.t_mean = intercept + self.system.h_mean @ coef
         return replace(self, coef=coef)
 
 
 @dataclass(frozen=True)
 class Solver(ABC):
-    """One way from hidden rows to a readout, for one problem."""
+    """A method of solving one ridge `problem`, which also reports its limits and its cost."""
 
     name: ClassVar[str]  # as in `solver=` and `solver_`
     problem: Problem
 
-    def objection(self) -> str | None:
-        """Say why it cannot do what the settings ask, if it cannot."""
+    def unsupported_reason(self) -> str | None:
+        """Return the reason why this solver does not support the settings, or None if it does."""
         if self.problem.settings.needs_moments:
             return (
                 "does not form the moments that keep_moments, l1_ratio and an automatic width need"
@@ -135,30 +132,31 @@ class Solver(ABC):
 
     @abstractmethod
     def effort(self) -> float:
-        """The arithmetic for each row, by which `solver="auto"` compares it with the others."""
+        """Estimate the flops per row. `solver="auto"` picks the solver with the fewest."""
 
     @abstractmethod
     def check(self, engine: Engine, rows: Dataset) -> None:
-        """Raise `MemoryError` if the driver or the workers cannot hold it."""
+        """Raise `MemoryError` if the solve would not fit in the driver's or the workers' memory."""
 
     @abstractmethod
     def works(self) -> list[Work]:
-        """List its passes."""
+        """List the solver's passes over the data, for the cost forecast."""
 
     @abstractmethod
     def solve(self, engine: Engine, data: TrainingData, hidden: Chain) -> Solution:
-        """Tune and solve. Raises `LostPrecision` if float32's rounding would show."""
+        """Tune alpha and fit the readout. Raise `LostPrecision` if float32 is too inaccurate."""
 
 
 def validation_error(
     folds: Sequence[Dataset], targets: Targets, readouts: Sequence[tuple[np.ndarray, np.ndarray]]
 ) -> np.ndarray:
-    """Give the mean loss of k readouts for each fold, over the folds' validation features."""
+    """Return the validation loss of k candidate readouts, pooled over the folds."""
     pairs = zip(folds, readouts, strict=True)
     sums, weights = zip(*(summed_losses(rows, *own, targets) for rows, own in pairs), strict=True)
     return np.asarray(np.nan_to_num(sum(sums), nan=np.inf).min(axis=1) / sum(weights))
 
 
 def error_on_folds(data: TrainingData, hidden: Chain) -> ValidationError | None:
+    """Return a function that evaluates candidate readouts on the folds, or None without folds."""
     folds = [fold.validation.then(*hidden) for fold in data.folds]
     return partial(validation_error, folds, data.labelled) if folds else None

@@ -1,4 +1,4 @@
-"""Choosing a solver, by what each says that it supports and costs."""
+"""Choose the readout's solver from the settings, the estimated cost and the memory available."""
 
 from delm.data.dataset import Dataset
 from delm.engine.passes import Engine
@@ -10,25 +10,30 @@ from delm.readouts.tiled import Tiled
 
 
 def preferred(problem: Problem) -> Solver:
-    """The solver that was asked for, or else the cheapest. It never depends on the machines."""
+    """Return the requested solver, or else the cheapest. The hardware never affects the choice."""
     solvers = Direct(problem), Dual(problem), Conjugate(problem, Direct(problem))
-    if (name := problem.settings.solver) == "auto":
-        return min((each for each in solvers if not each.objection()), key=lambda s: s.effort())
+    name = problem.settings.solver
+    if name == "auto":
+        return min(
+            (each for each in solvers if not each.unsupported_reason()), key=lambda s: s.effort()
+        )
     solver = next(each for each in solvers if each.name == name)
-    if objection := solver.objection():
-        raise ValueError(f"solver={name!r} {objection}. Use solver='auto'.")
+    if reason := solver.unsupported_reason():
+        raise ValueError(f"solver={name!r} {reason}. Use solver='auto'.")
     return solver
 
 
-def fitting_solver(engine: Engine, rows: Dataset, problem: Problem) -> Solver:
-    """The preferred solver, with its matrix spread over the workers if no process can hold it."""
+def choose_solver(engine: Engine, rows: Dataset, problem: Problem) -> Solver:
+    """Return the preferred solver, with its matrix tiled over the workers if memory requires it."""
+    solver = preferred(problem)
     try:
-        (solver := preferred(problem)).check(engine, rows)
+        solver.check(engine, rows)
         return solver
     except MemoryError as error:
         if isinstance(solver, Dual) or not Tiled.suits(problem.settings):
             raise
         if engine.is_local:
             raise MemoryError(f"{error} A cluster can spread it over its workers.") from None
-    (tiled := Tiled(problem, Tiling(engine, problem.n_units))).check(engine, rows)
+    tiled = Tiled(problem, Tiling(engine, problem.n_units))
+    tiled.check(engine, rows)
     return Conjugate(problem, tiled) if isinstance(solver, Conjugate) else tiled

@@ -1,4 +1,7 @@
-"""The readout by conjugate gradients: a sample's HᵀH preconditions passes that cost N·L."""
+"""Solve the readout by conjugate gradients, preconditioned by the HᵀH of a sample.
+
+For N rows and L hidden units, each pass costs O(N·L), where the direct solver's costs O(N·L²).
+"""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -33,43 +36,47 @@ from delm.maths.workspace import product, slices, temporary
 from delm.readouts.base import Solution, Solver, error_on_folds
 from delm.readouts.exact import Direct
 
-_ROWS_PER_UNIT = 8
-_USUAL_PASSES, _MOST_PASSES = 15, 200
+_ROWS_PER_UNIT = 8  # the size of the preconditioner's sample, per hidden unit
+_USUAL_PASSES, _MOST_PASSES = 15, 200  # the passes that the cost estimate assumes, and the limit
+# A fold's readout only scores validation rows, so its tolerance is this much looser.
 _ROUGHNESS = 30
-# An exact solve is worth this many times the arithmetic.
+# The direct solver is exact, so it is preferred unless it costs this many times as much.
 _LEAST_GAIN = 2.5
-# H stays in cache between its two products. Smaller tiles lose more, to Python, than they gain.
+# A block of H this large stays in the CPU cache between its two products. Smaller blocks lose more
+# to Python overhead than they gain.
 _CACHED_BYTES = 2_600_000
 
 
 def pass_flops(layer_flops: int, n_units: int, n_targets: int) -> int:
-    """Estimate a step's time for one row, as the arithmetic of a large product."""
+    """Estimate one iteration's time per row, as the equivalent flops of a large matrix product."""
     return 3 * layer_flops // 2 + n_units * (40 + 8 * n_targets)
 
 
 def thinned(engine: Engine, rows: Dataset, share: float, mean_weight: float) -> Dataset | None:
-    """Draw a sample into memory, since a Gram matrix is slow to sum a few rows at a time.
+    """Load about `share` of the rows into memory, as HᵀH is slow to sum a few rows at a time.
 
-    None if they would not fit, or if the rows repeat so much that few distinct ones are drawn.
+    Return None if the sample would not fit, or if duplicates leave it with few distinct rows.
     """
     rows, n_expected = rows.then(Thin(share, mean_weight)), int(share * rows.n_rows)
     memory = min(process.memory for process in (engine.driver, *engine.processes))
     if 4 * n_expected * rows.width * rows.dtype.itemsize > memory:
         return None
-    if not (blocks := engine.reduce(rows, Collect(n_expected), "Sampling")):
+    blocks = engine.reduce(rows, Collect(n_expected), "Sampling")
+    if not blocks:
         return None
-    keys = with_keys(sample := blocks.joined()).keys
+    sample = blocks.joined()
+    keys = with_keys(sample).keys
     _, places, copies = np.unique(keys, return_inverse=True, return_counts=True)
     if share < 1 and len(copies) < n_expected / 20:
         return None
-    # A row's copies are drawn all or none, so they must not also stand for rows that were left out.
+    # Duplicates are drawn all together, so they must not also be upweighted for unsampled rows.
     weights = sample.weights * np.maximum(share, 1 / copies[places])
     return rows_in_memory(replace(sample, weights=weights))
 
 
 @dataclass
 class Sums(Portable):
-    """Of the weighted errors e: Hᵀe, Σe and Σe²."""
+    """The weighted sums Hᵀe, Σe and Σe² of the errors e, where H holds the hidden activations."""
 
     products: np.ndarray
     total: np.ndarray
@@ -83,7 +90,7 @@ class Sums(Portable):
 
 @dataclass(frozen=True, eq=False)
 class ErrorSums(Reduction[Sums], Portable):
-    """For e = H·coef + intercept, less the `targets` if there are any. H is never whole."""
+    """The reduction for the `Sums` of e = H·coef + intercept − targets, with H built in blocks."""
 
     layer: Layer
     coef: np.ndarray
@@ -99,24 +106,21 @@ class ErrorSums(Reduction[Sums], Portable):
         return Sums(zeros((n_units, n_targets)), zeros(n_targets), zeros(n_targets))
 
     def fold(self, state: Sums, block: Block) -> None:
-        device = self.device
-        layer = self.layer
-        dtype = self.layer.dtype
-        n_units = self.coef.shape[0]
-        xp = device.xp
-        X = block.X
+        device, layer, dtype = self.device, self.layer, self.layer.dtype
+        xp, X, n_units = device.xp, block.X, self.coef.shape[0]
         weights = block.weights_or_ones()[:, None]
         errors = xp.tile(self.intercept, (len(block), 1))
         if self.targets is not None:
             errors -= self.targets.matrix(block.y, np.dtype(np.float64))
-        if isinstance(layer, Dense):  # with the bias inside the product, to spare a sweep over H
+        if isinstance(layer, Dense):  # put the bias in the product, to save a sweep over H
             X = xp.concat([cast(X, dtype), device.ones((len(block), 1), dtype)], axis=1)
             matrix = xp.concat([layer.weights, layer.bias[None, :]])
-        # Wide inputs need long tiles, or the product would wait for its weights.
+        # Wide inputs need more rows at a time, or loading the weights would dominate the product.
         cached_rows = device.block_size(_CACHED_BYTES) // (n_units * dtype.itemsize)
         for rows in slices(len(block), max(16, min(X.shape[1], 512), cached_rows)):
             if isinstance(layer, Dense):
-                ACTIVATIONS[layer.activation].apply(H := product("units", X[rows, :], matrix))
+                H = product("units", X[rows, :], matrix)
+                ACTIVATIONS[layer.activation].apply(H)
             else:
                 out = temporary("units", (rows.stop - rows.start, n_units), dtype, layer.device)
                 H = device.put(layer.into(layer.device.put(X[rows, :]), out))
@@ -137,16 +141,17 @@ def _iterate(
     tol: float,
     guess: Readout | None,
 ) -> tuple[Readout, float]:
-    """Give the readout, and the share by which its objective may be too high.
+    """Run conjugate gradients. Return the readout and its objective's estimated relative excess.
 
-    `sample` stands for all the rows. The unknowns are β, and the prediction at the sample's mean.
+    `sample` is the preconditioner, scaled up to the weight of all the rows. The unknowns are the
+    coefficients and the prediction at the sample's mean.
     """
     last = layers[-1]
     factor = sample.safe_factor(alpha or sample.cutoff)
     centre = sample.h_mean
 
     def gradient(x: np.ndarray, against: Targets | None) -> tuple[np.ndarray, np.ndarray]:
-        """Half that of the objective, and the objective, for each target."""
+        """Return half the objective's gradient, and the objective, for each target."""
         coef = np.ascontiguousarray(x[:-1], last.dtype)
         errors = ErrorSums(last, coef, x[-1] - centre @ coef, against)
         sums, *others = (engine.reduce(rows, errors, None) for rows in parts)
@@ -164,14 +169,15 @@ def _iterate(
     power = sample.matrix.diagonal() + sample.weight * centre**2
     with ExitStack() as stack:
         parts = [rows.then(*layers[:-1]) for rows in parts]
-        if engine.device.is_accelerator:  # for which reading them again would be most of the work
+        if engine.device.is_accelerator:  # where reading the rows again would dominate the time
             cache = cached(engine, parts[0], targets.row_bytes, "Caching", to_disk=False)
             parts[0] = stack.enter_context(cache)
         name = stack.enter_context(engine.journal.part())
         bar = stack.enter_context(
             progress_bar(engine.verbose, "Conjugate gradients", None, "passes")
         )
-        if (saved := engine.journal.load(name)) is None:
+        saved = engine.journal.load(name)
+        if saved is None:
             slopes, first = gradient(start, targets)
             now = Iterate.first(precondition, start, -slopes)
             saved = {"slopes": slopes, "first": first, "n_steps": 0, "iterate": now._asdict()}
@@ -184,13 +190,12 @@ def _iterate(
             engine.journal.offer(name, saved | {"n_steps": n_steps, "iterate": now._asdict()})
             x, excess = now.x, now.excess
             objective = np.maximum(first + column_dots(x - start, slopes), 1e-14 * sample.weight)
-            if (
-                last.dtype != np.float64
-                and not noise_power(power, x[:-1]) <= 0.1 * tol * objective.sum()
-            ):
+            tolerated_noise = 0.1 * tol * objective.sum()
+            if last.dtype != np.float64 and not noise_power(power, x[:-1]) <= tolerated_noise:
                 raise LostPrecision
-            # The sample overrates some directions, by up to about a factor of two.
-            if (shortfall := float((2 * excess / objective).max())) <= tol:
+            # The sample overestimates the curvature in some directions, by up to about twofold.
+            shortfall = float((2 * excess / objective).max())
+            if shortfall <= tol:
                 break
             bar.update()
     return Readout(x[:-1], x[-1] - centre @ x[:-1]), shortfall
@@ -198,7 +203,7 @@ def _iterate(
 
 @dataclass(frozen=True)
 class Conjugate(Solver):
-    """Iterates to a tolerance. `exact` sums the sample's moments, and takes over if that fails."""
+    """The conjugate-gradient solver. `exact` builds its preconditioner, and is the fallback."""
 
     name = "cg"
     exact: Direct
@@ -208,9 +213,8 @@ class Conjugate(Solver):
         if settings.reweights or settings.needs_float64:
             return np.inf  # it would take many solves
         sample = 2 * _ROWS_PER_UNIT * p.n_units**3 / p.n_rows  # in float64
-        return _LEAST_GAIN * (
-            _USUAL_PASSES * pass_flops(p.row_flops, p.n_units, p.n_targets) + sample
-        )
+        passes = _USUAL_PASSES * pass_flops(p.row_flops, p.n_units, p.n_targets)
+        return _LEAST_GAIN * (passes + sample)
 
     def check(self, engine: Engine, rows: Dataset) -> None:
         self.exact.check(engine, rows)
@@ -234,7 +238,8 @@ class Conjugate(Solver):
         n_sampled = max(100, _ROWS_PER_UNIT * self.problem.n_units)
         share = min(1, n_sampled / min(data.n_distinct, data.train.n_rows))
         precise = tuple(layer.in_float64() for layer in hidden)
-        if (found := self._tuned_sample(engine, data, precise, share)) is None:
+        found = self._tuned_sample(engine, data, precise, share)
+        if found is None:
             return self.exact.solve(engine, data, hidden)
         (sample, curve), is_optional = found, settings.solver == "auto"
         sample.decay(1 / share)
@@ -245,7 +250,7 @@ class Conjugate(Solver):
         def solved(layers: Chain) -> tuple[Chain, list[Readout], Readout, float]:
             iterate = partial(_iterate, engine, layers, data.labelled, system, alpha, budget)
             by_fold = []
-            if data.folds and data.held_out:  # roughly, since it only scores the validation rows
+            if data.folds and data.held_out:
                 by_fold = [iterate([data.train], _ROUGHNESS * settings.tol, None)[0]]
             parts = [data.train, *filter(None, [data.held_out])]
             readout, shortfall = iterate(parts, settings.tol, next(iter(by_fold), None))
@@ -266,24 +271,26 @@ class Conjugate(Solver):
     def _tuned_sample(
         self, engine: Engine, data: TrainingData, hidden: Chain, share: float
     ) -> tuple[Moments, Curve | None] | None:
-        """Sum the moments of a share of the rows, and choose alpha. None if they are of no use."""
+        """Return a sample's moments and the alpha curve tuned on it, or None if it is unusable."""
         targets, penalty, journal = data.labelled, self.problem.settings.penalty, engine.journal
         with journal.part() as name:
             if saved := journal.load(name):
                 sample = Moments.restored(saved["moments"]).to(engine.driver_device).for_solving()
                 return sample, saved["curve"] and Curve(*saved["curve"])
             usual = data.mean_row_weight
-            if isinstance(targets, Linearised):  # which multiplies the weights
+            if isinstance(targets, Linearised):  # IRLS rescales the weights
                 usual *= targets(data.sample).weights.sum() / data.sample.weights.sum()
-            if (rows := thinned(engine, data.train, share, usual)) is None:
+            rows = thinned(engine, data.train, share, usual)
+            if rows is None:
                 return None
             sample = self.exact.gather(engine, rows, hidden, targets, "Preconditioning")
             curve = None
-            if (system := DirectSystem(sample, hidden[-1].dtype)).is_constant:
+            system = DirectSystem(sample, hidden[-1].dtype)
+            if system.is_constant:
                 return None
             if not penalty.is_fixed:
-                judge = share * data.n_distinct, error_on_folds(data, hidden)
-                curve = penalty.choose([system], targets.scale, *judge)
+                error = error_on_folds(data, hidden)
+                curve = penalty.choose([system], targets.scale, share * data.n_distinct, error)
             if journal.is_kept and sample.hh.is_whole:  # tiles are saved as they are summed
                 points = curve and (curve.values, curve.errors, curve.best)
                 journal.save(name, {"moments": sample.stored(), "curve": points})

@@ -1,4 +1,4 @@
-"""The solvers that form their whole matrix in one process: direct, and dual."""
+"""The direct and dual ridge solvers, which hold their whole matrix in one process."""
 
 from abc import abstractmethod
 from dataclasses import replace
@@ -10,10 +10,11 @@ from delm.data.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, mapping, moments
-from delm.fitting.reductions import Collect, moments_of
+from delm.fitting.reductions import Blocks, Collect, moments_of
 from delm.fitting.targets import Targets
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Readout
+from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem, DualSystem, RidgeSystem
 from delm.maths.symmetric import Symmetric, solving_bytes
 from delm.maths.units import choose_width
@@ -21,13 +22,13 @@ from delm.readouts.base import Solution, Solver, error_on_folds
 
 
 class Exact(Solver):
-    """Gathers the rows in one pass, then tunes and solves without another."""
+    """A solver that reads each fold's rows once, and then tunes and solves without more passes."""
 
     @abstractmethod
     def gather(
         self, engine: Engine, rows: Dataset, hidden: Chain, targets: Targets, label: str | None
     ) -> Any:
-        """Reduce the rows to something that merges, and that `system` takes."""
+        """Reduce the rows, in one pass, to the mergeable statistics that `system` needs."""
 
     @abstractmethod
     def system(self, engine: Engine, gathered: Any, hidden: Chain, targets: Targets) -> Any: ...
@@ -50,7 +51,7 @@ class Exact(Solver):
             systems = [self.system(engine, each, hidden, targets) for each in gathered]
         by_fold = [self._readout(each, alpha, targets) for each in systems[: len(data.folds)]]
         if data.held_out is not None:
-            del systems[:], gathered[1:]  # first, since they may fill the memory
+            del systems[:], gathered[1:]  # free the memory before the next pass
             gathered[0].merge(self.gather(engine, data.held_out, hidden, targets, None))
             systems = [self.system(engine, gathered[0], hidden, targets)]
         is_solved = by_fold and data.held_out is None
@@ -75,11 +76,11 @@ class Exact(Solver):
 
 
 class Direct(Exact):
-    """Solves a system as large as the last hidden layer, from the moments."""
+    """The primal solver, which factorises the n_units × n_units matrix HᵀH + αI."""
 
     name = "direct"
 
-    def objection(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         return None
 
     def effort(self) -> float:
@@ -100,7 +101,7 @@ class Direct(Exact):
 
     def gather(
         self, engine: Engine, rows: Dataset, hidden: Chain, targets: Targets, label: str | None
-    ) -> Any:
+    ) -> Moments:
         return moments_of(engine, rows, hidden, targets, label)
 
     def system(self, engine: Engine, gathered: Any, hidden: Chain, targets: Targets) -> Any:
@@ -108,7 +109,7 @@ class Direct(Exact):
 
 
 class Dual(Exact):
-    """Solves a system as large as the number of rows, from H itself."""
+    """The dual solver, which factorises the n_rows × n_rows matrix HHᵀ + αI."""
 
     name = "dual"
 
@@ -130,9 +131,10 @@ class Dual(Exact):
 
     def gather(
         self, engine: Engine, rows: Dataset, hidden: Chain, targets: Targets, label: str | None
-    ) -> Any:
+    ) -> Blocks:
         return engine.reduce(rows.then(*hidden), Collect(rows.n_rows), label)
 
     def system(self, engine: Engine, gathered: Any, hidden: Chain, targets: Targets) -> Any:
-        T = targets.matrix((rows := gathered.joined()).y, np.dtype(np.float64))
+        rows = gathered.joined()
+        T = targets.matrix(rows.y, np.dtype(np.float64))
         return DualSystem(rows.X, T, rows.weights, engine.driver_device)

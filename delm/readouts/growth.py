@@ -1,7 +1,7 @@
-"""Letting a stream's layers see a new category, or a column that begins to vary.
+"""Extend a fitted network to a new category, or to a constant column that starts to vary.
 
-Such an input was zero in every earlier row. So it can be given weights at any time: no earlier
-activation changes, and the moments stay exact.
+Such an input was zero in every earlier row. It can therefore be given weights at any time: no
+earlier activation changes, and the accumulated moments (HᵀH and HᵀT) stay exact.
 """
 
 from collections import Counter
@@ -16,6 +16,7 @@ from delm.data.kinds import column_names
 from delm.engine.fingerprints import digest
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
+from delm.input_types import ColumnName, Data
 from delm.layers import (
     Bins,
     Clip,
@@ -32,22 +33,23 @@ from delm.layers import (
 )
 from delm.model import Network
 
-# Among categories that are pooled already, a new one gets a column once it has this many rows.
+# If a column already pools rare categories, a new one needs this many rows to get its own input.
 _COMMON_ROWS = 20
-_WIDEST_UNNAMED_TABLE = 36
+_WIDEST_UNNAMED_TABLE = 36  # narrower arrays count as tables, as in `looks_like_a_table`
 
-Category = tuple[Any, str]  # a column's name, and a key
+Category = tuple[ColumnName, str]  # a column's name, and a category's text
 
 
-def unknown_categories(engine: Engine | None, network: Network, X: Any) -> Counter[Category]:
-    """Count the categories of X that the model lacks. It takes a pass over those columns."""
+def unknown_categories(engine: Engine | None, network: Network, X: Data) -> Counter[Category]:
+    """Count the rows of each category in X that the network does not know, in one pass."""
     encoding = network.input_spec.encoding
     if not encoding or not any(feature.kind == "category" for feature in encoding.features):
         return Counter()
     from delm.tables.parsing import MISSING_NUMBERS
     from delm.tables.statistics import tallied
 
-    X = X if (frame := as_frame(X)) is None else frame
+    frame = as_frame(X)
+    X = X if frame is None else frame
     places = zip(encoding.positions_in(column_names(X)), encoding.features, strict=True)
     features = {i: feature for i, feature in places if feature.kind == "category"}
     names: Any = {i: feature.name for i, feature in features.items()}
@@ -64,7 +66,7 @@ def unknown_categories(engine: Engine | None, network: Network, X: Any) -> Count
 
 
 def common_categories(network: Network, counts: Counter[Category]) -> list[Category]:
-    """Choose those that have enough rows to be named in a model, as far as there is room."""
+    """Return the new categories that have enough rows to get their own input, as room allows."""
     from delm.tables.statistics import FEWEST_ROWS, MOST_CATEGORIES
 
     chosen = []
@@ -75,14 +77,14 @@ def common_categories(network: Network, counts: Counter[Category]) -> list[Categ
         if own and not feature.is_open and (len(own) > room or not _can_grow(network)):
             raise ValueError(
                 f"Column {feature.name!r} has new categories, such as {own[0][1]!r}, which these "
-                "layers cannot take in. Fit again, beginning with rows that have them all."
+                "layers cannot learn. Fit again, beginning with rows that have them all."
             )
         chosen += own[:room] * _can_grow(network)
     return chosen
 
 
-def _lowest(network: Network) -> tuple[list[Any], Any]:
-    """Give the layers that treat each column alone, and the first that mixes them, if any does."""
+def _input_layers(network: Network) -> tuple[list[Any], Any]:
+    """Return the leading column-wise layers, and the first layer that mixes columns (or None)."""
     layers = *network.layers(1), None
     count = next(i for i, each in enumerate(layers) if not isinstance(each, _BY_COLUMN))
     return list(layers[:count]), layers[count]
@@ -92,20 +94,20 @@ _BY_COLUMN = TargetMeans | Compress | Scale | Bins
 
 
 def _can_grow(network: Network) -> bool:
-    return isinstance(_lowest(network)[1], Dense | Ramps)
+    return isinstance(_input_layers(network)[1], Dense | Ramps)
 
 
-def _with_lowest(network: Network, lowest: list[Layer]) -> Network:
+def _with_input_layers(network: Network, lowest: list[Layer]) -> Network:
     layers, count = (*lowest, *network.layers(1)[len(lowest) :]), len(network.preprocessing)
     return replace(
         network, preprocessing=layers[:count], hidden=[layers[count:], *network.hidden[1:]]
     )
 
 
-def _weights_for(network: Network, layer: Any, name: Any) -> np.ndarray:
-    """Draw an input's weights from its name, so that every site draws the same."""
+def _weights_for(network: Network, layer: Any, name: object) -> np.ndarray:
+    """Draw a new input's weights, seeded by its name so that separately trained models agree."""
     rng = np.random.default_rng([network.seed, int(digest(name), 16)])
-    # Ramps and skip connections each belong to one column.
+    # Among `Ramps`, only ReLUs get a weight: ramps and skip connections read a single column.
     is_free = np.isinf(layer.high) & np.isfinite(layer.low) if isinstance(layer, Ramps) else True
     return rng.standard_normal(layer.shape[1]) * (rng.random(layer.shape[1]) < 0.5) * is_free
 
@@ -113,29 +115,31 @@ def _weights_for(network: Network, layer: Any, name: Any) -> np.ndarray:
 def with_categories(
     network: Network, categories: list[Category], draws_weights: bool = True
 ) -> Network:
-    """Give each category a one-hot column, whose weights are random or else zero."""
+    """Add a one-hot input for each category, with random weights if `draws_weights`, else zeros."""
     for name, key in categories:
         encoding: Any = network.input_spec.encoding
         features = list(encoding.features)
         i = [feature.name for feature in features].index(name)
         features[i] = replace(features[i], categories=tuple(sorted([*features[i].categories, key])))
         place = sum(feature.width for feature in features[:i]) + features[i].categories.index(key)
-        lower, first = _lowest(network)
+        lower, first = _input_layers(network)
         drawn = _weights_for(network, first, (name, key)) if draws_weights else 0
         weights = np.insert(first.weights, place, drawn, axis=0)
         lowest = [*(_with_column(layer, place) for layer in lower), replace(first, weights=weights)]
         input_spec = replace(network.input_spec, encoding=replace(encoding, features=features))
-        others: dict[str, Any] = {
-            "clip": network.clip and _with_column(network.clip, place),
-            "linear": network.linear and _with_column(network.linear, place),
-            "added": tuple(_with_column(layer, place) for layer in network.added),
-            "offsets": tuple(_with_column(layer, place) for layer in network.offsets),
-        }
-        network = replace(_with_lowest(network, lowest), input_spec=input_spec, **others)
+        network = replace(
+            _with_input_layers(network, lowest),
+            input_spec=input_spec,
+            clip=network.clip and _with_column(network.clip, place),
+            linear=network.linear and _with_column(network.linear, place),
+            added=tuple(_with_column(layer, place) for layer in network.added),
+            offsets=tuple(_with_column(layer, place) for layer in network.offsets),
+        )
     return network
 
 
-def _with_column(layer: Any, place: int) -> Layer:
+def _with_column(layer: Any, place: int) -> Any:
+    """Return a copy of `layer` with a new 0/1 input column inserted at index `place`."""
     if isinstance(layer, TargetMeans):
         return replace(layer, width=layer.width + 1)
     if isinstance(layer, Clip):
@@ -157,8 +161,8 @@ def _with_column(layer: Any, place: int) -> Layer:
 
 
 def scaling_of(network: Network) -> Scale | None:
-    """Give the layer that scales a table's columns. The constant ones have a factor of 0."""
-    lower, first = _lowest(network)
+    """Return the layer that scales a table's columns, or None. Constant columns have factor 0."""
+    lower, first = _input_layers(network)
     lower = [layer for layer in lower if not isinstance(layer, Bins)]
     is_table = (
         network.input_spec.encoding
@@ -171,19 +175,21 @@ def scaling_of(network: Network) -> Scale | None:
 
 
 def factors_for(scaling: Scale, lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
-    """Give a factor to each constant column that now has this range, and 0 to the others."""
+    """Return a scale factor for each formerly constant column that now varies, and 0 for others."""
     shift, factors = scaling.shift[: len(lowest)], np.zeros(len(scaling.shift))
     reach = np.maximum(highest - shift, shift - lowest)
     varies = np.flatnonzero((scaling.factor[: len(lowest)] == 0) & (reach > 1e-6 * abs(shift)))
-    factors[varies] = 4.0 ** -np.rint(np.log2(reach[varies]) / 2)  # rounded, so that sites agree
+    # Rounded, so that separately trained models agree.
+    factors[varies] = 4.0 ** -np.rint(np.log2(reach[varies]) / 2)
     return factors
 
 
 def with_factors(network: Network, factors: np.ndarray) -> Network:
-    """Bring in the constant columns that have a factor here."""
-    lower, first = _lowest(network)
+    """Activate each constant column that has a non-zero entry in `factors`, with new weights."""
+    lower, first = _input_layers(network)
     scaling: Any = scaling_of(network)
-    if not len(places := np.flatnonzero((scaling.factor == 0) & (factors != 0)).tolist()):
+    places = np.flatnonzero((scaling.factor == 0) & (factors != 0)).tolist()
+    if not places:
         return network
     encoding = network.input_spec.encoding
     names: Any = encoding.output_names if encoding else range(len(factors))
@@ -196,16 +202,14 @@ def with_factors(network: Network, factors: np.ndarray) -> Network:
     is_skip_connection = np.isinf(first.low) if isinstance(first, Ramps) else False
     for place in places:
         drawn = _weights_for(network, first, names[place])
-        factor[place], weights[place] = (
-            factors[place],
-            np.where(is_skip_connection, weights[place], drawn),
-        )
+        factor[place] = factors[place]
+        weights[place] = np.where(is_skip_connection, weights[place], drawn)
     lower = [replace(each, factor=factor) if each is scaling else each for each in lower]
-    return _with_lowest(network, [*lower, replace(first, weights=weights)])
+    return _with_input_layers(network, [*lower, replace(first, weights=weights)])
 
 
-def grown_alike(mine: Network, theirs: Network) -> tuple[Network, Network]:
-    """Give each of two networks the inputs that only the other has taken in."""
+def align_inputs(mine: Network, theirs: Network) -> tuple[Network, Network]:
+    """Add to each network the categories and columns that only the other has, so they can merge."""
     pair = [mine, theirs]
     if not all(map(_can_grow, pair)) or mine.seed != theirs.seed:
         return mine, theirs

@@ -1,16 +1,17 @@
-"""A readout that follows a stream: solved when needed, as cheaply as the change allows."""
+"""The online readout, which is solved lazily from a stream's accumulated moments."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from delm.data.dataset import prepare
 from delm.data.inputs import rows_in_memory
-from delm.fitting.sampling import tempered_inputs, unmerged
+from delm.fitting.sampling import capped_input_weights, unmerged
 from delm.fitting.targets import RealTargets
 from delm.fitting.training_data import tiles
+from delm.input_types import Json
 from delm.layers import Chain
 from delm.maths.alpha import Curve
 from delm.maths.calibration import Calibration
@@ -21,22 +22,29 @@ from delm.maths.recursive_ridge import RecursiveRidge
 from delm.maths.ridge import DirectSystem
 from delm.maths.units import most_useful_units
 from delm.readouts.base import Solution
+from delm.readouts.growth import Category
 from delm.readouts.leave_one_out import left_out_scores
 from delm.readouts.penalty import Penalty
 from delm.readouts.stream import Stream
 
 _FLOAT64 = np.dtype(np.float64)
-# Alpha and the calibration cost O(L³), so each is renewed once this share of the rows is new.
+# Tuning alpha and calibrating cost O(L³) for L units, so each waits for this fraction of new rows.
 _RETUNING_SHARE, _RECALIBRATING_SHARE = 0.5, 0.1
-_ENOUGH_TO_CALIBRATE = 500
+_ENOUGH_TO_CALIBRATE = 500  # a sample this large may always replace an earlier calibration
 
 
 @dataclass
 class Learner:
-    """`tuned_at`, `solved_at` and `calibrated_at` are values of `stream.n_changes`.
+    """Tunes, solves and calibrates the readout from a `Stream` of rows, only when out of date.
 
-    `rare` counts the new categories that have too few rows to be named, and so is never stored.
-    Once one of them is named, it `has_regrouped`: its earlier rows count as of no category.
+    Attributes
+    ----------
+    tuned_at, solved_at, calibrated_at
+        The value of `stream.n_changes` when each was last done.
+    rare
+        Counts of the new categories that have too few rows to get an input. It is never saved.
+    has_regrouped
+        Whether a category got its own input after some of its rows were learned as unknown.
     """
 
     stream: Stream
@@ -46,7 +54,7 @@ class Learner:
     calibrated_at: int = 0
     has_declared_classes: bool = False
     has_regrouped: bool = False
-    rare: Counter[Any] = field(default_factory=Counter, repr=False)
+    rare: Counter[Category] = field(default_factory=Counter, repr=False)
     _tracker: RecursiveRidge | None = field(default=None, repr=False)
 
     @property
@@ -54,12 +62,12 @@ class Learner:
         return self.solved_at == self.stream.n_changes
 
     def _is_stale(self, since: int, share: float) -> bool:
-        # Where rows fade, their count stops growing, and the width bounds how often this holds.
+        # With forgetting, the count stops growing, so the width limits how often this is true.
         horizon = min(since, max(self.stream.count, 4 * len(self.stream.sums.ht)))
         return self.stream.n_changes - since > share * horizon
 
     def tune(self, penalty: Penalty) -> Curve | None:
-        """Set `alpha`. If it was chosen anew, by generalised cross-validation, give the curve."""
+        """Update `alpha`. If it was retuned (by generalised cross-validation), return the curve."""
         if isinstance(penalty.alpha, float):
             self.alpha = penalty.alpha
         elif self._is_stale(self.tuned_at, _RETUNING_SHARE):
@@ -72,7 +80,7 @@ class Learner:
         return None
 
     def solve(self, l1_ratio: float) -> tuple[np.ndarray, np.ndarray]:
-        """The coefficients and intercepts."""
+        """Return the coefficients and intercepts, by a recursive update if few rows are new."""
         stream, moments = self.stream, self.stream.moments
         increments, stream.increments = stream.increments, []
         tracker, self._tracker = self._tracker, None
@@ -91,49 +99,47 @@ class Learner:
     def calibration(
         self, layers: Chain, l1_ratio: float, previous: Calibration | None
     ) -> Calibration | None:
-        """`previous`, unless it is out of date and the sample can replace it."""
+        """Recalibrate by leave-one-out on the stream's sample if due, or else return `previous`."""
         stream, targets = self.stream, self.stream.targets
         is_due = previous is None or self._is_stale(self.calibrated_at, _RECALIBRATING_SHARE)
         if not is_due or not stream.sample:
             return previous
         rows = stream.sample.rows()
         rows = prepare(rows[rows.weights > 0], (targets,))
-        if len(rows) < (
-            2 if previous is None else min(_ENOUGH_TO_CALIBRATE, previous["n_rows"] / 2)
-        ):
+        n_needed = 2 if previous is None else min(_ENOUGH_TO_CALIBRATE, previous["n_rows"] / 2)
+        if len(rows) < n_needed:
             return previous
         system = DirectSystem(stream.moments, _FLOAT64)
         coef = Penalty(self.alpha, l1_ratio).solve(system, self.alpha, targets.scale)
         self.calibrated_at = stream.n_changes
-        fit, row_weight = (
-            Solution(layers, system, coef, self.alpha, "direct"),
-            system.weight / stream.count,
-        )
+        fit = Solution(layers, system, coef, self.alpha, "direct")
+        row_weight = system.weight / stream.count
         scores = left_out_scores(fit, targets, rows, row_weight, l1_ratio)
         units = interval_units(len(coef), len(rows) * isinstance(targets, RealTargets))
         H = np.empty((len(rows), 0))
         if len(units):
-            H = np.vstack(
-                [HOST.put(tile.X)[:, units] for tile in tiles(rows_in_memory(rows).then(*layers))]
-            )
-        rows, places = unmerged(replace(rows, X=scores, weights=tempered_inputs(rows)), row_weight)
+            hidden = tiles(rows_in_memory(rows).then(*layers))
+            H = np.vstack([HOST.put(tile.X)[:, units] for tile in hidden])
+        rows, places = unmerged(
+            replace(rows, X=scores, weights=capped_input_weights(rows)), row_weight
+        )
         return targets.calibration(rows, units, H[places])
 
     def pruned(self, count: int) -> tuple[Self, np.ndarray]:
-        """A learner on the most useful units, and which those are."""
+        """Return a learner for only the `count` most useful hidden units, and their indices."""
         units = most_useful_units(self._standardised()[0], self.alpha, count)
         stream = replace(self.stream, sums=self.stream.moments.of_units(units), increments=None)
         return replace(self, stream=stream, solved_at=-1, _tracker=None), units
 
     def _standardised(self) -> tuple[Moments, np.ndarray]:
-        """Moments in which no target outweighs another by its units, and the scale to undo that."""
+        """Return the moments with regression targets standardised, and the scale to undo that."""
         moments = self.stream.moments
         if self.stream.task != "regression":
             return moments, self.stream.targets.scale
         scale = RealTargets.standardising(moments.t_mean, moments.tt / moments.weight).scale
         return moments.rescaled(1 / scale), scale
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Json:
         return {
             "stream": self.stream.stored(),
             "alpha": self.alpha,
@@ -145,6 +151,6 @@ class Learner:
         }
 
     @classmethod
-    def restored(cls, stored: dict[str, Any], n_inputs: int) -> Self:
-        rebuilt: dict[str, Any] = {"stream": Stream.restored(stored["stream"], n_inputs)}
+    def restored(cls, stored: Json, n_inputs: int) -> Self:
+        rebuilt: Json = {"stream": Stream.restored(stored["stream"], n_inputs)}
         return cls(**{k: v for k, v in stored.items() if k != "constants"} | rebuilt)

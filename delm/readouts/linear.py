@@ -1,4 +1,4 @@
-"""The linear model on the raw columns, against which every network is measured."""
+"""The linear baseline on the input columns, which the network is compared and blended with."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,25 +24,25 @@ from delm.readouts.base import validation_error
 from delm.readouts.penalty import Penalty
 
 _FLOAT64 = np.dtype(np.float64)
-# Newton's method ends after so many steps, or when one gains less than this share of the loss.
+# Newton's method stops after this many steps, or when a step gains under this fraction of the loss.
 _MOST_STEPS, _LEAST_GAIN = 8, 0.01
-# The least alpha of a correction to given scores, for each unit of the rows' weight.
+# The minimum alpha, per unit of row weight, when correcting an existing model's scores.
 _LEAST_CORRECTING = 0.01
 
 
 def linear_model(job: Job, data: TrainingData) -> LinearModel:
-    """Fit a penalised linear model to each fold's sample on the driver, and average them."""
+    """Fit a regularised linear model to each fold's in-memory sample, and average the models."""
     targets, scaling = data.labelled, linear_scaling(job, data)
     n_rows = most_sampled_rows(scaling.shape[0] + targets.width, data.sampled.n_rows)
     trains = [computed(fold.sample.then(scaling), n_rows) for fold in data.folds]
-    unseen = [computed(fold.validation.then(scaling)) for fold in data.folds]
-    readout, scores = fit_on_folds(data, trains, unseen, weight_signs(job, data))
+    validations = [computed(fold.validation.then(scaling)) for fold in data.folds]
+    readout, scores = fit_on_folds(data, trains, validations, weight_signs(job, data))
     slopes = readout.weights * scaling.factor[:, None]
     return LinearModel(scaling.shift.astype(_FLOAT64), slopes, readout.intercept, scores)
 
 
 def weight_signs(job: Job, data: TrainingData) -> np.ndarray | None:
-    """Give the sign that each weight of a linear model must have, if any column is monotone."""
+    """Return the sign that `monotonic_cst` imposes on each linear coefficient, or None."""
     signs = np.outer(job.directions(data.train.width), score_directions(data.labelled))
     return signs if job.signs else None
 
@@ -50,29 +50,32 @@ def weight_signs(job: Job, data: TrainingData) -> np.ndarray | None:
 def fit_on_folds(
     data: TrainingData,
     trains: list[Block],
-    unseen: list[Block],
+    validations: list[Block],
     signs: np.ndarray | None = None,
     n_given: int = 0,
     share: float = 1,
 ) -> tuple[Readout, np.ndarray]:
-    """Fit a ridge to each fold by Newton's method. Give their mean, and the out-of-fold scores.
+    """Fit a ridge to each fold by Newton's method. Return the mean model and out-of-fold scores.
 
-    The first `n_given` columns of X are scores already, to which the ridge's are added. Rows that
-    are only a `share` of the evidence take that share of the steps, so that they do not run far.
+    The first `n_given` columns of X hold an existing model's scores, to which the ridge adds. If
+    the rows are only a `share` of all the data, that share of the steps is taken, to limit the
+    change.
     """
     targets, penalty = data.labelled, Penalty("auto", signs=signs)
-    n_inputs, validation = trains[0].X.shape[1] - n_given, list(map(rows_in_memory, unseen))
+    n_inputs, validation = trains[0].X.shape[1] - n_given, list(map(rows_in_memory, validations))
 
-    def whole(coef: np.ndarray) -> np.ndarray:
-        """Put the given scores' own weights ahead of one or several sets of weights."""
+    def with_given(coef: np.ndarray) -> np.ndarray:
+        """Prepend identity weights for the given scores to one or several coefficient matrices."""
         given = np.eye(n_given, targets.width)
         return np.concatenate([np.broadcast_to(given, (*coef.shape[:-2], *given.shape)), coef], -2)
 
     def error(trials: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-        return validation_error(validation, targets, [(whole(c), each) for c, each in trials])
+        return validation_error(validation, targets, [(with_given(c), each) for c, each in trials])
 
     firsts = [constant_readout(targets, rows, n_inputs) for rows in trains]
-    readouts = [Readout(whole(each.weights), each.intercept * (not n_given)) for each in firsts]
+    readouts = [
+        Readout(with_given(each.weights), each.intercept * (not n_given)) for each in firsts
+    ]
     lowest = np.inf
     for n_taken in range(ceil(share * _MOST_STEPS) if targets.loss.needs_newton else 1):
         loss = tuning_loss(targets.loss, n_taken)
@@ -84,12 +87,12 @@ def fit_on_folds(
         if lowest < before:
             coefs = [penalty.solve(system, curve.best, targets.scale) for system in systems]
             pairs = zip(coefs, systems, strict=True)
-            readouts = [Readout(whole(coef), system.intercept(coef)) for coef, system in pairs]
+            readouts = [Readout(with_given(coef), system.intercept(coef)) for coef, system in pairs]
         if not lowest < (1 - _LEAST_GAIN) * before:
             break
     weights = np.mean([each.weights[n_given:] for each in readouts], axis=0)
     mean = Readout(weights, np.mean([each.intercept for each in readouts], axis=0))
-    return mean, np.concatenate(list(map(_scores, readouts, unseen)))
+    return mean, np.concatenate(list(map(_scores, readouts, validations)))
 
 
 def _scores(readout: Readout, rows: Block) -> np.ndarray:
@@ -99,7 +102,7 @@ def _scores(readout: Readout, rows: Block) -> np.ndarray:
 def _newton_rows(
     targets: Targets, loss: Loss, n_given: int, rows: Block, readout: Readout
 ) -> Block:
-    """Give the least-squares problem of a Newton step from a readout."""
+    """Return the weighted least-squares rows for one Newton step from `readout`."""
     scores, T = _scores(readout, rows), targets.matrix(rows.y, _FLOAT64)
     rows = working_rows(loss.suited_to(scores - T, rows.weights), replace(rows, y=T), scores)
     return replace(rows, X=rows.X[:, n_given:], y=rows.y - rows.X[:, :n_given]) if n_given else rows

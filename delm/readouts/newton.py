@@ -1,4 +1,4 @@
-"""The readout under any loss but the squared error: a series of weighted ridge problems."""
+"""Fit the readout for losses other than squared error, by iteratively reweighted ridge solves."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +17,11 @@ from delm.maths.ridge import DirectSystem
 from delm.readouts.base import RidgeSettings, Solution
 from delm.training.perceptron import Perceptron, flat
 
-# For tuning and for fitting: how far the scores may still move, and the most solves.
+# The tolerance on the change in scores, and the maximum solves, for tuning and for the final fit.
 _TUNING, _FITTING = (0.05, 8), (1e-3, 50)
-# The share of the objective that a step of L-BFGS must gain, and the most steps.
+# L-BFGS stops when a step gains under this fraction of the objective, or after this many steps.
 _LEAST_GAIN, _MOST_STEPS = 1e-8, 300
-# If the last of those steps gains less than this, further ones would not change the predictions.
+# No warning is given if the last step gained less, since more would not change the predictions.
 _SLIGHT_GAIN = 1e-6
 
 LeastSquares = Callable[[RidgeSettings, TrainingData, Chain], Solution]
@@ -29,7 +29,7 @@ LeastSquares = Callable[[RidgeSettings, TrainingData, Chain], Solution]
 
 @dataclass(frozen=True)
 class Newton:
-    """Minimises the loss of `data.targets`, plus half the penalty, by Newton's method."""
+    """Minimises the loss of `data.targets` plus half the penalty, by Newton's method (IRLS)."""
 
     engine: Engine
     settings: RidgeSettings
@@ -37,10 +37,11 @@ class Newton:
     least_squares: LeastSquares
 
     def solve(self, hidden: Chain, head: Readout | None, is_automatic: bool) -> Solution:
-        """Solve on each fold, which chooses alpha, and then on all the rows.
+        """Choose alpha on the folds, and then fit the readout on all the rows.
 
-        A `head` that was trained with the layers is near the minimum already. If alpha
-        `is_automatic`, one step from it brings in all the rows, and more would only overfit.
+        `head` is an output layer that was trained with the hidden layers, so it is near the
+        optimum. If alpha `is_automatic`, one step from it takes in all the rows, and more would
+        overfit.
         """
         settings, data, targets = self.settings, self.data, self.data.labelled
         start = head or constant_readout(targets, data.sample, hidden[-1].shape[1])
@@ -49,30 +50,31 @@ class Newton:
             return self.least_squares(settings, self._rows(step, data.folds, [step]), hidden)
         tuning = None
         if data.folds or settings.tunes:
-            tuning = self._on_folds(hidden, step)
+            tuning = self._tune_on_folds(hidden, step)
             hidden = tuning.hidden
-            step = self._moved(step, hidden, tuning.readout)
+            step = self._relinearise(step, hidden, tuning.readout)
             penalty = replace(settings.penalty, alpha=tuning.alpha)
             settings = replace(settings, penalty=penalty, chooses_width=False)
-        # One curvature for all a row's classes, or that of a corner, makes Newton's steps short.
+        # Newton's steps are short when a row's classes share one curvature, and at the pinball
+        # loss's kink, so L-BFGS finishes those fits.
         is_slow = isinstance(step.loss, Quantile) or (
             isinstance(step.loss, LogLoss) and targets.width > 1
         )
         by_lbfgs = is_slow and settings.penalty.is_plain_ridge
         limits = (_TUNING[0], 2 if tuning else _TUNING[1]) if by_lbfgs else _FITTING
-        fit, step, has_settled = self._settled(settings, hidden, step, *limits)
+        fit, step, has_converged = self._iterate(settings, hidden, step, *limits)
         if by_lbfgs:
-            fit, has_settled = self._descended(fit, step)
-        if not has_settled:
+            fit, has_converged = self._finish_by_lbfgs(fit, step)
+        if not has_converged:
             warn_unconverged(
-                f"loss={step.loss.name!r} did not settle. Raise alpha, or use fewer units."
+                f"loss={step.loss.name!r} did not converge. Raise alpha, or use fewer units."
             )
         if tuning is None:
             return fit
         return replace(tuning, hidden=fit.hidden, system=fit.system, coef=fit.coef)
 
-    def _on_folds(self, hidden: Chain, step: Linearised) -> Solution:
-        """Take steps on every fold, and choose alpha at each, since the weights change it."""
+    def _tune_on_folds(self, hidden: Chain, step: Linearised) -> Solution:
+        """Take Newton steps on every fold, retuning alpha each time because the weights change."""
         tol, max_iter = _TUNING
         folds = [replace(fold, held_out=None) for fold in self.data.folds]
         steps = [step] * len(folds)
@@ -82,20 +84,23 @@ class Newton:
                 replace(s, loss=loss).suited_to(self.data.sample) for s in (step, *steps)
             )
             fit = self.least_squares(self.settings, self._rows(step, folds, steps), hidden)
-            steps = [self._moved(step, fit.hidden, readout) for readout in fit.by_fold]
-            last, step = step, steps[0] if steps else self._moved(step, fit.hidden, fit.readout)
+            steps = [self._relinearise(step, fit.hidden, readout) for readout in fit.by_fold]
+            last, step = (
+                step,
+                steps[0] if steps else self._relinearise(step, fit.hidden, fit.readout),
+            )
             if step.distance(last, self.data.sample) < tol:
                 break
             fit.system.forget_factor()
         return fit
 
-    def _moved(self, step: Linearised, hidden: Chain, readout: Readout) -> Linearised:
+    def _relinearise(self, step: Linearised, hidden: Chain, readout: Readout) -> Linearised:
         return replace(step, layers=(*hidden, readout)).suited_to(self.data.sample)
 
     def _rows(
         self, step: Linearised, folds: Sequence[Fold] = (), steps: Sequence[Linearised] = ()
     ) -> TrainingData:
-        """Give the least-squares problem of a step, with each fold's own step for its rows."""
+        """Return the least-squares data for Newton `step`. Each fold uses its own of `steps`."""
         data = self.data
         own = [
             replace(
@@ -107,20 +112,21 @@ class Newton:
         changes: dict[str, Any] = {"targets": step, "held_out": held_out, "folds": ()}
         return replace(data, train=data.train.then(step), **changes).on(own)
 
-    def _settled(
+    def _iterate(
         self, settings: RidgeSettings, hidden: Chain, step: Linearised, tol: float, max_iter: int
     ) -> tuple[Solution, Linearised, bool]:
-        """Solve on all the rows, until the sample's scores move by less than `tol`."""
+        """Take Newton steps on all the rows, until the sample's scores move by less than `tol`."""
         for _ in range(max_iter):
             fit, last = self.least_squares(settings, self._rows(step), hidden), step
-            step = self._moved(step, fit.hidden, fit.readout)
-            if has_settled := step.distance(last, self.data.sample) < tol:
+            step = self._relinearise(step, fit.hidden, fit.readout)
+            has_converged = step.distance(last, self.data.sample) < tol
+            if has_converged:
                 break
             fit.system.forget_factor()
-        return fit, step, has_settled
+        return fit, step, has_converged
 
-    def _descended(self, fit: Solution, step: Linearised) -> tuple[Solution, bool]:
-        """Go on to the minimum by L-BFGS, with the last system as its preconditioner."""
+    def _finish_by_lbfgs(self, fit: Solution, step: Linearised) -> tuple[Solution, bool]:
+        """Finish by L-BFGS, preconditioned by the last system. Also return whether it converged."""
         system, data, shape = fit.system, self.data, (len(fit.coef) + 1, fit.coef.shape[1])
         network = Perceptron((Dense(fit.coef, fit.intercept, "identity"),), step.loss)
         parts = [rows.then(*fit.hidden) for rows in (data.train, data.held_out) if rows]
@@ -128,13 +134,10 @@ class Newton:
         def evaluate(x: np.ndarray) -> Point:
             reduction, coef = Backpropagate(network.at(x), data.labelled), x[: fit.coef.size]
             slopes = [self.engine.reduce(rows, reduction, None) for rows in parts]
-            gradient = (
-                sum(slope.gradient for slope in slopes)
-                + fit.alpha * np.r_[coef, 0 * x[len(coef) :]]
-            )
-            return Point(
-                x, sum(slope.loss for slope in slopes) + fit.alpha / 2 * coef @ coef, gradient
-            )
+            penalty_gradient = fit.alpha * np.r_[coef, 0 * x[len(coef) :]]
+            gradient = sum(slope.gradient for slope in slopes) + penalty_gradient
+            loss = sum(slope.loss for slope in slopes) + fit.alpha / 2 * coef @ coef
+            return Point(x, loss, gradient)
 
         def precondition(gradient: np.ndarray) -> np.ndarray:
             slopes, last = gradient.reshape(shape)[:-1], gradient.reshape(shape)[-1]

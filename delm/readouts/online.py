@@ -1,4 +1,4 @@
-"""Changing a ridge readout after its fit: adding rows, merging, forgetting and pruning."""
+"""Update a fitted ridge readout: `partial_fit`, `merge`, `forget` and `prune`."""
 
 import threading
 import warnings
@@ -18,7 +18,7 @@ from delm.data.inputs import Task, as_array, as_frame, as_labels, read_whole
 from delm.engine.passes import Engine
 from delm.fitting.dividing import out_of_fold_means
 from delm.fitting.fit import fit
-from delm.fitting.grouping import ungrouped
+from delm.fitting.grouping import drop_groups
 from delm.fitting.labels import OnlyKnown
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Fitted, Recipe
@@ -26,6 +26,7 @@ from delm.fitting.reductions import Measure
 from delm.fitting.sampling import most_sampled_rows
 from delm.fitting.survey import with_numbers
 from delm.fitting.weighting import ByAge
+from delm.input_types import Data
 from delm.layers import Chain
 from delm.maths.moments import ColumnStatistics
 from delm.model import Network
@@ -35,14 +36,14 @@ from delm.readouts.penalty import Penalty
 from delm.readouts.stream import SMALL_BATCH, Stream
 from delm.readouts.warm_up import WarmUp, copied
 
-_MOST_RARE = 100_000
+_MOST_RARE = 100_000  # the most rare new categories whose rows are counted between batches
 _DECLARE = "Add it to classes=."
-# Predicting may solve for the readout, and users predict from many threads.
+# `predict` may have to solve the readout first, and users call it from many threads.
 _SOLVING = threading.RLock()
 
 
 def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
-    """Refuse an action that works on sums over the rows, if the recipe needs the rows again."""
+    """Raise an error if `action`, which has only sums such as HᵀH, cannot honour the recipe."""
     ridge: Any = recipe.head
     if recipe.takes_sequences:
         raise ValueError(f"{action} does not take sequences. Give it the reservoir's output.")
@@ -62,19 +63,16 @@ def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
 
 
 def require_plain(recipe: Recipe, action: str) -> None:
-    """Refuse an action that solves a plain ridge, if the user asked for more than that."""
+    """Raise an error if the recipe has constraints, offsets or interactions that `action` drops."""
     names = [k for k in ("monotonic_cst", "offset", "exposure") if getattr(recipe, k) is not None]
-    if names := names + ["interactions"] * (recipe.interactions not in ("auto", ())):
+    if recipe.interactions not in ("auto", ()):
+        names.append("interactions")
+    if names:
         raise ValueError(f"{action} solves a plain ridge, which cannot keep {names[0]}. Use fit.")
 
 
-def _without_effects(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Effects correct the residuals of one readout, so they do not outlast it."""
-    return attributes | {"interactions_": []}
-
-
-def learn_from(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
-    """Add a batch. In the warm-up, fit the layers again each time that the rows have doubled."""
+def learn_from(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Data | None) -> Fitted:
+    """Add a batch to the model. During warm-up, refit the layers whenever the rows have doubled."""
     require_sums(recipe, "partial_fit")
     declared = None if classes is None else np.asarray(as_labels(classes))
     if fitted is None:
@@ -89,8 +87,10 @@ def learn_from(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any
     return online.changed(warm_up)
 
 
-def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: Any) -> Fitted:
-    """Fit afresh on the warm-up's rows and this batch; or on the batch, if it is too large."""
+def _refitted(
+    recipe: Recipe, before: "Online | None", batch: Batch, declared: np.ndarray | None
+) -> Fitted:
+    """Fit from scratch on the warm-up rows plus `batch`, or on `batch` alone if it is too large."""
     ridge: Any = recipe.head
     ridge = replace(ridge, keeps_moments=True, solver="auto")
     warm_up = WarmUp()
@@ -106,19 +106,22 @@ def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: A
     joins = len(batch) < limit or not is_unread
     rows = warm_up.joined(copied(batch)) if joins and warm_up.n_rows else batch
     is_last = len(rows) >= limit
-    if tunes_later := not (is_last or recipe.uses_labels or ridge.chooses_width):
-        ridge = replace(ridge, penalty=Penalty(1.0))  # the learner tunes when it is first asked
+    tunes_later = not (is_last or recipe.uses_labels or ridge.chooses_width)
+    if tunes_later:
+        # A placeholder: the learner tunes on first use.
+        ridge = replace(ridge, penalty=Penalty(1.0))
     with warnings.catch_warnings(action=None if is_last else "ignore"):
-        online = Online(recipe, fitted := fit(replace(recipe, head=ridge), rows, is_partial=True))
+        fitted = fit(replace(recipe, head=ridge), rows, is_partial=True)
+    online = Online(recipe, fitted)
     if before is not None:
         fitted.network = fitted.network.named_as(before.fitted.network)
     learner, stream = online.learner, online.stream
     if tunes_later:
         learner.tuned_at = learner.solved_at = 0
-    if tunes_later and stream.sample:  # which target means would flatter, so they leave none
+    if tunes_later and stream.sample:  # with target encoding the sample is empty, as it would leak
         learner.calibrated_at, fitted.network = 0, replace(fitted.network, calibration=None)
     if warm_up.n_rows and not joins:
-        with warnings.catch_warnings(action="ignore"):  # these rows were checked as they came
+        with warnings.catch_warnings(action="ignore"):  # these rows have had their warnings already
             earlier, seen = online.summary(warm_up.joined())
         fitted.network = fitted.network.covering(seen.minimum, seen.maximum)
         earlier.fade(recipe.forgetting_factor ** len(batch))
@@ -143,7 +146,7 @@ def _refitted(recipe: Recipe, before: "Online | None", batch: Batch, declared: A
 
 @dataclass
 class Online:
-    """A fitted model that holds its moments, and the recipe by which it goes on learning."""
+    """The operations on a fitted model that keeps its moments (HᵀH and HᵀT) to go on learning."""
 
     recipe: Recipe
     fitted: Fitted
@@ -166,6 +169,7 @@ class Online:
         return fitted_task(self.recipe, self.fitted.network)
 
     def add(self, batch: Batch, declared: np.ndarray | None) -> None:
+        """Add a batch to the moments. `declared` holds the `classes` argument of `partial_fit`."""
         stream, factor, learner = self.stream, self.recipe.forgetting_factor, self.learner
         is_large = batch.is_lazy or len(batch) > SMALL_BATCH
         with Engine(self.recipe.verbose) if is_large else nullcontext() as engine:
@@ -191,30 +195,34 @@ class Online:
             stream.declare(declared)
             self.learner.has_declared_classes = True
 
-    def _grown(self, engine: Engine | None, batch: Batch) -> tuple[Network, Counter[Any]]:
-        """Give the network that sees the batch's new inputs, and the categories that stay rare."""
+    def _grown(
+        self, engine: Engine | None, batch: Batch
+    ) -> tuple[Network, Counter[growth.Category]]:
+        """Return the network extended to the batch's new inputs, and the still rare categories."""
         network = self.fitted.network
         rare = self.learner.rare + growth.unknown_categories(engine, network, batch.X)
         named = growth.common_categories(network, rare)
         network = growth.with_categories(network, named)
-        if (scaling := growth.scaling_of(network)) and not scaling.factor.all():
-            with warnings.catch_warnings(action="ignore"):  # which come when the rows are added
+        scaling = growth.scaling_of(network)
+        if scaling and not scaling.factor.all():
+            # Adding the rows will repeat any warnings.
+            with warnings.catch_warnings(action="ignore"):
                 rows = open_batch(engine, network, self._task, batch)
                 if engine:
                     seen = engine.reduce(rows, Measure(rows.width), None)
                 else:
                     block = prepare(read_whole(rows), rows.steps)
-                    (seen := ColumnStatistics(rows.width)).add(block.X, block.weights)
-            width = (
-                len(encoding.output_names) if (encoding := network.input_spec.encoding) else None
-            )
+                    seen = ColumnStatistics(rows.width)
+                    seen.add(block.X, block.weights)
+            encoding = network.input_spec.encoding
+            width = len(encoding.output_names) if encoding else None
             factors = growth.factors_for(scaling, seen.minimum[:width], seen.maximum[:width])
             network = growth.with_factors(network, factors)
         kept = (item for item in rare.most_common(_MOST_RARE) if item[0] not in named)
         return network, Counter(dict(kept))
 
     def merge(self, other: Fitted) -> None:
-        mine, theirs = growth.grown_alike(self.fitted.network, other.network)
+        mine, theirs = growth.align_inputs(self.fitted.network, other.network)
         layers = mine.all_layers(), theirs.all_layers()
         if len(layers[0]) != len(layers[1]) or not all(map(lambda a, b: a.equals(b), *layers)):
             raise ValueError(
@@ -233,7 +241,7 @@ class Online:
             theirs.input_spec is not other.network.input_spec
             or mine.input_spec is not self.fitted.network.input_spec
         ):
-            self.stream.sample.clear()  # whose rows lack the new columns
+            self.stream.sample.clear()  # the sampled rows lack the new columns
         self.learner.has_regrouped |= other.learner.has_regrouped
         self.learner.tuned_at = self.learner.calibrated_at = 0
         if theirs.clip:
@@ -262,7 +270,7 @@ class Online:
         self.changed()
 
     def emptied(self) -> Fitted:
-        """Make a model with these hidden layers and no rows. This one need not hold its moments."""
+        """Return a model with the same hidden layers and no rows. Stored moments are not needed."""
         fitted, (*lower, last) = self.fitted, self.fitted.network.hidden
         hidden = [*lower, tuple(layer.in_float64() for layer in last)]
         network = replace(
@@ -274,10 +282,11 @@ class Online:
         learner = Learner(
             stream, self.learner.alpha if fitted.learner else fitted.attributes["alpha_"]
         )
-        return Fitted(network, _without_effects(fitted.attributes), learner)
+        # Interaction effects correct the residuals of the old readout, so they go with it.
+        return Fitted(network, fitted.attributes | {"interactions_": []}, learner)
 
     def pruned(self, n_units: int, alpha: float, batch: Batch | None) -> Fitted:
-        """Make a model of the most useful units, from its moments or else from its rows."""
+        """Keep the most useful `n_units` in a new model, using `batch` or the stored moments."""
         own = self.fitted.learner
         smaller = Online(self.recipe, self.fitted.copy())
         if batch is not None:
@@ -287,14 +296,13 @@ class Online:
             if own is not None and own.has_declared_classes:
                 stream.declare(own.stream.classes)
                 smaller.learner.has_declared_classes = True
-            if (
-                self.recipe.uses_labels or self.fitted.network.has_target_means
-            ):  # so these rows cannot calibrate it
-                stream.sample.clear()
+            if self.recipe.uses_labels or self.fitted.network.has_target_means:
+                stream.sample.clear()  # calibrating on training rows would be optimistic
         fitted, (*lower, (*scaling, last)) = smaller.fitted, smaller.fitted.network.hidden
         fitted.learner, units = smaller.learner.pruned(n_units)
         hidden: list[Chain] = [*lower, (*scaling, last.of_units(units))]
-        linear = self.fitted.network.linear  # whose trend stays, but whose share the ridge takes
+        # Keep the linear part's extrapolation. The new ridge replaces its other slopes.
+        linear = self.fitted.network.linear
         linear = linear and replace(linear, weights=np.zeros_like(linear.weights))
         fitted.network = replace(fitted.network, hidden=hidden, calibration=None, linear=linear)
         smaller.changed()
@@ -311,14 +319,14 @@ class Online:
     def summary(
         self, batch: Batch, were_trained_on: bool = False
     ) -> tuple[Stream, ColumnStatistics]:
-        """Sum up and measure rows. Those that `were_trained_on` get out-of-fold target means."""
+        """Return a batch's `Stream` and column statistics. Training rows get cross-fitted means."""
         network = self.fitted.network
         with Engine(self.recipe.verbose) as engine:
             rows = open_batch(engine, network, self._task, batch)
             rows, layers = weighted(engine, self.recipe, rows, self._task), network.layers()
             if were_trained_on and network.has_target_means:
                 rows, steps = out_of_fold_means(engine, self.recipe, network, rows, self._task)
-                rows, layers = rows.then(*steps, ungrouped), layers[1:]
+                rows, layers = rows.then(*steps, drop_groups), layers[1:]
             return self._summary_of(engine, rows, layers)
 
     def _summary_of(
@@ -329,34 +337,31 @@ class Online:
         return Stream.of_rows(engine, rows, layers, self._task, n_targets, ageing)
 
     def changed(self, warm_up: WarmUp | None = None) -> Fitted:
+        """Update the fitted attributes after the moments have changed, and return the model."""
         self.fitted.warm_up, self.fitted.attributes["solver_"] = warm_up, "direct"
-        self.fitted.attributes.pop(
-            "validation_losses_", None
-        )  # which were those of the old readout
-        if (classes := getattr(self.stream.targets, "classes", None)) is not None:
+        self.fitted.attributes.pop("validation_losses_", None)  # they describe the old readout
+        classes = getattr(self.stream.targets, "classes", None)
+        if classes is not None:
             self.fitted.attributes["classes_"] = classes
         return self.fitted
 
     def refresh(self, calibration: bool = False, retunes: bool = True) -> None:
-        """Bring the readout up to date with the moments, and perhaps its calibration too."""
+        """Solve the readout again if the moments have changed, and optionally recalibrate it."""
         fitted, learner, is_supervised = self.fitted, self.learner, self.recipe.uses_labels
         penalty: Penalty = self.recipe.head.penalty  # type: ignore[union-attr]
         with _SOLVING:
             if not learner.stream.count:
                 fitted.network = replace(fitted.network, readout=None, calibration=None)
             elif not learner.is_solved:
-                if (
-                    retunes
-                    and (penalty.is_fixed or not is_supervised)
-                    and (curve := learner.tune(penalty))
-                ):
+                may_tune = retunes and (penalty.is_fixed or not is_supervised)
+                curve = learner.tune(penalty) if may_tune else None
+                if curve:
                     fitted.attributes["alpha_curve_"] = curve.as_dict("alpha")
-                readout = learner.stream.targets.readout(
-                    *learner.solve(penalty.l1_ratio), np.dtype(np.float64)
-                )
+                coef, intercept = learner.solve(penalty.l1_ratio)
+                readout = learner.stream.targets.readout(coef, intercept, np.dtype(np.float64))
                 fitted.attributes["alpha_"] = learner.alpha
                 fitted.network = replace(fitted.network, readout=readout)
-            # While supervised layers are still being fitted to these rows, the rows flatter them.
+            # In warm-up, supervised layers train on the sample, so calibration would be optimistic.
             if calibration and not (fitted.warm_up and is_supervised):
                 network = fitted.network
                 renewed = learner.calibration(

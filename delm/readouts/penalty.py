@@ -1,4 +1,4 @@
-"""The readout's penalty: choosing its size, and solving with it."""
+"""The readout's regularisation: choose alpha, and solve with an L2, L1 or sign constraint."""
 
 import warnings
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 
@@ -14,17 +15,16 @@ from delm.maths.alpha import Curve, ValidationError, by_gcv, by_validation, gcv_
 from delm.maths.lasso import ElasticNet
 from delm.maths.ridge import DirectSystem, RidgeSystem
 
-# Duality gaps and budgets for the sparse readout, and for the trials that choose its alpha.
-_FINAL = {"tol": 1e-6, "max_iter": 20_000}
-_TRIAL = {"tol": 1e-3, "max_iter": 2000}
-_ACCEPTABLE_GAP = 1e-3
-# From the alpha at which every weight is zero, downwards.
+# The elastic net's (duality gap, maximum iterations), for the final fit and for tuning alpha.
+_FINAL, _TRIAL = (1e-6, 20_000), (1e-3, 2000)
+_ACCEPTABLE_GAP = 1e-3  # a larger duality gap in the final fit gives a warning
+# The alphas to try, as fractions of the alpha at which every coefficient is zero.
 _SPARSE_PATH = 10 ** -np.arange(0.25, 6.1, 0.25)
-_PATIENCE = 3
+_PATIENCE = 3  # the path stops after this many alphas without improvement
 
 
 def with_signs(system: RidgeSystem, alpha: float, signs: np.ndarray) -> np.ndarray:
-    """Solve a ridge some of whose weights must have a sign, through its small dual problem."""
+    """Solve a ridge whose coefficients must have `signs` (0 for free), through its small dual."""
     coef, places = system.solve(alpha).copy(), np.flatnonzero(signs.any(axis=1))
     picks = np.equal.outer(np.arange(len(coef)), places).astype(np.float64)
     inverse = system.safe_factor(alpha or 1e-12 * system.trace).solve(picks)
@@ -32,18 +32,24 @@ def with_signs(system: RidgeSystem, alpha: float, signs: np.ndarray) -> np.ndarr
     for weights, own in zip(coef.T, signs[places].T, strict=True):
         pushes = nnls(root.T * own, -solve_triangular(root, weights[places], lower=True))[0]
         weights += inverse @ (own * pushes)
-    return np.where(coef * signs < 0, 0, coef)  # which is rounding alone
+    return np.where(coef * signs < 0, 0, coef)  # a wrong sign is only rounding error
 
 
 @dataclass(frozen=True)
 class Penalty:
-    """α·((1 − l1_ratio)·‖β‖² + 2·l1_ratio·‖β‖₁), where α may be "auto" or candidates.
+    """The penalty α·((1 − l1_ratio)·‖β‖² + 2·l1_ratio·‖β‖₁), where α may be "auto" or a grid.
 
-    Its methods take `scale`, which turns each column of T into the model's output: unlike ridge,
-    an L1 penalty depends on the targets' units. The automatic alpha of ridge is at least `least`,
-    and at least `least_share` of a unit's mean scatter. A larger one is preferred
-    while its error is within the share `slack` of the lowest. `signs` has the sign that each of the
-    ridge's weights must have, or 0.
+    The methods take `scale`, the factor from each target column to the model's output, because an
+    L1 penalty depends on the targets' units.
+
+    Attributes
+    ----------
+    least, least_share
+        Lower bounds on an automatic ridge alpha: absolute, and relative to the mean of diag(HᵀH).
+    slack
+        A larger alpha is preferred while its error is within this fraction of the lowest error.
+    signs
+        The sign that each coefficient must have, or 0 for no constraint.
     """
 
     alpha: float | str | tuple[float, ...]
@@ -54,10 +60,11 @@ class Penalty:
     signs: np.ndarray | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, alpha: Any, l1_ratio: float) -> "Penalty":
-        """Check a user's alpha: "auto", a number, or a list of them."""
-        if isinstance(alpha, str) or not (alphas := np.asarray(alpha)).ndim:
-            return cls(alpha if isinstance(alpha, str) else float(alpha), l1_ratio)
+    def of(cls, alpha: npt.ArrayLike, l1_ratio: float) -> "Penalty":
+        """Validate the user's `alpha` ("auto", a number or a list) and build a penalty."""
+        alphas = np.asarray(alpha)
+        if not alphas.ndim:
+            return cls(alpha if isinstance(alpha, str) else float(alphas), l1_ratio)
         is_valid = alphas.dtype.kind in "iuf" and ((alphas >= 0) & (alphas < np.inf)).all()
         if not is_valid or alphas.ndim > 1 or not alphas.size:
             raise ValueError(f"A list for alpha must hold numbers of 0 or more, not {alpha!r}.")
@@ -76,11 +83,11 @@ class Penalty:
         return 0 in (self.alpha if isinstance(self.alpha, tuple) else (self.alpha,))
 
     def chosen(self, curve: Curve | None) -> float:
-        """The alpha that `choose` found, or else the fixed one."""
+        """Return the best alpha on a tuning `curve`, or the fixed alpha if there is no curve."""
         return float(curve.best if curve else self.alpha)  # type: ignore[arg-type]
 
     def nearest(self, alpha: float) -> "Penalty":
-        """Fix it at this alpha, or at the nearest of its candidates."""
+        """Return a penalty fixed at `alpha`, or at the nearest value if alpha is a grid."""
         listed = self.alpha if isinstance(self.alpha, tuple) else [alpha]
         return replace(self, alpha=min(listed, key=lambda value: abs(value - alpha)))
 
@@ -91,11 +98,9 @@ class Penalty:
         n_rows: float,
         error: ValidationError | None,
     ) -> Curve:
-        """Choose alpha by the folds' validation rows or, for one system without any, by GCV."""
-        alphas, system = (
-            np.unique(self.alpha) if isinstance(self.alpha, tuple) else None,
-            systems[0],
-        )
+        """Tune alpha by the validation `error` or, without one, generalised cross-validation."""
+        alphas = np.unique(self.alpha) if isinstance(self.alpha, tuple) else None
+        system = systems[0]
         if all(each.is_constant for each in systems):
             return Curve.of_alphas(dict.fromkeys([1.0] if alphas is None else alphas, 0.0))
         if self.l1_ratio:
@@ -129,10 +134,10 @@ class Penalty:
         return coef
 
     def _sparse(
-        self, solver: ElasticNet, alpha: float, scale: np.ndarray, budget: dict[str, float]
+        self, solver: ElasticNet, alpha: float, scale: np.ndarray, budget: tuple[float, int]
     ) -> tuple[np.ndarray, float]:
         l1, l2 = alpha * self.l1_ratio / scale, alpha * (1 - self.l1_ratio)
-        return solver.solve(l1, l2, budget["tol"], int(budget["max_iter"]))
+        return solver.solve(l1, l2, *budget)
 
     def _sparse_path(
         self,
@@ -142,7 +147,7 @@ class Penalty:
         error: ValidationError | None,
         alphas: np.ndarray | None,
     ) -> Curve:
-        """Try alphas from sparse to dense, so that each solution starts the next."""
+        """Evaluate the elastic net along decreasing alphas, warm-starting each from the last."""
         solvers, errors = [ElasticNet(each.moments) for each in systems], {}
         system = systems[0]
         largest = np.abs(system.rhs * scale).max() / self.l1_ratio or 1.0
@@ -156,7 +161,7 @@ class Penalty:
                 (errors[alpha],) = gcv_scores(residual, n_parameters, n_rows, system.weight)
             else:
                 (errors[alpha],) = error(readouts)
-            # Labels are told apart before they are fitted, so their loss can stall at first.
+            # A classifier's loss can stall at first, as classes separate before they are fitted.
             is_past_best = np.argmin(list(errors.values())) < len(errors) - _PATIENCE
             if alphas is None and is_past_best and alpha < 0.02 * largest:
                 break

@@ -1,10 +1,9 @@
-"""The ridge readout that ends every supervised model."""
+"""The ridge readout: the recipe step that fits a supervised model's linear output layer."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -15,10 +14,11 @@ from delm.fitting.recipe import Finished, Fitted, Head, Job, LinearModel, Recipe
 from delm.fitting.reductions import with_float64_retry
 from delm.fitting.selection import Judge
 from delm.fitting.training_data import TrainingData, computed
+from delm.input_types import Data, Json
 from delm.layers import Chain, Dense, Ramps, Readout
 from delm.maths.ridge import DirectSystem, LostPrecision
 from delm.readouts.base import Problem, RidgeSettings, Solution
-from delm.readouts.choice import fitting_solver, preferred
+from delm.readouts.choice import choose_solver, preferred
 from delm.readouts.conjugate import Conjugate
 from delm.readouts.learner import Learner
 from delm.readouts.leave_one_out import left_out_scores
@@ -28,26 +28,31 @@ from delm.readouts.online import learn_from
 from delm.readouts.penalty import Penalty
 from delm.readouts.stream import Stream
 
-_USUAL_REWEIGHTINGS = 12
-# A readout is solved on further folds only while they take less arithmetic than this in all.
+_USUAL_REWEIGHTINGS = 12  # the Newton steps that the forecast assumes: a fit usually takes 5 to 15
+# The readout is solved on more than one fold only while the total flops stay below this.
 _FLOPS_FOR_FOLDS = 1e10
-_FEWEST_ROWS_IN_FLOAT32 = 4096  # below which it would save no time worth having
-_MOST_ROUNDING = 0.01  # of a unit, whose values spread by about 1
-# A small alpha lets units that nearly cancel carry large weights. They gain little on held-out
-# rows, and fly apart on a combination of columns that never occurred, as in a later date.
+_FEWEST_ROWS_IN_FLOAT32 = 4096  # with fewer rows, float32 would save too little time
+_MOST_ROUNDING = 0.01  # the float32 error allowed in a unit, whose standard deviation is about 1
+# The minimum alpha for tables with dates, relative to the mean of diag(HᵀH). A small alpha lets
+# nearly cancelling units carry large weights. They gain little in validation, and diverge on unseen
+# combinations of columns, such as a later date.
 _LEAST_SHARE = 3e-3
 
 
 @dataclass(frozen=True)
 class Ridge(RidgeSettings, Head):
-    """Tunes and solves a linear map from the last hidden layer."""
+    """The head that tunes and solves a ridge regression on the last hidden layer."""
 
     @property
     def is_automatic(self) -> bool:
         return self.penalty.alpha == self.solver == "auto" and not self.needs_moments
 
     def needs_validation(self, job: Job) -> bool:
-        """Even a fixed readout is calibrated, unless that costs rows or a stream does it later."""
+        """Return whether to hold out rows for tuning, interaction effects or calibration.
+
+        A fixed ridge needs none if that would cost supervised layers training rows, or if
+        `partial_fit` can calibrate it later.
+        """
         if job.recipe.has_effects:
             return True
         return self.tunes or not (job.recipe.uses_labels or (job.is_partial and not job.codes))
@@ -61,7 +66,7 @@ class Ridge(RidgeSettings, Head):
         problem = self._problem(job, job.n_augmented_rows, job.width, job.below.row_flops)
         n_folds = job.n_folds * (job.needs_validation and not self._leaves_one_out(job))
         problem = replace(problem, n_folds=min(n_folds, self._most_folds(job, problem)))
-        works = fitting_solver(job.engine, job.rows, problem).works()
+        works = choose_solver(job.engine, job.rows, problem).works()
         n_solves = _USUAL_REWEIGHTINGS if self.reweights else 1
         return [replace(work, n_passes=n_solves * work.n_passes) for work in works]
 
@@ -69,35 +74,39 @@ class Ridge(RidgeSettings, Head):
         return Problem(self, n_rows, n_units, job.n_targets, job.below.fan_in, row_flops)
 
     def _leaves_one_out(self, job: Job) -> bool:
-        """Whether one solve on all the rows also gives their exact out-of-fold scores."""
+        """Return whether exact leave-one-out scores from a single solve can replace the folds."""
         recipe = job.recipe
-        is_flattered = recipe.uses_labels or recipe.augment or job.codes or recipe.has_effects
+        would_be_optimistic = (
+            recipe.uses_labels or recipe.augment or job.codes or recipe.has_effects
+        )
         is_plain = not (self.tunes or self.reweights or job.signs)
-        return is_plain and not (is_flattered or job.validation)
+        return is_plain and not (would_be_optimistic or job.validation)
 
     def _most_folds(self, job: Job, problem: Problem) -> int:
-        """Layers that learned from labels have seen the validation rows of every other fold."""
-        if job.recipe.uses_labels or isinstance(solver := preferred(problem), Conjugate):
+        """Limit the folds by cost. Supervised layers allow one, having seen the others' rows."""
+        if job.recipe.uses_labels:
+            return 1
+        solver = preferred(problem)
+        if isinstance(solver, Conjugate):
             return 1
         return max(1, int(_FLOPS_FOR_FOLDS / (problem.n_rows * solver.effort())))
 
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
-        if "scores" in findings:  # of members, whose own output layers are averaged
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Json) -> Finished:
+        if "scores" in findings:  # an ensemble, whose members' output layers are averaged instead
             attributes = {"alpha_": findings["least_alpha"], "solver_": "minibatch"}
             readout = Readout(*findings["head"])
             return Finished(hidden, readout, attributes, findings["targets"], findings["scores"])
-        if self.loss is None and not self.keeps_moments:  # sums serve only the squared error
+        if self.loss is None and not self.keeps_moments:  # moments need the squared error
             data = replace(data, targets=findings.get("targets", data.targets))
         row_flops = sum(layer.flops for layer in (*data.train.layers, *hidden))
         problem = self._problem(job, data.train.n_rows, hidden[-1].shape[1], row_flops)
         left_out = data.folds if self._leaves_one_out(job) and not data.is_grouped else ()
-        data = (
-            replace(data, folds=())
-            if left_out
-            else data.on(data.folds[: self._most_folds(job, problem)])
-        )
+        if left_out:
+            data = replace(data, folds=())
+        else:
+            data = data.on(data.folds[: self._most_folds(job, problem)])
         settings = replace(self, penalty=self._penalty(job, data, findings))
-        solve = partial(self._solved, job, problem, settings, data, findings.get("head"))
+        solve = partial(self._solve, job, problem, settings, data, findings.get("head"))
         fit = self._in_float32(job, hidden, solve) or solve(hidden, is_rounded=False)
         attributes = {"alpha_": fit.alpha, "solver_": fit.solver}
         if fit.alpha_curve:
@@ -119,22 +128,22 @@ class Ridge(RidgeSettings, Head):
             learner = Learner(stream, fit.alpha, tuned_at=now, solved_at=now, calibrated_at=now)
         return Finished(fit.hidden, fit.readout, attributes, data.targets, scores, learner)
 
-    def _penalty(self, job: Job, data: TrainingData, findings: dict[str, Any]) -> Penalty:
+    def _penalty(self, job: Job, data: TrainingData, findings: Json) -> Penalty:
         if job.recipe.uses_labels and not data.folds and not self.penalty.is_fixed:
-            # Cross-validation would flatter the layers, which have learned from every row.
+            # Cross-validation would be optimistic, because the layers have trained on every row.
             return self.penalty.nearest(self.untuned_alpha * data.penalty_unit)
         features = job.encoding.features if job.encoding else ()
         meets_new_dates = any(each.span for each in features) and not job.recipe.uses_labels
         is_linear = job.recipe.trainers[-1].is_linear
         share = _LEAST_SHARE * (meets_new_dates and not is_linear)
-        # A few groups cannot tell close errors apart, and the larger alpha is the safer one.
+        # With few groups, close errors cannot be told apart, and the larger alpha is safer.
         slack = 0.0
         if data.is_grouped and data.folds:
             slack = 0.5 / len(np.unique(Judge.of(data.folds, data.labelled).rows.groups))
         least, signs = findings.get("least_alpha", 0), weight_signs(job, data)
         return replace(self.penalty, least=least, least_share=share, slack=slack, signs=signs)
 
-    def _solved(
+    def _solve(
         self,
         job: Job,
         problem: Problem,
@@ -153,16 +162,16 @@ class Ridge(RidgeSettings, Head):
     def _in_float32(
         self, job: Job, hidden: Chain, solve: Callable[..., Solution]
     ) -> Solution | None:
-        """Solve from the last layer rounded to float32, or give None where that would show."""
+        """Solve with the last hidden layer in float32, or return None if that is too inaccurate."""
         if self._may_round(job, hidden):
-            # A retry needs the layer as it was: rounding makes dependent units differ by noise.
+            # Retry from the original layer, as rounding makes collinear units differ by noise.
             with suppress(LostPrecision):
                 fit = solve((*hidden[:-1], hidden[-1].in_precision(np.float32)), is_rounded=True)
                 return replace(fit, hidden=(*fit.hidden[:-1], fit.hidden[-1].in_float64()))
         return None
 
     def _may_round(self, job: Job, hidden: Chain) -> bool:
-        """Whether to try solving a float64 model's readout from float32 hidden activations.
+        """Return whether to try solving a float64 model's readout from float32 activations.
 
         A data frame is encoded in float64 however few digits it has. With `keep_moments`, the sums
         must be exact, so that `forget` can subtract rows from them.
@@ -176,7 +185,9 @@ class Ridge(RidgeSettings, Head):
         rounding = np.abs(last.bias).max(initial=0) * np.finfo(np.float32).eps
         return bool(last.dtype == np.float64 and rounding <= _MOST_ROUNDING)
 
-    def updated(self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Any) -> Fitted:
+    def updated(
+        self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Data | None
+    ) -> Fitted:
         return learn_from(recipe, fitted, batch, classes)
 
 
@@ -189,10 +200,11 @@ def _least_squares(
     hidden: Chain,
 ) -> Solution:
     shape = {"n_units": hidden[-1].shape[1], "n_folds": len(data.folds)}
-    solver = fitting_solver(engine, data.train, replace(problem, settings=settings, **shape))
+    solver = choose_solver(engine, data.train, replace(problem, settings=settings, **shape))
     solve = partial(solver.solve, engine, data)
     if not is_rounded:
         return with_float64_retry(solve, hidden, settings.needs_float64)
-    if settings.needs_float64 or (fit := solve(hidden)).hidden[-1].dtype != np.float32:
+    fit = None if settings.needs_float64 else solve(hidden)
+    if fit is None or fit.hidden[-1].dtype != np.float32:
         raise LostPrecision
     return fit

@@ -1,8 +1,8 @@
-"""What a model keeps in order to go on learning: its rows' moments, in the targets' own units."""
+"""The state of online learning: the moments of all the rows so far, in the units of y."""
 
 import copy
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -17,36 +17,39 @@ from delm.fitting.survey import Profile, Survey, with_numbers
 from delm.fitting.targets import ClassTargets, LabelSets, RealTargets, Targets
 from delm.fitting.training_data import TrainingData
 from delm.fitting.weighting import ByAge
+from delm.input_types import Json
 from delm.layers import Chain, apply
 from delm.maths.devices import HOST
 from delm.maths.moments import ColumnStatistics, Moments
 from delm.maths.symmetric import Cholesky
 
-# Rows wait to be multiplied together, since one costs as much memory traffic as hundreds.
+# Batches this small are buffered, as adding one row costs as much memory traffic as hundreds.
 SMALL_BATCH = 256
-_CALIBRATION_ROWS = 2000
+_CALIBRATION_ROWS = 2000  # the size of the sample that is kept in memory for recalibration
 _FLOAT64 = np.dtype(np.float64)
-_LARGEST_VALUE = 1e140
+_LARGEST_VALUE = 1e140  # sums of the squares of larger values could overflow
 _LAST_KEY = np.uint64(2**64 - 1)
-# A sum that a removal shrinks to this share of itself has lost half its digits.
+# A sum that a removal shrinks to this fraction of itself has lost half its digits.
 _CANCELLED = 1e-8
 
 
 @dataclass
 class Stream:
-    """Every change is checked before it is made, so one that fails leaves all as it was.
+    """The moments (means, HᵀH and HᵀT) of the rows seen so far, with a sample of those rows.
+
+    Every change is validated before it is made, so an error leaves the stream unchanged.
 
     Attributes
     ----------
     count
-        The rows that the moments hold, each by what a forgetting factor has left of it.
+        The effective number of rows in the moments, after any forgetting factor.
     n_changes
-        The rows that were ever added or removed.
+        The total number of rows ever added or removed.
     sample
-        Some of the user's rows: by hash or, if rows fade, the latest.
+        Rows for calibration: chosen by hash or, with a forgetting factor, the latest.
     increments
-        How `hh` changed since this was last emptied, as (decay, U): it became decay·hh + UᵀU.
-        None after a change that is too large to follow.
+        The updates to HᵀH since the last solve. Each (decay, U) made it decay·HᵀH + UᵀU. None after
+        a change that is too large for a recursive update.
     """
 
     task: Task
@@ -71,18 +74,18 @@ class Stream:
             moments = moments.rescaled(targets.scale, targets.mean)
         classes = targets.classes if isinstance(targets, ClassTargets) else None
         stream = cls(job.task, moments, classes, _new_sample(data.input_width))
-        # Target means and supervised layers flatter the rows that they learned from.
+        # Keep only rows that neither target encoding nor supervised layers have learned from.
         unseen = data.held_out and data.validation if job.recipe.uses_labels else data.sampled
         rows = read_whole(unseen) if unseen and not (job.codes or job.validation) else None
         ageing = ByAge(job.recipe.forgetting_factor, job.rows.n_rows)
-        stream._note(rows and Block(rows.X, rows.y, rows.weights), data.n_rows, ageing)
+        stream._record_rows(rows and Block(rows.X, rows.y, rows.weights), data.n_rows, ageing)
         return stream
 
     @classmethod
     def of_rows(
         cls, engine: Engine, rows: Dataset, layers: Chain, task: Task, n_targets: int, ageing: ByAge
     ) -> tuple[Self, ColumnStatistics]:
-        """Sum rows up, after a light pass for the classes, the sample and the columns of X."""
+        """Build a stream from `rows` in two passes. Also return the statistics of X's columns."""
         stream = cls.empty(task, rows.width, layers[-1].shape[1], n_targets)
         found = stream.check(engine, rows)
         if found.n_rows:
@@ -90,11 +93,11 @@ class Stream:
             rows = with_numbers(rows, task).then(stream.targets)
             stream.sums = moments_of(engine, rows, layers, stream.targets, "Adding rows").to(HOST)
             _require_moderate(np.sqrt(stream.sums.hh.diagonal()), np.sqrt(stream.sums.tt))
-            stream._note(found.sample.rows(), found.n_rows, ageing)
+            stream._record_rows(found.sample.rows(), found.n_rows, ageing)
         return stream, found.features
 
     def check(self, engine: Engine, rows: Dataset) -> Profile:
-        """One pass, which raises if the rows could not be added."""
+        """Survey `rows` in one pass, and raise an error if they could not be added."""
         n_targets = 0 if self.task == "classification" else len(self.sums.tt)
         survey = Survey(rows.width, self.task, n_targets, True, self.sample.size)
         found = engine.reduce(with_numbers(rows, self.task), survey, "Surveying")
@@ -110,7 +113,7 @@ class Stream:
 
     @property
     def moments(self) -> Moments:
-        """`sums`, with the waiting rows added."""
+        """The up-to-date moments. Reading this property adds any buffered rows to `sums`."""
         if self._waiting:
             decay, blocks = 1.0, []
             for factor, block in reversed(self._waiting):
@@ -129,7 +132,7 @@ class Stream:
         return self.sums
 
     def all_classes(self, labels: np.ndarray | None) -> np.ndarray | None:
-        """The classes that there would be with these labels too."""
+        """Return the union of the known classes and `labels`, without changing the stream."""
         if labels is None or self.task != "classification":
             return self.classes
         if self.classes is not None:
@@ -142,6 +145,7 @@ class Stream:
         return classes
 
     def declare(self, labels: np.ndarray | None) -> None:
+        """Add any new `labels` to the classes, with a column of the moments for each."""
         self._set_classes(self.all_classes(labels))
 
     def _set_classes(self, classes: np.ndarray | None) -> None:
@@ -154,7 +158,7 @@ class Stream:
         self.classes, self.increments = classes, None
 
     def add_block(self, rows: Block, layers: Chain, ageing: ByAge) -> None:
-        """Add a few rows, which `ageing` has weighed."""
+        """Buffer a small block of rows, whose weights already include the `ageing` factors."""
         rows = replace(rows, y=rows.y.copy(), weights=rows.weights_or_ones().copy())
         with np.errstate(over="ignore", invalid="ignore"):
             H, roots = apply(layers, rows.X), np.sqrt(rows.weights)[:, None]
@@ -162,20 +166,20 @@ class Stream:
         self.declare(rows.y if len(rows) else None)
         decay = ageing.factor**ageing.n_rows
         self._fade_counts(decay)
-        self._note(rows, len(rows), ageing)
+        self._record_rows(rows, len(rows), ageing)
         self._waiting.append((decay, replace(rows, X=H)))
         if sum(len(block) + 1 for _, block in self._waiting) > 2 * SMALL_BATCH:
             _ = self.moments
 
     def fade(self, decay: float) -> None:
-        """Multiply the weight of every row so far."""
+        """Multiply the weight of every row so far by `decay`."""
         if decay != 1:
             self.moments.decay(decay)
             self._fade_counts(decay)
             self.increments = None
 
     def merge(self, other: Self) -> None:
-        """`other` is left as it was."""
+        """Add the rows of `other` to this stream, leaving `other` unchanged."""
         self.declare(other.classes)
         self.moments.merge(self._aligned(other))
         if other.sample:
@@ -186,7 +190,7 @@ class Stream:
         self.increments = None
 
     def remove(self, other: Self) -> None:
-        """Raises if the rows cannot all have been added."""
+        """Subtract the rows of `other`. Raise an error if they cannot all have been added."""
         if not other.count:
             return
         before, rest = self.moments, self._without(other)
@@ -231,7 +235,7 @@ class Stream:
         return rest
 
     def _aligned(self, other: Self) -> Moments:
-        """Its moments, with the columns of these classes."""
+        """Return `other`'s moments, with the target columns arranged as this stream's classes."""
         if not other.count:
             return Moments(*self.sums.ht.shape)
         moments = copy.copy(other.moments)
@@ -244,8 +248,8 @@ class Stream:
             self.count *= decay
             self.sample.decay(decay)
 
-    def _note(self, sample: Block | None, n_rows: int, ageing: ByAge) -> None:
-        """Count new rows, and keep some of `sample`."""
+    def _record_rows(self, sample: Block | None, n_rows: int, ageing: ByAge) -> None:
+        """Count `n_rows` new rows, and offer the rows of `sample` to the calibration sample."""
         self.rows_fade = ageing.factor < 1
         if sample and self.rows_fade:
             self.sample.add(self._as_latest(sample))
@@ -258,8 +262,8 @@ class Stream:
         places = np.arange(self.n_changes, self.n_changes + len(rows), dtype=np.uint64)
         return replace(rows, keys=_LAST_KEY - places)
 
-    def stored(self) -> dict[str, Any]:
-        """Give all but the sample, which is the user's rows."""
+    def stored(self) -> Json:
+        """Return the state to save. The sample is left out, because it holds the user's rows."""
         return {
             "task": self.task,
             "sums": self.moments.stored(),
@@ -269,9 +273,9 @@ class Stream:
         }
 
     @classmethod
-    def restored(cls, stored: dict[str, Any], n_inputs: int) -> Self:
+    def restored(cls, stored: Json, n_inputs: int) -> Self:
         sums = Moments.restored(stored["sums"])
-        rebuilt: dict[str, Any] = {"sums": sums, "sample": _new_sample(n_inputs)}
+        rebuilt: Json = {"sums": sums, "sample": _new_sample(n_inputs)}
         if "sample" in stored:
             rebuilt["sample"].add(Block(**stored["sample"]))
         return cls(**stored | rebuilt)

@@ -1,5 +1,9 @@
-"""The direct solver for a layer so wide that HᵀH must stay on the workers, in tiles."""
+"""The direct solver for a layer so wide that HᵀH must stay on the workers.
 
+The hidden units are cut into bands, and a tile is the square block of HᵀH for one pair of bands.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -15,6 +19,7 @@ from delm.engine.tiles import Place, TiledSymmetric, Tiles, Tiling
 from delm.fitting.forecast import Work
 from delm.fitting.reductions import Gram
 from delm.fitting.targets import Targets
+from delm.input_types import Json
 from delm.layers import Chain, Layer
 from delm.maths.devices import HOST, Array, Device, Portable
 from delm.maths.moments import Moments
@@ -23,12 +28,12 @@ from delm.maths.workspace import product, slices
 from delm.readouts.base import RidgeSettings
 from delm.readouts.exact import Direct
 
-_WHOLE_VALUES = 2**22
+_WHOLE_VALUES = 2**22  # the most values of a layer's full output that `_Columns` computes at once
 
 
 @dataclass(frozen=True, eq=False)
 class _Columns(Layer):
-    """Part of the output of a layer that can only compute all of it."""
+    """A layer that selects `units` from the output of a layer that cannot compute only a part."""
 
     layer: Layer
     units: Array
@@ -54,7 +59,7 @@ class _Columns(Layer):
 
 
 class _SomeTiles(Portable):
-    """Stands in for the HᵀH of `Moments`, and keeps only the products of some pairs of bands."""
+    """A stand-in for the HᵀH in `Moments` that accumulates only the tiles for `pairs` of bands."""
 
     def __init__(self, pairs: list[tuple[slice, slice]], device: Device) -> None:
         self.pairs, self.device = pairs, device
@@ -73,7 +78,7 @@ class _SomeTiles(Portable):
 
 @dataclass(frozen=True)
 class GramTiles(Gram):
-    """`Gram`, with only the tiles of HᵀH in these `pairs` of bands of the layer's output."""
+    """A `Gram` reduction that accumulates only the tiles of HᵀH for `pairs` of unit ranges."""
 
     pairs: list[tuple[slice, slice]]
 
@@ -91,16 +96,17 @@ class GramTiles(Gram):
     def start(self) -> Moments:
         return Moments(*self._shape, self.device, hh=_SomeTiles(self.pairs, self.device))
 
-    def stored(self, state: Any) -> Any:
+    def stored(self, state: Any) -> Json:
         return state.sums() | {"tiles": state.hh.tiles}
 
-    def restored(self, stored: Any) -> Moments:
+    def restored(self, stored: Json) -> Moments:
         hh = _SomeTiles([], HOST)
         hh.pairs, hh.tiles = self.pairs, stored["tiles"]
         return Moments.restored(stored, hh)
 
 
 def _group(layer: Layer, targets: Targets, bands: list[slice], places: list[Place]) -> GramTiles:
+    """Return the reduction for the tiles at `places`, computing only the units that they need."""
     used = _bands_of(places)
     units = np.r_[*(bands[i] for i in used)]
     try:
@@ -122,19 +128,19 @@ def _side_by_side(bands: list[slice], used: list[int]) -> list[slice]:
 
 @dataclass(frozen=True)
 class Tiled(Direct):
-    """Sums and factorises HᵀH on the workers."""
+    """The direct solver that accumulates and factorises HᵀH in tiles on the workers."""
 
     tiling: Tiling
 
     @staticmethod
     def suits(settings: RidgeSettings) -> bool:
-        """Whether the settings can do without the whole matrix in one process."""
+        """Return whether the settings can be met without the whole matrix in one process."""
         return not (settings.needs_moments or settings.penalty.may_be_zero)
 
     def check(self, engine: Engine, rows: Dataset) -> None:
         what = f"The direct solve for {self.problem.n_units:,} hidden units"
         engine.require(self.problem.side_bytes, what)
-        engine.plan(rows, Cost())  # which fails if it is the chunks that are too large
+        engine.plan(rows, Cost())  # raises if the data's chunks are what is too large
 
     def works(self) -> list[Work]:
         (work,) = super().works()
@@ -150,8 +156,8 @@ class Tiled(Direct):
 
     def gather(
         self, engine: Engine, rows: Dataset, hidden: Chain, targets: Targets, label: str | None
-    ) -> Any:
-        """Sum the moments with a pass for each group of tiles, and from them the means."""
+    ) -> Moments:
+        """Accumulate the moments with one pass per group of tiles. HᵀH stays on the workers."""
         rows, n_units = rows.then(*hidden[:-1]), hidden[-1].shape[1]
         tiling, tiles = self.tiling, Tiles()
         h_mean = np.zeros(n_units)
@@ -176,7 +182,7 @@ class Tiled(Direct):
         return Moments.restored(sums | {"h_mean": h_mean, "ht": ht}, hh)
 
 
-def _after(call: Call, function: Any) -> Call:
+def _after(call: Call, function: Callable[[Moments], object]) -> Call:
     return Call(function, [call], "tile", call.lane)
 
 

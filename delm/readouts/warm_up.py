@@ -1,7 +1,7 @@
-"""The first rows of a stream, kept so that the hidden layers can be fitted to them again."""
+"""The warm-up of `partial_fit`: the first rows are kept, so that the layers can be refitted."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import dask
 import numpy as np
@@ -10,26 +10,30 @@ from delm.data.batch import Batch
 from delm.data.columns import is_packed, to_numpy
 from delm.data.inputs import as_array, as_frame
 from delm.data.kinds import is_pandas
+from delm.input_types import Data, Json
+
+if TYPE_CHECKING:
+    from delm.tables.encoding import Encoding
 
 
 def copied(batch: Batch) -> Batch:
-    """Copy rows into memory, since users refill their buffers."""
+    """Copy a batch into memory, since the caller may reuse its buffers."""
     frame = as_frame(batch.X)
     X = _copy(batch.X) if frame is None else dask.compute(frame)[0].copy()
     weights = np.ones(len(X)) if batch.sample_weight is None else _copy(batch.sample_weight)
     return Batch(X, _copy(batch.y), weights)
 
 
-def _copy(data: Any) -> np.ndarray:
-    data = as_array(data)
-    return np.array(to_numpy(data if is_packed(data) else data[...]))
+def _copy(data: Data) -> np.ndarray:
+    array = as_array(data)
+    return np.array(to_numpy(array if is_packed(array) else array[...]))
 
 
 @dataclass
 class WarmUp:
-    """`n_trained` is how many of the rows the hidden layers have seen.
+    """The batches kept during warm-up, of whose rows the hidden layers have seen `n_trained`.
 
-    One that `is_paused` keeps step with a saved copy, and fits the layers again only at its end.
+    `is_paused` postpones refitting until the warm-up ends, so that the model matches a saved copy.
     """
 
     batches: list[Batch] = field(default_factory=list)
@@ -38,7 +42,7 @@ class WarmUp:
     is_paused: bool = False
 
     def is_due(self, n_more: int, last: int) -> bool:
-        """Whether, with that many more rows, it is time to fit the layers again."""
+        """Return whether `n_more` rows would double the trained rows or reach the limit `last`."""
         return self.n_rows + n_more >= (last if self.is_paused else min(2 * self.n_trained, last))
 
     def append(self, batch: Batch) -> None:
@@ -50,8 +54,8 @@ class WarmUp:
         return Batch(*map(_joined, zip(*parts, strict=True)))
 
     @classmethod
-    def restored(cls, stored: dict[str, Any], encoding: Any) -> Self:
-        """Rebuild what earlier releases saved. They kept times in UTC, without their zones."""
+    def restored(cls, stored: Json, encoding: "Encoding | None") -> Self:
+        """Load a warm-up saved by an earlier release, which stored times in UTC without zones."""
         rows = Batch(**stored["rows"])
         rows = replace(rows, X=as_frame(rows.X)) if isinstance(rows.X, dict) else rows
         for feature in encoding.features if encoding and is_pandas(rows.X) else ():

@@ -1,1 +1,1 @@
-"""Interaction effects: a shrunk mean residual for each combination of some columns' values."""
+"""Interaction effects: a smoothed mean residual for each cell (combination of column values)."""

@@ -1,26 +1,29 @@
-"""The columns that can be combined: categories, whole numbers, and the days and hours of dates."""
+"""Factors: the discrete columns (categories, integers, parts of dates) that interactions use.
+
+Fractional columns are excluded, so that a tiny change in a number never makes a prediction jump.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from delm.data.input_spec import InputSpec
+from delm.input_types import ColumnName
 from delm.layers import Effect
 
-# A missing number's cell is its fill value plus this, so that it is no real value's cell.
+# Added to a missing number's fill value, so that it shares a cell with no real value.
 _MISSING = 2.0**40
-_LARGEST_WHOLE = 2.0**53
-# A number is rounded to the nearest whole one, and a time is rounded down.
+_LARGEST_WHOLE = 2.0**53  # beyond this, float64 cannot hold every integer
+# The shifts before floor(): numbers round to the nearest integer, and times round down.
 _NEAREST, _DOWN = 0.5, 1e-6
 
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """A column as whole numbers: floor(X[:, places]·weights + shift) of an encoded row."""
+    """A discrete column, read from encoded rows as floor(X[:, places]·weights + shift)."""
 
-    name: Any
+    name: ColumnName
     places: np.ndarray
     weights: np.ndarray
     shift: float = _NEAREST
@@ -29,14 +32,14 @@ class Factor:
         return np.asarray(np.floor(X[:, self.places] @ self.weights + self.shift))
 
     def is_discrete(self, X: np.ndarray) -> bool:
-        """Whether rounding loses nothing of these rows, but for a time of day or a fill value."""
+        """Return whether the factor is a date, or has only integer or missing values in X."""
         values = X[:, self.places] @ self.weights
         is_whole = (values == np.rint(values)) | (values > _MISSING / 2)
         return self.shift == _DOWN or bool(is_whole.all() and abs(values).max() < _LARGEST_WHOLE)
 
 
 def factors_of(input_spec: InputSpec, width: int) -> Iterator[Factor]:
-    """Give a factor for each column of a table, and for each date's weekday and hour."""
+    """Yield a factor for each column of a table, and for each date's weekday and hour."""
     one = np.ones(1)
     if (encoding := input_spec.encoding) is None:
         names = range(width) if input_spec.names is None else input_spec.names
@@ -51,26 +54,27 @@ def factors_of(input_spec: InputSpec, width: int) -> Iterator[Factor]:
             numbers = np.arange(len(feature.categories))
             yield Factor(feature.name, start + numbers, 1.0 + numbers)
         elif feature.kind in ("number", "date"):
-            gap = [parts["gap"]] if "gap" in parts else []
-            weights = np.array([1, *[_MISSING] * len(gap)])
+            missing = [parts["gap"]] if "gap" in parts else []
+            weights = np.array([1, *[_MISSING] * len(missing)])
             shift = _DOWN if feature.kind == "date" else _NEAREST
-            yield Factor(feature.name, np.array([start, *gap]), weights, shift)
+            yield Factor(feature.name, np.array([start, *missing]), weights, shift)
             for part in sorted(parts.keys() & {"weekday", "hour"}):
                 yield Factor(
-                    f"{feature.name}.{part}", np.array([parts[part], *gap]), weights, _DOWN
+                    f"{feature.name}.{part}", np.array([parts[part], *missing]), weights, _DOWN
                 )
         start, code = start + feature.width, code + feature.is_coded
 
 
-def named_factors(names: Sequence[Any], factors: Sequence[Factor], X: np.ndarray) -> list[Factor]:
-    """Find the factors that the user named as one interaction. X is a sample of encoded rows."""
+def named_factors(
+    names: Sequence[ColumnName], factors: Sequence[Factor], X: np.ndarray
+) -> list[Factor]:
+    """Look up and validate the factors of one user-given interaction, on encoded sample rows X."""
     by_name = {factor.name: factor for factor in factors}
     for name in names:
         if name not in by_name:
             raise ValueError(
                 f"interactions names {name!r}, which is no feature, or is monotone or extracted. "
-                f"Choose among "
-                f"{list(by_name)[:50]}."
+                f"Choose among {list(by_name)[:50]}."
             )
         if not by_name[name].is_discrete(X):
             raise ValueError(
@@ -81,7 +85,7 @@ def named_factors(names: Sequence[Any], factors: Sequence[Factor], X: np.ndarray
 
 
 def empty_effect(factors: Sequence[Factor], width: int, n_scores: int) -> Effect:
-    """Give the layer that reads the cells of these factors, and has no effect for any yet."""
+    """Return an `Effect` layer that combines these factors, with an empty lookup table."""
     readers = np.zeros((width, len(factors)))
     for i, factor in enumerate(factors):
         readers[factor.places, i] = factor.weights

@@ -1,7 +1,7 @@
-"""Searching a sample's residuals for combinations of columns whose cells have effects of their own.
+"""Search a sample's residuals for combinations of columns that have an interaction effect.
 
-With g and h the gradient and the curvature of each row's loss, a cell's effect is
-−Σg / (Σh + prior), which is one Newton step of a ridge on indicator columns.
+A cell is one combination of values. With g and h the gradient and curvature of each row's loss, its
+effect is −Σg / (Σh + prior), which is one Newton step of a ridge on indicator columns.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,20 +12,19 @@ import numpy as np
 
 from delm.maths.weights import orthonormal
 
-# A cell with fewer rows has no effect, since it could name one person.
-FEWEST_ROWS = 2
-_MOST_COLUMNS, _LONGEST, _MOST_EFFECTS = 24, 6, 16
-# The z-score that a combination needs.
-_LEAST_SCORE = 2.5
-# The candidates for the shrinkage, as numbers of rows with no residual. Scoring uses one value.
+FEWEST_ROWS = 2  # a cell with fewer rows gets no effect, since storing it could identify one person
+# The limits on the columns searched, the columns in one interaction, and the interactions found.
+_MOST_COLUMNS, _MAX_ORDER, _MOST_EFFECTS = 24, 6, 16
+_LEAST_SCORE = 2.5  # the search stops when no combination reaches this z-score
+# The smoothing strengths to try, as pseudo-rows with zero residual, and the one used in z-scores.
 _PRIOR_ROWS, _USUAL_PRIOR_ROWS = 4.0 ** np.arange(-0.5, 4), 4
-# Scoring hashes the cells into this many slots, and projects the scores on so many directions.
+# For z-scores, cells are hashed into this many slots, and outputs projected to this many at most.
 _N_SLOTS, _MOST_DIRECTIONS = 65_521, 4
 
 
 @dataclass(frozen=True)
 class Combination:
-    """The places of some columns, the prior of their effect, and their cells in the sample."""
+    """An interaction found: its column indices, smoothing prior, and number of sampled cells."""
 
     columns: tuple[int, ...]
     prior: float
@@ -33,14 +32,15 @@ class Combination:
 
 
 def ranks_of(values: np.ndarray) -> np.ndarray:
-    """Number the distinct values among whole numbers, from 0."""
+    """Replace integer `values` by their dense ranks: 0, 1, 2 and so on."""
     if np.ptp(values) > 4 * len(values):
         return np.unique(values, return_inverse=True)[1]
-    places = (values - values.min()).astype(np.intp)  # which spares a sort
+    places = (values - values.min()).astype(np.intp)  # counting avoids a sort
     return np.asarray((np.cumsum(np.bincount(places) > 0) - 1)[places])
 
 
-def _joined(*columns: np.ndarray) -> np.ndarray:
+def _cell_indices(*columns: np.ndarray) -> np.ndarray:
+    """Return a dense cell index for each row's combination of the given columns of ranks."""
     cells, *others = columns
     for other in others:
         cells = ranks_of(cells * (other.max() + 1) + other)
@@ -48,22 +48,22 @@ def _joined(*columns: np.ndarray) -> np.ndarray:
 
 
 def _sums(cells: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Give each row the column sums of its cell."""
+    """Return, for each row, the sums of `values` over all the rows in its cell."""
     return np.stack([np.bincount(cells, column) for column in values.T], axis=1)[cells]
 
 
 class Search:
-    """Finds effects one after another, each in the residuals that the earlier ones leave.
+    """A greedy search for interactions, each on the residuals that the earlier ones leave.
 
-    A row's effect is always estimated from the other groups' rows, so a combination that only
-    singles out a group gains nothing.
+    A row's effect is always estimated from other groups, so a combination that merely identifies a
+    group gains nothing.
 
     Parameters
     ----------
     columns
-        The ranks of each column's values.
+        The dense ranks of each factor's values.
     gradients, curvatures
-        Of shape (n_rows, n_scores) and (n_rows,), times the rows' weights.
+        The loss's weighted derivatives, of shape (n_rows, n_scores) and (n_rows,).
     """
 
     def __init__(
@@ -73,7 +73,8 @@ class Search:
         curvatures: np.ndarray,
         groups: np.ndarray,
     ) -> None:
-        if (n_scores := gradients.shape[1]) > _MOST_DIRECTIONS:
+        n_scores = gradients.shape[1]
+        if n_scores > _MOST_DIRECTIONS:
             rng = np.random.default_rng(0)
             gradients = gradients @ orthonormal(rng, n_scores, _MOST_DIRECTIONS)
         self._columns, self._curvatures = columns, curvatures
@@ -83,62 +84,65 @@ class Search:
         self._groups = np.unique(groups, return_inverse=True)[1]
 
     def found(self) -> Iterator[Combination]:
-        """Score the columns and their pairs, and grow the best one by further columns, in turn."""
+        """Yield interactions by repeatedly taking the best column or pair and extending it."""
         repeat = (j for j, size in enumerate(self._sizes) if 1 < size <= len(self._groups) / 3)
         scores: dict[tuple[int, ...], float] = {(j,): self._score(self._columns[j]) for j in repeat}
         usable = sorted(j for (j,) in sorted(scores, key=scores.__getitem__)[-_MOST_COLUMNS:])
         for i, j in combinations(usable, 2):
-            scores[i, j] = self._score(self._with(self._columns[i], j))
+            scores[i, j] = self._score(self._subdivide(self._columns[i], j))
         taken = set[tuple[int, ...]]()
         while scores and len(taken) < _MOST_EFFECTS:
             best = max(scores, key=scores.__getitem__)
             if scores.pop(best) < _LEAST_SCORE:
                 return
-            # Effects so far have mostly lowered the scores, so only the best is scored anew.
+            # Earlier effects mostly lower the scores, so only the best candidate needs rescoring.
             score = self._score(self._cells(best))
             if score < max([_LEAST_SCORE, *scores.values()]):
                 scores[best] = score
-            elif (grown := self._grown(best, score, usable)) not in taken:
+                continue
+            grown = self._extend(best, score, usable)
+            if grown not in taken:
                 taken.add(grown)
                 yield self.added(grown)
                 scores[best] = score
 
     def added(self, columns: tuple[int, ...]) -> Combination:
-        """Choose a combination's prior, and take its effect off the residuals."""
+        """Choose the smoothing for `columns`, and subtract their effect from the residuals."""
         cells, g, h = self._cells(columns), self._gradients, self._curvatures
         rows = np.column_stack([np.ones(len(h)), h, g])
-        others = _sums(cells, rows) - _sums(_joined(cells, self._groups), rows)
+        others = _sums(cells, rows) - _sums(_cell_indices(cells, self._groups), rows)
         pulls = -others[:, 2:] * (others[:, :1] >= FEWEST_ROWS)
         trials = []
         for prior in _PRIOR_ROWS * h.mean():
             effects = pulls / (others[:, 1:2] + prior)
-            slope, bend = -np.vdot(g, effects), h @ np.square(effects).sum(axis=1)
-            step = max(0, slope) / bend if bend else 0
+            slope, curvature = -np.vdot(g, effects), h @ np.square(effects).sum(axis=1)
+            step = max(0, slope) / curvature if curvature else 0
             trials.append((slope * step, prior, step * effects))
         _, prior, effects = max(trials, key=lambda trial: trial[:2])
         g += h[:, None] * effects
         self._squares = np.square(g).sum(axis=1)
         return Combination(columns, float(prior), int(cells.max()) + 1)
 
-    def _grown(self, columns: tuple[int, ...], score: float, usable: list[int]) -> tuple[int, ...]:
-        while len(columns) < _LONGEST and (others := [j for j in usable if j not in columns]):
+    def _extend(self, columns: tuple[int, ...], score: float, usable: list[int]) -> tuple[int, ...]:
+        while len(columns) < min(_MAX_ORDER, len(usable)):
+            others = [j for j in usable if j not in columns]
             cells = self._cells(columns)
-            longer, j = max((self._score(self._with(cells, j)), j) for j in others)
+            longer, j = max((self._score(self._subdivide(cells, j)), j) for j in others)
             if longer <= score:
                 break
             columns, score = tuple(sorted([*columns, j])), longer
         return columns
 
     def _cells(self, columns: tuple[int, ...]) -> np.ndarray:
-        return _joined(*(self._columns[j] for j in columns))
+        return _cell_indices(*(self._columns[j] for j in columns))
 
-    def _with(self, cells: np.ndarray, column: int) -> np.ndarray:
-        """Give the slots of the cells, when one more column divides them."""
+    def _subdivide(self, cells: np.ndarray, column: int) -> np.ndarray:
+        """Return hashed cell indices after subdividing `cells` by one more column."""
         slots = cells * self._sizes[column] + self._columns[column]
         return np.asarray(slots if slots.max() < _N_SLOTS else slots % _N_SLOTS)
 
     def _score(self, cells: np.ndarray) -> float:
-        """Give the z-score of the products of residuals that share a cell, but not a group."""
+        """Return a z-score for how much residuals of different groups agree within `cells`."""
         counts = np.bincount(cells)
         shared = np.flatnonzero(counts > FEWEST_ROWS)
         counts, own = counts[shared], self._squares

@@ -1,4 +1,4 @@
-"""Summing the residuals of all the rows by cell, in one pass and in bounded memory."""
+"""Sum the loss's gradients and curvatures by interaction cell, in one pass and bounded memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ import numpy as np
 from delm.data.dataset import Block
 from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
+from delm.fitting.newton import MIN_CURVATURE
 from delm.fitting.targets import RealTargets, Targets
 from delm.layers import Effect, Layer
 from delm.losses import Loss, Tweedie
@@ -16,25 +17,26 @@ from delm.maths.hashing import row_keys
 from delm.maths.workspace import slices
 
 _FLOAT64 = np.dtype(np.float64)
-# A real target's residual counts for at most so many standard deviations. That of a count is not
-# limited, since a single event may lie further out.
+# Regression residuals are clipped at this many standard deviations. Those of counts are not
+# clipped, since a single event may lie further out.
 _WIDEST_RESIDUAL = 4
-# An effect keeps its commonest cells: this many times those of the sample, within so many values.
+# To bound memory, an effect keeps only its most frequent cells: this many times the number in the
+# sample, within this many stored values.
 _CELLS_PER_SAMPLED, _MOST_VALUES = 16, 2**20
 _TILE_ROWS, _TILE_VALUES, _MOST_PIECES = 8192, 2**18, 16
 
 
 @dataclass(frozen=True, eq=False)
 class Residuals:
-    """The gradient and the curvature of the loss, for rows whose X is the model's input.
+    """Computes the gradient and curvature of the loss at a model's scores, row by row.
 
     Attributes
     ----------
     keys, scores
-        Some rows' hashes in ascending order, and their scores, which the model need not give.
-        Those of the validation rows are out of fold.
+        The sorted hashes of rows whose scores are known already, and those scores, which are used
+        instead of calling `model`. For validation rows they are the out-of-fold scores.
     limit, mean
-        The bound on a gradient over the root of its curvature, and the effect of a constant.
+        The bound on |gradient| / √curvature, and the global Σg / Σh, which is subtracted.
     """
 
     targets: Targets
@@ -45,16 +47,16 @@ class Residuals:
     limit: float = np.inf
     mean: np.ndarray | float = 0.0
 
-    def knowing(self, raw: np.ndarray, scores: np.ndarray) -> Self:
-        """Add the scores of some encoded rows, unless they are known already."""
+    def with_known_scores(self, raw: np.ndarray, scores: np.ndarray) -> Self:
+        """Return a copy that also knows the `scores` of the encoded rows `raw`. Known ones stay."""
         keys, firsts = np.unique(np.r_[self.keys, row_keys(raw)], return_index=True)
         return replace(self, keys=keys, scores=np.vstack([self.scores, scores])[firsts])
 
     def suited_to(self, sample: Block) -> Self:
-        """Take the loss's scale, the limit and the mean from a sample, whose scores are its X."""
+        """Fit the loss's scale, `limit` and `mean` to a sample whose X holds its scores."""
         errors = sample.X - self.targets.matrix(sample.y, _FLOAT64)
         loss = self.loss.suited_to(errors, sample.weights)
-        suited = replace(self.knowing(sample.raw, sample.X), loss=loss)
+        suited = replace(self.with_known_scores(sample.raw, sample.X), loss=loss)
         if isinstance(self.targets, RealTargets) and not isinstance(loss, Tweedie):
             g, h = suited.of(replace(sample, weights=None))
             squares = np.average(np.square(g).mean(axis=1) / h, weights=sample.weights)
@@ -63,7 +65,7 @@ class Residuals:
         return replace(suited, mean=g.sum(axis=0) / h.sum())
 
     def __call__(self, block: Block) -> Block:
-        """As a step, replace X by the scores."""
+        """Replace the block's X by its scores, looked up if known and otherwise from `model`."""
         keys = row_keys(block.raw)
         places = self.keys.searchsorted(keys).clip(max=len(self.keys) - 1)
         scores, unknown = self.scores[places], np.flatnonzero(self.keys[places] != keys)
@@ -72,9 +74,9 @@ class Residuals:
         return replace(block, X=scores)
 
     def of(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        """Give the weighted gradients and curvatures of rows whose X is their scores."""
+        """Return the weighted gradients and curvatures of a block whose X holds its scores."""
         scores, T = block.X, self.targets.matrix(block.y, _FLOAT64)
-        h = np.maximum(self.loss.curvature(scores, T), 1e-30)[:, None]
+        h = np.maximum(self.loss.curvature(scores, T), MIN_CURVATURE)[:, None]
         g = self.loss.gradient(scores, T).clip(-self.limit * np.sqrt(h), self.limit * np.sqrt(h))
         weights = block.weights_or_ones()
         return (g - h * self.mean) * weights[:, None], h[:, 0] * weights
@@ -82,9 +84,9 @@ class Residuals:
 
 @dataclass
 class CellSums:
-    """Pieces of a table with a line for each cell: its values, then its rows, Σh and Σg.
+    """A table with one line per cell: its `n_columns` values, then its row count, Σh and Σg.
 
-    Beyond `most` cells, only the commonest are kept.
+    The table is accumulated in `pieces`, and keeps only the `most` most frequent cells.
     """
 
     n_columns: int
@@ -98,7 +100,8 @@ class CellSums:
 
     def table(self) -> np.ndarray:
         lines, n = np.concatenate(self.pieces), self.n_columns
-        order = np.argsort(keys := row_keys(lines[:, :n]), kind="stable")
+        keys = row_keys(lines[:, :n])
+        order = np.argsort(keys, kind="stable")
         lines, firsts = lines[order], np.unique(keys[order], return_index=True)[1]
         lines = np.hstack([lines[firsts, :n], np.add.reduceat(lines[:, n:], firsts)])
         self.pieces = [lines[np.argsort(-lines[:, n], kind="stable")[: self.most]]]
@@ -107,14 +110,14 @@ class CellSums:
 
 @dataclass(frozen=True, eq=False)
 class SumByCell(Reduction[list[CellSums]]):
-    """Sums the residuals by the cells of each effect, of which the sample had `n_sampled`."""
+    """The reduction for each effect's `CellSums`. `n_sampled` counts its cells in the sample."""
 
     residuals: Residuals
     effects: Sequence[Effect]
     n_sampled: Sequence[int]
 
     def _sizes(self) -> list[tuple[int, int]]:
-        """Give the most lines of each effect's table, and their width."""
+        """Return the maximum number of lines, and the width, of each effect's table."""
         widths = [len(effect.shifts) + 2 + effect.shape[1] for effect in self.effects]
         pairs = zip(self.n_sampled, widths, strict=True)
         return [(min(_CELLS_PER_SAMPLED * n, max(1000, _MOST_VALUES // w)), w) for n, w in pairs]

@@ -138,7 +138,7 @@ class Evaluation(Reduction):
     def start(self):
         return np.zeros_like(self.weights)
 
-    def fold(self, state, block):
+    def accumulate(self, state, block):
         state += len(block)
 
     def merge(self, state, other):

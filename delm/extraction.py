@@ -123,7 +123,7 @@ def features_of(
         names = find_named([keep] if isinstance(keep, str) else list(keep), labels, "keep", "X")
         given = {name: columns_at(frame, labels.index(name)) for name in names}
     layers = network.layers(depth)
-    source = _lazy(network.input_spec.open(X, is_counted=True))
+    source = _lazy(network.input_spec.open(X, counts_first=True))
     names = model._names(layers[-1].shape[1]).tolist()
     if clashes := [name for name in given if name in ("X", *names) or "/" in name]:
         raise ValueError(f"A kept column cannot be named {clashes[0]!r}. Rename it.")

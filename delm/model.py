@@ -152,7 +152,7 @@ class Network:
         encoding = self.input_spec.encoding
         return encoding and encoding.layout, self.input_spec.labels, self.target_labels
 
-    def named_as(self, earlier: Self) -> Self:
+    def with_names_of(self, earlier: Self) -> Self:
         """Return the network with an earlier fit's column names, after a refit on unnamed rows."""
         input_spec = replace(self.input_spec, labels=earlier.input_spec.labels)
         return replace(

@@ -222,6 +222,7 @@ def confusion_matrix(model: Any, X: Data, y: Data, *, ax: "Axes | None" = None) 
     X, y : arrays, or a data frame and column names
     ax : matplotlib axes, optional
     """
+    _attribute(model, "classes_", "A confusion matrix is for classifiers.")
     if model._scorer.task == "multilabel":
         raise ValueError("A confusion matrix needs one label a row, and this y has several.")
     counts = model._scorer.reduce(model._labelled(X, y), Confusions(model.classes_))
@@ -264,6 +265,7 @@ def predicted_against_actual(
         The size of the sample.
     ax : matplotlib axes, optional
     """
+    _attribute(model, "predict_interval", "This plot is for regressors.")
     sample = model._scorer.sample(model._labelled(X, y), n_rows)
     ax = _axes(ax)
     ax.scatter(sample.y[:, target], sample.X[:, target], s=8, alpha=0.4, linewidths=0)
@@ -305,7 +307,7 @@ def precision_recall_curve(
 def _classification_totals(model: Predictor, X: Data, y: Data) -> Any:
     """Evaluate a classifier in one pass, and return its `ClassificationTotals`."""
     _attribute(model, "classes_", "Such curves are for classifiers.")
-    return model._calibrated_scorer.judged(model._labelled(X, y), True)
+    return model._calibrated_scorer.evaluate(model._labelled(X, y), True)
 
 
 def _curves(totals: ClassificationTotals) -> list[tuple[str, np.ndarray, np.ndarray]]:

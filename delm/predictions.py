@@ -96,7 +96,7 @@ def with_features_extracted(model: Any, X: Data) -> tuple[Any, Any]:
     input_spec = model._network.input_spec if hasattr(model, "_network") else None
     if input_spec is None or not input_spec.extractors:
         return model, X
-    features, model = input_spec.open(X, is_counted=True), copy.copy(model)
+    features, model = input_spec.open(X, counts_first=True), copy.copy(model)
     model._fitted.network = replace(
         model._network, input_spec=InputSpec(input_spec.owner, features.shape[1:], None)
     )

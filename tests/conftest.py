@@ -110,14 +110,14 @@ def s3():
 @pytest.fixture
 def folds(monkeypatch):
     """The X of every fold that a fit makes, as (training rows, validation rows)."""
-    made, divided = [], fit.divided
+    made, survey_and_split = [], fit.survey_and_split
 
     def recording(job, *arguments):
-        data = divided(job, *arguments)
+        data = survey_and_split(job, *arguments)
         for fold in data.folds:
             train = job.engine.reduce(fold.train, Collect(fold.train.n_rows), None).joined()
             made.append((train.X, computed(fold.validation).X))
         return data
 
-    monkeypatch.setattr(fit, "divided", recording)
+    monkeypatch.setattr(fit, "survey_and_split", recording)
     return made

@@ -83,3 +83,16 @@ def test_the_report_keeps_markup_as_text(tmp_path, monkeypatch):
     assert "<script" not in page
     assert page.count('src="data:image/png') == page.count("src=") == 5
     assert "--overwrite" in CliRunner().invoke(commands, "score model data --report r.html").stderr
+
+
+@pytest.mark.parametrize(
+    ("plot", "model", "message"),
+    [
+        ("confusion_matrix", delm.ELMRegressor(3), "for classifiers"),
+        ("predicted_against_actual", delm.ELMClassifier(3), "for regressors"),
+    ],
+)
+def test_a_plot_names_the_kind_of_model_that_it_needs(plot, model, message):
+    X, y = np.arange(40.0)[:, None], np.arange(40) % 2
+    with pytest.raises(ValueError, match=message):
+        getattr(delm.plotting, plot)(model.fit(X, y), X, y)

@@ -58,7 +58,7 @@ def score(
         batch = predictor._labelled(rows.X, rows.y, weight)
         with cluster:
             with warnings.catch_warnings(record=True) as caught:
-                totals = predictor._calibrated_scorer.judged(batch, True)
+                totals = predictor._calibrated_scorer.evaluate(batch, True)
             metrics, baseline = totals.metrics(), totals.baseline()
             if own := predictor._scorer.own_losses(batch):
                 metrics["loss"], baseline["loss"] = own["loss"], own["baseline_loss"]

@@ -170,7 +170,7 @@ def fit(
             model = _estimator_class(family or "elm", task, rows, data[0])(random_state=seed)
             train = model.set_params(**_size_parameter(model, hidden) | parameters).fit
         weights = model.get_params().get("class_weight")
-        if isinstance(weights, dict) and rows.y.dtype == object:
+        if isinstance(weights, dict) and rows.y is not None and rows.y.dtype == object:
             model.class_weight = _keyed_by_labels(weights, rows.y)
         with cluster:
             if dry_run:

@@ -180,10 +180,10 @@ def start_workers(
 
 
 def _visible_gpus() -> list[str]:
-    from delm.maths.torch_device import count_cards
+    from delm.maths.torch_device import count_gpus
 
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (listed.split(",") if listed else list(map(str, range(count_cards()))))[: count_cards()]
+    return (listed.split(",") if listed else list(map(str, range(count_gpus()))))[: count_gpus()]
 
 
 def note(message: str) -> None:

@@ -13,7 +13,7 @@ from delm.fitting.fit import fit
 from delm.fitting.forecast import Work, moments
 from delm.fitting.labels import class_codes, distinct_labels
 from delm.fitting.opening import open_batch
-from delm.fitting.recipe import Finished, Fitted, Head, Job, Outline, Recipe, Trained, Trainer
+from delm.fitting.recipe import Fitted, Head, HeadResult, Job, Outline, Recipe, Trained, Trainer
 from delm.fitting.reductions import ByKey, PerKey, Scatter
 from delm.fitting.survey import Survey
 from delm.fitting.targets import ClassTargets
@@ -129,9 +129,9 @@ class ByEvidence(Head):
         work = moments("Correlations", 1, job.below.fan_in, job.width, 0, 40 * job.n_targets)
         return [replace(work, state_bytes=job.n_targets * work.state_bytes)]
 
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: object) -> Finished:
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: object) -> HeadResult:
         found = class_moments(job.engine, data.train.then(*hidden), job.n_targets)
-        return Finished(hidden, *self._solved(found))
+        return HeadResult(hidden, *self._solved(found))
 
     def _solved(self, found: PerKey) -> tuple[Evidence, Json]:
         """Return the `Evidence` layer and the fitted attributes, from the moments of each class."""

@@ -8,7 +8,7 @@ from delm.data.coordinates import feature_order
 from delm.data.kinds import column_names, columns_at, is_data_array
 from delm.data.windows import channels_of
 from delm.input_types import ColumnName, Data, Json
-from delm.tables.names import has_names, places_of
+from delm.tables.names import has_names, matching_positions
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -41,10 +41,10 @@ class AxisNames:
     def matched(self, data: Any, name: str) -> Any:
         """Reorder the axes and columns of `data` to match these names, if `data` has names."""
         if self.columns is not None:
-            places = places_of(self.columns, column_names(data), name)
+            places = matching_positions(self.columns, column_names(data), name)
             return data if places is None else columns_at(data, places)
         if (channels := channels_of(data)) and len(self.names) == 2 and self.names[1]:
-            places = places_of(self.names[1], channels, name)
+            places = matching_positions(self.names[1], channels, name)
             return data if places is None else data[:, :, places]
         if not is_data_array(data) or set(data.dims[1:]) != set(self.dimensions):
             return data
@@ -62,7 +62,7 @@ def in_feature_order(
     if (found := array.indexes[dimension].tolist()) == wanted:
         return array
     if has_names(wanted) or has_names(found) or dimension == "band":
-        places: Any = places_of(list(map(str, wanted)), list(map(str, found)), "X")
+        places: Any = matching_positions(list(map(str, wanted)), list(map(str, found)), "X")
     else:
         places = feature_order(wanted, found, dimension)
     return array if places is None else array.isel({dimension: places})

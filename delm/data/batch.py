@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from delm.data.columns import is_packed
-from delm.data.coordinates import with_gaps
+from delm.data.coordinates import mask_fill_values
 from delm.data.inputs import as_array, as_frame, as_sliceable, as_table_or_array, with_known_shape
 from delm.data.kinds import (
     NamedArray,
@@ -60,7 +60,7 @@ class Batch:
         """Build a batch for an unsupervised fit, using y only to drop columns or xarray samples."""
         y = cls(X, y).y if is_dataset(X) else y
         if is_data_array(y):
-            return cls(X, with_gaps(y).notnull(), sample_weight)
+            return cls(X, mask_fill_values(y).notnull(), sample_weight)
         return cls(X, y if _are_column_names(y, X) else None, sample_weight)
 
     @classmethod

@@ -21,7 +21,7 @@ def declared_fill_values(array: "xr.DataArray") -> list[np.generic]:
     return marks if array.dtype.kind in "iuf" else []
 
 
-def with_gaps(array: "xr.DataArray") -> "xr.DataArray":
+def mask_fill_values(array: "xr.DataArray") -> "xr.DataArray":
     """Replace a DataArray's declared fill values with NaN."""
     if not (marks := declared_fill_values(array)):
         return array

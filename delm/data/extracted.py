@@ -42,7 +42,7 @@ class Cases:
         raise AttributeError(name)
 
 
-def as_rows(X: Any, kind: str, channels_first: bool = False) -> Cases:
+def as_extractor_input(X: Any, kind: str, channels_first: bool = False) -> Cases:
     """Convert X, without reading lazy data, to the `kind` of input that an extractor takes."""
     if kind in _OBJECT_KINDS:
         return Cases(_as_object_column(X, "text" if kind == "text" else "image"))
@@ -55,7 +55,7 @@ def as_rows(X: Any, kind: str, channels_first: bool = False) -> Cases:
     return Cases(as_sliceable(X) if is_lazy(X) else X)
 
 
-def holds_objects(X: Any) -> bool:
+def holds_text_or_files(X: Any) -> bool:
     """Check whether X holds texts, bytes or file paths, as opposed to numbers."""
     if isinstance(X, list | tuple):
         return not all(isinstance(each, np.ndarray | list) for each in X[:1])
@@ -84,7 +84,7 @@ def _as_object_column(X: Data, noun: str) -> Any:
     return texts
 
 
-def spread_sample(rows: Data, count: int) -> np.ndarray:
+def evenly_spaced_rows(rows: Data, count: int) -> np.ndarray:
     """Read up to `count` evenly spaced rows into a NumPy array."""
     rows = with_known_shape(rows)
     if not rows.shape[0]:
@@ -95,15 +95,15 @@ def spread_sample(rows: Data, count: int) -> np.ndarray:
     return to_numpy(rows[places])
 
 
-def extracted(layer: Extractor, X: Data, is_counted: bool = False) -> Encoded | da.Array:
+def extracted(layer: Extractor, X: Data, counts_first: bool = False) -> Encoded | da.Array:
     """Return an array of the extractor's features of X, which are computed when read.
 
-    With `is_counted`, count X's rows now if unknown, so the extractor is not run just to count.
+    With `counts_first`, count X's rows now if unknown, so the extractor is not run just to count.
     """
-    rows = as_rows(X, layer.takes, getattr(layer, "channels_first", False))
+    rows = as_extractor_input(X, layer.takes, getattr(layer, "channels_first", False))
     layer.check(rows.shape[1:], rows.dtype)
-    values = with_known_shape(rows.values) if is_counted and is_lazy(rows.values) else rows.values
-    encode = layer.of_cells if layer.takes in _OBJECT_KINDS else layer
+    values = with_known_shape(rows.values) if counts_first and is_lazy(rows.values) else rows.values
+    encode = layer.embed_column if layer.takes in _OBJECT_KINDS else layer
     return with_extractors(values, encode, [layer], layer.shape[1], layer.dtype)
 
 

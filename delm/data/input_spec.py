@@ -113,15 +113,15 @@ class InputSpec:
         """Return the spec for rows that have already been through the extractor, if any."""
         return InputSpec(self.owner, self.shape, None) if self.extractor else self
 
-    def open(self, X: Any, name: str = "X", is_counted: bool = False) -> Any:
+    def open(self, X: Any, name: str = "X", counts_first: bool = False) -> Any:
         """Check new rows against those seen during fit, and return them as an array of numbers.
 
-        Lazy data is not read, except that `is_counted` counts the rows ahead of an extractor.
+        Lazy data is not read, except that `counts_first` counts the rows ahead of an extractor.
         """
         if self.extractor:
             X = as_table_or_array(X)
             X = self.labels.matched(X, name) if self.labels else X
-            return extracted(self.extractor, X, is_counted)
+            return extracted(self.extractor, X, counts_first)
         if self.takes_sequences:
             X = as_padded(X, name)
             check_shape(self.owner, name, X.shape[2:], self.shape)

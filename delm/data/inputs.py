@@ -92,7 +92,7 @@ def _frame_values(frame: "dd.DataFrame | dd.Series") -> da.Array:
     return map_parts(frame, partial(_plain_values, dtype=dtype), frame.shape[1:], dtype)
 
 
-def allowing_gaps(values: Data) -> Data:
+def nullable_as_objects(values: Data) -> Data:
     """Convert a Dask series of nullable integers or booleans to objects, which can hold NA."""
     dtype = getattr(values, "dtype", None)
     is_nullable = getattr(dtype, "numpy_dtype", np.dtype(float)).kind in "biu"
@@ -305,7 +305,7 @@ def open_rows(
     return Dataset(source, (partial(check_block, suffix=suffix),))
 
 
-def small_column(array: Data, name: str) -> Column:
+def in_memory_column(array: Data, name: str) -> Column:
     """Wrap a small array as a `Column` in memory, so that `read_whole` can read it."""
     return MemoryColumn(to_numpy(array))
 

@@ -63,7 +63,7 @@ def _are_same_rows(index: pd.Index, other: pd.Index) -> bool:
     return bool(index.is_(other) or (index.equals(other) and (are_keys or index.empty)))
 
 
-def by_index(refusal: str, source: Frame, first: Frame, *others: Frame) -> list[Frame]:
+def aligned_by_index(refusal: str, source: Frame, first: Frame, *others: Frame) -> list[Frame]:
     """Reorder `others` to follow the index of `first`, or raise ValueError(refusal)."""
 
     def matched(part: Frame) -> Frame:
@@ -77,7 +77,7 @@ def by_index(refusal: str, source: Frame, first: Frame, *others: Frame) -> list[
     return [first, *map(matched, others)]
 
 
-def unmoved(refusal: str, source: Frame, *parts: Frame) -> list[Frame]:
+def require_same_order(refusal: str, source: Frame, *parts: Frame) -> list[Frame]:
     """Return `parts` if all have the rows of `source` in order, or raise ValueError(refusal)."""
     if not all(_are_same_rows(part.index, source.index) for part in parts):
         raise ValueError(refusal)

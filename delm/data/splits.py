@@ -67,7 +67,7 @@ class ByColumn:
         keys = as_numbers(column, field)
         if not np.isfinite(keys).all():
             raise ValueError(
-                f"order_by has a gap (a missing value) in {column.name!r}. Drop or fill such rows."
+                f"order_by has a missing value in {column.name!r}. Drop or fill such rows."
             )
         return keys
 

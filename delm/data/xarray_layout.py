@@ -20,8 +20,8 @@ from delm.data.columns import READ_BYTES
 from delm.data.coordinates import (
     cell_bounds_variables,
     declared_fill_values,
+    mask_fill_values,
     reindexed,
-    with_gaps,
     without_single_band,
 )
 from delm.data.kinds import is_data_array, is_dataset, is_lazy
@@ -171,7 +171,7 @@ class Samples:
         return [self._broadcast(self._in_order(name)) for name in self.arrays]
 
     def _in_order(self, name: Hashable) -> "xr.DataArray":
-        array = with_gaps(self.arrays[name])
+        array = mask_fill_values(self.arrays[name])
         for dimension, wanted in self.grid.variables[name].items():
             array = _matched(array, dimension, wanted)
         return array.transpose(..., *self.grid.variables[name])
@@ -209,7 +209,7 @@ class Samples:
             if not is_data_array(data):
                 results[name] = self._by_position(type(first), data, name)
                 continue
-            data = with_gaps(data if "band" in self.sizes else without_single_band(data))
+            data = mask_fill_values(data if "band" in self.sizes else without_single_band(data))
             data, lacking = reindexed(data, indexes, name)
             unlabelled = lacking if name == "y" else unlabelled
             for dimension, is_lacking in lacking.items():

@@ -64,7 +64,7 @@ def open_store(url: str, storage_options: Mapping[str, object] | None = None) ->
     return FsspecStore.from_mapper(filesystem.get_mapper(path))
 
 
-def usual_height(shape: tuple[int, ...], dtype: np.dtype) -> int:
+def default_chunk_rows(shape: tuple[int, ...], dtype: np.dtype) -> int:
     """Return the default number of rows per chunk for an array that delm writes."""
     return max(1, READ_BYTES // bytes_per_row(shape, dtype))
 
@@ -99,7 +99,7 @@ def create_array(
     store: Store, name: str, shape: tuple[int, ...], dtype: np.dtype, chunk_rows: int | None = None
 ) -> zarr.Array:
     """Create an empty zarr array with compressed, checksummed chunks of whole rows."""
-    chunk_rows = chunk_rows or usual_height(shape, dtype)
+    chunk_rows = chunk_rows or default_chunk_rows(shape, dtype)
     return zarr.create_array(
         store,
         name=name or None,
@@ -138,7 +138,7 @@ def _distant_owner(array: zarr.Array) -> str | None:
     return relay.distant_owner(str(store.root)) if isinstance(store, LocalStore) else None
 
 
-def out_of_reach(array: zarr.Array, name: str = "the rows") -> OSError:
+def unreachable_error(array: zarr.Array, name: str = "the rows") -> OSError:
     return FileNotFoundError(
         f"Not every worker can read {name}, at {_path_of(array)}. Use a shared folder or a URL."
     )
@@ -178,7 +178,7 @@ def read(
         ) from None
     except (OSError, ValueError, RuntimeError) as error:
         if isinstance(error, FileNotFoundError) and is_on_worker() and not is_reachable(array):
-            raise out_of_reach(array) from error
+            raise unreachable_error(array) from error
         rows = selection[0] if isinstance(selection, tuple) else selection
         start, stop, _ = rows.indices(array.shape[0])
         raise (OutOfReach if isinstance(error, OutOfReach) else OSError)(

@@ -10,7 +10,7 @@ from delm.engine.pairing import paired
 from delm.engine.passes import Engine
 
 
-def admitted(
+def prepare_inputs(
     engine: Engine | None,
     batch: Batch,
     grid: Grid | None = None,

@@ -36,7 +36,7 @@ class Fingerprint(Reduction[_Sum]):
     def start(self) -> _Sum:
         return _Sum()
 
-    def fold(self, state: _Sum, block: Block) -> None:
+    def accumulate(self, state: _Sum, block: Block) -> None:
         keys = block.places
         for name, array in block.arrays().items():
             array = array.reshape(len(array), -1)

@@ -54,7 +54,7 @@ class Journal:
         return contents
 
 
-class Aside(Journal):
+class PrefixedJournal(Journal):
     """A view of a journal that prefixes every entry name, for use by an auxiliary fit.
 
     Partly finished passes over the data are not saved, so they restart on resuming.

@@ -180,7 +180,11 @@ def _made_repeatable(scratch: Scratch, frames: Inputs, wants_order: bool, messag
         lengths = lengths or _counted(members[0])
         members = [with_lengths(each, lengths) for each in members]
     else:
-        check = matching.unmoved if is_ordered and not are_plain else matching.by_index
+        check = (
+            matching.require_same_order
+            if is_ordered and not are_plain
+            else matching.aligned_by_index
+        )
         joint = matching.together(members, step, partial(check, message))
         graph, keys, lengths = staged(scratch, *partitions_of(joint), lambda parts: len(parts[0]))
         members = [_frame_of(graph, keys, each, lengths, j) for j, each in enumerate(members)]
@@ -254,7 +258,7 @@ def _aligned_to(scratch: Scratch, group: _Group, first: _Group, message: str) ->
     raise ValueError(message)
 
 
-def in_known_order(X: Any) -> Any:
+def require_known_order(X: Any) -> Any:
     """Return X with a predictable row order, as a lazy output without an index needs, or raise.
 
     If X comes from user-defined functions, each partition's order is checked as it is computed.
@@ -267,12 +271,14 @@ def in_known_order(X: Any) -> Any:
         raise ValueError(_NO_ORDER_MESSAGE)
     if origin.is_row_by_row:
         return X
-    from delm.data.matching import together, unmoved
+    from delm.data.matching import require_same_order, together
 
-    graph, keys = partitions_of(together([X], origin.step, partial(unmoved, _NO_ORDER_MESSAGE)))
+    graph, keys = partitions_of(
+        together([X], origin.step, partial(require_same_order, _NO_ORDER_MESSAGE))
+    )
     return _frame_of(graph, keys, X, len(keys), 0)
 
 
-def is_known_by_its_index(X: Any) -> bool:
+def needs_index_to_align(X: Any) -> bool:
     """Return whether X is a Dask frame with an unpredictable row order but a named index."""
     return is_dask_frame(X) and any(meta_of(X).index.names) and not lineage.has_known_order(X.expr)

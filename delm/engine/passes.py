@@ -24,7 +24,7 @@ from delm.data.zarr_arrays import (
     ZarrColumn,
     for_reading,
     is_reachable,
-    out_of_reach,
+    unreachable_error,
 )
 from delm.engine.calls import Advance, Call, Process
 from delm.engine.dask_arrays import DaskColumn, underlying_zarr
@@ -45,7 +45,7 @@ State = TypeVar("State")
 
 
 class Reduction(ABC, Generic[State]):
-    """A statistic accumulated over rows. `fold` adds a block to a state (accumulator), in place.
+    """A statistic accumulated over rows. `accumulate` adds a block to a state, in place.
 
     If the reduction is also `Portable`, its state and its blocks are on the chosen device.
     """
@@ -58,7 +58,7 @@ class Reduction(ABC, Generic[State]):
     def start(self) -> State: ...
 
     @abstractmethod
-    def fold(self, state: State, block: Block) -> None: ...
+    def accumulate(self, state: State, block: Block) -> None: ...
 
     def merge(self, state: Any, other: State) -> None:
         """Add the accumulator `other` to `state` in place. Merge order is not row order."""
@@ -175,7 +175,7 @@ class Engine:
     def _require_reachable(self, array: zarr.Array, name: str) -> None:
         ask = partial(is_reachable, for_reading(array))
         if not self.is_local and not all(self.executor.everywhere(ask)):
-            raise out_of_reach(array, name)
+            raise unreachable_error(array, name)
 
     def computed(self, array: Any) -> Any:
         """Compute a Dask array once, into scratch; or densify another array, if there is room."""

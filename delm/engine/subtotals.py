@@ -19,7 +19,7 @@ import distributed
 from delm.data.dataset import Block, Source
 from delm.data.spans import Span
 from delm.engine.plan import Plan
-from delm.engine.tasks import PassInputs, fold_rows
+from delm.engine.tasks import PassInputs, accumulate_rows
 
 # The accumulator of each finished subtree, keyed by its first lane and its number of lanes.
 Subtotals = dict[tuple[int, int], object]
@@ -120,7 +120,9 @@ def accumulate_lanes(
 
     def add_lane(index: int, lane: _Lane) -> None:
         blocks, (start, stop) = lane
-        total.add(index, 1, context.copy().run(fold_rows, lambda: blocks, start, stop, job, None))
+        total.add(
+            index, 1, context.copy().run(accumulate_rows, lambda: blocks, start, stop, job, None)
+        )
 
     with _mapping(min(n_threads, len(run)), n_threads) as each:
         list(each(add_lane, run, read(*inputs)))

@@ -37,7 +37,7 @@ class _Merge(Reduction[list[T]]):
     def start(self) -> list[T]:
         return []
 
-    def fold(self, state: list[T], block: Block) -> None:
+    def accumulate(self, state: list[T], block: Block) -> None:
         self.merge(state, list(block.X))
 
     def merge(self, state: list[T], other: list[T]) -> None:

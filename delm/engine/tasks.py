@@ -97,12 +97,12 @@ def chain_tasks(
     name = type(job.value.reduction).__name__.lower()
     for start, stop in ranges:
         span = source.span(start, stop, tile_rows)
-        task = partial(fold_rows, span.read, start, stop)
+        task = partial(accumulate_rows, span.read, start, stop)
         state = Call(task, [job, state, *span.inputs], name, lane, start, stop - start)
     return state
 
 
-def fold_rows(
+def accumulate_rows(
     read: Callable[..., Iterator[Block]],
     start: int,
     stop: int,
@@ -120,7 +120,7 @@ def fold_rows(
         for block in read(*inputs):
             block = prepare(block, steps)
             if len(block):
-                reduction.fold(state, block.on(device))
+                reduction.accumulate(state, block.on(device))
         return HOST.put(state) if travels else state
 
 

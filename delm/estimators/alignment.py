@@ -24,7 +24,7 @@ from delm.estimators.ridge import Classifier, Regressor, RidgeModel
 from delm.fitting.recipe import Recipe
 from delm.input_types import Json
 from delm.maths.activations import ACTIVATIONS
-from delm.methods.alignment import FeedbackAlignment, OwnHead, Schedule
+from delm.methods.alignment import FeedbackAlignment, Schedule, TrainedHead
 
 
 @with_parameters
@@ -60,7 +60,7 @@ class _FeedbackAlignment(RidgeModel):
             self._convolutions(),
         )
         return Recipe(
-            [trainer], self._ridge() if self.ridge_readout or self.keep_moments else OwnHead()
+            [trainer], self._ridge() if self.ridge_readout or self.keep_moments else TrainedHead()
         )
 
     def _convolutions(self) -> tuple[tuple[int, int], ...]:

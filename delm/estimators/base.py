@@ -472,7 +472,7 @@ def _fitted_or_recipe(features: object) -> Network | Recipe:
 
 
 def _extractor_of(features: object) -> Any:
-    """Return one column's extractor: its `InputSpec` if fitted, or else its `Extraction`."""
+    """Return one column's extractor: its `InputSpec` if fitted, or else its `ExtractorSpec`."""
     if isinstance(features, type) or not getattr(_unfrozen(features), "_only_extracts", False):
         raise ValueError(
             f"A column's features must be TextFeatures() or PretrainedFeatures(), not {features!r}."

@@ -8,11 +8,11 @@ from sklearn.utils import Tags
 
 from delm.compat import StrOptions
 from delm.data.batch import Batch
-from delm.data.extracted import as_rows
+from delm.data.extracted import as_extractor_input
 from delm.estimators.base import Estimator
 from delm.estimators.parameters import COUNT, estimator, parameter
 from delm.fitting.extracting import fit_extractor
-from delm.fitting.recipe import Extraction, Recipe
+from delm.fitting.recipe import ExtractorSpec, Recipe
 from delm.input_types import Data, Json
 from delm.layers import HashedText
 from delm.methods.pretrained import OnnxNetwork
@@ -34,7 +34,7 @@ class _Extracting(Estimator):
 
     _only_extracts: ClassVar = True
 
-    def _extraction(self) -> Extraction:
+    def _extraction(self) -> ExtractorSpec:
         raise NotImplementedError
 
     def _recipe(self) -> Recipe:
@@ -90,18 +90,18 @@ class RocketFeatures(_Extracting):
 
     n_features: int = parameter(COUNT, default=10_000, kw_only=False)
 
-    def _extraction(self) -> Extraction:
+    def _extraction(self) -> ExtractorSpec:
         return RandomKernels(self.n_features, self.channels, self.standardize, self.random_state)
 
 
 @dataclass(frozen=True)
-class _Hashing(Extraction):
+class _Hashing(ExtractorSpec):
     """Builds the `HashedText` layer of `TextFeatures`, after checking that X is text."""
 
     n_features: int
 
     def fitted(self, X: Data, seed: int) -> HashedText:
-        as_rows(X, "text")
+        as_extractor_input(X, "text")
         return HashedText(self.n_features)
 
 
@@ -123,7 +123,7 @@ class TextFeatures(_Extracting):
 
     n_features: int = parameter(COUNT, default=4096, kw_only=False)
 
-    def _extraction(self) -> Extraction:
+    def _extraction(self) -> ExtractorSpec:
         return _Hashing(self.n_features)
 
     def _ignored_parameters(self) -> dict[str, str]:
@@ -159,7 +159,7 @@ class PretrainedFeatures(_Extracting):
     output_name: str | None = parameter(None, str, default=None)
     token_pooling: str = parameter(StrOptions({"auto", "mean", "cls"}), default="auto")
 
-    def _extraction(self) -> Extraction:
+    def _extraction(self) -> ExtractorSpec:
         settings = self.revision, self.output_name, self.token_pooling, self.channels
         return OnnxNetwork(self.model, *settings)
 

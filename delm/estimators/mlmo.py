@@ -30,7 +30,7 @@ from delm.input_types import Data
 from delm.methods.moelm.descent import PATIENCE
 from delm.methods.moelm.stack import USUAL_SIZES, Stack
 from delm.methods.moelm.trainer import USUAL_ENCODER_ALPHA, USUAL_LABEL_ALPHA, MultiObjective
-from delm.readouts.warm_start import OUTGROWN, refreshed
+from delm.readouts.warm_start import RETRAIN_RATIO, warm_start_update
 from delm.training.loop import Stopping
 
 PerLayer = float | Sequence[float]
@@ -179,18 +179,18 @@ class _MLMOELM(_MultiObjective, RidgeModel):
     def _fit(self, rows: Batch, validation: Batch | None = None, is_warm: bool = False) -> Self:
         """Fit the model. A warm start corrects an ensemble or a monotone model, keeping its layers.
 
-        With `OUTGROWN` times as many rows as before, such a model is fitted afresh instead. A warm
-        start of any other network continues its training.
+        With `RETRAIN_RATIO` times as many rows as before, such a model is fitted afresh instead.
+        A warm start of any other network continues its training.
         """
         if not (self.warm_start and self.__sklearn_is_fitted__()):
             return super()._fit(rows, validation)
         recipe, network = self._checked_recipe(rows.X), self._network
-        is_average = recipe.mixes_candidates and self.early_stopping and self.start_ == "minibatch"
+        is_average = recipe.blends_baselines and self.early_stopping and self.start_ == "minibatch"
         if not (is_average or network.constraints) or self.checkpoint:
             return super()._fit(rows, validation)
-        if len(rows) >= OUTGROWN * (network.n_rows or np.inf):
+        if len(rows) >= RETRAIN_RATIO * (network.n_rows or np.inf):
             return Estimator._fit(self, rows, validation)
-        fitted = refreshed(recipe, self._fitted, rows, validation)
+        fitted = warm_start_update(recipe, self._fitted, rows, validation)
         return self._set_fitted(fitted) if fitted else super()._fit(rows, validation)
 
 

@@ -16,7 +16,7 @@ from delm.input_types import Json
 from delm.layers import Pretrained
 from delm.maths.intervals import Spread
 from delm.model import Network
-from delm.readouts.growth import scaling_of
+from delm.readouts.growth import column_scaler
 from delm.readouts.learner import Learner
 from delm.readouts.warm_up import WarmUp
 from delm.tables.names import find_columns
@@ -53,7 +53,7 @@ def restored_fit(stored: Json, owner: str) -> Fitted:
         fitted.learner = Learner.restored(stored["learner"], prod(network.input_spec.shape))
         # Store format 2 listed the constant columns, instead of scaling them by zero.
         if constants := stored["learner"].get("constants"):
-            scaling = scaling_of(network)
+            scaling = column_scaler(network)
             for column in constants if scaling else ():
                 scaling.factor[column] = 0  # type: ignore[union-attr]
         _check_equal("units", len(fitted.learner.stream.sums.ht), network.widths[-1])

@@ -16,7 +16,7 @@ from delm.compat import _get_output_config
 from delm.data.batch import Batch
 from delm.data.kinds import is_dask_frame, is_data_array, is_dataset
 from delm.engine.mapping import RowMap
-from delm.engine.pairing import is_known_by_its_index
+from delm.engine.pairing import needs_index_to_align
 from delm.estimators.base import Estimator
 from delm.estimators.bases import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from delm.estimators.parameters import with_parameters
@@ -139,7 +139,7 @@ class Predictor(Estimator):
             "precision", "recall", "f1", "support", "roc_auc" and "average_precision".
         """
         scorer, rows = self._calibrated_scorer, self._labelled(X, y, sample_weight)
-        return scorer.judged(rows, True).metrics() | scorer.own_losses(rows)
+        return scorer.evaluate(rows, True).metrics() | scorer.own_losses(rows)
 
     def feature_importance(
         self, X: Data, y: Data, sample_weight: Data | None = None
@@ -360,7 +360,7 @@ class Classifying(ClassifierMixin, Predictor):
         k = min(k, len(self.classes_))
         finish = partial(as_top, probabilities=scorer.probabilities, classes=self.classes_, k=k)
         top = partial(mapped, self._network, X, axes={"rank": None})
-        if is_data_array(X) or is_dataset(X) or is_known_by_its_index(X):
+        if is_data_array(X) or is_dataset(X) or needs_index_to_align(X):
             # These outputs cannot hold a structured array, so each field is mapped on its own.
             labels, chances = (
                 top(RowMap(scorer.layers(), partial(field_of, finish=finish, name=name)), name)
@@ -386,7 +386,9 @@ class Classifying(ClassifierMixin, Predictor):
         -------
         accuracy : float
         """
-        return float(self._scorer.judged(self._labelled(X, y, sample_weight)).metrics()["accuracy"])
+        return float(
+            self._scorer.evaluate(self._labelled(X, y, sample_weight)).metrics()["accuracy"]
+        )
 
 
 class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
@@ -464,4 +466,4 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
         -------
         r2 : float
         """
-        return float(self._scorer.judged(self._labelled(X, y, sample_weight)).metrics()["r2"])
+        return float(self._scorer.evaluate(self._labelled(X, y, sample_weight)).metrics()["r2"])

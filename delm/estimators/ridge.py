@@ -32,7 +32,7 @@ from delm.evaluation.cross_validation import k_fold_scores, leave_one_out_score
 from delm.fitting.recipe import Fitted, Recipe
 from delm.input_types import ColumnName, Data
 from delm.losses import LOSSES, LogLoss, Loss, Quantile, Tweedie
-from delm.readouts.online import Online, require_plain, require_sums
+from delm.readouts.online import Online, require_additive, require_plain_ridge
 from delm.readouts.penalty import Penalty
 from delm.readouts.ridge import Ridge
 
@@ -121,12 +121,6 @@ class RidgeModel(Predictor):
         """Return the recipe with a ridge readout as its head, since online updates need one."""
         return recipe if isinstance(recipe.head, Ridge) else replace(recipe, head=self._ridge())
 
-    def _ignored_parameters(self) -> dict[str, str]:
-        holds_out = getattr(self, "early_stopping", False) or self.augment
-        if holds_out or getattr(self._recipe().head, "tunes", False):
-            return {}
-        return {"validation_fraction": "when rows are held out, to tune or to stop early"}
-
     @property
     def _online(self) -> Online:
         return Online(self._ridge_recipe(self._whole_recipe()), super()._current_fit())
@@ -148,7 +142,7 @@ class RidgeModel(Predictor):
 
     def _online_for(self, action: str) -> Online:
         """Return the online updater. Raise an error naming `action` if updates are impossible."""
-        require_sums(self._ridge_recipe(self._whole_recipe()), action)
+        require_additive(self._ridge_recipe(self._whole_recipe()), action)
         self._require_moments(action)
         return self._online
 
@@ -256,7 +250,7 @@ class RidgeModel(Predictor):
         if not isinstance(n_units, Integral) or not 1 <= n_units <= self.n_hidden_:
             raise ValueError(f"n_units must be from 1 to {self.n_hidden_}, not {n_units!r}.")
         alpha, online = self.alpha_, self._online
-        require_sums(online.recipe, "prune", adds_rows=False)
+        require_additive(online.recipe, "prune", adds_rows=False)
         rows = None if X is None and y is None else self._labelled(X, y, sample_weight)
         if rows is None:
             self._require_moments("prune", ", or pass the training rows")
@@ -318,7 +312,7 @@ class RidgeModel(Predictor):
         self, method: Callable[..., ArrayLike], rows: Batch, scoring: str | None
     ) -> np.ndarray:
         scorer = self._scorer
-        require_plain(scorer.recipe, "Cross-validating the readout")
+        require_plain_ridge(scorer.recipe, "Cross-validating the readout")
         return np.asarray(method(scorer, self._fitted.attributes.get("alpha_"), rows, scoring))
 
 

@@ -78,7 +78,7 @@ def _category_terms(
 
     The total adds up the category's one-hot, log-count, numeric-value and target-mean features.
     """
-    from delm.tables.encoding import values_of
+    from delm.tables.encoding import numeral_values
 
     keys = list(dict.fromkeys([*(feature.counts or ()), *feature.categories]))
     ranks = np.array([*(feature.ranks.get(key, 0) for key in keys), 0])
@@ -88,7 +88,7 @@ def _category_terms(
     if feature.counts:
         terms += np.outer(feature.log_counts[ranks], slopes[n_flags])
     if feature.parts:
-        terms += np.outer(np.nan_to_num(values_of([*keys, ""]), nan=feature.fill), slopes[-1])
+        terms += np.outer(np.nan_to_num(numeral_values([*keys, ""]), nan=feature.fill), slopes[-1])
     if by_rank is not None:
         terms += by_rank[ranks]
     names = [f"{feature.name}={key or '(missing)'}" for key in [*keys, "(other)"]]

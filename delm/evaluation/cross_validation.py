@@ -28,7 +28,7 @@ from delm.maths.hashing import scramble
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem
 from delm.maths.symmetric import Symmetric, row_dots
-from delm.readouts.online import require_sums
+from delm.readouts.online import require_additive
 from delm.readouts.penalty import Penalty
 
 _FLOAT64 = np.dtype(np.float64)
@@ -96,8 +96,8 @@ def _checked_scoring(scorer: Scorer, action: str, scoring: str | None) -> str:
     """Return the metric's name. Raise an error if the hidden layers would leak the labels."""
     if scorer.network.uses_labels:
         raise ValueError(
-            f"{action} would flatter this {scorer.recipe.name}, whose hidden layers or features "
-            "have learned from labels, perhaps those of the rows left out. Score it on rows that "
+            f"{action} would be optimistic for this {scorer.recipe.name}, whose hidden layers or "
+            "features may have learned from the labels of the rows left out. Score it on rows that "
             "it has not seen, or use scikit-learn's cross_val_score, which refits the layers."
         )
     if scorer.network.has_target_means:
@@ -106,7 +106,7 @@ def _checked_scoring(scorer: Scorer, action: str, scoring: str | None) -> str:
             "hold the targets of the rows left out. Score it on rows that it has not seen, or use "
             "scikit-learn's cross_val_score, which finds the means anew."
         )
-    require_sums(scorer.recipe, action, adds_rows=False)
+    require_additive(scorer.recipe, action, adds_rows=False)
     allowed = ("r2", "mse") if scorer.task == "regression" else ("accuracy", "mse")
     if scoring not in (None, *allowed):
         raise ValueError(f"scoring must be one of {allowed}, not {scoring!r}.")

@@ -10,7 +10,7 @@ from delm.data.dataset import Block, prepare
 from delm.engine.mapping import RowMap, map_rows
 from delm.evaluation.importance import columns_of
 from delm.evaluation.outputs import Scorer
-from delm.fitting.sampling import most_sampled_rows
+from delm.fitting.sampling import max_sample_rows
 from delm.input_types import ColumnName
 from delm.maths.hashing import row_keys
 from delm.maths.quantiles import weighted_quantiles
@@ -47,7 +47,7 @@ class Diagnostics:
         if not cls.suits(scorer):
             raise ValueError("This plot is for a model of one target or of two classes.")
         scorer = replace(scorer, recipe=replace(scorer.recipe, class_weight=None))
-        size = most_sampled_rows(scorer.layers()[0].shape[0], _SAMPLE_ROWS)
+        size = max_sample_rows(scorer.layers()[0].shape[0], _SAMPLE_ROWS)
         rows = prepare(scorer.sample(batch, size, ()), (scorer.targets,))
         y = scorer.targets.matrix(rows.y, np.dtype(float))[:, -1]
         exposures = _exposures(scorer, rows.X)

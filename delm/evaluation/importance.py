@@ -11,7 +11,7 @@ from delm.engine.mapping import RowMap, map_rows
 from delm.engine.progress import progress_bar
 from delm.evaluation.metrics import own_loss_values
 from delm.evaluation.outputs import Scorer
-from delm.fitting.sampling import most_sampled_rows
+from delm.fitting.sampling import max_sample_rows
 from delm.fitting.targets import log_losses
 from delm.input_types import ColumnName
 from delm.losses import Quantile, Tweedie
@@ -35,7 +35,7 @@ def permutation_importance(scorer: Scorer, batch: Batch) -> "pd.Series":
     layers = scorer.layers()
     groups = columns_of(network)
     affordable = max(_FEWEST_ROWS, int(_FLOPS / len(groups) / sum(each.flops for each in layers)))
-    rows = scorer.sample(batch, min(affordable, most_sampled_rows(layers[0].shape[0])), ())
+    rows = scorer.sample(batch, min(affordable, max_sample_rows(layers[0].shape[0])), ())
     rows = prepare(rows, (targets,))
     if np.ptp(rows.weights):  # resample by weight, since shuffling treats all rows alike
         size, totals = max(len(rows), min(_STEADY_ROWS, affordable)), np.cumsum(rows.weights)

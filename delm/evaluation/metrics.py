@@ -193,7 +193,7 @@ class ClassificationSums(Reduction[ClassificationTotals]):
             classes, isinstance(self.targets, LabelSets), np.zeros((4, len(classes))), rankings
         )
 
-    def fold(self, state: ClassificationTotals, block: Block) -> None:
+    def accumulate(self, state: ClassificationTotals, block: Block) -> None:
         w, each = block.weights_or_ones(), np.arange(self.targets.width)
         if state.is_multilabel:
             actual, predicted = block.y > 0, as_label_sets(block.X) > 0
@@ -253,7 +253,7 @@ class Residuals(Reduction[RegressionTotals]):
     def start(self) -> RegressionTotals:
         return RegressionTotals(self.n_targets, self.bounds is not None)
 
-    def fold(self, state: RegressionTotals, block: Block) -> None:
+    def accumulate(self, state: RegressionTotals, block: Block) -> None:
         errors = block.X[:, : self.n_targets] - block.y
         columns = [block.y, errors, np.abs(errors)]
         if self.bounds is not None:
@@ -275,7 +275,7 @@ class OwnLosses(Reduction[ColumnStatistics]):
     def start(self) -> ColumnStatistics:
         return ColumnStatistics(2)
 
-    def fold(self, state: ColumnStatistics, block: Block) -> None:
+    def accumulate(self, state: ColumnStatistics, block: Block) -> None:
         both = block.X, np.full_like(block.X, self.constant)
         values = [own_loss_values(self.loss, each, block.y) for each in both]
         state.add(np.transpose(values), block.weights)

@@ -18,7 +18,7 @@ from delm.data.kinds import is_dask_frame, is_dataset, is_lazy, is_pandas, lengt
 from delm.data.xarray_layout import Grid
 from delm.data.xarray_rows import on_samples
 from delm.engine.mapping import RowMap, map_rows
-from delm.engine.pairing import in_known_order, is_known_by_its_index
+from delm.engine.pairing import needs_index_to_align, require_known_order
 from delm.engine.passes import Engine, Reduction, State
 from delm.evaluation.assignable import Assignable
 from delm.evaluation.metrics import (
@@ -28,11 +28,11 @@ from delm.evaluation.metrics import (
     RegressionTotals,
     Residuals,
 )
-from delm.fitting.labels import OnlyKnown
+from delm.fitting.labels import RejectUnknownLabels
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Recipe
-from delm.fitting.sampling import Sample, unmerged, with_keys
-from delm.fitting.survey import with_numbers
+from delm.fitting.sampling import Sample, split_into_copies, with_keys
+from delm.fitting.survey import with_numeric_y
 from delm.fitting.targets import (
     ClassTargets,
     LabelSets,
@@ -45,7 +45,7 @@ from delm.fitting.weighting import by_class
 from delm.input_types import Data, Frame, Json
 from delm.layers import Chain, LogitReadout, LogReadout, Readout
 from delm.losses import Quantile, Tweedie
-from delm.maths.calibration import USUAL_CURVE, Calibration, base_rate_offsets
+from delm.maths.calibration import DEFAULT_CALIBRATION_CURVE, Calibration, base_rate_offsets
 from delm.maths.intervals import Bounds, interval_units
 from delm.model import Network
 
@@ -73,10 +73,10 @@ def mapped(
         if not samples.is_plain:
             return on_samples(samples, on_rows, function.empty(0), axes or {}, name)
         (X,) = samples.features
-    if is_known_by_its_index(X):
+    if needs_index_to_align(X):
         on_part = partial(_with_index, input_spec, function, name, list((axes or {}).values()))
         return X.map_partitions(on_part, meta=on_part(meta_of(X)))
-    rows = input_spec.open(in_known_order(X))
+    rows = input_spec.open(require_known_order(X))
     if not is_dask_frame(X) or name == "features":  # a whole partition's features are too large
         return map_rows(rows, function)
     array: Any = map_rows(rows, function, lengths_of(X))
@@ -164,8 +164,10 @@ class Scorer:
     def only_known(self, rows: Dataset) -> Dataset:
         """Add a step that rejects unknown labels, or that converts targets to numbers."""
         if self.task == "classification":
-            return rows.then(OnlyKnown(self.classes, "Correct it, or leave such rows out."))
-        return with_numbers(rows, self.task)
+            return rows.then(
+                RejectUnknownLabels(self.classes, "Correct it, or leave such rows out.")
+            )
+        return with_numeric_y(rows, self.task)
 
     def layers(self, units: Iterable[int] = ()) -> Chain:
         """Return the layers from a row to its outputs, followed by the activations of `units`."""
@@ -198,7 +200,7 @@ class Scorer:
         return (
             self._readout_targets.usual_curve
             if isinstance(self._readout_targets, Logits)
-            else USUAL_CURVE
+            else DEFAULT_CALIBRATION_CURVE
         )[None]
 
     @property
@@ -216,10 +218,10 @@ class Scorer:
     def reduce(self, batch: Batch, score: Reduction[State], layers: Chain | None = None) -> State:
         """Reduce the batch, with X replaced by the predictions or by the output of `layers`."""
         with Engine(self.recipe.verbose) as engine:
-            rows = with_numbers(open_batch(engine, self.network, self.task, batch), self.task)
+            rows = with_numeric_y(open_batch(engine, self.network, self.task, batch), self.task)
             return engine.reduce(rows.then(*layers or self.point_layers()), score, "Scoring")
 
-    def judged(
+    def evaluate(
         self, batch: Batch, uses_calibration: bool = False
     ) -> ClassificationTotals | RegressionTotals:
         """Evaluate the model in one pass, and return the totals that give its metrics.
@@ -248,7 +250,7 @@ class Scorer:
         with Engine(self.recipe.verbose) as engine:
             rows = open_batch(engine, self.network, self.task, batch)
             rows = rows.then(*by_class(weighted(engine, self.recipe, rows, self.task)))
-            rows = self.only_known(rows) if layers else with_numbers(rows, self.task)
+            rows = self.only_known(rows) if layers else with_numeric_y(rows, self.task)
             rows = rows.then(with_keys, *layers)
             size = min(size, rows.n_rows)
             what = f"Sampling {size:,} rows of {self.targets.width:,} outputs"
@@ -258,7 +260,7 @@ class Scorer:
             sample = engine.reduce(rows, Sample(size), "Predicting")
         require_weight(bool(sample))
         found = sample.rows()
-        return unmerged(found, found.weights.sum() / size)[0]
+        return split_into_copies(found, found.weights.sum() / size)[0]
 
     def calibration(self, batch: Batch) -> Calibration:
         """Fit a calibration of the probabilities or the intervals on a sample of the batch."""

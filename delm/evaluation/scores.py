@@ -44,7 +44,7 @@ class Confusions(Reduction[Counter[tuple[int, int]]]):
     def start(self) -> Counter[tuple[int, int]]:
         return Counter()
 
-    def fold(self, state: Counter[tuple[int, int]], block: Block) -> None:
+    def accumulate(self, state: Counter[tuple[int, int]], block: Block) -> None:
         actual = class_codes(self.classes, block.y)
         predicted = predicted_codes(block.X)[actual >= 0]
         state.update(zip(actual[actual >= 0].tolist(), predicted.tolist(), strict=True))

@@ -12,7 +12,7 @@ import numpy as np
 
 from delm.data.batch import Batch
 from delm.data.columns import READ_BYTES, Packed, bytes_per_row
-from delm.data.coordinates import with_gaps
+from delm.data.coordinates import mask_fill_values
 from delm.data.frames import each_part
 from delm.data.inputs import as_array, as_frame, as_sliceable, with_known_shape
 from delm.data.kinds import (
@@ -28,7 +28,7 @@ from delm.data.kinds import (
 from delm.data.splits import FIRST_VALUES, ByColumn, at_random, is_within
 from delm.data.subsets import Mask, masked
 from delm.data.windows import Windows, overlap_of
-from delm.engine.arguments import admitted
+from delm.engine.arguments import prepare_inputs
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
 from delm.fitting.recipe import seed_of
@@ -167,8 +167,8 @@ def _opened(engine: Engine, batch: Batch) -> tuple[Any, Any, Any]:
         if set(y.dims[1:]) & set(X.dims):
             raise ValueError(_SEVERAL_SAMPLE_DIMENSIONS)
         X = X.transpose(y.dims[0], ...) if y.dims[0] in X.dims else X
-    batch = replace(batch, X=with_gaps(X) if is_data_array(X) else X)
-    batch = admitted(engine, batch, as_given=True)
+    batch = replace(batch, X=mask_fill_values(X) if is_data_array(X) else X)
+    batch = prepare_inputs(engine, batch, as_given=True)
     return _sliceable(batch.X), _sliceable(batch.y), _sliceable(batch.cv)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from delm.data.batch import Batch
 from delm.data.columns import to_numpy
-from delm.engine.arguments import admitted
+from delm.engine.arguments import prepare_inputs
 from delm.engine.mapping import RowMap, map_rows
 from delm.engine.passes import Engine
 from delm.fitting.categories import Codes
@@ -21,11 +21,11 @@ from delm.model import Network
 def out_of_fold_features(recipe: Recipe, network: Network, batch: Batch) -> np.ndarray | da.Array:
     """Return the last hidden layer's output for training rows, with out-of-fold target means."""
     with Engine(recipe.verbose) as engine:
-        batch = admitted(engine, batch, network.grid, network.input_spec.features)
+        batch = prepare_inputs(engine, batch, network.grid, network.input_spec.features)
         task = fitted_task(recipe, network)
         rows = open_batch(engine, network, task, batch)
         _, (codes, means) = out_of_fold_means(engine, recipe, network, rows, task)
-    X = network.input_spec.open(batch.X, is_counted=True)
+    X = network.input_spec.open(batch.X, counts_first=True)
     if isinstance(X, da.Array):
         X = X.rechunk({1: -1}).map_blocks(partial(_out_of_fold_codes, codes), dtype=means.dtype)
     else:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import zarr
 
-from delm.data.zarr_arrays import for_reading, read, usual_height
+from delm.data.zarr_arrays import default_chunk_rows, for_reading, read
 from delm.files.readers.base import Expected, Piece
 from delm.input_types import Json
 from delm.maths.workspace import slices
@@ -43,7 +43,7 @@ class GrowingDataset(ZarrRows):
         self.record |= {k: v for k, v in mark.items() if k not in ("complete", "format")}
         for name, array in arrays.items():
             self.appenders[name] = Appender.create(self.store, name, array.shape[1:], array.dtype)
-            for rows in slices(self.n_rows, usual_height(array.shape, array.dtype)):
+            for rows in slices(self.n_rows, default_chunk_rows(array.shape, array.dtype)):
                 self.appenders[name].append(read(array, rows, is_fresh=True))
 
     @property
@@ -157,7 +157,7 @@ def _arrays_of(place: Location) -> dict[str, zarr.Array]:
 
 
 def _has_small_chunks(array: zarr.Array) -> bool:
-    return _RECHUNK_FACTOR * array.chunks[0] < usual_height(array.shape, array.dtype)
+    return _RECHUNK_FACTOR * array.chunks[0] < default_chunk_rows(array.shape, array.dtype)
 
 
 @contextmanager

@@ -140,7 +140,7 @@ class _WriteParts(Reduction[None]):
     def start(self) -> None:
         pass
 
-    def fold(self, state: None, block: Block) -> None:
+    def accumulate(self, state: None, block: Block) -> None:
         ids = [] if block.y is None else [block.y[name].copy() for name in block.y.dtype.names]
         columns = map(_cast_exactly, [*ids, *np.ascontiguousarray(block.X.T)], self.schema)
         self.write(pa.Table.from_arrays(list(columns), schema=self.schema), block.start)

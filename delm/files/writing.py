@@ -7,7 +7,7 @@ from delm.data.batch import Batch
 from delm.data.inputs import as_frame
 from delm.data.kinds import column_names
 from delm.data.secrets import hiding_secrets
-from delm.engine.arguments import admitted
+from delm.engine.arguments import prepare_inputs
 from delm.engine.passes import Engine
 from delm.engine.progress import Verbosity
 from delm.input_types import Data, Frame
@@ -45,7 +45,7 @@ def write_dataset(
     """
     check_destination(path, "dataset", overwrite, storage_options)
     with Engine(verbose) as engine:
-        batch = admitted(engine, Batch(X, y), as_given=True)
+        batch = prepare_inputs(engine, Batch(X, y), as_given=True)
         frame = as_frame(batch.X)
         names = {"X": column_names(batch.X), "y": column_names(batch.y)}
         if frame is not None and not _fits_one_dtype(frame):

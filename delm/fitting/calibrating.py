@@ -9,8 +9,8 @@ from delm.data.dataset import Block
 from delm.fitting.recipe import Job
 from delm.fitting.reductions import Measure
 from delm.fitting.sampling import most_scored_rows
-from delm.fitting.selection import Judge, mixed
-from delm.fitting.survey import with_numbers
+from delm.fitting.selection import ValidationSet, mixed
+from delm.fitting.survey import with_numeric_y
 from delm.fitting.targets import (
     Logits,
     LogTargets,
@@ -19,7 +19,7 @@ from delm.fitting.targets import (
     probabilities_of,
     row_log_losses,
 )
-from delm.fitting.training_data import TrainingData, computed, targets_of, with_raw
+from delm.fitting.training_data import TrainingData, computed, targets_only, with_raw
 from delm.layers import Output
 from delm.losses import LogLoss, Quantile, Tweedie
 from delm.maths.calibration import Calibration
@@ -41,12 +41,12 @@ def check_calibration_fits(job: Job) -> None:
     )
 
 
-def validation_without_offsets(data: TrainingData) -> tuple[Judge, np.ndarray | float]:
+def validation_without_offsets(data: TrainingData) -> tuple[ValidationSet, np.ndarray | float]:
     """Return the validation set with its original targets and weights, and its rows' offsets."""
-    val_set = Judge.of(data.evaluation_folds, data.labelled)
+    val_set = ValidationSet.of(data.evaluation_folds, data.labelled)
     if not data.offsetting:
         return val_set, 0.0
-    raw = np.concatenate([targets_of(with_raw(f.validation)).raw for f in data.evaluation_folds])
+    raw = np.concatenate([targets_only(with_raw(f.validation)).raw for f in data.evaluation_folds])
     rows, offsets = data.offsetting.undo(replace(val_set.rows, raw=raw), data.labelled)
     return replace(val_set, rows=rows, T=data.labelled.matrix(rows.y, _FLOAT64)), offsets
 
@@ -59,7 +59,7 @@ def _real_targets(data: TrainingData) -> RealTargets:
 
 
 def probability_curves(
-    data: TrainingData, val_set: Judge, scores: np.ndarray
+    data: TrainingData, val_set: ValidationSet, scores: np.ndarray
 ) -> Calibration | None:
     """Fit the calibration from out-of-fold scores to probabilities. Return None for a regressor."""
     targets = data.labelled
@@ -102,7 +102,7 @@ def intervals(
 
 
 def base_rate(
-    data: TrainingData, val_set: Judge, scores: list[np.ndarray], weights: np.ndarray
+    data: TrainingData, val_set: ValidationSet, scores: list[np.ndarray], weights: np.ndarray
 ) -> np.ndarray:
     """Return the mean prediction that the model should give on the validation rows.
 
@@ -120,7 +120,7 @@ def base_rate(
 def intercept_shift(
     wanted: np.ndarray,
     targets: Targets,
-    val_set: Judge,
+    val_set: ValidationSet,
     scores: np.ndarray,
     curves: Calibration | None,
 ) -> np.ndarray:
@@ -155,14 +155,14 @@ def _beside_target(block: Block) -> Block:
 
 def match_training_total(job: Job, network: Network) -> Network:
     """Rescale a log-link model so that its predictions sum to the total of y, as a GLM's do."""
-    rows = with_numbers(job.rows, job.task).then(*network.predicting_layers(), _beside_target)
+    rows = with_numeric_y(job.rows, job.task).then(*network.predicting_layers(), _beside_target)
     predicted, actual = job.engine.reduce(rows, Measure(2), "Matching the total").mean
     intercept = network.readout.intercept + np.log(actual / predicted)
     return replace(network, readout=replace(network.readout, intercept=intercept))
 
 
 def reported_loss(
-    data: TrainingData, val_set: Judge, scores: np.ndarray, calibration: Calibration | None
+    data: TrainingData, val_set: ValidationSet, scores: np.ndarray, calibration: Calibration | None
 ) -> float:
     """Return a value for `validation_losses_`: the log loss, or a regressor's loss in y's units."""
     rows, targets = replace(val_set.rows, X=scores), data.labelled

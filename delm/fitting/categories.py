@@ -17,7 +17,7 @@ from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.fitting.targets import ClassTargets, RealTargets, Targets
 from delm.layers import Chain, Ramps, Readout, TargetMeans, apply
-from delm.maths.alpha import by_gcv
+from delm.maths.alpha import alpha_by_gcv
 from delm.maths.hashing import scramble
 from delm.maths.moments import Moments
 from delm.maths.ridge import DirectSystem
@@ -136,7 +136,7 @@ class _SumByCode(Reduction[np.ndarray]):
         system = DirectSystem(moments, X.dtype)
         if system.is_constant:
             return self
-        coef = system.solve(by_gcv(system, len(X)).best)
+        coef = system.solve(alpha_by_gcv(system, len(X)).best)
         return replace(self, explained=(scaling, Readout(coef, system.intercept(coef))))
 
     def cost(self, width: int, itemsize: int) -> Cost:
@@ -147,7 +147,7 @@ class _SumByCode(Reduction[np.ndarray]):
     def start(self) -> np.ndarray:
         return np.zeros((2 + self._n_means, _N_PARTS, self.codes.count))
 
-    def fold(self, state: np.ndarray, block: Block) -> None:
+    def accumulate(self, state: np.ndarray, block: Block) -> None:
         weights, n_columns = block.weights_or_ones(), self.codes.n_columns
         codes = block.X[:, -n_columns:].astype(np.intp)
         cells = (codes + self.codes.count * _parts_of(block.groups)[:, None]).ravel()

@@ -16,11 +16,11 @@ from delm.fitting.calibrating import (
     validation_without_offsets,
 )
 from delm.fitting.interactions.fit import Interactions, fit_interactions
-from delm.fitting.recipe import Finished, Job, LinearModel
+from delm.fitting.recipe import HeadResult, Job, LinearModel
 from delm.fitting.scaling import clip_layer
-from delm.fitting.selection import Judge, mixed
+from delm.fitting.selection import ValidationSet, mixed
 from delm.fitting.targets import ClassTargets, Targets
-from delm.fitting.training_data import TrainingData, targets_of
+from delm.fitting.training_data import TrainingData, targets_only
 from delm.input_types import Json
 from delm.layers import Clip, LinearPart, Output, Readout
 from delm.losses import LogLoss, Tweedie
@@ -42,10 +42,10 @@ class _Candidates:
     linear: LinearModel | None
 
     @classmethod
-    def of(cls, job: Job, data: TrainingData, finished: Finished) -> "_Candidates":
+    def of(cls, job: Job, data: TrainingData, finished: HeadResult) -> "_Candidates":
         targets, constants, scores = data.labelled, [], []
         for fold, own in zip(data.folds, finished.scores, strict=True):
-            rows = targets_of(fold.sample)
+            rows = targets_only(fold.sample)
             T = targets.matrix(rows.y, _FLOAT64)
             constants.append(targets.loss.best_constant(T, rows.weights))
             scores.append(np.broadcast_to(constants[-1], own.shape))
@@ -58,7 +58,7 @@ class _Candidates:
 
 
 def blend_and_calibrate(
-    job: Job, data: TrainingData, network: Network, finished: Finished
+    job: Job, data: TrainingData, network: Network, finished: HeadResult
 ) -> tuple[Network, Json]:
     """Add the readout, linear part, interaction effects and calibration to `network`.
 
@@ -69,9 +69,9 @@ def blend_and_calibrate(
     model = Output((), sum(network.hidden, ()), finished.readout)
     if not data.folds:
         return _with_parts(network, targets, model, dtype), {"interactions_": []}
-    val_set, candidates = Judge.of(data.folds, targets), _Candidates.of(job, data, finished)
+    val_set, candidates = ValidationSet.of(data.folds, targets), _Candidates.of(job, data, finished)
     scores = dict(candidates.scores)
-    linear = candidates.linear if job.recipe.mixes_candidates else None
+    linear = candidates.linear if job.recipe.blends_baselines else None
     if linear:
         weights = _blend_weights(data, val_set, list(scores.values()))
         scores["model"] = mixed(list(scores.values()), weights)
@@ -125,7 +125,9 @@ def _with_parts(network: Network, targets: Targets, model: Output, dtype: np.dty
     )
 
 
-def _blend_weights(data: TrainingData, val_set: Judge, scores: list[np.ndarray]) -> np.ndarray:
+def _blend_weights(
+    data: TrainingData, val_set: ValidationSet, scores: list[np.ndarray]
+) -> np.ndarray:
     """Return the blend weights of the constant, the linear baseline and the network."""
     # The baselines saw only the sample, so on long data the network needs a smaller margin.
     n_errors, targets = data.sampled.n_rows / data.n_distinct, data.labelled

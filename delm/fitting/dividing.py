@@ -29,12 +29,12 @@ from delm.fitting.recipe import Job, Recipe
 from delm.fitting.sampling import (
     Sample,
     capped_input_weights,
-    most_sampled_rows,
+    max_sample_rows,
     most_scored_rows,
     sample_size,
     with_keys,
 )
-from delm.fitting.survey import Profile, Survey, with_numbers
+from delm.fitting.survey import Profile, Survey, with_numeric_y
 from delm.fitting.targets import Targets
 from delm.fitting.training_data import SAMPLE_ROWS, Fold, TrainingData
 from delm.layers import TargetMeans
@@ -42,7 +42,7 @@ from delm.losses import Tweedie
 from delm.model import Network
 
 
-def divided(
+def survey_and_split(
     job: Job,
     rows: Dataset,
     validation: Dataset | None,
@@ -57,8 +57,8 @@ def divided(
     engine, offsetting = job.engine, Offsetting.of(job)
     codes = job.codes if adds_means else None
     steps = [offsetting] if offsetting else []
-    rows = with_numbers(rows, job.task).then(*steps)
-    validation = validation and with_numbers(validation, job.task).then(*steps)
+    rows = with_numeric_y(rows, job.task).then(*steps)
+    validation = validation and with_numeric_y(validation, job.task).then(*steps)
     needs_folds = validation is None and job.needs_validation
     rows, profile = _survey_and_group(job, rows, needs_folds)
     targets = targets or profile.encoded_targets(job.task, job.is_partial)
@@ -240,9 +240,9 @@ def out_of_fold_means(
 
     The steps replace the network's first layer, whose means include these rows' own targets.
     """
-    rows, codes = with_numbers(rows, task), Codes.of(network.input_spec.encoding)
+    rows, codes = with_numeric_y(rows, task), Codes.of(network.input_spec.encoding)
     n_targets = prod(network.target_shape) * (task != "classification")
-    survey = Survey(rows.width, task, n_targets, False, most_sampled_rows(rows.width, SAMPLE_ROWS))
+    survey = Survey(rows.width, task, n_targets, False, max_sample_rows(rows.width, SAMPLE_ROWS))
     profile = engine.reduce(rows, survey, "Surveying")
     targets, rows = profile.encoded_targets(task, True), grouped(rows, ByPosition(in_runs=False))
     assert codes is not None

@@ -11,9 +11,9 @@ from delm.data.frames import Encoded
 from delm.data.input_spec import InputSpec
 from delm.data.inputs import as_frame
 from delm.data.kinds import column_names, columns_at, is_frame
-from delm.engine.arguments import admitted
+from delm.engine.arguments import prepare_inputs
 from delm.engine.passes import Engine
-from delm.fitting.recipe import Extraction, Fitted, Recipe, seed_of
+from delm.fitting.recipe import ExtractorSpec, Fitted, Recipe, seed_of
 from delm.input_types import ColumnName, Data
 from delm.layers import Extractor, Scale
 from delm.model import Network
@@ -65,7 +65,7 @@ def column_extractors(
 
 
 def _build_extractor(
-    engine: Engine, known: Extraction | InputSpec, X: Data, seed: int
+    engine: Engine, known: ExtractorSpec | InputSpec, X: Data, seed: int
 ) -> Extractor:
     if isinstance(known, InputSpec):
         return cast(Extractor, known.extractor)
@@ -99,7 +99,7 @@ def cache_features(engine: Engine, input_spec: InputSpec, features: Any) -> Any:
 def fit_extractor(recipe: Recipe, batch: Batch) -> Fitted:
     """Fit a model that consists only of an extractor, which needs no pass over the data."""
     with Engine(recipe.verbose) as engine:
-        seed, X = seed_of(recipe.random_state), admitted(engine, batch).X
+        seed, X = seed_of(recipe.random_state), prepare_inputs(engine, batch).X
         input_spec: Any = extractor_input_spec(engine, recipe, X, None, seed)
     dtype = np.dtype(recipe.dtype or np.float32)
     same = Scale(np.zeros(input_spec.shape, dtype), np.ones(input_spec.shape, dtype))

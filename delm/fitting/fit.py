@@ -16,11 +16,11 @@ from dataclasses import replace
 from delm.data.batch import Batch
 from delm.data.dataset import Block
 from delm.engine.fingerprints import digest, fingerprint
-from delm.engine.journal import Aside, Journal
+from delm.engine.journal import Journal, PrefixedJournal
 from delm.engine.passes import Engine
 from delm.engine.watching import Watch
 from delm.fitting.combining import blend_and_calibrate
-from delm.fitting.dividing import divided
+from delm.fitting.dividing import survey_and_split
 from delm.fitting.loss_targets import encode_for_loss, with_domain_check
 from delm.fitting.opening import open_job
 from delm.fitting.planning import augmentation_of, features_job, first_job, plan_passes
@@ -29,7 +29,7 @@ from delm.fitting.recipe import Fitted, Job, Recipe
 from delm.fitting.scaling import clip_layer, has_relu_units, looks_like_a_table
 from delm.fitting.stacking import Training, train_steps
 from delm.fitting.targets import ClassTargets, RealTargets
-from delm.fitting.training_data import TrainingData, targets_of, with_raw
+from delm.fitting.training_data import TrainingData, targets_only, with_raw
 from delm.fitting.weighting import ByClass
 from delm.input_types import Json
 from delm.layers import Chain
@@ -103,7 +103,7 @@ def _prepare_data(job: Job) -> tuple[Job, TrainingData]:
     # Survey the rows, encode y, and choose the cross-validation folds.
     rows = with_domain_check(job.rows, recipe.loss, "y")
     validation = job.validation and with_domain_check(job.validation, recipe.loss, "y_val")
-    data = divided(job, rows, validation)
+    data = survey_and_split(job, rows, validation)
 
     # The classes are known only now, so repeat the checks that depend on them.
     if isinstance(data.targets, ClassTargets):
@@ -153,7 +153,7 @@ def _train(job: Job, data: TrainingData) -> Training:
         return train_steps(job, data)
 
     engine = job.engine
-    journal = Aside(engine.journal, "earlier-rows-")
+    journal = PrefixedJournal(engine.journal, "earlier-rows-")
     with _auxiliary_fit(engine, journal, engine.watch), warnings.catch_warnings(action="ignore"):
         backtest = train_steps(job, replace(data, folds=data.folds[:1]))
     if engine.watch.has_stopped:  # by max_time or the callback
@@ -207,7 +207,7 @@ def _assemble_model(job: Job, blank: Network, training: Training) -> Fitted:
 
 def _rows_for_explain(data: TrainingData) -> Block:
     """Copy a sample of the encoded training rows, with weights that no offset has changed."""
-    rows = targets_of(with_raw(data.sampled))[:_EXPLAINED_ROWS]
+    rows = targets_only(with_raw(data.sampled))[:_EXPLAINED_ROWS]
     if data.offsetting:
         rows, _ = data.offsetting.undo(rows, data.labelled)
     return Block(rows.raw.copy(), weights=rows.weights.copy())

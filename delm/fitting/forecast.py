@@ -14,7 +14,7 @@ from delm.engine.passes import Engine, blas_threads
 from delm.engine.plan import Cost
 from delm.input_types import Json
 from delm.maths.symmetric import Symmetric
-from delm.training.minibatches import MOST_ROUNDS, steps_between_averages
+from delm.training.minibatches import MAX_ROUNDS, steps_between_averages
 
 # The time to read and check a value, and to compute an activation, as equivalent flops.
 _FLOPS_PER_VALUE_READ, _FLOPS_PER_UNIT = 500, 150
@@ -78,7 +78,7 @@ def minibatches(
     """Return the cost of `n_steps` minibatch steps by each replica, on a dataset of `n_rows`."""
     row_flops = 7 * n_weights + 600 * n_weights // batch_rows  # as benchmarks/step_floor.py finds
     n_passes, n_bytes = n_steps * n_replicas * batch_rows / n_rows, 16 * n_weights
-    n_averagings = max(MOST_ROUNDS, math.ceil(n_steps / steps_between_averages(n_replicas)))
+    n_averagings = max(MAX_ROUNDS, math.ceil(n_steps / steps_between_averages(n_replicas)))
     return Work(name, n_passes, row_flops, n_bytes, n_bytes, 0, False, n_replicas, n_averagings)
 
 

@@ -82,7 +82,7 @@ def class_codes(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class OnlyKnown:
+class RejectUnknownLabels:
     """A dataset step that raises an error, ending in `remedy`, for any label not in `classes`."""
 
     classes: np.ndarray

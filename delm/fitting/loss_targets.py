@@ -8,7 +8,7 @@ import numpy as np
 from delm.data.dataset import Block, Dataset
 from delm.data.inputs import Task
 from delm.fitting.targets import ClassTargets, LabelSets, Logits, LogTargets, RealTargets
-from delm.fitting.training_data import TrainingData, targets_of, with_raw
+from delm.fitting.training_data import TrainingData, targets_only, with_raw
 from delm.losses import Huber, LogLoss, Loss, Quantile, SquaredError, Tweedie
 from delm.maths.quantiles import weighted_quantiles
 
@@ -91,7 +91,7 @@ def encode_for_loss(
 
 def _robustly_scaled(data: TrainingData, targets: RealTargets, loss: Loss) -> TrainingData:
     """Standardise y by its median and MAD, since outliers would squash the other rows to zero."""
-    sample = targets_of(data.sampled)
+    sample = targets_only(data.sampled)
     y, weights = sample.y, sample.weights
     centre = np.array([weighted_quantiles(column, weights, 0.5) for column in y.T])
     spread = np.array([weighted_quantiles(column, weights, 0.5) for column in abs(y - centre).T])
@@ -100,7 +100,7 @@ def _robustly_scaled(data: TrainingData, targets: RealTargets, loss: Loss) -> Tr
     mean, scale = targets.mean + targets.scale * centre, targets.scale * spread
     both = replace(targets, mean=mean.repeat(n_scores), scale=scale.repeat(n_scores), loss=loss)
     if data.offsetting:  # y has been shifted, so check its sign on the restored sample
-        rows = targets_of(with_raw(data.sampled))
+        rows = targets_only(with_raw(data.sampled))
         real = data.offsetting.undo(rows, targets)[0].y * targets.scale + targets.mean
         both = replace(both, is_never_negative=bool(real.min() > -1e-9 * targets.scale[0]))
     return replace(data.then(RealTargets(centre, spread)), targets=both)

@@ -135,7 +135,7 @@ class Backpropagate(Reduction[LossAndGradient], Portable):
     def start(self) -> LossAndGradient:
         return LossAndGradient(self.device.zeros(self.network.size, self._dtype))
 
-    def fold(self, state: LossAndGradient, block: Block) -> None:
+    def accumulate(self, state: LossAndGradient, block: Block) -> None:
         network, dtype = self.network, self._dtype
         gradient = self.device.empty(network.size, dtype)
         X, T = cast(block.X, dtype), self.targets.matrix(block.y, dtype)

@@ -14,17 +14,17 @@ from delm.data.dataset import Dataset
 from delm.data.input_spec import InputSpec
 from delm.data.inputs import (
     Task,
-    allowing_gaps,
     as_array,
     as_y,
+    in_memory_column,
     infer_task,
+    nullable_as_objects,
     open_rows,
-    small_column,
 )
 from delm.data.kinds import column_names, is_dask_frame, is_frame
 from delm.data.windows import overlap_of
 from delm.data.xarray_layout import Grid
-from delm.engine.arguments import admitted
+from delm.engine.arguments import prepare_inputs
 from delm.engine.passes import Engine
 from delm.engine.summaries import summarised
 from delm.fitting.columns import constraints_of, offset_layers, signs_by_index
@@ -53,15 +53,15 @@ def open_job(
     for `plan()`. `chosen` holds the choices of an interrupted fit that is being resumed.
     """
     chosen, grid = chosen or {}, grid_of(recipe, batch, previous)
-    overlap, given = overlap_of(batch.X), batch  # read before `admitted` hides the windows
+    overlap, given = overlap_of(batch.X), batch  # read before `prepare_inputs` hides the windows
     features = previous.network.input_spec.features if previous else ()
     # The column named by `groups` remains a feature, unless X goes through an extractor.
-    batch = admitted(engine, batch, grid, features, keeps_groups=not recipe.extractor)
+    batch = prepare_inputs(engine, batch, grid, features, keeps_groups=not recipe.extractor)
     batch = batch if recipe.goal else replace(batch, y=None)
     task = None if batch.y is None else _task(recipe.goal, batch.y)
     seed = previous.network.seed if previous else chosen.get("seed", seed_of(recipe.random_state))
     if input_spec := extractor_input_spec(engine, recipe, batch.X, previous, seed):
-        X = input_spec.open(batch.X, is_counted=True)
+        X = input_spec.open(batch.X, counts_first=True)
     else:
         stored = chosen.get("encoding")
         input_spec, X = _learn_input_spec(
@@ -104,7 +104,7 @@ def open_job(
                 "X_val and y_val go together. Pass both, or neither and no sample_weight_val."
             )
         held_out = open_batch(engine, blank, task, validation, "_val")
-    weights, groups = batch.sample_weight, allowing_gaps(batch.cv)
+    weights, groups = batch.sample_weight, nullable_as_objects(batch.cv)
     if not is_dry:
         pairs = zip((batch.y, weights, batch.cv), (y, weights, groups), strict=True)
         y, weights, groups = (_read_once(engine, *each) for each in pairs)
@@ -178,13 +178,13 @@ def open_batch(
     engine: Engine | None, network: Network, task: Task, batch: Batch, suffix: str = ""
 ) -> Dataset:
     """Open rows in the form that `network` was fitted on. Only small batches may omit `engine`."""
-    batch = admitted(engine, batch, network.grid, network.input_spec.features)
+    batch = prepare_inputs(engine, batch, network.grid, network.input_spec.features)
     input_spec, name = network.input_spec, f"X{suffix}"
-    X = input_spec.open(batch.X, name, is_counted=True)
+    X = input_spec.open(batch.X, name, counts_first=True)
     if engine and input_spec.extractors and suffix:  # a fit reads its validation rows many times
         X = cache_features(engine, input_spec, X)
     y = network.open_targets(batch.y, task, f"y{suffix}")
-    open_column = engine.column if engine else small_column
+    open_column = engine.column if engine else in_memory_column
     return open_rows(X, y, batch.sample_weight, open_column, suffix, batch.cv)
 
 

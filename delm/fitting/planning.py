@@ -84,7 +84,7 @@ def plan_passes(job: Job) -> list[Work]:
         summing = reading("Interaction effects", 1, first.width)
         row_flops = summing.row_flops + own.below.row_flops
         works.append(replace(summing, row_flops=row_flops, is_upper_bound=True))
-    if isinstance(recipe.loss, Tweedie) and recipe.mixes_candidates:
+    if isinstance(recipe.loss, Tweedie) and recipe.blends_baselines:
         total = reading("Matching the total", 1, first.width)
         works.append(replace(total, row_flops=total.row_flops + own.below.row_flops))
     return works

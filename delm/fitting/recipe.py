@@ -44,7 +44,7 @@ def seed_of(random_state: Any) -> int:
     return int((random_state or np.random).randint(2**31))
 
 
-class Extraction(ABC):
+class ExtractorSpec(ABC):
     """The settings of an extractor: a fixed map from text, images or series to features."""
 
     @property
@@ -85,8 +85,8 @@ class Recipe:
     head: "Head | None" = None
     goal: Goal = None
     features: "Network | Recipe | None" = None
-    extractor: Extraction | InputSpec | None = None
-    column_extractors: dict[ColumnName, Extraction | InputSpec] = field(default_factory=dict)
+    extractor: ExtractorSpec | InputSpec | None = None
+    column_extractors: dict[ColumnName, ExtractorSpec | InputSpec] = field(default_factory=dict)
     is_extracted: bool = False
     standardize: bool = True
     normalize_rows: bool = False
@@ -136,7 +136,7 @@ class Recipe:
         return self.standardize and not is_plain
 
     @property
-    def mixes_candidates(self) -> bool:
+    def blends_baselines(self) -> bool:
         """Whether the model may blend the network with a linear and a constant baseline.
 
         A user who sets the layer sizes or the readout's parameters gets that network alone.
@@ -147,12 +147,12 @@ class Recipe:
     @property
     def has_effects(self) -> bool:
         """Whether to fit interaction effects, provided that X is tabular."""
-        return self.mixes_candidates if self.interactions == "auto" else bool(self.interactions)
+        return self.blends_baselines if self.interactions == "auto" else bool(self.interactions)
 
     @property
     def extrapolates(self) -> bool:
         """Whether the model has a linear part, which can extrapolate a trend to later dates."""
-        return self.mixes_candidates or self.trainers[-1].is_linear
+        return self.blends_baselines or self.trainers[-1].is_linear
 
     @property
     def uses_labels(self) -> bool:
@@ -379,7 +379,7 @@ class Trainer(RecipeStep):
         Whether the trainer makes so many passes that its input is worth caching, even if that is X.
     caches_output
         Whether the next trainer should read this trainer's output from a cache.
-    is_remembered
+    is_checkpointed
         Whether `train_steps` saves the trainer's single chain in the checkpoint. If not, the
         trainer writes its own checkpoint entries.
     """
@@ -389,7 +389,7 @@ class Trainer(RecipeStep):
     is_linear: ClassVar[bool] = False
     iterates: ClassVar[bool] = False
     caches_output: ClassVar[bool] = True
-    is_remembered: ClassVar[bool] = True
+    is_checkpointed: ClassVar[bool] = True
 
     @property
     def decodes(self) -> bool:
@@ -397,7 +397,7 @@ class Trainer(RecipeStep):
         return False
 
     @property
-    def brings_readout(self) -> bool:
+    def has_own_readout(self) -> bool:
         """Whether the trainer also trains the output layer, so that no ridge is solved."""
         return False
 
@@ -431,7 +431,7 @@ class Trainer(RecipeStep):
 
 
 @dataclass(frozen=True)
-class Finished:
+class HeadResult:
     """The result of fitting the head (the output layer).
 
     Attributes
@@ -481,5 +481,5 @@ class Head(RecipeStep):
         return None
 
     @abstractmethod
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Json) -> Finished:
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Json) -> HeadResult:
         """Fit the output layer on `data` passed through `hidden`, given its trainer's findings."""

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 _FLOAT64 = np.dtype(np.float64)
 
 
-class OfMoments(Resumable[Moments], Portable):
+class MomentsReduction(Resumable[Moments], Portable):
     """The base class of reductions that accumulate `Moments`: means, HᵀH and HᵀT."""
 
     @property
@@ -42,7 +42,7 @@ class OfMoments(Resumable[Moments], Portable):
 
 
 @dataclass(frozen=True)
-class Gram(OfMoments):
+class Gram(MomentsReduction):
     """The reduction for HᵀH and HᵀT, where H is `layer`'s output and T the targets, or else X."""
 
     n_inputs: int
@@ -66,7 +66,7 @@ class Gram(OfMoments):
             tile_rows=4096,
         )
 
-    def fold(self, state: Moments, block: Block) -> None:
+    def accumulate(self, state: Moments, block: Block) -> None:
         T = block.X if self.targets is None else self.targets.matrix(block.y, _FLOAT64)
         with np.errstate(over="ignore", invalid="ignore"):  # the solver reports any overflow
             shape = len(block), self.layer.shape[1]
@@ -76,7 +76,7 @@ class Gram(OfMoments):
 
 
 @dataclass(frozen=True)
-class Scatter(OfMoments):
+class Scatter(MomentsReduction):
     """The reduction for the mean and the scatter matrix (centred XᵀX) of X, in float64."""
 
     width: int
@@ -89,7 +89,7 @@ class Scatter(OfMoments):
         work_bytes = 8 * width * min(width, PANEL_ROWS)
         return Cost(Symmetric.nbytes(width), work_bytes, 8 * width, width * (width + 100), 4096)
 
-    def fold(self, state: Moments, block: Block) -> None:
+    def accumulate(self, state: Moments, block: Block) -> None:
         with np.errstate(over="ignore", invalid="ignore"):
             state.add(cast(block.X, _FLOAT64, copy=True), block.X[:, :0], block.weights)
 
@@ -144,7 +144,7 @@ class Collect(Reduction[Blocks]):
     def start(self) -> Blocks:
         return Blocks()
 
-    def fold(self, state: Blocks, block: Block) -> None:
+    def accumulate(self, state: Blocks, block: Block) -> None:
         state.append(Block(block.X, block.y, block.weights_or_ones()))
 
 
@@ -160,7 +160,7 @@ class Measure(Reduction[ColumnStatistics], Portable):
     def start(self) -> ColumnStatistics:
         return ColumnStatistics(self.width, self.device)
 
-    def fold(self, state: ColumnStatistics, block: Block) -> None:
+    def accumulate(self, state: ColumnStatistics, block: Block) -> None:
         state.add(block.X, block.weights)
 
 
@@ -195,8 +195,8 @@ class ByKey(Resumable[PerKey], Portable):
     def restored(self, stored: dict[int, Json]) -> PerKey:
         return PerKey({key: self.inner.restored(each) for key, each in stored.items()})
 
-    def fold(self, state: PerKey, block: Block) -> None:
+    def accumulate(self, state: PerKey, block: Block) -> None:
         for key in np.unique(block.keys).tolist():
             if key not in state:
                 state[key] = self.inner.start()
-            self.inner.fold(state[key], block.where(block.keys == key))
+            self.inner.accumulate(state[key], block.where(block.keys == key))

@@ -18,11 +18,13 @@ _SAMPLE_ROWS, _SAMPLE_VALUES = 10_000, 2**23
 _FEWEST_SURVEYED, _SURVEYED_VALUES = 20_000, 2**22
 # Out-of-fold scores are kept for this many rows, or for more if they fit in this many values.
 _FEWEST_SCORED, _SCORED_VALUES = 2000, 2**18
-_LARGEST_SHARE = 0.02  # the largest fraction of the total weight that `tempered` leaves to a row
+_LARGEST_SHARE = (
+    0.02  # the largest fraction of the total weight that `capped_weights` leaves to a row
+)
 MOST_COPIES = 10  # a row with more duplicates than this is expected to recur in new data
 
 
-def most_sampled_rows(width: int, wanted: int | None = None) -> int:
+def max_sample_rows(width: int, wanted: int | None = None) -> int:
     """Return a sample size: `wanted` rows, reduced if rows of `width` would use too much memory."""
     return min(max(_SAMPLE_VALUES // width, 200), wanted or _SAMPLE_ROWS)
 
@@ -30,7 +32,7 @@ def most_sampled_rows(width: int, wanted: int | None = None) -> int:
 def sample_size(n_rows: int, width: int, trains_layers: bool) -> int:
     """Return the sample size for a fit: 20,000 rows, or up to a quarter for supervised layers."""
     wanted = min(n_rows // 4, _SURVEYED_VALUES // (width + 16)) * trains_layers
-    return most_sampled_rows(width, max(wanted, _FEWEST_SURVEYED))
+    return max_sample_rows(width, max(wanted, _FEWEST_SURVEYED))
 
 
 def most_scored_rows(n_targets: int) -> int:
@@ -113,7 +115,7 @@ class LowestKeys:
         return count if count < self.size else count * 2.0**64 / float(self._bound)
 
 
-def tempered(weights: np.ndarray) -> np.ndarray:
+def capped_weights(weights: np.ndarray) -> np.ndarray:
     """Cap the largest weights, so that no single row dominates a weighted average."""
     most = max(_LARGEST_SHARE, 4 / len(weights))
     ordered = np.sort(weights)
@@ -128,7 +130,7 @@ def capped_input_weights(rows: Block) -> np.ndarray:
     """Cap the total weight of each distinct X, keeping the proportions among its duplicates."""
     inputs = np.unique(row_keys(rows.X), return_inverse=True)[1]
     totals = np.bincount(inputs, rows.weights)
-    return np.asarray(rows.weights * (tempered(totals) / totals)[inputs])
+    return np.asarray(rows.weights * (capped_weights(totals) / totals)[inputs])
 
 
 def is_heavily_duplicated(weights: np.ndarray, row_weight: float) -> bool:
@@ -136,7 +138,7 @@ def is_heavily_duplicated(weights: np.ndarray, row_weight: float) -> bool:
     return bool(weights.mean() > MOST_COPIES * row_weight)
 
 
-def unmerged(rows: Block, row_weight: float) -> tuple[Block, np.ndarray]:
+def split_into_copies(rows: Block, row_weight: float) -> tuple[Block, np.ndarray]:
     """Split heavily duplicated sample rows back into copies. Also return each copy's source row."""
     copies = np.ones(len(rows), np.intp)
     if is_heavily_duplicated(rows.weights, row_weight):
@@ -186,5 +188,5 @@ class Sample(Reduction[LowestKeys]):
     def start(self) -> LowestKeys:
         return LowestKeys(self.size)
 
-    def fold(self, state: LowestKeys, block: Block) -> None:
+    def accumulate(self, state: LowestKeys, block: Block) -> None:
         state.add(block)

@@ -11,7 +11,7 @@ from delm.data.inputs import rows_in_memory
 from delm.fitting.forecast import Work, reading
 from delm.fitting.recipe import Job
 from delm.fitting.reductions import Measure
-from delm.fitting.sampling import tempered
+from delm.fitting.sampling import capped_weights
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Clip, Compress, Ramps, Scale
 from delm.maths.moments import ColumnStatistics
@@ -36,7 +36,7 @@ def scaling_works(job: Job) -> list[Work]:
     return [reading(f"Layer {job.depth + 1}: scaling", int(measures), job.width)]
 
 
-def kept_inputs(job: Job, make: Callable[[], Chain]) -> Chain:
+def checkpointed_inputs(job: Job, make: Callable[[], Chain]) -> Chain:
     """Build a trainer's input layers by `make`, or reload them to match checkpointed progress."""
     return tuple(job.engine.journal.remembered(f"inputs-{job.depth}", make))
 
@@ -69,7 +69,7 @@ def looks_like_a_table(job: Job, data: TrainingData) -> bool:
     return not (correlation > 0.3 and (next(steps) < 0.3 or next(steps) < 0.1))
 
 
-def are_extracted(job: Job) -> np.ndarray:
+def extracted_mask(job: Job) -> np.ndarray:
     """Return a mask of the table's encoded columns that come from an extractor."""
     marks = np.zeros(job.width, bool)
     for block in job.extracted:
@@ -83,7 +83,7 @@ def _n_measured(data: TrainingData) -> int:
     return int(len(data.columns.mean) - n_coded)
 
 
-def column_ends(data: TrainingData) -> np.ndarray:
+def column_min_max(data: TrainingData) -> np.ndarray:
     """Return the minimum and maximum of each column of a table, with shape (2, n_columns)."""
     X, n = data.sample.X, _n_measured(data)
     ends = np.array([X.min(axis=0), X.max(axis=0)])
@@ -114,7 +114,7 @@ def _table_scaling(
 ) -> tuple[Chain, np.ndarray, np.ndarray, np.ndarray]:
     """Return a table's long-tail compression layer (if any), means, variances and scale factors."""
     rows = data.sample
-    weights, stats, n_measured = tempered(rows.weights), data.columns, _n_measured(data)
+    weights, stats, n_measured = capped_weights(rows.weights), data.columns, _n_measured(data)
     sampled = ColumnStatistics(job.width)
     sampled.add(rows.X, weights)
     mean, variance, low, high = (
@@ -125,7 +125,7 @@ def _table_scaling(
     variance[high - low <= rounding * (rows.X.dtype.kind == "f")] = 0
     is_flag = (low == 0) & (high == 1) & ((rows.X == 0) | (rows.X == 1)).all(axis=0)
     shift, bend = np.zeros((2, job.width))
-    for j in np.flatnonzero((variance > 0) & ~is_flag & ~are_extracted(job) & compresses):
+    for j in np.flatnonzero((variance > 0) & ~is_flag & ~extracted_mask(job) & compresses):
         values = rows.X[:, j].astype(np.float64)
         shift[j], bend[j] = _compression(values, weights, low[j], high[j])
         if bend[j]:

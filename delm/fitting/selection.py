@@ -9,14 +9,14 @@ from scipy.optimize import minimize
 
 from delm.data.dataset import Block
 from delm.fitting.targets import Targets
-from delm.fitting.training_data import Fold, targets_of
+from delm.fitting.training_data import Fold, targets_only
 from delm.losses import Loss
 
 _LEAST_WEIGHT = 0.02  # a candidate with a smaller weight is dropped from a blend
 
 
 @dataclass(frozen=True)
-class Judge:
+class ValidationSet:
     """The validation rows of one or more folds, concatenated, with their targets `T` and loss.
 
     Its methods evaluate candidate models, each given as its out-of-fold scores for these rows.
@@ -28,7 +28,7 @@ class Judge:
 
     @classmethod
     def of(cls, folds: Sequence[Fold], targets: Targets) -> Self:
-        rows = Block.concatenate([targets_of(fold.validation) for fold in folds])
+        rows = Block.concatenate([targets_only(fold.validation) for fold in folds])
         return cls(rows, targets.matrix(rows.y, np.dtype(np.float64)), targets.loss)
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from delm.engine.cache import cached
 from delm.fitting.planning import steps_of
-from delm.fitting.recipe import Finished, Job, Recipe, Trained, Trainer
+from delm.fitting.recipe import HeadResult, Job, Recipe, Trained, Trainer
 from delm.fitting.training_data import TrainingData
 from delm.input_types import Json
 from delm.layers import Chain
@@ -21,7 +21,7 @@ class Training:
     data: TrainingData
     chains: list[Chain]
     results: list[tuple[Trainer, Job, Json]]
-    finished: Finished | None
+    finished: HeadResult | None
 
     @property
     def decoder(self) -> Chain:
@@ -84,7 +84,7 @@ def train_steps(job: Job, given: TrainingData) -> Training:
 
 def _train_or_resume(trainer: Trainer, job: Job, data: TrainingData) -> Trained:
     """Run `trainer` and checkpoint its result, or load the result if it was saved earlier."""
-    if not trainer.is_remembered:
+    if not trainer.is_checkpointed:
         return trainer.train(job, data)
 
     def entry() -> Json:

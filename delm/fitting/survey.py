@@ -21,7 +21,7 @@ from delm.maths.workspace import slices
 _CACHED_VALUES = 2**17
 
 
-def with_numbers(rows: Dataset, task: Task) -> Dataset:
+def with_numeric_y(rows: Dataset, task: Task) -> Dataset:
     """Add a step that validates a regression or multilabel y and converts it to float64."""
     return rows.then(
         *{"regression": [numeric_targets], "multilabel": [label_sets]}.get(task or "", [])
@@ -103,7 +103,7 @@ class Survey(Reduction[Profile]):
             LowestKeys(self.sample_size),
         )
 
-    def fold(self, state: Profile, block: Block) -> None:
+    def accumulate(self, state: Profile, block: Block) -> None:
         state.n_rows += len(block)
         if self.task == "classification":
             state.add_labels(block.y)

@@ -17,13 +17,13 @@ from delm.fitting.labels import class_codes
 from delm.layers import LogitReadout, LogReadout, QuantileReadout, Readout
 from delm.losses import BinaryLogLoss, LogLoss, Loss, Quantile, SquaredError
 from delm.maths.calibration import (
-    USUAL_CURVE,
+    DEFAULT_CALIBRATION_CURVE,
     Calibration,
-    best_curve,
-    both_sides,
-    equivalent_rows,
-    logit_curve,
+    effective_sample_size,
+    fit_calibration_curve,
     logits,
+    near_identity_curve,
+    no_and_yes_scores,
 )
 from delm.maths.devices import Array, cast, device_of, namespace
 from delm.maths.intervals import interval_calibration
@@ -102,15 +102,19 @@ class ClassTargets(_BaseTargets):
 
     def of_outputs(self, outputs: np.ndarray) -> np.ndarray:
         """Convert the output layer's ±1 outputs back to predictions of the one-hot matrix T."""
-        return ((both_sides(outputs[:, 0]) if self.width == 2 else outputs) + 1) / 2
+        return ((no_and_yes_scores(outputs[:, 0]) if self.width == 2 else outputs) + 1) / 2
 
     def calibration(
-        self, rows: Block, units: np.ndarray, H: np.ndarray, usual: np.ndarray = USUAL_CURVE
+        self,
+        rows: Block,
+        units: np.ndarray,
+        H: np.ndarray,
+        usual: np.ndarray = DEFAULT_CALIBRATION_CURVE,
     ) -> Calibration:
         """Fit a probability calibration to the scores in `rows.X`. `units` and H are unused."""
         truth = self.matrix(rows.y, rows.X.dtype)
-        curve = best_curve(2 * rows.X - 1, truth, rows.weights, usual)
-        return {"values": curve[None], "n_rows": equivalent_rows(rows.weights)}
+        curve = fit_calibration_curve(2 * rows.X - 1, truth, rows.weights, usual)
+        return {"values": curve[None], "n_rows": effective_sample_size(rows.weights)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,14 +145,19 @@ class LabelSets(_BaseTargets):
         return (outputs + 1) / 2
 
     def calibration(
-        self, rows: Block, units: np.ndarray, H: np.ndarray, usual: np.ndarray = USUAL_CURVE
+        self,
+        rows: Block,
+        units: np.ndarray,
+        H: np.ndarray,
+        usual: np.ndarray = DEFAULT_CALIBRATION_CURVE,
     ) -> Calibration:
-        scores = both_sides(2 * rows.X.T - 1)
+        scores = no_and_yes_scores(2 * rows.X.T - 1)
         truth = np.stack([1 - rows.y.T, rows.y.T], axis=-1)
         values = [
-            best_curve(*pair, rows.weights, usual) for pair in zip(scores, truth, strict=True)
+            fit_calibration_curve(*pair, rows.weights, usual)
+            for pair in zip(scores, truth, strict=True)
         ]
-        return {"values": np.array(values), "n_rows": equivalent_rows(rows.weights)}
+        return {"values": np.array(values), "n_rows": effective_sample_size(rows.weights)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +194,7 @@ class Logits(_BaseTargets):
 
     @property
     def usual_curve(self) -> np.ndarray:
-        return logit_curve(self._are_two_classes or isinstance(self.plain, LabelSets))
+        return near_identity_curve(self._are_two_classes or isinstance(self.plain, LabelSets))
 
     @property
     def identity_curves(self) -> np.ndarray:

@@ -39,7 +39,7 @@ def computed(rows: Dataset, n_rows: int | None = None) -> Block:
     return Block.concatenate([tile.on(HOST) for tile in tiles(rows, n_rows)])
 
 
-def targets_of(rows: Dataset) -> Block:
+def targets_only(rows: Dataset) -> Block:
     """Return an in-memory dataset's encoded y, weights and groups, without computing its X."""
     block = prepare(read_whole(rows), tuple(s for s in rows.steps if not isinstance(s, Layer)))
     return replace(block, X=block.X[:, :0])
@@ -145,7 +145,7 @@ class TrainingData:
     @property
     def sample_targets(self) -> Block:
         """The y and weights of `sample`, without the cost of computing the layers."""
-        return targets_of(self.sampled)[:SAMPLE_ROWS]
+        return targets_only(self.sampled)[:SAMPLE_ROWS]
 
     @property
     def validation(self) -> Dataset | None:
@@ -166,7 +166,7 @@ class TrainingData:
         return self.columns.weight / self.n_rows
 
     @property
-    def penalty_unit(self) -> float:
+    def penalty_scale(self) -> float:
         """The factor for the hidden layers' penalties, so that they do not swamp small weights."""
         return min(1.0, self.mean_row_weight)
 

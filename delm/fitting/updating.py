@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from delm.data.batch import Batch
-from delm.engine.arguments import admitted
+from delm.engine.arguments import prepare_inputs
 from delm.engine.passes import Engine
 from delm.fitting.extracting import cache_features, extractor_input_spec
 from delm.fitting.opening import grid_of
@@ -21,7 +21,7 @@ def partial_fit(
         raise ValueError("partial_fit does not augment rows. Use fit, or set augment=None.")
     grid, known = grid_of(recipe, batch, fitted), fitted and fitted.network
     with Engine(recipe.verbose) if batch.is_lazy or recipe.extractor else nullcontext() as engine:
-        batch = admitted(engine, batch, grid, known.input_spec.features if known else ())
+        batch = prepare_inputs(engine, batch, grid, known.input_spec.features if known else ())
         if engine and recipe.extractor:
             return _partial_fit_on_features(engine, recipe, fitted, batch, classes)
         if known:  # match the names now, because a warm-up keeps only the values
@@ -40,7 +40,7 @@ def _partial_fit_on_features(
     """Run the extractor on a batch once, and call `partial_fit` on the extracted features."""
     seed = seed_of(recipe.random_state)
     input_spec: Any = extractor_input_spec(engine, recipe, batch.X, fitted, seed)
-    features = input_spec.open(batch.X, is_counted=True)
+    features = input_spec.open(batch.X, counts_first=True)
     batch = replace(batch, X=cache_features(engine, input_spec, features))
     if fitted is not None:
         fitted = fitted.copy()

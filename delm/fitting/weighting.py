@@ -86,7 +86,7 @@ class WeighClasses(Reduction[ClassTotals]):
     def start(self) -> ClassTotals:
         return ClassTotals()
 
-    def fold(self, state: ClassTotals, block: Block) -> None:
+    def accumulate(self, state: ClassTotals, block: Block) -> None:
         labels = distinct_labels(block.y)
         totals = np.bincount(np.searchsorted(labels, block.y), block.weights_or_ones())
         state.merge(dict(zip(labels.tolist(), totals, strict=True)))

@@ -82,7 +82,7 @@ class Layer(Portable, ABC):
                 raise ValueError(f"the {name} of a {cls.kind} layer has the wrong shape or type")
         return cls(**stored)
 
-    def of_units(self, units: np.ndarray) -> Self:
+    def select_units(self, units: np.ndarray) -> Self:
         """Return a copy of the layer that keeps only the output columns `units`."""
         raise ValueError(f"A {self.kind} layer has no units that could be left out.")
 
@@ -149,7 +149,7 @@ class Learnable(Layer):
         `error` is the output's gradient. It is overwritten, as are the memo and the output.
         """
 
-    def sent_back(self, error: Array, transposed: Array, name: str) -> Array:
+    def input_gradient(self, error: Array, transposed: Array, name: str) -> Array:
         """Return the input's gradient, from the pre-activations' and weights like `matrix.T`."""
         return product(name, error, transposed)
 
@@ -180,7 +180,7 @@ class Extractor(NumPyLayer):
     def dtype(self) -> np.dtype:
         return np.dtype(np.float32)
 
-    def of_cells(self, cells: np.ndarray) -> np.ndarray:
+    def embed_column(self, cells: np.ndarray) -> np.ndarray:
         """Extract features from a column of texts or image files. A missing value becomes ""."""
         import pandas as pd
 

@@ -23,7 +23,7 @@ class Convolution(Learnable):
     `filters` has the shape (height, width, channels, count), and `image` is the input's `Layout`.
     The output has its channels last. Pooled values are raised to `power`, keeping their sign. With
     a `contrast_floor`, each patch is first divided by sqrt(contrast_floor + its variance). Only
-    layers made by `of_stage` support back-propagation.
+    layers made by `from_block` support back-propagation.
     """
 
     kind = "convolution"
@@ -138,7 +138,7 @@ class Convolution(Learnable):
         return out
 
     @classmethod
-    def of_stage(cls, stage: ConvolutionBlock, weights: np.ndarray, activation: str) -> Self:
+    def from_block(cls, stage: ConvolutionBlock, weights: np.ndarray, activation: str) -> Self:
         """Build a trainable max-pooling layer from a block and its weights (biases last)."""
         filters = weights[:-1].reshape(stage.size, stage.size, -1, stage.n_filters)
         pooling = "max", stage.window, stage.window, (0, 0), 1.0
@@ -170,5 +170,5 @@ class Convolution(Learnable):
         gradient.bias[...] = slopes[-1, :]
         return error
 
-    def sent_back(self, error: Array, transposed: Array, name: str) -> Array:
-        return self._block.sent_back(error, transposed, name)
+    def input_gradient(self, error: Array, transposed: Array, name: str) -> Array:
+        return self._block.input_gradient(error, transposed, name)

@@ -25,7 +25,7 @@ class _Product(Layer):
     def dtype(self) -> np.dtype:
         return dtype_of(self.weights)
 
-    def of_units(self, units: np.ndarray) -> Self:
+    def select_units(self, units: np.ndarray) -> Self:
         arrays: dict[str, Array] = {k: v.take(units, axis=-1) for k, v in self.arrays().items()}
         return replace(self, **arrays)
 

@@ -114,11 +114,11 @@ class Lookup(Dense):
     def starts(self) -> np.ndarray:
         return _knot_starts(self.counts, self.rises.shape[0])
 
-    def of_units(self, units: np.ndarray) -> Self:
+    def select_units(self, units: np.ndarray) -> Self:
         arrays: dict[str, Array] = {k: getattr(self, k).take(units, axis=-1) for k in self.learned}
         return replace(self, **arrays)
 
-    def ramp_places(self) -> tuple[np.ndarray, np.ndarray]:
+    def ramp_starts(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each ramp's input column, and the position at which it starts to rise."""
         columns = np.repeat(np.arange(self.weights.shape[0], self.shape[0]), self.counts)
         return columns, np.concatenate([np.arange(n, dtype=self.dtype) for n in self.counts])
@@ -142,7 +142,7 @@ class Lookup(Dense):
         return csr_array((shares.ravel(), places.ravel(), ends), (len(X), self.starts[-1]))
 
     def _ramps(self, X: Array) -> Array:
-        columns, bottoms = self.device.put(self.ramp_places())
+        columns, bottoms = self.device.put(self.ramp_starts())
         ramps = clip(self.device.xp.take(X, columns, axis=1) - bottoms, 0, 1)
         return self.height * (ramps - cast(self.centres, self.dtype))
 

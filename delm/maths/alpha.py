@@ -75,7 +75,7 @@ class _Search:
         return min(self.errors, key=self.errors.__getitem__)
 
 
-def by_validation(
+def alpha_by_validation(
     systems: Sequence[RidgeSystem],
     error: ValidationError,
     alphas: np.ndarray | None = None,
@@ -112,7 +112,7 @@ def by_validation(
     return Curve.of_alphas(allowed, slack)
 
 
-def by_gcv(system: RidgeSystem, n_rows: float, alphas: np.ndarray | None = None) -> Curve:
+def alpha_by_gcv(system: RidgeSystem, n_rows: float, alphas: np.ndarray | None = None) -> Curve:
     """Choose alpha by generalised cross-validation (GCV), which needs no validation rows."""
     spectrum = system.spectrum()
     if alphas is None:

@@ -10,7 +10,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
 # The sharpness and bend that suit most ridge classifiers, whose scores run from −1 to 1.
-USUAL_CURVE = np.array([5.0, 2.0])
+DEFAULT_CALIBRATION_CURVE = np.array([5.0, 2.0])
 # This fraction of a row counts as misclassified, so that perfect scores do not give certainty.
 _DOUBT = 0.1
 # A class with less than this share of the weight is rare.
@@ -33,7 +33,7 @@ class Calibration(TypedDict):
     spread: NotRequired[dict[str, Any]]
 
 
-def equivalent_rows(weights: np.ndarray) -> float:
+def effective_sample_size(weights: np.ndarray) -> float:
     """Return the effective sample size of rows with these weights (Kish's formula)."""
     shares = weights / weights.sum()
     return float(1 / (shares @ shares))
@@ -46,13 +46,16 @@ def logits(
     return sharpness * np.arcsinh(bend * (scores - knee)) / np.arcsinh(bend)
 
 
-def logit_curve(is_two_sided: bool) -> np.ndarray:
+def near_identity_curve(is_two_sided: bool) -> np.ndarray:
     """Return a near-identity calibration curve, halved if "no" and "yes" both get a score."""
     return np.array([0.5 if is_two_sided else 1.0, 0.02])
 
 
-def best_curve(
-    scores: np.ndarray, truth: np.ndarray, weights: np.ndarray, usual: np.ndarray = USUAL_CURVE
+def fit_calibration_curve(
+    scores: np.ndarray,
+    truth: np.ndarray,
+    weights: np.ndarray,
+    usual: np.ndarray = DEFAULT_CALIBRATION_CURVE,
 ) -> np.ndarray:
     """Fit the calibration curve that minimises the log loss, given one-hot labels `truth`.
 
@@ -63,7 +66,7 @@ def best_curve(
     found = [_fitted_curve(scores, truth, weights, usual, 0.0)]
     knee = float(np.average(scores, axis=0, weights=weights).min())
     share = (1 + knee) / 2  # of the rarer class
-    if usual is USUAL_CURVE and scores.shape[1] == 2 and share < 2 * RARE:
+    if usual is DEFAULT_CALIBRATION_CURVE and scores.shape[1] == 2 and share < 2 * RARE:
         bend = 1 / np.clip(share, 1e-3, 1)
         start = np.array([np.arcsinh(bend), bend])
         found.append(_fitted_curve(scores, truth, weights, start, knee))
@@ -105,6 +108,6 @@ def base_rate_offsets(chances: np.ndarray, truth: np.ndarray, weights: np.ndarra
     return offsets
 
 
-def both_sides(scores: np.ndarray) -> np.ndarray:
+def no_and_yes_scores(scores: np.ndarray) -> np.ndarray:
     """Turn scores s for "yes" into pairs (−s, s) for "no" and "yes", on a new last axis."""
     return np.stack([-scores, scores], axis=-1)

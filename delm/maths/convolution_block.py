@@ -90,7 +90,7 @@ class ConvolutionBlock:
         for rows, matrix in patches.matrices(images, dtype_of(error), self.n_filters):
             out += matrix.T @ error[rows.start * n_positions : rows.stop * n_positions, :]
 
-    def sent_back(self, error: Array, transposed: Array, name: str) -> Array:
+    def input_gradient(self, error: Array, transposed: Array, name: str) -> Array:
         """Back-propagate the feature maps' gradient to the images, via `weights[:-1].T`."""
         xp, channels = namespace(error), self.image.channels
         bank = xp.flip(xp.reshape(transposed, (self.n_filters, self.size**2, channels)), axis=1)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from delm.maths.calibration import Calibration, equivalent_rows
+from delm.maths.calibration import Calibration, effective_sample_size
 from delm.maths.quantiles import weighted_quantiles
 
 _N_QUANTILES = 1000
@@ -83,7 +83,7 @@ def interval_calibration(
 ) -> Calibration:
     """Calibrate intervals on held-out predictions. H has those rows' activations of `units`."""
     errors, signs = np.abs(predicted - actual), np.sign(actual - predicted)
-    n_rows = equivalent_rows(weights)
+    n_rows = effective_sample_size(weights)
     found: Calibration = {"values": _quantiles(errors, weights), "n_rows": n_rows}
     n_bins = min(int(n_rows / _ROWS_PER_BIN), _MOST_BINS)
     if n_bins < 2 or errors.shape[1] > _MOST_TARGETS or not errors.any(axis=0).all():
@@ -137,7 +137,7 @@ def _spread_curve(
     scales = np.array([_quantiles(errors[rows], weights[rows], _LEVEL) for rows in bins])
     logs = np.log(np.maximum(scales, 1e-3 * errors.mean() + 1e-300))
     # A log quantile has a sampling variance of about 1/n. Shrink that much towards the mean.
-    noise = np.mean([1 / equivalent_rows(weights[rows]) for rows in bins])
+    noise = np.mean([1 / effective_sample_size(weights[rows]) for rows in bins])
     scales = np.exp(logs.mean() + (logs - logs.mean()) * (1 - noise / max(logs.var(), noise)))
     # If the spread grows towards an end, extrapolate it to the most extreme prediction.
     ends, beyond = predicted[order[[0, -1]]], []

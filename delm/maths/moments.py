@@ -117,7 +117,7 @@ class Moments(Portable):
         self.ht *= factor
         self.tt *= factor
 
-    def of_units(self, units: np.ndarray) -> Self:
+    def select_units(self, units: np.ndarray) -> Self:
         """Return the moments for only the columns `units` of H."""
         result = copy.copy(self)
         result.hh = Symmetric.from_dense(self.hh.dense()[np.ix_(units, units)])

@@ -162,7 +162,7 @@ class RidgeSystem(ABC):
         self._require_float64()
         return None
 
-    def forget_factor(self) -> None:
+    def free_factor(self) -> None:
         """Drop the cached Cholesky factor, to free its memory."""
         self._last_factor.clear()
 

@@ -31,7 +31,7 @@ def _torch() -> Any:
     return torch
 
 
-def count_cards() -> int:
+def count_gpus() -> int:
     return int(_torch().cuda.device_count())
 
 
@@ -118,7 +118,7 @@ def _copying_stream(place: str) -> Any:
 def _checked_capacity(device: TorchDevice) -> tuple[str, int] | None:
     torch, capacity = _torch(), None
     if device.is_accelerator:
-        if (count := count_cards()) <= torch.device(device.place).index:
+        if (count := count_gpus()) <= torch.device(device.place).index:
             raise ValueError(
                 f"There is no device {device.place}: PyTorch {torch.__version__} sees {count} CUDA "
                 "devices here. Check nvidia-smi and CUDA_VISIBLE_DEVICES, install a CUDA build of "

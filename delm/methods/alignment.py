@@ -12,8 +12,8 @@ import numpy as np
 from delm.engine.plan import power_of_two
 from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, reading
-from delm.fitting.recipe import Finished, Head, Job, Outline, Trained, Trainer
-from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
+from delm.fitting.recipe import Head, HeadResult, Job, Outline, Trained, Trainer
+from delm.fitting.scaling import checkpointed_inputs, input_scaling, scaling_works
 from delm.fitting.targets import ClassTargets, LabelSets, Logits, Targets
 from delm.fitting.training_data import TrainingData, computed
 from delm.fitting.validation import validation_loss, warn_unconverged
@@ -86,7 +86,7 @@ class Epochs(Method):
         """Run or resume one epoch. Return the training state, with its steps' mean "losses"."""
         state, engine, n_rows = now.state, self.rows.engine, self.data.train.n_rows
         if "losses" not in state:
-            n_stalled = next(n for n in count() if now.has_gained(self.schedule.tol, 1, n))
+            n_stalled = next(n for n in count() if now.has_improved(self.schedule.tol, 1, n))
             rate = state["rate"] / (2 if n_stalled and n_stalled % 2 == 0 else 1)
             state = state | {"rate": rate, "losses": []}
         batch_rows = min(self.schedule.batch_size, n_rows)
@@ -166,7 +166,7 @@ def _channel_scaling(job: Job, data: TrainingData) -> Chain:
 
 @dataclass(frozen=True)
 class FeedbackAlignment(Trainer):
-    """Trains a whole network by feedback alignment, passing its output layer to `OwnHead`."""
+    """Trains a whole network by feedback alignment, passing its output layer to `TrainedHead`."""
 
     sizes: tuple[int, ...]
     activation: str
@@ -176,7 +176,7 @@ class FeedbackAlignment(Trainer):
     convolutions: tuple[tuple[int, int], ...] = ()
 
     uses_labels = True
-    is_remembered = False
+    is_checkpointed = False
 
     @property
     def n_layers(self) -> int:
@@ -209,7 +209,7 @@ class FeedbackAlignment(Trainer):
         filters = [gain * forward.standard_normal(s.shape) / s.shape[0] ** 0.5 for s in stages]
         filters = [each.astype(dtype) for each in filters]
         layers = (
-            *map(Convolution.of_stage, stages, filters, repeat(self.activation)),
+            *map(Convolution.from_block, stages, filters, repeat(self.activation)),
             *dense_stack(forward, (*widths[:-1], targets.width), self.activation, gain, dtype),
         )
         shapes = [layer.matrix.T.shape for layer in layers[1:]]
@@ -239,7 +239,9 @@ class FeedbackAlignment(Trainer):
         if self.convolutions and job.recipe.standardize and not job.is_preprocessed:
             scaling = _channel_scaling(job, data)
         else:
-            scaling = kept_inputs(job, partial(input_scaling, job, data, min(job.width, 100)))
+            scaling = checkpointed_inputs(
+                job, partial(input_scaling, job, data, min(job.width, 100))
+            )
         schedule, data = self.schedule, replace(data, targets=_with_log_loss(data.labelled))
         network = self._initial_network(job, data.labelled)
         rows = data.shuffled(job.engine, job.seed, scaling)
@@ -253,7 +255,7 @@ class FeedbackAlignment(Trainer):
         first, *upper, head = layers_at(network.layers, done.result(stopping))
         findings = {
             "history": done.history,
-            "has_converged": not done.has_gained(schedule.tol, 1),
+            "has_converged": not done.has_improved(schedule.tol, 1),
             "head": tuple(array.astype(np.float64) for array in head.parameters),
             "targets": data.targets,
         }
@@ -269,13 +271,13 @@ class FeedbackAlignment(Trainer):
 
 
 @dataclass(frozen=True)
-class OwnHead(Head):
+class TrainedHead(Head):
     """A head that solves no ridge, and keeps the output layer that feedback alignment trained."""
 
     def works(self, job: Job) -> list[Work]:
         return []
 
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> Finished:
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> HeadResult:
         readout = Readout(*findings["head"])
         scores = [computed(fold.validation.then(*hidden, readout)).X for fold in data.folds[:1]]
-        return Finished(hidden, readout, {}, findings["targets"], scores)
+        return HeadResult(hidden, readout, {}, findings["targets"], scores)

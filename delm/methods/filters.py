@@ -15,7 +15,7 @@ from delm.fitting.fit import fit
 from delm.fitting.forecast import Work
 from delm.fitting.opening import open_batch
 from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Trained, Trainer
-from delm.fitting.reductions import OfMoments
+from delm.fitting.reductions import MomentsReduction
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Convolution
 from delm.maths.images import Pair
@@ -35,7 +35,7 @@ _FEWEST_FOR_BRIGHTNESS_FILTER = 8
 
 
 @dataclass(frozen=True)
-class PatchMoments(OfMoments):
+class PatchMoments(MomentsReduction):
     """A reduction that accumulates the moments of image patches (H) and filter responses (T)."""
 
     layer: Convolution
@@ -49,7 +49,7 @@ class PatchMoments(OfMoments):
         row_flops = 2 * self.layer.flops + prod(self.layer.map_size) * length * (length + 200)
         return Cost(state_bytes=8 * length * (length + count), row_flops=row_flops)
 
-    def fold(self, state: Moments, block: Block) -> None:
+    def accumulate(self, state: Moments, block: Block) -> None:
         n_positions = prod(self.layer.map_size)
         for rows, patches, maps in self.layer.responses(block.X):
             weights = None

@@ -11,9 +11,9 @@ import fsspec
 import numpy as np
 
 from delm.compat import needing
-from delm.data.extracted import as_rows, holds_objects, spread_sample
+from delm.data.extracted import as_extractor_input, evenly_spaced_rows, holds_text_or_files
 from delm.data.secrets import without_secrets
-from delm.fitting.recipe import Extraction
+from delm.fitting.recipe import ExtractorSpec
 from delm.input_types import Data, Json
 from delm.layers import Pretrained
 from delm.layers.networks import TOKENIZER, Repository, digest_of
@@ -28,7 +28,7 @@ _WHOLE_OUTPUT = "sentence_embedding"
 
 
 @dataclass(frozen=True)
-class OnnxNetwork(Extraction):
+class OnnxNetwork(ExtractorSpec):
     """Builds a `Pretrained` layer from the parameters of `PretrainedFeatures`."""
 
     model: str | os.PathLike[str]
@@ -63,14 +63,14 @@ class OnnxNetwork(Extraction):
         """Configure the layer for inputs like X, running one row to find the output's width."""
         if layer.takes != "text" and folder.settings("preprocessor_config.json"):
             layer = replace(layer, pixels=image_settings(folder) or {"do_resize": False})
-        is_of_cells = layer.takes == "text" or (layer.pixels and holds_objects(X))
-        rows = as_rows(X, layer.takes if is_of_cells else "arrays")
+        is_of_cells = layer.takes == "text" or (layer.pixels and holds_text_or_files(X))
+        rows = as_extractor_input(X, layer.takes if is_of_cells else "arrays")
         layer = self._checked_input(replace(layer, row_shape=tuple(rows.shape[1:])), rows.dtype)
         layer.check(rows.shape[1:], rows.dtype)
         if is_of_cells:
             trial = np.fromiter(["a" if layer.takes == "text" else _SOME_IMAGE], object)
         else:
-            trial = spread_sample(rows.values, 1)
+            trial = evenly_spaced_rows(rows.values, 1)
         ((_, values),) = layer.outputs(trial)
         layer = replace(layer, places=self._spatial_axes(layer, values.shape))
         return replace(layer, width=layer.pooled(values).shape[1])

@@ -8,7 +8,7 @@ from delm.data.dataset import Block, prepare
 from delm.data.inputs import rows_in_memory
 from delm.fitting.forecast import Work
 from delm.fitting.recipe import Job, Outline, Recipe, Trained, Trainer
-from delm.fitting.scaling import column_ends, input_scaling, is_table, scaling_works
+from delm.fitting.scaling import column_min_max, input_scaling, is_table, scaling_works
 from delm.fitting.training_data import SAMPLE_ROWS, TrainingData
 from delm.layers import Chain, Dense, Layer, Radial, Ramps, Scale, apply
 from delm.maths.weights import WEIGHTS, orthonormal, tilt, unit_vector
@@ -120,7 +120,7 @@ class RandomLayer(Trainer):
         rng = np.random.default_rng([job.seed, 0])
         rows = prepare(data.sample, scaling)
         groups = job.encoding.groups if job.encoding else []
-        ends = apply(scaling, column_ends(data)).astype(np.float64)
+        ends = apply(scaling, column_min_max(data)).astype(np.float64)
         columns = ColumnSample.of(rows, groups, ends)
         if data.targets is not None and data.targets.width <= _MOST_GUIDING_TARGETS:
             columns = columns.guided(rng, data.targets.matrix(columns.rows.y, np.dtype(np.float64)))

@@ -5,8 +5,8 @@ from math import ceil, log2
 
 import numpy as np
 
-from delm.data.extracted import as_rows, spread_sample
-from delm.fitting.recipe import Extraction
+from delm.data.extracted import as_extractor_input, evenly_spaced_rows
+from delm.fitting.recipe import ExtractorSpec
 from delm.input_types import Data
 from delm.layers import Rocket
 from delm.layers.rocket import (
@@ -33,7 +33,7 @@ _GOLDEN_STEP = (3 - 5**0.5) / 2  # spreads any number of quantiles evenly
 
 
 @dataclass(frozen=True)
-class RandomKernels(Extraction):
+class RandomKernels(ExtractorSpec):
     """Builds a `Rocket` extractor from a small sample of the time series."""
 
     n_features: int
@@ -46,14 +46,14 @@ class RandomKernels(Extraction):
         return 64 * self.n_features
 
     def fitted(self, X: Data, seed: int) -> Rocket:
-        rows = as_rows(X, "series", self.channels == "first")
+        rows = as_extractor_input(X, "series", self.channels == "first")
         if rows.ndim == 3 and self.channels == "auto" and rows.shape[2] > rows.shape[1]:
             raise ValueError(
                 f"X has the shape {rows.shape}, which as (cases, steps, channels) has more "
                 "channels than steps. If it is (cases, channels, steps), as in aeon and sktime, "
                 "set channels='first' on RocketFeatures. Otherwise, set channels='last'."
             )
-        sample, is_first = spread_sample(rows.values, _SAMPLED_CASES), self.channels == "first"
+        sample, is_first = evenly_spaced_rows(rows.values, _SAMPLED_CASES), self.channels == "first"
         cases, lengths = as_cases(sample, is_first)
         rng, n_steps = np.random.default_rng([seed, 6]), cases.shape[2]
         mean, std = np.transpose([_robust_mean_and_std(each) for each in cases.swapaxes(0, 1)])

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from delm.data.dataset import Block
-from delm.fitting.sampling import tempered
+from delm.fitting.sampling import capped_weights
 from delm.layers import Ramps
 from delm.maths.moments import Moments
 from delm.maths.quantiles import weighted_quantiles
@@ -63,7 +63,7 @@ class ColumnSample:
         width = rows.X.shape[1]
         # The sample is ordered by a hash, which rounding would change, so sort by a projection.
         rows = rows[np.argsort(rows.X @ np.sqrt(np.arange(2, width + 2)), kind="stable")]
-        weights = tempered(rows.weights)
+        weights = capped_weights(rows.weights)
         further = max(groups, default=-1) + 1 + np.arange(width - len(groups))
         numbered = np.r_[groups, further].astype(int)
         X, shares = rows.X.astype(np.float64), weights / weights.sum()
@@ -128,7 +128,7 @@ class ColumnSample:
 
     def units(self, rng: np.random.Generator, n_units: int) -> Ramps:
         """Draw a hidden layer, shuffled so that its first k units are a random subset too."""
-        return self._draw(rng, n_units)[0].of_units(rng.permutation(n_units))
+        return self._draw(rng, n_units)[0].select_units(rng.permutation(n_units))
 
     def _draw(self, rng: np.random.Generator, n_units: int) -> tuple[Ramps, np.ndarray]:
         """Draw a layer of ReLUs and ramps. Also return each unit's index into `_FAN_INS`."""

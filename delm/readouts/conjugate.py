@@ -105,7 +105,7 @@ class ErrorSums(Reduction[Sums], Portable):
         zeros, (n_units, n_targets) = self.device.zeros, self.coef.shape
         return Sums(zeros((n_units, n_targets)), zeros(n_targets), zeros(n_targets))
 
-    def fold(self, state: Sums, block: Block) -> None:
+    def accumulate(self, state: Sums, block: Block) -> None:
         device, layer, dtype = self.device, self.layer, self.layer.dtype
         xp, X, n_units = device.xp, block.X, self.coef.shape[0]
         weights = block.weights_or_ones()[:, None]

@@ -46,8 +46,8 @@ class Exact(Solver):
         if settings.chooses_width:
             width_curve = choose_width(systems, alpha, error)
             units = np.arange(width_curve.best)
-            gathered = [each.of_units(units) for each in gathered]
-            hidden = (*hidden[:-1], hidden[-1].of_units(units))
+            gathered = [each.select_units(units) for each in gathered]
+            hidden = (*hidden[:-1], hidden[-1].select_units(units))
             systems = [self.system(engine, each, hidden, targets) for each in gathered]
         by_fold = [self._readout(each, alpha, targets) for each in systems[: len(data.folds)]]
         if data.held_out is not None:

@@ -160,7 +160,7 @@ def _with_column(layer: Any, place: int) -> Any:
     return grown
 
 
-def scaling_of(network: Network) -> Scale | None:
+def column_scaler(network: Network) -> Scale | None:
     """Return the layer that scales a table's columns, or None. Constant columns have factor 0."""
     lower, first = _input_layers(network)
     lower = [layer for layer in lower if not isinstance(layer, Bins)]
@@ -187,7 +187,7 @@ def factors_for(scaling: Scale, lowest: np.ndarray, highest: np.ndarray) -> np.n
 def with_factors(network: Network, factors: np.ndarray) -> Network:
     """Activate each constant column that has a non-zero entry in `factors`, with new weights."""
     lower, first = _input_layers(network)
-    scaling: Any = scaling_of(network)
+    scaling: Any = column_scaler(network)
     places = np.flatnonzero((scaling.factor == 0) & (factors != 0)).tolist()
     if not places:
         return network
@@ -219,7 +219,7 @@ def align_inputs(mine: Network, theirs: Network) -> tuple[Network, Network]:
     if [f.name for f in features[0]] == [f.name for f in features[1]]:
         keys = [{(f.name, key) for f in each for key in f.categories} for each in features]
         pair = [with_categories(pair[i], list(keys[1 - i] - keys[i])) for i in (0, 1)]
-    scalings: Any = list(map(scaling_of, pair))
+    scalings: Any = list(map(column_scaler, pair))
     if all(scalings) and scalings[0].shape == scalings[1].shape:
         pair = [with_factors(pair[i], scalings[1 - i].factor) for i in (0, 1)]
     return pair[0], pair[1]

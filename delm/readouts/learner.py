@@ -8,7 +8,7 @@ import numpy as np
 
 from delm.data.dataset import prepare
 from delm.data.inputs import rows_in_memory
-from delm.fitting.sampling import capped_input_weights, unmerged
+from delm.fitting.sampling import capped_input_weights, split_into_copies
 from delm.fitting.targets import RealTargets
 from delm.fitting.training_data import tiles
 from delm.input_types import Json
@@ -120,7 +120,7 @@ class Learner:
         if len(units):
             hidden = tiles(rows_in_memory(rows).then(*layers))
             H = np.vstack([HOST.put(tile.X)[:, units] for tile in hidden])
-        rows, places = unmerged(
+        rows, places = split_into_copies(
             replace(rows, X=scores, weights=capped_input_weights(rows)), row_weight
         )
         return targets.calibration(rows, units, H[places])
@@ -128,7 +128,7 @@ class Learner:
     def pruned(self, count: int) -> tuple[Self, np.ndarray]:
         """Return a learner for only the `count` most useful hidden units, and their indices."""
         units = most_useful_units(self._standardised()[0], self.alpha, count)
-        stream = replace(self.stream, sums=self.stream.moments.of_units(units), increments=None)
+        stream = replace(self.stream, sums=self.stream.moments.select_units(units), increments=None)
         return replace(self, stream=stream, solved_at=-1, _tracker=None), units
 
     def _standardised(self) -> tuple[Moments, np.ndarray]:

@@ -31,7 +31,7 @@ def left_out_scores(
     if l1_ratio:  # to first order, the fit is least squares on the units with non-zero weights
         assert isinstance(system, DirectSystem)
         units = np.flatnonzero(coef.any(axis=1)) if coef.any() else np.arange(1)
-        leverage_system = DirectSystem(system.moments.of_units(units), system.precision)
+        leverage_system = DirectSystem(system.moments.select_units(units), system.precision)
     elif not system.is_constant and alpha < _min_alpha(system, left_out):
         alpha = _min_alpha(system, left_out)
         coef = system.coefficients(system.safe_factor(alpha).solve(system.rhs))

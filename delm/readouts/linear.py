@@ -12,7 +12,7 @@ from delm.data.inputs import rows_in_memory
 from delm.engine.cache import tiles_of
 from delm.fitting.newton import constant_readout, tuning_loss, working_rows
 from delm.fitting.recipe import Job, LinearModel
-from delm.fitting.sampling import most_sampled_rows
+from delm.fitting.sampling import max_sample_rows
 from delm.fitting.scaling import linear_scaling
 from delm.fitting.targets import Targets, score_directions
 from delm.fitting.training_data import TrainingData, computed
@@ -33,7 +33,7 @@ _LEAST_CORRECTING = 0.01
 def linear_model(job: Job, data: TrainingData) -> LinearModel:
     """Fit a regularised linear model to each fold's in-memory sample, and average the models."""
     targets, scaling = data.labelled, linear_scaling(job, data)
-    n_rows = most_sampled_rows(scaling.shape[0] + targets.width, data.sampled.n_rows)
+    n_rows = max_sample_rows(scaling.shape[0] + targets.width, data.sampled.n_rows)
     trains = [computed(fold.sample.then(scaling), n_rows) for fold in data.folds]
     validations = [computed(fold.validation.then(scaling)) for fold in data.folds]
     readout, scores = fit_on_folds(data, trains, validations, weight_signs(job, data))

@@ -91,7 +91,7 @@ class Newton:
             )
             if step.distance(last, self.data.sample) < tol:
                 break
-            fit.system.forget_factor()
+            fit.system.free_factor()
         return fit
 
     def _relinearise(self, step: Linearised, hidden: Chain, readout: Readout) -> Linearised:
@@ -122,7 +122,7 @@ class Newton:
             has_converged = step.distance(last, self.data.sample) < tol
             if has_converged:
                 break
-            fit.system.forget_factor()
+            fit.system.free_factor()
         return fit, step, has_converged
 
     def _finish_by_lbfgs(self, fit: Solution, step: Linearised) -> tuple[Solution, bool]:

@@ -19,12 +19,12 @@ from delm.engine.passes import Engine
 from delm.fitting.dividing import out_of_fold_means
 from delm.fitting.fit import fit
 from delm.fitting.grouping import drop_groups
-from delm.fitting.labels import OnlyKnown
+from delm.fitting.labels import RejectUnknownLabels
 from delm.fitting.opening import fitted_task, open_batch, weighted
 from delm.fitting.recipe import Fitted, Recipe
 from delm.fitting.reductions import Measure
-from delm.fitting.sampling import most_sampled_rows
-from delm.fitting.survey import with_numbers
+from delm.fitting.sampling import max_sample_rows
+from delm.fitting.survey import with_numeric_y
 from delm.fitting.weighting import ByAge
 from delm.input_types import Data
 from delm.layers import Chain
@@ -42,14 +42,14 @@ _DECLARE = "Add it to classes=."
 _SOLVING = threading.RLock()
 
 
-def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
+def require_additive(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
     """Raise an error if `action`, which has only sums such as HᵀH, cannot honour the recipe."""
     ridge: Any = recipe.head
     if recipe.takes_sequences:
         raise ValueError(f"{action} does not take sequences. Give it the reservoir's output.")
     if recipe.augment:
         raise ValueError(f"{action} does not augment rows. Use fit, or set augment=None.")
-    require_plain(recipe, action)
+    require_plain_ridge(recipe, action)
     if ridge.reweights:
         raise ValueError(
             f"{action} works on sums over the rows, and loss={ridge.loss.name!r} needs them again. "
@@ -62,7 +62,7 @@ def require_sums(recipe: Recipe, action: str, adds_rows: bool = True) -> None:
         )
 
 
-def require_plain(recipe: Recipe, action: str) -> None:
+def require_plain_ridge(recipe: Recipe, action: str) -> None:
     """Raise an error if the recipe has constraints, offsets or interactions that `action` drops."""
     names = [k for k in ("monotonic_cst", "offset", "exposure") if getattr(recipe, k) is not None]
     if recipe.interactions not in ("auto", ()):
@@ -73,12 +73,12 @@ def require_plain(recipe: Recipe, action: str) -> None:
 
 def learn_from(recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: Data | None) -> Fitted:
     """Add a batch to the model. During warm-up, refit the layers whenever the rows have doubled."""
-    require_sums(recipe, "partial_fit")
+    require_additive(recipe, "partial_fit")
     declared = None if classes is None else np.asarray(as_labels(classes))
     if fitted is None:
         return _refitted(recipe, None, batch, declared)
     online, warm_up = Online(recipe, fitted), fitted.warm_up
-    if warm_up and warm_up.is_due(len(batch), most_sampled_rows(online.n_inputs)):
+    if warm_up and warm_up.is_due(len(batch), max_sample_rows(online.n_inputs)):
         return _refitted(recipe, online, batch, declared)
     kept = warm_up and copied(batch)
     online.add(batch, declared)
@@ -101,7 +101,7 @@ def _refitted(
             before.stream.check(engine, before.new_rows(engine, batch, declared))
         if declared is not None or before.learner.has_declared_classes:
             declared = before.stream.all_classes(declared)
-    limit = most_sampled_rows(before.n_inputs if before else batch.width)
+    limit = max_sample_rows(before.n_inputs if before else batch.width)
     is_unread = batch.is_lazy or (as_frame(batch.X) is None and is_packed(as_array(batch.X)))
     joins = len(batch) < limit or not is_unread
     rows = warm_up.joined(copied(batch)) if joins and warm_up.n_rows else batch
@@ -114,7 +114,7 @@ def _refitted(
         fitted = fit(replace(recipe, head=ridge), rows, is_partial=True)
     online = Online(recipe, fitted)
     if before is not None:
-        fitted.network = fitted.network.named_as(before.fitted.network)
+        fitted.network = fitted.network.with_names_of(before.fitted.network)
     learner, stream = online.learner, online.stream
     if tunes_later:
         learner.tuned_at = learner.solved_at = 0
@@ -133,7 +133,7 @@ def _refitted(
             "keep_moments=True."
         )
     if declared is not None and stream.classes is not None:
-        OnlyKnown(np.unique(declared), _DECLARE)(Block(np.empty(0), stream.classes))
+        RejectUnknownLabels(np.unique(declared), _DECLARE)(Block(np.empty(0), stream.classes))
         stream.declare(declared)
         learner.has_declared_classes, learner.solved_at = True, 0
     depends_on_rows = any(trainer.depends_on_rows(recipe) for trainer in recipe.trainers) or any(
@@ -183,7 +183,7 @@ class Online:
                 stream.fade(factor**rows.n_rows)
                 stream.merge(added)
             else:
-                block = prepare(read_whole(rows), with_numbers(rows, stream.task).steps)
+                block = prepare(read_whole(rows), with_numeric_y(rows, stream.task).steps)
                 stream.add_block(block, network.layers(), ByAge(factor, rows.n_rows))
                 if len(block):
                     network = network.covering(block.X.min(axis=0), block.X.max(axis=0))
@@ -203,7 +203,7 @@ class Online:
         rare = self.learner.rare + growth.unknown_categories(engine, network, batch.X)
         named = growth.common_categories(network, rare)
         network = growth.with_categories(network, named)
-        scaling = growth.scaling_of(network)
+        scaling = growth.column_scaler(network)
         if scaling and not scaling.factor.all():
             # Adding the rows will repeat any warnings.
             with warnings.catch_warnings(action="ignore"):
@@ -300,7 +300,7 @@ class Online:
                 stream.sample.clear()  # calibrating on training rows would be optimistic
         fitted, (*lower, (*scaling, last)) = smaller.fitted, smaller.fitted.network.hidden
         fitted.learner, units = smaller.learner.pruned(n_units)
-        hidden: list[Chain] = [*lower, (*scaling, last.of_units(units))]
+        hidden: list[Chain] = [*lower, (*scaling, last.select_units(units))]
         # Keep the linear part's extrapolation. The new ridge replaces its other slopes.
         linear = self.fitted.network.linear
         linear = linear and replace(linear, weights=np.zeros_like(linear.weights))
@@ -313,7 +313,7 @@ class Online:
         rows = open_batch(engine, self.fitted.network, self._task, batch)
         allowed = self.stream.all_classes(declared)
         if allowed is not None and (declared is not None or self.learner.has_declared_classes):
-            rows = rows.then(OnlyKnown(allowed, _DECLARE))
+            rows = rows.then(RejectUnknownLabels(allowed, _DECLARE))
         return weighted(engine, self.recipe, rows, self._task)
 
     def summary(

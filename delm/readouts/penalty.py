@@ -11,7 +11,7 @@ from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 
 from delm.fitting.validation import warn_unconverged
-from delm.maths.alpha import Curve, ValidationError, by_gcv, by_validation, gcv_scores
+from delm.maths.alpha import Curve, ValidationError, alpha_by_gcv, alpha_by_validation, gcv_scores
 from delm.maths.lasso import ElasticNet
 from delm.maths.ridge import DirectSystem, RidgeSystem
 
@@ -106,10 +106,10 @@ class Penalty:
         if self.l1_ratio:
             curve = self._sparse_path(systems, scale, n_rows, error, alphas)
         elif error is None:
-            curve = by_gcv(system, n_rows, alphas)
+            curve = alpha_by_gcv(system, n_rows, alphas)
         else:
             least = max(self.least, self.least_share * system.trace / len(system.h_mean))
-            curve = by_validation(systems, error, alphas, least, self.slack)
+            curve = alpha_by_validation(systems, error, alphas, least, self.slack)
         if alphas is not None and len(alphas) > 1 and 0 < curve.best in (alphas[0], alphas[-1]):
             end = "smallest" if curve.best == alphas[0] else "largest"
             warnings.warn(

@@ -10,9 +10,9 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.engine.passes import Engine
 from delm.fitting.forecast import Work
-from delm.fitting.recipe import Finished, Fitted, Head, Job, LinearModel, Recipe
+from delm.fitting.recipe import Fitted, Head, HeadResult, Job, LinearModel, Recipe
 from delm.fitting.reductions import with_float64_retry
-from delm.fitting.selection import Judge
+from delm.fitting.selection import ValidationSet
 from delm.fitting.training_data import TrainingData, computed
 from delm.input_types import Data, Json
 from delm.layers import Chain, Dense, Ramps, Readout
@@ -61,7 +61,7 @@ class Ridge(RidgeSettings, Head):
         return linear_model(job, data) if self.tunes and not job.is_partial else None
 
     def works(self, job: Job) -> list[Work]:
-        if job.recipe.trainers[-1].brings_readout:
+        if job.recipe.trainers[-1].has_own_readout:
             return []
         problem = self._problem(job, job.n_augmented_rows, job.width, job.below.row_flops)
         n_folds = job.n_folds * (job.needs_validation and not self._leaves_one_out(job))
@@ -91,11 +91,11 @@ class Ridge(RidgeSettings, Head):
             return 1
         return max(1, int(_FLOPS_FOR_FOLDS / (problem.n_rows * solver.effort())))
 
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Json) -> Finished:
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Json) -> HeadResult:
         if "scores" in findings:  # an ensemble, whose members' output layers are averaged instead
             attributes = {"alpha_": findings["least_alpha"], "solver_": "minibatch"}
             readout = Readout(*findings["head"])
-            return Finished(hidden, readout, attributes, findings["targets"], findings["scores"])
+            return HeadResult(hidden, readout, attributes, findings["targets"], findings["scores"])
         if self.loss is None and not self.keeps_moments:  # moments need the squared error
             data = replace(data, targets=findings.get("targets", data.targets))
         row_flops = sum(layer.flops for layer in (*data.train.layers, *hidden))
@@ -126,12 +126,12 @@ class Ridge(RidgeSettings, Head):
             stream = Stream.after_fit(job, data, fit.system.moments)
             now = stream.n_changes
             learner = Learner(stream, fit.alpha, tuned_at=now, solved_at=now, calibrated_at=now)
-        return Finished(fit.hidden, fit.readout, attributes, data.targets, scores, learner)
+        return HeadResult(fit.hidden, fit.readout, attributes, data.targets, scores, learner)
 
     def _penalty(self, job: Job, data: TrainingData, findings: Json) -> Penalty:
         if job.recipe.uses_labels and not data.folds and not self.penalty.is_fixed:
             # Cross-validation would be optimistic, because the layers have trained on every row.
-            return self.penalty.nearest(self.untuned_alpha * data.penalty_unit)
+            return self.penalty.nearest(self.untuned_alpha * data.penalty_scale)
         features = job.encoding.features if job.encoding else ()
         meets_new_dates = any(each.span for each in features) and not job.recipe.uses_labels
         is_linear = job.recipe.trainers[-1].is_linear
@@ -139,7 +139,7 @@ class Ridge(RidgeSettings, Head):
         # With few groups, close errors cannot be told apart, and the larger alpha is safer.
         slack = 0.0
         if data.is_grouped and data.folds:
-            slack = 0.5 / len(np.unique(Judge.of(data.folds, data.labelled).rows.groups))
+            slack = 0.5 / len(np.unique(ValidationSet.of(data.folds, data.labelled).rows.groups))
         least, signs = findings.get("least_alpha", 0), weight_signs(job, data)
         return replace(self.penalty, least=least, least_share=share, slack=slack, signs=signs)
 

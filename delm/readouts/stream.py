@@ -12,8 +12,8 @@ from delm.engine.passes import Engine
 from delm.fitting.labels import check_classes, class_codes, distinct_labels
 from delm.fitting.recipe import Job
 from delm.fitting.reductions import moments_of
-from delm.fitting.sampling import LowestKeys, most_sampled_rows, with_keys
-from delm.fitting.survey import Profile, Survey, with_numbers
+from delm.fitting.sampling import LowestKeys, max_sample_rows, with_keys
+from delm.fitting.survey import Profile, Survey, with_numeric_y
 from delm.fitting.targets import ClassTargets, LabelSets, RealTargets, Targets
 from delm.fitting.training_data import TrainingData
 from delm.fitting.weighting import ByAge
@@ -90,7 +90,7 @@ class Stream:
         found = stream.check(engine, rows)
         if found.n_rows:
             stream.declare(found.classes[0] if found.classes else None)
-            rows = with_numbers(rows, task).then(stream.targets)
+            rows = with_numeric_y(rows, task).then(stream.targets)
             stream.sums = moments_of(engine, rows, layers, stream.targets, "Adding rows").to(HOST)
             _require_moderate(np.sqrt(stream.sums.hh.diagonal()), np.sqrt(stream.sums.tt))
             stream._record_rows(found.sample.rows(), found.n_rows, ageing)
@@ -100,7 +100,7 @@ class Stream:
         """Survey `rows` in one pass, and raise an error if they could not be added."""
         n_targets = 0 if self.task == "classification" else len(self.sums.tt)
         survey = Survey(rows.width, self.task, n_targets, True, self.sample.size)
-        found = engine.reduce(with_numbers(rows, self.task), survey, "Surveying")
+        found = engine.reduce(with_numeric_y(rows, self.task), survey, "Surveying")
         self.all_classes(found.classes[0] if found.classes else None)
         return found
 
@@ -282,7 +282,7 @@ class Stream:
 
 
 def _new_sample(n_inputs: int) -> LowestKeys:
-    return LowestKeys(most_sampled_rows(n_inputs, _CALIBRATION_ROWS))
+    return LowestKeys(max_sample_rows(n_inputs, _CALIBRATION_ROWS))
 
 
 def _require_moderate(*arrays: np.ndarray) -> None:

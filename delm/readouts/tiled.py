@@ -110,7 +110,7 @@ def _group(layer: Layer, targets: Targets, bands: list[slice], places: list[Plac
     used = _bands_of(places)
     units = np.r_[*(bands[i] for i in used)]
     try:
-        part = layer.of_units(units)
+        part = layer.select_units(units)
     except ValueError:
         part = _Columns(layer, units)
     own = dict(zip(used, _side_by_side(bands, used), strict=True))

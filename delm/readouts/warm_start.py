@@ -14,19 +14,19 @@ import numpy as np
 
 from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset
-from delm.engine.arguments import admitted
+from delm.engine.arguments import prepare_inputs
 from delm.engine.passes import Engine
 from delm.fitting.combining import in_output_units
-from delm.fitting.dividing import divided
+from delm.fitting.dividing import survey_and_split
 from delm.fitting.interactions.factors import Factor, empty_effect
 from delm.fitting.interactions.fit import fit_interactions
 from delm.fitting.loss_targets import encode_for_loss, with_domain_check
 from delm.fitting.newton import tuning_loss
 from delm.fitting.opening import open_job
 from delm.fitting.recipe import Fitted, Job, Recipe
-from delm.fitting.sampling import Sample, most_sampled_rows, with_keys
+from delm.fitting.sampling import Sample, max_sample_rows, with_keys
 from delm.fitting.scaling import clip_layer
-from delm.fitting.selection import Judge
+from delm.fitting.selection import ValidationSet
 from delm.fitting.targets import ClassTargets, Targets
 from delm.fitting.training_data import TrainingData, computed, with_raw
 from delm.fitting.weighting import class_totals
@@ -39,7 +39,7 @@ from delm.readouts.linear import fit_on_folds, weight_signs
 
 _FLOAT64 = np.dtype(np.float64)
 # With this many times the rows that its layers learned from, a model is better trained afresh.
-OUTGROWN = 1.5
+RETRAIN_RATIO = 1.5
 # A new category's intercept is smoothed by this many pseudo-rows with zero residual.
 _PRIOR_ROWS, _NEWTON_STEPS = 1, 20
 
@@ -72,13 +72,13 @@ class _Scores(NumPyLayer):
         return self.targets.of_outputs(self.output(X))
 
 
-def refreshed(
+def warm_start_update(
     recipe: Recipe, previous: Fitted, rows: Batch, validation: Batch | None
 ) -> Fitted | None:
     """Return `previous` corrected on `rows`, or None if they have new classes or another loss."""
     with Engine(recipe.verbose) as engine:
         network = previous.network
-        X = admitted(engine, rows, network.grid, network.input_spec.features).X
+        X = prepare_inputs(engine, rows, network.grid, network.input_spec.features).X
         new = common_categories(network, unknown_categories(engine, network, X))
         network = with_categories(network, new, draws_weights=False)
         job, blank = open_job(
@@ -119,7 +119,7 @@ def _training_data(job: Job, classes: Any) -> TrainingData | None:
         targets = ClassTargets(classes)
     loss = LogLoss() if loss is None and isinstance(readout, LogitReadout) else loss
     validation = job.validation and with_domain_check(job.validation, loss, "y_val")
-    data = divided(
+    data = survey_and_split(
         job, with_domain_check(job.rows, loss, "y"), validation, targets, adds_means=False
     )
     data = encode_for_loss(data, loss, getattr(readout, "limits", (None, None))[1])
@@ -169,7 +169,7 @@ def _with_category_intercepts(
         places = np.array([outputs.index(each) for each in new if each[0] == column])
         factor = Factor(column, places, 1.0 + np.arange(len(places)))
         having = data.train.then(_Having(factor))
-        sample = job.engine.reduce(having, Sample(most_sampled_rows(width)), None)
+        sample = job.engine.reduce(having, Sample(max_sample_rows(width)), None)
         if not sample:
             continue
         rows = sample.rows()
@@ -220,7 +220,7 @@ def _corrected(
     targets, linear = data.labelled, network.linear
     n_plain = data.input_width - job.n_coded
     scaling = _range_scaling(job, data, network, n_plain)
-    model, n_rows = _Scores.of(network, targets), most_sampled_rows(data.input_width)
+    model, n_rows = _Scores.of(network, targets), max_sample_rows(data.input_width)
 
     def scored(rows: Dataset, count: int | None = None) -> Block:
         block = computed(with_raw(rows).then(model), count)
@@ -231,7 +231,7 @@ def _corrected(
     before = np.concatenate([rows.X[:, : targets.width] for rows in validations])
     signs = weight_signs(job, data)
     change, after = fit_on_folds(data, trains, validations, signs, targets.width, share)
-    val_set, after = Judge.of(data.folds, targets), before + share * (after - before)
+    val_set, after = ValidationSet.of(data.folds, targets), before + share * (after - before)
     if not val_set.is_clear(val_set.losses(before) - val_set.losses(after)):
         return network, before
     slopes = share * in_output_units(targets, change.weights * scaling.factor[:, None])[:n_plain]

@@ -13,7 +13,14 @@ import numpy as np
 import zarr
 from zarr.abc.store import Store
 
-from delm.data.zarr_arrays import MARK, create_array, for_reading, for_writing, read, usual_height
+from delm.data.zarr_arrays import (
+    MARK,
+    create_array,
+    default_chunk_rows,
+    for_reading,
+    for_writing,
+    read,
+)
 from delm.input_types import Json
 from delm.storage.stores import Location, mark_of
 
@@ -92,7 +99,7 @@ class Appender:
     def create(
         cls, store: Store, name: str, row_shape: tuple[int, ...], dtype: np.dtype, height: int = 0
     ) -> "Appender":
-        height = height or usual_height((1, *row_shape), dtype)
+        height = height or default_chunk_rows((1, *row_shape), dtype)
         return cls(create_array(store, name, (height, *row_shape), dtype, height), 0)
 
     @property

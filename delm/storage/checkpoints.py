@@ -202,7 +202,8 @@ class Checkpoint(Journal):
 
         A resumed run must have the same `identity`, and reuses the first run's partitioning.
         """
-        if (manifest := self.manifest()) is None:
+        manifest = self.manifest()
+        if manifest is None or _has_outdated_output(manifest, identity):
             if is_local(self._files):
                 os.makedirs(self._place.path, exist_ok=True)
             manifest = {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
@@ -219,6 +220,18 @@ class Checkpoint(Journal):
             engine.partitioning = Partitioning.restored(manifest["layout"])
         engine.journal = self
         return dict(manifest["chosen"])
+
+
+def _has_outdated_output(manifest: Json, identity: Json) -> bool:
+    """Whether an earlier release began to write this model's output for these rows.
+
+    The function that formats a prediction has another token in each format, so the chunks already
+    written cannot be recognised, and are computed again.
+    """
+    differences = {
+        name for name, then in manifest["identity"].items() if identity.get(name) != then
+    }
+    return manifest["format"] < FORMAT_VERSION and differences == {"output"}
 
 
 def _migrated(manifest: Json) -> Json:

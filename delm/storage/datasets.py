@@ -24,7 +24,7 @@ from delm.data.secrets import hiding_secrets
 from delm.data.zarr_arrays import create_array, for_writing, is_reachable, lazy_zarr
 from delm.engine.fingerprints import digest_of_layers, fingerprint
 from delm.engine.mapping import parts_of
-from delm.engine.pairing import in_known_order
+from delm.engine.pairing import require_known_order
 from delm.engine.passes import Engine, Reduction
 from delm.engine.plan import Cost
 from delm.engine.progress import Verbosity
@@ -184,7 +184,7 @@ def write_array(
     verbose : bool or "auto", default="auto"
         Whether to show progress.
     """
-    array = in_known_order(array) if is_dask_frame(array) else array
+    array = require_known_order(array) if is_dask_frame(array) else array
     with Engine(verbose) as engine, ExitStack() as stack:
         name = ""
         if checkpoint is not None:
@@ -281,7 +281,7 @@ class Write(Reduction[None]):
     def start(self) -> None:
         pass
 
-    def fold(self, state: None, block: Block) -> None:
+    def accumulate(self, state: None, block: Block) -> None:
         rows, dtype = block.X, self._target.dtype
         if dtype.kind == "T":
             rows = _text(rows, block.start)

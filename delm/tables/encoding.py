@@ -18,7 +18,7 @@ from delm.input_types import ColumnName, Json
 from delm.layers import Extractor
 from delm.settings import is_on_worker
 from delm.tables.frames import as_numbers, category_key, category_keys
-from delm.tables.names import has_names, places_of
+from delm.tables.names import has_names, matching_positions
 from delm.tables.parsing import MISSING_NUMBERS
 from delm.tables.schema import Field, Kind
 
@@ -138,7 +138,7 @@ def _with_aliases(numbers: dict[str, int]) -> dict[str, int]:
     return aliases | numbers
 
 
-def values_of(keys: list[str]) -> np.ndarray:
+def numeral_values(keys: list[str]) -> np.ndarray:
     """Return the value of each string that is a plain decimal number, and NaN for the others."""
     is_numeral = re.compile(PLAIN_NUMERAL).fullmatch
     return np.array([float(key) if is_numeral(key) else np.nan for key in keys])
@@ -231,7 +231,7 @@ class Encoding:
         """Find each feature in `columns`: by name if both have names, and else by fit position."""
         names = [feature.name for feature in self.features]
         if columns is not None and has_names(columns) and has_names(self.columns):
-            return places_of(names, list(columns), "X") or list(range(len(names)))
+            return matching_positions(names, list(columns), "X") or list(range(len(names)))
         if columns is None or set(columns) != set(self.columns):
             columns = self.columns
         places = {name: i for i, name in enumerate(columns)}
@@ -291,7 +291,7 @@ class Encoding:
         if feature.counts:
             out[:, len(feature.categories)] = feature.log_counts[ranks]
         if feature.parts:
-            out[:, -1] = np.nan_to_num(values_of(keys), nan=feature.fill)[codes]
+            out[:, -1] = np.nan_to_num(numeral_values(keys), nan=feature.fill)[codes]
         if not self.fills_in and (np.array(keys, object) == "")[codes].any():
             raise _bad_value(feature.name, is_infinite=False, fills_in=False)
         unseen = [k for k in keys if k not in feature.ranks and k not in feature.places]
@@ -322,7 +322,7 @@ _PARTS_OF_A_DATE = {
 
 def _extracted(layer: Extractor, column: pd.Series) -> np.ndarray:
     try:
-        return layer.of_cells(column.to_numpy(object))
+        return layer.embed_column(column.to_numpy(object))
     except ValueError as error:
         raise ValueError(f"In column {column.name!r}: {error}") from None
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from delm.input_types import ColumnName
 from delm.tables.names import find_columns, has_names
-from delm.tables.parsing import TRUTHS, Stray
+from delm.tables.parsing import TRUTHS, ParseError
 from delm.tables.schema import Field, kind_of
 
 _WHOLE = re.compile(r"(-?\d+)\.0")
@@ -73,7 +73,7 @@ def as_numbers(column: pd.Series, field: Field) -> np.ndarray:
         return np.asarray(column.to_numpy(np.float64, na_value=np.nan))
     try:
         values = field.cast(to_arrow(column))
-    except Stray as stray:
+    except ParseError as stray:
         reason = stray.reason or (
             "is not one. Correct or blank it, or if the column holds categories, fit on it "
             "with the dtype 'category'"

@@ -21,12 +21,12 @@ def require_few_columns(count: int, table: object) -> None:
         )
 
 
-def names_an_id(name: ColumnName) -> bool:
+def is_id_name(name: ColumnName) -> bool:
     """Check whether a column's name is blank, or suggests an id or a row index."""
     return bool(_ID.fullmatch(str(name)))
 
 
-def places_of(
+def matching_positions(
     wanted: Sequence[ColumnName], found: Sequence[ColumnName] | None, name: str
 ) -> list[int] | None:
     """Return each `wanted` name's position in `found`, or None to keep the columns as they are."""

@@ -81,7 +81,7 @@ _EITHER_CENTURY = range(2040, 2069)
 DURATION = r"^(-?\d+ days?,? \+?)?\d{1,3}:[0-5]\d(:[0-5]\d(\.\d+)?)?$"
 
 
-class Stray(Exception):
+class ParseError(Exception):
     """Raised when the value at `index` does not fit its column's type, perhaps with a `reason`."""
 
     def __init__(self, index: int, reason: str = "") -> None:
@@ -89,7 +89,7 @@ class Stray(Exception):
         self.index, self.reason = index, reason
 
 
-def looks_typed(text: str) -> bool:
+def is_number_or_date(text: str) -> bool:
     """Check whether a text looks like a number or a date."""
     return any(pattern.fullmatch(text.strip()) for pattern in _TYPED)
 
@@ -115,7 +115,7 @@ def units_of(numerals: pa.Array) -> pa.Array:
 def _require_pattern(column: pa.Array, pattern: str) -> None:
     is_invalid = pc.invert(pc.match_substring_regex(column, pattern))
     if is_invalid.true_count:
-        raise Stray(pc.index(is_invalid, True).as_py())
+        raise ParseError(pc.index(is_invalid, True).as_py())
 
 
 def parse_durations(column: pa.Array) -> pa.Array:
@@ -143,7 +143,7 @@ def parse_numbers(column: pa.Array, decimal: str, unit: str) -> pa.Array:
         unit = unit or units.drop_null()[0].as_py()
         index = pc.index(pc.not_equal(units, unit), True).as_py()
         if index >= 0:
-            raise Stray(index, f"is not in {unit}, as others are. Use one unit or currency")
+            raise ParseError(index, f"is not in {unit}, as others are. Use one unit or currency")
     group = "," if decimal == "." else "."
     bare = pc.replace_substring_regex(column, f"{UNIT}|[{group}{_SPACES}'’%()]|-$", "")
     bare = pc.replace_substring(pc.replace_substring(bare, ",", "."), "−", "-")
@@ -161,7 +161,7 @@ def _check_percentages(column: pa.Array, are_expected: bool) -> None:
     if is_bare.true_count:
         is_odd = is_bare if are_expected or has_sign.true_count > is_bare.true_count else has_sign
         reason = "differs from the column's others in its % sign. Give the sign to all, or to none"
-        raise Stray(pc.index(is_odd, True).as_py(), reason)
+        raise ParseError(pc.index(is_odd, True).as_py(), reason)
 
 
 def split_offsets(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
@@ -206,7 +206,7 @@ def parse_times(column: pa.Array, order: str) -> tuple[np.ndarray, np.ndarray]:
             if unclear is not None and unclear.any():
                 first, reason = unclear.idxmax(), "could be in either century. Write the whole year"
         if reason or np.isnat(times[first]):
-            raise Stray(pc.index(encoded.indices, int(first)).as_py(), reason)
+            raise ParseError(pc.index(encoded.indices, int(first)).as_py(), reason)
     places = np.asarray(encoded.indices.fill_null(-1))
     times, offsets = np.append(times, np.datetime64("NaT", "us")), np.append(offsets, np.nan)
     return times[places], offsets[places]

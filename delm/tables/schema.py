@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from delm.input_types import Json
 from delm.tables import parsing
-from delm.tables.parsing import MISSING_DATES, MISSING_NUMBERS, MISSING_TEXT, Stray, trimmed
+from delm.tables.parsing import MISSING_DATES, MISSING_NUMBERS, MISSING_TEXT, ParseError, trimmed
 
 Kind = Literal["number", "date", "category"]
 # The `zone` of a column whose times had UTC offsets other than zero, but no named zone.
@@ -61,25 +61,25 @@ class Field:
     def has_named_zone(self) -> bool:
         return self.zone not in ("", LOCAL)
 
-    def cast(self, column: pa.Array, gaps: frozenset[str] = frozenset()) -> pa.Array:
-        """Cast a column to this type, or raise `Stray`. Words in `gaps` count as missing."""
+    def cast(self, column: pa.Array, na_words: frozenset[str] = frozenset()) -> pa.Array:
+        """Cast a column to this type, or raise `ParseError`. `na_words` count as missing."""
         if self.kind == "category":
-            return self._text(column.cast(pa.string()), gaps)
+            return self._text(column.cast(pa.string()), na_words)
         if is_text(column.type):
             text = parsing.without_full_width(column.cast(pa.string()))
-            column = trimmed(text, MISSING_NUMBERS | MISSING_DATES | gaps)
+            column = trimmed(text, MISSING_NUMBERS | MISSING_DATES | na_words)
         is_float = self.kind == "number" and pa.types.is_floating(column.type)
         if column.null_count == len(column) and not is_float:
             column = pa.nulls(len(column), pa.string())
-        return self._times(column) if self.kind == "date" else self._numbers(column, gaps)
+        return self._times(column) if self.kind == "date" else self._numbers(column, na_words)
 
-    def _text(self, column: pa.Array, gaps: frozenset[str]) -> pa.Array:
+    def _text(self, column: pa.Array, na_words: frozenset[str]) -> pa.Array:
         kept = MISSING_TEXT - {""} if self.is_declared else {"NA"} if self.na != "gap" else set()
-        column = trimmed(column, MISSING_TEXT - kept | gaps)
+        column = trimmed(column, MISSING_TEXT - kept | na_words)
         index = pc.index(column, "NA").as_py() if self.na == "refused" else -1
         if index >= 0:
-            reason = "could be a class or a gap (missing value). Pass --text to keep it, or --na NA"
-            raise Stray(index, reason)
+            reason = "could be a class or a missing value. Pass --text to keep it, or --na NA"
+            raise ParseError(index, reason)
         if not self.truths and pc.all(pc.string_is_ascii(column)).as_py() is not False:
             return column
         # Normalise in Python: older Arrow releases decompose characters when asked for NFC.
@@ -89,7 +89,7 @@ class Field:
         composed = [unicodedata.normalize("NFC", text) for text in texts]
         return pa.array(composed, pa.string()).take(encoded.indices)
 
-    def _numbers(self, column: pa.Array, gaps: frozenset[str]) -> pa.Array:
+    def _numbers(self, column: pa.Array, na_words: frozenset[str]) -> pa.Array:
         types, given = pa.types, column.type
         if types.is_string(given) and self.unit == DAYS:
             return parsing.parse_durations(column)
@@ -99,10 +99,10 @@ class Field:
             microseconds = column.cast(pa.duration("us"), safe=False).cast(pa.int64())
             return pc.divide(microseconds.cast(pa.float64(), safe=False), 864e8)
         if types.is_temporal(given):
-            raise Stray(pc.index(column.is_valid(), True).as_py())
+            raise ParseError(pc.index(column.is_valid(), True).as_py())
         if not (types.is_boolean(given) or types.is_float32(given)):
             column = column.cast(pa.int64() if types.is_integer(given) else pa.float64())
-        marks = pd.to_numeric(list(gaps), errors="coerce")
+        marks = pd.to_numeric(list(na_words), errors="coerce")
         if len(marks) and not types.is_boolean(given):
             column = pc.if_else(np.isin(column.to_numpy(zero_copy_only=False), marks), None, column)
         return column
@@ -119,9 +119,9 @@ class Field:
             offsets = (clocks - column.to_numpy(zero_copy_only=False)) / np.timedelta64(1, "m")
             offsets = offsets if zone else offsets * np.nan
         else:
-            raise Stray(pc.index(column.is_valid(), True).as_py())
+            raise ParseError(pc.index(column.is_valid(), True).as_py())
         if self.zone == LOCAL and (offsets == 0).any():
-            raise Stray(
+            raise ParseError(
                 int(np.argmax(offsets == 0)),
                 "is in UTC, but the column keeps a local clock. Give it the local offset, or none",
             )
@@ -129,7 +129,7 @@ class Field:
             return pa.array(clocks, from_pandas=True)
         if np.isinf(offsets).any():
             reason = f"has a zone's short name, which may not mean {self.zone}. Give it an offset"
-            raise Stray(int(np.isinf(offsets).argmax()), reason)
+            raise ParseError(int(np.isinf(offsets).argmax()), reason)
         # When daylight saving ends and a local time occurs twice, take the first.
         localised = pd.DatetimeIndex(clocks).tz_localize(
             self.zone, ambiguous=np.ones(len(clocks), bool), nonexistent="shift_forward"

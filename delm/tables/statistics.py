@@ -14,9 +14,9 @@ import pandas as pd
 
 from delm.input_types import ColumnName
 from delm.layers import Extractor
-from delm.tables.encoding import Encoding, Feature, as_frame, values_of
+from delm.tables.encoding import Encoding, Feature, as_frame, numeral_values
 from delm.tables.frames import as_numbers, category_keys, to_arrow
-from delm.tables.names import find_columns, names_an_id
+from delm.tables.names import find_columns, is_id_name
 from delm.tables.parsing import MISSING_TEXT
 from delm.tables.schema import Field, kind_of
 from delm.tables.type_inference import AMBIGUITIES, TypeEvidence
@@ -240,7 +240,7 @@ def _reason_to_drop(feature: Feature, tally: Tally, style: Style) -> str | None:
         )
     is_counter = feature.kind == "number" and tally.is_consecutive and tally.is_whole
     is_counter &= not tally.counts[""]
-    is_id = is_counter and tally.n_values > _FEW_ROWS and names_an_id(feature.name)
+    is_id = is_counter and tally.n_values > _FEW_ROWS and is_id_name(feature.name)
     return "counts the rows" if is_id else None
 
 
@@ -313,7 +313,7 @@ def _categorical_feature(feature: Feature, tally: Tally, style: Style) -> Featur
 
 def _with_numeric_value(feature: Feature, counts: Counter[str]) -> Feature:
     """Add a numeric output to a feature whose categories are mostly numbers, and may be amounts."""
-    values, rows = values_of(list(counts)), np.array(list(counts.values()))
+    values, rows = numeral_values(list(counts)), np.array(list(counts.values()))
     is_numeral = np.isfinite(values)
     are_most = 2 * rows[is_numeral].sum() >= rows.sum() - counts[""] or is_numeral.mean() > 0.5
     if is_numeral.sum() <= _ONE_HOT_BESIDE_MEANS or not are_most:

@@ -46,7 +46,7 @@ class TypeEvidence:
     truths: set[str] = field(default_factory=set)
     n_distinct: int = 0
 
-    def add(self, column: pa.Array, gaps: frozenset[str] = frozenset()) -> Self:
+    def add(self, column: pa.Array, na_words: frozenset[str] = frozenset()) -> Self:
         self.counts.update({"empty": column.null_count, "text": is_text(column.type)})
         if column.null_count == len(column) and not pa.types.is_floating(column.type):
             return self
@@ -59,10 +59,10 @@ class TypeEvidence:
             parsing.without_full_width(tallies.field("values")), dtype="string[pyarrow]"
         )
         counts = np.asarray(tallies.field("counts"))
-        is_missing = texts.isin(MISSING_NUMBERS | MISSING_DATES | gaps).to_numpy(bool)
+        is_missing = texts.isin(MISSING_NUMBERS | MISSING_DATES | na_words).to_numpy(bool)
         for text, count in zip(texts[is_missing], counts[is_missing].tolist(), strict=True):
             self.counts[{"": "empty", "NA": "NA"}.get(text, "gap word")] += count
-            self.counts["gap or word"] += count * (text not in MISSING_TEXT | gaps)
+            self.counts["gap or word"] += count * (text not in MISSING_TEXT | na_words)
         self.n_distinct = max(self.n_distinct, int((~is_missing).sum()))
         self._add_text(texts[~is_missing], counts[~is_missing])
         return self

@@ -49,7 +49,7 @@ class Progress:
             return replace(self, lowest=(*self.lowest, self.lowest[-1]))
         return replace(self, lowest=(*self.lowest, loss), best=self.parameters)
 
-    def has_gained(self, tol: float, n_rounds: int, n_ago: int = 0) -> bool:
+    def has_improved(self, tol: float, n_rounds: int, n_ago: int = 0) -> bool:
         """Return whether the best loss fell by the fraction `tol` over `n_rounds` rounds.
 
         The latest `n_ago` rounds are ignored. The answer is True if too few rounds have run.
@@ -114,7 +114,7 @@ class Run:
             now,
             history={k: [*now.history.get(k, ()), value] for k, value in figures.items()},
             n_rounds=now.n_rounds + 1,
-            is_finished=now.is_finished or not now.has_gained(stopping.tol, stopping.patience),
+            is_finished=now.is_finished or not now.has_improved(stopping.tol, stopping.patience),
         )
         self.note(self.now)
         bar.set_postfix({k: figures[k] for k in (loss_name, "validation")}, False)

@@ -22,8 +22,8 @@ from delm.training.loop import Figures, Method, Note, Progress, Run
 from delm.training.optimisers import STEPS_PER_AVERAGE, first_state
 from delm.training.steps import Replica, Steps
 
-MOST_ROUNDS = 8
-STEPS_APART = 250
+MAX_ROUNDS = 8
+AVERAGING_INTERVAL = 250
 _MOST_BATCHES_ALONE, _MOST_STEPS = 4000, 10_000
 # This many replicas drift further apart, so they are averaged twice as often.
 _MANY_REPLICAS = 8
@@ -31,9 +31,9 @@ _MANY_REPLICAS = 8
 _MOMENTUM_OF_FEW, _MOMENTUM_OF_MANY = 0.5, 0.7
 
 
-def whole_rounds(n_steps: float) -> int:
+def round_step_count(n_steps: float) -> int:
     """Round a step count so that each training round ends with a moving-average update."""
-    unit = MOST_ROUNDS * STEPS_PER_AVERAGE
+    unit = MAX_ROUNDS * STEPS_PER_AVERAGE
     return unit * max(1, round(n_steps / unit))
 
 
@@ -48,10 +48,10 @@ def count_replicas(n_batches: float) -> int:
 
 
 def steps_between_averages(n_replicas: int) -> int:
-    return STEPS_APART // 2 if n_replicas >= _MANY_REPLICAS else STEPS_APART
+    return AVERAGING_INTERVAL // 2 if n_replicas >= _MANY_REPLICAS else AVERAGING_INTERVAL
 
 
-def stretches(start: int, stop: int, most: int = STEPS_APART) -> Iterator[tuple[int, int]]:
+def stretches(start: int, stop: int, most: int = AVERAGING_INTERVAL) -> Iterator[tuple[int, int]]:
     """Split steps evenly into pieces of at most `most`. Yield each one's start and length."""
     count = ceil((stop - start) / most)
     edges = (start + (stop - start) * i // count for i in range(count + 1))
@@ -73,12 +73,12 @@ class Stepping(Reduction[dict[int, Replica]], Portable):
     def start(self) -> dict[int, Replica]:
         return {}
 
-    def fold(self, state: dict[int, Replica], block: Block) -> None:
+    def accumulate(self, state: dict[int, Replica], block: Block) -> None:
         index = block.start // self.network_rows
         steps = self.networks[index]
         if index not in state:
             state[index] = steps.start()
-        steps.fold(state[index], block)
+        steps.accumulate(state[index], block)
 
     def merge(self, state: dict[int, Replica], other: dict[int, Replica]) -> None:
         for index, replica in other.items():
@@ -112,7 +112,7 @@ class Minibatches(Method):
     steps_apart
         The most steps between two calls of `steps_from`. By default it depends on `n_replicas`.
     n_rounds
-        How many times the losses are reported. It must divide `MOST_ROUNDS`.
+        How many times the losses are reported. It must divide `MAX_ROUNDS`.
     """
 
     rows: Shuffled
@@ -121,7 +121,7 @@ class Minibatches(Method):
     n_steps: int
     n_replicas: int = 1
     steps_apart: int | None = None
-    n_rounds: int = MOST_ROUNDS
+    n_rounds: int = MAX_ROUNDS
 
     def round(self, now: Progress, note: Note) -> tuple[Progress, Figures]:
         return _rounds([self], [now], [note])[0]

@@ -97,7 +97,7 @@ class Perceptron(Portable):
             if depth and self.feedback == "direct":
                 error = product(f"error {depth}", top, self.feedback_weights[depth - 1])
             elif depth:
-                error = layer.sent_back(error, self._backward_weights(depth), f"error {depth}")
+                error = layer.input_gradient(error, self._backward_weights(depth), f"error {depth}")
         return loss
 
     def _backward_weights(self, depth: int) -> Array:

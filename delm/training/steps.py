@@ -100,7 +100,7 @@ class Steps(Reduction[Replica], Portable):
     def start(self) -> Replica:
         return Replica(cast(self.origin, self.origin.dtype, copy=True))
 
-    def fold(self, state: Replica, block: Block) -> None:
+    def accumulate(self, state: Replica, block: Block) -> None:
         dtype, size = dtype_of(self.origin), self.batch_rows
         shares = block.weights_or_ones()
         shares = cast(shares * (len(block) / size / self.device.xp.sum(shares)), dtype)

@@ -130,7 +130,7 @@ def test_labels_are_matched_by_their_ids():
         (_rng.integers(80, 400, 600) * 1000, "Task: regression"),
         (["on request", *_rng.integers(900, 2000, 59)] * 10, "has 'on request' in column 'age'"),
         (_rng.poisson(1.2, 600), "Pass --task"),
-        (_rng.choice(["NA", "EU"], 600), "a class or a gap"),
+        (_rng.choice(["NA", "EU"], 600), "a class or a missing value"),
     ],
 )
 def test_the_task_follows_the_targets_values(targets, expected):

@@ -39,7 +39,7 @@ def test_every_worker_folds_and_each_row_counts_once(client, many_tasks):
         def start(self):
             return []
 
-        def fold(self, state, block):
+        def accumulate(self, state, block):
             state.extend((row, os.getpid()) for row in block.y)
 
         def merge(self, state, other):
@@ -94,7 +94,7 @@ def test_an_interrupt_cancels_the_work(client, many_tasks, monkeypatch):
         def start(self):
             return []
 
-        def fold(self, state, block):
+        def accumulate(self, state, block):
             time.sleep(0.2)
 
     def interrupt(*arguments):

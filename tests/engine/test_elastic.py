@@ -65,7 +65,7 @@ class Naps(Reduction):
     def start(self):
         return []
 
-    def fold(self, state, block):
+    def accumulate(self, state, block):
         time.sleep(self.seconds[min(name := get_worker().name, len(self.seconds) - 1)])
         state.extend((row, name) for row in block.y)
 

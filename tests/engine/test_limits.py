@@ -84,7 +84,7 @@ def test_a_limit_that_blas_already_has_is_kept():
     seen = []
 
     class Watching(Measure):
-        def fold(self, state, block):
+        def accumulate(self, state, block):
             seen.append(count_blas_threads())
 
     rows = rows_in_memory(Block(np.ones((100_000, 200))))

@@ -41,7 +41,7 @@ def folds(monkeypatch, many_tasks, tmp_path):
     monkeypatch.setattr(plan, "_SAVED_STAGE_FLOPS", 2e6)
     monkeypatch.setattr(plan, "_STAGE_FLOPS_PER_STATE_BYTE", 0)
     monkeypatch.setattr(plan, "_SEGMENT_FLOPS", 2e6)
-    fold = tasks.fold_rows
+    fold = tasks.accumulate_rows
 
     class Folds(list):
         stop_at = None
@@ -54,7 +54,7 @@ def folds(monkeypatch, many_tasks, tmp_path):
             raise Stop
         return fold(*arguments)
 
-    monkeypatch.setattr(tasks, "fold_rows", counting)
+    monkeypatch.setattr(tasks, "accumulate_rows", counting)
     with delm.config(threads=2):
         yield made
 
@@ -112,7 +112,7 @@ def test_a_checkpoint_keeps_the_seed_and_refuses_other_work(folds):
 def test_extraction_resumes_at_the_unwritten_chunks(folds, monkeypatch):
     monkeypatch.setattr("delm.data.zarr_arrays.READ_BYTES", 8000)
     lazy, model = da.from_array(X, 100), delm.RandomFeatures(10, random_state=0).fit(X)
-    write, starts = datasets.Write.fold, []
+    write, starts = datasets.Write.accumulate, []
 
     def stopping(self, state, block):
         if len(starts) == 20 and not Path("stopped").exists():
@@ -121,7 +121,7 @@ def test_extraction_resumes_at_the_unwritten_chunks(folds, monkeypatch):
         starts.append(block.start)
         write(self, state, block)
 
-    monkeypatch.setattr(datasets.Write, "fold", stopping)
+    monkeypatch.setattr(datasets.Write, "accumulate", stopping)
     with pytest.raises(Stop):
         delm.write_array("out", model.transform(lazy), checkpoint="progress")
     assert not Path("out").exists()
@@ -131,6 +131,24 @@ def test_extraction_resumes_at_the_unwritten_chunks(folds, monkeypatch):
     delm.write_array("out", model.transform(lazy), checkpoint="progress")
     assert sorted(starts) == list(range(0, 3000, 100))
     np.testing.assert_array_equal(delm.open_dataset("out")[0], model.transform(lazy))
+
+
+def test_predictions_begun_by_an_earlier_release_are_computed_again(monkeypatch):
+    lazy, model = da.from_array(X, 100), delm.ELMClassifier(10).fit(X, LABELS)
+
+    def stop(*arguments):
+        raise Stop
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(checkpoints, "FORMAT_VERSION", 2)
+        earlier.setattr(datasets, "tokenize", lambda function: "another token")
+        earlier.setattr(datasets.Write, "accumulate", stop)
+        with pytest.raises(Stop):
+            delm.write_array("out", model.predict_proba(lazy), checkpoint="progress")
+    delm.write_array("out", model.predict_proba(lazy), checkpoint="progress")
+    np.testing.assert_allclose(delm.open_dataset("out")[0], model.predict_proba(X))
+    with pytest.raises(ValueError, match="of other work"):
+        delm.write_array("other", model.decision_function(lazy), checkpoint="progress")
 
 
 def test_a_checkpoint_in_s3_holds_no_credential(folds, s3):

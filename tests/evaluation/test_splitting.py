@@ -90,7 +90,7 @@ def test_rows_stay_paired_after_a_shuffle():
         ({"groups": np.ones(N)}, "one value"),
         ({"groups": np.ones(5)}, "inconsistent"),
         ({"order_by": "shop"}, "should hold dates"),
-        ({"order_by": np.where(Y > 0, Y, np.nan)}, "has a gap"),
+        ({"order_by": np.where(Y > 0, Y, np.nan)}, "has a missing value"),
     ],
 )
 def test_what_cannot_be_split_is_refused(arguments, message):

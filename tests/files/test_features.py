@@ -46,7 +46,7 @@ def read(path):
 @pytest.mark.parametrize("path", ["out.parquet", "out.zarr"])
 def test_features_are_stopped_resumed_extended_and_joined(path, monkeypatch):
     writer = parquet_parts._WriteParts if path.endswith(".parquet") else datasets.Write
-    fold, starts = writer.fold, []
+    fold, starts = writer.accumulate, []
 
     def stopping(self, state, block):
         starts.append(block.start)
@@ -54,7 +54,7 @@ def test_features_are_stopped_resumed_extended_and_joined(path, monkeypatch):
             raise OSError(28, "No space left")
         fold(self, state, block)
 
-    monkeypatch.setattr(writer, "fold", stopping)
+    monkeypatch.setattr(writer, "accumulate", stopping)
     for name, flag in [("a", ""), ("b", "--append")]:
         starts.clear()
         line = f"model {name}.csv -o {path} --keep id --keep code --dtype float16 {flag}"

@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss, mean_poisson_deviance, mean_squared_error
 
 import delm
 from delm.data.dataset import Block
-from delm.fitting.selection import Judge
+from delm.fitting.selection import ValidationSet
 from delm.losses import BinaryLogLoss, SquaredError
 
 N_NEW = 2000
@@ -193,7 +193,7 @@ def test_fit_transform_gives_means_that_leave_out_the_rows_own_targets(is_lazy):
 
 
 def judge_of(T, loss, groups):
-    return Judge(Block(T[:, :0], T, np.ones(len(T)), groups=groups), T, loss)
+    return ValidationSet(Block(T[:, :0], T, np.ones(len(T)), groups=groups), T, loss)
 
 
 @pytest.mark.parametrize("loss", [SquaredError(), BinaryLogLoss()], ids=repr)

@@ -71,7 +71,7 @@ def test_a_new_method_gets_all_the_rest(tmp_path, passes, request):
     assert model.score(X, Y) > 0.6
     model.save(tmp_path / "m.zarr")
     np.testing.assert_array_equal(delm.load(tmp_path / "m.zarr").predict(X), expected)
-    with pytest.raises(ValueError, match="would flatter"):
+    with pytest.raises(ValueError, match="would be optimistic"):
         model.loo_score(X, Y)
     request.getfixturevalue("client")
     assert_close(clone(model).fit(X, Y).predict(X), expected)
@@ -94,7 +94,7 @@ def test_features_that_saw_labels_cannot_be_cross_validated(tmp_path, method):
 
     supervised = delm.MOELMAutoencoder(5, max_iter=1).fit(X, LABELS)
     for features in (supervised, delm.RandomFeatures(9, features=supervised)):
-        with pytest.raises(ValueError, match="would flatter"):
+        with pytest.raises(ValueError, match="would be optimistic"):
             on(features)
     assert np.min(on(clone(supervised).fit(X))) > 0.4
 
@@ -136,7 +136,6 @@ def test_the_plan_counts_a_tables_passes():
         (delm.FeedbackAlignmentRegressor(4, max_iter=1, solver="cg"), "solver"),
         (delm.ELMRegressor(4, max_hidden=9), "max_hidden"),
         (delm.ELMRegressor(4, solver="direct", tol=0.1), "tol"),
-        (delm.ELMRegressor(4, alpha=1.0, validation_fraction=0.3), "validation_fraction"),
         (delm.HELMRegressor((4, 4), max_hidden=9), "max_hidden"),
         (delm.ELMAutoencoder(4, standardize=False, weight_scale=2), "weight_scale"),
         (ConceptorFilter(2.0, conceptor=np.eye(9)), "aperture"),

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 
 from delm.layers import Dense, Radial
 from delm.maths import symmetric
-from delm.maths.alpha import by_gcv, by_validation
+from delm.maths.alpha import alpha_by_gcv, alpha_by_validation
 from delm.maths.hashing import row_keys
 from delm.maths.lbfgs import LBFGS, Point
 from delm.maths.moments import ColumnStatistics, Moments
@@ -119,7 +119,7 @@ def test_gcv_finds_the_minimum_of_the_hat_matrix_formula(system):
         )
         return np.square(T - hat @ T).sum() / (50 - hat.trace()) ** 2
 
-    assert gcv(by_gcv(system(H, T), 50).best) < 1.005 * min(map(gcv, np.logspace(-3, 5, 200)))
+    assert gcv(alpha_by_gcv(system(H, T), 50).best) < 1.005 * min(map(gcv, np.logspace(-3, 5, 200)))
 
 
 @pytest.mark.parametrize("noise", [1e-3, 0.3, 10])
@@ -136,7 +136,7 @@ def test_the_search_on_wide_systems_finds_the_best_alpha(noise):
 
     spectrum = system.spectrum()
     alphas = [
-        by_validation([system], lambda readouts: errors(*readouts[0])).best,
+        alpha_by_validation([system], lambda readouts: errors(*readouts[0])).best,
         *np.logspace(-7, 6, 27),
     ]
     coefs = np.stack([spectrum.solve(alpha) for alpha in alphas])
@@ -154,7 +154,7 @@ def test_a_well_conditioned_search_factorises_once_and_is_exact(monkeypatch):
     def errors(coefs, intercepts):
         return np.square(H[5000:] @ coefs + intercepts[:, None] - T[5000:]).sum(axis=(1, 2))
 
-    curve = by_validation([system], lambda readouts: errors(*readouts[0]))
+    curve = alpha_by_validation([system], lambda readouts: errors(*readouts[0]))
     assert len(shifts) == 1
     assert curve.best < shifts[0] / 30  # below the window that one factor usually serves
     coefs = np.stack([system.spectrum().solve(alpha) for alpha in curve.values])

@@ -68,7 +68,7 @@ def test_back_propagation_through_convolutions_is_the_gradient(g, size, is_first
         np.random.default_rng(0).random((5, 144)),
     )
     images[0] = 0.5  # a flat one, in whose blocks all values tie
-    layers = [Convolution.of_stage(stage, np.zeros(stage.shape), g) for stage in stages]
+    layers = [Convolution.from_block(stage, np.zeros(stage.shape), g) for stage in stages]
     network = Perceptron((*layers, *dense((stages[1].output.size, 4, 3), g)), losses.LogLoss())
     check_gradient(network, images, ONE_HOT[:5], np.full(5, 0.2))
 
@@ -93,7 +93,7 @@ def test_a_lookup_is_a_dense_layer_on_ramps_on_any_device():
     ramps = 0.3 * (ramps.clip(0, 1) - layer.centres)
     expected = np.tanh(X @ layer.weights + ramps @ layer.rises + layer.bias)
     assert_close(layer(BINS(X)), expected)
-    assert_close(layer.of_units(np.array([3, 0]))(BINS(X)), expected[:, [3, 0]])
+    assert_close(layer.select_units(np.array([3, 0]))(BINS(X)), expected[:, [3, 0]])
     device = device_of(array_api_strict.zeros(1))
     assert_close(HOST.put(device.put(layer)(device.put(BINS(X)))), expected)
 

@@ -50,7 +50,9 @@ def test_a_fit_that_is_out_of_time_ends_after_one_round_with_its_readout(model, 
 
 @pytest.mark.parametrize("model", [MODELS[0], MODELS[2]], ids=repr)
 def test_a_round_that_max_time_cut_short_is_finished_on_resuming(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(minibatches, "STEPS_APART", 10)  # so that a round has several stretches
+    monkeypatch.setattr(
+        minibatches, "AVERAGING_INTERVAL", 10
+    )  # so that a round has several stretches
     monkeypatch.setattr(minibatches.stretches, "__defaults__", (10,))
     expected = clone(model).set_params(checkpoint=tmp_path / "whole").fit(X, Y).predict(X)
     one_round = clone(model).set_params(callback=lambda record: True).fit(X, Y).predict(X)

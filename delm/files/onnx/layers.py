@@ -92,7 +92,7 @@ def _(layer: layers.Bins, X: Tensor) -> Tensor:
 
 @translate.register
 def _(layer: layers.Lookup, X: Tensor) -> Tensor:
-    X, (columns, bottoms) = X.astype(layer.dtype), layer.ramp_places()
+    X, (columns, bottoms) = X.astype(layer.dtype), layer.ramp_starts()
     ramps = ((X.columns(columns) - bottoms).clip(0, 1) - layer.centres) * layer.height
     Z = X.columns(np.arange(len(layer.weights))) @ layer.weights + ramps @ layer.rises
     return _ACTIVATIONS[layer.activation](Z + layer.bias)

@@ -11,7 +11,7 @@ from itertools import islice
 
 from delm.files.readers.base import File, Options
 from delm.files.readers.layout import Row, is_filled, layout_of
-from delm.tables.parsing import looks_typed
+from delm.tables.parsing import is_number_or_date
 
 LONGEST_LINE = 2 * 2**20
 WHITESPACE = " "
@@ -105,7 +105,7 @@ def _likeliest_delimiter(text: str, earlier: str = "") -> str:
         if not rows or (width := _usual_width(rows, delimiter)) == 1:
             return 0
         alike = [f for _, f in rows if len(_without_padding(f, delimiter)) == width]
-        if delimiter == WHITESPACE and not any(map(looks_typed, alike[-1])):
+        if delimiter == WHITESPACE and not any(map(is_number_or_date, alike[-1])):
             return 0
         # Penalise splitting at decimal commas, which leaves the true delimiter between digits.
         splits_numbers = any(re.search(r"\d\s*[;\t|]\s*[-\d]", field) for field in alike[-1])

@@ -10,7 +10,7 @@ import pyarrow as pa
 from delm.files.readers.base import File, OpenFile, Piece
 from delm.storage.tables import KEPT
 from delm.tables.frames import category_keys, to_pandas
-from delm.tables.names import find_columns, names_an_id
+from delm.tables.names import find_columns, is_id_name
 
 
 def shared_columns(rows: OpenFile, labels: OpenFile) -> dict[str, str]:
@@ -71,7 +71,7 @@ def without_counter(labels: OpenFile, rows: OpenFile, file: File) -> Iterator[np
         elif (
             column.is_unique
             and (is_whole or not is_number)
-            and (not i or is_counter or names_an_id(name))
+            and (not i or is_counter or is_id_name(name))
         ):
             raise ValueError(
                 f"Column {name!r} of {file} looks like ids, but the rows have no such column. "

@@ -8,7 +8,7 @@ from itertools import chain, count
 
 from delm.files.readers.base import File, Options
 from delm.tables.names import find_columns
-from delm.tables.parsing import MISSING_NUMBERS, looks_typed
+from delm.tables.parsing import MISSING_NUMBERS, is_number_or_date
 
 _COMMENT = re.compile(r"#+(\s|$)|```")
 
@@ -83,7 +83,7 @@ def _first_row(rows: list[Row], width: int) -> int:
     for i, (_, fields) in enumerate(rows[:-1]):
         filled = [field for field in fields if field.strip()]
         following = [field for field in rows[i + 1][1] if field.strip()]
-        if len(filled) > 1 and all(map(looks_typed, filled)):
+        if len(filled) > 1 and all(map(is_number_or_date, filled)):
             return i  # data, however ragged, is never skipped
         is_comment = fields[0].startswith("#") and (
             len(fields) != width or len(filled) == 1 < width
@@ -92,9 +92,9 @@ def _first_row(rows: list[Row], width: int) -> int:
         is_padded = (
             len(filled) <= max(1, min(2, width // 3))
             and len(filled) < width
-            and not any(map(looks_typed, filled[:1]))
+            and not any(map(is_number_or_date, filled[:1]))
         )
-        precedes_header = len(following) >= width - 1 and not any(map(looks_typed, following))
+        precedes_header = len(following) >= width - 1 and not any(map(is_number_or_date, following))
         is_before_short = len(following) <= 2 < width
         if is_comment or is_short or (is_padded and (precedes_header or is_before_short)):
             continue
@@ -107,20 +107,24 @@ def _cells_above_numbers(cells: list[str], body: list[list[str]]) -> list[str]:
     """Return the `cells` whose columns in `body` hold mostly numbers or dates."""
     columns = ([row[i] for row in body[:30] if i < len(row)] for i in range(len(cells)))
     present = ([v for v in column if v.strip() not in MISSING_NUMBERS] for column in columns)
-    is_typed = (2 * sum(map(looks_typed, column)) > len(column) for column in present)
+    is_typed = (2 * sum(map(is_number_or_date, column)) > len(column) for column in present)
     return [cell.strip() for cell, typed in zip(cells, is_typed, strict=True) if typed]
 
 
 def _is_complete_header(cells: list[str], body: list[list[str]]) -> bool:
     """Return whether all `cells` are words, and several are above columns of numbers or dates."""
-    are_words = not any(looks_typed(cell) or cell.strip() in MISSING_NUMBERS for cell in cells)
+    are_words = not any(
+        is_number_or_date(cell) or cell.strip() in MISSING_NUMBERS for cell in cells
+    )
     return are_words and len(_cells_above_numbers(cells, body)) > 1
 
 
 def _is_header(cells: list[str], body: list[list[str]], options: Options) -> bool:
     """Guess whether `cells` is a header, from the expected names and the rows in `body`."""
     cells = [cell.strip() for cell in cells]
-    known = [name for name in (*options.targets, *options.expected.fields) if not looks_typed(name)]
+    known = [
+        name for name in (*options.targets, *options.expected.fields) if not is_number_or_date(name)
+    ]
     if any(place is not None for place in find_columns(known, list(dict.fromkeys(cells)))):
         return True
     kinds, layouts = options.expected.fields, options.expected.layouts
@@ -131,7 +135,9 @@ def _is_header(cells: list[str], body: list[list[str]], options: Options) -> boo
     present = [[value for value in column if value not in MISSING_NUMBERS] for column in under]
     above_numbers = _cells_above_numbers(cells, body)
     words = [
-        cell for cell in above_numbers if cell not in MISSING_NUMBERS and not looks_typed(cell)
+        cell
+        for cell in above_numbers
+        if cell not in MISSING_NUMBERS and not is_number_or_date(cell)
     ]
     if words:
         # A single word among many numbers is a bad value, which the reader will report.
@@ -144,7 +150,7 @@ def _is_header(cells: list[str], body: list[list[str]], options: Options) -> boo
             )
         return True  # pandas' default column names
     if above_numbers or not body:
-        return not any(map(looks_typed, cells))
+        return not any(map(is_number_or_date, cells))
     return not any(cell in column for cell, column in zip(cells, present, strict=True))
 
 

@@ -24,7 +24,7 @@ from delm.files.readers.base import File, OpenFile, Options, Piece, Selection
 from delm.files.readers.totals import Totals
 from delm.input_types import Json
 from delm.storage.tables import FIELD
-from delm.tables.parsing import Stray
+from delm.tables.parsing import ParseError
 from delm.tables.schema import Field, Kind, is_text, kind_of
 from delm.tables.type_inference import AMBIGUITIES, SPELLINGS, TypeEvidence
 
@@ -199,7 +199,7 @@ class _Caster:
             try:
                 with _naming_column(source, column):
                     arrays.append(self._values(column, field) if field else pa.nulls(len(column)))
-            except Stray as stray:
+            except ParseError as stray:
                 raise self._bad_value_error(stray, rows, source) from None
             note = field and {FIELD: json.dumps(replace(field, spelling="").stored())}
             schema.append(pa.field(name, arrays[-1].type, metadata=note))
@@ -214,7 +214,7 @@ class _Caster:
         text = column.cast(pa.string())  # typed formats have real nulls, so "NA" is just text
         return pc.if_else(pc.is_in(text, pa.array(self.na_words, text.type)), None, text)
 
-    def _bad_value_error(self, stray: Stray, rows: RawRows, source: str) -> ValueError:
+    def _bad_value_error(self, stray: ParseError, rows: RawRows, source: str) -> ValueError:
         """Return the error for a value that does not fit its column's type, with remedies."""
         place, value = rows.place(stray.index), str(rows.columns[source][stray.index]).strip()[:60]
         remedies = [f"--na {value!r} if it marks a missing value"]

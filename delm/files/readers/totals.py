@@ -7,7 +7,7 @@ from math import isclose
 import numpy as np
 import pyarrow as pa
 
-from delm.tables.parsing import Stray
+from delm.tables.parsing import ParseError
 from delm.tables.schema import Field
 
 _LABEL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
@@ -34,7 +34,7 @@ class Totals:
         """Return True if `line` holds the totals, False if it is data, and None if unsure."""
         numbers = {}
         for name, field in self._fields.items():
-            with suppress(Stray):  # such as the word that labels the line
+            with suppress(ParseError):  # such as the word that labels the line
                 numbers[name] = field.cast(line[name])[0].as_py()
         # A zero below a column whose sum is not zero suggests that the line is data.
         has_false_zero = any(value == 0 and self._sums[name] for name, value in numbers.items())

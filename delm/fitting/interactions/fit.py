@@ -13,8 +13,8 @@ from delm.fitting.interactions.search import FEWEST_ROWS, Search, ranks_of
 from delm.fitting.interactions.sums import CellSums, Residuals, SumByCell
 from delm.fitting.newton import MIN_CURVATURE, tuning_loss
 from delm.fitting.recipe import Job
-from delm.fitting.selection import Judge
-from delm.fitting.training_data import TrainingData, computed, targets_of, with_raw
+from delm.fitting.selection import ValidationSet
+from delm.fitting.training_data import TrainingData, computed, targets_only, with_raw
 from delm.input_types import ColumnName
 from delm.layers import Effect, Layer
 
@@ -39,7 +39,7 @@ def fit_interactions(
 ) -> Interactions:
     """Fit interaction effects to the residuals of `model`, given its out-of-fold `scores`."""
     targets, width, wanted = data.labelled, data.input_width, job.recipe.interactions
-    encoded = targets_of(with_raw(data.sampled)).raw
+    encoded = targets_only(with_raw(data.sampled)).raw
     barred = {*job.signs, *(layer.column for layer in job.offsets)}
     factors = [each for each in factors_of(input_spec, width) if barred.isdisjoint(each.places)]
     if wanted == "auto":
@@ -54,7 +54,7 @@ def fit_interactions(
     if not factors:
         return Interactions()
 
-    validation_X = [targets_of(with_raw(fold.validation)).raw for fold in data.folds]
+    validation_X = [targets_only(with_raw(fold.validation)).raw for fold in data.folds]
     none = np.empty(0, np.uint64), scores[:0]
     residuals = Residuals(targets, tuning_loss(targets.loss), model, *none)
     residuals = residuals.with_known_scores(np.concatenate(validation_X), scores)
@@ -90,7 +90,7 @@ def fit_interactions(
         for fold, raw in zip(data.folds, validation_X, strict=True)
     ]
     added = np.concatenate(by_fold, axis=1)
-    val_set = Judge.of(data.evaluation_folds, targets)
+    val_set = ValidationSet.of(data.evaluation_folds, targets)
     evaluated = slice(len(val_set.T))
     n_errors = (wanted == "auto") * (1 + _SEARCHED_ERRORS * min(1, len(val_set.T) / len(sample)))
     weights = _effect_weights(val_set, residuals, scores[evaluated], added[:, evaluated], n_errors)
@@ -114,7 +114,11 @@ def _smoothed_effect(blank: Effect, prior: float, total: CellSums, held_out: Cel
 
 
 def _effect_weights(
-    val_set: Judge, residuals: Residuals, scores: np.ndarray, added: np.ndarray, n_errors: float
+    val_set: ValidationSet,
+    residuals: Residuals,
+    scores: np.ndarray,
+    added: np.ndarray,
+    n_errors: float,
 ) -> np.ndarray:
     """Return non-negative weights for the effects, or zeros if their gain is not significant."""
     curvatures = np.maximum(residuals.loss.curvature(scores, val_set.T), MIN_CURVATURE)[:, None]

@@ -136,7 +136,7 @@ class SumByCell(Reduction[list[CellSums]]):
             for effect, (n_lines, n_values) in zip(self.effects, self._sizes(), strict=True)
         ]
 
-    def fold(self, state: list[CellSums], block: Block) -> None:
+    def accumulate(self, state: list[CellSums], block: Block) -> None:
         g, h = self.residuals.of(self.residuals(block))
         for sums, effect in zip(state, self.effects, strict=True):
             sums.add(np.column_stack([effect.cells_of(block.raw), np.ones(len(h)), h, g]))

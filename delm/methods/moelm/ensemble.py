@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from delm.fitting.selection import Judge, mixed
+from delm.fitting.selection import ValidationSet, mixed
 from delm.methods.moelm.members import Member, MemberTrainer
 from delm.methods.moelm.plans import MemberPlan
 
@@ -42,20 +42,20 @@ class Ensemble:
         results = _train_plans(trainer, plans[:2], n_members)
         if len(plans) == 1:
             return cls(results, np.ones(1))
-        judge = Judge.of(trainer.data.folds, trainer.data.labelled)
+        validation = ValidationSet.of(trainer.data.folds, trainer.data.labelled)
         for plan in plans[2:]:
             if trainer.job.engine.watch.has_stopped or not _longer_plan_may_help(
-                trainer, judge, results
+                trainer, validation, results
             ):
                 break
             results += _train_plans(trainer, [plan], n_members)
-        best, *others = sorted(results, key=lambda result: judge.mean_loss(result.scores))
+        best, *others = sorted(results, key=lambda result: validation.mean_loss(result.scores))
         # Only plans of equal top width are mixed, so that the model's width hardly depends on y.
         kept = [
             best,
             *(each for each in others if mixes and trainer.can_join(best.plan, each.plan)),
         ]
-        return cls(kept[:2], judge.best_mix([result.scores for result in kept[:2]]))
+        return cls(kept[:2], validation.best_mix([result.scores for result in kept[:2]]))
 
     @property
     def members(self) -> list[Member]:
@@ -86,13 +86,15 @@ def _train_plans(
     return results
 
 
-def _longer_plan_may_help(trainer: MemberTrainer, judge: Judge, results: list[PlanResult]) -> bool:
+def _longer_plan_may_help(
+    trainer: MemberTrainer, validation: ValidationSet, results: list[PlanResult]
+) -> bool:
     """Return whether to try a longer plan: the last one improved, or had not begun to learn."""
-    before, last = (judge.mean_loss(result.scores) for result in results[-2:])
+    before, last = (validation.mean_loss(result.scores) for result in results[-2:])
     trained_before, trained = (
         np.mean([each.training_loss for each in result.members]) for result in results[-2:]
     )
-    constant = judge.mean_loss(np.broadcast_to(trainer.constant, judge.T.shape))
+    constant = validation.mean_loss(np.broadcast_to(trainer.constant, validation.T.shape))
     if len(results) < 4 and results[-1].plan.n_rows < 2 * trainer.data.n_distinct:
         return last > 1.5 * trainer.least_loss  # it has hardly seen the rows, so cannot overfit
     if min(last, trained) > (1 - _LEAST_GAIN / 2) * constant > 0:

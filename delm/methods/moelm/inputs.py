@@ -7,8 +7,8 @@ import scipy.sparse
 
 from delm.data.dataset import Block
 from delm.fitting.recipe import Job
-from delm.fitting.sampling import tempered
-from delm.fitting.scaling import are_extracted, input_scaling, is_table
+from delm.fitting.sampling import capped_weights
+from delm.fitting.scaling import extracted_mask, input_scaling, is_table
 from delm.fitting.training_data import TrainingData, computed
 from delm.layers import Bins, Chain, apply
 from delm.methods.table_units import even_knots, quantile_knots
@@ -35,7 +35,7 @@ def stack_inputs(job: Job, data: TrainingData) -> Chain:
     X = apply(scaling, data.sample.X).astype(np.float64)
     shares = _shares(data.sample)
     n_changes = np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0)
-    numeric = np.flatnonzero((n_changes > 1) & ~are_extracted(job)).tolist()
+    numeric = np.flatnonzero((n_changes > 1) & ~extracted_mask(job)).tolist()
     sample = computed(data.sampled.then(*scaling), _JUMP_ROWS)
     T = data.labelled.matrix(sample.y, np.dtype(np.float64))
     knots: dict[int, list[float]] = {}
@@ -54,7 +54,7 @@ def stack_inputs(job: Job, data: TrainingData) -> Chain:
 
 
 def _shares(rows: Block) -> np.ndarray:
-    weights = tempered(rows.weights)
+    weights = capped_weights(rows.weights)
     return weights / weights.sum()
 
 

@@ -16,7 +16,7 @@ from delm.engine.shuffling import Shuffled
 from delm.engine.watching import log
 from delm.fitting.recipe import Job
 from delm.fitting.targets import Targets, score_directions
-from delm.fitting.training_data import TrainingData, computed, targets_of
+from delm.fitting.training_data import TrainingData, computed, targets_only
 from delm.layers import Bins, Chain, Lookup, apply
 from delm.losses import BinaryLogLoss, LogLoss
 from delm.maths.devices import Array, Portable
@@ -122,7 +122,7 @@ class MemberTrainer:
     def constant(self) -> np.ndarray:
         """The raw scores of the best constant model, which initialise the output bias."""
         targets = self.data.labelled
-        rows = targets_of(self.data.sampled)[: max(1000, 2**22 // targets.width)]
+        rows = targets_only(self.data.sampled)[: max(1000, 2**22 // targets.width)]
         return targets.loss.best_constant(targets.matrix(rows.y, self.dtype), rows.weights)
 
     @property

@@ -79,7 +79,7 @@ class Evaluate(Reduction[Evaluation], Portable):
         encoder = self.terms.encoder
         return Evaluation(namespace(encoder).zeros_like(encoder) if self.with_gradient else None)
 
-    def fold(self, state: Evaluation, block: Block) -> None:
+    def accumulate(self, state: Evaluation, block: Block) -> None:
         dtype = dtype_of(self.terms.encoder)
         T = None if self.targets is None else self.targets.matrix(block.y, dtype)
         self.add(state, block.X, T, block.weights)

@@ -11,7 +11,12 @@ from itertools import pairwise
 from delm.engine.plan import power_of_two
 from delm.fitting.forecast import Work, minibatches
 from delm.fitting.recipe import Job
-from delm.training.minibatches import MOST_ROUNDS, STEPS_APART, count_replicas, whole_rounds
+from delm.training.minibatches import (
+    AVERAGING_INTERVAL,
+    MAX_ROUNDS,
+    count_replicas,
+    round_step_count,
+)
 
 STEPS_PER_ITERATION = 100  # the minibatch steps allowed for each unit of `max_iter`
 
@@ -46,7 +51,7 @@ class MemberPlan:
     noise: float = 0.0
     dropout: float = 0.0
     n_replicas: int = 1
-    n_rounds: int = MOST_ROUNDS
+    n_rounds: int = MAX_ROUNDS
 
     @property
     def n_rows(self) -> int:
@@ -57,7 +62,7 @@ class MemberPlan:
         """Return a copy resized to process `n_rows`, with at most `most_steps` on each replica."""
         n_batches = n_rows / self.batch_rows
         n_replicas = count_replicas(n_batches)
-        n_steps = whole_rounds(min(n_batches / n_replicas, most_steps))
+        n_steps = round_step_count(min(n_batches / n_replicas, most_steps))
         return replace(self, n_steps=n_steps, n_replicas=n_replicas)
 
     def work(self, job: Job, n_members: int) -> Work:
@@ -118,8 +123,10 @@ class Ladder:
         plans = [self._first(*_SHORT), usual, *self._longer(usual)]
         if self.sizes is not None:
             return plans
-        # Small members step so quickly that reporting `MOST_ROUNDS` times would slow them down.
-        counts = (min(power_of_two(2 * each.n_steps / STEPS_APART), MOST_ROUNDS) for each in plans)
+        # Small members step so quickly that reporting `MAX_ROUNDS` times would slow them down.
+        counts = (
+            min(power_of_two(2 * each.n_steps / AVERAGING_INTERVAL), MAX_ROUNDS) for each in plans
+        )
         return [replace(each, n_rounds=n) for each, n in zip(plans, counts, strict=True)]
 
     @property
@@ -143,7 +150,7 @@ class Ladder:
         return replace(
             plan,
             widths=self._widths(plan.widths, 4 if plan.noise else 2),
-            n_steps=whole_rounds(min(n_steps, most_steps, self._most_steps)),
+            n_steps=round_step_count(min(n_steps, most_steps, self._most_steps)),
             batch_rows=batch_rows,
             shrinkage=crowding * plan.shrinkage,
         )

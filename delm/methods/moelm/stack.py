@@ -14,7 +14,7 @@ from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, moments, reading
 from delm.fitting.newton import constant_readout
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
-from delm.fitting.scaling import is_table, kept_inputs, scaling_works
+from delm.fitting.scaling import checkpointed_inputs, is_table, scaling_works
 from delm.fitting.targets import ClassTargets, LabelSets, Logits
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Dense, LogitReadout
@@ -69,7 +69,7 @@ class Stack(Trainer):
     averages: bool = False
 
     uses_labels = True
-    is_remembered = False
+    is_checkpointed = False
 
     def for_job(self, job: Job) -> Sequence[Trainer]:
         """Resolve "auto" settings. Return one joint trainer if possible, else one per layer."""
@@ -123,7 +123,7 @@ class Stack(Trainer):
         return "minibatch" if suits else "random"
 
     @property
-    def brings_readout(self) -> bool:
+    def has_own_readout(self) -> bool:
         return self.averages
 
     @property
@@ -198,7 +198,7 @@ class Stack(Trainer):
         n_folds = len(data.folds) if self._uses_folds and len(plans) > 1 else 1
         n_members = self.given.get("n_members", n_folds)
         folds = data.folds[: n_members if self.averages else 1] if stops_early else ()
-        inputs = kept_inputs(job, partial(stack_inputs, job, data))
+        inputs = checkpointed_inputs(job, partial(stack_inputs, job, data))
         with ExitStack() as stack:
             parts = [data.on([fold]) for fold in folds] or [data]
             parts = parts if job.recipe.augment else [each.from_memory() for each in parts]
@@ -247,7 +247,7 @@ class Stack(Trainer):
         return self._result(job, data, rows.encoding, network, done, earlier)
 
     def _encoder_alphas(self, data: TrainingData) -> list[float]:
-        return [data.penalty_unit * float(layer.encoder_alpha) for layer in self.layers]
+        return [data.penalty_scale * float(layer.encoder_alpha) for layer in self.layers]
 
     def _descent(
         self,
@@ -264,7 +264,7 @@ class Stack(Trainer):
             job.engine,
             rows.sample(0, rows.n_all),
             data.labelled,
-            top.weights(job).in_unit(data.penalty_unit),
+            top.weights(job).in_unit(data.penalty_scale),
             has_bias=True,
             constant=constant_readout(
                 data.labelled, data.sample_targets, network.layers[-1].shape[0]
@@ -309,7 +309,7 @@ class Stack(Trainer):
         lowest, *upper, head = layers_at(network.layers, flat(network.layers, job.dtype))
         findings = findings_of(done, data.validation, top.stopping, minibatch_history) | {
             # With a smaller alpha, a unit that hardly ever fires could get a huge readout weight.
-            "least_alpha": top.weights(job).in_unit(data.penalty_unit).label_alpha,
+            "least_alpha": top.weights(job).in_unit(data.penalty_scale).label_alpha,
             "head": tuple(head.parameters),
             "targets": data.targets,
             "n_layers": 1 + len(upper),

@@ -16,7 +16,7 @@ from delm.fitting.forecast import Work, minibatches, moments, rounds
 from delm.fitting.newton import constant_readout
 from delm.fitting.recipe import Job, Outline, Trained, Trainer
 from delm.fitting.reductions import Measure, Scatter
-from delm.fitting.scaling import input_scaling, kept_inputs, scaling_works
+from delm.fitting.scaling import checkpointed_inputs, input_scaling, scaling_works
 from delm.fitting.training_data import TrainingData
 from delm.fitting.validation import warn_unconverged
 from delm.layers import Dense
@@ -30,7 +30,7 @@ from delm.methods.moelm.plans import STEPS_PER_ITERATION
 from delm.methods.moelm.terms import TERMS
 from delm.methods.random_layer import orthonormal_layer
 from delm.training.loop import History, Progress, Stopping, train
-from delm.training.minibatches import Minibatches, whole_rounds
+from delm.training.minibatches import Minibatches, round_step_count
 from delm.training.optimisers import Annealed
 from delm.training.steps import Steps
 
@@ -138,7 +138,9 @@ class MultiObjective(Trainer):
 
     def train(self, job: Job, data: TrainingData) -> Trained:
         earlier: Any = job.previous and job.previous.network.hidden[job.depth]
-        scaling = earlier[:-1] if earlier else kept_inputs(job, partial(input_scaling, job, data))
+        scaling = (
+            earlier[:-1] if earlier else checkpointed_inputs(job, partial(input_scaling, job, data))
+        )
         data = data.then(*scaling)
         engine = job.engine
         rng = np.random.default_rng([job.seed, job.depth])
@@ -154,7 +156,7 @@ class MultiObjective(Trainer):
             history = histories[job.depth] if job.recipe.is_stack else histories
             history, early = apart_from_minibatches(history)
 
-        weights = self.weights(job).in_unit(data.penalty_unit)
+        weights = self.weights(job).in_unit(data.penalty_scale)
         objective = LayerObjective(engine, data.train, data.targets, weights, self.has_bias, random)
         if data.targets:
             objective.constant = constant_readout(data.targets, data.sample_targets, self.n_units)
@@ -172,7 +174,9 @@ class MultiObjective(Trainer):
 
     def _n_start_steps(self, n_rows: int) -> int:
         wanted = max(_START_EPOCHS * n_rows // BATCH_ROWS, _FEWEST_STEPS)
-        return whole_rounds(min(wanted, _MOST_STEPS, STEPS_PER_ITERATION * self.stopping.max_iter))
+        return round_step_count(
+            min(wanted, _MOST_STEPS, STEPS_PER_ITERATION * self.stopping.max_iter)
+        )
 
     def _minibatch_start(
         self, job: Job, data: TrainingData, objective: LayerObjective, encoder: np.ndarray

@@ -106,7 +106,7 @@ class Network:
         return *self.input_spec.extractors.values(), *self.layers(n_hidden)
 
     def output(self, units: Iterable[int] = ()) -> Output:
-        """Return one layer that maps a row to its outputs, and then the activations of `units`."""
+        """Return the network as one layer, whose columns are the outputs and any hidden `units`."""
         clip = [self.clip] if self.clip and not self.linear else []  # `linear` clips for itself
         lower, hidden = (*clip, *self.preprocessing), sum(self.hidden, ())
         units = tuple(map(int, units))

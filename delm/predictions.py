@@ -13,7 +13,7 @@ import numpy as np
 
 from delm.compat import meta_of
 from delm.data.input_spec import InputSpec
-from delm.data.kinds import column_names, is_dask_frame, is_lazy, is_pandas
+from delm.data.kinds import as_dask_column, column_names, is_dask_frame, is_lazy, is_pandas
 from delm.input_types import ColumnName, Data
 
 if TYPE_CHECKING:
@@ -57,11 +57,10 @@ def with_predictions(model: "BaseEstimator", frame: Any, proba: bool = False) ->
     # Copy the model, because a lazy frame may be computed after the model has been refitted.
     model = copy.deepcopy(model) if is_lazy(frame) else model
     if is_dask_frame(frame) and frame.ndim == 2:
-        meta = _add_predictions(meta_of(frame), model, proba)
+        predict = partial(_add_predictions, is_partition=True)
+        meta = predict(meta_of(frame), model, proba)
         shared = dask.delayed(model, pure=False, traverse=False)  # sent once to each worker
-        return frame.map_partitions(
-            _add_predictions, shared, proba, meta=meta, enforce_metadata=False
-        )
+        return frame.map_partitions(predict, shared, proba, meta=meta, enforce_metadata=False)
     if nw.dependencies.is_polars_lazyframe(frame):
         predict = partial(_add_predictions, model=model, proba=proba)
         schema = predict(frame.collect_schema().to_frame()).schema
@@ -74,10 +73,17 @@ def with_predictions(model: "BaseEstimator", frame: Any, proba: bool = False) ->
     return _add_predictions(frame, model, proba)
 
 
-def _add_predictions(frame: Any, model: "BaseEstimator", proba: bool) -> Any:
+def _add_predictions(
+    frame: Any, model: "BaseEstimator", proba: bool, is_partition: bool = False
+) -> Any:
     """Return an in-memory frame with the model's predictions added as columns."""
     columns = predicted_columns(*with_features_extracted(model, frame), proba)
     columns = with_free_names(columns, column_names(frame) or ())
+    if is_partition:
+        classes = getattr(model, "classes_", ())
+        return frame.assign(
+            **{k: as_dask_column(np.asarray(v), classes) for k, v in columns.items()}
+        )
     if is_pandas(frame):
         return frame.assign(**columns)
     table = nw.from_native(frame, eager_only=True)

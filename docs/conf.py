@@ -15,6 +15,7 @@ extensions = [
     "sphinx_external_toc",
 ]
 include_patterns = ["*.md", "docs/**", "notebooks/*.ipynb", "cluster/*.md"]
+exclude_patterns = ["docs/templates"]
 external_toc_path = "docs/contents.yml"
 suppress_warnings = ["etoc.toctree"]  # the API page has its own table of contents
 myst_heading_anchors = 4
@@ -23,7 +24,10 @@ nb_execution_mode = "off"  # the notebooks are stored with their outputs, and th
 default_role = "literal"
 autodoc_default_options = {"members": True, "inherited-members": "BaseEstimator"}
 autodoc_typehints = "none"
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]
+strip_signature_backslash = True  # keeps the trailing underscore of a fitted attribute
+templates_path = ["templates"]
+toc_object_entries_show_parents = "hide"
 
 html_theme = "pydata_sphinx_theme"
 html_title = f"delm {release}"

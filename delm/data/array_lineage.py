@@ -47,7 +47,10 @@ def has_known_order(array: da.Array) -> bool:
 
 
 def shared_unknown_layers(arrays: list[da.Array]) -> set[str]:
-    """Return the names of the graph layers that several arrays share and that run user code."""
+    """Return the names of the graph layers that several arrays share and that run user code.
+
+    Such code may reorder rows, so it must run only once for X and y to stay aligned.
+    """
     seen: set[str] = set()
     shared: dict[str, Mapping] = {}
     for array in arrays:
@@ -80,7 +83,7 @@ def _module_of(function: object) -> str:
 
 
 def _functions_of(layer: Mapping) -> Iterator[object]:
-    """Yield the functions that a Dask graph or layer calls, looking at one task per name."""
+    """Yield the functions that a Dask graph or layer calls, sampling one task per array."""
     if isinstance(layer, Blockwise):
         return _functions_in([layer.task, *(value for value, axes in layer.indices if not axes)])
     keys = {key[0] if isinstance(key, tuple) else key: key for key in layer}

@@ -37,10 +37,11 @@ class Named:
 
 @dataclass(frozen=True)
 class Batch:
-    """The X, y, sample weights and fold labels of one call, as the user passed them.
+    """The data arguments of one call such as `fit`, as the user passed them.
 
-    If `held_out_by` is "groups" or "order_by", `cv` holds that argument's values. An argument that
-    names columns of X is wrapped in `Named` until `with_columns_taken` extracts them.
+    `cv` has a value for each row: its fold, or its `groups` or `order_by` if `held_out_by` names
+    one of those. An argument that names columns of X is wrapped in `Named` until
+    `with_columns_taken` extracts them.
     """
 
     X: Any

@@ -1,6 +1,6 @@
 """Recognise the kinds of array and data frame that users pass, and select rows or columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import dask
@@ -9,7 +9,7 @@ import narwhals as nw
 import numpy as np
 import zarr
 
-from delm.input_types import ColumnName, Frame
+from delm.input_types import ColumnName, Data, Frame
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
@@ -135,3 +135,11 @@ def with_lengths(frame: Frame, lengths: Sequence[int] | None) -> Any:
     noted = frame.copy()
     vars(noted)["partition_lengths"] = lengths and list(lengths)
     return noted
+
+
+def as_dask_column(values: np.ndarray, classes: Iterable[object]) -> Data:
+    """Give text labels the string dtype, which Dask cannot infer from an empty partition."""
+    import pandas as pd
+
+    is_text = values.dtype.kind in "OU" and all(isinstance(label, str) for label in classes)
+    return pd.array(values, dtype="string") if is_text else values

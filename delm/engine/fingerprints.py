@@ -23,7 +23,7 @@ class _Sum:
 
 @dataclass(frozen=True)
 class Fingerprint(Reduction[_Sum]):
-    """A reduction that hashes every value and the order of the rows, regardless of chunking.
+    """Hashes the rows and their order, whatever the chunks, so a checkpoint recognises its data.
 
     Unless `is_exact`, integers in X are hashed as floats, which is how a model sees them.
     """

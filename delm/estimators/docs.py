@@ -408,7 +408,7 @@ n_iter_ : int
     The number of FISTA steps. With several auto-encoders, the most that any of them took.
 _MultiObjective.n_iter_ : int
     The most L-BFGS rounds that any layer took in the last `fit`. If L-BFGS did not run, the rounds
-    of the longest minibatch run, where a round ends at each report of the losses.
+    of the longest minibatch run, which has 1 to 8 rounds however many steps it takes.
 _FeedbackAlignment.n_iter_ : int
     The number of epochs that were run.
 history_ : dict of lists, or for an MLMO-ELM a list with a dict for each layer

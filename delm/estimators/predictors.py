@@ -309,7 +309,8 @@ class Classifying(ClassifierMixin, Predictor):
 
         Parameters
         ----------
-        X : array of shape (n_rows, ...)
+        X : array of shape (n_rows, ...), data frame, dict or list of dicts
+            For a lazy frame whose row order may vary, use `delm.with_predictions` instead.
 
         Returns
         -------
@@ -410,7 +411,8 @@ class Regressing(MultiOutputMixin, RegressorMixin, Predictor):
 
         Parameters
         ----------
-        X : array of shape (n_rows, ...)
+        X : array of shape (n_rows, ...), data frame, dict or list of dicts
+            For a lazy frame whose row order may vary, use `delm.with_predictions` instead.
 
         Returns
         -------

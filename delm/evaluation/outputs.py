@@ -14,7 +14,14 @@ from delm.data.batch import Batch
 from delm.data.dataset import Block, Dataset, prepare
 from delm.data.input_spec import InputSpec
 from delm.data.inputs import Task, require_weight
-from delm.data.kinds import is_dask_frame, is_dataset, is_lazy, is_pandas, lengths_of
+from delm.data.kinds import (
+    as_dask_column,
+    is_dask_frame,
+    is_dataset,
+    is_lazy,
+    is_pandas,
+    lengths_of,
+)
 from delm.data.xarray_layout import Grid
 from delm.data.xarray_rows import on_samples
 from delm.engine.mapping import RowMap, map_rows
@@ -91,7 +98,7 @@ def _with_index(
 
     values = _on_rows(input_spec, function, rows)
     if values.ndim == 1:
-        return pd.Series(values, rows.index, name=name)
+        return pd.Series(as_dask_column(values, labels[0] if labels else ()), rows.index, name=name)
     values = values.reshape(len(values), prod(values.shape[1:]))
     suffixes = labels[0] if len(labels) == 1 and labels[0] is not None else range(values.shape[1])
     return pd.DataFrame(values, rows.index, [f"{name}_{suffix}" for suffix in suffixes])

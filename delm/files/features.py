@@ -201,7 +201,7 @@ class _ParquetOutput:
 
     def check(self, overwrite: bool) -> None:
         if not self.place.is_vacant() and not (overwrite and self.record()):
-            remedy = "pass --overwrite or --append" if self.record() else "remove it yourself"
+            remedy = "set overwrite or append" if self.record() else "remove it yourself"
             raise FileExistsError(f"{self.place.url} exists. Choose another path, or {remedy}.")
 
     def replace(self, engine: Engine, name: str, overwrite: bool) -> None:

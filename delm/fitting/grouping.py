@@ -91,7 +91,7 @@ def grouping_of(rows: Dataset) -> Grouping | None:
 
 
 def grouped(rows: Dataset, grouping: Grouping) -> Dataset:
-    """Add `grouping` to a dataset's steps, at the position where that grouping must run."""
+    """Label each row with a group, so that rows of one group share a cross-validation fold."""
     if isinstance(grouping, ByInput):  # must run after X has been validated
         return rows.then(grouping)
     return replace(rows, steps=(grouping, *rows.steps))

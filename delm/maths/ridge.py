@@ -172,7 +172,7 @@ class RidgeSystem(ABC):
 
 
 class DirectSystem(RidgeSystem):
-    """The primal ridge system (HᵀH + αI) β = HᵀT, from moments multiplied in `precision`."""
+    """The primal ridge system (HᵀH + αI) β = HᵀT, whose products had the dtype `precision`."""
 
     def __init__(self, moments: Moments, precision: np.dtype) -> None:
         super().__init__(

@@ -125,7 +125,7 @@ class OnnxNetwork(ExtractorSpec):
         return self.output or (_WHOLE_OUTPUT if is_pooled else names[0])
 
     def _checked_input(self, layer: Pretrained, dtype: np.dtype) -> Pretrained:
-        """Check that the network accepts the layer's rows, and set any images' channel order."""
+        """Check that the ONNX network accepts X, and record whether images have channels first."""
         first, *others = inputs = layer.runtime().session.get_inputs()
         names = {each.name for each in inputs}
         if (names - _TEXT_INPUTS) if layer.takes == "text" else others:

@@ -22,7 +22,7 @@ from delm.readouts.base import Solution, Solver, error_on_folds
 
 
 class Exact(Solver):
-    """A solver that reads each fold's rows once, and then tunes and solves without more passes."""
+    """A ridge solver that forms its whole matrix in one pass, and then tries alphas in memory."""
 
     @abstractmethod
     def gather(

@@ -150,8 +150,8 @@ def _scaled(effect: Effect, targets: Targets, share: float = 1) -> Effect:
 
 
 @dataclass(frozen=True, eq=False)
-class _Having:
-    """A dataset step that keeps only the rows that have one of `factor`'s categories."""
+class _InCategories:
+    """A row filter that keeps the rows of new categories, so that their effects can be learned."""
 
     factor: Factor
 
@@ -168,7 +168,7 @@ def _with_category_intercepts(
         outputs = job.encoding.output_names if job.encoding else []
         places = np.array([outputs.index(each) for each in new if each[0] == column])
         factor = Factor(column, places, 1.0 + np.arange(len(places)))
-        having = data.train.then(_Having(factor))
+        having = data.train.then(_InCategories(factor))
         sample = job.engine.reduce(having, Sample(max_sample_rows(width)), None)
         if not sample:
             continue

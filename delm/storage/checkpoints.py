@@ -37,6 +37,9 @@ _NEW_DEFAULTS = {
 _DRAFT, _OLD = ".delm-draft", ".earlier-format"
 # Periodic saves take at most this fraction of the run time, and are at least this far apart.
 _SHARE_OF_TIME, _LEAST_SECONDS = 0.05, 1.0
+_ORDER_HINT = (
+    " If X is a lazy frame whose row order varies, as after a merge, write it to Parquet first."
+)
 
 
 class Checkpoint(Journal):
@@ -216,6 +219,8 @@ class Checkpoint(Journal):
                         f"The checkpoint {self._place.url} is of other work: its {name} was "
                         f"{then}, and is now {now}. Restore that to resume; or choose another "
                         "folder, or delete this one, to start again."
+                        + _ORDER_HINT
+                        * (name == "data")
                     )
             engine.partitioning = Partitioning.restored(manifest["layout"])
         engine.journal = self

@@ -342,3 +342,16 @@ def test_workers_that_share_no_disk_keep_the_rows_and_may_lose_them(lazy, lose_r
     monkeypatch.setattr("delm.engine.scratch.Scratch.is_shared", False)
     frame = lazy[0].map_partitions(lambda part: part.assign(text=part.shop.astype(str))[::-1])
     assert model().fit(frame[["a"]], frame.y).score(ROWS[["a"]], ROWS.y) > 0.9999
+
+
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_lazy_predictions_of_text_labels_can_be_written_to_parquet(tmp_path, dtype):
+    rows = pd.DataFrame({"x": np.arange(100.0), "y": ["no"] * 50 + ["yes"] * 50})
+    rows = rows.astype({"y": dtype}).rename_axis("id")
+    model = delm.ELMClassifier(0).fit(rows, "y")
+    frame = dd.from_pandas(rows, npartitions=2).shuffle("x")
+    outputs = delm.with_predictions(model, frame), model.predict(frame).to_frame()
+    for index, output in enumerate(outputs):
+        output.to_parquet(tmp_path / str(index))
+        written = pd.read_parquet(tmp_path / str(index)).sort_index()
+        assert written.prediction.tolist() == model.predict(rows).tolist()

@@ -20,6 +20,7 @@ class Graph:
     inputs: list[ValueInfoProto] = field(default_factory=list)
     nodes: list[NodeProto] = field(default_factory=list)
     constants: list[TensorProto] = field(default_factory=list)
+    subject: str = "input"  # what the next check of the input names in its error
 
     def input(self, name: str, dtype: npt.DTypeLike, row_shape: tuple[int, ...]) -> "Tensor":
         if not name:
@@ -102,7 +103,7 @@ class Tensor:
         # on the host, whereas an index out of range would go unchecked on a GPU.
         n_faults = is_valid.op("Not").astype(np.int64).op("ReduceSum", keepdims=0)
         shape = n_faults + np.ones(1)
-        name = f"delm/invalid input {len(self.graph.nodes)}"
+        name = f"delm/invalid {self.graph.subject} {len(self.graph.nodes)}"
         return self + self.graph.constant([0], self.dtype).op("Reshape", shape, name=name)
 
     def matches(self, pattern: str) -> "Tensor":

@@ -27,6 +27,7 @@ def encoded(graph: Graph, encoding: Encoding, rows: Tensor | None = None) -> Ten
     """Return the encoded table, from the columns of `rows` or else one new input per feature."""
     columns, codes = list[Tensor](), list[Tensor]()
     for feature, place in zip(encoding.features, encoding.positions_in(None), strict=True):
+        graph.subject = f"input in column {feature.name!r}, node"
         dtype = np.float64 if feature.kind == "number" else object
         values = (
             rows.columns([place]).astype(dtype)
@@ -43,6 +44,7 @@ def encoded(graph: Graph, encoding: Encoding, rows: Tensor | None = None) -> Ten
             values = _parse_days(feature, _stripped(values)) if feature.kind == "date" else values
             own = _numeric_columns(feature, values, encoding.fills_in)
         columns += own
+    graph.subject = "input"
     joined = hstack([column.astype(encoding.dtype) for column in (*columns, *codes)])
     return joined.op("Slice", *(graph.constant([i], np.int64) for i in (1, 2**62)))
 

@@ -208,7 +208,7 @@ def refuse_columns(file: File, kind: str, named: Sequence[str]) -> None:
 
 
 def _of_array(file: File, array: arrays.StoredArray, options: Options) -> OpenFile:
-    """Stream one array's rows, taking out the columns that are targets or are dropped."""
+    """Stream a stored array as X, moving any target columns to y and omitting dropped ones."""
     chunks = array.rows(file)
     first = next(chunks)
     chunks = chain([first], chunks)

@@ -14,7 +14,7 @@ from delm.tables.names import find_columns, is_id_name
 
 
 def shared_columns(rows: OpenFile, labels: OpenFile) -> dict[str, str]:
-    """Return the id columns, which both files have, as {name in `labels`: name in `rows`}."""
+    """Return the columns to join on: all that both files have, as {labels' name: rows' name}."""
     places = find_columns(labels.columns, rows.columns)
     found = zip(labels.columns, places, strict=True)
     shared = {name: rows.columns[i] for name, i in found if i is not None and not name.isdecimal()}

@@ -87,7 +87,7 @@ class _ELM(_WithRandomLayer, ClosedFormModel):
         unused = {} if self.n_hidden == "auto" else {"max_hidden": "to n_hidden='auto'"}
         if self.n_hidden == 0:
             unused |= dict.fromkeys(["activation", "weights", "weight_scale"], "to hidden units")
-        return unused
+        return super()._ignored_parameters() | unused
 
 
 @estimator

@@ -151,7 +151,7 @@ def test_leave_one_out_is_refitting_without_each_row(passes, n_hidden):
 @pytest.mark.parametrize("method", ["kfold_scores", "loo_score"])
 def test_cross_validation_is_refused_on_supervised_layers(method):
     X, y, _ = table(100)
-    with pytest.raises(ValueError, match="learned from labels"):
+    with pytest.raises(ValueError, match="learned from the labels"):
         getattr(delm.MLMOELMClassifier(4, max_iter=1).fit(X, y), method)(X, y)
 
 

@@ -116,7 +116,7 @@ def test_the_command_and_what_it_refuses(tmp_path, monkeypatch):
     assert CliRunner().invoke(commands, "export elm -o m.onnx").exit_code == 0
     assert "--overwrite" in CliRunner().invoke(commands, "export elm -o m.onnx").output
     assert (
-        "Reservoir begins with a recurrent"
+        "Reservoir begins with a reservoir"
         in CliRunner().invoke(commands, "export reservoir -o r.onnx").output
     )
     assert not (tmp_path / "r.onnx").exists()

@@ -133,7 +133,7 @@ def test_a_saved_model_refuses_another_network(reader, tmp_path):
     [
         ("cat", "one string"),
         (np.ones((3, 2)), "one text a row"),
-        (["cat", 3], "no text"),
+        (["cat", 3], "not text"),
         (pd.DataFrame({"a": ["cat"], "b": ["dog"]}), "one column of text"),
     ],
 )

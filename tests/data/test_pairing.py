@@ -191,7 +191,8 @@ def after(names, frame):
         frame = reduce(lambda rows, name: steps[name](rows), names, frame)
         rows = frame.collect() if steps is POLARS_STEPS else frame.compute()
         if steps is DASK_STEPS:
-            dask.compute(frame[["a"]], frame[["y"]])
+            # Dask's own selections are wrong for some chains, such as a filter after a window.
+            assert {len(each) for each in dask.compute(frame[["a"]], frame[["y"]])} == {len(rows)}
     except Exception:
         reject()  # a chain that the library itself cannot run
     assume(len(rows) > 20 and np.ptp(rows["a"].to_numpy()) > 0.5)

@@ -188,10 +188,11 @@ class PatternMemory(_Memory):
 
 @estimator
 class RandomFeatureMemory(_Memory):
-    """A `PatternMemory` whose conceptors are vectors, with one weight for each random feature.
+    """A recurrent network that stores several signals, and replays one when given its conceptor.
 
-    For an input p and a conceptor c, it runs r ← tanh(Gz + W_in·p + b) and z ← c ⊙ Fᵀr, where F and
-    G are random. In `recall`, a fitted Dz replaces the input.
+    Here a conceptor c is a vector that weights random features z of the network's state r. For an
+    input p, the network runs r ← tanh(Gz + W_in·p + b) and z ← c ⊙ Fᵀr, where F and G are random.
+    In `recall`, a learned linear function of z replaces the input.
     """
 
     n_features: int = parameter(COUNT, default=500)

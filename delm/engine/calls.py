@@ -1,4 +1,4 @@
-"""Descriptions of tasks and processes that are the same for threads and for a cluster."""
+"""Data classes for a task and for a worker's resources, shared by both executors."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

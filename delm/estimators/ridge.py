@@ -112,7 +112,7 @@ class RidgeModel(Predictor):
         return Ridge(penalty, self.solver, self._loss(), self.keep_moments, **settings)
 
     def _loss(self) -> Loss | None:
-        """Return the readout's loss, or None to let the hidden layers' trainer choose it."""
+        """Return the loss to minimise, or None if the training method is to choose the default."""
         if self.loss != "auto":
             return LOSSES[self.loss]()
         return LogLoss() if self.offset is not None and self._goal == "labels" else None

@@ -51,9 +51,11 @@ class Codes:
     Attributes
     ----------
     starts
-        The first code of each of these columns, followed by the total number of codes.
+        The categories of all these columns are numbered in one sequence. This is each column's first
+        number, followed by the total.
     others
-        The indices of the encoded columns that come from neither these categories nor an extractor.
+        The indices of the remaining columns, except extracted features. Their linear effect is
+        subtracted from y before the categories' means are taken.
     """
 
     starts: list[int]

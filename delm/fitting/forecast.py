@@ -1,4 +1,4 @@
-"""The cost model behind `plan()`, which uses only the data's shape. See docs/scaling.md."""
+"""The cost model behind `plan()`, which uses only the data's shape. See docs/architecture.md."""
 
 import html
 import math
@@ -62,7 +62,7 @@ def mapping(name: str, n_passes: float, n_inputs: int, n_units: int) -> Work:
 def moments(
     name: str, n_passes: float, n_inputs: int, n_units: int, n_targets: int, n_solves: float = 1
 ) -> Work:
-    """Return the cost of passes that accumulate a dense layer's HᵀH and HᵀT, and of the solves."""
+    """Estimate the operations and bytes needed to sum and solve a ridge on one dense layer."""
     layer = mapping(name, n_passes, n_inputs, n_units)
     return replace(
         layer,
@@ -76,7 +76,7 @@ def minibatches(
     name: str, n_rows: int, n_steps: int, n_replicas: int, batch_rows: int, n_weights: int
 ) -> Work:
     """Return the cost of `n_steps` minibatch steps by each replica, on a dataset of `n_rows`."""
-    row_flops = 7 * n_weights + 600 * n_weights // batch_rows  # as benchmarks/step_floor.py finds
+    row_flops = 7 * n_weights + 600 * n_weights // batch_rows  # measured, optimiser included
     n_passes, n_bytes = n_steps * n_replicas * batch_rows / n_rows, 16 * n_weights
     n_averagings = max(MAX_ROUNDS, math.ceil(n_steps / steps_between_averages(n_replicas)))
     return Work(name, n_passes, row_flops, n_bytes, n_bytes, 0, False, n_replicas, n_averagings)

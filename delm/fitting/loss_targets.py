@@ -69,7 +69,10 @@ class _Unstandardise:
 def encode_for_loss(
     data: TrainingData, loss: Loss | None, highest: float | None = None
 ) -> TrainingData:
-    """Re-encode the targets for `loss`. `highest` is a fitted model's cap on log predictions."""
+    """Convert targets from the form that the squared error uses to the form that `loss` needs.
+
+    Under a logarithmic link, scores are capped at `highest`, by default chosen from the targets.
+    """
     targets = data.targets
     if loss is None or isinstance(loss, SquaredError):
         return data

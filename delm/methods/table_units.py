@@ -131,7 +131,11 @@ class ColumnSample:
         return self._draw(rng, n_units)[0].select_units(rng.permutation(n_units))
 
     def _draw(self, rng: np.random.Generator, n_units: int) -> tuple[Ramps, np.ndarray]:
-        """Draw a layer of ReLUs and ramps. Also return each unit's index into `_FAN_INS`."""
+        """Draw a random hidden layer, and return it with each unit's kind (index in `_FAN_INS`).
+
+        A unit is either a ReLU of several columns, or a ramp that rises from 0 to 1 between two
+        quantiles of one column.
+        """
         places, starts, stops = self._ramps(int(n_units * self.mix[0]))
         n_mixed, slopes = n_units - len(places), 1 / (stops - starts)
         levels = np.cumsum(self.mix[1:]) / self.mix[1:].sum()

@@ -285,7 +285,11 @@ def _locate(X: ndarray, first: int, starts: ndarray, places: ndarray, fractions:
 
 @inner
 def _add_lookups(rises: ndarray, network: Network, work: Workspace, Z: ndarray) -> None:
-    """Add the piecewise-linear terms to Z, a few units at a time so the table stays in cache."""
+    """Add each numeric column's learned piecewise-linear function to the first layer's sums Z.
+
+    `rises` holds each function's increase over each bin. Their running totals form a table, which
+    is built for a few units at a time so that it stays in cache.
+    """
     starts, centres, height = network.starts, network.centres, network.height
     table, places, fractions = work.table, work.places, work.fractions
     for u in range(0, rises.shape[1] if len(rises) else 0, LANES):

@@ -51,8 +51,8 @@ class Codes:
     Attributes
     ----------
     starts
-        The categories of all these columns are numbered in one sequence. This is each column's first
-        number, followed by the total.
+        The categories of all these columns are numbered in one sequence. This is each column's
+        first number, followed by the total.
     others
         The indices of the remaining columns, except extracted features. Their linear effect is
         subtracted from y before the categories' means are taken.

@@ -26,7 +26,7 @@ autodoc_default_options = {"members": True, "inherited-members": "BaseEstimator"
 autodoc_typehints = "none"
 napoleon_custom_sections = [("Attributes", "params_style")]
 strip_signature_backslash = True  # keeps the trailing underscore of a fitted attribute
-templates_path = ["templates"]
+templates_path = [str(Path(__file__).parent / "templates")]
 toc_object_entries_show_parents = "hide"
 
 html_theme = "pydata_sphinx_theme"

@@ -297,4 +297,21 @@ class Scorer:
         rows = self.sample(batch, _MOST_CALIBRATION_ROWS)
         constant = loss.predictions(loss.best_constant(rows.y, rows.weights))
         means = self.reduce(batch, OwnLosses(loss, constant), layers=self.layers()).mean
+        if self.network.offsets and isinstance(loss, Tweedie):
+            means[1] = self._loss_of_constant_rate(batch, loss)
         return {"loss": float(means[0]), "baseline_loss": float(means[1])}
+
+    def _loss_of_constant_rate(self, batch: Batch, loss: Tweedie) -> float:
+        """Return the mean deviance of the best constant multiple of the exposure or offset."""
+        readout = self.network.readout
+
+        def layers_for(log_rate: np.ndarray) -> Chain:
+            flat = readout.but(weights=0 * readout.weights, intercept=log_rate)
+            network = replace(self.network, readout=flat, linear=None, added=())
+            return replace(self, network=network).layers()
+
+        zero = np.zeros_like(readout.intercept)
+        rows = self.sample(batch, _MOST_CALIBRATION_ROWS, layers_for(zero))
+        weights = rows.weights * rows.X[:, 0] ** (2 - loss.power)
+        layers = layers_for(loss.best_constant(rows.y / rows.X, weights).astype(zero.dtype))
+        return float(self.reduce(batch, OwnLosses(loss, zero + 1), layers=layers).mean[0])

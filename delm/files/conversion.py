@@ -94,8 +94,10 @@ def convert(
         The name of the array of features, in a file that has several arrays.
     labels : path, optional
         A separate file that holds the targets.
-    drop, text : str or list, optional
-        Columns to leave out, and columns to read as categories even if they look like numbers.
+    drop : str or list, optional
+        Columns to leave out.
+    text : str or list, optional
+        Columns to read as categories, even if they look like numbers.
     na : str or list, optional
         Strings to read as missing values, in addition to the usual ones.
     delimiter, decimal, date_order, header, encoding : optional

@@ -38,7 +38,8 @@ _DRAFT, _OLD = ".delm-draft", ".earlier-format"
 # Periodic saves take at most this fraction of the run time, and are at least this far apart.
 _SHARE_OF_TIME, _LEAST_SECONDS = 0.05, 1.0
 _ORDER_HINT = (
-    " If X is a lazy frame whose row order varies, as after a merge, write it to Parquet first."
+    " The rows must be the same, in the same order: seed any random split, and write a merged lazy "
+    "frame to Parquet first."
 )
 
 

@@ -47,6 +47,8 @@ class Feature:
         A date column's first and last day in training, and whether new dates are clipped to them.
     counts
         For a column of many categories, each one's training count, whose log is an output column.
+    unknown_count
+        The count that stands in for an unknown category's.
     is_coded
         Whether to output an integer code of the category too, for `TargetMeans`.
     extractor
@@ -65,6 +67,7 @@ class Feature:
     is_held: bool = True
     unknown_share: float = 0.0
     extractor: Extractor | None = None
+    unknown_count: float = 1.0
 
     @property
     def limits(self) -> tuple[float, float] | None:
@@ -107,8 +110,8 @@ class Feature:
 
     @cached_property
     def log_counts(self) -> np.ndarray:
-        """The log training count of each category, indexed by `ranks`. Unknown counts as 1."""
-        return np.log(np.array([1, *(self.counts or {}).values()]))
+        """The log training count of each category, indexed by `ranks`."""
+        return np.log(np.array([self.unknown_count, *(self.counts or {}).values()]))
 
     @cached_property
     def places(self) -> dict[str, int]:

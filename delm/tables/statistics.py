@@ -301,8 +301,12 @@ def _categorical_feature(feature: Feature, tally: Tally, style: Style) -> Featur
     n_pooled = counts.total() - sum(counts[key] for key in known)
     # Good–Turing: categories seen once take as many new rows as those seen twice took old rows.
     n_unknown = n_pooled and n_pooled + 2 * sum(count == 2 for count in counts.values())
+    # A model can learn what a count of 1 means only from pooled rows. The fewer there are, the
+    # nearer an unknown category's count stays to the rarest known one's, so nothing extrapolates.
+    rarest = counts[common[-1]] if has_means else 1
     return replace(
         feature,
+        unknown_count=max(1.0, rarest / (1 + n_pooled)),
         unknown_share=n_unknown / max(1, counts.total()),
         categories=tuple(sorted(common[: _ONE_HOT_BESIDE_MEANS if has_means else MOST_CATEGORIES])),
         is_open=len(counts) > min(len(common), MOST_CATEGORIES),

@@ -1,5 +1,7 @@
 """Exposure and offsets, and the weights of validation rows."""
 
+import warnings
+
 import dask.dataframe as dd
 import numpy as np
 import onnxruntime
@@ -152,3 +154,27 @@ def test_a_pricing_model_from_the_command_line(tmp_path, monkeypatch):
         assert part in page
     assert "<th>tariff<td>The prediction never falls" in page
     assert "<b>" not in page
+
+
+def policies_of_common_makes(n_makes, n_lone=0):
+    rng = np.random.default_rng(0)
+    makes, years = rng.integers(n_makes, size=3000), rng.uniform(0.05, 1, 3000)
+    makes[:n_lone] = 100 + np.arange(n_lone)
+    rows = pd.DataFrame({"make": [f"m{each}" for each in makes], "years": years})
+    return rows.assign(claims=rng.poisson(years * np.where(makes < 3, 2, 1)))
+
+
+@pytest.mark.parametrize(("n_makes", "n_lone"), [(17, 0), (25, 0), (17, 1), (40, 3)])
+def test_an_unseen_category_is_priced_among_the_known_ones(n_makes, n_lone):
+    model = delm.ELMRegressor(0, loss="poisson", exposure="years", random_state=0)
+    model.fit(policies_of_common_makes(n_makes, n_lone), "claims")
+    with warnings.catch_warnings(action="ignore"):
+        rates = model.predict(pd.DataFrame({"make": ["new", None], "years": 1.0}))
+    assert ((rates > 0.7) & (rates < 2)).all()
+
+
+def test_the_baseline_of_a_model_with_exposure_is_a_constant_rate():
+    rows = policies_of_common_makes(5)
+    model = delm.ELMRegressor(loss="poisson", exposure="years", random_state=0).fit(rows, "claims")
+    expected = mean_poisson_deviance(rows.claims, rows.years * rows.claims.sum() / rows.years.sum())
+    assert model.evaluate(rows, "claims")["baseline_loss"] == pytest.approx(expected, rel=1e-4)

@@ -201,7 +201,11 @@ class _ParquetOutput:
 
     def check(self, overwrite: bool) -> None:
         if not self.place.is_vacant() and not (overwrite and self.record()):
-            remedy = "set overwrite or append" if self.record() else "remove it yourself"
+            remedy = (
+                "pass --overwrite or --append (in Python, overwrite=True or append=True)"
+                if self.record()
+                else "remove it yourself"
+            )
             raise FileExistsError(f"{self.place.url} exists. Choose another path, or {remedy}.")
 
     def replace(self, engine: Engine, name: str, overwrite: bool) -> None:

@@ -138,7 +138,7 @@ def with_lengths(frame: Frame, lengths: Sequence[int] | None) -> Any:
 
 
 def as_dask_column(values: np.ndarray, classes: Iterable[object]) -> Data:
-    """Give text labels the string dtype, which Dask cannot infer from an empty partition."""
+    """Convert text labels to the string dtype, which Dask cannot infer from an empty partition."""
     import pandas as pd
 
     is_text = values.dtype.kind in "OU" and all(isinstance(label, str) for label in classes)

@@ -180,7 +180,7 @@ class Checkpoint(Journal):
             for name, change in _NEW_DEFAULTS.items()
             if (then.get(name), identity.get(name)) == change
         }
-        differences = {name for name in then if identity.get(name) != then[name]}
+        differences = set(_differences(then, identity))
         is_as_long = then["data"].partition("×")[0] == identity["data"].partition("×")[0]
         if differences - {"columns", "data", "validation data"} or not is_as_long:
             return
@@ -213,19 +213,26 @@ class Checkpoint(Journal):
             manifest = {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
             self.save(_MANIFEST, manifest | {"layout": engine.partitioning.stored()})
         else:
-            for name, then in _migrated(manifest)["identity"].items():
-                now = identity.get(name)
-                if now != then:
-                    raise ValueError(
-                        f"The checkpoint {self._place.url} is of other work: its {name} was "
-                        f"{then}, and is now {now}. Restore that to resume; or choose another "
-                        "folder, or delete this one, to start again."
-                        + _ORDER_HINT
-                        * (name == "data")
-                    )
+            self._require_same(_migrated(manifest)["identity"], identity)
             engine.partitioning = Partitioning.restored(manifest["layout"])
         engine.journal = self
         return dict(manifest["chosen"])
+
+    def _require_same(self, then: Json, now: Json) -> None:
+        """Raise an error that names the first difference between two identities."""
+        if differences := _differences(then, now):
+            name = differences[0]
+            hint = _ORDER_HINT if name == "data" else ""
+            raise ValueError(
+                f"The checkpoint {self._place.url} is of other work: its {name} was "
+                f"{then[name]}, and is now {now.get(name)}. Restore that to resume; or choose "
+                f"another folder, or delete this one, to start again.{hint}"
+            )
+
+
+def _differences(then: Json, now: Json) -> list[str]:
+    """List the entries of a checkpoint's identity that have another value now."""
+    return [name for name in then if now.get(name) != then[name]]
 
 
 def _has_outdated_output(manifest: Json, identity: Json) -> bool:
@@ -234,10 +241,8 @@ def _has_outdated_output(manifest: Json, identity: Json) -> bool:
     The function that formats a prediction has another token in each format, so the chunks already
     written cannot be recognised, and are computed again.
     """
-    differences = {
-        name for name, then in manifest["identity"].items() if identity.get(name) != then
-    }
-    return manifest["format"] < FORMAT_VERSION and differences == {"output"}
+    is_older = manifest["format"] < FORMAT_VERSION
+    return is_older and _differences(manifest["identity"], identity) == ["output"]
 
 
 def _migrated(manifest: Json) -> Json:

@@ -133,7 +133,8 @@ def test_extraction_resumes_at_the_unwritten_chunks(folds, monkeypatch):
     np.testing.assert_array_equal(delm.open_dataset("out")[0], model.transform(lazy))
 
 
-def test_predictions_begun_by_an_earlier_release_are_computed_again(monkeypatch):
+def test_predictions_begun_by_an_earlier_release_are_computed_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     lazy, model = da.from_array(X, 100), delm.ELMClassifier(10).fit(X, LABELS)
 
     def stop(*arguments):

@@ -104,7 +104,8 @@ class Run:
         return self.now.is_finished or self.now.n_rounds >= self.stopping.max_iter
 
     def note(self, progress: Progress) -> None:
-        self.engine.journal.offer(self.entry, vars(progress))
+        # A copy, as early versions of Python 3.13 can empty a `__dict__` that outlives its object.
+        self.engine.journal.offer(self.entry, dict(vars(progress)))
 
     def end_round(self, now: Progress, figures: Figures, bar: tqdm, pace: str) -> None:
         """Record a round's metrics, test for convergence, checkpoint, and report progress."""

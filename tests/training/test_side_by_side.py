@@ -1,6 +1,8 @@
 """Independent networks take their steps in one pass, and end as they would have alone."""
 
+import gc
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from delm.engine.passes import Engine
 from delm.engine.shuffling import Shuffled
 from delm.fitting.targets import RealTargets
 from delm.losses import SquaredError
+from delm.training.loop import Progress, Run
 from delm.training.minibatches import averaged
 from delm.training.optimisers import Annealed, first_state
 from delm.training.perceptron import Perceptron, dense_stack, flat
@@ -76,3 +79,15 @@ def test_a_fit_that_stops_between_two_members_resumes_to_the_same_model(tmp_path
     assert stages[-1].endswith("2")
     resumed = overfitted(checkpoint=tmp_path / "fit")
     np.testing.assert_array_equal(resumed.predict(X), overfitted().predict(X))
+
+
+def test_progress_that_waits_to_be_saved_survives_garbage_collection():
+    offered = {}
+    engine = SimpleNamespace(journal=SimpleNamespace(load=offered.get, offer=offered.__setitem__))
+    run = Run(engine, "entry", "", None, None, None)
+    cycle = [Progress(None, history={"loss": [1.0]})]
+    cycle.append(cycle)
+    run.note(cycle[0])
+    del cycle
+    gc.collect()
+    assert offered["entry"]["history"] == {"loss": [1.0]}

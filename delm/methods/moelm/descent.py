@@ -57,7 +57,7 @@ class Descent(Method):
         return {
             "optimiser": self.optimiser.stored(),
             "needs_float64": self.objective.needs_float64,
-            "point": point and vars(point),
+            "point": point and dict(vars(point)),
             "n_steps": n_steps,
         }
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import prod
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,9 +25,6 @@ from delm.layers import (
     TargetMeans,
 )
 from delm.maths.calibration import Calibration
-
-if TYPE_CHECKING:
-    from delm.tables.encoding import Encoding
 
 # These fields are stored only if they are set.
 _OPTIONAL = "linear", "added", "offsets", "constraints", "n_rows", "loss"
@@ -191,14 +188,11 @@ class Network:
     @classmethod
     def restored(cls, stored: Json, owner: str) -> Self:
         """Rebuild a network from `stored()`. Raise `ValueError` if its layers' shapes disagree."""
-        rest = {name: value for name, value in stored.items() if name != "edition"}
+        rest = dict(stored)
         if encoding := rest.pop("encoding", None):
             from delm.tables.encoding import Encoding  # pandas is slow to import
 
             encoding = Encoding.restored(encoding)
-            rest["preprocessing"] = tuple(
-                _migrate_target_means(each, encoding) for each in rest["preprocessing"]
-            )
         inputs, targets = (rest.pop(f"{part}_labels", None) for part in ("input", "target"))
         shape = rest.pop("input_shape")
         takes_sequences = rest.pop("takes_sequences", False)
@@ -235,11 +229,3 @@ class Network:
         for given, taken in ends:
             if given != taken:
                 raise ValueError(f"a layer takes {taken} columns, but is given {given}")
-
-
-def _migrate_target_means(layer: Layer, encoding: "Encoding") -> Layer:
-    """Convert old stored target means, which had five rows for each category, to their mean."""
-    count = encoding.code_starts[-1]
-    if not isinstance(layer, TargetMeans) or len(layer.table) == count:
-        return layer
-    return replace(layer, table=layer.table.reshape(count, 5, layer.table.shape[1]).mean(axis=1))

@@ -107,13 +107,10 @@ class Filter(Trainer):
                 best_aperture(np.linalg.eigvalsh(R)) if self.aperture == "auto" else self.aperture
             )
             C = Conceptor.from_correlation(R, aperture)
-            findings = {"aperture_": aperture}
+            attributes = {"aperture_": aperture}
         else:
-            C, findings = Conceptor(self.conceptor), {}
-        return Trained([(Dense(C.matrix, np.zeros(job.width), "identity"),)], findings)
-
-    def report(self, job: Job, findings: Json) -> Json:
-        return findings
+            C, attributes = Conceptor(self.conceptor), {}
+        return Trained([(Dense(C.matrix, np.zeros(job.width), "identity"),)], attributes)
 
 
 @dataclass(frozen=True)
@@ -129,7 +126,7 @@ class ByEvidence(Head):
         work = moments("Correlations", 1, job.below.fan_in, job.width, 0, 40 * job.n_targets)
         return [replace(work, state_bytes=job.n_targets * work.state_bytes)]
 
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: object) -> HeadResult:
+    def fit(self, job: Job, data: TrainingData, hidden: Chain, output: object) -> HeadResult:
         found = class_moments(job.engine, data.train.then(*hidden), job.n_targets)
         return HeadResult(hidden, *self._solved(found))
 

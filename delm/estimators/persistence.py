@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from delm.data.axis_names import AxisNames
+from delm.data.batch import Batch
 from delm.engine.fingerprints import digest, digest_of_layers
 from delm.fitting.recipe import Fitted
 from delm.input_types import Json
 from delm.layers import Pretrained
 from delm.maths.intervals import Spread
 from delm.model import Network
-from delm.readouts.growth import column_scaler
 from delm.readouts.learner import Learner
 from delm.readouts.warm_up import WarmUp
+from delm.storage.migrations import upgraded_fit
 from delm.tables.names import find_columns
 
 # These parameters may change when a fit resumes from a checkpoint.
@@ -43,24 +43,18 @@ def restored_fit(stored: Json, owner: str) -> Fitted:
 
     `owner` is the estimator's name, for error messages.
     """
+    stored = upgraded_fit(stored)
     network = Network.restored(stored["network"], owner)
     attributes = {k: v for k, v in stored["attributes"].items() if is_fitted_attribute(k)}
-    if network.input_spec.names is None and "feature_names_in_" in attributes:  # as in format 1
-        labels = AxisNames([None], [attributes["feature_names_in_"].tolist()])
-        network = replace(network, input_spec=replace(network.input_spec, labels=labels))
     fitted = Fitted(network, attributes)
     if "learner" in stored:
         fitted.learner = Learner.restored(stored["learner"], prod(network.input_spec.shape))
-        # Store format 2 listed the constant columns, instead of scaling them by zero.
-        if constants := stored["learner"].get("constants"):
-            scaling = column_scaler(network)
-            for column in constants if scaling else ():
-                scaling.factor[column] = 0  # type: ignore[union-attr]
         _check_equal("units", len(fitted.learner.stream.sums.ht), network.widths[-1])
         if (classes := fitted.learner.stream.classes) is not None:
             _check_equal("classes", len(classes), len(fitted.learner.stream.sums.tt))
     if "warm_up" in stored:  # only earlier releases saved the warm-up rows
-        fitted.warm_up = WarmUp.restored(stored["warm_up"], network.input_spec.encoding)
+        rows = Batch(**stored["warm_up"]["rows"])
+        fitted.warm_up = WarmUp([rows], len(rows), stored["warm_up"]["n_trained"])
     has_step_outputs = getattr(network.layers()[-1], "output", None) == "states"
     if network.readout is not None and not has_step_outputs:
         n_outputs = prod(network.output_shape)

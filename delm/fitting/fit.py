@@ -30,6 +30,7 @@ from delm.fitting.scaling import clip_layer, has_relu_units, looks_like_a_table
 from delm.fitting.stacking import Training, train_steps
 from delm.fitting.targets import ClassTargets, RealTargets
 from delm.fitting.training_data import TrainingData, targets_only, with_raw
+from delm.fitting.validation import warn_unconverged
 from delm.fitting.weighting import ByClass
 from delm.input_types import Json
 from delm.layers import Chain
@@ -71,6 +72,9 @@ def fit(
             _start_or_resume(journal, job, identity or {})
         job, data = _prepare_data(job)
         training = _train(job, data)
+        for trained in training.results:
+            if trained.warning and not engine.watch.has_stopped:
+                warn_unconverged(trained.warning)
         return _assemble_model(job, blank, training)
 
 
@@ -161,18 +165,18 @@ def _train(job: Job, data: TrainingData) -> Training:
     final = train_steps(job, replace(data, folds=data.folds[1:]))
     if engine.watch.has_stopped:
         return backtest
-    if not (backtest.finished and final.finished):
+    if not (backtest.head and final.head):
         return final
     # Keep the backtest's fold and its scores first, because calibration uses the latest rows.
-    scores = [*backtest.finished.scores, *final.finished.scores]
+    scores = [*backtest.head.scores, *final.head.scores]
     data = replace(final.data, folds=backtest.data.folds + final.data.folds)
-    return replace(final, data=data, finished=replace(final.finished, scores=scores))
+    return replace(final, data=data, head=replace(final.head, scores=scores))
 
 
 def _assemble_model(job: Job, blank: Network, training: Training) -> Fitted:
     """Put the trained layers and readout into the `blank` network, and return the fitted model."""
-    data, head = training.data, training.finished
-    attributes = training.attributes(job.recipe)
+    data, head = training.data, training.head
+    attributes = training.attributes(job.recipe.is_stack)
     # Without a y, only the layers passed as `features` can have seen labels.
     supervised = job.recipe if job.task else replace(job.recipe, trainers=())
     network = replace(

@@ -129,7 +129,7 @@ def open_job(
         encoding=input_spec.encoding,
         is_partial=is_partial,
         previous=previous,
-        chosen=chosen,
+        resumed_start=chosen.get("start"),
         has_names=input_spec.names is not None and not input_spec.extractor,
         offsets=blank.offsets,
         signs=signs_by_index(input_spec, constraints),

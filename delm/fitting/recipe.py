@@ -24,7 +24,7 @@ from delm.fitting.sampling import sample_size
 from delm.fitting.targets import Targets
 from delm.fitting.training_data import TrainingData
 from delm.input_types import ColumnName, Data, Json
-from delm.layers import Chain, Extractor, Offset
+from delm.layers import Chain, Extractor, Offset, Readout
 from delm.losses import Loss, SquaredError
 from delm.maths.images import Layout
 from delm.model import Network
@@ -215,8 +215,8 @@ class Job:
         Whether `partial_fit` will add more rows.
     previous
         The model that a warm start continues from.
-    chosen
-        The automatic choices, such as the seed, of the interrupted fit that is being resumed.
+    resumed_start
+        The `start` of the interrupted fit that is being resumed, which its finished layers need.
     has_names
         Whether X has column names, in which case the order of the columns carries no information.
     offsets, signs
@@ -238,7 +238,7 @@ class Job:
     depth: int = 0
     is_partial: bool = False
     previous: "Fitted | None" = None
-    chosen: Json = field(default_factory=dict)
+    resumed_start: str | None = None
     has_names: bool = False
     offsets: tuple[Offset, ...] = ()
     signs: dict[int, int] = field(default_factory=dict)
@@ -355,15 +355,46 @@ class RecipeStep(ABC):
 
 
 @dataclass(frozen=True)
-class Trained:
-    """A trainer's result: a chain of layers for each hidden layer, and other `findings`.
+class TrainedOutput:
+    """The output layer that a supervised trainer has trained together with its hidden layers.
 
-    Checkpoints store `findings`, so its keys must not change. Layers under the keys "decoder" and
-    "expander" become the network's decoder, in that order.
+    Attributes
+    ----------
+    readout, targets
+        The layer, and the encoding of y that it predicts.
+    least_alpha
+        The smallest penalty that is safe for a ridge readout on those hidden layers.
+    scores
+        An ensemble's out-of-fold scores, by fold. If they are given, `readout` is final.
+    """
+
+    readout: Readout
+    targets: Targets
+    least_alpha: float = 0.0
+    scores: Sequence[np.ndarray] | None = None
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A trainer's result. Checkpoints store it by these names.
+
+    Attributes
+    ----------
+    chains
+        The layers that make up each hidden layer, such as a scaling and then a dense layer.
+    attributes
+        The fitted attributes of each of these hidden layers, such as `n_iter_`.
+    decoder
+        The layers that map the output back to the input, if the trainer fits any.
+    warning
+        The message for the user, if training ended before it had converged.
     """
 
     chains: list[Chain]
-    findings: Json = field(default_factory=dict)
+    attributes: Json = field(default_factory=dict)
+    decoder: Chain = ()
+    warning: str = ""
+    output: TrainedOutput | None = None
 
 
 class Trainer(RecipeStep):
@@ -380,7 +411,7 @@ class Trainer(RecipeStep):
     caches_output
         Whether the next trainer should read this trainer's output from a cache.
     is_checkpointed
-        Whether `train_steps` saves the trainer's single chain in the checkpoint. If not, the
+        Whether `train_steps` saves the trainer's result in the checkpoint. If not, the
         trainer writes its own checkpoint entries.
     """
 
@@ -424,10 +455,6 @@ class Trainer(RecipeStep):
 
     @abstractmethod
     def train(self, job: Job, data: TrainingData) -> Trained: ...
-
-    def report(self, job: Job, findings: Json) -> Json | list[Json]:
-        """Turn `findings` into fitted attributes (a dict, or one per layer), and issue warnings."""
-        return {}
 
 
 @dataclass(frozen=True)
@@ -481,5 +508,7 @@ class Head(RecipeStep):
         return None
 
     @abstractmethod
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Json) -> HeadResult:
-        """Fit the output layer on `data` passed through `hidden`, given its trainer's findings."""
+    def fit(
+        self, job: Job, data: TrainingData, hidden: Chain, output: TrainedOutput | None
+    ) -> HeadResult:
+        """Fit the output layer on `data` passed through `hidden`, and any trained `output`."""

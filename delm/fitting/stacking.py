@@ -1,48 +1,47 @@
 """Train the steps of a recipe in order, each on the output of the layers before it."""
 
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from delm.engine.cache import cached
 from delm.fitting.planning import steps_of
-from delm.fitting.recipe import HeadResult, Job, Recipe, Trained, Trainer
+from delm.fitting.recipe import HeadResult, Job, Trained, Trainer
 from delm.fitting.training_data import TrainingData
 from delm.input_types import Json
 from delm.layers import Chain
+from delm.storage.migrations import upgraded_layer
 
 
 @dataclass(frozen=True)
 class Training:
-    """The result of `train_steps`: the hidden layers, each trainer's findings, and the head.
+    """The result of `train_steps`: the hidden layers, each trainer's result, and the head's.
 
     `data` is the first hidden layer's input, with only the folds that the head has scores for.
     """
 
     data: TrainingData
     chains: list[Chain]
-    results: list[tuple[Trainer, Job, Json]]
-    finished: HeadResult | None
+    results: list[Trained]
+    head: HeadResult | None
 
     @property
     def decoder(self) -> Chain:
         """The layers that map the last hidden layer back to the input, if the trainers fit any."""
-        found = (findings for *_, findings in self.results[::-1])
-        return tuple(each[k] for each in found for k in ("decoder", "expander") if k in each)
+        return sum((each.decoder for each in reversed(self.results)), start=())
 
-    def attributes(self, recipe: Recipe) -> Json:
+    def attributes(self, is_stack: bool) -> Json:
         """Collect the trainers' fitted attributes, as per-layer lists if the model is a stack."""
         attributes: Json = {}
-        for trainer, job, findings in self.results:
-            reports = trainer.report(job, findings)
-            for report in reports if isinstance(reports, list) else [reports]:
-                for name, value in report.items():
-                    if name in ("n_iter_", "start_"):  # one value for the whole stack
-                        attributes.setdefault(name, value)
-                        attributes[name] = max(value, attributes[name])
-                    elif recipe.is_stack:
-                        attributes.setdefault(name, []).append(value)
-                    else:
-                        attributes[name] = value
+        for trained in self.results:
+            for name, value in trained.attributes.items():
+                if name in ("n_iter_", "start_"):  # one value for the whole stack
+                    attributes.setdefault(name, value)
+                    attributes[name] = max(value, attributes[name])
+                elif is_stack:
+                    attributes.setdefault(name, []).extend(deepcopy(value) for _ in trained.chains)
+                else:
+                    attributes[name] = value
         return attributes
 
 
@@ -51,8 +50,8 @@ def train_steps(job: Job, given: TrainingData) -> Training:
     data = given.on(given.folds) if job.recipe.uses_labels else given
     engine = job.engine
     chains = list[Chain]()
-    results = list[tuple[Trainer, Job, Json]]()
-    finished = None
+    results = list[Trained]()
+    head = None
     target_bytes = 0 if data.targets is None else data.targets.row_bytes
     n_applied = 0
     with ExitStack() as current:
@@ -72,14 +71,14 @@ def train_steps(job: Job, given: TrainingData) -> Training:
                 own = replace(own, below=replace(own.below, width=data.train.width))
                 trained = _train_or_resume(step, own, data)
                 chains += trained.chains
-                results.append((step, own, trained.findings))
+                results.append(trained)
             else:
                 engine.journal.enter("readout")
-                finished = step.fit(own, data, chains[-1], results[-1][2])
-                chains[-1] = finished.hidden
-    if finished and finished.targets:
-        given = replace(given, targets=finished.targets, folds=given.folds[: len(finished.scores)])
-    return Training(given, chains, results, finished)
+                head = step.fit(own, data, chains[-1], results[-1].output)
+                chains[-1] = head.hidden
+    if head and head.targets:
+        given = replace(given, targets=head.targets, folds=given.folds[: len(head.scores)])
+    return Training(given, chains, results, head)
 
 
 def _train_or_resume(trainer: Trainer, job: Job, data: TrainingData) -> Trained:
@@ -87,10 +86,7 @@ def _train_or_resume(trainer: Trainer, job: Job, data: TrainingData) -> Trained:
     if not trainer.is_checkpointed:
         return trainer.train(job, data)
 
-    def entry() -> Json:
-        trained = trainer.train(job, data)
-        return {"chain": trained.chains[0], "findings": trained.findings}
-
-    stored = job.engine.journal.remembered(f"layer-{job.depth}", entry)
-    job.engine.journal.discard(f"progress-{job.depth}")
-    return Trained([tuple(stored["chain"])], stored["findings"])
+    journal = job.engine.journal
+    entry = journal.remembered(f"layer-{job.depth}", lambda: dict(vars(trainer.train(job, data))))
+    journal.discard(f"progress-{job.depth}")
+    return Trained(**upgraded_layer(entry))

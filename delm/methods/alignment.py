@@ -5,24 +5,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count, pairwise, repeat
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from delm.engine.plan import power_of_two
 from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, reading
-from delm.fitting.recipe import Head, HeadResult, Job, Outline, Trained, Trainer
+from delm.fitting.recipe import Head, HeadResult, Job, Outline, Trained, TrainedOutput, Trainer
 from delm.fitting.scaling import checkpointed_inputs, input_scaling, scaling_works
 from delm.fitting.targets import ClassTargets, LabelSets, Logits, Targets
 from delm.fitting.training_data import TrainingData, computed
-from delm.fitting.validation import validation_loss, warn_unconverged
+from delm.fitting.validation import validation_loss
 from delm.layers import Chain, Convolution, Readout, Scale
 from delm.losses import BinaryLogLoss, LogLoss, SquaredError
 from delm.maths.convolution_block import ConvolutionBlock
-from delm.training.loop import Method, Note, Progress, Stopping, train
-from delm.training.minibatches import averaged, stretches
-from delm.training.optimisers import Adam, first_state
+from delm.training.loop import Figures, Progress, Stopping, train
+from delm.training.minibatches import Minibatches
+from delm.training.optimisers import Adam
 from delm.training.perceptron import Perceptron, dense_stack, flat, layers_at
 from delm.training.steps import Steps
 
@@ -43,73 +42,21 @@ class Schedule:
     tol: float
     early_stopping: bool
 
+    def rate(self, now: Progress) -> float:
+        """Return the next epoch's learning rate, which halves after two epochs without progress."""
+        last = now.history["learning_rate"][-1] if now.n_rounds else self.learning_rate
+        n_stalled = next(n for n in count() if now.has_improved(self.tol, 1, n))
+        return float(last / 2 if n_stalled and n_stalled % 2 == 0 else last)
 
-@dataclass
-class Epochs(Method):
-    """Trains a network with Adam, one epoch a round, halving the learning rate on a plateau.
 
-    `data` holds the input after scaling.
-    """
+@dataclass(frozen=True)
+class _Monitor:
+    """Measures a network in training on `data`, which holds its input after scaling."""
 
-    rows: Shuffled
-    data: TrainingData
     network: Perceptron
-    schedule: Schedule
-    seed: int
+    data: TrainingData
 
-    unit = "epochs"
-
-    def start(self, dtype: np.dtype) -> Progress:
-        rate, parameters = self.schedule.learning_rate, flat(self.network.layers, dtype)
-        state = first_state(Adam(rate), parameters)
-        return Progress(parameters, {"state": state, "n_steps": 0, "rate": rate})
-
-    def round(self, now: Progress, note: Note) -> tuple[Progress, dict[str, object]]:
-        state = self._epoch(now, note)
-        losses, rate = state.pop("losses"), state["rate"]
-        loss = float(np.mean(losses))
-        parameters = state["state"][0]
-        if not (loss <= _DIVERGED * max(self._first_loss, 0.5) and np.isfinite(parameters).all()):
-            raise ValueError(
-                f"Training diverged in epoch {now.n_rounds + 1}, with a loss of {loss:.3g}. "
-                f"Lower learning_rate from {self.schedule.learning_rate:g}, or standardise X."
-            )
-        figures = {
-            "loss": loss,
-            "validation": self._validate(parameters),
-            "learning_rate": rate,
-            "alignment": self._angles(parameters),
-        }
-        return replace(now, parameters=parameters, state=state), figures
-
-    def _epoch(self, now: Progress, note: Note) -> dict[str, Any]:
-        """Run or resume one epoch. Return the training state, with its steps' mean "losses"."""
-        state, engine, n_rows = now.state, self.rows.engine, self.data.train.n_rows
-        if "losses" not in state:
-            n_stalled = next(n for n in count() if now.has_improved(self.schedule.tol, 1, n))
-            rate = state["rate"] / (2 if n_stalled and n_stalled % 2 == 0 else 1)
-            state = state | {"rate": rate, "losses": []}
-        batch_rows = min(self.schedule.batch_size, n_rows)
-        n_batches = max(_LEAST_STEPS, -(-n_rows // batch_rows))
-        n_replicas = power_of_two(n_batches / _FEWEST_STEPS)
-        steps = Steps(
-            self.network, Adam(state["rate"]), self.data.labelled, batch_rows, (self.seed,)
-        )
-        for _, n_steps in list(stretches(0, n_batches // n_replicas))[len(state["losses"]) :]:
-            from_here = replace(steps, origin=state["state"], n_taken=state["n_steps"])
-            (replica,) = averaged([(self.rows, from_here, n_steps)], n_replicas)
-            state = state | {
-                "state": replica.state,
-                "n_steps": state["n_steps"] + n_steps,
-                "losses": [*state["losses"], replica.loss / max(1, replica.n_batches)],
-            }
-            note(replace(now, state=state))
-            if engine.watch.is_overdue:
-                engine.journal.close()  # so that a resumed fit finishes this epoch
-                break
-        return dict(state)
-
-    def _validate(self, parameters: np.ndarray) -> float:
+    def validation_loss(self, parameters: np.ndarray) -> float:
         if self.data.validation is None:
             return np.nan
         *hidden, head = self.network.at(parameters).layers
@@ -118,7 +65,7 @@ class Epochs(Method):
         return validation_loss(features, coef, intercept, self.data.labelled)
 
     @cached_property
-    def _first_loss(self) -> float:
+    def first_loss(self) -> float:
         return self._sample_errors(self.network)[0]
 
     def _sample_errors(self, network: Perceptron) -> tuple[float, list[np.ndarray]]:
@@ -131,7 +78,7 @@ class Epochs(Method):
         loss = network.backpropagate(X, T, shares, gradient, errors)
         return float(loss), [error.astype(np.float64) for error in errors[:0:-1]]
 
-    def _angles(self, parameters: np.ndarray) -> list[float]:
+    def angles(self, parameters: np.ndarray) -> list[float]:
         """Return each hidden layer's angle, in degrees, between its feedback and true gradient."""
         network = self.network.at(parameters)
         networks = network, replace(network, feedback="backprop")
@@ -140,6 +87,28 @@ class Epochs(Method):
             cosine = np.vdot(sent, true) / (np.linalg.norm(sent) * np.linalg.norm(true) or 1)
             angles.append(float(np.degrees(np.arccos(np.clip(cosine, -1, 1)))))
         return angles
+
+
+@dataclass(kw_only=True)
+class _Watched(Minibatches):
+    """Minibatch training whose rounds are epochs, and also report the feedback's alignment."""
+
+    monitor: _Monitor
+    schedule: Schedule
+
+    unit = "epochs"
+
+    def end_round(self, now: Progress) -> tuple[Progress, Figures]:
+        loss = np.mean(now.state["losses"])
+        is_bounded = loss <= _DIVERGED * max(self.monitor.first_loss, 0.5)
+        if not (is_bounded and np.isfinite(now.state["state"][0]).all()):
+            raise ValueError(
+                f"Training diverged in epoch {now.n_rounds + 1}, with a loss of {loss:.3g}. "
+                f"Lower learning_rate from {self.schedule.learning_rate:g}, or standardise X."
+            )
+        now, figures = super().end_round(now)
+        angles = self.monitor.angles(now.parameters)
+        return now, figures | {"learning_rate": self.schedule.rate(now), "alignment": angles}
 
 
 def _with_log_loss(targets: Targets) -> Targets:
@@ -246,28 +215,42 @@ class FeedbackAlignment(Trainer):
         network = self._initial_network(job, data.labelled)
         rows = data.shuffled(job.engine, job.seed, scaling)
         rows.reserve(data.train.n_rows)
-        epochs = Epochs(rows, data.then(*scaling), network, schedule, job.seed)
+        epochs = self._epochs(rows, _Monitor(network, data.then(*scaling)), job.seed)
         is_early = schedule.early_stopping and bool(data.folds)
         stopping = Stopping(schedule.max_iter, schedule.tol, is_early, _PATIENCE)
         with closing(rows):
-            start = epochs.start(job.dtype)
+            start = Progress(flat(network.layers, job.dtype))
             done = train(job.engine, "epochs", "Training", epochs, start, stopping)
         first, *upper, head = layers_at(network.layers, done.result(stopping))
-        findings = {
-            "history": done.history,
-            "has_converged": not done.has_improved(schedule.tol, 1),
-            "head": tuple(array.astype(np.float64) for array in head.parameters),
-            "targets": data.targets,
-        }
-        return Trained([(*scaling, first), *((layer,) for layer in upper)], findings)
+        readout = Readout(*(array.astype(np.float64) for array in head.parameters))
+        warning = f"The network was still improving after max_iter={schedule.max_iter} epochs."
+        return Trained(
+            [(*scaling, first), *((layer,) for layer in upper)],
+            {"history_": done.history, "n_iter_": done.n_rounds},
+            warning=f"{warning} Raise it." if done.has_improved(schedule.tol, 1) else "",
+            output=TrainedOutput(readout, data.labelled),
+        )
 
-    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, object]:
-        if not (findings["has_converged"] or job.engine.watch.has_stopped):
-            warn_unconverged(
-                f"The network was still improving after max_iter={self.schedule.max_iter} "
-                "epochs. Raise it."
-            )
-        return {"history_": findings["history"], "n_iter_": len(findings["history"]["loss"])}
+    def _epochs(self, rows: Shuffled, monitor: _Monitor, seed: int) -> Minibatches:
+        schedule, data = self.schedule, monitor.data
+        batch_rows = min(schedule.batch_size, data.train.n_rows)
+        n_batches = max(_LEAST_STEPS, -(-data.train.n_rows // batch_rows))
+        n_replicas = power_of_two(n_batches / _FEWEST_STEPS)
+
+        def steps_from(now: Progress) -> Steps:
+            optimiser = Adam(schedule.rate(now))
+            return Steps(monitor.network, optimiser, data.labelled, batch_rows, (seed,))
+
+        return _Watched(
+            rows,
+            steps_from,
+            monitor.validation_loss,
+            n_steps=n_batches // n_replicas * schedule.max_iter,
+            n_replicas=n_replicas,
+            n_rounds=schedule.max_iter,
+            monitor=monitor,
+            schedule=schedule,
+        )
 
 
 @dataclass(frozen=True)
@@ -277,7 +260,10 @@ class TrainedHead(Head):
     def works(self, job: Job) -> list[Work]:
         return []
 
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Any) -> HeadResult:
-        readout = Readout(*findings["head"])
-        scores = [computed(fold.validation.then(*hidden, readout)).X for fold in data.folds[:1]]
-        return HeadResult(hidden, readout, {}, findings["targets"], scores)
+    def fit(
+        self, job: Job, data: TrainingData, hidden: Chain, output: TrainedOutput | None
+    ) -> HeadResult:
+        assert output is not None
+        folds, readout = data.folds[:1], output.readout
+        scores = [computed(fold.validation.then(*hidden, readout)).X for fold in folds]
+        return HeadResult(hidden, readout, {}, output.targets, scores)

@@ -13,7 +13,6 @@ from delm.fitting.recipe import Job, Outline, Trained, Trainer
 from delm.fitting.reductions import Measure, moments_of, with_float64_retry
 from delm.fitting.scaling import input_scaling, scaling_works
 from delm.fitting.training_data import TrainingData
-from delm.fitting.validation import warn_unconverged
 from delm.layers import Chain, Compress, Dense, Readout, Scale
 from delm.maths.lasso import lasso
 from delm.maths.procrustes import procrustes
@@ -80,7 +79,7 @@ class Autoencoder(Trainer):
     def train(self, job: Job, data: TrainingData) -> Trained:
         scaling = input_scaling(job, data)
         rows = data.train.then(*scaling)
-        beta, findings = with_float64_retry(
+        beta, attributes = with_float64_retry(
             lambda random: self._solve(job, rows, random),
             (self._random_layer(job),),
             self._is_exact(job),
@@ -98,21 +97,12 @@ class Autoencoder(Trainer):
             bias.astype(job.dtype),
             "identity" if self._is_rotation(job) else self.activation,
         )
-        if self.decodes:
-            findings["decoder"] = _decoder(job.engine, rows, layer, scaling)
-            if scaling and isinstance(scaling[0], Compress):
-                findings["expander"] = replace(scaling[0], precision="float64", is_inverse=True)
-        return Trained([(*scaling, layer)], findings | {"gain": gain})
-
-    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, object]:
-        report = {"gain_": findings.get("gain", 1.0), "encoder_alpha_": findings.get("alpha", 0.0)}
-        if self.sparsity is None:
-            return report
+        decoder = _decoder(job.engine, rows, layer, scaling) if self.decodes else ()
+        warning = ""
         # Under a readout, FISTA stops early on purpose: that filters out the weak directions.
-        budget = self.sparsity.max_iter
-        if self.decodes and findings["n_steps"] == budget:
-            warn_unconverged(f"FISTA used all max_iter={budget} steps. Raise max_iter or tol.")
-        return report | {"n_iter_": findings["n_steps"]}
+        if self.decodes and self.sparsity and attributes["n_iter_"] == self.sparsity.max_iter:
+            warning = f"FISTA used all max_iter={self.sparsity.max_iter} steps. Raise it, or tol."
+        return Trained([(*scaling, layer)], attributes | {"gain_": gain}, decoder, warning)
 
     def _random_layer(self, job: Job) -> Dense:
         """Draw the random hidden layer, whose output H is used to reconstruct the input."""
@@ -131,16 +121,18 @@ class Autoencoder(Trainer):
         )
 
     def _solve(self, job: Job, rows: Dataset, random: Chain) -> tuple[np.ndarray, dict[str, Any]]:
-        """Solve for β in one pass. Return it, and a dict of the penalty and any FISTA steps."""
+        """Solve for β in one pass. Return it, and the fitted attributes of the solve."""
         label = f"Layer {job.depth + 1} ({self.n_units} units)"
         raw = moments_of(job.engine, rows, random, None, label)
         scatter = raw.hh.diagonal().sum()
         raw.uncentre()
         if self._is_rotation(job):
-            return procrustes(raw.ht, resolution=np.finfo(job.dtype).eps ** 0.75), {}
+            rotation = procrustes(raw.ht, resolution=np.finfo(job.dtype).eps ** 0.75)
+            return rotation, {"encoder_alpha_": 0.0}
         if self.sparsity is None:
             alpha = self._penalty(scatter * (_TOP_PENALTY if self.is_top else _LOWER_PENALTY))
-            return DirectSystem(raw, random[0].dtype).solve(alpha, _TOLERANCE), {"alpha": alpha}
+            beta = DirectSystem(raw, random[0].dtype).solve(alpha, _TOLERANCE)
+            return beta, {"encoder_alpha_": alpha}
         largest = 2 * np.abs(raw.ht).max()
         alpha = self._penalty(_SPARSE_PENALTY * largest)
         if alpha >= largest > 0:
@@ -149,7 +141,7 @@ class Autoencoder(Trainer):
                 f"It must be below {largest:.3g} for this data."
             )
         beta, n_steps = lasso(raw, alpha, self.sparsity.max_iter, self.sparsity.tol)
-        return beta, {"alpha": alpha, "n_steps": n_steps}
+        return beta, {"encoder_alpha_": alpha, "n_iter_": n_steps}
 
     def _penalty(self, automatic: float) -> float:
         return float(automatic if self.encoder_alpha == "auto" else self.encoder_alpha)
@@ -163,16 +155,19 @@ def _rms_projection(engine: Engine, rows: Dataset, beta: np.ndarray) -> float:
     return float(np.sqrt(variance.sum() / len(beta))) or 1.0
 
 
-def _decoder(engine: Engine, rows: Dataset, layer: Dense, scaling: Chain) -> Readout:
+def _decoder(engine: Engine, rows: Dataset, layer: Dense, scaling: Chain) -> Chain:
     """Fit the least-squares map from a layer's output back to its input before `scaling`."""
     moments = moments_of(engine, rows, (layer.in_float64(),), None, "Fitting the decoder")
     system = DirectSystem(moments, np.dtype(np.float64))
     coef = system.solve(_DECODER_PENALTY * system.trace / layer.shape[1])
     decoder = Readout(coef, system.intercept(coef))
     if not scaling:
-        return decoder
+        return (decoder,)
     scale = scaling[-1]
     assert isinstance(scale, Scale)
     factor = scale.factor.astype(np.float64)
     undo = np.divide(1, factor, out=np.zeros_like(factor), where=factor > 0)
-    return Readout(decoder.weights * undo, decoder.intercept * undo + scale.shift)
+    decoder = Readout(decoder.weights * undo, decoder.intercept * undo + scale.shift)
+    if isinstance(scaling[0], Compress):
+        return decoder, replace(scaling[0], precision="float64", is_inverse=True)
+    return (decoder,)

@@ -173,7 +173,8 @@ class Filters(Trainer):
         if self._is_learned:
             found = _patch_moments(job.engine, data.train, with_filters(blank, filters), job.depth)
             layer = self._decoded(blank, found, standardize)
-            return Trained([(layer,)], {"moments": found.stored()})
+            attributes = {"patch_moments_": found.stored()} if self.keeps_moments else {}
+            return Trained([(layer,)], attributes)
         if not standardize:
             return Trained([(with_filters(blank, filters * self._gain),)])
         sample = rows_in_memory(data.sample[: max(16, _SAMPLED_PATCHES // prod(blank.map_size))])
@@ -230,9 +231,6 @@ class Filters(Trainer):
             filters[:, -1], shifts[-1] = 1, 2
         layer = standardised(blank, filters, found, self._gain)
         return replace(layer, bias=layer.bias + (self._gain * shifts).astype(layer.dtype))
-
-    def report(self, job: Job, findings: dict[str, object]) -> dict[str, object]:
-        return {"patch_moments_": findings["moments"]} if self.keeps_moments else {}
 
     def updated(
         self, recipe: Recipe, fitted: Fitted | None, batch: Batch, classes: object

@@ -79,7 +79,7 @@ class SkipLayer(Trainer):
         inner = self._inner_trainer(job)
         trained: Any = inner.train(job, data)
         if isinstance(inner, Scaling):
-            return Trained(trained.chains)
+            return trained
         *scaling, units = trained.chains[0]
         unbounded = np.full(job.width, np.inf)
         relu_bounds = np.zeros(inner.n_units), np.full(inner.n_units, np.inf)

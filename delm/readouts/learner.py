@@ -153,4 +153,4 @@ class Learner:
     @classmethod
     def restored(cls, stored: Json, n_inputs: int) -> Self:
         rebuilt: Json = {"stream": Stream.restored(stored["stream"], n_inputs)}
-        return cls(**{k: v for k, v in stored.items() if k != "constants"} | rebuilt)
+        return cls(**stored | rebuilt)

@@ -10,11 +10,11 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.engine.passes import Engine
 from delm.fitting.forecast import Work
-from delm.fitting.recipe import Fitted, Head, HeadResult, Job, LinearModel, Recipe
+from delm.fitting.recipe import Fitted, Head, HeadResult, Job, LinearModel, Recipe, TrainedOutput
 from delm.fitting.reductions import with_float64_retry
 from delm.fitting.selection import ValidationSet
 from delm.fitting.training_data import TrainingData, computed
-from delm.input_types import Data, Json
+from delm.input_types import Data
 from delm.layers import Chain, Dense, Ramps, Readout
 from delm.maths.ridge import DirectSystem, LostPrecision
 from delm.readouts.base import Problem, RidgeSettings, Solution
@@ -91,13 +91,14 @@ class Ridge(RidgeSettings, Head):
             return 1
         return max(1, int(_FLOPS_FOR_FOLDS / (problem.n_rows * solver.effort())))
 
-    def fit(self, job: Job, data: TrainingData, hidden: Chain, findings: Json) -> HeadResult:
-        if "scores" in findings:  # an ensemble, whose members' output layers are averaged instead
-            attributes = {"alpha_": findings["least_alpha"], "solver_": "minibatch"}
-            readout = Readout(*findings["head"])
-            return HeadResult(hidden, readout, attributes, findings["targets"], findings["scores"])
-        if self.loss is None and not self.keeps_moments:  # moments need the squared error
-            data = replace(data, targets=findings.get("targets", data.targets))
+    def fit(
+        self, job: Job, data: TrainingData, hidden: Chain, output: TrainedOutput | None
+    ) -> HeadResult:
+        if output and output.scores is not None:  # an ensemble averages its members' own outputs
+            attributes = {"alpha_": output.least_alpha, "solver_": "minibatch"}
+            return HeadResult(hidden, output.readout, attributes, output.targets, output.scores)
+        if output and self.loss is None and not self.keeps_moments:  # moments need squared errors
+            data = replace(data, targets=output.targets)
         row_flops = sum(layer.flops for layer in (*data.train.layers, *hidden))
         problem = self._problem(job, data.train.n_rows, hidden[-1].shape[1], row_flops)
         left_out = data.folds if self._leaves_one_out(job) and not data.is_grouped else ()
@@ -105,8 +106,12 @@ class Ridge(RidgeSettings, Head):
             data = replace(data, folds=())
         else:
             data = data.on(data.folds[: self._most_folds(job, problem)])
-        settings = replace(self, penalty=self._penalty(job, data, findings))
-        solve = partial(self._solve, job, problem, settings, data, findings.get("head"))
+        settings = replace(
+            self, penalty=self._penalty(job, data, output.least_alpha if output else 0)
+        )
+        solve = partial(
+            self._solve, job, problem, settings, data, output.readout if output else None
+        )
         fit = self._in_float32(job, hidden, solve) or solve(hidden, is_rounded=False)
         attributes = {"alpha_": fit.alpha, "solver_": fit.solver}
         if fit.alpha_curve:
@@ -128,7 +133,7 @@ class Ridge(RidgeSettings, Head):
             learner = Learner(stream, fit.alpha, tuned_at=now, solved_at=now, calibrated_at=now)
         return HeadResult(fit.hidden, fit.readout, attributes, data.targets, scores, learner)
 
-    def _penalty(self, job: Job, data: TrainingData, findings: Json) -> Penalty:
+    def _penalty(self, job: Job, data: TrainingData, least: float) -> Penalty:
         if job.recipe.uses_labels and not data.folds and not self.penalty.is_fixed:
             # Cross-validation would be optimistic, because the layers have trained on every row.
             return self.penalty.nearest(self.untuned_alpha * data.penalty_scale)
@@ -140,7 +145,7 @@ class Ridge(RidgeSettings, Head):
         slack = 0.0
         if data.is_grouped and data.folds:
             slack = 0.5 / len(np.unique(ValidationSet.of(data.folds, data.labelled).rows.groups))
-        least, signs = findings.get("least_alpha", 0), weight_signs(job, data)
+        signs = weight_signs(job, data)
         return replace(self.penalty, least=least, least_share=share, slack=slack, signs=signs)
 
     def _solve(
@@ -149,7 +154,7 @@ class Ridge(RidgeSettings, Head):
         problem: Problem,
         settings: RidgeSettings,
         data: TrainingData,
-        head: tuple[np.ndarray, np.ndarray] | None,
+        start: Readout | None,
         hidden: Chain,
         is_rounded: bool,
     ) -> Solution:
@@ -157,7 +162,7 @@ class Ridge(RidgeSettings, Head):
         if not data.labelled.loss.needs_newton:
             return least_squares(settings, data, hidden)
         newton = Newton(job.engine, settings, data, least_squares)
-        return newton.solve(hidden, head and Readout(*head), self.penalty.alpha == "auto")
+        return newton.solve(hidden, start, self.penalty.alpha == "auto")
 
     def _in_float32(
         self, job: Job, hidden: Chain, solve: Callable[..., Solution]

@@ -1,7 +1,7 @@
 """The warm-up of `partial_fit`: the first rows are kept, so that the layers can be refitted."""
 
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 import dask
 import numpy as np
@@ -10,10 +10,7 @@ from delm.data.batch import Batch
 from delm.data.columns import is_packed, to_numpy
 from delm.data.inputs import as_array, as_frame
 from delm.data.kinds import is_pandas
-from delm.input_types import Data, Json
-
-if TYPE_CHECKING:
-    from delm.tables.encoding import Encoding
+from delm.input_types import Data
 
 
 def copied(batch: Batch) -> Batch:
@@ -52,17 +49,6 @@ class WarmUp:
     def joined(self, *more: Batch) -> Batch:
         parts = [(batch.X, batch.y, batch.sample_weight) for batch in (*self.batches, *more)]
         return Batch(*map(_joined, zip(*parts, strict=True)))
-
-    @classmethod
-    def restored(cls, stored: Json, encoding: "Encoding | None") -> Self:
-        """Load a warm-up saved by an earlier release, which stored times in UTC without zones."""
-        rows = Batch(**stored["rows"])
-        rows = replace(rows, X=as_frame(rows.X)) if isinstance(rows.X, dict) else rows
-        for feature in encoding.features if encoding and is_pandas(rows.X) else ():
-            if feature.field.zone not in ("", "UTC") and feature.name in rows.X:
-                in_utc = rows.X[feature.name].dt.tz_localize("UTC")
-                rows.X[feature.name] = in_utc.dt.tz_convert(feature.field.zone)
-        return cls([rows], len(rows), stored["n_trained"])
 
 
 def _joined(parts: tuple[Any, ...]) -> Any:

@@ -23,17 +23,11 @@ from delm.input_types import Json
 from delm.maths.devices import HOST
 from delm.settings import current_settings
 from delm.storage.encoding import decode, encode
+from delm.storage.migrations import upgraded_manifest
 from delm.storage.stores import Location, Path
 
 FORMAT_VERSION = 3
 _MANIFEST = "delm-checkpoint"
-# Parameters whose default has changed since earlier formats, as (old default, new default).
-_NEW_DEFAULTS = {
-    "loss": ("squared_error", "auto"),
-    "hidden_layer_sizes": ("(100, 500)", "auto"),
-    "n_hidden": ("1000", "None"),
-    "validation_fraction": (f"{0.1:.17g}", f"{0.2:.17g}"),
-}
 _DRAFT, _OLD = ".delm-draft", ".earlier-format"
 # Periodic saves take at most this fraction of the run time, and are at least this far apart.
 _SHARE_OF_TIME, _LEAST_SECONDS = 0.05, 1.0
@@ -162,7 +156,7 @@ class Checkpoint(Journal):
     def chosen(self) -> Json:
         """Return the choices, such as the seed, that the first run saved ({} if there was none)."""
         manifest = self.manifest()
-        return _migrated(manifest)["chosen"] if manifest else {}
+        return upgraded_manifest(manifest, {})["chosen"] if manifest else {}
 
     def upgrade(self, identity: Json, is_encoded: bool, has_means: bool) -> None:
         """Migrate a fit's checkpoint from an earlier format, which used other validation rows.
@@ -173,13 +167,8 @@ class Checkpoint(Journal):
         old = self.manifest()
         if not old or old["format"] == FORMAT_VERSION:
             return
-        new = _migrated(old)
+        new = upgraded_manifest(old, identity)
         then = new["identity"]
-        then |= {
-            name: change[1]
-            for name, change in _NEW_DEFAULTS.items()
-            if (then.get(name), identity.get(name)) == change
-        }
         differences = set(_differences(then, identity))
         is_as_long = then["data"].partition("×")[0] == identity["data"].partition("×")[0]
         if differences - {"columns", "data", "validation data"} or not is_as_long:
@@ -199,7 +188,7 @@ class Checkpoint(Journal):
             if name.endswith(".npz") and not re.fullmatch(_MANIFEST + finished, name[:-4]):
                 path = f"{self._place.path}/{name}"
                 self._files.mv(path, path + _OLD)
-        self.save(_MANIFEST, new)
+        self.save(_MANIFEST, new | {"format": FORMAT_VERSION})
 
     def bind(self, engine: Engine, identity: Json, **chosen: object) -> Json:
         """Attach this checkpoint to the engine, and return the values `chosen` by the first run.
@@ -213,7 +202,7 @@ class Checkpoint(Journal):
             manifest = {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
             self.save(_MANIFEST, manifest | {"layout": engine.partitioning.stored()})
         else:
-            self._require_same(_migrated(manifest)["identity"], identity)
+            self._require_same(upgraded_manifest(manifest, identity)["identity"], identity)
             engine.partitioning = Partitioning.restored(manifest["layout"])
         engine.journal = self
         return dict(manifest["chosen"])
@@ -243,21 +232,6 @@ def _has_outdated_output(manifest: Json, identity: Json) -> bool:
     """
     is_older = manifest["format"] < FORMAT_VERSION
     return is_older and _differences(manifest["identity"], identity) == ["output"]
-
-
-def _migrated(manifest: Json) -> Json:
-    """Convert a manifest to the current format. Format 1 wrote MLMO-ELM's settings differently."""
-    identity, chosen = dict(manifest["identity"]), dict(manifest["chosen"])
-    if manifest["format"] == 1 and "encoder_alpha" in identity:
-        start, is_automatic, _ = identity.get("start", "").partition(", with its own activation")
-        if is_automatic:
-            identity |= {"start": start, "activation": "auto"}
-        elif not start:  # once the start was always random, and "auto" meant "sigmoid"
-            chosen["start"] = "random"
-            if identity["activation"] == "sigmoid":
-                del identity["activation"]
-    chosen.pop("edition", None)
-    return manifest | {"format": FORMAT_VERSION, "identity": identity, "chosen": chosen}
 
 
 @contextmanager

@@ -25,8 +25,9 @@ from delm.data.subsets import Table
 from delm.data.zarr_arrays import for_reading, read
 from delm.input_types import Json
 from delm.storage.appending import Appender, ZarrRows
+from delm.storage.migrations import stored_field
 from delm.tables.names import find_columns
-from delm.tables.schema import Field, Kind
+from delm.tables.schema import Field
 
 ColumnRecord = Json
 # The name suffix of a column that is not a feature, and is only copied into the predictions.
@@ -43,18 +44,12 @@ _TYPES = {
     "time": pa.timestamp("us"),
     "text": pa.string(),
 }
-_KINDS: dict[str, Kind] = {"text": "category", "time": "date"}
 _CHUNKS_PER_PARTITION = 4
 
 
 def fields_of(columns: list[ColumnRecord]) -> dict[str, Field]:
-    """Return each stored column's type. Early releases stored no `Field`, and kept times in UTC."""
-    fields = {}
-    for column in columns:
-        kind = _KINDS.get(column["type"], "number")
-        implied = {"kind": kind, "zone": column.get("zone", "UTC") * (kind == "date")}
-        fields[column["name"]] = Field.restored(column.get("field", implied))
-    return fields
+    """Return each stored column's type, by name."""
+    return {column["name"]: Field.restored(stored_field(column)) for column in columns}
 
 
 def _type_of(column: ColumnRecord) -> pa.DataType:

@@ -94,10 +94,6 @@ class Feature:
     @classmethod
     def restored(cls, stored: Json) -> "Feature":
         stored = dict(stored)
-        if "field" not in stored:  # older models had no Field, and took naive times to be UTC
-            kind = stored.pop("kind")
-            zone = re.sub("^UTC(?=.)", "", stored.pop("zone", None) or "UTC")
-            stored["field"] = {"kind": kind, "zone": zone * (kind == "date")}
         if counts := stored.get("counts"):
             stored["counts"] = dict(zip(counts[0], counts[1].tolist(), strict=True))
         stored["field"] = Field.restored(stored["field"])

@@ -19,7 +19,7 @@ from delm.engine.plan import Cost, power_of_two
 from delm.engine.shuffling import Draw, Shuffled, batches
 from delm.maths.devices import Portable
 from delm.training.loop import Figures, Method, Note, Progress, Run
-from delm.training.optimisers import STEPS_PER_AVERAGE, first_state
+from delm.training.optimisers import STEPS_PER_AVERAGE, first_state, trained_parameters
 from delm.training.steps import Replica, Steps
 
 MAX_ROUNDS = 8
@@ -101,22 +101,22 @@ def averaged(work: Sequence[tuple[Shuffled, Steps, int]], n_replicas: int) -> li
 
 @dataclass
 class Minibatches(Method):
-    """Minibatch training for `n_steps` steps, whose result is a moving average of the parameters.
+    """Minibatch training for `n_steps` steps, which pause now and then to average the replicas.
 
     Attributes
     ----------
     steps_from
-        Takes the current parameters, and returns the model and optimiser for the next steps.
+        Takes the progress so far, and returns the model and optimiser for the next steps.
     evaluate
         Takes parameters, and returns their validation loss.
     steps_apart
         The most steps between two calls of `steps_from`. By default it depends on `n_replicas`.
     n_rounds
-        How many times the losses are reported. It must divide `MAX_ROUNDS`.
+        How many times the losses are reported.
     """
 
     rows: Shuffled
-    steps_from: Callable[[np.ndarray], Steps]
+    steps_from: Callable[[Progress], Steps]
     evaluate: Callable[[np.ndarray], float]
     n_steps: int
     n_replicas: int = 1
@@ -139,18 +139,19 @@ class Minibatches(Method):
         for n_taken, n_steps in stretches(first, last, most):
             if n_taken >= now.state.get("n_steps", 0):
                 origin = now.state.get("state")
-                steps = self.steps_from(now.parameters if origin is None else origin[0])
+                steps = self.steps_from(
+                    now if origin is None else replace(now, parameters=origin[0])
+                )
                 if origin is None:
                     origin = first_state(steps.optimiser, now.parameters)
                 return replace(steps, origin=origin, n_taken=n_taken), n_steps
         return None
 
     def end_round(self, now: Progress) -> tuple[Progress, Figures]:
-        """Finish a round: adopt the moving average of the weights, and evaluate it."""
-        average = now.state["state"][3].copy()
-        loss = float(np.mean(now.state["losses"]))
-        figures = {"loss": loss, "validation": self.evaluate(average)}
-        return replace(now, parameters=average, state=now.state | {"losses": []}), figures
+        """Finish a round: adopt the optimiser's result, such as a moving average, and score it."""
+        result = trained_parameters(now.state["state"])
+        figures = {"loss": float(np.mean(now.state["losses"])), "validation": self.evaluate(result)}
+        return replace(now, parameters=result, state=now.state | {"losses": []}), figures
 
     def after_steps(self, now: Progress, steps: Steps, n_steps: int, replica: Replica) -> Progress:
         """Return the progress after `n_steps` more steps, given the replicas' average."""

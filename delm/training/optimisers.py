@@ -185,3 +185,8 @@ def first_state(optimiser: Optimiser, parameters: np.ndarray) -> np.ndarray:
     state = np.zeros((optimiser.n_rows, len(parameters)), parameters.dtype)
     state[0] = state[3:] = parameters
     return state
+
+
+def trained_parameters(state: np.ndarray) -> np.ndarray:
+    """Return a copy of the state's moving average of the parameters, or else of the parameters."""
+    return np.array(state[3 if len(state) > 3 else 0])

@@ -9,6 +9,7 @@ from sklearn.linear_model import RidgeClassifier
 
 import delm
 from delm.methods import alignment
+from delm.training import minibatches
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -87,15 +88,15 @@ def test_replicas_do_as_well_and_give_one_model_anywhere(tmp_path, request, monk
 
 def test_it_resumes_from_a_checkpoint(tmp_path, monkeypatch):
     model = delm.FeedbackAlignmentRegressor(9, max_iter=6, random_state=0)
-    expected, epoch, epochs = clone(model).fit(X, Y), alignment.Epochs._epoch, []
+    expected, epoch, epochs = clone(model).fit(X, Y), minibatches.averaged, []
 
-    def stopping(self, now, note):
-        epochs.append(now.state["n_steps"] // 30)
+    def stopping(work, n_replicas):
+        epochs.append(work[0][1].n_taken // 30)
         if len(epochs) == 4:
             raise KeyboardInterrupt
-        return epoch(self, now, note)
+        return epoch(work, n_replicas)
 
-    monkeypatch.setattr(alignment.Epochs, "_epoch", stopping)
+    monkeypatch.setattr(minibatches, "averaged", stopping)
     with pytest.raises(KeyboardInterrupt):
         model.set_params(checkpoint=tmp_path).fit(X, Y)
     np.testing.assert_array_equal(model.fit(X, Y).output_weights_, expected.output_weights_)

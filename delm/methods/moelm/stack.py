@@ -14,11 +14,11 @@ from delm.engine.passes import blas_threads
 from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, moments, reading
 from delm.fitting.newton import constant_readout
-from delm.fitting.recipe import Job, Outline, Trained, Trainer
+from delm.fitting.recipe import Job, Outline, Trained, TrainedOutput, Trainer
 from delm.fitting.scaling import checkpointed_inputs, is_table, scaling_works
 from delm.fitting.targets import ClassTargets, LabelSets, Logits
 from delm.fitting.training_data import TrainingData
-from delm.layers import Chain, Dense, LogitReadout
+from delm.layers import Chain, Dense, LogitReadout, Readout
 from delm.losses import SquaredError
 from delm.maths.lbfgs import LBFGS
 from delm.methods.moelm.descent import STEPS_PER_ROUND, Descent, encoder_and_head
@@ -33,7 +33,6 @@ from delm.methods.moelm.trainer import (
     LBFGS_MEMORY,
     MultiObjective,
     apart_from_minibatches,
-    findings_of,
 )
 from delm.training.loop import History, Progress, train
 from delm.training.perceptron import Perceptron, flat, layers_at
@@ -113,8 +112,8 @@ class Stack(Trainer):
             return str(job.previous.attributes.get("start_", "random"))
         if self.start != "auto":
             return self.start
-        if start := job.chosen.get("start"):
-            return str(start)
+        if job.resumed_start:
+            return job.resumed_start
         if self.given or job.signs:
             return "minibatch"
         is_usual = self.layers[-1].stopping.is_early and job.recipe.standardize
@@ -234,10 +233,10 @@ class Stack(Trainer):
             _, scales = widened(members[0], network.layers[-1].shape[0], job.seed)
             descent = self._descent(job, data, trainer.rows[0], network, scales)
             done, network = self._refined(job, descent, network, True, {})
-        trained = self._result(job, data, trainer.inputs, network, done, trainer.history)
+        scores = None
         if self.averages and (data.folds or job.signs):
-            trained.findings["scores"] = ensemble.scores if data.folds else []
-        return trained
+            scores = ensemble.scores if data.folds else []
+        return self._result(job, data, trainer.inputs, network, done, trainer.history, scores)
 
     def _continued(self, job: Job, data: TrainingData, rows: Shuffled) -> Trained:
         """Warm-start: refine the previously fitted network by L-BFGS."""
@@ -307,24 +306,16 @@ class Stack(Trainer):
         network: Perceptron,
         done: Progress,
         minibatch_history: History,
+        scores: list[np.ndarray] | None = None,
     ) -> Trained:
         top = self.layers[-1]
         lowest, *upper, head = layers_at(network.layers, flat(network.layers, job.dtype))
-        findings = findings_of(done, data.validation, top.stopping, minibatch_history) | {
-            # With a smaller alpha, a unit that hardly ever fires could get a huge readout weight.
-            "least_alpha": top.weights(job).in_unit(data.penalty_scale).label_alpha,
-            "head": tuple(head.parameters),
-            "targets": data.targets,
-            "n_layers": 1 + len(upper),
-        }
-        return Trained([(*inputs, lowest), *((layer,) for layer in upper)], findings)
-
-    def report(self, job: Job, findings: dict[str, Any]) -> list[dict[str, object]]:
-        report = self.layers[-1].report(replace(job, depth=self.n_layers - 1), findings)
-        return [
-            report | {"history_": {k: list(v) for k, v in findings["history"].items()}}
-            for _ in range(findings["n_layers"])
-        ]
+        chains: list[Chain] = [(*inputs, lowest), *((layer,) for layer in upper)]
+        trained = top.result(chains, 0, done, bool(data.validation), minibatch_history)
+        # With a smaller alpha, a unit that hardly ever fires could get a huge readout weight.
+        least_alpha = top.weights(job).in_unit(data.penalty_scale).label_alpha
+        output = TrainedOutput(Readout(*head.parameters), data.labelled, least_alpha, scores)
+        return replace(trained, output=output)
 
 
 def _dtype(job: Job) -> np.dtype:

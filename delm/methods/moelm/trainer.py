@@ -18,8 +18,7 @@ from delm.fitting.recipe import Job, Outline, Trained, Trainer
 from delm.fitting.reductions import Measure, Scatter
 from delm.fitting.scaling import checkpointed_inputs, input_scaling, scaling_works
 from delm.fitting.training_data import TrainingData
-from delm.fitting.validation import warn_unconverged
-from delm.layers import Dense
+from delm.layers import Chain, Dense
 from delm.maths.devices import Array
 from delm.maths.lbfgs import LBFGS
 from delm.maths.moments import Moments
@@ -169,8 +168,7 @@ class MultiObjective(Trainer):
         label = f"Layer {job.depth + 1} ({self.n_units} units)"
         done = train(engine, entry, label, descent, descent.start(encoder, None, history), stopping)
         layer = as_layer(done.result(stopping)["encoder"], self.activation)
-        findings = findings_of(done, data.validation, self.stopping, early)
-        return Trained([(*scaling, layer)], findings)
+        return self.result([(*scaling, layer)], job.depth, done, bool(data.validation), early)
 
     def _n_start_steps(self, n_rows: int) -> int:
         wanted = max(_START_EPOCHS * n_rows // BATCH_ROWS, _FEWEST_STEPS)
@@ -188,8 +186,8 @@ class MultiObjective(Trainer):
             rows.reserve(n_steps * BATCH_ROWS, is_exact=True)
             on_sample = replace(objective, rows=rows.sample(0, _HEAD_ROWS))
 
-            def steps_from(parameters: np.ndarray) -> Steps:
-                now = job.engine.driver_device.put(parameters.reshape(encoder.shape))
+            def steps_from(progress: Progress) -> Steps:
+                now = job.engine.driver_device.put(progress.parameters.reshape(encoder.shape))
                 model = objective.on_batches(now, on_sample.best_head(now), weight)
                 return Steps(model, optimiser, data.targets, BATCH_ROWS, (job.seed, job.depth))
 
@@ -201,18 +199,20 @@ class MultiObjective(Trainer):
         history = {f"minibatch_{name}": values for name, values in done.history.items()}
         return np.reshape(done.parameters, encoder.shape), history
 
-    def report(self, job: Job, findings: dict[str, Any]) -> dict[str, object]:
-        if findings["still_improving"] and not job.engine.watch.has_stopped:
-            warn_unconverged(
-                f"Hidden layer {job.depth + 1} was still improving after max_iter="
+    def result(
+        self, chains: list[Chain], depth: int, done: Progress, is_validated: bool, early: History
+    ) -> Trained:
+        """Describe layers that start at `depth`, after the `early` minibatches and L-BFGS."""
+        history: History = {name: [] for name in (*TERMS, "objective", "validation")} | done.history
+        losses, warning = history["validation" if is_validated else "objective"], ""
+        if not done.is_finished and _is_falling(losses, self.stopping.tol):
+            warning = (
+                f"Hidden layer {depth + len(chains)} was still improving after max_iter="
                 f"{self.stopping.max_iter} rounds. Raise max_iter, or fit again with "
                 "warm_start=True."
             )
-        return {
-            "n_iter_": findings["n_rounds"],
-            "history_": findings["history"],
-            "start_": self.start,
-        }
+        attributes = {"n_iter_": done.n_rounds, "history_": history | early, "start_": self.start}
+        return Trained(chains, attributes, warning=warning)
 
     def _first_encoder(
         self, rng: np.random.Generator, random: Dense, rms_norm: float, depth: int
@@ -225,16 +225,6 @@ class MultiObjective(Trainer):
         if depth and self.activation in ("sigmoid", "relu"):
             bias -= 1  # start upper units mostly off, where they are selective
         return np.vstack([weights, bias * self.has_bias], dtype=random.dtype)
-
-
-def findings_of(
-    done: Progress, validation: Dataset | None, stopping: Stopping, of_minibatches: History
-) -> dict[str, object]:
-    history: History = {name: [] for name in (*TERMS, "objective", "validation")} | done.history
-    losses = history["objective" if validation is None else "validation"]
-    still_improving = not done.is_finished and _is_falling(losses, stopping.tol)
-    history |= of_minibatches
-    return {"history": history, "n_rounds": done.n_rounds, "still_improving": still_improving}
 
 
 def apart_from_minibatches(history: History) -> tuple[History, History]:

@@ -17,7 +17,7 @@ from delm.data.batch import Batch
 from delm.data.dataset import Block
 from delm.engine.fingerprints import digest, fingerprint
 from delm.engine.journal import Journal, PrefixedJournal
-from delm.engine.passes import Engine
+from delm.engine.passes import Engine, blas_threads
 from delm.engine.watching import Watch
 from delm.fitting.combining import blend_and_calibrate
 from delm.fitting.dividing import survey_and_split
@@ -40,6 +40,9 @@ from delm.storage.stores import Path
 
 # `explain` centres each column on its mean contribution over this many training rows.
 _EXPLAINED_ROWS = 1000
+# Smaller solves are faster on one thread. NumPy and SciPy each have a pool of BLAS threads, which
+# spin after a call and take the cores from the other pool.
+_FLOPS_WORTH_THREADS = 3e10
 
 
 def fit(
@@ -70,6 +73,9 @@ def fit(
         job, blank = open_job(engine, recipe, rows, validation, previous, is_partial, chosen)
         if journal:
             _start_or_resume(journal, job, identity or {})
+        # Planning rejects bad settings, and a job that is too large, before the data is read.
+        if max(work.driver_flops for work in plan_passes(job)) < _FLOPS_WORTH_THREADS:
+            stack.enter_context(blas_threads(1))  # passes over the data still use every thread
         job, data = _prepare_data(job)
         training = _train(job, data)
         for trained in training.results:
@@ -99,9 +105,7 @@ def _start_or_resume(journal: Checkpoint, job: Job, settings: Json) -> None:
 def _prepare_data(job: Job) -> tuple[Job, TrainingData]:
     """Survey the rows, split them into folds and preprocess them for the first hidden layer."""
     recipe = job.recipe
-    # Reject bad settings, and a job that is too large, before the survey reads the data.
     augmentation = augmentation_of(job) if recipe.augment else None
-    plan_passes(job)
     feature_layers = _feature_layers(job) if job.previous is None else ()
 
     # Survey the rows, encode y, and choose the cross-validation folds.

@@ -18,6 +18,7 @@ from delm.engine.passes import Reduction
 from delm.engine.plan import Cost, power_of_two
 from delm.engine.shuffling import Draw, Shuffled, batches
 from delm.maths.devices import Portable
+from delm.training.fused import is_fusable
 from delm.training.loop import Figures, Method, Note, Progress, Run
 from delm.training.optimisers import STEPS_PER_AVERAGE, first_state, trained_parameters
 from delm.training.steps import Replica, Steps
@@ -59,7 +60,7 @@ def stretches(start: int, stop: int, most: int = AVERAGING_INTERVAL) -> Iterator
 
 
 @dataclass(frozen=True, eq=False)
-class Stepping(Reduction[dict[int, Replica]], Portable):
+class Stepping(Reduction[dict[int, Replica]]):
     """A reduction that trains several networks, each on its own `network_rows` of the rows."""
 
     networks: tuple[Steps, ...]
@@ -88,13 +89,20 @@ class Stepping(Reduction[dict[int, Replica]], Portable):
                 state[index] = replica
 
 
+class _SteppingOnDevice(Stepping, Portable):
+    """`Stepping` for networks that the compiled kernel does not train, which may use a GPU."""
+
+
 def averaged(work: Sequence[tuple[Shuffled, Steps, int]], n_replicas: int) -> list[Replica]:
     """Train `n_replicas` copies for each (rows, steps, step count), and return their averages."""
     draws = [Draw(rows, s.seed, s.batch_rows, n_replicas, s.n_taken, n) for rows, s, n in work]
     lanes = batches(draws)
     n_lanes = lanes.n_rows // max(draw.lane_rows for draw in draws)
     network_rows = n_replicas * lanes.n_rows // n_lanes
-    reduction = Stepping(tuple(steps for _, steps, _ in work), network_rows)
+    networks = tuple(steps for _, steps, _ in work)
+    # A GPU takes longer to launch a small network's step than the compiled kernel takes to run it.
+    is_small = all(is_fusable(each.model, each.optimiser, each.origin) for each in networks)
+    reduction = (Stepping if is_small else _SteppingOnDevice)(networks, network_rows)
     replicas = work[0][0].engine.reduce(lanes, reduction, None, n_lanes=n_lanes)
     return [replicas.get(i) or steps.start() for i, (_, steps, _) in enumerate(work)]
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from delm.engine.passes import blas_threads
 from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, moments, reading
 from delm.fitting.newton import constant_readout
@@ -207,9 +206,7 @@ class Stack(Trainer):
                 stack.callback(each.close)
             trainer = self._member_trainer(job, replace(data, folds=folds), shuffled)
             mixes = self.chooses_sizes and "n_members" not in self.given
-            # BLAS threads that evaluate a member would spin on, and slow the next steps.
-            with blas_threads(1):
-                ensemble = Ensemble.trained(trainer, plans, n_members, mixes)
+            ensemble = Ensemble.trained(trainer, plans, n_members, mixes)
             return self._of_members(job, data, trainer, ensemble)
 
     def _member_trainer(self, job: Job, data: TrainingData, rows: list[Shuffled]) -> MemberTrainer:

@@ -58,12 +58,13 @@ def loss_and_errors(
     kind: int,
     settings: ndarray,
     scores: ndarray,
+    errors: ndarray,
     T: ndarray,
     shares: ndarray,
-    errors: ndarray,
-) -> float:
-    """Return the loss weighted by `shares`, and write its gradient by the scores to `errors`."""
-    total, n_outputs = 0.0, T.shape[1]
+    values: ndarray,
+) -> None:
+    """Write each row's loss, weighted by `shares`, to `values`, and its gradient to `errors`."""
+    n_outputs = T.shape[1]
     for i in range(len(scores)):
         store(errors, i, (n_outputs - 1) // LANES * LANES, 0)
         value, factor = 0.0, 1.0
@@ -83,10 +84,9 @@ def loss_and_errors(
                     kind, (settings[k, 0], settings[k, 1]), scores[i, k], T[i, k]
                 )
                 value += own
-        total += shares[i] * value
+        values[i] = shares[i] * value
         for k in range(n_outputs):
             errors[i, k] *= shares[i] * factor
-    return total
 
 
 @inner

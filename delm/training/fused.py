@@ -1,6 +1,7 @@
 """The Python entry to the compiled training kernel, which validates shapes and pads the arrays."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -13,11 +14,13 @@ from delm.training.optimisers import STEPS_PER_AVERAGE, Annealed, muon_size
 from delm.training.perceptron import Perceptron
 
 if TYPE_CHECKING:
-    from delm.training.kernel import Network, Schedule, Workspace
+    from delm.training.kernel import Network, Schedule, Shared, Workspace
 
 _ALIGNMENT = 64  # bytes in a cache line
 # A larger all-dense network spends nearly all its time in products, where threaded BLAS is faster.
 _MAX_WEIGHTS = 2**16
+# A thread with less arithmetic in each step would spend longer waiting than it saves.
+_FLOPS_PER_THREAD = 2 * 10**6
 
 
 def is_fusable(model: object, optimiser: object, state: Array) -> bool:
@@ -47,11 +50,12 @@ def fused_steps(
     batch_rows: int,
     noise: np.ndarray | None = None,
     noise_offsets: np.ndarray | None = None,
+    n_threads: int = 1,
 ) -> list[float]:
     """Take one compiled optimiser step per minibatch, updating `state`. Return the batch losses.
 
     `rows` holds the inputs, targets and row weights. Step i adds to its inputs the rows of `noise`
-    that start at `noise_offsets[i]`.
+    that start at `noise_offsets[i]`. Up to `n_threads` share the work, which changes no result.
     """
     from delm.training import kernel  # Numba is slow to import
 
@@ -62,15 +66,25 @@ def fused_steps(
     _check(model, optimiser, state, X, T, shares, batch_rows, noise, noise_offsets)
     network = _network(model)
     schedule = _schedule(model, optimiser, n_taken, n_steps, network.edges)
-    padded, losses = _zeros(len(state), network.edges[-1]), np.empty(n_steps)
+    padded, losses = _zeros(len(state), network.edges[-1]), np.zeros(n_steps * batch_rows)
     views = list(_views(model, network.edges, state, padded))
     for plain, padded_view in views:
         padded_view[...] = plain
-    work = _workspace(network, batch_rows)
-    kernel.take_steps(network, schedule, work, padded, X, T, shares, noise, noise_offsets, losses)
+    worthwhile = max(1, batch_rows * model.flops // _FLOPS_PER_THREAD)
+    n_threads = min(n_threads, worthwhile, 2 * len(model.layers))  # a layer's update is one task
+    shared, data = _shared(network, batch_rows), (X, T, shares, noise, noise_offsets, losses)
+
+    def take_part(work: "Workspace") -> None:
+        kernel.take_steps(network, schedule, shared, work, padded, *data, n_threads)
+
+    with ThreadPoolExecutor(n_threads, "delm") as pool:
+        helpers = [pool.submit(take_part, _workspace(network)) for _ in range(n_threads - 1)]
+        take_part(_workspace(network))
+        for helper in helpers:
+            helper.result()
     for plain, padded_view in views:
         plain[...] = padded_view
-    return list(losses.tolist())
+    return list(losses.reshape(n_steps, -1).sum(axis=1).tolist())
 
 
 def _check(
@@ -188,20 +202,26 @@ def _schedule(
     )
 
 
-def _workspace(network: "Network", batch_rows: int) -> "Workspace":
+def _shared(network: "Network", batch_rows: int) -> "Shared":
     from delm.training import kernel
 
     widths, n_binned = network.widths.tolist(), len(network.starts) - 1
     # An odd number of SIMD vectors, so that a column's entries do not all map to one cache set.
     stride = _padded(max(widths) + 1) | _padded(1)
-    largest = max(_padded(a) * _padded(b) for a, b in pairwise(widths))
-    return kernel.Workspace(
+    return kernel.Shared(
         gradient=_zeros(network.edges[-1]),
         outputs=_zeros(len(widths), batch_rows, stride),
-        errors=_zeros(2, batch_rows, stride),
-        table=_zeros(network.starts[-1] + 1, _padded(1)),
+        errors=_zeros(len(widths), batch_rows, stride),
         places=np.zeros((batch_rows, n_binned), np.int32),
         fractions=np.zeros((batch_rows, n_binned), np.float32),
-        matrices=_zeros(4, largest),
-        sizes=np.zeros(widths[0]),
+        n_started=np.zeros(1, np.int64),
+        n_finished=np.zeros(1, np.int64),
     )
+
+
+def _workspace(network: "Network") -> "Workspace":
+    from delm.training import kernel
+
+    largest = max(_padded(a) * _padded(b) for a, b in pairwise(network.widths.tolist()))
+    table = _zeros(network.starts[-1] + 1, _padded(1))
+    return kernel.Workspace(table, _zeros(4, largest), np.zeros(network.widths[0]))

@@ -1,8 +1,11 @@
 """A Numba kernel that takes many minibatch steps on a ReLU network in one call.
 
 The call releases the GIL and allocates nothing. Every sum has a fixed order, so the result is
-bit-identical for any SIMD width. `fused.py` checks the shapes, which this code trusts. The results
-must match the array code in `Perceptron` and `Annealed`.
+bit-identical for any SIMD width and any number of threads. `fused.py` checks the shapes, which this
+code trusts. The results must match the array code in `Perceptron` and `Annealed`.
+
+A step has two phases, whose tasks any thread may take. First each piece of the batch goes forward
+and backward through the network. Then each layer sums its gradient, and updates its parameters.
 
 Each matrix is padded to a whole number of SIMD vectors, and no result depends on the padding. A
 layer's parameters are one matrix: a row for each input, a row of biases, and then any *rises*, the
@@ -16,6 +19,7 @@ import numpy as np
 from numpy import ndarray
 
 from delm.maths.compiled import adam_sweep, exact, inlined, inner
+from delm.maths.counters import add_to, wait_for
 from delm.maths.vectors import LANES, entry, filled, gated, load, multiply_add, store, view
 from delm.training.compiled_losses import loss_and_errors
 from delm.training.optimisers import MIN_SHRINK_FACTOR, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS
@@ -75,25 +79,32 @@ class Schedule(NamedTuple):
     bounds: ndarray
 
 
-class Workspace(NamedTuple):
-    """The preallocated buffers that the compiled kernel reuses at every training step.
+class Shared(NamedTuple):
+    """The preallocated buffers that all threads use, at every training step.
 
     Attributes
     ----------
     outputs, errors
-        The input and each layer's output; and two alternating buffers of backpropagated errors.
-    table, places, fractions
-        The piecewise-linear lookup table; and each row's indices and interpolation weights in it.
-    matrices
-        Four temporary matrices, for transposed weights and for the Muon optimiser.
+        The input and each layer's output; and the gradient of the loss by each of them.
+    places, fractions
+        Each row's indices and interpolation weights in the piecewise-linear lookup table.
+    n_started, n_finished
+        Counters of the tasks.
     """
 
     gradient: ndarray
     outputs: ndarray
     errors: ndarray
-    table: ndarray
     places: ndarray
     fractions: ndarray
+    n_started: ndarray
+    n_finished: ndarray
+
+
+class Workspace(NamedTuple):
+    """One thread's own buffers: the lookup table, four matrices, and a size for each input."""
+
+    table: ndarray
     matrices: ndarray
     sizes: ndarray
 
@@ -102,6 +113,7 @@ class Workspace(NamedTuple):
 def take_steps(
     network: Network,
     schedule: Schedule,
+    shared: Shared,
     work: Workspace,
     state: ndarray,
     X: ndarray,
@@ -110,88 +122,120 @@ def take_steps(
     noise: ndarray,
     noise_offsets: ndarray,
     losses: ndarray,
+    n_pieces: int,
 ) -> None:
-    """Take one optimiser step per minibatch, updating `state` and writing the batch `losses`."""
-    n_plain, n_layers, batch_rows = network.widths[0], len(network.widths) - 1, len(work.places)
-    for step in range(len(losses)):
+    """Take one optimiser step per minibatch, updating `state` and writing each row's loss.
+
+    Several threads may make this call at once, each with its own `work`.
+    """
+    n_layers, batch_rows = len(network.widths) - 1, len(shared.places)
+    n_tasks = n_pieces + n_layers
+    while True:
+        step, task = divmod(add_to(shared.n_started, 1), n_tasks)
         first = step * batch_rows
         n_rows = min(batch_rows, len(X) - first)
-        H, D = work.outputs[:, :n_rows], work.errors[:, :n_rows]
-        _read_inputs(X[first:], noise[noise_offsets[step] :], n_plain, H[0])
-        _locate(X[first : first + n_rows], n_plain, network.starts, work.places, work.fractions)
-        _forward(network, state[0], work, H)
-        scores, errors = H[n_layers], D[n_layers % 2]
-        losses[step] = loss_and_errors(
-            network.loss, network.loss_settings, scores, T[first:], shares[first:], errors
-        )
-        _backward(network, state[0], work, H, D)
-        _update(network, schedule, work, state, step)
+        if n_rows <= 0:
+            return
+        if task < n_pieces:
+            wait_for(shared.n_finished, step * n_tasks)
+            rows = slice(n_rows * task // n_pieces, n_rows * (task + 1) // n_pieces)
+            H, D = shared.outputs[:, rows], shared.errors[:, rows]
+            places, fractions = shared.places[rows], shared.fractions[rows]
+            inputs, dropout = X[first:][rows], network.dropout[rows]
+            _read_inputs(inputs, noise[noise_offsets[step] :][rows], network.widths[0], H[0])
+            _locate(inputs, network.widths[0], network.starts, places, fractions)
+            _forward(network, state[0], work, H, places, fractions, dropout)
+            given = T[first:][rows], shares[first:][rows], losses[first:][rows]
+            loss_and_errors(network.loss, network.loss_settings, H[-1], D[-1], *given)
+            _backward(network, state[0], work, H, D, dropout)
+        else:
+            wait_for(shared.n_finished, step * n_tasks + n_pieces)
+            _sum_gradient(network, shared, work, n_rows, task - n_pieces)
+            _update(network, schedule, shared.gradient, work, state, step, task - n_pieces)
+        add_to(shared.n_finished, 1)
 
 
 @inlined
-def _forward(network: Network, parameters: ndarray, work: Workspace, H: ndarray) -> None:
+def _forward(
+    network: Network,
+    parameters: ndarray,
+    work: Workspace,
+    H: ndarray,
+    places: ndarray,
+    fractions: ndarray,
+    dropout: ndarray,
+) -> None:
     """Run the forward pass, filling H[1:] with each layer's output from the input H[0]."""
     widths = network.widths
     for depth in range(len(widths) - 1):
         n_inputs, W = widths[depth], view(parameters, _place(network.edges, widths, depth))
         _multiply(H[depth, :, : n_inputs + 1], W, H[depth + 1])
         if depth == 0:
-            _add_lookups(W[n_inputs + 1 :], network, work, H[1])
-            _drop_out(H[1], network.dropout)
+            _add_lookups(W[n_inputs + 1 :], network, work.table, places, fractions, H[1])
+            _drop_out(H[1], dropout)
         if depth < len(widths) - 2:
             _relu(H[depth + 1], widths[depth + 1])
 
 
 @inlined
 def _backward(
-    network: Network, parameters: ndarray, work: Workspace, H: ndarray, D: ndarray
+    network: Network, parameters: ndarray, work: Workspace, H: ndarray, D: ndarray, dropout: ndarray
 ) -> None:
-    """Backpropagate into `work.gradient`. D[i % 2] holds the loss's gradient by H[i]."""
+    """Backpropagate the last layer's errors D[-1] to those of every hidden layer."""
     widths = network.widths
-    for depth in range(len(widths) - 2, -1, -1):
+    for depth in range(len(widths) - 2, 0, -1):
         n_inputs, n_units = widths[depth], widths[depth + 1]
-        place = _place(network.edges, widths, depth)
-        W, G, errors = view(parameters, place), view(work.gradient, place), D[(depth + 1) % 2]
-        if depth == 0:
-            _drop_out(errors, network.dropout)
-        _multiply(H[depth, :, : n_inputs + 1].T, errors[:, : W.shape[1]], G)
-        if depth == 0:
-            _rise_gradient(errors, network, work, G[n_inputs:])
-        else:
-            transposed = view(work.matrices[0], (0, n_units, _padded(n_inputs)))
-            _copy(W[:n_inputs, :n_units].T, transposed)
-            _multiply(errors[:, :n_units], transposed, D[depth % 2])
-            _relu_backward(D[depth % 2], H[depth], n_inputs)
+        W = view(parameters, _place(network.edges, widths, depth))
+        transposed = view(work.matrices[0], (0, n_units, _padded(n_inputs)))
+        _copy(W[:n_inputs, :n_units].T, transposed)
+        _multiply(D[depth + 1, :, :n_units], transposed, D[depth])
+        _relu_backward(D[depth], H[depth], n_inputs)
+    _drop_out(D[1], dropout)
+
+
+@inlined
+def _sum_gradient(
+    network: Network, shared: Shared, work: Workspace, n_rows: int, depth: int
+) -> None:
+    """Write one layer's gradient, summed over the batch, to its place in `shared.gradient`."""
+    n_inputs, errors = network.widths[depth], shared.errors[depth + 1, :n_rows]
+    G = view(shared.gradient, _place(network.edges, network.widths, depth))
+    _multiply(shared.outputs[depth, :n_rows, : n_inputs + 1].T, errors[:, : G.shape[1]], G)
+    if depth == 0:
+        _rise_gradient(errors, network, work.table, shared.places, shared.fractions, G[n_inputs:])
 
 
 @inlined
 def _update(
-    network: Network, schedule: Schedule, work: Workspace, state: ndarray, step: int
+    network: Network,
+    schedule: Schedule,
+    gradient: ndarray,
+    work: Workspace,
+    state: ndarray,
+    step: int,
+    depth: int,
 ) -> None:
-    """Apply one optimiser step from `work.gradient`, and update the parameters' average."""
-    widths, edges, parameters, gradient = network.widths, network.edges, state[0], work.gradient
-    whole = 0, 1, len(parameters)
+    """Apply one optimiser step to a layer, and update the average of its parameters."""
+    widths, parameters = network.widths, state[0]
+    start, _, width = whole = _place(network.edges, widths, depth)
+    W, stop = view(parameters, whole), network.edges[depth + 1]
     if schedule.penalty:
-        _scale_and_add(view(gradient, whole), 1.0, view(parameters, whole), schedule.penalty)
-    for depth in range(len(widths) - 1):
-        start, _, width = _place(edges, widths, depth)
-        size = schedule.muon[step, depth]
-        n_orthogonal = widths[depth] if size else 0
-        middle = start + n_orthogonal * width
-        _adam(state, gradient, start, middle, schedule.adam[step, 1])
-        _adam(state, gradient, middle, edges[depth + 1], schedule.adam[step, 0])
-        if size:
-            place = start, n_orthogonal, width
-            momentum = view(state[1], place)[:, : widths[depth + 1]]
-            _muon(view(parameters, place), momentum, size, work.matrices)
-    _clip(parameters, schedule.bounds[0], schedule.bounds[1])
-    if schedule.fading[step]:
-        W = view(parameters, _place(edges, widths, 0))
+        _scale_and_add(view(gradient, whole), 1.0, W, schedule.penalty)
+    size = schedule.muon[step, depth]
+    n_orthogonal = widths[depth] if size else 0
+    middle = start + n_orthogonal * width
+    _adam(state, gradient, start, middle, schedule.adam[step, 1])
+    _adam(state, gradient, middle, stop, schedule.adam[step, 0])
+    if size:
+        momentum = view(state[1], whole)[:n_orthogonal, : widths[depth + 1]]
+        _muon(W[:n_orthogonal], momentum, size, work.matrices)
+    _clip(parameters[start:stop], schedule.bounds[0, start:stop], schedule.bounds[1, start:stop])
+    if depth == 0 and schedule.fading[step]:
         _column_sizes(W, widths[1], network.starts, network.height, schedule, work)
         _shrink_columns(W, network.starts, schedule.binned, work.sizes, schedule.fading[step])
     pull = schedule.pulls[step]
     if pull:
-        _scale_and_add(view(state[3], whole), 1 - pull, view(parameters, whole), pull)
+        _scale_and_add(view(state[3], whole), 1 - pull, W, pull)
 
 
 @inner
@@ -284,14 +328,20 @@ def _locate(X: ndarray, first: int, starts: ndarray, places: ndarray, fractions:
 
 
 @inner
-def _add_lookups(rises: ndarray, network: Network, work: Workspace, Z: ndarray) -> None:
+def _add_lookups(
+    rises: ndarray,
+    network: Network,
+    table: ndarray,
+    places: ndarray,
+    fractions: ndarray,
+    Z: ndarray,
+) -> None:
     """Add each numeric column's learned piecewise-linear function to the first layer's sums Z.
 
     `rises` holds each function's increase over each bin. Their running totals form a table, which
     is built for a few units at a time so that it stays in cache.
     """
     starts, centres, height = network.starts, network.centres, network.height
-    table, places, fractions = work.table, work.places, work.fractions
     for u in range(0, rises.shape[1] if len(rises) else 0, LANES):
         centring = filled(0)
         for j in range(len(starts) - 1):
@@ -309,10 +359,16 @@ def _add_lookups(rises: ndarray, network: Network, work: Workspace, Z: ndarray) 
 
 
 @inner
-def _rise_gradient(errors: ndarray, network: Network, work: Workspace, G: ndarray) -> None:
+def _rise_gradient(
+    errors: ndarray,
+    network: Network,
+    table: ndarray,
+    places: ndarray,
+    fractions: ndarray,
+    G: ndarray,
+) -> None:
     """Write the gradient of the piecewise-linear coefficients to G[1:]. G[0] is the biases'."""
     starts, centres, height = network.starts, network.centres, network.height
-    table, places, fractions = work.table, work.places, work.fractions
     for u in range(0, G.shape[1] if len(G) > 1 else 0, LANES):
         for k in range(len(table)):
             store(table, k, 0, 0)

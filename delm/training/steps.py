@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from delm.data.dataset import Block
-from delm.engine.passes import Reduction
+from delm.engine.passes import Reduction, count_blas_threads
 from delm.engine.plan import Cost
 from delm.maths.devices import HOST, Array, Portable, cast, dtype_of, namespace
 from delm.maths.workspace import slices
@@ -123,8 +123,11 @@ class Steps(Reduction[Replica], Portable):
         optimiser: Any = self.optimiser
         state = replica.state
         if is_fusable(model, optimiser, state):
-            rows = X, T, shares
-            return fused_steps(model, optimiser, state, n_taken, rows, size, noise, offsets)
+            # The engine gives the cores that the pass leaves idle to BLAS, so take as many.
+            rows, n_threads = (X, T, shares), count_blas_threads()
+            return fused_steps(
+                model, optimiser, state, n_taken, rows, size, noise, offsets, n_threads
+            )
 
         def batch(rows: slice, offset: int) -> tuple[Array, Array, Array]:
             inputs = X[rows, :]

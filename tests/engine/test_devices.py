@@ -24,6 +24,7 @@ from delm.maths import symmetric
 from delm.maths.devices import HOST, Device
 from delm.maths.symmetric import Symmetric
 from delm.methods.moelm.objective import LayerObjective
+from delm.training import steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -143,7 +144,10 @@ def test_it_gives_numpys_model(device, uploads, rows, model):
 
 @pytest.mark.parametrize(
     "model",
-    [delm.MLMOELMRegressor((20, 20), max_iter=8), delm.FeedbackAlignmentRegressor(30, max_iter=8)],
+    [
+        delm.MLMOELMRegressor((20, 20), activation="tanh", max_iter=8),
+        delm.FeedbackAlignmentRegressor(30, max_iter=8),
+    ],
 )
 def test_float32_training_is_as_good(device, model):
     model, rows = clone(model).set_params(random_state=0), X.astype("f4")
@@ -228,6 +232,14 @@ def test_rows_and_weights_stay_on_the_device(device, uploads):
         return [sum(map(test, uploads)) for test in (lambda s: s[0] > 100, (7, 9).__eq__)]
 
     assert n_uploads(1) == n_uploads(3)
+
+
+def test_small_networks_take_their_steps_in_the_compiled_kernel(device, monkeypatch):
+    monkeypatch.delattr(steps, "take_steps")
+    with delm.config(device=device):
+        model = delm.MLMOELMRegressor(random_state=0).fit(X[:2000], Y[:2000])
+    expected = clone(model).fit(X[:2000], Y[:2000]).score(X[2000:], Y[2000:])
+    assert model.score(X[2000:], Y[2000:]) == pytest.approx(expected, abs=0.01)
 
 
 def test_the_factor_in_tiles(device, monkeypatch):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from delm import losses
 from delm.layers import Lookup
 from delm.maths.workspace import slices
+from delm.training import fused
 from delm.training.fused import fused_steps, is_fusable
 from delm.training.optimisers import Annealed, ColumnShrinkage, first_state
 from delm.training.perceptron import Perceptron, dense_stack, flat
@@ -84,6 +85,17 @@ def assert_steps_agree(model, optimiser, rows, batch_rows):
 @pytest.mark.parametrize(("loss", "n_outputs"), LOSSES, ids=str)
 def test_every_loss_takes_the_steps_of_the_array_code(loss, n_outputs):
     assert_steps_agree(*problem(loss, (5, 17, 33, 20, n_outputs), (4, 2, 9), 250), 32)
+
+
+@pytest.mark.parametrize("n_threads", [2, 3, 8])
+def test_threads_change_no_bit(n_threads, monkeypatch):
+    monkeypatch.setattr(fused, "_FLOPS_PER_THREAD", 1)
+    # The last batch has fewer rows than there are threads.
+    model, optimiser, rows = problem(losses.LogLoss(), (5, 17, 33, 20, 3), (4, 2, 9), 3202)
+    alone, together = warm_state(model, optimiser), warm_state(model, optimiser)
+    expected = fused_steps(model, optimiser, alone, 0, rows, 32)
+    assert fused_steps(model, optimiser, together, 0, rows, 32, n_threads=n_threads) == expected
+    np.testing.assert_array_equal(together, alone)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

@@ -120,7 +120,7 @@ class Conceptor:
         return float(self.eigenvalues.mean())
 
     def scaled(self, factor: float | str = "auto") -> "Conceptor":
-        """Return the conceptor with its aperture multiplied by `factor`.
+        """Return the conceptor with its aperture (its inverse regularisation) times `factor`.
 
         "auto" gives the aperture that `from_correlation` would choose.
         """

@@ -13,8 +13,9 @@ from delm.fitting.fit import fit
 from delm.fitting.forecast import Work, moments
 from delm.fitting.labels import class_codes, distinct_labels
 from delm.fitting.opening import open_batch
-from delm.fitting.recipe import Fitted, Head, HeadResult, Job, Outline, Recipe, Trained, Trainer
+from delm.fitting.recipe import Head, Job, Outline, Recipe, Trainer
 from delm.fitting.reductions import ByKey, PerKey, Scatter
+from delm.fitting.results import Fitted, HeadResult, Trained
 from delm.fitting.survey import Survey
 from delm.fitting.targets import ClassTargets
 from delm.fitting.training_data import TrainingData

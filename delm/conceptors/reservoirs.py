@@ -27,8 +27,9 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.ridge import Regressor
 from delm.fitting.forecast import Work, reading
-from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Trained, Trainer
+from delm.fitting.recipe import Job, Outline, Recipe, Trainer
 from delm.fitting.reductions import Measure
+from delm.fitting.results import Fitted, Trained
 from delm.fitting.training_data import TrainingData
 from delm.input_types import Data
 from delm.layers import Readout, Recurrent

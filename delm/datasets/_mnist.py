@@ -20,7 +20,7 @@ def load_mnist(
     split : {"train", "test"}, default="train"
         60,000 or 10,000 rows.
     data_home : path, optional
-        A folder that holds, or will hold, the published files in ``mnist/``.
+        A folder with the published files in ``mnist/``. They are downloaded if missing.
 
     Returns
     -------

@@ -40,7 +40,7 @@ def load_norb(split: str = "train", *, data_home: DataHome = None) -> tuple[np.n
     split : {"train", "test"}, default="train"
         24,300 rows each.
     data_home : path, optional
-        A folder that holds, or will hold, the published files in ``norb/``.
+        A folder with the published files in ``norb/``. They are downloaded if missing.
 
     Returns
     -------

@@ -23,7 +23,7 @@ def load_ocr(split: str = "train", *, data_home: DataHome = None) -> tuple[np.nd
     split : {"train", "test"}, default="train"
         42,152 or 10,000 rows. By custom, the last 10,000 training rows are for validation.
     data_home : path, optional
-        A folder that holds, or will hold, the published file in ``ocr/``.
+        A folder with the published file in ``ocr/``. It is downloaded if missing.
 
     Returns
     -------

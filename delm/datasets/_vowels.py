@@ -17,7 +17,7 @@ def load_japanese_vowels(
     split : {"train", "test"}, default="train"
         270 or 370 utterances.
     data_home : path, optional
-        A folder that holds, or will hold, the .ts files in ``japanese_vowels/``.
+        A folder with the .ts files in ``japanese_vowels/``. They are downloaded if missing.
 
     Returns
     -------

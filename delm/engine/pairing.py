@@ -222,7 +222,7 @@ def _n_rows(frame: Frame) -> int:
 
 
 def _aligned_to(scratch: Scratch, group: _Group, first: _Group, message: str) -> Inputs:
-    """Reorder the frames in `group` to match the rows of `first`, or raise a `ValueError`."""
+    """Put the rows of `group` in the order of `first`'s, by position or index, or raise."""
     from delm.data import matching
 
     both, n_rows = (group, first), _n_rows(first.first)

@@ -14,7 +14,10 @@ _UNITS_PER_WORKER = 8
 def divide_lanes(
     lanes: range, speeds: dict[str, float], most_runs: float = float("inf")
 ) -> dict[str, range]:
-    """Split `lanes` into one range per worker, in proportion to `speeds`. Some may be empty."""
+    """Share a pass's `lanes` (ranges of rows) among the workers, in proportion to their `speeds`.
+
+    At most `most_runs` workers get any.
+    """
     n_units = power_of_two(min(len(lanes), 2 * _UNITS_PER_WORKER * len(speeds) - 1, most_runs))
     unit, total = len(lanes) / n_units, sum(speeds.values())
     edges = [

@@ -35,7 +35,8 @@ from delm.evaluation.outputs import mapped, output_frame
 from delm.fitting.fit import fit
 from delm.fitting.forecast import Forecast
 from delm.fitting.planning import forecast
-from delm.fitting.recipe import Fitted, Goal, Recipe
+from delm.fitting.recipe import Goal, Recipe
+from delm.fitting.results import Fitted
 from delm.fitting.updating import partial_fit
 from delm.input_types import Data, Json
 from delm.model import Network

@@ -33,6 +33,7 @@ class _Extracting(Estimator):
     """The base of the extractors. A subclass defines `_extraction` instead of `_recipe`."""
 
     _only_extracts: ClassVar = True
+    _uses_standardize: ClassVar = False
 
     def _extraction(self) -> ExtractorSpec:
         raise NotImplementedError
@@ -43,7 +44,8 @@ class _Extracting(Estimator):
         return Recipe([Identity()], extractor=self._extraction())
 
     def _ignored_parameters(self) -> dict[str, str]:
-        return dict.fromkeys(_IGNORED_BY_EXTRACTORS, "to the model above these features")
+        names = *_IGNORED_BY_EXTRACTORS, *(() if self._uses_standardize else ["standardize"])
+        return dict.fromkeys(names, "to the model above these features")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -90,6 +92,8 @@ class RocketFeatures(_Extracting):
 
     n_features: int = parameter(COUNT, default=10_000, kw_only=False)
 
+    _uses_standardize: ClassVar = True
+
     def _extraction(self) -> ExtractorSpec:
         return RandomKernels(self.n_features, self.channels, self.standardize, self.random_state)
 
@@ -126,9 +130,6 @@ class TextFeatures(_Extracting):
     def _extraction(self) -> ExtractorSpec:
         return _Hashing(self.n_features)
 
-    def _ignored_parameters(self) -> dict[str, str]:
-        return super()._ignored_parameters() | {"standardize": "to the model above these features"}
-
 
 @estimator
 class PretrainedFeatures(_Extracting):
@@ -162,9 +163,6 @@ class PretrainedFeatures(_Extracting):
     def _extraction(self) -> ExtractorSpec:
         settings = self.revision, self.output_name, self.token_pooling, self.channels
         return OnnxNetwork(self.model, *settings)
-
-    def _ignored_parameters(self) -> dict[str, str]:
-        return super()._ignored_parameters() | {"standardize": "to the model above these features"}
 
     def _settings(self) -> Json:
         settings = super()._settings()

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator
 
 from delm.data.batch import Batch
 from delm.engine.fingerprints import digest, digest_of_layers
-from delm.fitting.recipe import Fitted
+from delm.fitting.results import Fitted
 from delm.input_types import Json
 from delm.layers import Pretrained
 from delm.maths.intervals import Spread

@@ -29,7 +29,8 @@ from delm.estimators.parameters import (
 )
 from delm.estimators.predictors import Classifying, Predictor, Regressing
 from delm.evaluation.cross_validation import k_fold_scores, leave_one_out_score
-from delm.fitting.recipe import Fitted, Recipe
+from delm.fitting.recipe import Recipe
+from delm.fitting.results import Fitted
 from delm.input_types import ColumnName, Data
 from delm.losses import LOSSES, LogLoss, Loss, Quantile, Tweedie
 from delm.readouts.online import Online, require_additive, require_plain_ridge

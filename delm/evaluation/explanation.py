@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 
 from delm.evaluation.importance import columns_of
-from delm.fitting.recipe import Fitted
+from delm.fitting.results import Fitted
 from delm.input_types import ColumnName
 from delm.layers import (
     Chain,

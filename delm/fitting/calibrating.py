@@ -76,7 +76,7 @@ def probability_curves(
 
 
 def intervals(
-    job: Job, data: TrainingData, model: Output, rows: Block, added_scores: np.ndarray
+    data: TrainingData, model: Output, rows: Block, added_scores: np.ndarray, is_monotone: bool
 ) -> Calibration:
     """Calibrate a regressor's prediction intervals on the out-of-fold scores in `rows.X`.
 
@@ -87,7 +87,9 @@ def intervals(
     used = np.flatnonzero(np.concatenate([np.arange(f.validation.n_rows) for f in folds]) < n_each)
     # Let the width depend on hidden units only without groups or monotonic constraints: a few
     # groups or times are too little evidence, and such a width would not be monotonic.
-    units = interval_units(model.readout.shape[0], len(used) * (not (data.is_grouped or job.signs)))
+    units = interval_units(
+        model.readout.shape[0], len(used) * (not (data.is_grouped or is_monotone))
+    )
     model, rows = replace(model, units=tuple(units.tolist())), rows[used]
     found = [computed(fold.validation.then(model), n_each).X for fold in folds]
     own, H = np.hsplit(np.concatenate(found), [targets.width])

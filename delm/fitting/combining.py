@@ -16,13 +16,14 @@ from delm.fitting.calibrating import (
     validation_without_offsets,
 )
 from delm.fitting.interactions.fit import Interactions, fit_interactions
-from delm.fitting.recipe import HeadResult, Job, LinearModel
+from delm.fitting.recipe import Job
+from delm.fitting.results import HeadResult, LinearModel
 from delm.fitting.scaling import clip_layer
 from delm.fitting.selection import ValidationSet, mixed
 from delm.fitting.targets import ClassTargets, Targets
 from delm.fitting.training_data import TrainingData, targets_only
 from delm.input_types import Json
-from delm.layers import Clip, LinearPart, Output, Readout
+from delm.layers import Clip, LinearPart, Output, Readout, Scale
 from delm.losses import LogLoss, Tweedie
 from delm.model import Network
 
@@ -42,7 +43,7 @@ class _Candidates:
     linear: LinearModel | None
 
     @classmethod
-    def of(cls, job: Job, data: TrainingData, finished: HeadResult) -> "_Candidates":
+    def of(cls, job: Job, data: TrainingData, model: Output, finished: HeadResult) -> "_Candidates":
         targets, constants, scores = data.labelled, [], []
         for fold, own in zip(data.folds, finished.scores, strict=True):
             rows = targets_only(fold.sample)
@@ -50,11 +51,15 @@ class _Candidates:
             constants.append(targets.loss.best_constant(T, rows.weights))
             scores.append(np.broadcast_to(constants[-1], own.shape))
         found = {"constant": np.concatenate(scores)}
+        own_scores = np.concatenate(finished.scores, dtype=_FLOAT64)
         assert job.recipe.head is not None
-        if linear := job.recipe.head.linear_model(job, data):
+        if len(model.hidden) == 1 and isinstance(model.hidden[0], Scale):  # it is linear itself
+            linear: LinearModel | None = LinearModel.of(model.hidden[0], model.readout, own_scores)
+        else:
+            linear = job.recipe.head.linear_model(job, data)
+        if linear:
             found["linear"] = linear.scores
-        found["model"] = np.concatenate(finished.scores, dtype=_FLOAT64)
-        return cls(found, np.mean(constants, axis=0), linear)
+        return cls(found | {"model": own_scores}, np.mean(constants, axis=0), linear)
 
 
 def blend_and_calibrate(
@@ -69,14 +74,15 @@ def blend_and_calibrate(
     model = Output((), sum(network.hidden, ()), finished.readout)
     if not data.folds:
         return _with_parts(network, targets, model, dtype), {"interactions_": []}
-    val_set, candidates = ValidationSet.of(data.folds, targets), _Candidates.of(job, data, finished)
+    val_set = ValidationSet.of(data.folds, targets)
+    candidates = _Candidates.of(job, data, model, finished)
     scores = dict(candidates.scores)
     linear = candidates.linear if job.recipe.blends_baselines else None
     if linear:
         weights = _blend_weights(data, val_set, list(scores.values()))
         scores["model"] = mixed(list(scores.values()), weights)
         network = replace(network, clip=clip_layer(job, data)) if data.is_table else network
-        model = _blended_output(job, data, network.clip, model, candidates, weights)
+        model = _blended_output(data, job.n_coded, network.clip, model, candidates, weights)
 
     found = Interactions()
     if job.recipe.has_effects and (data.is_table or job.recipe.interactions != "auto"):
@@ -99,9 +105,8 @@ def blend_and_calibrate(
     network = _with_parts(network, targets, replace(model, added=found.effects), dtype)
     if not (curves or network.levels):
         added_scores = np.broadcast_to(found.scores, scores["model"].shape)[evaluated] + offsets
-        curves = intervals(
-            job, data, model, replace(evaluation.rows, X=real["model"]), added_scores
-        )
+        rows = replace(evaluation.rows, X=real["model"])
+        curves = intervals(data, model, rows, added_scores, is_monotone=bool(job.signs))
     if linear and isinstance(targets.loss, Tweedie):
         network = match_training_total(job, network)
     reports = {"validation_losses_": losses, "interactions_": list(found.names)}
@@ -114,7 +119,10 @@ def in_output_units(targets: Targets, weights: np.ndarray) -> np.ndarray:
 
 
 def _with_parts(network: Network, targets: Targets, model: Output, dtype: np.dtype) -> Network:
-    """Copy `model`'s readout, linear part and effects into `network`, in output units."""
+    """Give `network` the output layer, linear baseline and interaction effects of `model`.
+
+    Their coefficients predict the encoded targets, so they are rescaled to the units of y.
+    """
     linear, scaled = model.linear, partial(in_output_units, targets)
     return replace(
         network,
@@ -144,8 +152,8 @@ def _blend_weights(
 
 
 def _blended_output(
-    job: Job,
     data: TrainingData,
+    n_coded: int,
     clip: Clip | None,
     model: Output,
     candidates: _Candidates,
@@ -158,7 +166,7 @@ def _blended_output(
     model = replace(model, readout=Readout(coef, intercept))
     ends = np.full((4, len(linear.slopes)), [[-np.inf], [np.inf]] * 2)
     if clip:
-        plain = slice(len(clip.lowest) - job.n_coded)
+        plain = slice(len(clip.lowest) - n_coded)
         lowest, highest, mean = clip.lowest[plain], clip.highest[plain], data.columns.mean[plain]
         sides = np.array([mean - lowest, highest - mean]).clip(0) + np.finfo(np.float32).tiny
         margins = np.clip(sides / sides[::-1] * _FEW_ROWS / data.n_distinct, 1, _WIDEST_MARGIN)

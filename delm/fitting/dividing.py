@@ -85,7 +85,7 @@ def survey_and_split(
         given = _load_validation_rows(job, validation, targets, n_scored)
         folds = [Fold(data.train, data.sampled, given.then(*encoding), None)]
     else:
-        found = groups.folds(job, n_distinct, n_scored) if needs_folds else []
+        found = groups.folds(job.recipe, n_distinct, n_scored) if needs_folds else []
         folds = [fold.then(*encoding) for fold in found]
     data = replace(data, folds=tuple(folds))
     data = _with_target_means(job, data, codes) if codes and targets else data
@@ -156,13 +156,13 @@ class _Groups:
         margins = tuple(stretches(replace(sample, groups=each)) for each in ends if reach)
         return cls(rows.then(stretches), stretches(sample), grouping, is_all, margins)
 
-    def folds(self, job: Job, n_distinct: float, n_scored: int) -> list[Fold]:
+    def folds(self, recipe: Recipe, n_distinct: float, n_scored: int) -> list[Fold]:
         """Return the cross-validation folds. With `order_by`, the first has the latest rows."""
-        fraction, latest = job.recipe.validation_fraction, []
+        fraction, latest = recipe.validation_fraction, []
         if is_by_order(self.grouping):
             latest = [self._fold(each, n_scored) for each in latest_fold(self.sample, fraction)]
             latest = [replace(fold, is_latest=True) for fold in latest]
-            if latest and not job.recipe.uses_labels:  # the final readout uses all the rows
+            if latest and not recipe.uses_labels:  # the final readout uses all the rows
                 return latest
         count = count_folds(len(self.sample), n_distinct, fraction)
         dealt = islice(stratified_folds(self.sample, fraction), count)

@@ -13,7 +13,8 @@ from delm.data.inputs import as_frame
 from delm.data.kinds import column_names, columns_at, is_frame
 from delm.engine.arguments import prepare_inputs
 from delm.engine.passes import Engine
-from delm.fitting.recipe import ExtractorSpec, Fitted, Recipe, seed_of
+from delm.fitting.recipe import ExtractorSpec, Recipe, seed_of
+from delm.fitting.results import Fitted
 from delm.input_types import ColumnName, Data
 from delm.layers import Extractor, Scale
 from delm.model import Network

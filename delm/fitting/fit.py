@@ -25,7 +25,8 @@ from delm.fitting.loss_targets import encode_for_loss, with_domain_check
 from delm.fitting.opening import open_job
 from delm.fitting.planning import augmentation_of, features_job, first_job, plan_passes
 from delm.fitting.preprocessing import preprocess
-from delm.fitting.recipe import Fitted, Job, Recipe
+from delm.fitting.recipe import Job, Recipe
+from delm.fitting.results import Fitted
 from delm.fitting.scaling import clip_layer, has_relu_units, looks_like_a_table
 from delm.fitting.stacking import Training, train_steps
 from delm.fitting.targets import ClassTargets, RealTargets

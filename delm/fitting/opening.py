@@ -30,7 +30,8 @@ from delm.engine.summaries import summarised
 from delm.fitting.columns import constraints_of, offset_layers, signs_by_index
 from delm.fitting.extracting import cache_features, column_extractors, extractor_input_spec
 from delm.fitting.grouping import ByPosition, ByValue, grouped
-from delm.fitting.recipe import Fitted, Goal, Job, Outline, Recipe, seed_of
+from delm.fitting.recipe import Goal, Job, Outline, Recipe, seed_of
+from delm.fitting.results import Fitted
 from delm.fitting.weighting import ByAge, ByClass, balanced, by_class
 from delm.input_types import Data, Json
 from delm.model import Network

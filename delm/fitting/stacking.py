@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from delm.engine.cache import cached
 from delm.fitting.planning import steps_of
-from delm.fitting.recipe import HeadResult, Job, Trained, Trainer
+from delm.fitting.recipe import Job, Trainer
+from delm.fitting.results import HeadResult, Trained
 from delm.fitting.training_data import TrainingData
 from delm.input_types import Json
 from delm.layers import Chain

@@ -9,7 +9,8 @@ from delm.engine.arguments import prepare_inputs
 from delm.engine.passes import Engine
 from delm.fitting.extracting import cache_features, extractor_input_spec
 from delm.fitting.opening import grid_of
-from delm.fitting.recipe import Fitted, Recipe, RecipeStep, seed_of
+from delm.fitting.recipe import Recipe, RecipeStep, seed_of
+from delm.fitting.results import Fitted
 from delm.input_types import Data
 
 

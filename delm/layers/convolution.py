@@ -138,12 +138,12 @@ class Convolution(Learnable):
         return out
 
     @classmethod
-    def from_block(cls, stage: ConvolutionBlock, weights: np.ndarray, activation: str) -> Self:
+    def from_block(cls, block: ConvolutionBlock, weights: np.ndarray, activation: str) -> Self:
         """Build a trainable max-pooling layer from a block and its weights (biases last)."""
-        filters = weights[:-1].reshape(stage.size, stage.size, -1, stage.n_filters)
-        pooling = "max", stage.window, stage.window, (0, 0), 1.0
-        padding = stage.padding, stage.padding
-        return cls(filters, weights[-1], astuple(stage.image), padding, activation, *pooling)
+        filters = weights[:-1].reshape(block.size, block.size, -1, block.n_filters)
+        pooling = "max", block.window, block.window, (0, 0), 1.0
+        padding = block.padding, block.padding
+        return cls(filters, weights[-1], astuple(block.image), padding, activation, *pooling)
 
     @property
     def _block(self) -> ConvolutionBlock:
@@ -161,11 +161,11 @@ class Convolution(Learnable):
     def backward(
         self, X: Array, memo: tuple[Array, Array], error: Array, gradient: Self, name: str
     ) -> Array:
-        (pooled, winners), stage = memo, self._block
+        (pooled, winners), block = memo, self._block
         ACTIVATIONS[self.activation].backpropagate(error, pooled)
-        error = stage.unpooled(error, winners, name)
-        slopes = self.device.empty(stage.shape, self.dtype)
-        stage.gradient(X, error, slopes)
+        error = block.unpooled(error, winners, name)
+        slopes = self.device.empty(block.shape, self.dtype)
+        block.gradient(X, error, slopes)
         gradient.filters[...] = self.device.xp.reshape(slopes[:-1, :], tuple(self.filters.shape))
         gradient.bias[...] = slopes[-1, :]
         return error

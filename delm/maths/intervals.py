@@ -81,7 +81,11 @@ def interval_calibration(
     H: np.ndarray,
     groups: np.ndarray | None = None,
 ) -> Calibration:
-    """Calibrate intervals on held-out predictions. H has those rows' activations of `units`."""
+    """Fit the widths of prediction intervals to the errors of held-out predictions.
+
+    The width may vary from row to row, with the activations H of the hidden `units`. Rows that
+    share one of the `groups` do not count as independent.
+    """
     errors, signs = np.abs(predicted - actual), np.sign(actual - predicted)
     n_rows = effective_sample_size(weights)
     found: Calibration = {"values": _quantiles(errors, weights), "n_rows": n_rows}

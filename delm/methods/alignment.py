@@ -11,7 +11,8 @@ import numpy as np
 from delm.engine.plan import power_of_two
 from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, reading
-from delm.fitting.recipe import Head, HeadResult, Job, Outline, Trained, TrainedOutput, Trainer
+from delm.fitting.recipe import Head, Job, Outline, Trainer
+from delm.fitting.results import HeadResult, Trained, TrainedOutput
 from delm.fitting.scaling import checkpointed_inputs, input_scaling, scaling_works
 from delm.fitting.targets import ClassTargets, LabelSets, Logits, Targets
 from delm.fitting.training_data import TrainingData, computed
@@ -156,29 +157,29 @@ class FeedbackAlignment(Trainer):
 
     def _shape(self, job: Job) -> tuple[list[ConvolutionBlock], tuple[int, ...]]:
         """Return the convolution blocks and dense widths. Raise if the input does not fit."""
-        stages: list[ConvolutionBlock] = []
+        blocks: list[ConvolutionBlock] = []
         for n_filters, size in self.convolutions:
             if job.recipe.features is not None or job.encoding:
                 raise ValueError(
                     "convolutions take images, not features or a table. Drop one of the two."
                 )
-            image = stages[-1].output if stages else job.layout
-            stages.append(ConvolutionBlock(image, n_filters, size))
-            if min(stages[-1].maps) < 1:
+            image = blocks[-1].output if blocks else job.layout
+            blocks.append(ConvolutionBlock(image, n_filters, size))
+            if min(blocks[-1].maps) < 1:
                 raise ValueError(
-                    f"The images are too small for {len(stages)} such convolutions. Use fewer."
+                    f"The images are too small for {len(blocks)} such convolutions. Use fewer."
                 )
-        return stages, (stages[-1].output.size if stages else job.width, *self.sizes, job.n_targets)
+        return blocks, (blocks[-1].output.size if blocks else job.width, *self.sizes, job.n_targets)
 
     def _initial_network(self, job: Job, targets: Targets) -> Perceptron:
         """Initialise the network and its feedback weights. Zero output weights align at once."""
-        (stages, widths), dtype = self._shape(job), job.dtype
+        (blocks, widths), dtype = self._shape(job), job.dtype
         forward, backward = np.random.default_rng(job.seed).spawn(2)
         gain = 1.0 if self.weight_scale == "auto" else float(self.weight_scale)
-        filters = [gain * forward.standard_normal(s.shape) / s.shape[0] ** 0.5 for s in stages]
+        filters = [gain * forward.standard_normal(s.shape) / s.shape[0] ** 0.5 for s in blocks]
         filters = [each.astype(dtype) for each in filters]
         layers = (
-            *map(Convolution.from_block, stages, filters, repeat(self.activation)),
+            *map(Convolution.from_block, blocks, filters, repeat(self.activation)),
             *dense_stack(forward, (*widths[:-1], targets.width), self.activation, gain, dtype),
         )
         shapes = [layer.matrix.T.shape for layer in layers[1:]]
@@ -193,12 +194,12 @@ class FeedbackAlignment(Trainer):
         return self.schedule.early_stopping
 
     def works(self, job: Job) -> list[Work]:
-        stages, widths = self._shape(job)
-        size = sum(prod(stage.shape) for stage in stages)
+        blocks, widths = self._shape(job)
+        size = sum(prod(block.shape) for block in blocks)
         size += sum((n_inputs + 1) * n_units for n_inputs, n_units in pairwise(widths))
         job.engine.require(16 * size * job.dtype.itemsize, f"Training {size:,} weights")
         flops = 6 * size + 200 * size // self.schedule.batch_size
-        flops += sum(prod(s.maps) * (6 * prod(s.shape) + 600 * s.n_filters) for s in stages)
+        flops += sum(prod(s.maps) * (6 * prod(s.shape) + 600 * s.n_filters) for s in blocks)
         epochs = Work(
             "Epochs", self.schedule.max_iter, flops, 12 * size, 12 * size, is_upper_bound=True
         )

@@ -9,8 +9,9 @@ from delm.data.dataset import Dataset
 from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, mapping, moments
-from delm.fitting.recipe import Job, Outline, Trained, Trainer
+from delm.fitting.recipe import Job, Outline, Trainer
 from delm.fitting.reductions import Measure, moments_of, with_float64_retry
+from delm.fitting.results import Trained
 from delm.fitting.scaling import input_scaling, scaling_works
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Compress, Dense, Readout, Scale
@@ -57,12 +58,12 @@ class Autoencoder(Trainer):
     def works(self, job: Job) -> list[Work]:
         name, shape = f"Layer {job.depth + 1}", (job.width, self.n_units)
         gram_bytes = Symmetric.nbytes(self.n_units)
-        by_eigenvectors = self._is_exact(job)
+        by_eigenvectors = self._is_exact(job.width)
         needed = 48 * job.width * self.n_units + 2 * gram_bytes
         what = f"The direct solve for {self.n_units:,} hidden units"
         job.engine.require(needed + solving_bytes(self.n_units, by_eigenvectors), what)
         job.engine.plan(job.rows, Cost(gram_bytes, work_bytes=4 * job.width * self.n_units))
-        n_gains = int(job.recipe.standardize and not self._is_rotation(job))
+        n_gains = int(job.recipe.standardize and not self._is_rotation(job.width))
         return [
             *scaling_works(job),
             moments(name, 1, *shape, job.width),
@@ -70,11 +71,11 @@ class Autoencoder(Trainer):
             moments(f"{name}: decoder", int(self.decodes), *shape, job.width),
         ]
 
-    def _is_rotation(self, job: Job) -> bool:
-        return self.n_units == job.width and self.sparsity is None
+    def _is_rotation(self, n_inputs: int) -> bool:
+        return self.n_units == n_inputs and self.sparsity is None
 
-    def _is_exact(self, job: Job) -> bool:
-        return self._is_rotation(job) or self.encoder_alpha == 0
+    def _is_exact(self, n_inputs: int) -> bool:
+        return self._is_rotation(n_inputs) or self.encoder_alpha == 0
 
     def train(self, job: Job, data: TrainingData) -> Trained:
         scaling = input_scaling(job, data)
@@ -82,10 +83,10 @@ class Autoencoder(Trainer):
         beta, attributes = with_float64_retry(
             lambda random: self._solve(job, rows, random),
             (self._random_layer(job),),
-            self._is_exact(job),
+            self._is_exact(job.width),
         )
         gain, bias = 1.0, np.zeros(self.n_units)
-        if job.recipe.standardize and not self._is_rotation(job):
+        if job.recipe.standardize and not self._is_rotation(job.width):
             std = self._target_std(data.dimension)
             gain = std / _rms_projection(job.engine, rows, beta.astype(job.dtype))
             if self.is_top and self.activation != "identity":
@@ -95,7 +96,7 @@ class Autoencoder(Trainer):
         layer = Dense(
             np.ascontiguousarray(gain * beta.T, job.dtype),
             bias.astype(job.dtype),
-            "identity" if self._is_rotation(job) else self.activation,
+            "identity" if self._is_rotation(job.width) else self.activation,
         )
         decoder = _decoder(job.engine, rows, layer, scaling) if self.decodes else ()
         warning = ""
@@ -126,7 +127,7 @@ class Autoencoder(Trainer):
         raw = moments_of(job.engine, rows, random, None, label)
         scatter = raw.hh.diagonal().sum()
         raw.uncentre()
-        if self._is_rotation(job):
+        if self._is_rotation(job.width):
             rotation = procrustes(raw.ht, resolution=np.finfo(job.dtype).eps ** 0.75)
             return rotation, {"encoder_alpha_": 0.0}
         if self.sparsity is None:

@@ -14,8 +14,9 @@ from delm.engine.plan import Cost
 from delm.fitting.fit import fit
 from delm.fitting.forecast import Work
 from delm.fitting.opening import open_batch
-from delm.fitting.recipe import Fitted, Job, Outline, Recipe, Trained, Trainer
+from delm.fitting.recipe import Job, Outline, Recipe, Trainer
 from delm.fitting.reductions import MomentsReduction
+from delm.fitting.results import Fitted, Trained
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Convolution
 from delm.maths.images import Pair
@@ -179,16 +180,16 @@ class Filters(Trainer):
             return Trained([(with_filters(blank, filters * self._gain),)])
         sample = rows_in_memory(data.sample[: max(16, _SAMPLED_PATCHES // prod(blank.map_size))])
         patches = job.engine.reduce(sample, PatchMoments(blank.in_float64()), None)
-        if self._samples_patches(job, patches, blank.filters.shape[2]):
+        if self._samples_patches(job.depth, patches, blank.filters.shape[2]):
             return Trained([(self._layer_from_patches(job, blank, data.sample, patches),)])
         if self._kind != "given":
             filters = self._adapted_to_patches(filters, patches, blank.filters.shape[2])
         return Trained([(standardised(blank, filters, patches, self._gain),)])
 
-    def _samples_patches(self, job: Job, patches: Moments, n_channels: int) -> bool:
+    def _samples_patches(self, depth: int, patches: Moments, n_channels: int) -> bool:
         if self._kind != "auto":
             return self._kind == "patches"
-        if job.depth or n_channels not in (1, 3) or min(self.size) <= 2:
+        if depth or n_channels not in (1, 3) or min(self.size) <= 2:
             return False
         stds = _channel_stds(patches, n_channels)
         is_even = 0 < stds.max() < _MOST_UNEVEN * stds.min()

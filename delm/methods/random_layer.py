@@ -7,7 +7,8 @@ import numpy as np
 from delm.data.dataset import Block, prepare
 from delm.data.inputs import rows_in_memory
 from delm.fitting.forecast import Work
-from delm.fitting.recipe import Job, Outline, Recipe, Trained, Trainer
+from delm.fitting.recipe import Job, Outline, Recipe, Trainer
+from delm.fitting.results import Trained
 from delm.fitting.scaling import column_min_max, input_scaling, is_table, scaling_works
 from delm.fitting.training_data import SAMPLE_ROWS, TrainingData
 from delm.layers import Chain, Dense, Layer, Radial, Ramps, Scale, apply

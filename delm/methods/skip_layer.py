@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from delm.fitting.forecast import Work
-from delm.fitting.recipe import Job, Outline, Recipe, Trained, Trainer
+from delm.fitting.recipe import Job, Outline, Recipe, Trainer
+from delm.fitting.results import Trained
 from delm.fitting.scaling import input_scaling, scaling_works
 from delm.fitting.training_data import TrainingData
 from delm.layers import Ramps
@@ -57,7 +58,7 @@ class SkipLayer(Trainer):
         return [self if is_usual else self.random]
 
     def _inner_trainer(self, job: Job) -> RandomLayer | Scaling:
-        """Return the trainer of the random units, or a plain `Scaling` for very wide input."""
+        """Return the step that draws the random units. Very wide input gets none, only scaling."""
         if job.width - job.n_extracted > _MOST_SKIP_CONNECTIONS:
             return Scaling()
         n_units = _UNITS_OVER_FEATURES if job.recipe.is_extracted else self.random.n_units

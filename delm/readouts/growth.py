@@ -209,7 +209,10 @@ def with_factors(network: Network, factors: np.ndarray) -> Network:
 
 
 def align_inputs(mine: Network, theirs: Network) -> tuple[Network, Network]:
-    """Add to each network the categories and columns that only the other has, so they can merge."""
+    """Give two networks the same inputs, so that they can merge.
+
+    Each gains the categories and varying columns that only the other has met.
+    """
     pair = [mine, theirs]
     if not all(map(_can_grow, pair)) or mine.seed != theirs.seed:
         return mine, theirs

@@ -11,7 +11,8 @@ from delm.data.dataset import Block
 from delm.data.inputs import rows_in_memory
 from delm.engine.cache import tiles_of
 from delm.fitting.newton import constant_readout, tuning_loss, working_rows
-from delm.fitting.recipe import Job, LinearModel
+from delm.fitting.recipe import Job
+from delm.fitting.results import LinearModel
 from delm.fitting.sampling import max_sample_rows
 from delm.fitting.scaling import linear_scaling
 from delm.fitting.targets import Targets, score_directions
@@ -37,8 +38,7 @@ def linear_model(job: Job, data: TrainingData) -> LinearModel:
     trains = [computed(fold.sample.then(scaling), n_rows) for fold in data.folds]
     validations = [computed(fold.validation.then(scaling)) for fold in data.folds]
     readout, scores = fit_on_folds(data, trains, validations, weight_signs(job, data))
-    slopes = readout.weights * scaling.factor[:, None]
-    return LinearModel(scaling.shift.astype(_FLOAT64), slopes, readout.intercept, scores)
+    return LinearModel.of(scaling, readout, scores)
 
 
 def weight_signs(job: Job, data: TrainingData) -> np.ndarray | None:

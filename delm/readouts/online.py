@@ -21,8 +21,9 @@ from delm.fitting.fit import fit
 from delm.fitting.grouping import drop_groups
 from delm.fitting.labels import RejectUnknownLabels
 from delm.fitting.opening import fitted_task, open_batch, weighted
-from delm.fitting.recipe import Fitted, Recipe
+from delm.fitting.recipe import Recipe
 from delm.fitting.reductions import Measure
+from delm.fitting.results import Fitted
 from delm.fitting.sampling import max_sample_rows
 from delm.fitting.survey import with_numeric_y
 from delm.fitting.weighting import ByAge
@@ -169,7 +170,7 @@ class Online:
         return fitted_task(self.recipe, self.fitted.network)
 
     def add(self, batch: Batch, declared: np.ndarray | None) -> None:
-        """Add a batch to the moments. `declared` holds the `classes` argument of `partial_fit`."""
+        """Add a batch to the sums, such as HᵀH. `declared` is `partial_fit`'s `classes`."""
         stream, factor, learner = self.stream, self.recipe.forgetting_factor, self.learner
         is_large = batch.is_lazy or len(batch) > SMALL_BATCH
         with Engine(self.recipe.verbose) if is_large else nullcontext() as engine:

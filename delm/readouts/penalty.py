@@ -24,7 +24,10 @@ _PATIENCE = 3  # the path stops after this many alphas without improvement
 
 
 def with_signs(system: RidgeSystem, alpha: float, signs: np.ndarray) -> np.ndarray:
-    """Solve a ridge whose coefficients must have `signs` (0 for free), through its small dual."""
+    """Solve a ridge regression whose coefficients must have `signs`: 1, −1, or 0 for either.
+
+    The dual problem is a non-negative least squares, with one unknown for each constraint.
+    """
     coef, places = system.solve(alpha).copy(), np.flatnonzero(signs.any(axis=1))
     picks = np.equal.outer(np.arange(len(coef)), places).astype(np.float64)
     inverse = system.safe_factor(alpha or 1e-12 * system.trace).solve(picks)

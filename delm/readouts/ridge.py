@@ -10,8 +10,9 @@ import numpy as np
 from delm.data.batch import Batch
 from delm.engine.passes import Engine
 from delm.fitting.forecast import Work
-from delm.fitting.recipe import Fitted, Head, HeadResult, Job, LinearModel, Recipe, TrainedOutput
+from delm.fitting.recipe import Head, Job, Recipe
 from delm.fitting.reductions import with_float64_retry
+from delm.fitting.results import Fitted, HeadResult, LinearModel, TrainedOutput
 from delm.fitting.selection import ValidationSet
 from delm.fitting.training_data import TrainingData, computed
 from delm.input_types import Data
@@ -65,7 +66,7 @@ class Ridge(RidgeSettings, Head):
             return []
         problem = self._problem(job, job.n_augmented_rows, job.width, job.below.row_flops)
         n_folds = job.n_folds * (job.needs_validation and not self._leaves_one_out(job))
-        problem = replace(problem, n_folds=min(n_folds, self._most_folds(job, problem)))
+        problem = replace(problem, n_folds=min(n_folds, self._most_folds(job.recipe, problem)))
         works = choose_solver(job.engine, job.rows, problem).works()
         n_solves = _USUAL_REWEIGHTINGS if self.reweights else 1
         return [replace(work, n_passes=n_solves * work.n_passes) for work in works]
@@ -82,9 +83,9 @@ class Ridge(RidgeSettings, Head):
         is_plain = not (self.tunes or self.reweights or job.signs)
         return is_plain and not (would_be_optimistic or job.validation)
 
-    def _most_folds(self, job: Job, problem: Problem) -> int:
+    def _most_folds(self, recipe: Recipe, problem: Problem) -> int:
         """Limit the folds by cost. Supervised layers allow one, having seen the others' rows."""
-        if job.recipe.uses_labels:
+        if recipe.uses_labels:
             return 1
         solver = preferred(problem)
         if isinstance(solver, Conjugate):
@@ -105,12 +106,12 @@ class Ridge(RidgeSettings, Head):
         if left_out:
             data = replace(data, folds=())
         else:
-            data = data.on(data.folds[: self._most_folds(job, problem)])
+            data = data.on(data.folds[: self._most_folds(job.recipe, problem)])
         settings = replace(
             self, penalty=self._penalty(job, data, output.least_alpha if output else 0)
         )
         solve = partial(
-            self._solve, job, problem, settings, data, output.readout if output else None
+            self._solve, job.engine, problem, settings, data, output.readout if output else None
         )
         fit = self._in_float32(job, hidden, solve) or solve(hidden, is_rounded=False)
         attributes = {"alpha_": fit.alpha, "solver_": fit.solver}
@@ -150,7 +151,7 @@ class Ridge(RidgeSettings, Head):
 
     def _solve(
         self,
-        job: Job,
+        engine: Engine,
         problem: Problem,
         settings: RidgeSettings,
         data: TrainingData,
@@ -158,10 +159,10 @@ class Ridge(RidgeSettings, Head):
         hidden: Chain,
         is_rounded: bool,
     ) -> Solution:
-        least_squares = partial(_least_squares, job.engine, problem, is_rounded)
+        least_squares = partial(_least_squares, engine, problem, is_rounded)
         if not data.labelled.loss.needs_newton:
             return least_squares(settings, data, hidden)
-        newton = Newton(job.engine, settings, data, least_squares)
+        newton = Newton(engine, settings, data, least_squares)
         return newton.solve(hidden, start, self.penalty.alpha == "auto")
 
     def _in_float32(

@@ -23,7 +23,8 @@ from delm.fitting.interactions.fit import fit_interactions
 from delm.fitting.loss_targets import encode_for_loss, with_domain_check
 from delm.fitting.newton import tuning_loss
 from delm.fitting.opening import open_job
-from delm.fitting.recipe import Fitted, Job, Recipe
+from delm.fitting.recipe import Job, Recipe
+from delm.fitting.results import Fitted
 from delm.fitting.sampling import Sample, max_sample_rows, with_keys
 from delm.fitting.scaling import clip_layer
 from delm.fitting.selection import ValidationSet

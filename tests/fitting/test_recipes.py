@@ -21,8 +21,9 @@ from delm.estimators.parameters import COUNT, estimator, parameter
 from delm.estimators.ridge import Regressor
 from delm.fitting.fit import fit
 from delm.fitting.forecast import moments
-from delm.fitting.recipe import Outline, Recipe, Trained, Trainer
+from delm.fitting.recipe import Outline, Recipe, Trainer
 from delm.fitting.reductions import moments_of
+from delm.fitting.results import Trained
 from delm.layers import Dense, Scale, apply
 from delm.methods.random_layer import RandomLayer
 from delm.readouts.penalty import Penalty

@@ -152,7 +152,11 @@ class Objective(ABC):
 
 @dataclass
 class LayerObjective(Objective):
-    """The objective of a single MO-ELMAE layer, whose fixed `random` layer is H = g(XA + b)."""
+    """The loss of one multi-objective auto-encoder layer, as a function of its encoder weights.
+
+    It adds up the reconstruction, distance and label terms of `terms.py`. The first two compare
+    the encoder with the fixed `random` layer, H = g(XA + b).
+    """
 
     random: Dense
 
@@ -219,7 +223,7 @@ class RowFreeTerms(Portable):
 
 @dataclass(frozen=True, eq=False)
 class OnBatches(Portable):
-    """A minibatch estimate of one MO-ELMAE's objective over the total row `weight`, β_T fixed."""
+    """A `LayerObjective` on one minibatch, per unit of row `weight`, with a fixed output layer."""
 
     evaluate: Evaluate
     row_free_terms: RowFreeTerms

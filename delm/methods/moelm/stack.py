@@ -13,7 +13,8 @@ import numpy as np
 from delm.engine.shuffling import Shuffled
 from delm.fitting.forecast import Work, moments, reading
 from delm.fitting.newton import constant_readout
-from delm.fitting.recipe import Job, Outline, Trained, TrainedOutput, Trainer
+from delm.fitting.recipe import Job, Outline, Trainer
+from delm.fitting.results import Trained, TrainedOutput
 from delm.fitting.scaling import checkpointed_inputs, is_table, scaling_works
 from delm.fitting.targets import ClassTargets, LabelSets, Logits
 from delm.fitting.training_data import TrainingData

@@ -14,8 +14,9 @@ from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.fitting.forecast import Work, minibatches, moments, rounds
 from delm.fitting.newton import constant_readout
-from delm.fitting.recipe import Job, Outline, Trained, Trainer
+from delm.fitting.recipe import Job, Outline, Trainer
 from delm.fitting.reductions import Measure, Scatter
+from delm.fitting.results import Trained
 from delm.fitting.scaling import checkpointed_inputs, input_scaling, scaling_works
 from delm.fitting.training_data import TrainingData
 from delm.layers import Chain, Dense

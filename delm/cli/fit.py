@@ -95,7 +95,11 @@ class _ForColumn(click.Choice):
     metavar="MODEL",
     help="Reuse MODEL's hidden layers; train only the output layer.",
 )
-@options.column("--groups", help="Validate on whole groups by this column, such as a customer id.")
+@options.column(
+    "--groups",
+    help="Validate on whole groups by this column, such as a customer id. "
+    "It remains a feature unless you --drop it.",
+)
 @options.column("--order-by", help="Validate on the latest rows by this column, such as a date.")
 @options.column("--weight", help="Weight each row by this column, which is not used as a feature.")
 @options.column(
@@ -135,6 +139,7 @@ def fit(
     DATA is a zarr dataset, or any files that `delm convert` reads. For a file, name the column to
     predict with --target.
     """
+    from delm.data.batch import Batch
     from delm.storage.stores import check_destination
 
     if output is None and update is None and not dry_run:
@@ -165,7 +170,13 @@ def fit(
     with_targets = not is_unsupervised or "target" in reading
     named = {"groups": groups, "order_by": order_by, "sample_weight": weight}
     named = {argument: name for argument, name in named.items() if name}
-    with files.opened(data, reading, model, with_targets, weight=weight) as rows:
+    held_out_by = "groups" if groups else "order_by"
+    needed = _without_dropping(reading, named.get(held_out_by))
+    with files.opened(data, needed, model, with_targets, weight=weight) as rows:
+        if needed != reading:  # the column decides the folds, and is no feature
+            taken = Batch(rows.X, cv=named[held_out_by], held_out_by=held_out_by)
+            taken = taken.with_columns_taken((), keeps_groups=False)
+            rows, named[held_out_by] = replace(rows, X=taken.X), taken.cv
         if model is None:
             model = _estimator_class(family or "elm", task, rows, data[0])(random_state=seed)
             train = model.set_params(**_size_parameter(model, hidden) | parameters).fit
@@ -198,6 +209,19 @@ def fit(
         record["interactions"] = found
         text += f"\nInteractions: {'; '.join(' × '.join(map(str, each)) for each in found)}."
     options.report(as_json, record, text)
+
+
+def _without_dropping(reading: dict[str, Any], column: str | None) -> dict[str, Any]:
+    """Return the reading options, changed so that `column` is read even if --drop names it."""
+    from delm.tables.names import find_columns
+
+    if column is None or "drop" not in reading:
+        return reading
+    others = (
+        ",".join(name for name in names.split(",") if find_columns([column], [name]) == [None])
+        for names in reading["drop"]
+    )
+    return reading | {"drop": tuple(filter(None, others))}
 
 
 def _features(given: tuple[tuple[str, str], ...]) -> "Estimator | dict[str, Estimator]":

@@ -74,9 +74,10 @@ def as_numbers(column: pd.Series, field: Field) -> np.ndarray:
     try:
         values = field.cast(to_arrow(column))
     except ParseError as stray:
+        remedy = "Write it as 2030-05-17" if field.kind == "date" else "Correct it"
         reason = stray.reason or (
-            "is not one. Correct or blank it, or if the column holds categories, fit on it "
-            "with the dtype 'category'"
+            f"cannot be read as one. {remedy} or blank it, or if the column holds categories, "
+            "fit on it with the dtype 'category'"
         )
         raise ValueError(
             f"Column {column.name!r} should hold {field.kind}s, but {column.iloc[stray.index]!r}, "

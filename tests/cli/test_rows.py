@@ -152,6 +152,21 @@ def test_weights_groups_and_explanations():
     assert "baseline loss" in run("score own.zarr rows.csv").output
 
 
+@pytest.mark.parametrize("flag", ["--groups", "--order-by"])
+@pytest.mark.parametrize("dropped", ["--drop who --drop b", "--drop b,WHO"])
+def test_a_dropped_column_still_decides_the_folds(flag, dropped, folds):
+    who = np.arange(400) % 40
+    rows = pd.DataFrame({"a": who + np.arange(400) / 400, "who": who, "b": 1.0})
+    rows.assign(y=np.sin(rows.a)).to_csv("rows.csv", index=False)
+    result = run(f"fit rows.csv --target y {flag} who {dropped} -o own.zarr")
+    assert result.exit_code == 0, result.output
+    assert list(delm.load("own.zarr").feature_names_in_) == ["a"]
+    trained, validated = (set(np.floor(X[:, 0])) for X in folds[0])
+    assert validated
+    assert trained.isdisjoint(validated)
+    assert run("predict own.zarr rows.csv -o out.csv").exit_code == 0
+
+
 @pytest.mark.parametrize("mark", [";", ",", "|"])
 def test_the_one_column_that_a_model_needs_is_not_cut_at_its_punctuation(mark, tmp_path):
     texts = pd.DataFrame({"firm": [f"BP{mark} plc", f"Eni{mark} SpA"] * 30})

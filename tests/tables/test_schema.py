@@ -198,7 +198,7 @@ def test_text_that_holds_numbers_or_dates_trains_as_they_do(tmp_path, text, type
     ("values", "message"),
     [
         (["$5", "€7"] * 60, "'€7', in the row 1, is not in \\$"),
-        (["ten", *map(str, VALUES[1:])], "'ten', in the row 0, is not one"),
+        (["ten", *map(str, VALUES[1:])], "'ten', in the row 0, cannot be read as one"),
         (["13/12/99", "25/03/55"] * 60, "'25/03/55', in the row 1, could be in either century"),
         (["01/02/2030", "03/04/2030"] * 60, "the day or the month first"),
         (["1,234", "5,678"] * 60, "a decimal mark or a thousands separator"),

@@ -1,5 +1,6 @@
 """What was released keeps working. See stored/README.md before changing anything here."""
 
+import copy
 import inspect
 import json
 import pickle
@@ -287,3 +288,13 @@ def test_a_released_stream_predicts_as_it_did_and_goes_on(release_237a7b1):
         assert_close(model.predict(rows), answers["stream"], 1e-6)
         before = model.score(rows, y)
         assert model.partial_fit(rows[300:], y[300:]).score(rows, y) > before
+
+
+def test_a_listed_constant_column_keeps_its_scale_in_a_stream_that_is_no_table():
+    """ccb2f0c listed such columns, but only a table's are scaled by zero until they vary."""
+    X = np.random.default_rng(0).normal(size=(300, 50))
+    model = delm.ELMRegressor(60, activation="sigmoid", random_state=0).partial_fit(X, X[:, 0])
+    expected, stored = model.predict(X), copy.deepcopy(model._stored())
+    stored["learner"]["constants"] = {3: 1.0}
+    model._restore(stored)
+    assert_close(model.predict(X), expected)

@@ -1,6 +1,5 @@
 """Applying fitted layers to every row: eagerly for arrays in memory, and lazily for others."""
 
-import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,10 +20,10 @@ from delm.data.columns import bytes_per_row, to_numpy
 from delm.data.inputs import check_features
 from delm.data.kinds import is_lazy
 from delm.data.zarr_arrays import lazy_zarr
+from delm.engine.blas import blas_threads
 from delm.engine.calls import Graph
 from delm.engine.dask_arrays import underlying_zarr
 from delm.engine.executors import chosen_device, driver, driver_device
-from delm.engine.passes import blas_threads
 from delm.engine.plan import even_size
 from delm.layers import Chain, apply
 from delm.maths.devices import HOST, Device
@@ -35,8 +34,6 @@ _TILE_VALUES = 2**21
 _BYTES_PER_VALUE, _MAX_TILE_BYTES = 32, 2**29
 _OUTPUT_BLOCK_BYTES = 32 * 2**20
 _BLOCK_FLOPS = 1e11
-# The BLAS thread limit is process-wide, so concurrent callers would restore each other's limit.
-_BLAS_LIMIT_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +127,6 @@ def _in_memory(X: Any, function: RowMap) -> np.ndarray:
         with blas_threads(limit), device.threads(limit):
             return function(X)
     with (
-        _BLAS_LIMIT_LOCK,
         blas_threads(1),
         device.threads(1),
         ThreadPoolExecutor(n_threads, "delm") as pool,

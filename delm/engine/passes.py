@@ -3,18 +3,15 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple
-from functools import cache, partial
-from importlib import import_module
+from functools import partial
 from math import prod
 from typing import Any, Generic, Self, TypeVar, cast
 
 import dask.array as da
 import numpy as np
 import zarr
-from dask.system import CPU_COUNT
-from threadpoolctl import ThreadpoolController
 
 from delm.data.columns import Column, MemoryColumn
 from delm.data.dataset import Block, Dataset
@@ -26,6 +23,7 @@ from delm.data.zarr_arrays import (
     is_reachable,
     unreachable_error,
 )
+from delm.engine.blas import blas_threads, users_blas_threads
 from delm.engine.calls import Advance, Call, Process
 from delm.engine.dask_arrays import DaskColumn, underlying_zarr
 from delm.engine.executors import Threads, chosen_device, current_executor, driver, driver_device
@@ -75,23 +73,6 @@ class Resumable(Reduction[State]):
     def restored(self, stored: Any) -> State: ...
 
 
-@cache
-def _thread_pools() -> ThreadpoolController:
-    import_module("scipy.linalg")  # SciPy's own BLAS is found only once it is loaded
-    return ThreadpoolController()
-
-
-def blas_threads(count: int | None) -> AbstractContextManager[object]:
-    """Limit the BLAS threads of the whole process. Use this around tasks, never inside one."""
-    # Some builds of OpenBLAS crash if they are given more threads than there are cores.
-    return _thread_pools().limit(limits=count and min(count, CPU_COUNT), user_api="blas")
-
-
-def count_blas_threads() -> int:
-    pools = _thread_pools().select(user_api="blas").info()
-    return int(min((pool["num_threads"] for pool in pools), default=CPU_COUNT))
-
-
 class Engine:
     """Runs a job's passes over the data, and tracks its memory. Leaving `with` frees its caches.
 
@@ -112,7 +93,7 @@ class Engine:
             not self.is_local,
         )
         self.cached_bytes = self._held_bytes = self._n_rows_read = 0
-        self._most_blas_threads = CPU_COUNT
+        self._most_blas_threads = current_settings().threads or users_blas_threads()
         self._cleanup = ExitStack()
         self.scratch = Scratch(self.executor)
 
@@ -120,8 +101,6 @@ class Engine:
         self._cleanup.enter_context(hiding_secrets())
         self._cleanup.callback(self.scratch.remove)
         self._cleanup.enter_context(blas_threads(current_settings().threads))
-        # Respect an existing limit on BLAS threads, such as joblib sets in its workers.
-        self._most_blas_threads = count_blas_threads()
         self._cleanup.enter_context(self.driver_device.threads(current_settings().threads))
         self._cleanup.enter_context(self.driver_device.computing())
         return self
@@ -314,14 +293,18 @@ class Engine:
             _ = job.placed  # copy the weights to the device before threads race to do so
         return Value(job)
 
+    def threads_each(self, n_lanes: int) -> int:
+        """Return how many threads each of a pass's lanes may use, to fill the idle cores."""
+        n_spare = self.driver.threads // n_lanes if self.is_local else 1
+        return max(1, min(n_spare, self._most_blas_threads))
+
     @contextmanager
     def running(self, plan: Plan, label: str | None) -> Iterator[Advance]:
         """Set the BLAS threads for a pass, and yield a function to advance its progress bar."""
-        spare_threads = self.is_local and not plan.is_light
-        n_threads = max(1, self.driver.threads // len(plan.lanes)) if spare_threads else 1
+        n_threads = 1 if plan.is_light else self.threads_each(len(plan.lanes))
         pace = self.pace()
         with (
-            blas_threads(min(n_threads, self._most_blas_threads)),
+            blas_threads(n_threads),
             self.driver_device.threads(n_threads),
             progress_bar(self.verbose, label, plan.n_rows) as bar,
         ):

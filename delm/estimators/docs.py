@@ -376,7 +376,8 @@ ConceptorClassifier.output_weights_, ConceptorClassifier.intercept_ : unavailabl
     This classifier has no linear readout.
 coef_ : ndarray, pandas.Series or pandas.DataFrame
     Only with `n_hidden=0`: the linear coefficients, in the original units of the columns. For a
-    data frame they are labelled, with a term such as "region=north" for each category.
+    data frame they are labelled, with a term such as "region=north" for each category. A
+    classifier's are log odds only with `loss="log_loss"`.
 validation_losses_ : dict of float
     The out-of-fold loss of the "model", and for comparison of a "linear" model and a "constant". It
     is the log loss for a classifier. For a regressor it is the model's deviance or pinball loss, or

@@ -16,6 +16,7 @@ from delm.input_types import Json
 from delm.layers import Pretrained
 from delm.maths.intervals import Spread
 from delm.model import Network
+from delm.readouts.growth import column_scaler
 from delm.readouts.learner import Learner
 from delm.readouts.warm_up import WarmUp
 from delm.storage.migrations import upgraded_fit
@@ -49,6 +50,8 @@ def restored_fit(stored: Json, owner: str) -> Fitted:
     fitted = Fitted(network, attributes)
     if "learner" in stored:
         fitted.learner = Learner.restored(stored["learner"], prod(network.input_spec.shape))
+        if stored["constant_columns"] and (scaling := column_scaler(network)):
+            scaling.factor[stored["constant_columns"]] = 0  # which marks a column as constant
         _check_equal("units", len(fitted.learner.stream.sums.ht), network.widths[-1])
         if (classes := fitted.learner.stream.classes) is not None:
             _check_equal("classes", len(classes), len(fitted.learner.stream.sums.tt))

@@ -68,7 +68,9 @@ class Features:
             raise FileExistsError(
                 f"{path} does not record the model that made it, so nothing is appended."
             )
-        for name, now in (self.record | {"encoding": self.encoding}).items():
+        # The layer comes first, since another layer also changes the model's digest.
+        expected = {"layer": self.record["layer"]} | self.record | {"encoding": self.encoding}
+        for name, now in expected.items():
             if record.get(name, now) != now:
                 raise ValueError(
                     f"These features cannot join those in {path}: its {name} is "

@@ -41,6 +41,7 @@ class _Candidates:
     scores: dict[str, np.ndarray]
     constant: np.ndarray
     linear: LinearModel | None
+    is_own_baseline: bool  # the network is linear, so it serves as the linear baseline
 
     @classmethod
     def of(cls, job: Job, data: TrainingData, model: Output, finished: HeadResult) -> "_Candidates":
@@ -53,13 +54,15 @@ class _Candidates:
         found = {"constant": np.concatenate(scores)}
         own_scores = np.concatenate(finished.scores, dtype=_FLOAT64)
         assert job.recipe.head is not None
-        if len(model.hidden) == 1 and isinstance(model.hidden[0], Scale):  # it is linear itself
-            linear: LinearModel | None = LinearModel.of(model.hidden[0], model.readout, own_scores)
-        else:
-            linear = job.recipe.head.linear_model(job, data)
+        itself = None
+        if len(model.hidden) == 1 and isinstance(model.hidden[0], Scale):
+            itself = LinearModel.of(model.hidden[0], model.readout, own_scores)
+        linear = job.recipe.head.linear_model(job, data, itself)
         if linear:
             found["linear"] = linear.scores
-        return cls(found | {"model": own_scores}, np.mean(constants, axis=0), linear)
+        return cls(
+            found | {"model": own_scores}, np.mean(constants, axis=0), linear, linear is itself
+        )
 
 
 def blend_and_calibrate(
@@ -80,6 +83,8 @@ def blend_and_calibrate(
     linear = candidates.linear if job.recipe.blends_baselines else None
     if linear:
         weights = _blend_weights(data, val_set, list(scores.values()))
+        if candidates.is_own_baseline:  # keep the slopes in the readout, where `coef_` reads them
+            weights = np.array([weights[0], 0, weights[1] + weights[2]])
         scores["model"] = mixed(list(scores.values()), weights)
         network = replace(network, clip=clip_layer(job, data)) if data.is_table else network
         model = _blended_output(data, job.n_coded, network.clip, model, candidates, weights)

@@ -15,15 +15,22 @@ from dataclasses import replace
 
 from delm.data.batch import Batch
 from delm.data.dataset import Block
+from delm.engine.blas import blas_threads
 from delm.engine.fingerprints import digest, fingerprint
 from delm.engine.journal import Journal, PrefixedJournal
-from delm.engine.passes import Engine, blas_threads
+from delm.engine.passes import Engine
 from delm.engine.watching import Watch
 from delm.fitting.combining import blend_and_calibrate
 from delm.fitting.dividing import survey_and_split
 from delm.fitting.loss_targets import encode_for_loss, with_domain_check
 from delm.fitting.opening import open_job
-from delm.fitting.planning import augmentation_of, features_job, first_job, plan_passes
+from delm.fitting.planning import (
+    augmentation_of,
+    features_job,
+    first_job,
+    plan_passes,
+    widest_layer,
+)
 from delm.fitting.preprocessing import preprocess
 from delm.fitting.recipe import Job, Recipe
 from delm.fitting.results import Fitted
@@ -41,9 +48,9 @@ from delm.storage.stores import Path
 
 # `explain` centres each column on its mean contribution over this many training rows.
 _EXPLAINED_ROWS = 1000
-# Smaller solves are faster on one thread. NumPy and SciPy each have a pool of BLAS threads, which
-# spin after a call and take the cores from the other pool.
-_FLOPS_WORTH_THREADS = 3e10
+# Systems up to this wide are solved sooner on one thread. NumPy and SciPy each have a pool of BLAS
+# threads, which spin after a call and take the cores from the other pool.
+_WIDEST_ON_ONE_THREAD = 1500
 
 
 def fit(
@@ -74,8 +81,8 @@ def fit(
         job, blank = open_job(engine, recipe, rows, validation, previous, is_partial, chosen)
         if journal:
             _start_or_resume(journal, job, identity or {})
-        # Planning rejects bad settings, and a job that is too large, before the data is read.
-        if max(work.driver_flops for work in plan_passes(job)) < _FLOPS_WORTH_THREADS:
+        plan_passes(job)  # rejects bad settings, or a job that is too large, before reading data
+        if widest_layer(job) <= _WIDEST_ON_ONE_THREAD:
             stack.enter_context(blas_threads(1))  # passes over the data still use every thread
         job, data = _prepare_data(job)
         training = _train(job, data)

@@ -9,8 +9,9 @@ import numpy as np
 from dask.utils import format_bytes, format_time
 
 from delm.data.dataset import Dataset
+from delm.engine.blas import blas_threads
 from delm.engine.dispatch import SECONDS_PER_TASK
-from delm.engine.passes import Engine, blas_threads
+from delm.engine.passes import Engine
 from delm.engine.plan import Cost
 from delm.input_types import Json
 from delm.maths.symmetric import Symmetric

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
+from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
@@ -121,6 +122,12 @@ def steps_of(job: Job) -> Iterator[tuple[Trainer | Head, Job, bool]]:
         job, is_computed = job.above(trainer), trainer.caches_output
     if job.recipe.head is not None:
         yield job.recipe.head, job, False
+
+
+def widest_layer(job: Job) -> int:
+    """Return the largest number of columns in X or in the output of a trainer."""
+    jobs = accumulate(job.recipe.trainers, Job.above, initial=first_job(job))
+    return max(job.rows.width, *(each.width for each in jobs))
 
 
 def first_job(job: Job) -> Job:

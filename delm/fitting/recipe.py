@@ -409,8 +409,10 @@ class Head(RecipeStep):
         """Whether the readout's parameters are all defaults, so the fit may blend in baselines."""
         return False
 
-    def linear_model(self, job: Job, data: TrainingData) -> LinearModel | None:
-        """Fit the linear baseline to compare the network with, or return None to skip that."""
+    def linear_model(
+        self, job: Job, data: TrainingData, itself: LinearModel | None
+    ) -> LinearModel | None:
+        """Return the linear baseline, or None to skip it. A linear network is given as `itself`."""
         return None
 
     @abstractmethod

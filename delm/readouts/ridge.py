@@ -58,8 +58,12 @@ class Ridge(RidgeSettings, Head):
             return True
         return self.tunes or not (job.recipe.uses_labels or (job.is_partial and not job.codes))
 
-    def linear_model(self, job: Job, data: TrainingData) -> LinearModel | None:
-        return linear_model(job, data) if self.tunes and not job.is_partial else None
+    def linear_model(
+        self, job: Job, data: TrainingData, itself: LinearModel | None
+    ) -> LinearModel | None:
+        if job.is_partial or not self.tunes:
+            return None
+        return itself or linear_model(job, data)
 
     def works(self, job: Job) -> list[Work]:
         if job.recipe.trainers[-1].has_own_readout:

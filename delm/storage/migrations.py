@@ -11,7 +11,7 @@ import numpy as np
 
 from delm.data.inputs import as_frame
 from delm.input_types import Json
-from delm.layers import Dense, Layer, Scale, TargetMeans
+from delm.layers import Dense, Layer, TargetMeans
 
 # Parameters whose default has changed since checkpoint format 2, as (old default, new default).
 _NEW_DEFAULTS = {
@@ -46,9 +46,7 @@ def upgraded_fit(stored: Json) -> Json:
         network["input_labels"] = {"dimensions": [None], "names": [names]}
     if "learner" in stored:
         upgraded["learner"] = _without(stored["learner"], "constants")
-        # Constant columns were listed, instead of being scaled by zero.
-        for scaling in [layer for layer in network["hidden"][0] if isinstance(layer, Scale)][-1:]:
-            scaling.factor[list(stored["learner"].get("constants") or ())] = 0
+        upgraded["constant_columns"] = list(stored["learner"].get("constants") or ())
     if "warm_up" in stored:
         rows = stored["warm_up"]["rows"]
         X = _warm_up_rows(rows["X"], network.get("encoding"))

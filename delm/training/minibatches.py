@@ -99,11 +99,13 @@ def averaged(work: Sequence[tuple[Shuffled, Steps, int]], n_replicas: int) -> li
     lanes = batches(draws)
     n_lanes = lanes.n_rows // max(draw.lane_rows for draw in draws)
     network_rows = n_replicas * lanes.n_rows // n_lanes
-    networks = tuple(steps for _, steps, _ in work)
+    engine = work[0][0].engine
+    n_threads = engine.threads_each(n_replicas * len(work))
+    networks = tuple(replace(steps, n_threads=n_threads) for _, steps, _ in work)
     # A GPU takes longer to launch a small network's step than the compiled kernel takes to run it.
     is_small = all(is_fusable(each.model, each.optimiser, each.origin) for each in networks)
     reduction = (Stepping if is_small else _SteppingOnDevice)(networks, network_rows)
-    replicas = work[0][0].engine.reduce(lanes, reduction, None, n_lanes=n_lanes)
+    replicas = engine.reduce(lanes, reduction, None, n_lanes=n_lanes)
     return [replicas.get(i) or steps.start() for i, (_, steps, _) in enumerate(work)]
 
 

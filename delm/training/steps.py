@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from delm.data.dataset import Block
-from delm.engine.passes import Reduction, count_blas_threads
+from delm.engine.passes import Reduction
 from delm.engine.plan import Cost
 from delm.maths.devices import HOST, Array, Portable, cast, dtype_of, namespace
 from delm.maths.workspace import slices
@@ -90,6 +90,7 @@ class Steps(Reduction[Replica], Portable):
     noise: Array = None  # the standard deviation of the Gaussian noise added to each column of X
     origin: Array = None  # the optimiser state that every copy starts from
     n_taken: int = 0  # the number of steps that led to `origin`
+    n_threads: int = 1  # that may share each step of the compiled kernel
 
     def cost(self, width: int, itemsize: int) -> Cost:
         n_bytes = self.origin.nbytes
@@ -123,8 +124,7 @@ class Steps(Reduction[Replica], Portable):
         optimiser: Any = self.optimiser
         state = replica.state
         if is_fusable(model, optimiser, state):
-            # The engine gives the cores that the pass leaves idle to BLAS, so take as many.
-            rows, n_threads = (X, T, shares), count_blas_threads()
+            rows, n_threads = (X, T, shares), self.n_threads
             return fused_steps(
                 model, optimiser, state, n_taken, rows, size, noise, offsets, n_threads
             )

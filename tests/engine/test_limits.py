@@ -9,12 +9,13 @@ import scipy.sparse
 from dask.system import CPU_COUNT
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import delm
 from delm.data.dataset import Block
 from delm.data.inputs import rows_in_memory
-from delm.engine.passes import Engine, count_blas_threads
+from delm.engine.blas import blas_threads, users_blas_threads
+from delm.engine.passes import Engine
 from delm.fitting.reductions import Measure
 from delm.maths import workspace
 
@@ -79,13 +80,30 @@ def test_wide_sparse_rows(method):
     assert method == "fit" or not is_refused
 
 
+def blas_counts():
+    return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+
+@pytest.mark.skipif(CPU_COUNT < 2, reason="BLAS gets one thread anyway")
+def test_limits_that_end_in_any_order_restore_the_users():
+    with threadpool_limits(2):
+        first, second = blas_threads(1), blas_threads(1)
+        first.__enter__()
+        second.__enter__()
+        assert users_blas_threads() == 2
+        first.__exit__(None, None, None)
+        assert blas_counts() == {1}
+        second.__exit__(None, None, None)
+        assert blas_counts() == {2}
+
+
 def test_a_limit_that_blas_already_has_is_kept():
     """As in joblib's workers, where more threads would fight over the cores."""
     seen = []
 
     class Watching(Measure):
         def accumulate(self, state, block):
-            seen.append(count_blas_threads())
+            seen.extend(blas_counts())
 
     rows = rows_in_memory(Block(np.ones((100_000, 200))))
     for threads in (None, 2):

@@ -57,3 +57,11 @@ def test_contributions_average_zero_over_the_training_rows(kind):
     assert (parts.mean().abs() < 0.1 * parts.std()).all()
     assert np.abs(baseline - scores.mean()).max() < 0.1 * scores.std()
     assert_close(copied.explain(X[:50]).iloc[:, :-1].to_numpy(), parts[:50].to_numpy())
+
+
+def test_a_default_model_of_very_wide_rows_has_its_coefficients():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(150, 3)) @ rng.normal(size=(3, 4200))
+    model = delm.ELMRegressor(random_state=0).fit(X, X[:, 0])
+    assert model.score(X, X[:, 0]) > 0.99
+    np.testing.assert_allclose(X @ model.coef_ + model.intercept_, model.predict(X), atol=1e-6)

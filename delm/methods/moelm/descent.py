@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from delm.data.dataset import Dataset
-from delm.engine.passes import blas_threads
+from delm.engine.blas import blas_threads
 from delm.fitting.validation import validation_loss
 from delm.maths.devices import Array
 from delm.maths.lbfgs import LBFGS, Point

@@ -1,4 +1,4 @@
-"""`delm score`, `delm predict` and `delm transform`."""
+"""The commands that apply a saved model to data: `delm score`, `predict` and `transform`."""
 
 import json
 import os

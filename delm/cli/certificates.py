@@ -1,4 +1,4 @@
-"""`delm certificates`."""
+"""The `delm certificates` command, which writes the TLS files that secure a Dask cluster."""
 
 import datetime
 import os

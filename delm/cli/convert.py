@@ -1,4 +1,4 @@
-"""`delm convert`."""
+"""The `delm convert` command, which turns users' files into a zarr dataset."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`delm demo`."""
+"""The `delm demo` command, which trains and scores three models on scikit-learn's digits."""
 
 import tempfile
 import time

@@ -1,4 +1,4 @@
-"""`delm export`."""
+"""The `delm export` command, which writes a saved model as an ONNX file."""
 
 import click
 

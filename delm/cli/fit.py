@@ -1,4 +1,4 @@
-"""`delm fit`."""
+"""The `delm fit` command, which trains an estimator on files or a dataset and saves the model."""
 
 import ast
 import inspect

@@ -1,4 +1,4 @@
-"""`delm info`."""
+"""The `delm info` command, which describes a saved model or a dataset."""
 
 import json
 import reprlib

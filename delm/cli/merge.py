@@ -1,4 +1,4 @@
-"""`delm merge`."""
+"""The `delm merge` command, which combines models that were trained on different rows."""
 
 import click
 

@@ -96,7 +96,10 @@ class InputSpec:
 
     @property
     def extractors(self) -> dict[ColumnName, Extractor]:
-        """The extractors by column name. An extractor for the whole of X has the key None."""
+        """The layers that turn raw text, images or series into numbers, by input column.
+
+        The key is None if one extractor takes the whole of X.
+        """
         if self.extractor:
             return {None: self.extractor}
         return self.encoding.extractors if self.encoding else {}

@@ -311,7 +311,10 @@ def in_memory_column(array: Data, name: str) -> Column:
 
 
 def read_whole(dataset: Dataset) -> Block:
-    """Read all of an in-memory dataset as one block, without applying the dataset's steps."""
+    """Return all the raw rows of an in-memory dataset, as one block.
+
+    The functions added with `Dataset.then`, such as checks and layers, are not applied.
+    """
     span = dataset.source.span(0, dataset.n_rows, dataset.n_rows)
     (block,) = span.read(*(item.value for item in span.inputs))
     return block

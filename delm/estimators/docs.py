@@ -155,7 +155,11 @@ normalize_rows : bool
     For images: whether first to give each row a mean of 0 and a variance of 1.
 whiten : bool
     For images: whether to decorrelate the columns by ZCA whitening, after `normalize_rows`.
-_Extracting.image_shape, _Extracting.augment, _Extracting.missing : ignored
+RocketFeatures.missing : ignored
+    NaN may only pad the end of a series. Impute any other missing values first.
+TextFeatures.missing, PretrainedFeatures.missing : ignored
+    A missing text counts as an empty string.
+_Extracting.image_shape, _Extracting.augment : ignored
     Set it on the model that takes these features.
 _Extracting.normalize_rows, _Extracting.whiten : ignored
     Set it on the model that takes these features.

@@ -46,7 +46,10 @@ _PER_LAYER = (
 
 @with_parameters
 class _MultiObjective(Estimator):
-    """The parameters that `MOELMAutoencoder` and the MLMO-ELMs share."""
+    """The base class of `MOELMAutoencoder` and the MLMO-ELMs, which declares their parameters.
+
+    Their layers minimise a weighted sum of three objectives: reconstruction, distances and labels.
+    """
 
     activation: str = parameter(AUTO, ACTIVATION, default="auto")
     start: str = parameter(StrOptions({"auto", "random", "minibatch"}), default="auto")

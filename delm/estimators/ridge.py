@@ -221,7 +221,7 @@ class RidgeModel(Predictor):
         """
         if super()._current_fit().learner is None:
             _ = self.alpha_  # raises if the model has no ridge readout
-        empty, self._fitted.warm_up = self._online.emptied(), None
+        empty, self._fitted.warm_up = self._online.empty_copy(), None
         for name in ("classes_", "alpha_", "alpha_curve_"):
             empty.attributes.pop(name, None)
         return copy.copy(self)._set_fitted(empty)

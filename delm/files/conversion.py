@@ -357,7 +357,11 @@ def _row_blocks(array: Any) -> Iterator[np.ndarray]:
 def _with_targets(
     source: OpenFile, own_names: list[ColumnName] | None = None
 ) -> Iterator[tuple[Piece, Sequence[str]]]:
-    """Yield each piece with its target columns' names, moving a table's `y` into the table."""
+    """Yield each piece of a file's rows, with the names of its target columns.
+
+    A table whose targets came separately gets them as further columns. Those are named by
+    `own_names` if there are several and no column has such a name, and otherwise after "y".
+    """
     for piece in source.pieces:
         if piece.y is None or not isinstance(piece.X, pa.Table):
             yield piece, source.targets

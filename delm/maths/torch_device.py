@@ -170,9 +170,11 @@ class _FullPrecision:
 
 
 def _reset_precision(backend: Any) -> str:
-    """Reset a backend's float32 precision, and return its old setting ("none" if inherited).
+    """Clear a PyTorch backend's `fp32_precision`, and return the value that will restore it.
 
-    PyTorch's getter hides whether the value is inherited, so compare it before and after.
+    The setting decides whether float32 products may use TF32. A backend whose setting is "none"
+    inherits the global one, and reports that instead. So the only way to tell an inherited value
+    from the backend's own is to clear it, and see whether the reported value changes.
     """
     effective, backend.fp32_precision = backend.fp32_precision, "none"
     return "none" if backend.fp32_precision == effective else str(effective)

@@ -153,10 +153,13 @@ class FeedbackAlignment(Trainer):
         return len(self.convolutions) + len(self.sizes)
 
     def outline(self, job: Job) -> Outline:
-        return Outline.dense(*self._shape(job)[1][-3:-1])
+        return Outline.dense(*self._architecture(job)[1][-3:-1])
 
-    def _shape(self, job: Job) -> tuple[list[ConvolutionBlock], tuple[int, ...]]:
-        """Return the convolution blocks and dense widths. Raise if the input does not fit."""
+    def _architecture(self, job: Job) -> tuple[list[ConvolutionBlock], tuple[int, ...]]:
+        """Return the network's convolution blocks and the widths of its dense layers.
+
+        Raise an error if there are convolutions and the input is not an image, or is too small.
+        """
         blocks: list[ConvolutionBlock] = []
         for n_filters, size in self.convolutions:
             if job.recipe.features is not None or job.encoding:
@@ -173,7 +176,7 @@ class FeedbackAlignment(Trainer):
 
     def _initial_network(self, job: Job, targets: Targets) -> Perceptron:
         """Initialise the network and its feedback weights. Zero output weights align at once."""
-        (blocks, widths), dtype = self._shape(job), job.dtype
+        (blocks, widths), dtype = self._architecture(job), job.dtype
         forward, backward = np.random.default_rng(job.seed).spawn(2)
         gain = 1.0 if self.weight_scale == "auto" else float(self.weight_scale)
         filters = [gain * forward.standard_normal(s.shape) / s.shape[0] ** 0.5 for s in blocks]
@@ -194,7 +197,7 @@ class FeedbackAlignment(Trainer):
         return self.schedule.early_stopping
 
     def works(self, job: Job) -> list[Work]:
-        blocks, widths = self._shape(job)
+        blocks, widths = self._architecture(job)
         size = sum(prod(block.shape) for block in blocks)
         size += sum((n_inputs + 1) * n_units for n_inputs, n_units in pairwise(widths))
         job.engine.require(16 * size * job.dtype.itemsize, f"Training {size:,} weights")

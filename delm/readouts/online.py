@@ -270,8 +270,11 @@ class Online:
         self.learner.tuned_at, self.learner.calibrated_at = self.stream.n_changes, 0
         self.changed()
 
-    def emptied(self) -> Fitted:
-        """Return a model with the same hidden layers and no rows. Stored moments are not needed."""
+    def empty_copy(self) -> Fitted:
+        """Return a copy of the model that keeps the hidden layers and has an untrained readout.
+
+        This is `empty_copy`. Unlike the other operations, it works without `keep_moments=True`.
+        """
         fitted, (*lower, last) = self.fitted, self.fitted.network.hidden
         hidden = [*lower, tuple(layer.in_float64() for layer in last)]
         network = replace(
@@ -291,7 +294,7 @@ class Online:
         own = self.fitted.learner
         smaller = Online(self.recipe, self.fitted.copy())
         if batch is not None:
-            smaller.fitted = self.emptied()
+            smaller.fitted = self.empty_copy()
             stream, _ = smaller.summary(batch, were_trained_on=True)
             smaller.fitted.learner = Learner(stream, alpha, stream.n_changes)
             if own is not None and own.has_declared_classes:

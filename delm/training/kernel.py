@@ -260,9 +260,10 @@ def _copy(source: ndarray, out: ndarray) -> None:
 
 @inner
 def _multiply(A: ndarray, B: ndarray, out: ndarray) -> None:
-    """Write A @ B to the top left of `out`. A may be any view, such as a transpose.
+    """Compute the matrix product A @ B into `out`, which may have spare rows.
 
-    Six rows of one SIMD vector stay in registers. A short last block recomputes its last row.
+    A may be any view, such as a transpose. Each inner loop sums a block of the result in registers:
+    six rows, each one SIMD vector wide. If fewer than six rows are left, the last is repeated.
     """
     last = A.shape[0] - 1
     for j in range(0, B.shape[1], LANES):

@@ -86,7 +86,10 @@ def _flatten_column(table: pa.Table, width: int | None = None) -> pa.Table:
 
 
 def _with_flattened(table: pa.Table, nested: dict[str, list[str]]) -> pa.Table:
-    """Add to a table the flattened columns of each column in `nested`, under the names given."""
+    """Return the table with a plain column added for each element of its list or struct columns.
+
+    `nested` maps the name of each such column to the names of the new columns.
+    """
     columns = dict(zip(table.column_names, table.columns, strict=True))
     for name, parts in nested.items():
         columns |= dict(

@@ -241,7 +241,11 @@ def _of_array(file: File, array: arrays.StoredArray, options: Options) -> OpenFi
 
 
 def of_named_arrays(file: File, stored: arrays.NamedArrays, options: Options) -> OpenFile:
-    """Stream X and y from a file of named arrays, or read its arrays as a table's columns."""
+    """Open a file that holds several named arrays, such as .npz, HDF5 or .mat.
+
+    X and y are found by the user's options or by their usual names. A file that has one array for
+    each variable is read as a table instead.
+    """
     names = list(stored)
 
     def find(candidates: Sequence[str]) -> str | None:

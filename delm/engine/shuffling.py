@@ -95,8 +95,11 @@ class Shuffled:
 
     @cached_property
     def _layers_after_cache(self) -> Chain:
-        """The encoding layers, if deferred because their output would swell the cache."""
-        # As when pixels in bytes become floats.
+        """The layers to apply to each minibatch as it is read, rather than before caching.
+
+        They are all of `encoding` if that would swell the cache, as when pixels in bytes become
+        floats, and otherwise none.
+        """
         plain = cached_row_bytes(self.dataset, 0)
         encoded = cached_row_bytes(self.dataset.then(*self.encoding), 0)
         return self.encoding if encoded > 3 * plain else ()

@@ -29,7 +29,8 @@ def staged(
     """Compute `keys` once. Return a graph that rereads them, its keys, and `measure` of each value.
 
     The values go to scratch files. Workers without a shared folder hold them in memory, and Dask
-    recomputes any that are lost. With `may_vary`, a recomputed value that differs raises an error.
+    recomputes any that are lost. `may_vary` says that the graph might give other values the
+    second time, so a recomputed value that differs from the first raises an error.
     """
     name = uuid.uuid4().hex
     keep = partial(_store, scratch.folder if scratch.is_shared else None, measure, may_vary)

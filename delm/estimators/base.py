@@ -137,7 +137,10 @@ class Estimator(_Transforming, TransformerMixin, BaseEstimator):
     _only_extracts: ClassVar[bool] = False
 
     def _recipe(self) -> Recipe:
-        """Return a recipe of the trainers and the head. `_whole_recipe` adds common settings."""
+        """Return the steps that train this estimator: its hidden layers, and then its output layer.
+
+        Each subclass defines this. `_whole_recipe` adds the parameters that all estimators share.
+        """
         raise NotImplementedError
 
     def _ignored_parameters(self) -> dict[str, str]:

@@ -39,7 +39,8 @@ class Contributions(NumPyLayer):
 
     Starting from a typical row, the columns take their real values one at a time, in several
     orders. A column's value is the mean change in the score that it causes, so the values sum to
-    the whole change. Their `means` over the training rows are then moved to the baseline.
+    the whole change. Their `means` over the training rows are subtracted from the values and added
+    to the baseline, so that an average row has values of 0.
 
     Attributes
     ----------
@@ -48,7 +49,7 @@ class Contributions(NumPyLayer):
     typical, owners
         A typical output of `lower`, and the user's column that each of its values comes from.
     added_owners
-        The user's columns that are read by each of the model's `added` layers and `offsets`.
+        For each interaction effect and offset that the model adds, the user's columns it reads.
     orders
         The permutations of the user's columns, one in each row.
     output

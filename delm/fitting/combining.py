@@ -1,4 +1,8 @@
-"""The last stage of a fit: blend in the baselines, add interaction effects, and calibrate."""
+"""The last stage of a fit, which turns the trained network into the final model.
+
+It averages the network with two simpler models, the *baselines*: a constant and a linear model.
+It then adds interaction effects, and calibrates probabilities or prediction intervals.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial

@@ -59,8 +59,11 @@ def fit_calibration_curve(
 ) -> np.ndarray:
     """Fit the calibration curve that minimises the log loss, given one-hot labels `truth`.
 
-    A ridge's score for a rare class is about linear in its probability. So a second curve is tried,
-    with a sharp knee at that class's mean score, which makes it about logarithmic.
+    Return its (sharpness, bend, knee). The search starts from the sharpness and bend in `usual`.
+
+    A ridge's score for a rare class is about linear in the probability, so its logit is about the
+    logarithm of the score. For such a class, a curve of that shape is also tried, with a sharp knee
+    at the class's mean score, and the better of the two is kept.
     """
     scores = scores - scores.mean(axis=1, keepdims=True)
     found = [_fitted_curve(scores, truth, weights, usual, 0.0)]

@@ -78,7 +78,11 @@ def find_positions(
 
 @compiled
 def fill_table(table: ndarray, starts: ndarray, rises: ndarray, height: float) -> None:
-    """Fill a lookup table with each column's cumulative sums of `rises`, times `height`."""
+    """Fill the table of a `Lookup` layer, which is a piecewise-linear function of each input.
+
+    Rows `starts[j]` to `starts[j + 1]` of `table` are the function's values at the knots of input
+    j. They start at 0, and each is the one before plus `height` times a row of `rises`.
+    """
     for j in range(len(starts) - 1):
         for u in range(table.shape[1]):
             table[starts[j], u] = 0

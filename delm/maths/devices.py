@@ -186,7 +186,10 @@ class Portable:
         return moved
 
     def but(self, **changes: object) -> Self:
-        """Return a copy with some fields replaced. Unlike `replace`, keep the device, unchecked."""
+        """Return a copy with some fields replaced, on the same device.
+
+        Unlike `dataclasses.replace`, this does not call `__init__`, so no field is validated.
+        """
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), **changes)
         return changed

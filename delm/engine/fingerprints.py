@@ -59,7 +59,9 @@ def _as_numbers(array: np.ndarray) -> np.ndarray:
 
 def fingerprint(engine: Engine, rows: Dataset, is_exact: bool = False) -> str:
     """Return a string that identifies the raw, untransformed data. This takes one pass."""
-    found = engine.reduce(Dataset(rows.source), Fingerprint(is_exact), "Identifying the data")
+    found = engine.reduce(
+        Dataset(rows.source), Fingerprint(is_exact), "Computing the data's checksum"
+    )
     return f"{rows.n_rows}×{rows.source.width} {rows.source.dtype} {found.total:016x}"
 
 

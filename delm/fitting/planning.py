@@ -37,7 +37,7 @@ def forecast(recipe: Recipe, rows: Batch, is_saved: bool = False) -> Forecast:
         # Before the survey, encoding takes two passes, and a checkpoint or balancing one each.
         n_before = 2 * bool(blank.input_spec.encoding)
         n_before += is_saved + (recipe.class_weight == "balanced")
-        works = [reading("Identifying", n_before, job.rows.width), *plan_passes(job)]
+        works = [reading("Checksum", n_before, job.rows.width), *plan_passes(job)]
         if layer := blank.input_spec.extractor:
             works.insert(0, Work("Extracting features", 1, layer.flops))
         augmented = recipe.augment and augmentation_of(job).applied_to(job.rows)

@@ -13,6 +13,7 @@ from delm.engine.plan import power_of_two
 from delm.fitting import fit
 from delm.fitting.reductions import Collect
 from delm.fitting.training_data import computed
+from delm.training.minibatches import Stepping
 
 settings.register_profile(
     "quick",
@@ -68,7 +69,8 @@ def passes(monkeypatch):
     names = []
 
     def naming(self, dataset, reduction, *arguments, **options):
-        names.append(type(reduction).__name__.lower().replace("backpropagate", "evaluate"))
+        kind = Stepping if isinstance(reduction, Stepping) else type(reduction)
+        names.append(kind.__name__.lower().replace("backpropagate", "evaluate"))
         return reduce(self, dataset, reduction, *arguments, **options)
 
     def recording(self, plan, label):

@@ -179,7 +179,7 @@ def main():
         "Median": np.median(ratios, axis=0),
     }
     for name, summary in summaries.items():
-        cells = [f"**{error:.3f}** ({seconds:.1f}×)" for error, seconds in summary]
+        cells = [f"**{error:.3f}** ({seconds:.2f}×)" for error, seconds in summary]
         print(f"| **{name}** | | {' | '.join(cells)} |")
     n_won = (np.array(ratios)[:, :, 0] < 1).sum(axis=0)
     print(f"| **Tables won** | | {' | '.join(map(str, n_won))} |")

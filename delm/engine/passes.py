@@ -12,6 +12,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 import dask.array as da
 import numpy as np
 import zarr
+from dask.system import CPU_COUNT
 
 from delm.data.columns import Column, MemoryColumn
 from delm.data.dataset import Block, Dataset
@@ -296,7 +297,7 @@ class Engine:
     def threads_each(self, n_lanes: int) -> int:
         """Return how many threads each of a pass's lanes may use, to fill the idle cores."""
         n_spare = self.driver.threads // n_lanes if self.is_local else 1
-        return max(1, min(n_spare, self._most_blas_threads))
+        return max(1, min(n_spare, self._most_blas_threads, CPU_COUNT))
 
     @contextmanager
     def running(self, plan: Plan, label: str | None) -> Iterator[Advance]:

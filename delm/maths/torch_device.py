@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from delm.maths.devices import HOST, KINDS, Array, Device, widely_supported
+from delm.maths.threads import ThreadLimits
 
 # Below this, a copy is not worth a stream of its own.
 _SMALL_COPY_BYTES = 2**12
@@ -58,14 +59,8 @@ class TorchDevice(Device):
                 "what they leave free, so that delm plans for that."
             ) from error
 
-    @contextmanager
-    def threads(self, count: int | None) -> Iterator[None]:
-        before = _torch().get_num_threads()
-        _torch().set_num_threads(count or before)
-        try:
-            yield
-        finally:
-            _torch().set_num_threads(before)
+    def threads(self, count: int | None) -> AbstractContextManager[None]:
+        return _THREAD_LIMITS.at(count)
 
     def _from_host(self, array: np.ndarray) -> Array:
         torch = _torch()
@@ -181,3 +176,4 @@ def _reset_precision(backend: Any) -> str:
 
 
 _FULL_PRECISION = _FullPrecision()
+_THREAD_LIMITS = ThreadLimits(lambda: [_torch()])

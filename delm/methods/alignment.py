@@ -98,6 +98,7 @@ class _Watched(Minibatches):
     schedule: Schedule
 
     unit = "epochs"
+    momentum = 0.0  # it would make the replicas diverge at learning rates that suit one network
 
     def end_round(self, now: Progress) -> tuple[Progress, Figures]:
         loss = np.mean(now.state["losses"])

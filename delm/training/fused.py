@@ -10,6 +10,7 @@ import numpy as np
 
 from delm.layers import Dense, Lookup
 from delm.maths.devices import HOST, Array
+from delm.maths.threads import CORES
 from delm.training.optimisers import STEPS_PER_AVERAGE, Annealed, muon_size
 from delm.training.perceptron import Perceptron
 
@@ -75,7 +76,8 @@ def fused_steps(
     shared, data = _shared(network, batch_rows), (X, T, shares, noise, noise_offsets, losses)
 
     def take_part(work: "Workspace") -> None:
-        kernel.take_steps(network, schedule, shared, work, padded, *data, n_threads)
+        with CORES.watched():
+            kernel.take_steps(network, schedule, shared, work, padded, *data, n_threads)
 
     with ThreadPoolExecutor(n_threads, "delm") as pool:
         helpers = [pool.submit(take_part, _workspace(network)) for _ in range(n_threads - 1)]

@@ -18,6 +18,7 @@ from delm.engine.passes import Reduction
 from delm.engine.plan import Cost, power_of_two
 from delm.engine.shuffling import Draw, Shuffled, batches
 from delm.maths.devices import Portable
+from delm.maths.threads import CORES
 from delm.training.fused import is_fusable
 from delm.training.loop import Figures, Method, Note, Progress, Run
 from delm.training.optimisers import STEPS_PER_AVERAGE, first_state, trained_parameters
@@ -100,7 +101,7 @@ def averaged(work: Sequence[tuple[Shuffled, Steps, int]], n_replicas: int) -> li
     n_lanes = lanes.n_rows // max(draw.lane_rows for draw in draws)
     network_rows = n_replicas * lanes.n_rows // n_lanes
     engine = work[0][0].engine
-    n_threads = engine.threads_each(n_replicas * len(work))
+    n_threads = 1 if CORES.are_busy else engine.threads_each(n_replicas * len(work))
     networks = tuple(replace(steps, n_threads=n_threads) for _, steps, _ in work)
     # A GPU takes longer to launch a small network's step than the compiled kernel takes to run it.
     is_small = all(is_fusable(each.model, each.optimiser, each.origin) for each in networks)
@@ -132,6 +133,11 @@ class Minibatches(Method):
     n_replicas: int = 1
     steps_apart: int | None = None
     n_rounds: int = MAX_ROUNDS
+
+    @property
+    def momentum(self) -> float:
+        """The Nesterov momentum on the replicas' successive averages."""
+        return _MOMENTUM_OF_MANY if self.n_replicas >= _MANY_REPLICAS else _MOMENTUM_OF_FEW
 
     def round(self, now: Progress, note: Note) -> tuple[Progress, Figures]:
         return _rounds([self], [now], [note])[0]
@@ -167,11 +173,10 @@ class Minibatches(Method):
         """Return the progress after `n_steps` more steps, given the replicas' average."""
         losses = [*now.state.get("losses", ()), replica.loss / max(1, replica.n_batches)]
         state = {"state": replica.state, "n_steps": steps.n_taken + n_steps, "losses": losses}
-        if self.n_replicas > 1:
-            momentum = _MOMENTUM_OF_MANY if self.n_replicas >= _MANY_REPLICAS else _MOMENTUM_OF_FEW
+        if self.n_replicas > 1 and self.momentum:
             move = replica.state[0] - steps.origin[0]
-            state["velocity"] = momentum * now.state.get("velocity", 0) + move
-            replica.state[0] += momentum * state["velocity"]
+            state["velocity"] = self.momentum * now.state.get("velocity", 0) + move
+            replica.state[0] += self.momentum * state["velocity"]
         return replace(now, state=state)
 
 

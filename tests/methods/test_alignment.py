@@ -86,6 +86,15 @@ def test_replicas_do_as_well_and_give_one_model_anywhere(tmp_path, request, monk
     assert_close(model.fit(*rows).output_weights_, on_threads.output_weights_, 1e-6)
 
 
+def test_replicas_are_stable_at_a_learning_rate_that_suits_one_network():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(30_000, 10)).astype("f4")
+    y = np.sin(2 * rows[:, 0]) + rows[:, 1] * rows[:, 2] + 0.1 * rng.normal(size=len(rows))
+    model = delm.FeedbackAlignmentRegressor((32, 32), batch_size=2, learning_rate=0.01, max_iter=3)
+    model.set_params(random_state=0).fit(rows[:25_000], y[:25_000])
+    assert model.score(rows[25_000:], y[25_000:]) > 0.7
+
+
 def test_it_resumes_from_a_checkpoint(tmp_path, monkeypatch):
     model = delm.FeedbackAlignmentRegressor(9, max_iter=6, random_state=0)
     expected, epoch, epochs = clone(model).fit(X, Y), minibatches.averaged, []

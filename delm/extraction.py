@@ -117,7 +117,8 @@ def features_of(
     if keep and not given:
         if (frame := as_frame(X)) is None:
             raise ValueError(
-                "keep names the columns of a table. For an array, pass {'id': values}."
+                f"keep names the columns of a data frame, but X is a {type(X).__name__}. For an "
+                "array, pass keep={'id': values}. For a file, read it into a frame first."
             )
         labels = list(map(str, frame.columns))
         names = find_named([keep] if isinstance(keep, str) else list(keep), labels, "keep", "X")

@@ -65,6 +65,15 @@ class Table(dd.DataFrame):
     def __len__(self) -> int:
         return sum(self.partition_lengths)
 
+    def __getitem__(self, key: Any) -> Any:
+        selected = super().__getitem__(key)
+        is_of_columns = isinstance(key, list | pd.Index)
+        return self.of(selected, self.partition_lengths) if is_of_columns else selected
+
+    def drop(self, *arguments: Any, **options: Any) -> Self:
+        """Drop columns, as Dask does. The result's rows can still be indexed."""
+        return self.of(super().drop(*arguments, **options), self.partition_lengths)
+
     def take(self, indices: Sequence[int] | np.ndarray, axis: int = 0) -> dd.DataFrame:
         """Select rows by position. Ascending positions stream; any other order needs a shuffle."""
         if axis:

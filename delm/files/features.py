@@ -74,7 +74,8 @@ class Features:
             if record.get(name, now) != now:
                 raise ValueError(
                     f"These features cannot join those in {path}: its {name} is "
-                    f"{record.get(name)}, and theirs is {now}. Choose another output."
+                    f"{record.get(name)}, and theirs is {now}. Use the model and the settings that "
+                    "wrote it, or choose another output."
                 )
 
     def stored_record(self, drafts: list[str]) -> Json:

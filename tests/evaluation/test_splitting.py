@@ -8,7 +8,14 @@ import pytest
 import scipy.sparse
 from click.testing import CliRunner
 from helpers import in_zarr
-from sklearn.model_selection import GridSearchCV, KFold, ShuffleSplit, cross_val_score
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    GroupShuffleSplit,
+    KFold,
+    ShuffleSplit,
+    cross_val_score,
+)
 
 import delm
 from delm.cli import commands
@@ -106,6 +113,18 @@ def test_scikit_learn_cross_validates_a_lazy_table(stored, cv):
     X, y = pickle.loads(pickle.dumps(stored))
     np.testing.assert_allclose(
         cross_val_score(model, X, y, cv=cv), cross_val_score(model, FRAME, Y, cv=cv), 1e-3
+    )
+
+
+@pytest.mark.parametrize("narrowed", [lambda X: X[["x"]], lambda X: X.drop(columns="shop")])
+@pytest.mark.parametrize("cv", [GroupKFold(3), GroupShuffleSplit(2, random_state=0)])
+def test_scikit_learn_splits_some_columns_of_a_stored_table(stored, narrowed, cv):
+    model, (X, y) = delm.ELMRegressor(20, alpha=1.0, random_state=0), stored
+    options = {"cv": cv, "groups": FRAME.shop, "scoring": "neg_mean_absolute_error"}
+    np.testing.assert_allclose(
+        cross_val_score(model, narrowed(X), y, **options),
+        cross_val_score(model, narrowed(FRAME), Y, **options),
+        1e-3,
     )
 
 

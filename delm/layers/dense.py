@@ -84,7 +84,9 @@ class Dense(_Activated, Learnable):
 
     def backward(self, X: Array, memo: Array, error: Array, gradient: Self, name: str) -> Array:
         ACTIVATIONS[self.activation].backpropagate(error, memo)
-        overwrite(gradient.bias, "matmul", self.device.ones(X.shape[0], self.dtype), error)
+        # Both are matrices of one row, since PyTorch would resize an output that is a vector.
+        ones = self.device.ones(X.shape[0], self.dtype)[None, :]
+        overwrite(gradient.bias[None, :], "matmul", ones, error)
         overwrite(gradient.weights, "matmul", X.T, error)
         return error
 

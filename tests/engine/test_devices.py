@@ -26,7 +26,9 @@ from delm.maths.symmetric import Symmetric
 from delm.methods.moelm.objective import LayerObjective
 from delm.training import steps
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::sklearn.exceptions.ConvergenceWarning", "error:An output .* was resized"
+)
 
 X, LABELS, Y = table(2500)
 WEIGHTS = np.random.default_rng(0).uniform(0, 2, len(X))

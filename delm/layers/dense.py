@@ -84,8 +84,8 @@ class Dense(_Activated, Learnable):
 
     def backward(self, X: Array, memo: Array, error: Array, gradient: Self, name: str) -> Array:
         ACTIVATIONS[self.activation].backpropagate(error, memo)
-        # Both are matrices of one row, since PyTorch would resize an output that is a vector.
-        ones = self.device.ones(X.shape[0], self.dtype)[None, :]
+        # The bias gradient is written as a row, since PyTorch resizes an output that is a vector.
+        ones = self.device.ones((1, X.shape[0]), self.dtype)
         overwrite(gradient.bias[None, :], "matmul", ones, error)
         overwrite(gradient.weights, "matmul", X.T, error)
         return error

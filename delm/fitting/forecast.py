@@ -63,7 +63,7 @@ def mapping(name: str, n_passes: float, n_inputs: int, n_units: int) -> Work:
 def moments(
     name: str, n_passes: float, n_inputs: int, n_units: int, n_targets: int, n_solves: float = 1
 ) -> Work:
-    """Estimate the operations and bytes needed to sum and solve a ridge on one dense layer."""
+    """Estimate the operations and bytes of a ridge regression on one dense layer's output."""
     layer = mapping(name, n_passes, n_inputs, n_units)
     return replace(
         layer,
